@@ -1,0 +1,1 @@
+//! Volumes: RAM, null and file back ends, and their write fences.

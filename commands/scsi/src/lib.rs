@@ -1,0 +1,1 @@
+//! What a SCSI disk command means.

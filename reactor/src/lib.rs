@@ -1,0 +1,1 @@
+//! The per-core loop: timers, message rings, io_uring and buffers.

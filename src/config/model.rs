@@ -1,0 +1,152 @@
+//! A checked configuration: every default is filled in and every reference resolved.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use uuid::Uuid;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub node: String,
+    pub runtime: Runtime,
+    pub ports: Vec<Port>,
+    pub volumes: Vec<Volume>,
+    pub targets: Vec<Target>,
+    /// Whether this came from `serve`'s flags, which decides how errors word their fix.
+    pub from_flags: bool,
+    /// One line each, for `serve` and `check` to show.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Runtime {
+    /// The CPU of each data core. Never empty; a CPU may repeat.
+    pub cores: Vec<usize>,
+    /// The CPUs of the control core and its workers. Never empty.
+    pub control_cores: Vec<usize>,
+    pub poll: Poll,
+    pub pool_bytes: usize,
+    pub hugepages: Hugepages,
+    /// A silent peer's connection is gone within this time.
+    pub peer_timeout: Duration,
+    /// From accepting a connection to the end of its login.
+    pub login_timeout: Duration,
+    /// How long a closing connection waits for its flushed work requests.
+    pub drain_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poll {
+    Adaptive,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hugepages {
+    Try,
+    Require,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    /// The portal group tag. Where it is left out, the state folder gives one and keeps it.
+    pub id: Option<u16>,
+    pub listeners: Vec<Listener>,
+    /// Indices into [`Runtime::cores`]. `None` leaves the choice to the card's NUMA node.
+    pub cores: Option<Vec<usize>>,
+    pub tos: Option<u8>,
+    /// Commands that one connection may have in flight.
+    pub queue_depth: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub scheme: Scheme,
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Iscsi,
+    Iser,
+}
+
+impl std::fmt::Display for Listener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let scheme = match self.scheme {
+            Scheme::Iscsi => "iscsi",
+            Scheme::Iser => "iser",
+        };
+        write!(f, "{scheme}://{}", self.address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Volume {
+    pub name: String,
+    pub backing: Backing,
+    pub block_size: u32,
+    pub read_only: bool,
+    pub uuid: Option<Uuid>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Backing {
+    Ram {
+        bytes: u64,
+    },
+    Null {
+        bytes: u64,
+    },
+    /// A file or block device, by absolute path. `bytes` creates or grows a file.
+    File {
+        path: PathBuf,
+        bytes: Option<u64>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub name: String,
+    /// In lower case.
+    pub iqn: String,
+    /// Indices into [`Config::ports`].
+    pub ports: Vec<usize>,
+    pub allow: Allow,
+    /// In ascending order of number.
+    pub luns: Vec<Lun>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lun {
+    pub number: u16,
+    /// An index into [`Config::volumes`].
+    pub volume: usize,
+    /// `None` admits whoever the target admits.
+    pub allow: Option<Allow>,
+    pub read_only: bool,
+}
+
+/// Admits a host that matches any of its rules.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allow(pub Vec<Rule>);
+
+/// A host matches if it has one of the names and comes from one of the subnets. `None` is any.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub names: Option<Vec<String>>,
+    pub subnets: Option<Vec<IpNet>>,
+}
+
+impl Allow {
+    pub fn admits(&self, name: &str, address: IpAddr) -> bool {
+        let address = address.to_canonical();
+        self.0.iter().any(|rule| {
+            rule.names.as_ref().is_none_or(|names| names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+                && rule.subnets.as_ref().is_none_or(|subnets| subnets.iter().any(|subnet| subnet.contains(&address)))
+        })
+    }
+}

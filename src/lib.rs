@@ -1,0 +1,3 @@
+//! The program: command line, configuration and the control core.
+
+pub mod config;

@@ -1,0 +1,1 @@
+//! A scriptable iSCSI initiator for tests and benchmarks.

@@ -1,0 +1,1 @@
+//! iSCSI, with TCP and iSER data movers.

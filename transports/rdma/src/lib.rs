@@ -1,0 +1,1 @@
+//! RDMA devices, connections and their life cycle.

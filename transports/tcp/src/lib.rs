@@ -1,0 +1,1 @@
+//! TCP listeners and byte streams.
