@@ -1,1 +1,50 @@
-//! The per-core loop: timers, message rings, io_uring and buffers.
+//! The per-core loop and what it owns: timers, message rings, an io_uring, buffers and counters.
+//!
+//! Nothing here knows a storage protocol. The outside world is reached through [`Clock`], [`Ring`] and
+//! [`Workers`], so a test can put its own in their place and step a core by hand.
+
+mod cause;
+pub mod cpu;
+mod gather;
+mod latency;
+mod mailbox;
+mod memory;
+mod pool;
+mod ring;
+mod run;
+mod shares;
+mod time;
+mod timers;
+mod uring;
+mod workers;
+
+pub use cause::Cause;
+pub use gather::Gather;
+pub use latency::{Latency, LatencySummary};
+pub use mailbox::{Doorbell, Receiver, Sender, mailbox};
+pub use memory::{Pages, Region, RegionId, Span};
+pub use pool::{Buffer, CHUNK_BYTES, Data, Pool, PoolStats, Want};
+pub use ring::{Completion, DiskOp, Disks, Errno, Handle, Ring, Sockets, Watched};
+pub use run::{LoopStats, Polling, Turn, run};
+pub use shares::{Accounts, Payer};
+pub use time::{Clock, MonotonicClock, Time};
+pub use timers::Timers;
+pub use uring::Uring;
+pub use workers::{Lane, ThreadWorkers, Workers};
+
+/// Widens a wire length to an index. Lossless on every target that the crate builds for.
+#[inline]
+pub const fn wide(value: u32) -> usize {
+    const { assert!(usize::BITS >= u32::BITS) };
+    value as usize
+}
+
+/// Narrows a length that one of our own limits keeps far below 4 GiB.
+///
+/// # Panics
+/// If it is not, which is a bug of ours: lengths from a peer arrive as `u32` or are checked first.
+#[inline]
+#[track_caller]
+pub fn narrow(value: usize) -> u32 {
+    u32::try_from(value).expect("a bounded length fits 32 bits")
+}

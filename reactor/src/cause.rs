@@ -1,0 +1,119 @@
+//! Why a connection ended, in words that an operator can act on.
+
+use std::fmt;
+
+use crate::Errno;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    LoggedOut,
+    PeerClosed,
+    Replaced,
+    Shutdown,
+    Refused(&'static str),
+    /// The peer broke its protocol in this way.
+    Protocol(&'static str),
+    LoginTimeout,
+    PeerSilent,
+    TransferStalled,
+    Socket(Errno),
+    /// The status of a failed RDMA work request.
+    Completion(u32),
+    /// A verbs or connection manager call failed.
+    Call(&'static str, Errno),
+    /// The card or its driver did something that it must not.
+    Card(&'static str),
+    HandshakeFailed,
+    DeviceRemoved,
+    PortDown,
+    AddressChanged,
+}
+
+const RETRIES_EXCEEDED: u32 = 12;
+const RECEIVER_NOT_READY: u32 = 13;
+
+impl Cause {
+    /// The name that it is counted under.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::LoggedOut => "logged_out",
+            Self::PeerClosed => "peer_closed",
+            Self::Replaced => "replaced",
+            Self::Shutdown => "shutdown",
+            Self::Refused(_) => "refused",
+            Self::Protocol(_) => "protocol_error",
+            Self::LoginTimeout => "login_timeout",
+            Self::PeerSilent => "peer_silent",
+            Self::TransferStalled => "transfer_stalled",
+            Self::Socket(_) => "socket_error",
+            Self::Completion(RETRIES_EXCEEDED) => "retries_exceeded",
+            Self::Completion(RECEIVER_NOT_READY) => "receiver_not_ready",
+            Self::Completion(_) => "completion_error",
+            Self::Call(..) => "call_failed",
+            Self::Card(_) => "card_error",
+            Self::HandshakeFailed => "handshake_failed",
+            Self::DeviceRemoved => "device_removed",
+            Self::PortDown => "port_down",
+            Self::AddressChanged => "address_changed",
+        }
+    }
+
+    /// Whether it is part of normal operation.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::LoggedOut | Self::PeerClosed | Self::Shutdown)
+    }
+
+    /// Whether a link that is down would have looked like this.
+    pub fn is_silence(self) -> bool {
+        matches!(
+            self,
+            Self::PeerSilent | Self::TransferStalled | Self::LoginTimeout | Self::Completion(RETRIES_EXCEEDED)
+        )
+    }
+}
+
+fn completion_meaning(status: u32) -> &'static str {
+    match status {
+        1 => "the host sent a message larger than it negotiated",
+        4 => "the card refused our memory key; check the kernel log for the device",
+        5 => "the queue pair went into error, usually because the host disconnected",
+        9 => "the host refused a request, usually a message too large for its buffer",
+        10 => "the host refused access to its buffer, usually because it had given the command up",
+        RETRIES_EXCEEDED => {
+            "retries exceeded: the host, its queue pair or the path to it is gone; check links and MTUs"
+        }
+        RECEIVER_NOT_READY => "receiver not ready: the host is alive but had no receive posted; check its load",
+        _ => "check the kernel log for the device",
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::LoggedOut => f.write_str("the host logged out"),
+            Self::PeerClosed => f.write_str("the host closed the connection"),
+            Self::Replaced => f.write_str("the host logged in again; if this repeats, two hosts may share one name"),
+            Self::Shutdown => f.write_str("the target is stopping"),
+            Self::Refused(why) => write!(f, "refused: {why}"),
+            Self::Protocol(what) => write!(f, "protocol error: {what}"),
+            Self::LoginTimeout => f.write_str("the host did not finish its login within login_timeout"),
+            Self::PeerSilent => f.write_str("the host did not answer within peer_timeout; it is down or cut off"),
+            Self::TransferStalled => {
+                f.write_str("the host neither sent nor took data that was due within peer_timeout")
+            }
+            Self::Socket(errno) => write!(f, "the socket failed: {errno}"),
+            Self::Completion(status) => write!(f, "completion status {status}: {}", completion_meaning(status)),
+            Self::Call(call, Errno::NOMEM) => {
+                write!(f, "cannot {call}: out of memory or locked memory; raise the limit (ulimit -l, LimitMEMLOCK=)")
+            }
+            Self::Call(call, errno) => write!(f, "cannot {call}: {errno}; check the kernel log for the device"),
+            Self::Card(what) => write!(f, "{what}; check the kernel log for the device"),
+            Self::HandshakeFailed => {
+                f.write_str("the host rejected or never answered our accept; check the path back to it")
+            }
+            Self::DeviceRemoved => f.write_str("its RDMA device was removed or failed"),
+            Self::PortDown => f.write_str("its RDMA port is down; check the link"),
+            Self::AddressChanged => f.write_str("its address moved to another device, as in a bonding failover"),
+        }
+    }
+}

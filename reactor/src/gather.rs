@@ -1,0 +1,133 @@
+//! Many messages for one `sendmsg`: small parts copied together, large ones by address.
+
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use crate::{Buffer, Data, Pool, Span};
+
+enum Piece {
+    /// This many of the copied bytes, following those of earlier pieces.
+    Copied(usize),
+    Borrowed(Span),
+}
+
+/// Its capacity is fixed: ask [`Self::has_room`] before pushing.
+pub struct Gather {
+    copied: Vec<u8>,
+    pieces: Vec<Piece>,
+    buffers: Vec<Buffer>,
+    len: usize,
+    sent: usize,
+    in_place: bool,
+    vectors: Vec<libc::iovec>,
+    header: libc::msghdr,
+}
+
+// SAFETY: the raw pointers are rebuilt by `message` before each use, and point only at what the gather owns or at
+// spans, which are `Send`.
+unsafe impl Send for Gather {}
+
+impl Gather {
+    pub fn new(copied_bytes: usize, pieces: usize) -> Self {
+        Self {
+            copied: Vec::with_capacity(copied_bytes),
+            pieces: Vec::with_capacity(pieces),
+            buffers: Vec::with_capacity(pieces / 2),
+            len: 0,
+            sent: 0,
+            in_place: false,
+            vectors: Vec::with_capacity(pieces),
+            // SAFETY: `msghdr` is plain data, and all zeroes is the empty message.
+            header: unsafe { std::mem::zeroed() },
+        }
+    }
+
+    /// Whether one message fits: `copied_bytes` in all, around at most one piece of data.
+    #[inline]
+    pub fn has_room(&self, copied_bytes: usize) -> bool {
+        self.copied.len() + copied_bytes <= self.copied.capacity()
+            && self.pieces.len() + 3 <= self.pieces.capacity()
+            && self.buffers.len() < self.buffers.capacity()
+    }
+
+    #[inline]
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        debug_assert!(self.copied.len() + bytes.len() <= self.copied.capacity());
+        self.copied.extend_from_slice(bytes);
+        self.len += bytes.len();
+        match self.pieces.last_mut() {
+            Some(Piece::Copied(len)) => *len += bytes.len(),
+            _ => self.pieces.push(Piece::Copied(bytes.len())),
+        }
+    }
+
+    #[inline]
+    pub fn push_data(&mut self, data: Data) {
+        self.len += data.span.len();
+        self.pieces.push(Piece::Borrowed(data.span));
+        match data.buffer {
+            Some(buffer) => self.buffers.push(buffer),
+            None => self.in_place = true,
+        }
+    }
+
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        self.len - self.sent
+    }
+
+    /// Whether some of the data is read from a volume only when it is sent.
+    pub fn reads_in_place(&self) -> bool {
+        self.in_place
+    }
+
+    pub fn mark_sent(&mut self, bytes: usize) {
+        self.sent = (self.sent + bytes).min(self.len);
+    }
+
+    pub fn clear(&mut self, pool: &mut Pool) {
+        self.buffers.drain(..).for_each(|buffer| pool.give(buffer));
+        self.copied.clear();
+        self.pieces.clear();
+        (self.len, self.sent, self.in_place) = (0, 0, false);
+    }
+
+    /// A copy of the unsent bytes, for sockets that are not the kernel's.
+    pub fn unsent_bytes(&self) -> Vec<u8> {
+        let (mut bytes, mut copied) = (Vec::with_capacity(self.len), self.copied.as_slice());
+        for piece in &self.pieces {
+            match piece {
+                Piece::Copied(len) => bytes.extend(copied.split_off(..*len).unwrap_or_default()),
+                Piece::Borrowed(span) => {
+                    let start = bytes.len();
+                    bytes.resize(start + span.len(), 0);
+                    span.copy_to(&mut bytes[start..]);
+                }
+            }
+        }
+        bytes.split_off(self.sent)
+    }
+
+    /// The unsent bytes as a message. It is valid until the gather is moved or changed.
+    pub(crate) fn message(&mut self) -> *const libc::msghdr {
+        self.vectors.clear();
+        let (mut copied, mut skip) = (self.copied.as_mut_ptr(), self.sent);
+        for piece in &self.pieces {
+            let (start, len) = match *piece {
+                Piece::Copied(len) => {
+                    let next = copied.wrapping_add(len);
+                    (std::mem::replace(&mut copied, next), len)
+                }
+                Piece::Borrowed(span) => (span.as_ptr(), span.len()),
+            };
+            if skip < len {
+                self.vectors.push(libc::iovec { iov_base: start.wrapping_add(skip).cast(), iov_len: len - skip });
+            }
+            skip = skip.saturating_sub(len);
+        }
+        self.header.msg_iov = self.vectors.as_mut_ptr();
+        self.header.msg_iovlen = self.vectors.len();
+        ptr::from_ref(&self.header)
+    }
+}

@@ -1,0 +1,267 @@
+//! A core's I/O buffers: one region, cut into two sizes.
+
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+
+use serde::Serialize;
+
+use crate::shares::{Charge, Shares};
+use crate::{Accounts, Pages, Payer, Region, Span, narrow, wide};
+
+/// The large buffer, and so the piece in which long transfers move.
+pub const CHUNK_BYTES: u32 = 128 << 10;
+const SMALL_BYTES: u32 = 8 << 10;
+
+/// A request for a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Want {
+    /// At most [`CHUNK_BYTES`].
+    pub bytes: u32,
+    pub payer: Payer,
+    /// The data is already arriving, and holds up its connection until it has a buffer. Data that others have asked
+    /// for may be behind it, so it has a reserve and shares of its own, which those others cannot use up.
+    pub arriving: bool,
+}
+
+/// The sole right to one buffer. Whoever starts I/O on it gives it up until that I/O has ended.
+#[must_use = "a buffer that is not given back is lost to its pool"]
+#[derive(Debug)]
+pub struct Buffer {
+    span: Span,
+    index: u32,
+}
+
+impl Buffer {
+    /// Unique among its pool's buffers, and below their count.
+    #[inline]
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the pool makes one `Buffer` for each range, and leaks its region if it dies before them.
+        unsafe { std::slice::from_raw_parts(self.span.as_ptr(), self.span.len()) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `&mut self` makes this the only slice.
+        unsafe { std::slice::from_raw_parts_mut(self.span.as_ptr(), self.span.len()) }
+    }
+}
+
+/// Bytes to send: where they are, and the buffer to give back afterwards unless they are read in place.
+#[must_use]
+#[derive(Debug)]
+pub struct Data {
+    pub span: Span,
+    pub buffer: Option<Buffer>,
+}
+
+impl Data {
+    #[inline]
+    pub fn in_place(span: Span) -> Self {
+        Self { span, buffer: None }
+    }
+
+    #[inline]
+    pub fn pooled(buffer: Buffer, len: u32) -> Self {
+        Self { span: buffer.span.part(0, wide(len)), buffer: Some(buffer) }
+    }
+
+    /// The bytes, unless they are read in place and so may change at any time.
+    pub fn stable_bytes(&self) -> Option<&[u8]> {
+        let buffer = self.buffer.as_ref()?;
+        let offset = self.span.as_ptr().addr().checked_sub(buffer.span.as_ptr().addr())?;
+        buffer.bytes().get(offset..offset + self.span.len())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct PoolStats {
+    pub bytes: usize,
+    pub pages: Pages,
+    pub buffers: u32,
+    pub in_use: u32,
+}
+
+struct Class {
+    /// A stack, so that the buffer used next is the one still in the cache.
+    free: Vec<u32>,
+    first_index: u32,
+    first_offset: usize,
+    count: u32,
+    bytes: u32,
+}
+
+impl Class {
+    fn new(first_index: u32, first_offset: usize, count: u32, bytes: u32) -> Self {
+        Self { free: (first_index..first_index + count).rev().collect(), first_index, first_offset, count, bytes }
+    }
+}
+
+pub struct Pool {
+    region: ManuallyDrop<Region>,
+    /// Small, then large.
+    classes: [Class; 2],
+    charges: Vec<Charge>,
+    shares: Shares,
+    refilled: bool,
+}
+
+impl Pool {
+    pub const MIN_BYTES: usize = 1 << 20;
+
+    /// Gives three quarters of `region` to large buffers and the rest to small ones.
+    pub fn new(region: Region, accounts: Accounts) -> Self {
+        let len = region.whole().len();
+        assert!(len >= Self::MIN_BYTES);
+        let large = narrow(len / 4 * 3 / wide(CHUNK_BYTES));
+        let large_bytes = wide(large) * wide(CHUNK_BYTES);
+        let small = narrow((len - large_bytes) / wide(SMALL_BYTES));
+        Self {
+            region: ManuallyDrop::new(region),
+            classes: [Class::new(large, large_bytes, small, SMALL_BYTES), Class::new(0, 0, large, CHUNK_BYTES)],
+            charges: vec![Charge::default(); wide(small + large)],
+            shares: Shares::new(accounts),
+            refilled: false,
+        }
+    }
+
+    /// All of the pool's memory, for registering it.
+    pub fn span(&self) -> Span {
+        self.region.whole()
+    }
+
+    /// The buffer holds whatever its last user left in it.
+    #[inline]
+    pub fn take(&mut self, want: Want) -> Option<Buffer> {
+        assert!(want.bytes <= CHUNK_BYTES);
+        let size = usize::from(want.bytes > SMALL_BYTES);
+        let class = &mut self.classes[size];
+        let free = narrow(class.free.len());
+        let reserve = if want.arriving { 0 } else { class.count.div_ceil(8) };
+        if free <= reserve {
+            return None;
+        }
+        let charge = self.shares.charge(want.payer, size * 2 + usize::from(want.arriving), free, class.count)?;
+        let index = class.free.pop()?;
+        self.charges[wide(index)] = charge;
+        let offset = class.first_offset + wide(index - class.first_index) * wide(class.bytes);
+        Some(Buffer { span: self.region.span(offset, wide(class.bytes)), index })
+    }
+
+    #[inline]
+    pub fn give(&mut self, buffer: Buffer) {
+        assert_eq!(buffer.span.region(), self.span().region(), "a buffer returns to the pool that it came from");
+        self.shares.refund(self.charges[wide(buffer.index)]);
+        self.classes[usize::from(buffer.span.len() > wide(SMALL_BYTES))].free.push(buffer.index);
+        self.refilled = true;
+    }
+
+    /// Whether a buffer has come back since [`Self::clear_refilled`].
+    #[inline]
+    pub fn refilled(&self) -> bool {
+        self.refilled
+    }
+
+    pub fn clear_refilled(&mut self) {
+        self.refilled = false;
+    }
+
+    /// Starts a connection slot's account afresh, whatever its last connection left in a disk.
+    pub fn forget_connection(&mut self, connection: u16) {
+        self.shares.forget_connection(connection);
+    }
+
+    pub fn stats(&self) -> PoolStats {
+        let buffers = narrow(self.charges.len());
+        let free: usize = self.classes.iter().map(|class| class.free.len()).sum();
+        PoolStats { bytes: self.span().len(), pages: self.region.pages(), buffers, in_use: buffers - narrow(free) }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.stats().in_use == 0 {
+            // SAFETY: this is the field's only drop, and no `Buffer` is left to point into it.
+            unsafe { ManuallyDrop::drop(&mut self.region) }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool(bytes: usize) -> Pool {
+        Pool::new(Region::on_demand(bytes).unwrap(), Accounts { connections: 64, volumes: 64, targets: 64 })
+    }
+
+    fn want(connection: u16, volume: u16, target: u16) -> Want {
+        Want { bytes: CHUNK_BYTES, payer: Payer { connection, target, volume: Some(volume) }, arriving: false }
+    }
+
+    fn hoard(pool: &mut Pool, want: Want) -> Vec<Buffer> {
+        std::iter::from_fn(|| pool.take(want)).collect()
+    }
+
+    #[test]
+    fn buffers_do_not_overlap_and_all_come_back() {
+        let mut pool = pool(Pool::MIN_BYTES);
+        let mut all = Vec::new();
+        for owner in 0..64 {
+            for bytes in [1, CHUNK_BYTES] {
+                all.extend(hoard(&mut pool, Want { bytes, arriving: true, ..want(owner, owner, owner) }));
+            }
+        }
+        all.sort_by_key(|buffer| buffer.span().address());
+        assert_eq!(all.iter().map(|buffer| buffer.bytes().len()).sum::<usize>(), Pool::MIN_BYTES);
+        assert!(all.windows(2).all(|pair| pair[0].bytes().as_ptr_range().end == pair[1].bytes().as_ptr()));
+        all.into_iter().for_each(|buffer| pool.give(buffer));
+        assert_eq!(pool.stats().in_use, 0);
+    }
+
+    #[test]
+    fn a_stuck_volume_leaves_buffers_for_its_hosts_other_volumes() {
+        let mut pool = pool(32 << 20);
+        assert_eq!(hoard(&mut pool, want(0, 0, 0)).len(), 96);
+        assert!(hoard(&mut pool, want(0, 1, 0)).len() >= 16);
+    }
+
+    #[test]
+    fn no_connection_volume_or_target_takes_the_whole_pool() {
+        let greedy: [fn(u16) -> Want; 3] = [|n| want(0, n, n), |n| want(n, 0, n), |n| want(n, n, 0)];
+        for owner in greedy {
+            let mut pool = pool(32 << 20);
+            let held: usize = (0..63).map(|n| hoard(&mut pool, owner(n)).len()).sum();
+            assert!(held <= 144, "{held}");
+            assert!(pool.take(want(63, 63, 63)).is_some());
+        }
+    }
+
+    #[test]
+    fn arriving_data_finds_a_buffer_when_commands_have_taken_all_that_they_may() {
+        let mut pool = pool(Pool::MIN_BYTES);
+        let held: usize = (0..64).map(|owner| hoard(&mut pool, want(owner, owner, owner)).len()).sum();
+        assert_eq!(held, 5);
+        assert!(pool.take(Want { arriving: true, ..want(0, 0, 0) }).is_some());
+    }
+
+    #[test]
+    fn a_new_connection_does_not_inherit_the_debts_of_its_slot() {
+        let mut pool = pool(32 << 20);
+        let stuck = hoard(&mut pool, want(0, 0, 0));
+        pool.forget_connection(0);
+        assert_eq!(hoard(&mut pool, want(0, 1, 1)).len(), 48);
+        stuck.into_iter().for_each(|buffer| pool.give(buffer));
+        assert_eq!(pool.stats().in_use, 48);
+    }
+}

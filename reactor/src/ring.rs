@@ -1,0 +1,98 @@
+//! A core's asynchronous I/O, as traits.
+//!
+//! Starting an operation takes the memory that it uses, and its completion gives that back. So nothing can be reused
+//! while the kernel holds it. Starting never fails: an error comes back as the completion.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use crate::{Buffer, Gather};
+
+pub use rustix::io::Errno;
+
+/// An open socket or disk. Dropping it closes it, which may block, so data cores hand theirs back instead.
+pub struct Handle {
+    descriptor: RawFd,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Handle {
+    /// `descriptor` means something to the [`Ring`] in use for as long as `owner` lives.
+    pub fn new(descriptor: RawFd, owner: impl Send + Sync + 'static) -> Self {
+        Self { descriptor, _owner: Box::new(owner) }
+    }
+
+    #[inline]
+    pub fn descriptor(&self) -> RawFd {
+        self.descriptor
+    }
+}
+
+impl From<OwnedFd> for Handle {
+    fn from(file: OwnedFd) -> Self {
+        Self::new(file.as_raw_fd(), file)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskOp {
+    /// Into the buffer, from its byte `skip`.
+    Read {
+        offset: u64,
+        skip: u32,
+        len: u32,
+    },
+    /// From the buffer's byte `skip`. A durable write completes once it is on stable storage.
+    Write {
+        offset: u64,
+        skip: u32,
+        len: u32,
+        durable: bool,
+    },
+    Flush,
+    /// Makes the range read as zeroes, and frees its space if `deallocate`.
+    Zero {
+        offset: u64,
+        len: u32,
+        deallocate: bool,
+    },
+}
+
+/// A descriptor that a sleeping core waits on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watched {
+    Doorbell,
+    /// The channel of the RDMA completion queue with this id.
+    Queue(u32),
+}
+
+pub enum Completion {
+    Disk(Buffer),
+    Received { owner: u16, inbox: Box<[u8]> },
+    Sent { owner: u16, batch: Box<Gather> },
+    Readable(Watched),
+}
+
+pub trait Disks {
+    /// `may_block` says that starting the operation can itself wait, which must then happen on another thread.
+    fn start(&mut self, disk: &Handle, op: DiskOp, may_block: bool, buffer: Buffer);
+}
+
+pub trait Sockets {
+    /// Receives into `inbox` from its byte `skip`.
+    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Box<[u8]>, skip: usize);
+    /// Sends some or all of the batch's unsent bytes.
+    fn send(&mut self, socket: &Handle, owner: u16, batch: Box<Gather>);
+}
+
+pub trait Ring: Disks + Sockets {
+    /// Completes once, when the descriptor is readable.
+    fn watch(&mut self, descriptor: RawFd, watched: Watched);
+    /// Ends all that waits on a socket or watched descriptor. Keep it open until those completions have come.
+    fn cancel(&mut self, descriptor: RawFd);
+    /// Hands over all that was started, with at most one system call, and does not wait.
+    fn submit(&mut self);
+    /// Like [`Self::submit`], then waits for a completion.
+    fn sleep(&mut self, at_most: Duration);
+    fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)>;
+}

@@ -1,0 +1,92 @@
+//! Who holds how much of the pool, and who may have more.
+//!
+//! A connection or volume may take a buffer while it holds fewer than are still free, and a target while it holds
+//! fewer than twice that. So the first to stall keeps half of the pool at most, the next half of the rest, and so on,
+//! without any share being fixed in advance.
+
+/// How many of each kind of owner a pool must tell apart.
+#[derive(Clone, Copy)]
+pub struct Accounts {
+    pub connections: usize,
+    pub volumes: usize,
+    pub targets: usize,
+}
+
+/// The owners that a buffer counts against.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Payer {
+    pub connection: u16,
+    pub target: u16,
+    /// `None` for a reply that no disk can hold up.
+    pub volume: Option<u16>,
+}
+
+/// Holdings are counted apart for each size of buffer, and for data that was and was not asked for.
+pub(crate) const COLUMNS: usize = 4;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Charge {
+    payer: Payer,
+    column: usize,
+    epoch: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct ConnectionAccount {
+    held: [u32; COLUMNS],
+    /// Changes when the slot gets a new connection, which must not inherit its predecessor's stuck writes.
+    epoch: u32,
+}
+
+pub(crate) struct Shares {
+    connections: Vec<ConnectionAccount>,
+    volumes: Vec<[u32; COLUMNS]>,
+    targets: Vec<[u32; COLUMNS]>,
+}
+
+impl Shares {
+    pub fn new(accounts: Accounts) -> Self {
+        Self {
+            connections: vec![ConnectionAccount::default(); accounts.connections],
+            volumes: vec![[0; COLUMNS]; accounts.volumes],
+            targets: vec![[0; COLUMNS]; accounts.targets],
+        }
+    }
+
+    #[inline]
+    pub fn charge(&mut self, payer: Payer, column: usize, free: u32, total: u32) -> Option<Charge> {
+        let account = &mut self.connections[usize::from(payer.connection)];
+        let connection = &mut account.held[column];
+        let target = &mut self.targets[usize::from(payer.target)][column];
+        let mut no_volume = 0;
+        let volume = payer.volume.map_or(&mut no_volume, |index| &mut self.volumes[usize::from(index)][column]);
+        let within_shares = *connection < free && *volume < free && *target / 2 < free;
+        // A stuck volume also fills its hosts' accounts, and a stalled host its volumes'. Whoever holds little on one
+        // of the two is not the cause, and goes on while a quarter of the pool is left.
+        let bystander = (*connection).min(*volume) <= free / 4 && free > total / 4;
+        if !(within_shares || bystander) {
+            return None;
+        }
+        *connection += 1;
+        *volume += 1;
+        *target += 1;
+        Some(Charge { payer, column, epoch: account.epoch })
+    }
+
+    #[inline]
+    pub fn refund(&mut self, Charge { payer, column, epoch }: Charge) {
+        let account = &mut self.connections[usize::from(payer.connection)];
+        if account.epoch == epoch {
+            account.held[column] -= 1;
+        }
+        if let Some(volume) = payer.volume {
+            self.volumes[usize::from(volume)][column] -= 1;
+        }
+        self.targets[usize::from(payer.target)][column] -= 1;
+    }
+
+    pub fn forget_connection(&mut self, connection: u16) {
+        let account = &mut self.connections[usize::from(connection)];
+        *account = ConnectionAccount { held: [0; COLUMNS], epoch: account.epoch.wrapping_add(1) };
+    }
+}

@@ -1,0 +1,63 @@
+//! Time as a plain number, so that state machines can be handed any clock's reading.
+
+use std::ops::Add;
+use std::time::{Duration, Instant};
+
+/// Nanoseconds since a clock's start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(u64);
+
+impl Time {
+    pub const ZERO: Self = Self(0);
+    pub const NEVER: Self = Self(u64::MAX);
+
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.nanos_since(earlier))
+    }
+
+    #[inline]
+    pub fn nanos_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+
+    /// The next multiple of `period`. Timers rounded this way fire together, and cost one wake-up.
+    pub fn next_multiple(self, period: Duration) -> Self {
+        let period = nanos(period).max(1);
+        Self((self.0 / period).saturating_add(1).saturating_mul(period))
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(duration)))
+    }
+}
+
+#[inline]
+fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+pub trait Clock {
+    fn now(&self) -> Time;
+}
+
+/// The system's monotonic clock. Copies share their start, so their readings compare.
+#[derive(Clone, Copy)]
+pub struct MonotonicClock(Instant);
+
+impl MonotonicClock {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+}
+
+impl Clock for MonotonicClock {
+    #[inline]
+    fn now(&self) -> Time {
+        Time(nanos(self.0.elapsed()))
+    }
+}
