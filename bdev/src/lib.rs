@@ -1,1 +1,21 @@
-//! Volumes: RAM, null and file back ends, and their write fences.
+//! Volumes, and what each core needs to run block operations on them.
+//!
+//! A [`Volume`] is shared by all cores. Each core has one [`Storage`], which holds its buffers and disk queues. A
+//! [`Job`] takes one operation through that storage in chunks, whatever protocol asked for it.
+
+mod claims;
+mod disk_queue;
+mod identity;
+mod job;
+mod open;
+mod requests;
+mod stats;
+mod storage;
+mod volume;
+
+pub use identity::Identity;
+pub use job::{DiscardRange, Job, MAX_UNSOLICITED_BYTES, Op, Owner, Step};
+pub use open::{OpenError, OpenOptions, OpenedDisk, Origin, open};
+pub use stats::{Activity, StorageStats, VolumeCounters};
+pub use storage::{DiskFault, Event, Storage, Ticket};
+pub use volume::{DiskTraits, Failure, Geometry, Kind, Volume, VolumeInfo};

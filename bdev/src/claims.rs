@@ -1,0 +1,144 @@
+//! Keeps overlapping writes out of a disk, across cores and without a lock.
+//!
+//! A write publishes its range, then draws a number. It may enter the disk once no overlapping range with a lower
+//! number is published. So overlapping writes land in the order in which they claimed, and a write that a host has
+//! given up on cannot land on the one that it sent in its place.
+//!
+//! A reader may see a slot while its core is reusing it. That can only make it wait a little longer: a claim that it
+//! must wait for was published before our number was drawn and stays unchanged until it is released, and a slot's old
+//! number is lower than its new one.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crossbeam_utils::CachePadded;
+use tiderace_reactor::wide;
+
+/// The writes that one core may have in, or fenced from, one disk.
+pub(crate) const CLAIMS_PER_CORE: usize = 128;
+const WORDS: usize = CLAIMS_PER_CORE / 64;
+
+#[derive(Default)]
+struct Slot {
+    start: AtomicU64,
+    end: AtomicU64,
+    number: AtomicU64,
+}
+
+/// Written by one core only.
+struct Group {
+    published: AtomicU64,
+    slots: [Slot; 64],
+}
+
+pub(crate) struct Claims {
+    next_number: CachePadded<AtomicU64>,
+    groups: Box<[CachePadded<Group>]>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Claim {
+    group: usize,
+    slot: u32,
+}
+
+impl Claims {
+    pub fn new(cores: usize) -> Self {
+        let group = || Group { published: AtomicU64::new(0), slots: std::array::from_fn(|_| Slot::default()) };
+        Self { next_number: CachePadded::default(), groups: (0..cores * WORDS).map(|_| group().into()).collect() }
+    }
+
+    /// `None` when all of this core's slots are taken. Only that core may call this.
+    pub fn claim(&self, core: usize, range: Range<u64>) -> Option<Claim> {
+        let index = (core * WORDS..(core + 1) * WORDS).find(|&at| self.groups[at].published.load(Relaxed) != !0)?;
+        let group = &self.groups[index];
+        let published = group.published.load(Relaxed);
+        let free = published.trailing_ones();
+        let slot = &group.slots[wide(free)];
+        // Released, so that whoever sees the new range also sees that the slot's last write has ended.
+        slot.start.store(range.start, Release);
+        slot.end.store(range.end, Release);
+        group.published.store(published | 1 << free, Release);
+        slot.number.store(self.next_number.fetch_add(1, SeqCst) + 1, Release);
+        Some(Claim { group: index, slot: free })
+    }
+
+    /// Whether the write may enter the disk. Once true, it stays safe to act on.
+    pub fn is_clear(&self, claim: &Claim) -> bool {
+        let ours = &self.groups[claim.group].slots[wide(claim.slot)];
+        let (start, end, number) = (ours.start.load(Relaxed), ours.end.load(Relaxed), ours.number.load(Relaxed));
+        self.groups.iter().all(|group| {
+            let mut published = group.published.load(Acquire);
+            while published != 0 {
+                let other = &group.slots[wide(published.trailing_zeros())];
+                if other.start.load(Acquire) < end
+                    && other.end.load(Acquire) > start
+                    && other.number.load(Acquire) < number
+                {
+                    return false;
+                }
+                published &= published - 1;
+            }
+            true
+        })
+    }
+
+    pub fn release(&self, claim: Claim) {
+        let published = &self.groups[claim.group].published;
+        published.store(published.load(Relaxed) & !(1 << claim.slot), Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn only_overlapping_writes_wait_and_they_go_in_order() {
+        let claims = Claims::new(3);
+        let stuck = claims.claim(0, 0..4096).unwrap();
+        let older = claims.claim(1, 3584..8192).unwrap();
+        let newer = claims.claim(2, 7680..8704).unwrap();
+        let beside = claims.claim(2, 8704..9216).unwrap();
+        assert_eq!([&stuck, &older, &newer, &beside].map(|claim| claims.is_clear(claim)), [true, false, false, true]);
+        claims.release(stuck);
+        assert!(claims.is_clear(&older) && !claims.is_clear(&newer));
+        claims.release(older);
+        assert!(claims.is_clear(&newer));
+    }
+
+    #[test]
+    fn a_core_that_has_used_its_slots_takes_none_of_anothers() {
+        let claims = Claims::new(2);
+        assert_eq!((0..).map_while(|n| claims.claim(0, n..n + 1)).count(), 128);
+        assert!(claims.claim(1, 500..501).is_some());
+    }
+
+    #[test]
+    fn racing_cores_never_hold_a_block_together() {
+        let claims = Claims::new(4);
+        let in_disk: [AtomicBool; 8] = Default::default();
+        std::thread::scope(|scope| {
+            for core in 0..4 {
+                let (claims, in_disk) = (&claims, &in_disk);
+                scope.spawn(move || {
+                    for round in 0..5_000 {
+                        let first = (round * (2 * core + 1)) % 6;
+                        let claim = claims.claim(core, first as u64..first as u64 + 3).unwrap();
+                        while !claims.is_clear(&claim) {
+                            std::thread::sleep(std::time::Duration::from_micros(1));
+                        }
+                        let blocks = &in_disk[first..first + 3];
+                        let alone = blocks.iter().all(|block| !block.swap(true, SeqCst));
+                        blocks.iter().for_each(|block| block.store(false, SeqCst));
+                        claims.release(claim);
+                        assert!(alone);
+                    }
+                });
+            }
+        });
+    }
+}

@@ -1,0 +1,252 @@
+//! One core's queue for one disk: what may enter the disk when, and what its answers mean.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Time};
+
+use crate::claims::CLAIMS_PER_CORE;
+use crate::requests::{List, Requests};
+use crate::volume::Disk;
+use crate::{Failure, Kind, VolumeCounters};
+
+/// Enough to keep a fast disk busy from one core. Writes are capped by their claim slots.
+const MAX_READS: usize = 256;
+/// Each of these occupies a kernel worker thread.
+const MAX_ZEROINGS: u32 = 4;
+const MAX_RETRIES: u8 = 3;
+/// Another core's release wakes nobody, so a fenced write looks again: soon at first, then ever less often.
+const FENCE_RETRY: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(10);
+
+#[derive(Default)]
+pub(crate) struct DiskQueue {
+    reads: List,
+    unclaimed: List,
+    /// Claimed, and waiting for an earlier overlapping write.
+    fenced: List,
+    fenced_since: Time,
+    /// Clear to enter the disk, but over [`MAX_ZEROINGS`].
+    zeroings: List,
+    /// Flushes that came after the running one began, and so need the next.
+    flushes: List,
+    /// Flushes that the running one answers too.
+    riders: List,
+    /// Partly done, or to be tried again. They still count as in the disk.
+    again: List,
+    /// In no order.
+    in_disk: Vec<u32>,
+    reads_in_disk: usize,
+    zeroings_in_disk: u32,
+    flushing: bool,
+    /// When the disk last answered, or was given work while it had none.
+    progress_at: Time,
+}
+
+/// What a queue works on.
+pub(crate) struct Context<'a> {
+    pub disk: &'a Disk,
+    pub kind: Kind,
+    pub core: usize,
+    pub requests: &'a mut Requests,
+    pub counters: &'a mut VolumeCounters,
+    pub now: Time,
+}
+
+fn written_range(op: DiskOp) -> Range<u64> {
+    match op {
+        DiskOp::Write { offset, len, .. } | DiskOp::Zero { offset, len, .. } => offset..offset + u64::from(len),
+        DiskOp::Read { .. } | DiskOp::Flush => 0..0,
+    }
+}
+
+impl DiskQueue {
+    pub fn for_disk() -> Self {
+        Self { in_disk: Vec::with_capacity(MAX_READS + CLAIMS_PER_CORE + 1), ..Self::default() }
+    }
+
+    pub fn push(&mut self, requests: &mut Requests, index: u32) {
+        let list = match requests[index].op {
+            DiskOp::Read { .. } => &mut self.reads,
+            DiskOp::Write { .. } | DiskOp::Zero { .. } => &mut self.unclaimed,
+            DiskOp::Flush => &mut self.flushes,
+        };
+        list.push(requests, index);
+    }
+
+    pub fn in_disk(&self) -> &[u32] {
+        &self.in_disk
+    }
+
+    /// How long the disk has had work of this core's without answering any.
+    pub fn silence(&self, now: Time) -> Duration {
+        if self.in_disk.is_empty() && self.fenced.is_empty() { Duration::ZERO } else { now.since(self.progress_at) }
+    }
+
+    /// Starts all that may start, and says when to call again if nothing else happens.
+    pub fn dispatch(&mut self, cx: &mut Context, disks: &mut impl Disks) -> Time {
+        if self.in_disk.is_empty() && self.fenced.is_empty() {
+            self.progress_at = cx.now;
+        }
+        while let Some(index) = self.again.pop(cx.requests) {
+            start(cx, disks, index);
+        }
+        while self.reads_in_disk < MAX_READS
+            && let Some(index) = self.reads.pop(cx.requests)
+        {
+            self.reads_in_disk += 1;
+            self.enter(cx, disks, index);
+        }
+        self.dispatch_writes(cx, disks);
+        while self.zeroings_in_disk < MAX_ZEROINGS
+            && let Some(index) = self.zeroings.pop(cx.requests)
+        {
+            self.zeroings_in_disk += 1;
+            self.enter(cx, disks, index);
+        }
+        if !self.flushing
+            && let Some(index) = self.flushes.pop(cx.requests)
+        {
+            self.flushing = true;
+            self.riders = std::mem::take(&mut self.flushes);
+            self.enter(cx, disks, index);
+        }
+        if self.fenced.is_empty() {
+            return Time::NEVER;
+        }
+        cx.now + (cx.now.since(self.fenced_since.max(self.progress_at)) / 8).clamp(FENCE_RETRY.start, FENCE_RETRY.end)
+    }
+
+    fn dispatch_writes(&mut self, cx: &mut Context, disks: &mut impl Disks) {
+        let mut fenced = std::mem::take(&mut self.fenced);
+        while let Some(index) = fenced.pop(cx.requests) {
+            self.enter_if_clear(cx, disks, index);
+        }
+        while let Some(index) = self.unclaimed.front()
+            && let Some(claim) = cx.disk.claims.claim(cx.core, written_range(cx.requests[index].op))
+        {
+            self.unclaimed.pop(cx.requests);
+            cx.requests[index].claim = Some(claim);
+            if !self.enter_if_clear(cx, disks, index) {
+                cx.counters.fenced_writes += 1;
+                self.fenced_since = cx.now;
+            }
+        }
+    }
+
+    fn enter_if_clear(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32) -> bool {
+        let request = &cx.requests[index];
+        let clear = request.claim.as_ref().is_some_and(|claim| cx.disk.claims.is_clear(claim));
+        match request.op {
+            _ if !clear => self.fenced.push(cx.requests, index),
+            DiskOp::Zero { .. } => self.zeroings.push(cx.requests, index),
+            _ => self.enter(cx, disks, index),
+        }
+        clear
+    }
+
+    fn enter(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32) {
+        self.in_disk.push(index);
+        start(cx, disks, index);
+    }
+
+    /// Takes a disk's answer, and calls `done` for each request that it ends.
+    pub fn complete(
+        &mut self,
+        cx: &mut Context,
+        buffer: Buffer,
+        result: Result<u32, Errno>,
+        mut done: impl FnMut(&mut Requests, u32, Result<(), Errno>),
+    ) {
+        let index = buffer.index();
+        self.progress_at = cx.now;
+        let Some(mut result) = advance(cx, buffer, result) else {
+            return self.again.push(cx.requests, index);
+        };
+        self.leave(cx, index);
+        if cx.requests[index].op == DiskOp::Flush {
+            // Writes that a failed flush has lost stay lost, whatever later flushes say.
+            if cx.disk.flush_failed.fetch_or(result.is_err(), Ordering::SeqCst) {
+                result = result.and(Err(Errno::IO));
+            }
+            while let Some(rider) = self.riders.pop(cx.requests) {
+                done(cx.requests, rider, result);
+            }
+        }
+        done(cx.requests, index, result);
+    }
+
+    fn leave(&mut self, cx: &mut Context, index: u32) {
+        if let Some(position) = self.in_disk.iter().position(|&other| other == index) {
+            self.in_disk.swap_remove(position);
+        }
+        let request = &mut cx.requests[index];
+        if let Some(claim) = request.claim.take() {
+            cx.disk.claims.release(claim);
+        }
+        match request.op {
+            DiskOp::Read { .. } => self.reads_in_disk -= 1,
+            DiskOp::Zero { .. } => self.zeroings_in_disk -= 1,
+            DiskOp::Flush => self.flushing = false,
+            DiskOp::Write { .. } => {}
+        }
+    }
+
+    /// Offers `take` each request that is not in the disk, and lets go of those for which it says yes.
+    pub fn withdraw(&mut self, cx: &mut Context, mut take: impl FnMut(&mut Requests, u32) -> bool) {
+        let Self { reads, unclaimed, fenced, zeroings, flushes, riders, .. } = self;
+        for list in [reads, unclaimed, fenced, zeroings, flushes, riders] {
+            list.retain(cx.requests, |requests, index| {
+                let taken = take(requests, index);
+                if let Some(claim) = requests[index].claim.take_if(|_| taken) {
+                    cx.disk.claims.release(claim);
+                }
+                !taken
+            });
+        }
+    }
+}
+
+fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
+    let request = &mut cx.requests[index];
+    // A file system may wait for its journal before it even looks at a write's no-wait flag.
+    let may_block = request.retries > 0 || (cx.kind == Kind::File && matches!(request.op, DiskOp::Write { .. }));
+    let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
+    let mut rest = request.op;
+    if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut rest {
+        (*offset, *skip, *len) = (*offset + u64::from(request.moved), *skip + request.moved, *len - request.moved);
+    }
+    disks.start(&cx.disk.handle, rest, may_block, buffer);
+}
+
+/// The request's result, or `None` if it must go to the disk again.
+fn advance(cx: &mut Context, buffer: Buffer, result: Result<u32, Errno>) -> Option<Result<(), Errno>> {
+    let request = &mut cx.requests[buffer.index()];
+    let outcome = match (request.op, result) {
+        (_, Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) if request.retries < MAX_RETRIES => {
+            request.retries += 1;
+            None
+        }
+        (_, Err(errno)) => Some(Err(errno)),
+        (DiskOp::Flush | DiskOp::Zero { .. }, Ok(_)) => Some(Ok(())),
+        // The file has been cut short behind our back.
+        (_, Ok(0)) => Some(Err(Errno::NODATA)),
+        (DiskOp::Read { len, .. } | DiskOp::Write { len, .. }, Ok(moved)) => {
+            request.moved += moved;
+            (request.moved >= len).then_some(Ok(()))
+        }
+    };
+    request.buffer = Some(buffer);
+    outcome
+}
+
+/// The one place where a disk's error gets its meaning.
+pub(crate) fn failure(op: DiskOp, errno: Errno) -> Failure {
+    match (op, errno) {
+        (_, Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM) => Failure::Offline,
+        (DiskOp::Read { .. }, _) => Failure::Read,
+        (_, Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Failure::NoSpace,
+        (_, Errno::ROFS | Errno::PERM) => Failure::WriteProtected,
+        _ => Failure::Write,
+    }
+}

@@ -1,0 +1,439 @@
+//! One block operation, moved in chunks between a peer and a volume.
+//!
+//! A job never waits for a buffer while it has one in hand: what it has passed to a disk or a peer comes back by
+//! itself. Reads go to the disk a chunk at a time, so that they reach the peer in order; a write fetches its next chunk
+//! while earlier ones are in the disk.
+
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Span, Want, narrow, wide};
+
+use crate::disk_queue::failure;
+use crate::{Activity, Event, Failure, Kind, Storage, Ticket};
+
+/// How much one request zeroes. In RAM that is work for the core itself; on a disk it fences other writes.
+const RAM_ZERO_SLICE: u32 = 64 << 10;
+const DISK_ZERO_SLICE: u32 = 64 << 20;
+/// A comparison keeps the peer's bytes in one half of its buffer and the volume's in the other.
+const COMPARE_SLICE: u32 = CHUNK_BYTES / 2;
+/// The most that a peer may send unasked, which must fit any job's first fetch.
+pub const MAX_UNSOLICITED_BYTES: u32 = COMPARE_SLICE;
+
+/// Offsets and lengths are in bytes, and have been checked against the volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// `len` may end inside a block, where the peer has no room for more.
+    Read {
+        offset: u64,
+        len: u32,
+        flush_first: bool,
+    },
+    Write {
+        offset: u64,
+        len: u32,
+        durable: bool,
+    },
+    Flush,
+    /// Checks that the range can be read.
+    Verify {
+        offset: u64,
+        len: u32,
+    },
+    /// Fetches data, writes it durably if `write_first`, and compares it with what the volume then holds.
+    Compare {
+        offset: u64,
+        len: u32,
+        write_first: bool,
+    },
+    Zero {
+        offset: u64,
+        len: u64,
+        deallocate: bool,
+    },
+    /// Repeats the contents of the job's buffer.
+    Fill {
+        offset: u64,
+        len: u64,
+    },
+    /// Deallocates this many [`DiscardRange`]s, found in the job's buffer.
+    Discard {
+        ranges: u32,
+    },
+    /// Fetches a command's `len` bytes of parameters into a buffer of at least `room`.
+    Parameters {
+        len: u32,
+        room: u32,
+    },
+    /// Gets a buffer of at least `room` for a command's reply.
+    Reply {
+        room: u32,
+    },
+}
+
+/// How a command set hands a checked list of ranges to a job, in the buffer that the peer's list came in.
+pub struct DiscardRange {
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl DiscardRange {
+    const BYTES: usize = 16;
+
+    pub fn store(&self, list: &mut [u8], index: usize) {
+        let packed = u128::from(self.offset) << 64 | u128::from(self.len);
+        list[index * Self::BYTES..][..Self::BYTES].copy_from_slice(&packed.to_be_bytes());
+    }
+
+    pub fn load(list: &[u8], index: usize) -> Self {
+        let (words, _) = list[index * Self::BYTES..].as_chunks();
+        Self { offset: u64::from_be_bytes(words[0]), len: u64::from_be_bytes(words[1]) }
+    }
+}
+
+fn read_back(offset: u64, len: u32) -> DiskOp {
+    DiskOp::Read { offset, skip: COMPARE_SLICE, len }
+}
+
+/// Whose job it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner {
+    pub ticket: Ticket,
+    pub payer: Payer,
+}
+
+/// What the protocol must do next. After `Send` and `Fetch`, step again when there is room for another message.
+#[must_use]
+pub enum Step {
+    /// For [`Job::handle`] or [`Job::fetched`].
+    Wait,
+    /// After the `last`, the job is done and has succeeded.
+    Send {
+        offset: u32,
+        data: Data,
+        last: bool,
+    },
+    /// Fill the start of `buffer` with these bytes of the command's data, then call [`Job::fetched`].
+    Fetch {
+        offset: u32,
+        len: u32,
+        buffer: Buffer,
+    },
+    /// The end of [`Op::Parameters`] and [`Op::Reply`].
+    Buffer(Buffer),
+    Done(Result<(), Failure>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Waiting {
+    Nothing,
+    Buffer,
+    Peer,
+    Disk,
+}
+
+pub struct Job {
+    op: Op,
+    volume: u16,
+    /// Bytes that have been sent, fetched or zeroed.
+    position: u64,
+    /// The range of a discard that `position` is in.
+    range: u32,
+    in_disk: u16,
+    waiting: Waiting,
+    buffer: Option<Buffer>,
+    /// The flush is over, or `buffer` holds the next chunk to send, or the parameters.
+    filled: bool,
+    /// The next request of a comparison that has fetched its data.
+    follow_up: Option<DiskOp>,
+    failure: Option<Failure>,
+}
+
+impl Job {
+    /// `volume` is not looked at for [`Op::Reply`].
+    #[inline]
+    pub fn new(op: Op, volume: u16, buffer: Option<Buffer>) -> Self {
+        Self {
+            op,
+            volume,
+            position: 0,
+            range: 0,
+            in_disk: 0,
+            waiting: Waiting::Nothing,
+            buffer,
+            filled: false,
+            follow_up: None,
+            failure: None,
+        }
+    }
+
+    pub fn volume(&self) -> u16 {
+        self.volume
+    }
+
+    pub fn activity(&self) -> Option<Activity> {
+        match self.op {
+            Op::Read { .. } => Some(Activity::Read),
+            Op::Write { .. } => Some(Activity::Write),
+            _ => None,
+        }
+    }
+
+    /// The length of the first fetch, and the size of buffer that it needs. For data that a peer sends unasked.
+    pub fn first_fetch(&self) -> Option<(u32, u32)> {
+        match self.op {
+            Op::Write { len, .. } if len > 0 => Some((len.min(CHUNK_BYTES), len.min(CHUNK_BYTES))),
+            Op::Compare { len, .. } if len > 0 => Some((len.min(COMPARE_SLICE), CHUNK_BYTES)),
+            Op::Parameters { len, room } => Some((len, room)),
+            _ => None,
+        }
+    }
+
+    /// Whether a fetch may end after `len` bytes, and leave the rest for the next.
+    pub fn accepts_part(&self, len: u32, storage: &Storage) -> bool {
+        !matches!(self.op, Op::Parameters { .. })
+            && len.is_multiple_of(storage.volume(self.volume).info.geometry.block_size)
+    }
+
+    /// Gives the job the buffer for its first fetch.
+    pub fn provide(&mut self, buffer: Buffer) {
+        self.waiting = Waiting::Nothing;
+        assert!(self.buffer.replace(buffer).is_none());
+    }
+
+    /// `reaches` says whether the peer's connection can send straight from a volume's memory.
+    pub fn step(&mut self, storage: &mut Storage, owner: Owner, reaches: impl Fn(Span) -> bool) -> Step {
+        if self.waiting != Waiting::Nothing {
+            return Step::Wait;
+        }
+        if self.failure.is_some() {
+            return self.finish(storage);
+        }
+        match self.op {
+            Op::Read { flush_first: true, .. } | Op::Flush if self.needs_flush(storage) => {
+                self.with_buffer(storage, owner, 0, |job, storage, buffer| {
+                    job.run(storage, owner, DiskOp::Flush, buffer)
+                })
+            }
+            Op::Flush => self.finish(storage),
+            Op::Read { offset, len, .. } => self.read(storage, owner, offset, len, reaches),
+            Op::Write { len, .. } => match self.next_slice(len.into(), CHUNK_BYTES) {
+                0 => self.finish(storage),
+                len => self.with_buffer(storage, owner, len, |job, _, buffer| job.fetch(len, buffer)),
+            },
+            Op::Verify { offset, len } => match self.next_slice(len.into(), CHUNK_BYTES) {
+                0 => self.finish(storage),
+                len => self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
+                    let read = DiskOp::Read { offset: offset + job.position, skip: 0, len };
+                    job.position += u64::from(len);
+                    job.run(storage, owner, read, buffer)
+                }),
+            },
+            Op::Compare { len, .. } => match (self.follow_up.take(), self.next_slice(len.into(), COMPARE_SLICE)) {
+                (Some(op), _) => {
+                    self.with_buffer(storage, owner, 0, |job, storage, buffer| job.run(storage, owner, op, buffer))
+                }
+                (None, 0) => self.finish(storage),
+                (None, len) => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
+            },
+            Op::Zero { .. } | Op::Fill { .. } | Op::Discard { .. } => self.overwrite(storage, owner),
+            Op::Parameters { len, room } if !self.filled => {
+                self.with_buffer(storage, owner, room, |job, _, buffer| job.fetch(len, buffer))
+            }
+            Op::Parameters { room, .. } | Op::Reply { room } => {
+                self.with_buffer(storage, owner, room, |_, _, buffer| Step::Buffer(buffer))
+            }
+        }
+    }
+
+    /// The answer to [`Step::Fetch`]. It may be short if [`Self::accepts_part`] says so.
+    pub fn fetched(&mut self, storage: &mut Storage, owner: Owner, buffer: Buffer, len: u32) {
+        self.waiting = Waiting::Nothing;
+        let position = self.position;
+        self.position += u64::from(len);
+        let write = |start, durable| DiskOp::Write { offset: start + position, skip: 0, len, durable };
+        match self.op {
+            Op::Write { offset, durable, .. } => {
+                let volume = storage.volume(self.volume);
+                if self.failure.is_some() || volume.write_at_once(offset + position, &buffer.bytes()[..wide(len)]) {
+                    return storage.pool.give(buffer);
+                }
+                self.in_disk += 1;
+                return storage.submit(owner.ticket, self.volume, write(offset, durable), buffer);
+            }
+            Op::Compare { offset, write_first: true, .. } => self.follow_up = Some(write(offset, true)),
+            Op::Compare { offset, .. } => self.follow_up = Some(read_back(offset + position, len)),
+            _ => self.filled = true,
+        }
+        self.buffer = Some(buffer);
+    }
+
+    pub fn handle(&mut self, storage: &mut Storage, event: Event) {
+        let (mut buffer, result, op) = match event {
+            Event::Granted(buffer) => return self.provide(buffer),
+            Event::Done(buffer, result, op) => (buffer, result, op),
+        };
+        self.in_disk -= 1;
+        if self.waiting == Waiting::Disk {
+            self.waiting = Waiting::Nothing;
+        }
+        match (self.op, op, result) {
+            (Op::Zero { offset, len, .. }, DiskOp::Zero { len: slice, .. }, Err(Errno::OPNOTSUPP | Errno::INVAL)) => {
+                buffer.bytes_mut().fill(0);
+                self.op = Op::Fill { offset, len };
+                self.position -= u64::from(slice);
+            }
+            (_, _, Err(errno)) => self.failure = self.failure.or(Some(failure(op, errno))),
+            (Op::Read { offset, len, .. }, DiskOp::Flush, _) => {
+                self.op = Op::Read { offset, len, flush_first: false };
+                return storage.pool.give(buffer);
+            }
+            (Op::Read { .. } | Op::Flush, ..) => self.filled = true,
+            (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => self.follow_up = Some(read_back(offset, len)),
+            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) => {
+                let (sent, stored) = buffer.bytes().split_at(wide(COMPARE_SLICE));
+                let differs = sent[..wide(len)].iter().zip(stored).position(|(sent, stored)| sent != stored);
+                let first = self.offset_in_command() - len;
+                self.failure = differs.map(|index| Failure::Miscompare { at: first + narrow(index) });
+            }
+            _ => {}
+        }
+        match self.op {
+            Op::Write { .. } => storage.pool.give(buffer),
+            _ => self.buffer = Some(buffer),
+        }
+    }
+
+    /// Ends the job early. Nothing of it enters a disk after this, and what is in one is left to finish.
+    pub fn abort(mut self, storage: &mut Storage, ticket: Ticket) {
+        if self.waiting == Waiting::Buffer {
+            storage.cancel_waits(|other| other == ticket);
+        }
+        if self.in_disk > 0 {
+            storage.cancel_requests(self.volume, |other| other == ticket);
+        }
+        if let Some(buffer) = self.buffer.take() {
+            storage.pool.give(buffer);
+        }
+    }
+
+    fn needs_flush(&self, storage: &Storage) -> bool {
+        !self.filled && storage.volume(self.volume).info.has_write_cache()
+    }
+
+    fn next_slice(&self, len: u64, limit: u32) -> u32 {
+        u32::try_from(len - self.position).map_or(limit, |left| left.min(limit))
+    }
+
+    fn offset_in_command(&self) -> u32 {
+        u32::try_from(self.position).expect("a transfer's length is 32 bits")
+    }
+
+    fn with_buffer(
+        &mut self,
+        storage: &mut Storage,
+        owner: Owner,
+        bytes: u32,
+        then: impl FnOnce(&mut Self, &mut Storage, Buffer) -> Step,
+    ) -> Step {
+        let volume = (!matches!(self.op, Op::Reply { .. })).then_some(self.volume);
+        let want = Want { bytes, payer: Payer { volume, ..owner.payer }, arriving: false };
+        match self.buffer.take().or_else(|| storage.request_buffer(owner.ticket, want)) {
+            Some(buffer) => then(self, storage, buffer),
+            None => self.wait(Waiting::Buffer),
+        }
+    }
+
+    fn wait(&mut self, waiting: Waiting) -> Step {
+        self.waiting = waiting;
+        Step::Wait
+    }
+
+    fn fetch(&mut self, len: u32, buffer: Buffer) -> Step {
+        self.waiting = Waiting::Peer;
+        Step::Fetch { offset: self.offset_in_command(), len, buffer }
+    }
+
+    fn run(&mut self, storage: &mut Storage, owner: Owner, op: DiskOp, buffer: Buffer) -> Step {
+        self.in_disk += 1;
+        storage.submit(owner.ticket, self.volume, op, buffer);
+        self.wait(Waiting::Disk)
+    }
+
+    fn finish(&mut self, storage: &mut Storage) -> Step {
+        if let Some(buffer) = self.buffer.take() {
+            storage.pool.give(buffer);
+        }
+        if self.in_disk > 0 { self.wait(Waiting::Disk) } else { Step::Done(self.failure.map_or(Ok(()), Err)) }
+    }
+
+    fn read(
+        &mut self,
+        storage: &mut Storage,
+        owner: Owner,
+        start: u64,
+        total: u32,
+        reaches: impl Fn(Span) -> bool,
+    ) -> Step {
+        let (offset, len) = (start + self.position, self.next_slice(total.into(), CHUNK_BYTES));
+        if len == 0 {
+            return self.finish(storage);
+        }
+        let send = |job: &mut Self, data| {
+            let offset = job.offset_in_command();
+            job.position += u64::from(len);
+            Step::Send { offset, data, last: offset + len == total }
+        };
+        let volume = storage.volume(self.volume);
+        let (in_place, whole_blocks) =
+            (volume.in_place(offset, len), len.next_multiple_of(volume.info.geometry.block_size));
+        if let Some(span) = in_place.filter(|&span| self.buffer.is_none() && reaches(span)) {
+            return send(self, Data::in_place(span));
+        }
+        self.with_buffer(storage, owner, whole_blocks, |job, storage, mut buffer| {
+            if let Some(span) = in_place {
+                span.copy_to(&mut buffer.bytes_mut()[..wide(len)]);
+            } else if !std::mem::take(&mut job.filled) {
+                return job.run(storage, owner, DiskOp::Read { offset, skip: 0, len: whole_blocks }, buffer);
+            }
+            send(job, Data::pooled(buffer, len))
+        })
+    }
+
+    /// Zeroes, fills and discards go a slice at a time, with the one buffer as their ticket to the disk.
+    fn overwrite(&mut self, storage: &mut Storage, owner: Owner) -> Step {
+        let in_ram = storage.volume(self.volume).info.kind == Kind::Ram;
+        self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
+            let zero = |job: &Self, offset, len, deallocate| {
+                let len = job.next_slice(len, if in_ram { RAM_ZERO_SLICE } else { DISK_ZERO_SLICE });
+                (len, DiskOp::Zero { offset: offset + job.position, len, deallocate })
+            };
+            let (len, op) = match job.op {
+                Op::Zero { offset, len, deallocate } => zero(job, offset, len, deallocate),
+                Op::Fill { offset, len } => {
+                    let len = job.next_slice(len, narrow(buffer.bytes().len()));
+                    (len, DiskOp::Write { offset: offset + job.position, skip: 0, len, durable: false })
+                }
+                _ => match job.next_range(&buffer) {
+                    Some(range) => zero(job, range.offset, range.len, true),
+                    None => (0, DiskOp::Flush),
+                },
+            };
+            if len == 0 {
+                job.buffer = Some(buffer);
+                return job.finish(storage);
+            }
+            job.position += u64::from(len);
+            job.run(storage, owner, op, buffer)
+        })
+    }
+
+    fn next_range(&mut self, list: &Buffer) -> Option<DiscardRange> {
+        let Op::Discard { ranges } = self.op else { return None };
+        while self.range < ranges {
+            let range = DiscardRange::load(list.bytes(), wide(self.range));
+            if self.position < range.len {
+                return Some(range);
+            }
+            (self.range, self.position) = (self.range + 1, 0);
+        }
+        None
+    }
+}

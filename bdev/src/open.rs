@@ -1,0 +1,309 @@
+//! Opens, locks and measures a file or block device. Any call here may wait on the disk.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, FallocateFlags, FlockOperation, OFlags, StatxFlags};
+use rustix::io::Errno;
+use tiderace_reactor::{Handle, Region, wide};
+
+use crate::{DiskTraits, Geometry, Kind};
+
+/// Partial writes of a page cost a file system a read, so hosts are told to align to this.
+const FILE_PHYSICAL_BLOCK: u32 = 4096;
+
+#[derive(Clone, Debug)]
+pub struct OpenOptions {
+    pub path: PathBuf,
+    pub block_size: u32,
+    pub read_only: bool,
+    /// Grows a shorter file to this size.
+    pub bytes: Option<u64>,
+    /// Whether a missing file may be made, given `bytes`.
+    pub create: bool,
+}
+
+/// What backs a volume, in terms that last across restarts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    File { canonical_path: PathBuf, created: bool },
+    Device { canonical_path: PathBuf, wwid: Option<String> },
+}
+
+pub struct OpenedDisk {
+    pub handle: Handle,
+    pub traits: DiskTraits,
+    pub origin: Origin,
+    /// What the operator should know, a line each.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("it does not exist")]
+    Missing,
+    #[error(
+        "another process has it locked; stop that export first, or wait if a killed one still has writes in the disk"
+    )]
+    Locked,
+    #[error("it is mounted or in use by another export, RAID or LVM; unmount or release it first")]
+    InUse,
+    #[error("it is neither a regular file nor a block device; name one of those")]
+    WrongType,
+    #[error("it is smaller than one block; give a size to grow it")]
+    Empty,
+    #[error("it has {found} bytes and cannot be grown to the size asked for; leave the size out")]
+    CannotGrow { found: u64 },
+    #[error("{0}; run as a user who may write to it, or export it read-only")]
+    NotWritable(io::Error),
+    #[error("cannot {doing}: {source}; check the path, its permissions and its disk")]
+    Io { doing: &'static str, source: io::Error },
+}
+
+impl OpenError {
+    /// Whether whoever holds the disk may be about to let go.
+    pub fn is_held(&self) -> bool {
+        matches!(self, Self::Locked | Self::InUse)
+    }
+}
+
+fn failed<E: Into<io::Error>>(doing: &'static str) -> impl Fn(E) -> OpenError {
+    move |source| OpenError::Io { doing, source: source.into() }
+}
+
+pub fn open(options: &OpenOptions) -> Result<OpenedDisk, OpenError> {
+    let (file, created) = open_or_create(options)?;
+    // On the descriptor that does the I/O, so that the lock lasts as long as a killed process's writes do.
+    rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive)
+        .map_err(|errno| if errno == Errno::WOULDBLOCK { OpenError::Locked } else { failed("lock it")(errno) })?;
+    let metadata = file.metadata().map_err(failed("examine it"))?;
+    let canonical_path = fs::canonicalize(&options.path).map_err(failed("resolve its path"))?;
+    let mut notes = Vec::new();
+    let (mut traits, origin) = if metadata.file_type().is_block_device() {
+        let sysfs = Sysfs::of(metadata.rdev());
+        (measure_device(&file, &sysfs, options, &mut notes)?, Origin::Device { canonical_path, wwid: sysfs.wwid() })
+    } else {
+        let measured = measure_file(&file, &canonical_path, options, &mut notes);
+        if measured.is_err() && created {
+            let _ = fs::remove_file(&canonical_path);
+        }
+        (measured?, Origin::File { canonical_path, created })
+    };
+    match enable_direct(&file, traits.kind, options.block_size) {
+        Ok(()) => traits.direct = true,
+        Err(why) => notes.push(format!("{why}, so I/O goes through the page cache")),
+    }
+    Ok(OpenedDisk { handle: OwnedFd::from(file).into(), traits, origin, notes })
+}
+
+fn open_or_create(options: &OpenOptions) -> Result<(File, bool), OpenError> {
+    let mut how = File::options();
+    how.read(true).write(!options.read_only).mode(0o600);
+    let create = match fs::metadata(&options.path) {
+        Ok(found) if found.is_file() => false,
+        Ok(found) if found.file_type().is_block_device() => {
+            // The kernel refuses this while the device or a partition of it is mounted or held.
+            how.custom_flags(libc::O_EXCL);
+            false
+        }
+        Ok(_) => return Err(OpenError::WrongType),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(failed("reach it")(error)),
+        // A file under /dev would stand in for a disk that has yet to appear, and live in RAM.
+        Err(_) if options.path.starts_with("/dev") && !options.path.starts_with("/dev/shm") => {
+            return Err(OpenError::Missing);
+        }
+        Err(_) if options.create && options.bytes.is_some() && !options.read_only => true,
+        Err(_) => return Err(OpenError::Missing),
+    };
+    match how.create_new(create).open(&options.path) {
+        Ok(file) => Ok((file, create)),
+        Err(error) => Err(match Errno::from_io_error(&error) {
+            Some(Errno::BUSY) => OpenError::InUse,
+            Some(Errno::NXIO | Errno::NODEV | Errno::NOMEDIUM) => OpenError::Missing,
+            Some(Errno::ACCESS | Errno::PERM | Errno::ROFS) if !options.read_only && !create => {
+                OpenError::NotWritable(error)
+            }
+            _ => failed(if create { "create it" } else { "open it" })(error),
+        }),
+    }
+}
+
+fn geometry(bytes: u64, physical: u32, options: &OpenOptions, notes: &mut Vec<String>) -> Result<Geometry, OpenError> {
+    let physical_block_size =
+        if physical.is_power_of_two() { physical.max(options.block_size) } else { options.block_size };
+    let geometry = Geometry { physical_block_size, ..Geometry::new(bytes, options.block_size) };
+    match options.bytes {
+        Some(asked) if asked > bytes => return Err(OpenError::CannotGrow { found: bytes }),
+        Some(asked) if asked < geometry.bytes() => {
+            notes.push("it is larger than the size asked for, and is served whole".into())
+        }
+        _ if geometry.blocks == 0 => return Err(OpenError::Empty),
+        _ => {}
+    }
+    if geometry.bytes() < bytes {
+        notes.push(format!("its last {} bytes do not fill a block, and are not served", bytes - geometry.bytes()));
+    }
+    Ok(geometry)
+}
+
+fn measure_file(
+    file: &File,
+    path: &Path,
+    options: &OpenOptions,
+    notes: &mut Vec<String>,
+) -> Result<DiskTraits, OpenError> {
+    let mut bytes = file.metadata().map_err(failed("examine it"))?.len();
+    if let Some(asked) = options.bytes.filter(|&asked| asked > bytes && !options.read_only) {
+        file.set_len(asked).and_then(|()| file.sync_all()).map_err(failed("grow it"))?;
+        // A flush of a new file's data does not make its name durable.
+        let folder = path.parent().unwrap_or(path);
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed("sync its folder"))?;
+        bytes = asked;
+    }
+    // Updating the access time could make a read wait for the journal. Only a file's owner may turn that off.
+    let _ = add_flag(file, OFlags::NOATIME);
+    // Past the end, so that the probe changes no data.
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let can_discard = !options.read_only && rustix::fs::fallocate(file, punch, bytes, 1).is_ok();
+    let geometry = geometry(bytes, FILE_PHYSICAL_BLOCK, options, notes)?;
+    Ok(DiskTraits {
+        kind: Kind::File,
+        geometry,
+        read_only: options.read_only,
+        direct: false,
+        can_discard,
+        rotational: false,
+    })
+}
+
+fn measure_device(
+    file: &File,
+    sysfs: &Sysfs,
+    options: &OpenOptions,
+    notes: &mut Vec<String>,
+) -> Result<DiskTraits, OpenError> {
+    let bytes = rustix::fs::seek(file, rustix::fs::SeekFrom::End(0)).map_err(failed("measure it"))?;
+    let logical = rustix::fs::ioctl_blksszget(file).map_err(failed("measure it"))?;
+    let physical = rustix::fs::ioctl_blkpbszget(file).map_err(failed("measure it"))?;
+    if !options.read_only && sysfs.read("ro").as_deref() == Some("1") {
+        return Err(OpenError::NotWritable(Errno::ROFS.into()));
+    }
+    // A plain discard need not leave zeroes. Only a device that can write them itself can promise that cheaply.
+    let zeroes_itself = sysfs.of_disk("queue/write_zeroes_max_bytes").is_some_and(|limit| limit != "0");
+    Ok(DiskTraits {
+        kind: Kind::Device,
+        geometry: geometry(bytes, physical, options, notes)?,
+        read_only: options.read_only,
+        direct: false,
+        can_discard: !options.read_only && zeroes_itself && logical <= options.block_size,
+        rotational: sysfs.of_disk("queue/rotational").as_deref() == Some("1"),
+    })
+}
+
+fn add_flag(file: &File, flag: OFlags) -> Result<(), Errno> {
+    rustix::fs::fcntl_setfl(file, rustix::fs::fcntl_getfl(file)? | flag)
+}
+
+fn enable_direct(file: &File, kind: Kind, block_size: u32) -> Result<(), String> {
+    let unsupported = || "its file system has no direct I/O".to_string();
+    let alignment = if kind == Kind::Device {
+        rustix::fs::ioctl_blksszget(file).ok()
+    } else {
+        let found = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
+        found.filter(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0).map(|found| found.stx_dio_offset_align)
+    };
+    match alignment {
+        Some(0) => return Err(unsupported()),
+        Some(needed) if needed > block_size => return Err(format!("direct I/O needs blocks of {needed} bytes")),
+        _ => {}
+    }
+    let before = rustix::fs::fcntl_getfl(file).map_err(|_| unsupported())?;
+    add_flag(file, OFlags::DIRECT).map_err(|_| unsupported())?;
+    if alignment.is_none() && refuses_direct_read(file, block_size) {
+        // Clearing the flag cannot fail where setting it did not.
+        let _ = rustix::fs::fcntl_setfl(file, before);
+        return Err(format!("its file system has no direct I/O in blocks of {block_size} bytes"));
+    }
+    Ok(())
+}
+
+/// For file systems that do not state their alignment.
+fn refuses_direct_read(file: &File, block_size: u32) -> bool {
+    let Ok(mut aligned) = Region::on_demand(wide(block_size)) else { return true };
+    let read = file.read_at(aligned.slice(0, wide(block_size)), block_size.into());
+    read.is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+}
+
+/// A block device's folder in sysfs.
+struct Sysfs(PathBuf);
+
+impl Sysfs {
+    fn of(device: u64) -> Self {
+        Self(format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).into())
+    }
+
+    fn read(&self, name: &str) -> Option<String> {
+        let text = String::from_utf8_lossy(&fs::read(self.0.join(name)).ok()?).trim().to_string();
+        Some(text).filter(|text| !text.is_empty())
+    }
+
+    /// An attribute of the whole disk, also when this is a partition.
+    fn of_disk(&self, name: &str) -> Option<String> {
+        if self.read("partition").is_some() { self.read(&format!("../{name}")) } else { self.read(name) }
+    }
+
+    fn wwid(&self) -> Option<String> {
+        let sources = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
+        let disk = sources.into_iter().find_map(|name| self.of_disk(name))?;
+        Some(self.read("partition").map_or(disk.clone(), |number| format!("{disk}-part{number}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn options(path: PathBuf, bytes: Option<u64>) -> OpenOptions {
+        OpenOptions { path, block_size: 512, read_only: false, bytes, create: true }
+    }
+
+    #[test]
+    fn a_file_is_created_and_grown_but_never_shrunk() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        for (asked, served, new) in [(4096, 4096, true), (8192, 8192, false), (512, 8192, false)] {
+            let disk = open(&options(path.clone(), Some(asked))).unwrap();
+            assert_eq!(disk.traits.geometry.bytes(), served);
+            assert!(matches!(disk.origin, Origin::File { created, .. } if created == new));
+        }
+    }
+
+    #[test]
+    fn a_file_is_locked_until_its_handle_is_dropped() {
+        let folder = tempfile::tempdir().unwrap();
+        let options = options(folder.path().join("disk"), Some(4096));
+        let first = open(&options).unwrap();
+        assert!(matches!(open(&OpenOptions { read_only: true, ..options.clone() }), Err(OpenError::Locked)));
+        drop(first);
+        assert!(open(&options).is_ok());
+    }
+
+    #[test]
+    fn what_cannot_be_a_disk_is_refused_and_nothing_is_made() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        assert!(matches!(open(&options(folder.path().into(), None)), Err(OpenError::WrongType)));
+        assert!(matches!(open(&options(path.clone(), None)), Err(OpenError::Missing)));
+        assert!(matches!(
+            open(&OpenOptions { create: false, ..options(path.clone(), Some(512)) }),
+            Err(OpenError::Missing)
+        ));
+        assert!(matches!(open(&options(path.clone(), Some(u64::MAX))), Err(OpenError::Io { .. })));
+        assert!(!path.exists());
+        fs::write(&path, "short").unwrap();
+        assert!(matches!(open(&options(path, None)), Err(OpenError::Empty)));
+    }
+}

@@ -1,0 +1,112 @@
+//! A core's disk requests, and lists of them that need no memory of their own.
+//!
+//! Every request carries a pool buffer, even a flush, and is filed under that buffer's index. So the table cannot
+//! fill up, and a volume's share of the pool is also its share of the table.
+
+use std::ops::{Index, IndexMut};
+
+use tiderace_reactor::{Buffer, DiskOp, wide};
+
+use crate::Ticket;
+use crate::claims::Claim;
+
+pub(crate) struct Request {
+    /// `None` once its command is gone: the request is then an orphan, which only the disk can end.
+    pub ticket: Option<Ticket>,
+    pub volume: u16,
+    pub op: DiskOp,
+    /// Bytes that the disk has read or written so far.
+    pub moved: u32,
+    /// `None` while the disk has it.
+    pub buffer: Option<Buffer>,
+    pub claim: Option<Claim>,
+    pub retries: u8,
+    next: Option<u32>,
+}
+
+pub(crate) struct Requests(Vec<Request>);
+
+impl Requests {
+    pub fn new(buffers: u32) -> Self {
+        let vacant = || Request {
+            ticket: None,
+            volume: 0,
+            op: DiskOp::Flush,
+            moved: 0,
+            buffer: None,
+            claim: None,
+            retries: 0,
+            next: None,
+        };
+        Self((0..buffers).map(|_| vacant()).collect())
+    }
+
+    pub fn insert(&mut self, ticket: Ticket, volume: u16, op: DiskOp, buffer: Buffer) -> u32 {
+        let index = buffer.index();
+        self[index] = Request {
+            ticket: Some(ticket),
+            volume,
+            op,
+            moved: 0,
+            buffer: Some(buffer),
+            claim: None,
+            retries: 0,
+            next: None,
+        };
+        index
+    }
+}
+
+impl Index<u32> for Requests {
+    type Output = Request;
+
+    fn index(&self, index: u32) -> &Request {
+        &self.0[wide(index)]
+    }
+}
+
+impl IndexMut<u32> for Requests {
+    fn index_mut(&mut self, index: u32) -> &mut Request {
+        &mut self.0[wide(index)]
+    }
+}
+
+/// First in, first out. A request is in one list at most.
+#[derive(Default)]
+pub(crate) struct List {
+    ends: Option<(u32, u32)>,
+}
+
+impl List {
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_none()
+    }
+
+    pub fn front(&self) -> Option<u32> {
+        self.ends.map(|(front, _)| front)
+    }
+
+    pub fn push(&mut self, requests: &mut Requests, index: u32) {
+        requests[index].next = None;
+        if let Some((_, back)) = self.ends {
+            requests[back].next = Some(index);
+        }
+        self.ends = Some((self.front().unwrap_or(index), index));
+    }
+
+    pub fn pop(&mut self, requests: &Requests) -> Option<u32> {
+        let (front, back) = self.ends?;
+        self.ends = requests[front].next.map(|next| (next, back));
+        Some(front)
+    }
+
+    /// Keeps, in order, the requests for which `keep` holds. It may put the others in another list.
+    pub fn retain(&mut self, requests: &mut Requests, mut keep: impl FnMut(&mut Requests, u32) -> bool) {
+        let mut all = std::mem::take(self);
+        while let Some(index) = all.pop(requests) {
+            if keep(requests, index) {
+                self.push(requests, index);
+            }
+        }
+    }
+}

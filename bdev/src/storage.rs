@@ -1,0 +1,304 @@
+//! One core's buffers and disk queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Pool, Time, Want, wide};
+
+use crate::disk_queue::{Context, DiskQueue, failure};
+use crate::requests::Requests;
+use crate::stats::Latencies;
+use crate::volume::Backend;
+use crate::{Activity, Failure, StorageStats, Volume, VolumeCounters};
+
+/// A disk that has answered nothing for this long is taken to be stuck, until it does.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+const FAULT_REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Names one command. No two commands on a core have the same, so a late event finds nobody.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    pub connection: u16,
+    pub task: u16,
+    pub generation: u32,
+}
+
+pub enum Event {
+    /// The buffer that a command was waiting for.
+    Granted(Buffer),
+    Done(Buffer, Result<(), Errno>, DiskOp),
+}
+
+impl Event {
+    pub fn into_buffer(self) -> Buffer {
+        match self {
+            Self::Granted(buffer) | Self::Done(buffer, ..) => buffer,
+        }
+    }
+}
+
+/// A disk's error, for the log.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskFault {
+    pub volume: u16,
+    pub op: DiskOp,
+    pub errno: Errno,
+    pub failure: Failure,
+}
+
+struct Slot {
+    volume: Arc<Volume>,
+    queue: DiskQueue,
+    counters: VolumeCounters,
+    /// Whether it is in [`Storage::to_dispatch`].
+    listed: bool,
+    next_fault_report: Time,
+}
+
+impl Slot {
+    fn queue<'a>(
+        &'a mut self,
+        requests: &'a mut Requests,
+        core: usize,
+        now: Time,
+    ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
+        let Backend::Disk(disk) = &self.volume.backend else { return None };
+        let kind = self.volume.info.kind;
+        Some((&mut self.queue, Context { disk, kind, core, requests, counters: &mut self.counters, now }))
+    }
+}
+
+/// In each turn: [`Self::begin_turn`], completions, [`Self::next_event`] and commands, then [`Self::dispatch`].
+pub struct Storage {
+    pub pool: Pool,
+    core: usize,
+    now: Time,
+    slots: Vec<Slot>,
+    requests: Requests,
+    to_dispatch: Vec<u16>,
+    /// At most one for each command, oldest first.
+    waiters: VecDeque<(Ticket, Want)>,
+    /// Each holds a buffer, which bounds them.
+    events: VecDeque<(Ticket, Event)>,
+    fault: Option<DiskFault>,
+    generation: u32,
+    buffer_waits: u64,
+    latencies: Latencies,
+}
+
+impl Storage {
+    /// `core` is this core's index, and `commands` the most that it will have at once.
+    pub fn new(core: usize, pool: Pool, volumes: &[Arc<Volume>], commands: usize) -> Self {
+        let buffers = pool.stats().buffers;
+        let slot = |volume: &Arc<Volume>| Slot {
+            volume: volume.clone(),
+            queue: if volume.info.has_write_cache() { DiskQueue::for_disk() } else { DiskQueue::default() },
+            counters: VolumeCounters::default(),
+            listed: false,
+            next_fault_report: Time::ZERO,
+        };
+        Self {
+            pool,
+            core,
+            now: Time::ZERO,
+            slots: volumes.iter().map(slot).collect(),
+            requests: Requests::new(buffers),
+            to_dispatch: Vec::with_capacity(volumes.len()),
+            waiters: VecDeque::with_capacity(commands),
+            events: VecDeque::with_capacity(wide(buffers)),
+            fault: None,
+            generation: 0,
+            buffer_waits: 0,
+            latencies: Latencies::default(),
+        }
+    }
+
+    #[inline]
+    pub fn begin_turn(&mut self, now: Time) {
+        self.latencies.end_turn(now.nanos_since(self.now));
+        self.now = now;
+    }
+
+    /// When this turn began.
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    #[inline]
+    pub fn volume(&self, index: u16) -> &Volume {
+        &self.slots[usize::from(index)].volume
+    }
+
+    pub fn is_stuck(&self, volume: u16) -> bool {
+        self.slots[usize::from(volume)].queue.silence(self.now) >= STUCK_AFTER
+    }
+
+    #[inline]
+    pub fn ticket(&mut self, connection: u16, task: u16) -> Ticket {
+        self.generation = self.generation.wrapping_add(1);
+        Ticket { connection, task, generation: self.generation }
+    }
+
+    /// A buffer now, or [`Event::Granted`] when the command's turn has come.
+    #[inline]
+    pub fn request_buffer(&mut self, ticket: Ticket, want: Want) -> Option<Buffer> {
+        // Buffers that have come back belong to those who were waiting already.
+        let may_take = self.waiters.is_empty() || !self.pool.refilled();
+        let buffer = if may_take { self.pool.take(want) } else { None };
+        if buffer.is_none() {
+            self.buffer_waits += 1;
+            self.waiters.push_back((ticket, want));
+        }
+        buffer
+    }
+
+    /// Queues a disk operation. [`Event::Done`] follows, never from inside this call.
+    pub(crate) fn submit(&mut self, ticket: Ticket, volume: u16, op: DiskOp, mut buffer: Buffer) {
+        let slot = &mut self.slots[usize::from(volume)];
+        let result = match (&slot.volume.backend, op) {
+            (Backend::Disk(_), _) => {
+                let index = self.requests.insert(ticket, volume, op, buffer);
+                slot.queue.push(&mut self.requests, index);
+                return self.list(volume);
+            }
+            (Backend::Offline, _) => Err(Errno::NODEV),
+            (Backend::Ram(region), DiskOp::Zero { offset, len, .. }) => {
+                usize::try_from(offset).map(|offset| region.zero(offset, wide(len))).map_err(|_| Errno::RANGE)
+            }
+            (_, DiskOp::Write { offset, len, .. }) => {
+                slot.volume.write_at_once(offset, &buffer.bytes()[..wide(len)]).then_some(()).ok_or(Errno::RANGE)
+            }
+            (_, DiskOp::Zero { .. } | DiskOp::Flush) => Ok(()),
+            (_, DiskOp::Read { offset, skip, len }) => {
+                let to = &mut buffer.bytes_mut()[wide(skip)..][..wide(len)];
+                slot.volume.in_place(offset, len).map(|from| from.copy_to(to)).ok_or(Errno::RANGE)
+            }
+        };
+        self.events.push_back((ticket, Event::Done(buffer, result, op)));
+    }
+
+    fn list(&mut self, volume: u16) {
+        if !std::mem::replace(&mut self.slots[usize::from(volume)].listed, true) {
+            self.to_dispatch.push(volume);
+        }
+    }
+
+    /// Hands out returned buffers and starts queued disk work. Says when to call again if nothing else happens.
+    #[inline]
+    pub fn dispatch(&mut self, disks: &mut impl Disks) -> Time {
+        if self.pool.refilled() {
+            self.pool.clear_refilled();
+            self.waiters.retain(|&(ticket, want)| {
+                self.pool.take(want).map(|buffer| self.events.push_back((ticket, Event::Granted(buffer)))).is_none()
+            });
+        }
+        let mut retry_at = Time::NEVER;
+        self.to_dispatch.retain(|&volume| {
+            let slot = &mut self.slots[usize::from(volume)];
+            let queue = slot.queue(&mut self.requests, self.core, self.now);
+            let next = queue.map_or(Time::NEVER, |(queue, mut cx)| queue.dispatch(&mut cx, disks));
+            retry_at = retry_at.min(next);
+            slot.listed = next != Time::NEVER;
+            slot.listed
+        });
+        retry_at
+    }
+
+    pub fn complete(&mut self, buffer: Buffer, result: Result<u32, Errno>) {
+        let (volume, op) = (self.requests[buffer.index()].volume, self.requests[buffer.index()].op);
+        let slot = &mut self.slots[usize::from(volume)];
+        let (queue, mut cx) = slot.queue(&mut self.requests, self.core, self.now).expect("a disk outlives its I/O");
+        let mut outcome = None;
+        queue.complete(&mut cx, buffer, result, |requests, index, result| {
+            outcome = Some(result);
+            let request = &mut requests[index];
+            match (request.ticket.take(), request.buffer.take()) {
+                (Some(ticket), Some(buffer)) => self.events.push_back((ticket, Event::Done(buffer, result, op))),
+                (None, Some(buffer)) => self.pool.give(buffer),
+                (_, None) => unreachable!("a request outside the disk holds its buffer"),
+            }
+        });
+        match (op, outcome) {
+            (DiskOp::Flush, Some(Ok(()))) => slot.counters.flushes += 1,
+            // Not a fault: the job writes zeroes instead.
+            (DiskOp::Zero { .. }, Some(Err(Errno::OPNOTSUPP | Errno::INVAL))) => {}
+            (_, Some(Err(errno))) => {
+                slot.counters.disk_errors += 1;
+                if self.now >= slot.next_fault_report && self.fault.is_none() {
+                    slot.next_fault_report = self.now + FAULT_REPORT_INTERVAL;
+                    self.fault = Some(DiskFault { volume, op, errno, failure: failure(op, errno) });
+                }
+            }
+            _ => {}
+        }
+        self.list(volume);
+    }
+
+    /// Give the event's buffer back to the pool if its command is gone.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<(Ticket, Event)> {
+        self.events.pop_front()
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    /// At most one a second for each volume.
+    #[inline]
+    pub fn take_fault(&mut self) -> Option<DiskFault> {
+        self.fault.take()
+    }
+
+    /// Ends the waits for buffers of the chosen commands.
+    pub fn cancel_waits(&mut self, chosen: impl Fn(Ticket) -> bool) {
+        self.waiters.retain(|&(ticket, _)| !chosen(ticket));
+    }
+
+    /// Drops what the chosen commands have queued for a volume. What is in the disk stays there, with its claim.
+    pub fn cancel_requests(&mut self, volume: u16, chosen: impl Fn(Ticket) -> bool) {
+        let slot = &mut self.slots[usize::from(volume)];
+        let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) else { return };
+        for &index in queue.in_disk() {
+            cx.requests[index].ticket.take_if(|ticket| chosen(*ticket));
+        }
+        queue.withdraw(&mut cx, |requests, index| {
+            let request = &mut requests[index];
+            let taken = request.ticket.take_if(|ticket| chosen(*ticket)).is_some();
+            if let Some(buffer) = request.buffer.take_if(|_| taken) {
+                self.pool.give(buffer);
+            }
+            taken
+        });
+        self.list(volume);
+    }
+
+    /// Counts a read or write that has been answered with success.
+    #[inline]
+    pub fn count(&mut self, volume: u16, activity: Activity, bytes: u32, arrived: Time) {
+        let counters = &mut self.slots[usize::from(volume)].counters;
+        let (commands, total) = match activity {
+            Activity::Read => (&mut counters.reads, &mut counters.read_bytes),
+            Activity::Write => (&mut counters.writes, &mut counters.written_bytes),
+        };
+        *commands += 1;
+        *total = total.wrapping_add(bytes.into());
+        self.latencies.record(activity, arrived, self.now);
+    }
+
+    pub fn volume_counters(&self) -> impl Iterator<Item = VolumeCounters> {
+        self.slots.iter().map(|slot| slot.counters)
+    }
+
+    pub fn stats(&self) -> StorageStats {
+        StorageStats {
+            pool: self.pool.stats(),
+            buffer_waits: self.buffer_waits,
+            read_latency: self.latencies.summary(Activity::Read),
+            write_latency: self.latencies.summary(Activity::Write),
+        }
+    }
+}

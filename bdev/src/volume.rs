@@ -1,0 +1,175 @@
+//! A volume: its shape, and what backs it.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+
+use serde::Serialize;
+use tiderace_reactor::{CHUNK_BYTES, Handle, Pages, Region, Span, wide};
+
+use crate::Identity;
+use crate::claims::Claims;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// 512 or 4096.
+    pub block_size: u32,
+    /// A power of two, and no less than `block_size`.
+    pub physical_block_size: u32,
+    pub blocks: u64,
+}
+
+impl Geometry {
+    /// As many whole blocks as `bytes` holds.
+    pub fn new(bytes: u64, block_size: u32) -> Self {
+        Self { block_size, physical_block_size: block_size, blocks: bytes / u64::from(block_size) }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.blocks * u64::from(self.block_size)
+    }
+
+    /// The offset and length in bytes of a range of blocks, if it lies inside the volume.
+    #[inline]
+    pub fn range(&self, first: u64, count: u64) -> Option<(u64, u64)> {
+        let size = u64::from(self.block_size);
+        (first.checked_add(count)? <= self.blocks).then(|| (first * size, count * size))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Ram,
+    Null,
+    File,
+    Device,
+}
+
+/// All that a command set needs to know about a volume.
+#[derive(Clone, Copy, Debug)]
+pub struct VolumeInfo {
+    pub identity: Identity,
+    pub kind: Kind,
+    pub geometry: Geometry,
+    pub read_only: bool,
+    pub online: bool,
+    /// Discarded blocks read as zeroes.
+    pub can_discard: bool,
+    pub rotational: bool,
+}
+
+impl VolumeInfo {
+    /// Whether a write is safe only after a flush.
+    pub fn has_write_cache(&self) -> bool {
+        matches!(self.kind, Kind::File | Kind::Device)
+    }
+}
+
+/// What opening a file or device found out about it.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskTraits {
+    pub kind: Kind,
+    pub geometry: Geometry,
+    pub read_only: bool,
+    pub direct: bool,
+    pub can_discard: bool,
+    pub rotational: bool,
+}
+
+/// Why an operation failed, in terms that every protocol can express.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Read,
+    Write,
+    NoSpace,
+    WriteProtected,
+    Offline,
+    /// The first byte of the command's data that differs from the volume's.
+    Miscompare {
+        at: u32,
+    },
+}
+
+pub(crate) struct Disk {
+    pub handle: Handle,
+    pub direct: bool,
+    pub claims: Claims,
+    /// The kernel reports lost writes once and then forgets them, so we remember.
+    pub flush_failed: AtomicBool,
+}
+
+pub(crate) enum Backend {
+    Ram(Region),
+    /// Holds one chunk of zeroes, to be read in place.
+    Null(Region),
+    Disk(Disk),
+    Offline,
+}
+
+pub struct Volume {
+    pub info: VolumeInfo,
+    pub(crate) backend: Backend,
+}
+
+impl Volume {
+    pub fn ram(identity: Identity, geometry: Geometry, read_only: bool, worst: Pages) -> io::Result<Self> {
+        let bytes = usize::try_from(geometry.bytes()).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let backend = Backend::Ram(Region::reserve(bytes, Pages::Hugetlb, worst)?);
+        Ok(Self { info: in_memory(identity, Kind::Ram, geometry, read_only), backend })
+    }
+
+    pub fn null(identity: Identity, geometry: Geometry, read_only: bool) -> io::Result<Self> {
+        let backend = Backend::Null(Region::on_demand(wide(CHUNK_BYTES))?);
+        Ok(Self { info: in_memory(identity, Kind::Null, geometry, read_only), backend })
+    }
+
+    /// A file or device that `cores` data cores will share.
+    pub fn disk(identity: Identity, handle: Handle, traits: DiskTraits, cores: usize) -> Self {
+        let DiskTraits { kind, geometry, read_only, direct, can_discard, rotational } = traits;
+        let disk = Disk { handle, direct, claims: Claims::new(cores), flush_failed: AtomicBool::new(false) };
+        let info = VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard, rotational };
+        Self { info, backend: Backend::Disk(disk) }
+    }
+
+    /// Stands in for a volume whose disk cannot be used: it has its identity, and fails all I/O.
+    pub fn offline(info: VolumeInfo) -> Self {
+        Self { info: VolumeInfo { online: false, ..info }, backend: Backend::Offline }
+    }
+
+    /// The memory that reads are sent from in place, for registering it with a card.
+    pub fn memory(&self) -> Option<(Span, Pages)> {
+        match &self.backend {
+            Backend::Ram(region) | Backend::Null(region) => Some((region.whole(), region.pages())),
+            Backend::Disk(_) | Backend::Offline => None,
+        }
+    }
+
+    pub fn is_direct(&self) -> bool {
+        matches!(&self.backend, Backend::Disk(disk) if disk.direct)
+    }
+
+    /// Where up to a chunk of the volume can be read without a copy. The range must lie inside the volume.
+    #[inline]
+    pub fn in_place(&self, offset: u64, len: u32) -> Option<Span> {
+        match &self.backend {
+            Backend::Ram(region) => Some(region.span(usize::try_from(offset).ok()?, wide(len))),
+            Backend::Null(zeroes) => Some(zeroes.span(0, wide(len))),
+            Backend::Disk(_) | Backend::Offline => None,
+        }
+    }
+
+    /// Does a write here and now if the volume needs no disk for it. The range must lie inside the volume.
+    #[inline]
+    pub fn write_at_once(&self, offset: u64, bytes: &[u8]) -> bool {
+        match (&self.backend, usize::try_from(offset)) {
+            (Backend::Ram(region), Ok(offset)) => region.write(offset, bytes),
+            (Backend::Null(_), _) => {}
+            _ => return false,
+        }
+        true
+    }
+}
+
+fn in_memory(identity: Identity, kind: Kind, geometry: Geometry, read_only: bool) -> VolumeInfo {
+    VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard: true, rotational: false }
+}
