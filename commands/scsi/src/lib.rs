@@ -1,1 +1,28 @@
-//! What a SCSI disk command means.
+//! A SCSI disk (SPC-4, SBC-3): what each command means. No sockets, verbs or clock.
+//!
+//! A [`Nexus`] is one host's view of a target. It decodes a CDB into a [`Command`], which runs as a [`Task`] in the
+//! session's [`TaskSet`]. A transport only moves the bytes that the task asks for.
+
+mod block;
+mod cdb;
+mod inquiry;
+mod mode;
+mod nexus;
+mod opcodes;
+mod provisioning;
+mod reply;
+mod reports;
+mod sense;
+mod task;
+mod task_set;
+#[cfg(test)]
+mod tests;
+
+pub use cdb::Cdb;
+pub use nexus::{Attention, Buffers, Command, Lun, Nexus, TargetPort, Unit};
+pub use sense::{Sense, Status};
+pub use task::{Action, Outcome, Residual, Task};
+pub use task_set::{Attribute, Entry, TaskSet};
+
+/// The longest read or write: the most that Linux's iSER initiator can be set to.
+pub const MAX_TRANSFER_BYTES: u32 = 16 << 20;

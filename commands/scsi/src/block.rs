@@ -1,0 +1,81 @@
+//! Commands that read, write, verify and flush blocks (SBC-3).
+
+use tiderace_bdev::{Op, VolumeInfo};
+
+use crate::nexus::{Direction, Work};
+use crate::{Cdb, MAX_TRANSFER_BYTES, Sense};
+
+const PROTECTION: u8 = 0xe0;
+const FORCE_UNIT_ACCESS: u8 = 0x08;
+const BYTE_CHECK: u8 = 0x02;
+/// Compare one block with the whole range.
+const BYTE_CHECK_ONE_BLOCK: u8 = 0x04;
+
+/// The command's offset and length in bytes, for at most `limit` of them.
+#[inline]
+pub(crate) fn range(cdb: &Cdb, info: &VolumeInfo, limit: u32) -> Result<(u64, u32), Sense> {
+    if cdb.len() > 6 {
+        cdb.forbid(1, PROTECTION)?;
+    }
+    let (first, count, count_byte) = cdb.blocks();
+    let (offset, len) = info.geometry.range(first, count.into()).ok_or(Sense::BLOCK_OUT_OF_RANGE)?;
+    let len = u32::try_from(len).ok().filter(|&len| len <= limit).ok_or(Sense::invalid_field(count_byte))?;
+    Ok((offset, len))
+}
+
+#[inline]
+fn forces_unit_access(cdb: &Cdb) -> bool {
+    cdb.len() > 6 && cdb.flag(1, FORCE_UNIT_ACCESS)
+}
+
+#[inline]
+pub(crate) fn read(cdb: &Cdb, info: &VolumeInfo, room: u32) -> Result<Work, Sense> {
+    let (offset, len) = range(cdb, info, MAX_TRANSFER_BYTES)?;
+    let op = Op::Read { offset, len: len.min(room), flush_first: forces_unit_access(cdb) };
+    Ok(Work { op: Ok(Some(op)), direction: Direction::In, wanted: len })
+}
+
+/// A command whose data is blocks. Where the host offers fewer than the CDB names, only those are used.
+#[inline]
+fn with_blocks(cdb: &Cdb, info: &VolumeInfo, offered: u32, op: impl FnOnce(u64, u32) -> Op) -> Result<Work, Sense> {
+    let (offset, len) = range(cdb, info, MAX_TRANSFER_BYTES)?;
+    let usable = len.min(offered);
+    let whole_blocks = usable & (info.geometry.block_size - 1) == 0;
+    let op = if whole_blocks { Ok(Some(op(offset, usable))) } else { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT) };
+    Ok(Work { op, direction: Direction::Out, wanted: len })
+}
+
+#[inline]
+pub(crate) fn write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    with_blocks(cdb, info, offered, |offset, len| Op::Write { offset, len, durable: forces_unit_access(cdb) })
+}
+
+/// Compares the bytes whether or not the host asks: reading them back is the costly part.
+pub(crate) fn write_and_verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    cdb.forbid(1, BYTE_CHECK_ONE_BLOCK)?;
+    with_blocks(cdb, info, offered, |offset, len| Op::Compare { offset, len, write_first: true })
+}
+
+pub(crate) fn verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    cdb.forbid(1, BYTE_CHECK_ONE_BLOCK)?;
+    if cdb.flag(1, BYTE_CHECK) {
+        return with_blocks(cdb, info, offered, |offset, len| Op::Compare { offset, len, write_first: false });
+    }
+    let (offset, len) = range(cdb, info, MAX_TRANSFER_BYTES)?;
+    Ok(Work::without_data(Some(Op::Verify { offset, len })))
+}
+
+/// Flushes the whole volume, and answers afterwards even if the host would not wait.
+pub(crate) fn synchronize_cache(cdb: &Cdb, info: &VolumeInfo) -> Result<Work, Sense> {
+    let (first, count, _) = cdb.blocks();
+    info.geometry.range(first, count.into()).ok_or(Sense::BLOCK_OUT_OF_RANGE)?;
+    Ok(Work::without_data(Some(Op::Flush)))
+}
+
+/// A volume is shared with other hosts, so stopping it only flushes it.
+pub(crate) fn start_stop_unit(cdb: &Cdb) -> Result<Work, Sense> {
+    const POWER_CONDITION_OR_EJECT: u8 = 0xf2;
+    const NO_FLUSH_OR_START: u8 = 0x05;
+    cdb.forbid(4, POWER_CONDITION_OR_EJECT)?;
+    Ok(Work::without_data((!cdb.flag(4, NO_FLUSH_OR_START)).then_some(Op::Flush)))
+}

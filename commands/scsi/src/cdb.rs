@@ -1,0 +1,52 @@
+//! Fields of a command descriptor block.
+
+use crate::Sense;
+
+/// Shorter commands are followed by bytes that mean nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cdb(pub [u8; 16]);
+
+impl Cdb {
+    #[inline]
+    pub(crate) fn opcode(&self) -> u8 {
+        self.0[0]
+    }
+
+    /// By the opcode's group (SPC-4, 4.2.5.1). Groups that hold none of our commands count as 16.
+    #[inline]
+    pub(crate) fn len(&self) -> u8 {
+        [6, 10, 10, 16, 16, 12, 16, 16][usize::from(self.opcode() >> 5)]
+    }
+
+    #[inline]
+    pub(crate) fn flag(&self, byte: usize, mask: u8) -> bool {
+        self.0[byte] & mask != 0
+    }
+
+    #[inline]
+    pub(crate) fn u16(&self, at: usize) -> u16 {
+        u16::from_be_bytes([self.0[at], self.0[at + 1]])
+    }
+
+    #[inline]
+    pub(crate) fn u32(&self, at: usize) -> u32 {
+        u32::from(self.u16(at)) << 16 | u32::from(self.u16(at + 2))
+    }
+
+    /// Refuses the command if any of these bits, for something that we lack, is set.
+    #[inline]
+    pub(crate) fn forbid(&self, byte: u8, mask: u8) -> Result<(), Sense> {
+        if self.flag(byte.into(), mask) { Err(Sense::invalid_field(byte)) } else { Ok(()) }
+    }
+
+    /// The first block, the number of blocks, and the byte at which that number starts.
+    #[inline]
+    pub(crate) fn blocks(&self) -> (u64, u32, u8) {
+        match self.len() {
+            6 => (u64::from(self.u32(0) & 0x1f_ffff), if self.0[4] == 0 { 256 } else { self.0[4].into() }, 4),
+            10 => (self.u32(2).into(), self.u16(7).into(), 7),
+            12 => (self.u32(2).into(), self.u32(6), 6),
+            _ => (u64::from(self.u32(2)) << 32 | u64::from(self.u32(6)), self.u32(10), 10),
+        }
+    }
+}
