@@ -1,1 +1,22 @@
-//! RDMA devices, connections and their life cycle.
+//! RDMA devices, connections and their life cycle. No storage protocol.
+//!
+//! The control core runs a [`Fabric`]: listeners, devices, and the making and destroying of connections, all as jobs
+//! for workers. A data core runs [`Queues`] and one [`Endpoint`] for each of its connections. Both are written against
+//! [`Verbs`] and [`Cm`], which [`kernel::Kernel`] implements for real cards.
+
+mod cm;
+mod endpoint;
+mod fabric;
+pub mod kernel;
+mod queues;
+mod verbs;
+
+pub use cm::{Cm, CmEvent, CmEventKind, CmId, ConnectRequest, Route};
+pub use endpoint::{Endpoint, Inbound, Keys, Outbound, Plan, Retired, WorkId};
+pub use fabric::{
+    DeviceStatus, Done, Fabric, FabricMemory, Job, LinkId, ListenerSpec, ListenerState, Offer, Output, Placement,
+};
+pub use queues::{QueueId, Queues};
+pub use verbs::{
+    Access, AsyncEvent, DeviceInfo, Local, Operation, QpState, Receive, Remote, SendRequest, Verbs, WorkCompletion,
+};

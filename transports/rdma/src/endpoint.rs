@@ -1,0 +1,350 @@
+//! One connection's queue pair and message rings, on the data core that owns it.
+//!
+//! A protocol reads from [`Inbound`] and writes to [`Outbound`] without calling the card. At the end of the turn
+//! [`Endpoint::flush`] posts the receives that it used, then all its sends as one chain.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_reactor::{Buffer, Cause, Data, Region, Span, Time, narrow, wide};
+
+use crate::{Local, Operation, Receive, Remote, SendRequest, Verbs, WorkCompletion};
+
+/// The shape of a connection, which its protocol chooses.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub receives: u32,
+    pub receive_bytes: u32,
+    pub sends: u32,
+    /// Each send has a slot of this size for its message.
+    pub send_bytes: u32,
+    /// One message at a time may be as long as this.
+    pub long_send_bytes: u32,
+    /// The private data of the accept.
+    pub reply: Vec<u8>,
+}
+
+/// A device's local keys for the pools and volumes, by region.
+#[derive(Clone, Debug, Default)]
+pub struct Keys(pub(crate) Arc<[Option<u32>]>);
+
+impl Keys {
+    #[inline]
+    fn of(&self, span: Span) -> Option<u32> {
+        *self.0.get(span.region().index())?
+    }
+}
+
+/// A work request's id. The generation makes a completion harmless if it comes after its connection has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkId(pub u64);
+
+impl WorkId {
+    const RECEIVE: u64 = 1 << 23;
+    const SEQUENCE: u64 = Self::RECEIVE - 1;
+    const CONNECTION: u64 = !(Self::RECEIVE | Self::SEQUENCE);
+
+    /// The low 24 bits of `generation` count.
+    pub fn new(slot: u16, generation: u64) -> Self {
+        Self(u64::from(slot) << 48 | (generation & 0xff_ffff) << 24)
+    }
+
+    #[inline]
+    pub fn slot(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline]
+    fn numbered(self, sequence: u64) -> u64 {
+        self.0 | sequence & Self::SEQUENCE
+    }
+
+    /// How far the request's sequence number is ahead of `base`.
+    #[inline]
+    fn distance_from(self, base: u64) -> u64 {
+        self.0.wrapping_sub(base) & Self::SEQUENCE
+    }
+}
+
+/// A registered ring of equal slots.
+pub(crate) struct Slots {
+    /// Leaked unless [`Endpoint::dismantle`] takes it, as the card may still write to it.
+    region: ManuallyDrop<Region>,
+    key: u32,
+    count: u32,
+    bytes: u32,
+}
+
+impl Slots {
+    pub fn new(region: Region, key: u32, count: u32, bytes: u32) -> Self {
+        Self { region: ManuallyDrop::new(region), key, count, bytes }
+    }
+
+    #[inline]
+    fn offset(&self, index: u32) -> usize {
+        wide(index) * wide(self.bytes)
+    }
+
+    #[inline]
+    fn after(&self, index: u32) -> u32 {
+        if index + 1 == self.count { 0 } else { index + 1 }
+    }
+
+    #[inline]
+    fn local(&self, index: u32, len: u32) -> Local {
+        Local { address: self.region.span(self.offset(index), wide(len)).address(), len, key: self.key }
+    }
+}
+
+/// Receives complete in the order in which they were posted, so three counters describe the ring.
+pub struct Inbound {
+    slots: Slots,
+    posted: u64,
+    completed: u64,
+    consumed: u64,
+    next_to_post: u32,
+    next_to_read: u32,
+    lengths: VecDeque<u32>,
+}
+
+impl Inbound {
+    /// The oldest message that has not been consumed.
+    #[inline]
+    pub fn peek(&mut self) -> Option<&[u8]> {
+        let (offset, len) = (self.slots.offset(self.next_to_read), *self.lengths.front()?);
+        Some(self.slots.region.slice(offset, wide(len)))
+    }
+
+    /// Its slot is posted again ahead of any message that is sent after this.
+    #[inline]
+    pub fn consume(&mut self) {
+        if self.lengths.pop_front().is_some() {
+            self.consumed += 1;
+            self.next_to_read = self.slots.after(self.next_to_read);
+        }
+    }
+}
+
+/// A buffer that the card has finished with.
+pub struct Retired {
+    pub buffer: Buffer,
+    /// The tag of the RDMA READ that filled it.
+    pub fetched: Option<u64>,
+}
+
+pub struct Outbound {
+    id: WorkId,
+    slots: Slots,
+    long_bytes: u32,
+    keys: Keys,
+    staged: Vec<SendRequest>,
+    /// Requests are numbered from 1. All up to `retired` have ended, and all up to `issued` are staged or posted.
+    issued: u64,
+    retired: u64,
+    next_slot: u32,
+    long_slot_until: u64,
+    in_place_until: u64,
+    held: VecDeque<(u64, Retired)>,
+    progress_at: Time,
+}
+
+impl Outbound {
+    /// Whether `requests` more fit, with a message of `message_bytes` among them.
+    #[inline]
+    pub fn has_room(&self, requests: u32, message_bytes: usize) -> bool {
+        self.issued - self.retired + u64::from(requests) <= self.slots.count.into()
+            && self.held.len() + wide(requests) <= self.held.capacity()
+            && (message_bytes <= wide(self.slots.bytes) || self.long_slot_until <= self.retired)
+    }
+
+    /// Whether the card can send straight from this memory.
+    #[inline]
+    pub fn reaches(&self, span: Span) -> bool {
+        self.keys.of(span).is_some()
+    }
+
+    /// Whether unsent data is still to be read from a volume.
+    pub fn reads_in_place(&self) -> bool {
+        self.in_place_until > self.retired
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.issued == self.retired
+    }
+
+    #[inline]
+    fn stage(&mut self, local: Local, operation: Operation) {
+        assert!(self.issued - self.retired < self.slots.count.into(), "the protocol asks for room first");
+        self.issued += 1;
+        self.staged.push(SendRequest { id: self.id.numbered(self.issued), local, operation });
+    }
+
+    /// Stages a Send, and gives the message to be filled in. It holds an earlier message of this connection.
+    #[inline]
+    pub fn send(&mut self, len: usize) -> &mut [u8] {
+        let index = if len <= wide(self.slots.bytes) {
+            let next = self.slots.after(self.next_slot);
+            std::mem::replace(&mut self.next_slot, next)
+        } else {
+            assert!(len <= wide(self.long_bytes) && self.long_slot_until <= self.retired);
+            self.long_slot_until = self.issued + 1;
+            self.slots.count
+        };
+        self.stage(self.slots.local(index, narrow(len)), Operation::Send);
+        let offset = self.slots.offset(index);
+        self.slots.region.slice(offset, len)
+    }
+
+    #[inline]
+    fn local(&self, span: Span) -> Local {
+        let key = self.keys.of(span).expect("pools are registered, and volumes are checked with `reaches`");
+        Local { address: span.address(), len: narrow(span.len()), key }
+    }
+
+    /// Stages an RDMA WRITE.
+    #[inline]
+    pub fn write(&mut self, data: Data, to: Remote) {
+        self.stage(self.local(data.span), Operation::Write(to));
+        match data.buffer {
+            Some(buffer) => self.held.push_back((self.issued, Retired { buffer, fetched: None })),
+            None => self.in_place_until = self.issued,
+        }
+    }
+
+    /// Stages an RDMA READ into part of `buffer`, which comes back with `tag`.
+    pub fn read(&mut self, buffer: Buffer, skip: u32, len: u32, from: Remote, tag: u64) {
+        self.stage(self.local(buffer.span().part(wide(skip), wide(len))), Operation::Read(from));
+        self.held.push_back((self.issued, Retired { buffer, fetched: Some(tag) }));
+    }
+
+    /// Once the endpoint has reported a failure, no fetched data may be trusted.
+    #[inline]
+    pub fn next_retired(&mut self) -> Option<Retired> {
+        let retired = self.retired;
+        self.held.pop_front_if(|(sequence, _)| *sequence <= retired).map(|(_, buffer)| buffer)
+    }
+}
+
+pub struct Endpoint<V: Verbs> {
+    qp: Arc<V::Qp>,
+    pub inbound: Inbound,
+    pub outbound: Outbound,
+}
+
+/// What is left of a connection until its queue pair has been destroyed.
+pub(crate) struct Remains {
+    pub rings: [Region; 2],
+    /// Those of requests that never completed.
+    pub buffers: Vec<Buffer>,
+}
+
+impl<V: Verbs> Endpoint<V> {
+    /// `sends` has room for the long message behind its slots.
+    pub(crate) fn new(qp: Arc<V::Qp>, id: WorkId, receives: Slots, sends: Slots, long_bytes: u32, keys: Keys) -> Self {
+        let (lengths, depth) = (VecDeque::with_capacity(wide(receives.count)), wide(sends.count));
+        let inbound = Inbound {
+            slots: receives,
+            posted: 0,
+            completed: 0,
+            consumed: 0,
+            next_to_post: 0,
+            next_to_read: 0,
+            lengths,
+        };
+        let outbound = Outbound {
+            id,
+            slots: sends,
+            long_bytes,
+            keys,
+            staged: Vec::with_capacity(depth),
+            issued: 0,
+            retired: 0,
+            next_slot: 0,
+            long_slot_until: 0,
+            in_place_until: 0,
+            held: VecDeque::with_capacity(depth),
+            progress_at: Time::ZERO,
+        };
+        Self { qp, inbound, outbound }
+    }
+
+    /// Takes a completion that names this endpoint's slot. An error ends the connection.
+    #[inline]
+    pub fn complete(&mut self, completion: WorkCompletion, now: Time) -> Result<(), Cause> {
+        let (id, inbound, outbound) = (WorkId(completion.id), &mut self.inbound, &mut self.outbound);
+        if id.0 & WorkId::CONNECTION != outbound.id.0 {
+            return Ok(());
+        }
+        let result = if completion.status == 0 { Ok(()) } else { Err(Cause::Completion(completion.status)) };
+        if id.0 & WorkId::RECEIVE == 0 {
+            // A completion ends every earlier request too. One for a request that has ended says nothing new.
+            let ended = id.distance_from(outbound.retired);
+            if ended <= outbound.issued - outbound.staged.len() as u64 - outbound.retired {
+                (outbound.retired, outbound.progress_at) = (outbound.retired + ended, now);
+            }
+            return result;
+        }
+        if id.distance_from(inbound.completed) != 0 || inbound.completed == inbound.posted {
+            return result.and(Err(Cause::Card("a receive completed out of order")));
+        }
+        inbound.completed += 1;
+        result.map(|()| inbound.lengths.push_back(completion.bytes.min(inbound.slots.bytes)))
+    }
+
+    /// Posts what the protocol has staged. An error ends the connection.
+    #[inline]
+    pub fn flush(&mut self, now: Time) -> Result<(), Cause> {
+        let (inbound, outbound) = (&mut self.inbound, &mut self.outbound);
+        let receive_id = WorkId(outbound.id.0 | WorkId::RECEIVE);
+        while let vacant @ 1.. = inbound.consumed + u64::from(inbound.slots.count) - inbound.posted {
+            let receives = (0..usize::try_from(vacant).unwrap_or(V::CHAIN).min(V::CHAIN)).map(|_| {
+                let local = inbound.slots.local(inbound.next_to_post, inbound.slots.bytes);
+                inbound.next_to_post = inbound.slots.after(inbound.next_to_post);
+                inbound.posted += 1;
+                Receive { id: receive_id.numbered(inbound.posted - 1), local }
+            });
+            // SAFETY: `peek` shows only slots that have completed and are not yet consumed, and only consumed slots are
+            // posted. The ring's region is leaked unless its queue pair has been destroyed.
+            unsafe { V::post_receives(&self.qp, receives) }.map_err(|errno| Cause::Call("post a receive", errno))?;
+        }
+        if outbound.staged.is_empty() {
+            return Ok(());
+        }
+        if outbound.issued - outbound.retired == outbound.staged.len() as u64 {
+            outbound.progress_at = now;
+        }
+        // SAFETY: a message slot is reused only after a full ring of requests, which `stage` holds back until the
+        // oldest has retired; `held` keeps each buffer until its request has; volumes are only read.
+        let posted = outbound.staged.chunks(V::CHAIN).try_for_each(|chain| unsafe { V::post_sends(&self.qp, chain) });
+        // Some of a chain that failed may have been posted, so all of it counts as held by the card.
+        outbound.staged.clear();
+        posted.map_err(|errno| Cause::Call("post a send", errno))
+    }
+
+    /// How long posted requests have gone without any of them ending.
+    pub fn stalled_for(&self, now: Time) -> Duration {
+        if self.outbound.is_idle() { Duration::ZERO } else { now.since(self.outbound.progress_at) }
+    }
+
+    /// Takes back what was staged but never posted. Its buffers follow those of posted requests out.
+    pub fn unstage(&mut self) {
+        let outbound = &mut self.outbound;
+        outbound.issued -= outbound.staged.len() as u64;
+        outbound.staged.clear();
+        outbound.held.iter_mut().for_each(|(sequence, _)| *sequence = outbound.issued.min(*sequence));
+    }
+
+    /// Whether every posted request has come back.
+    pub fn is_drained(&self) -> bool {
+        self.outbound.is_idle() && self.inbound.completed == self.inbound.posted
+    }
+
+    pub(crate) fn dismantle(self) -> Remains {
+        let rings = [self.inbound.slots.region, self.outbound.slots.region].map(ManuallyDrop::into_inner);
+        Remains { rings, buffers: self.outbound.held.into_iter().map(|(_, held)| held.buffer).collect() }
+    }
+}

@@ -1,0 +1,418 @@
+//! Devices: opening → ready → going → closing → absent, and opened afresh when they return.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use tiderace_reactor::{Cause, Errno, Lane, Span, Time};
+
+use super::link::Quarantine;
+use super::{Fabric, Finished, Output};
+use crate::{Access, AsyncEvent, DeviceInfo, Keys, QueueId, Verbs};
+
+/// The last resort for learning that a device has gone.
+const SCAN: Duration = Duration::from_secs(1);
+/// The kernel's announcement may come just before the device list changes, so it starts a few quick scans.
+const QUICK_SCAN: Duration = Duration::from_millis(100);
+const QUICK_SCANS: u8 = 5;
+const REOPEN: Duration = Duration::from_secs(1);
+/// Room for about twenty connections of the default depth.
+const QUEUE_ENTRIES: u32 = 8192;
+const MIN_WORK_REQUESTS: u32 = 16;
+
+/// What every device must be able to reach.
+#[derive(Clone, Default)]
+pub struct FabricMemory {
+    pub pools: Vec<Span>,
+    /// Volumes that are read in place, by name. One that cannot be registered is copied instead.
+    pub volumes: Vec<(String, Span)>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct DeviceStatus {
+    pub name: String,
+    pub state: &'static str,
+    /// Why it cannot be used, or what its closing waits for.
+    pub reason: Option<String>,
+    pub ports_down: Vec<u8>,
+    pub connections: usize,
+    pub completion_queues: usize,
+    pub quarantined_buffers: usize,
+}
+
+/// Fields are dropped in order: the registrations go before the device.
+pub(super) struct Opened<V: Verbs> {
+    _registrations: Vec<V::Memory>,
+    pub device: Arc<V::Device>,
+    pub info: DeviceInfo,
+    pub keys: Keys,
+    pub max_work_requests: u32,
+    pub max_reads: u8,
+    max_completions: u32,
+}
+
+enum State {
+    Wanted,
+    Opening,
+    /// Could not be opened, for this reason. It is tried again at that time.
+    Failed(Time),
+    Ready,
+    Going,
+    Closing,
+}
+
+pub(super) struct Queue<V: Verbs> {
+    pub core: usize,
+    /// `None` while it is being made.
+    pub cq: Option<Arc<V::Cq>>,
+    /// Entries that no queue pair has reserved.
+    pub room: u32,
+    pub links: usize,
+    pub broken: bool,
+    detaching: bool,
+}
+
+pub(super) struct Device<V: Verbs> {
+    state: State,
+    pub opened: Option<Opened<V>>,
+    name: String,
+    failure: Option<String>,
+    pub queues: BTreeMap<QueueId, Queue<V>>,
+    pub links: usize,
+    /// Of queue pairs that could not be destroyed. Closing the device frees them.
+    pub quarantine: Vec<Quarantine<V>>,
+    fetching_events: bool,
+    /// It went while it was being opened.
+    gone: bool,
+}
+
+pub(super) enum DeviceDone<V: Verbs> {
+    Opened(Result<(Opened<V>, Vec<String>), String>),
+    Events(Vec<AsyncEvent>),
+    QueueMade(QueueId, Result<V::Cq, Errno>),
+    QueueDestroyed,
+    Closed(Vec<(usize, Vec<tiderace_reactor::Buffer>)>),
+}
+
+#[derive(Default)]
+pub(super) struct Scanner {
+    due: Time,
+    quick_scans: u8,
+    busy: bool,
+    scanned: bool,
+}
+
+impl Scanner {
+    pub fn hurry(&mut self, now: Time) {
+        (self.due, self.quick_scans) = (now, QUICK_SCANS);
+    }
+
+    pub fn has_scanned(&self) -> bool {
+        self.scanned && !self.busy
+    }
+}
+
+/// Making things waits apart from destroying them, so that a hung call in one does not hold up the other.
+pub(super) fn setup_lane(device: u32) -> Lane {
+    Lane("rdma-setup", device.into())
+}
+
+pub(super) fn teardown_lane(device: u32) -> Lane {
+    Lane("rdma-teardown", device.into())
+}
+
+impl<V: Verbs> Device<V> {
+    pub fn is_opening(&self) -> bool {
+        matches!(self.state, State::Wanted | State::Opening) && self.failure.is_none()
+    }
+
+    pub fn ready(&self) -> Option<&Opened<V>> {
+        self.opened.as_ref().filter(|_| matches!(self.state, State::Ready))
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    pub fn event_source(&self) -> Option<&Arc<V::Device>> {
+        self.ready().filter(|_| !self.fetching_events).map(|opened| &opened.device)
+    }
+
+    fn status(&self) -> DeviceStatus {
+        let (state, waits_for) = match self.state {
+            _ if self.failure.is_some() => ("failed", None),
+            State::Wanted | State::Opening | State::Failed(_) => ("opening", None),
+            State::Ready => ("ready", None),
+            State::Going if self.links > 0 => ("going", Some("its connections to close")),
+            State::Going => ("going", Some("the data cores to let go of its completion queues")),
+            State::Closing => ("closing", Some("the driver to close it")),
+        };
+        DeviceStatus {
+            name: self.name.clone(),
+            state,
+            reason: self.failure.clone().or(waits_for.map(|what| format!("waiting for {what}"))),
+            ports_down: self.opened.as_ref().map(|opened| opened.info.ports_down.clone()).unwrap_or_default(),
+            connections: self.links,
+            completion_queues: self.queues.len(),
+            quarantined_buffers: self.quarantine.iter().map(Quarantine::buffers).sum(),
+        }
+    }
+}
+
+fn open<V: Verbs>(verbs: &V, index: u32, memory: &FabricMemory) -> Result<(Opened<V>, Vec<String>), String> {
+    let (device, info) =
+        verbs.open_device(index).map_err(|errno| Cause::Call("open the RDMA device", errno).to_string())?;
+    let name = &info.name;
+    let limit = |stated: i32| u32::try_from(stated).unwrap_or(0);
+    let max_completions = limit(info.max_completions);
+    let max_work_requests = limit(info.max_work_requests).min(max_completions / 2);
+    let max_reads = u8::try_from(limit(info.max_reads)).unwrap_or(u8::MAX);
+    if max_work_requests < MIN_WORK_REQUESTS || max_reads == 0 {
+        return Err(format!(
+            "RDMA device {name} allows too few work requests, completions or reads; check its firmware"
+        ));
+    }
+    let (mut registrations, mut keys, mut notes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut register = |span: Span, access| {
+        let (registration, key) = V::register(&device, span, access)?;
+        registrations.push(registration);
+        keys.resize(keys.len().max(span.region().index() + 1), None);
+        keys[span.region().index()] = Some(key);
+        Ok(())
+    };
+    for &pool in &memory.pools {
+        register(pool, if info.iwarp { Access::RemoteWrite } else { Access::Local })
+            .map_err(|errno| format!("RDMA device {name}: {}", Cause::Call("register the buffer pools", errno)))?;
+    }
+    for (volume, span) in &memory.volumes {
+        if let Err(errno) = register(*span, Access::Local) {
+            notes.push(format!(
+                "RDMA device {name}: reads of {volume} are copied: {}",
+                Cause::Call("register it", errno)
+            ));
+        }
+    }
+    let (device, keys) = (Arc::new(device), Keys(keys.into()));
+    Ok((
+        Opened { _registrations: registrations, device, info, keys, max_work_requests, max_reads, max_completions },
+        notes,
+    ))
+}
+
+impl<V: Verbs> Fabric<V> {
+    pub fn devices(&self) -> Vec<DeviceStatus> {
+        self.devices.values().map(Device::status).collect()
+    }
+
+    pub(super) fn need_device(&mut self, index: u32) {
+        self.devices.entry(index).or_insert_with(|| Device {
+            state: State::Wanted,
+            opened: None,
+            name: format!("#{index}"),
+            failure: None,
+            queues: BTreeMap::new(),
+            links: 0,
+            quarantine: Vec::new(),
+            fetching_events: false,
+            gone: false,
+        });
+    }
+
+    /// Every sign of removal ends here, and any of them may come first, twice, or not at all.
+    pub(super) fn device_gone(&mut self, index: u32) {
+        self.listeners.iter_mut().for_each(|listener| listener.device_gone(index));
+        let Some(device) = self.devices.get_mut(&index).filter(|device| !device.gone) else { return };
+        device.gone = true;
+        if device.ready().is_some() {
+            device.state = State::Going;
+            let line = format!("RDMA device {} was removed or has failed; letting go of it", device.name);
+            self.notice(line, true);
+        }
+        self.end_links(Cause::DeviceRemoved, |link| link.device() == Some(index));
+    }
+
+    pub(super) fn advance_scanner(&mut self, now: Time) -> Time {
+        if self.listeners.is_empty() || self.scanner.busy || (self.stopping && self.devices.is_empty()) {
+            return Time::NEVER;
+        }
+        if now < self.scanner.due {
+            return self.scanner.due;
+        }
+        self.scanner.due = now + if self.scanner.quick_scans > 0 { QUICK_SCAN } else { SCAN };
+        (self.scanner.busy, self.scanner.quick_scans) = (true, self.scanner.quick_scans.saturating_sub(1));
+        // A device that we learn of while the scan runs may rightly be missing from it.
+        let (verbs, known) = (self.verbs.clone(), self.devices.keys().copied().collect());
+        self.work(Lane("rdma-scan", 0), move || Finished::Scan(known, verbs.list_devices()));
+        Time::NEVER
+    }
+
+    pub(super) fn scanned(&mut self, known_before: &BTreeSet<u32>, present: Result<Vec<u32>, Errno>) {
+        (self.scanner.busy, self.scanner.scanned) = (false, true);
+        let Ok(present) = present else { return };
+        known_before.iter().filter(|index| !present.contains(index)).for_each(|&index| self.device_gone(index));
+        for index in present {
+            if self.listeners.iter().any(|listener| listener.needs_device(index)) {
+                self.need_device(index);
+            }
+        }
+    }
+
+    pub(super) fn poll_async_events(&mut self) {
+        let pending = |(&index, device): (&u32, &Device<V>)| {
+            device.event_source().filter(|source| V::has_async_event(source)).map(|source| (index, source.clone()))
+        };
+        for (index, source) in self.devices.iter().filter_map(pending).collect::<Vec<_>>() {
+            self.devices.entry(index).and_modify(|device| device.fetching_events = true);
+            // In the lane that destroys things, because an event points at an object that must not go meanwhile.
+            self.work(teardown_lane(index), move || {
+                Finished::Device(index, DeviceDone::Events(V::take_async_events(&source)))
+            });
+        }
+    }
+
+    pub(super) fn advance_devices(&mut self, now: Time) -> Time {
+        let indices: Vec<u32> = self.devices.keys().copied().collect();
+        indices.into_iter().map(|index| self.advance_device(index, now)).min().unwrap_or(Time::NEVER)
+    }
+
+    fn advance_device(&mut self, index: u32, now: Time) -> Time {
+        let Some(device) = self.devices.get_mut(&index) else { return Time::NEVER };
+        let unwanted = device.gone || self.stopping;
+        match device.state {
+            State::Wanted | State::Failed(_) if unwanted && device.links == 0 => drop(self.devices.remove(&index)),
+            State::Wanted | State::Failed(_) if unwanted => {}
+            State::Failed(retry_at) if now < retry_at => return retry_at,
+            State::Wanted | State::Failed(_) => {
+                device.state = State::Opening;
+                let (verbs, memory) = (self.verbs.clone(), self.memory.clone());
+                self.work(setup_lane(index), move || {
+                    Finished::Device(index, DeviceDone::Opened(open(&verbs, index, &memory)))
+                });
+            }
+            State::Ready | State::Going => {
+                if unwanted && device.links == 0 {
+                    device.state = State::Going;
+                }
+                let going = matches!(device.state, State::Going);
+                for (&id, queue) in &mut device.queues {
+                    if (going || queue.broken) && queue.links == 0 && queue.cq.is_some() && !queue.detaching {
+                        queue.detaching = true;
+                        self.outputs.push_back(Output::DetachQueue(queue.core, id));
+                    }
+                }
+                if going && device.links == 0 && device.queues.is_empty() {
+                    device.state = State::Closing;
+                    let (opened, quarantine) = (device.opened.take(), std::mem::take(&mut device.quarantine));
+                    self.work(teardown_lane(index), move || {
+                        Finished::Device(index, DeviceDone::Closed(Quarantine::free_after(quarantine, || drop(opened))))
+                    });
+                }
+            }
+            State::Opening | State::Closing => {}
+        }
+        Time::NEVER
+    }
+
+    pub(super) fn device_done(&mut self, index: u32, done: DeviceDone<V>, now: Time) {
+        let Some(device) = self.devices.get_mut(&index) else { return };
+        match done {
+            DeviceDone::Opened(Ok((opened, notes))) => {
+                device.name.clone_from(&opened.info.name);
+                (device.opened, device.failure) = (Some(opened), None);
+                device.state = if device.gone { State::Going } else { State::Ready };
+                let line = format!("RDMA device {} is open", device.name);
+                self.notice(line, false);
+                notes.into_iter().for_each(|note| self.notice(note, true));
+            }
+            DeviceDone::Opened(Err(reason)) => {
+                device.state = State::Failed(now + REOPEN);
+                if device.failure.replace(reason.clone()).is_none_or(|before| before != reason) && !device.gone {
+                    self.notice(reason, true);
+                }
+            }
+            DeviceDone::Events(events) => {
+                device.fetching_events = false;
+                return events.into_iter().for_each(|event| self.async_event(index, event));
+            }
+            DeviceDone::QueueMade(id, Ok(cq)) => {
+                if let Some(queue) = device.queues.get_mut(&id) {
+                    self.outputs.push_back(Output::AttachQueue(queue.core, id, queue.cq.insert(Arc::new(cq)).clone()));
+                }
+            }
+            DeviceDone::QueueMade(id, Err(errno)) => {
+                device.queues.remove(&id);
+                self.end_links(Cause::Call("create a completion queue", errno), |link| link.queue() == Some(id));
+            }
+            DeviceDone::QueueDestroyed => return,
+            DeviceDone::Closed(freed) => {
+                let line = format!("RDMA device {} is closed", device.name);
+                self.devices.remove(&index);
+                self.notice(line, false);
+                self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers)));
+                return self.scanner.hurry(now);
+            }
+        }
+        self.changed.extend(self.links.iter().filter(|(_, link)| link.device() == Some(index)).map(|(&id, _)| id));
+    }
+
+    fn async_event(&mut self, index: u32, event: AsyncEvent) {
+        match event {
+            AsyncEvent::DeviceFatal => self.device_gone(index),
+            AsyncEvent::QueueError(id) => self.queue_failed(id),
+            AsyncEvent::QpError(number) => {
+                self.end_links(Cause::Card("the card put the queue pair in error"), |link| link.has_qp(index, number));
+            }
+            AsyncEvent::QpHeardPeer(number) => self.heard_peer(index, number),
+            AsyncEvent::Port { number, up } => {
+                let Some(info) =
+                    self.devices.get_mut(&index).and_then(|device| Some(&mut device.opened.as_mut()?.info))
+                else {
+                    return;
+                };
+                if info.ports_down.contains(&number) == up {
+                    info.ports_down.retain(|&down| down != number);
+                    info.ports_down.extend((!up).then_some(number));
+                    let line = format!("RDMA device {} port {number} is {}", info.name, if up { "up" } else { "down" });
+                    self.notice(line, !up);
+                }
+            }
+        }
+    }
+
+    /// Reserves room in a completion queue of that core's, and has a new one made if none has enough.
+    pub(super) fn reserve_queue(&mut self, index: u32, core: usize, entries: u32) -> Option<QueueId> {
+        let device = self.devices.get_mut(&index)?;
+        let usable = |queue: &Queue<V>| queue.core == core && queue.room >= entries && !queue.broken;
+        if let Some((&id, queue)) = device.queues.iter_mut().find(|(_, queue)| usable(queue)) {
+            (queue.room, queue.links) = (queue.room - entries, queue.links + 1);
+            return Some(id);
+        }
+        let opened = device.ready()?;
+        let (size, verbs_device) = (QUEUE_ENTRIES.max(entries).min(opened.max_completions), opened.device.clone());
+        self.last_queue += 1;
+        let id = self.last_queue;
+        let room = size.checked_sub(entries)?;
+        device.queues.insert(id, Queue { core, cq: None, room, links: 1, broken: false, detaching: false });
+        self.work(setup_lane(index), move || {
+            Finished::Device(index, DeviceDone::QueueMade(id, V::create_cq(&verbs_device, size, id)))
+        });
+        Some(id)
+    }
+
+    /// Ends the queue's connections, and nothing else.
+    pub fn queue_failed(&mut self, id: QueueId) {
+        self.devices.values_mut().filter_map(|device| device.queues.get_mut(&id)).for_each(|queue| queue.broken = true);
+        self.end_links(Cause::Card("its completion queue failed"), |link| link.queue() == Some(id));
+    }
+
+    pub fn queue_detached(&mut self, id: QueueId) {
+        let removed = self.devices.iter_mut().find_map(|(&index, device)| Some((index, device.queues.remove(&id)?)));
+        if let Some((index, queue)) = removed {
+            self.work(teardown_lane(index), move || {
+                drop(queue);
+                Finished::Device(index, DeviceDone::QueueDestroyed)
+            });
+        }
+    }
+}

@@ -1,0 +1,458 @@
+//! Connections, from a request to the destruction of their queue pair.
+//!
+//! A link has at most one job running. Once it has a cause to end, its next step is always towards being gone.
+
+use std::sync::Arc;
+
+use tiderace_reactor::{Buffer, Cause, Errno, Lane, Region, wide};
+
+use super::device::{Opened, setup_lane, teardown_lane};
+use super::{Fabric, Finished, LinkId, MAX_LINKS, Offer, Output, Placement};
+use crate::endpoint::{Remains, Slots};
+use crate::{Access, Cm, CmEventKind, ConnectRequest, Endpoint, Plan, QpState, QueueId, Route, Verbs, WorkId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Requested,
+    /// Waiting for its device to open.
+    Routed,
+    Offered,
+    /// Waiting for a completion queue, then being built.
+    Planned,
+    /// Its endpoint is with a core, which has yet to post the receives.
+    Built,
+    Attached,
+    Accepted,
+}
+
+pub(super) struct Link<V: Verbs> {
+    listener: Option<usize>,
+    request: ConnectRequest,
+    stage: Stage,
+    route: Option<Route>,
+    /// Whether its device's count includes it.
+    counted: bool,
+    plan: Option<(Plan, Placement)>,
+    queue: Option<QueueId>,
+    built: Option<Built<V>>,
+    /// The call that its running job is in.
+    busy: Option<&'static str>,
+    ending: Option<Cause>,
+    reject_data: Vec<u8>,
+    /// Its core posts nothing more.
+    quiet: bool,
+    stopped: bool,
+    remains: Option<Remains>,
+    /// Buffers in the hands of its last job.
+    destroying_with: usize,
+    heard_peer: bool,
+}
+
+pub(super) struct Built<V: Verbs> {
+    qp: Arc<V::Qp>,
+    number: u32,
+    registrations: [V::Memory; 2],
+}
+
+/// Memory that a card may still touch.
+pub(super) struct Quarantine<V: Verbs> {
+    core: usize,
+    registrations: [V::Memory; 2],
+    remains: Remains,
+}
+
+impl<V: Verbs> Quarantine<V> {
+    pub fn buffers(&self) -> usize {
+        self.remains.buffers.len()
+    }
+
+    /// Frees it all, once `disarm` has made sure that the card is done with it. Gives each core's buffers.
+    pub fn free_after(all: Vec<Self>, disarm: impl FnOnce()) -> Vec<(usize, Vec<Buffer>)> {
+        // A registration keeps its device open.
+        let unregister = |Self { core, registrations, remains }| {
+            drop(registrations);
+            (core, remains)
+        };
+        let kept: Vec<_> = all.into_iter().map(unregister).collect();
+        disarm();
+        let free = |(core, Remains { rings, buffers })| {
+            drop(rings);
+            (core, buffers)
+        };
+        kept.into_iter().map(free).filter(|(_, buffers)| !buffers.is_empty()).collect()
+    }
+}
+
+pub(super) enum LinkDone<V: Verbs> {
+    Routed(Result<Route, Errno>),
+    Built(Result<(Built<V>, Box<Endpoint<V>>), Cause>),
+    Accepted(Result<(), Cause>),
+    Called,
+    Destroyed(Result<Vec<(usize, Vec<Buffer>)>, Quarantine<V>>),
+}
+
+impl<V: Verbs> Link<V> {
+    pub fn device(&self) -> Option<u32> {
+        self.route?.device.map(|(index, _)| index)
+    }
+
+    pub fn queue(&self) -> Option<QueueId> {
+        self.queue
+    }
+
+    pub fn has_qp(&self, device: u32, number: u32) -> bool {
+        self.device() == Some(device) && self.built.as_ref().is_some_and(|built| built.number == number)
+    }
+}
+
+/// Makes a link's rings and queue pair.
+fn builder<V: Verbs>(
+    opened: &Opened<V>,
+    cq: Arc<V::Cq>,
+    plan: Plan,
+    id: WorkId,
+) -> impl FnOnce() -> Result<(Built<V>, Box<Endpoint<V>>), Cause> + use<V> {
+    let (device, keys) = (opened.device.clone(), opened.keys.clone());
+    move || {
+        let ring = |bytes: usize| {
+            let region = Region::on_demand(bytes).map_err(|_| Cause::Call("allocate message rings", Errno::NOMEM))?;
+            let registered = V::register(&device, region.whole(), Access::Local);
+            let (registration, key) = registered.map_err(|errno| Cause::Call("register message rings", errno))?;
+            Ok((registration, region, key))
+        };
+        let receives = ring(wide(plan.receives) * wide(plan.receive_bytes))?;
+        let sends = ring(wide(plan.sends) * wide(plan.send_bytes) + wide(plan.long_send_bytes))?;
+        let (qp, number) =
+            V::create_qp(&cq, plan.sends, plan.receives).map_err(|errno| Cause::Call("create a queue pair", errno))?;
+        let qp = Arc::new(qp);
+        let inbound = Slots::new(receives.1, receives.2, plan.receives, plan.receive_bytes);
+        let outbound = Slots::new(sends.1, sends.2, plan.sends, plan.send_bytes);
+        let endpoint = Box::new(Endpoint::new(qp.clone(), id, inbound, outbound, plan.long_send_bytes, keys));
+        Ok((Built { qp, number, registrations: [receives.0, sends.0] }, endpoint))
+    }
+}
+
+impl<V: Verbs> Fabric<V> {
+    pub(super) fn connect_request(&mut self, listener_uid: u64, request: ConnectRequest) {
+        let (id, listener) = (self.new_uid(), self.listener_with_uid(listener_uid));
+        let link = Link {
+            listener,
+            request,
+            stage: Stage::Requested,
+            route: None,
+            counted: false,
+            plan: None,
+            queue: None,
+            built: None,
+            busy: None,
+            ending: None,
+            reject_data: Vec::new(),
+            quiet: false,
+            stopped: false,
+            remains: None,
+            destroying_with: 0,
+            heard_peer: false,
+        };
+        self.links.insert(id, link);
+        self.changed.insert(id);
+        if listener.is_none() {
+            self.close(id, Cause::DeviceRemoved);
+        } else if self.links.len() > MAX_LINKS / 2 {
+            self.close(id, Cause::Refused("too many RDMA connections"));
+        }
+    }
+
+    fn link(&mut self, id: LinkId) -> Option<&mut Link<V>> {
+        self.changed.insert(id);
+        self.links.get_mut(&id)
+    }
+
+    pub fn accept(&mut self, id: LinkId, plan: Plan, placement: Placement) {
+        let Some(link) = self.link(id).filter(|link| link.stage == Stage::Offered) else { return };
+        let (device, entries, ending) = (link.device(), plan.sends + plan.receives, link.ending.is_some());
+        (link.stage, link.plan) = (Stage::Planned, Some((plan, placement)));
+        match device.filter(|_| !ending).and_then(|device| self.reserve_queue(device, placement.core, entries)) {
+            Some(queue) => drop(self.link(id).map(|link| link.queue = Some(queue))),
+            None => self.close(id, Cause::DeviceRemoved),
+        }
+    }
+
+    /// Answers an offer. `private_data` tells the peer why, in its protocol's terms.
+    pub fn reject(&mut self, id: LinkId, cause: Cause, private_data: Vec<u8>) {
+        if let Some(link) = self.link(id) {
+            link.reject_data = private_data;
+        }
+        self.close(id, cause);
+    }
+
+    /// The link's core has posted its receives.
+    pub fn attached(&mut self, id: LinkId) {
+        if let Some(link) = self.link(id).filter(|link| link.stage == Stage::Built) {
+            link.stage = Stage::Attached;
+        }
+    }
+
+    /// Ends a link. The first cause counts.
+    pub fn close(&mut self, id: LinkId, cause: Cause) {
+        let Some(link) = self.link(id).filter(|link| link.ending.is_none()) else { return };
+        link.ending = Some(cause);
+        let output = match link.listener {
+            _ if link.stage >= Stage::Planned => Some(Output::Close(id, cause)),
+            listener => {
+                listener.map(|listener| Output::Refused { listener, peer: link.route.map(|route| route.peer), cause })
+            }
+        };
+        self.outputs.extend(output);
+    }
+
+    /// The link's core has stopped using it, so its queue pair may be flushed.
+    pub fn quiesced(&mut self, id: LinkId, cause: Cause) {
+        if let Some(link) = self.link(id) {
+            (link.quiet, link.ending) = (true, link.ending.or(Some(cause)));
+        }
+    }
+
+    /// The link's core has let go of it, drained or not.
+    pub fn returned(&mut self, id: LinkId, endpoint: Endpoint<V>) {
+        let remains = endpoint.dismantle();
+        let link = self.link(id).expect("a link outlives its endpoint");
+        (link.quiet, link.remains) = (true, Some(remains));
+    }
+
+    /// A better cause than the one that the link's core saw, where the fabric knows one.
+    pub fn explain(&self, id: LinkId, cause: Cause) -> Cause {
+        let Some(link) = self.links.get(&id) else { return cause };
+        let port_is_down = link.route.and_then(|route| route.device).is_some_and(|(index, port)| {
+            self.devices
+                .get(&index)
+                .and_then(|device| device.ready())
+                .is_some_and(|opened| opened.info.ports_down.contains(&port))
+        });
+        match link.ending {
+            Some(Cause::DeviceRemoved) => Cause::DeviceRemoved,
+            _ if port_is_down && cause.is_silence() => Cause::PortDown,
+            _ => cause,
+        }
+    }
+
+    /// The call that the link is waiting in, if any.
+    pub fn waits_for(&self, id: LinkId) -> Option<&'static str> {
+        self.links.get(&id)?.busy
+    }
+
+    /// Buffers that a card may still touch, and that are therefore lost to their pools for now.
+    pub fn quarantined_buffers(&self) -> usize {
+        let of_links = self
+            .links
+            .values()
+            .map(|link| link.destroying_with + link.remains.as_ref().map_or(0, |remains| remains.buffers.len()));
+        of_links.chain(self.devices.values().flat_map(|device| &device.quarantine).map(Quarantine::buffers)).sum()
+    }
+
+    pub(super) fn end_links(&mut self, cause: Cause, chosen: impl Fn(&Link<V>) -> bool) {
+        let ids: Vec<LinkId> = self.links.iter().filter(|(_, link)| chosen(link)).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.close(id, cause));
+    }
+
+    pub(super) fn heard_peer(&mut self, device: u32, number: u32) {
+        if let Some((&id, link)) = self.links.iter_mut().find(|(_, link)| link.has_qp(device, number)) {
+            link.heard_peer = true;
+            self.changed.insert(id);
+        }
+    }
+
+    pub(super) fn link_event(&mut self, id: LinkId, kind: &CmEventKind) {
+        match kind {
+            CmEventKind::Disconnected => self.close(id, Cause::PeerClosed),
+            CmEventKind::HandshakeFailed => self.close(id, Cause::HandshakeFailed),
+            CmEventKind::AddressChanged => self.close(id, Cause::AddressChanged),
+            CmEventKind::DeviceRemoved => {
+                self.links.get(&id).and_then(Link::device).into_iter().for_each(|device| self.device_gone(device))
+            }
+            // The first message may come before the handshake's end is reported, and is served either way.
+            CmEventKind::Established | CmEventKind::Request(_) | CmEventKind::Other => {}
+        }
+    }
+
+    fn call(
+        &mut self,
+        id: LinkId,
+        what: &'static str,
+        lane: Lane,
+        job: impl FnOnce(&V::Cm) -> LinkDone<V> + Send + 'static,
+    ) {
+        let cm = self.cm.clone().expect("links come from the channel");
+        self.links.entry(id).and_modify(|link| link.busy = Some(what));
+        self.work(lane, move || Finished::Link(id, job(&cm)));
+    }
+
+    pub(super) fn advance_link(&mut self, id: LinkId) {
+        let Some(link) = self.links.get_mut(&id).filter(|link| link.busy.is_none()) else { return };
+        if link.ending.is_some() {
+            return self.advance_ending(id);
+        }
+        let (cm_id, index) = (link.request.id, link.device().unwrap_or(0));
+        let device = link.device().and_then(|index| self.devices.get(&index));
+        match (link.stage, device.and_then(|device| Some((device, device.ready()?)))) {
+            (Stage::Requested | Stage::Routed, _) if self.stopping => self.close(id, Cause::Shutdown),
+            (Stage::Requested, _) => {
+                let lane = Lane("rdma-route", link.listener.unwrap_or(0) as u64);
+                self.call(id, "finding its device", lane, move |cm| LinkDone::Routed(cm.route(cm_id)));
+            }
+            (Stage::Routed, None) if device.is_some_and(|device| device.is_opening()) => {}
+            (Stage::Routed, None) => {
+                self.close(id, Cause::Refused("its RDMA device cannot be used; see `tiderace status`"))
+            }
+            (Stage::Routed, Some((_, opened))) => {
+                let (Some(listener), Some(Route { peer, local, .. })) = (link.listener, link.route) else { return };
+                link.stage = Stage::Offered;
+                let (device, numa_node) = (opened.info.name.clone(), opened.info.numa_node);
+                let (private_data, max_work_requests) = (link.request.private_data.clone(), opened.max_work_requests);
+                let offer =
+                    Offer { link: id, listener, peer, local, private_data, device, numa_node, max_work_requests };
+                self.outputs.push_back(Output::Offer(offer));
+            }
+            (Stage::Planned, Some((device, opened))) => {
+                let cq = link.queue.and_then(|queue| device.queues.get(&queue)?.cq.clone());
+                let Some((cq, (plan, placement))) = cq.zip(link.plan.clone()) else { return };
+                let build = builder(opened, cq, plan, WorkId::new(placement.slot, id));
+                self.call(id, "creating its queue pair", setup_lane(index), move |cm| {
+                    LinkDone::Built(build().inspect(|(built, _)| {
+                        // If this fails, so does posting to the pair or accepting, which ends it in the usual way.
+                        let _ = cm.advance_qp(cm_id, &built.qp, QpState::Init);
+                    }))
+                });
+            }
+            (Stage::Attached, Some((_, opened))) => {
+                let Some((built, (plan, _))) = link.built.as_ref().zip(link.plan.as_ref()) else { return };
+                let (qp, number, reply) = (built.qp.clone(), built.number, plan.reply.clone());
+                let reads = link.request.reads.min(opened.max_reads);
+                self.call(id, "accepting", setup_lane(index), move |cm| {
+                    let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend(reads)];
+                    let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
+                    let accepted = ready.and_then(|()| cm.accept(cm_id, id, number, reads, &reply));
+                    LinkDone::Accepted(accepted.map_err(|errno| Cause::Call("accept the connection", errno)))
+                });
+            }
+            (Stage::Accepted, _) if std::mem::take(&mut link.heard_peer) => {
+                self.call(id, "ending its handshake", setup_lane(index), move |cm| {
+                    // Fails harmlessly if the handshake has ended by itself.
+                    let _ = cm.notify_established(cm_id);
+                    LinkDone::Called
+                });
+            }
+            _ => {}
+        }
+    }
+
+    fn advance_ending(&mut self, id: LinkId) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let (cm_id, accepted, device) = (link.request.id, link.stage == Stage::Accepted, link.device());
+        if let Some(qp) = link.built.as_ref().filter(|_| link.quiet && !link.stopped).map(|built| built.qp.clone()) {
+            link.stopped = true;
+            // Apart from destroying, so that one queue pair that will not go does not keep the others running.
+            return self.call(
+                id,
+                "stopping its queue pair",
+                Lane("rdma-stop", device.unwrap_or(0).into()),
+                move |cm| {
+                    // If either fails, the drain's deadline passes and the pair is destroyed all the same.
+                    let _ = V::stop_qp(&qp);
+                    let _ = accepted.then(|| cm.disconnect(cm_id));
+                    LinkDone::Called
+                },
+            );
+        }
+        if link.built.is_some() && link.remains.is_none() {
+            return;
+        }
+        link.destroying_with = link.remains.as_ref().map_or(0, |remains| remains.buffers.len());
+        let core = link.plan.as_ref().map_or(0, |(_, placement)| placement.core);
+        let (parts, reject_data) = (link.built.take().zip(link.remains.take()), std::mem::take(&mut link.reject_data));
+        let lane =
+            device.filter(|_| parts.is_some()).map_or(Lane("rdma-reject", device.unwrap_or(0).into()), teardown_lane);
+        self.call(id, "destroying its queue pair", lane, move |cm| {
+            let _ = (!accepted).then(|| cm.reject(cm_id, &reject_data));
+            let outcome = parts.map(|(Built { qp, registrations, .. }, remains)| {
+                let destroyed =
+                    V::destroy_qp(Arc::into_inner(qp).expect("the endpoint and all other jobs have let go"));
+                (destroyed, Quarantine { core, registrations, remains })
+            });
+            cm.destroy(cm_id);
+            LinkDone::Destroyed(match outcome {
+                Some((Err(_), held)) => Err(held),
+                Some((Ok(()), held)) => Ok(Quarantine::free_after(vec![held], || ())),
+                None => Ok(Vec::new()),
+            })
+        });
+    }
+
+    pub(super) fn link_done(&mut self, id: LinkId, done: LinkDone<V>) {
+        let Some(link) = self.link(id) else { return };
+        link.busy = None;
+        match done {
+            LinkDone::Routed(Ok(route)) => self.routed(id, route),
+            LinkDone::Routed(Err(errno)) => self.close(id, Cause::Call("find the connection's device", errno)),
+            LinkDone::Built(Ok((built, endpoint))) => {
+                (link.stage, link.built) = (Stage::Built, Some(built));
+                match link.ending {
+                    Some(_) => self.returned(id, *endpoint),
+                    None => self.outputs.push_back(Output::Built(id, endpoint)),
+                }
+            }
+            LinkDone::Accepted(Ok(())) => link.stage = Stage::Accepted,
+            LinkDone::Built(Err(cause)) | LinkDone::Accepted(Err(cause)) => self.close(id, cause),
+            LinkDone::Called => {}
+            LinkDone::Destroyed(outcome) => self.destroyed(id, outcome),
+        }
+    }
+
+    fn routed(&mut self, id: LinkId, route: Route) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        (link.stage, link.route) = (Stage::Routed, Some(route));
+        // The kernel treats a loopback address as a wildcard.
+        let bound = link.listener.map(|listener| self.listeners[listener].spec.address.ip());
+        match route.device {
+            _ if link.ending.is_some() => {}
+            _ if bound.is_some_and(|bound| !bound.is_unspecified() && bound != route.local.ip()) => {
+                self.close(id, Cause::Refused("it came to an address that the listener is not bound to"));
+            }
+            _ if link.request.reads == 0 => {
+                self.close(id, Cause::Refused("the host allows no RDMA READ, which writes need"))
+            }
+            None => self.close(id, Cause::DeviceRemoved),
+            Some((index, _)) => {
+                link.counted = true;
+                self.need_device(index);
+                self.devices.entry(index).and_modify(|device| device.links += 1);
+            }
+        }
+    }
+
+    fn destroyed(&mut self, id: LinkId, outcome: Result<Vec<(usize, Vec<Buffer>)>, Quarantine<V>>) {
+        let Some(link) = self.links.remove(&id) else { return };
+        if link.stage >= Stage::Planned {
+            self.outputs.push_back(Output::Gone(id));
+        }
+        let Some(device) = link.device().filter(|_| link.counted).and_then(|index| self.devices.get_mut(&index)) else {
+            return;
+        };
+        device.links -= 1;
+        if let Some((queue, (plan, _))) = link.queue.and_then(|queue| device.queues.get_mut(&queue)).zip(link.plan) {
+            queue.links -= 1;
+            // A queue pair that lives on may still complete into its share.
+            queue.room += if outcome.is_ok() { plan.sends + plan.receives } else { 0 };
+        }
+        match outcome {
+            Ok(freed) => self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers))),
+            Err(held) => {
+                let line = format!(
+                    "a queue pair could not be destroyed; its {} buffers are quarantined until its device is closed",
+                    held.buffers()
+                );
+                device.quarantine.push(held);
+                self.notice(line, true);
+            }
+        }
+    }
+}

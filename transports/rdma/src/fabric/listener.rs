@@ -1,0 +1,235 @@
+//! Listeners: waiting → listening, and made afresh whenever their device or address goes.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_reactor::{Errno, Lane, Time};
+
+use super::{Fabric, Finished};
+use crate::{Cm, CmEventKind, CmId, Verbs};
+
+/// Nothing announces that an address has appeared, so a waiting listener keeps trying.
+const RETRY: Duration = Duration::from_millis(250);
+/// Nor that it has moved to another device.
+const RECHECK: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+pub struct ListenerSpec {
+    pub address: SocketAddr,
+    pub tos: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ListenerState {
+    Listening,
+    /// With the cause and the fix.
+    Waiting(String),
+    /// Waiting too, but for something that will not pass by itself.
+    Blocked(String),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Bound {
+    id: CmId,
+    /// `None` for a wildcard, which covers devices as they come.
+    device: Option<u32>,
+}
+
+pub(super) struct Listener {
+    pub spec: ListenerSpec,
+    bound: Option<Bound>,
+    /// The `uid` of the id that is bound or being bound.
+    uid: u64,
+    /// That id is useless, and must be replaced.
+    stale: bool,
+    busy: bool,
+    due: Time,
+    state: Option<ListenerState>,
+}
+
+pub(super) enum ListenerDone<V: Verbs> {
+    Bound(Option<Arc<V::Cm>>, Result<Bound, ListenerState>),
+    Checked { moved: bool },
+    Destroyed,
+}
+
+impl Listener {
+    pub fn new(spec: ListenerSpec) -> Self {
+        Self { spec, bound: None, uid: 0, stale: false, busy: false, due: Time::ZERO, state: None }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.bound.is_none() && !self.busy
+    }
+
+    pub fn has_been_tried(&self) -> bool {
+        self.state.is_some()
+    }
+
+    pub fn needs_device(&self, index: u32) -> bool {
+        self.bound.is_some_and(|bound| !self.stale && bound.device.is_none_or(|device| device == index))
+    }
+
+    pub fn device_gone(&mut self, index: u32) {
+        self.stale |= self.bound.is_some_and(|bound| bound.device == Some(index));
+    }
+}
+
+fn explain(address: SocketAddr, errno: Errno) -> ListenerState {
+    match errno {
+        Errno::ADDRINUSE => {
+            ListenerState::Blocked("the port is in use; stop what listens there, or choose another".into())
+        }
+        Errno::ACCESS => ListenerState::Blocked("ports below 1024 need root; choose a higher one".into()),
+        Errno::NODEV | Errno::ADDRNOTAVAIL => ListenerState::Waiting(format!(
+            "no RDMA device has the address {}; see `rdma link` and `ip address`",
+            address.ip()
+        )),
+        _ => ListenerState::Waiting(format!("cannot listen: {errno}; check the kernel log")),
+    }
+}
+
+fn open_cm<V: Verbs>(verbs: &V) -> Result<Arc<V::Cm>, ListenerState> {
+    verbs.open_cm().map(Arc::new).map_err(|errno| {
+        let fix = if errno == Errno::NOENT {
+            "load the driver, and run `modprobe rdma_ucm`"
+        } else {
+            "check its permissions"
+        };
+        ListenerState::Waiting(format!("cannot open /dev/infiniband/rdma_cm: {errno}; {fix}"))
+    })
+}
+
+fn listen<V: Verbs>(cm: &V::Cm, spec: ListenerSpec, uid: u64) -> Result<Bound, Errno> {
+    let id = cm.bind(spec.address, spec.tos, uid)?;
+    let route = cm.route(id).and_then(|route| cm.listen(id).map(|()| route)).inspect_err(|_| cm.destroy(id))?;
+    Ok(Bound { id, device: route.device.map(|(index, _)| index) })
+}
+
+/// Whether the address now leads to another device, or to none.
+fn has_moved<V: Verbs>(cm: &V::Cm, mut address: SocketAddr, device: u32, uid: u64) -> bool {
+    address.set_port(0);
+    match cm.bind(address, None, uid) {
+        Ok(probe) => {
+            let route = cm.route(probe);
+            cm.destroy(probe);
+            route.is_ok_and(|route| route.device.is_some_and(|(index, _)| index != device))
+        }
+        Err(errno) => matches!(errno, Errno::NODEV | Errno::ADDRNOTAVAIL),
+    }
+}
+
+impl<V: Verbs> Fabric<V> {
+    pub fn listener_state(&self, index: usize) -> ListenerState {
+        let listener = &self.listeners[index];
+        let device = listener.bound.and_then(|bound| self.devices.get(&bound.device?));
+        match (device.and_then(|device| device.failure()), &listener.state) {
+            (Some(reason), _) => ListenerState::Waiting(reason.into()),
+            (None, Some(state)) => state.clone(),
+            (None, None) => ListenerState::Waiting("the kernel has not answered yet".into()),
+        }
+    }
+
+    pub(super) fn listener_with_uid(&self, uid: u64) -> Option<usize> {
+        self.listeners.iter().position(|listener| listener.uid == uid)
+    }
+
+    pub(super) fn listener_event(&mut self, uid: u64, kind: &CmEventKind) {
+        let Some(index) = self.listener_with_uid(uid) else { return };
+        let listener = &mut self.listeners[index];
+        listener.stale |= matches!(kind, CmEventKind::DeviceRemoved | CmEventKind::AddressChanged);
+        if let (CmEventKind::DeviceRemoved, Some(Bound { device: Some(device), .. })) = (kind, listener.bound) {
+            self.device_gone(device);
+        }
+    }
+
+    pub(super) fn advance_listeners(&mut self, now: Time) -> Time {
+        let mut next = Time::NEVER;
+        for index in 0..self.listeners.len() {
+            // One at a time until there is a channel, which they all share.
+            if !self.listeners[index].busy
+                && (self.cm.is_some() || self.listeners.iter().all(|listener| !listener.busy))
+            {
+                next = next.min(self.advance_listener(index, now));
+            }
+        }
+        next
+    }
+
+    fn advance_listener(&mut self, index: usize, now: Time) -> Time {
+        let Listener { spec, bound, stale, due, .. } = self.listeners[index];
+        let (lane, cm) = (Lane("rdma-listen", index as u64), self.cm.clone());
+        match bound.zip(cm.clone()) {
+            Some((bound, cm)) if stale || self.stopping => {
+                self.listeners[index].bound = None;
+                let reason = if stale { "its device or address has gone" } else { "the target is stopping" };
+                self.set_listener_state(index, ListenerState::Waiting(reason.into()));
+                self.work(lane, move || {
+                    cm.destroy(bound.id);
+                    Finished::Listener(index, ListenerDone::Destroyed)
+                });
+            }
+            _ if self.stopping => return Time::NEVER,
+            Some((Bound { device: None, .. }, _)) => return Time::NEVER,
+            _ if now < due => return due,
+            Some((Bound { device: Some(device), .. }, cm)) => {
+                let uid = self.new_uid();
+                self.work(lane, move || {
+                    Finished::Listener(
+                        index,
+                        ListenerDone::Checked { moved: has_moved::<V>(&cm, spec.address, device, uid) },
+                    )
+                });
+            }
+            None => {
+                let (verbs, uid) = (self.verbs.clone(), self.new_uid());
+                (self.listeners[index].uid, self.listeners[index].stale) = (uid, false);
+                self.work(lane, move || {
+                    let cm = cm.map_or_else(|| open_cm(&verbs), Ok);
+                    let bound = cm
+                        .clone()
+                        .and_then(|cm| listen::<V>(&cm, spec, uid).map_err(|errno| explain(spec.address, errno)));
+                    Finished::Listener(index, ListenerDone::Bound(cm.ok(), bound))
+                });
+            }
+        }
+        self.listeners[index].busy = true;
+        Time::NEVER
+    }
+
+    pub(super) fn listener_done(&mut self, index: usize, done: ListenerDone<V>, now: Time) {
+        let listener = &mut self.listeners[index];
+        listener.busy = false;
+        match done {
+            ListenerDone::Destroyed => listener.due = now,
+            ListenerDone::Checked { moved } => {
+                (listener.stale, listener.due) = (listener.stale || moved, now + RECHECK)
+            }
+            ListenerDone::Bound(cm, result) => {
+                self.cm = self.cm.take().or(cm);
+                listener.bound = result.as_ref().ok().copied();
+                listener.due = now + if result.is_ok() { RECHECK } else { RETRY };
+                if let Some(Bound { device, .. }) = listener.bound {
+                    self.scanner.hurry(now);
+                    device.into_iter().for_each(|device| self.need_device(device));
+                }
+                self.set_listener_state(index, result.map_or_else(|state| state, |_| ListenerState::Listening));
+            }
+        }
+    }
+
+    fn set_listener_state(&mut self, index: usize, state: ListenerState) {
+        let listener = &mut self.listeners[index];
+        let address = listener.spec.address;
+        // The first state is reported with the start.
+        if listener.state.replace(state.clone()).is_some_and(|before| before != state) && !self.stopping {
+            match state {
+                ListenerState::Listening => self.notice(format!("RDMA listener {address} is listening"), false),
+                ListenerState::Waiting(why) | ListenerState::Blocked(why) => {
+                    self.notice(format!("RDMA listener {address} is waiting: {why}"), true);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The control core's side of RDMA: listeners, devices and connections, as one state machine.
+//!
+//! Inputs only record what has happened. [`Fabric::advance`] then takes each object that has changed one step further,
+//! and asks for whatever may block as a [`Job`]. Nothing here waits, and no step depends on an event arriving.
+
+mod device;
+mod link;
+mod listener;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use tiderace_reactor::{Buffer, Cause, Errno, Lane, Time};
+
+use self::device::{Device, DeviceDone, Scanner};
+pub use self::device::{DeviceStatus, FabricMemory};
+use self::link::{Link, LinkDone};
+use self::listener::{Listener, ListenerDone};
+pub use self::listener::{ListenerSpec, ListenerState};
+use crate::{Cm, CmEvent, CmEventKind, Endpoint, QueueId, Verbs};
+
+/// Connections in any state. Past half of this requests are rejected; past all of it they are left to the kernel.
+const MAX_LINKS: usize = 8192;
+const EVENTS_PER_TURN: usize = 64;
+
+/// Never zero and never used twice, so it also serves as the connection's `uid`.
+pub type LinkId = u64;
+
+pub type Job<V> = Box<dyn FnOnce() -> Done<V> + Send>;
+
+/// A job's result, for [`Fabric::done`].
+pub struct Done<V: Verbs>(Finished<V>);
+
+enum Finished<V: Verbs> {
+    Scan(BTreeSet<u32>, Result<Vec<u32>, Errno>),
+    Listener(usize, ListenerDone<V>),
+    Device(u32, DeviceDone<V>),
+    Link(LinkId, LinkDone<V>),
+}
+
+/// A connection request, to be answered with [`Fabric::accept`] or [`Fabric::reject`].
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub link: LinkId,
+    /// An index into the fabric's listeners.
+    pub listener: usize,
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    pub private_data: Vec<u8>,
+    pub device: String,
+    pub numa_node: Option<u32>,
+    /// The longest that each of the connection's two queues can be.
+    pub max_work_requests: u32,
+}
+
+/// Where a connection will live.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub core: usize,
+    pub slot: u16,
+}
+
+pub enum Output<V: Verbs> {
+    Work(Lane, Job<V>),
+    Offer(Offer),
+    /// A request that never became an offer.
+    Refused {
+        listener: usize,
+        peer: Option<SocketAddr>,
+        cause: Cause,
+    },
+    /// Give it to its core, and call [`Fabric::attached`] once that has posted its receives.
+    Built(LinkId, Box<Endpoint<V>>),
+    /// An accepted link must end. If it has been built, have its core close it and return the endpoint.
+    Close(LinkId, Cause),
+    /// The link is no more, though [`Output::Release`] may follow much later.
+    Gone(LinkId),
+    /// The card can no longer touch these buffers of that core's.
+    Release(usize, Vec<Buffer>),
+    AttachQueue(usize, QueueId, Arc<V::Cq>),
+    /// Call [`Fabric::queue_detached`] once that core has let go.
+    DetachQueue(usize, QueueId),
+    /// A line for the log about a listener or device, and whether it is bad news.
+    Notice(String, bool),
+}
+
+pub struct Fabric<V: Verbs> {
+    verbs: V,
+    cm: Option<Arc<V::Cm>>,
+    memory: FabricMemory,
+    listeners: Vec<Listener>,
+    devices: BTreeMap<u32, Device<V>>,
+    links: BTreeMap<LinkId, Link<V>>,
+    /// Links to look at again.
+    changed: BTreeSet<LinkId>,
+    scanner: Scanner,
+    outputs: VecDeque<Output<V>>,
+    last_uid: u64,
+    last_queue: QueueId,
+    stopping: bool,
+}
+
+impl<V: Verbs> Fabric<V> {
+    pub fn new(verbs: V, listeners: Vec<ListenerSpec>, memory: FabricMemory) -> Self {
+        Self {
+            verbs,
+            cm: None,
+            memory,
+            listeners: listeners.into_iter().map(Listener::new).collect(),
+            devices: BTreeMap::new(),
+            links: BTreeMap::new(),
+            changed: BTreeSet::new(),
+            scanner: Scanner::default(),
+            outputs: VecDeque::new(),
+            last_uid: 0,
+            last_queue: 0,
+            stopping: false,
+        }
+    }
+
+    fn new_uid(&mut self) -> u64 {
+        self.last_uid += 1;
+        self.last_uid
+    }
+
+    fn work(&mut self, lane: Lane, job: impl FnOnce() -> Finished<V> + Send + 'static) {
+        self.outputs.push_back(Output::Work(lane, Box::new(|| Done(job()))));
+    }
+
+    fn notice(&mut self, line: String, bad: bool) {
+        self.outputs.push_back(Output::Notice(line, bad));
+    }
+
+    fn event_source(&self) -> Option<&Arc<V::Cm>> {
+        self.cm.as_ref().filter(|_| self.links.len() < MAX_LINKS)
+    }
+
+    /// What to wait on for [`Self::poll_events`] to find something.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let devices = self.devices.values().filter_map(Device::event_source).map(|device| V::async_descriptor(device));
+        self.event_source().map(|cm| cm.descriptor()).into_iter().chain(self.verbs.hotplug_descriptor()).chain(devices)
+    }
+
+    /// Takes a bounded number of the kernel's events, without blocking.
+    pub fn poll_events(&mut self, now: Time) {
+        for _ in 0..EVENTS_PER_TURN {
+            let Some(event) = self.event_source().and_then(|cm| cm.next_event()) else { break };
+            self.cm_event(event);
+        }
+        if self.verbs.take_hotplug_event() {
+            self.scanner.hurry(now);
+        }
+        self.poll_async_events();
+    }
+
+    fn cm_event(&mut self, CmEvent { uid, kind }: CmEvent) {
+        match kind {
+            CmEventKind::Request(request) => self.connect_request(uid, request),
+            _ if self.links.contains_key(&uid) => self.link_event(uid, &kind),
+            _ => self.listener_event(uid, &kind),
+        }
+    }
+
+    pub fn done(&mut self, Done(finished): Done<V>, now: Time) {
+        match finished {
+            Finished::Scan(known_before, present) => self.scanned(&known_before, present),
+            Finished::Listener(index, done) => self.listener_done(index, done, now),
+            Finished::Device(index, done) => self.device_done(index, done, now),
+            Finished::Link(id, done) => self.link_done(id, done),
+        }
+    }
+
+    /// Moves everything on, and says when to call again if nothing else happens. Call after any input.
+    pub fn advance(&mut self, now: Time) -> Time {
+        while let Some(id) = self.changed.pop_first() {
+            self.advance_link(id);
+        }
+        let next = self.advance_listeners(now).min(self.advance_scanner(now)).min(self.advance_devices(now));
+        if self.changed.is_empty() { next } else { now }
+    }
+
+    pub fn next_output(&mut self) -> Option<Output<V>> {
+        self.outputs.pop_front()
+    }
+
+    /// Closes the listeners now, and each device once its links have gone. Links are left to their owner to close.
+    pub fn stop(&mut self) {
+        self.stopping = true;
+        self.changed.extend(self.links.keys());
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.links.is_empty() && self.devices.is_empty() && self.listeners.iter().all(Listener::is_closed)
+    }
+
+    /// Whether every listener has been tried once, and its devices too.
+    pub fn has_started(&self) -> bool {
+        self.listeners.iter().all(Listener::has_been_tried)
+            && (self.listeners.is_empty() || self.scanner.has_scanned())
+            && !self.devices.values().any(Device::is_opening)
+    }
+}

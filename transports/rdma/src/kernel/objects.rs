@@ -1,0 +1,297 @@
+//! Owners of libibverbs objects. Each holds its parents, so they are destroyed in the right order.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys as sys;
+use tiderace_reactor::{Errno, Span};
+
+use super::abi;
+use crate::{Access, DeviceInfo};
+
+pub fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// Providers differ in whether they return an error's number, its negative, or -1.
+pub fn check(status: i32) -> Result<(), Errno> {
+    match status.unsigned_abs() {
+        0 => Ok(()),
+        _ if status == -1 => Err(last_errno()),
+        1..4096 => Err(Errno::from_raw_os_error(status.abs())),
+        _ => Err(Errno::IO),
+    }
+}
+
+/// A library object, with the function that destroys it.
+pub struct Owned<T> {
+    pointer: NonNull<T>,
+    destroy: Option<unsafe extern "C" fn(*mut T) -> i32>,
+}
+
+// SAFETY: libibverbs objects may be used from any thread, and we leave the providers' locks on.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    fn new(pointer: *mut T, destroy: unsafe extern "C" fn(*mut T) -> i32) -> Result<Self, Errno> {
+        NonNull::new(pointer).map(|pointer| Self { pointer, destroy: Some(destroy) }).ok_or_else(last_errno)
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut T {
+        self.pointer.as_ptr()
+    }
+
+    fn destroy(mut self) -> Result<(), Errno> {
+        self.destroy_once()
+    }
+
+    fn destroy_once(&mut self) -> Result<(), Errno> {
+        // SAFETY: the object is alive until here, and its callers use `self` no further.
+        self.destroy.take().map_or(Ok(()), |destroy| check(unsafe { destroy(self.as_ptr()) }))
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // What cannot be destroyed goes when its device is closed.
+        let _ = self.destroy_once();
+    }
+}
+
+fn set_nonblocking(descriptor: RawFd) -> Result<(), Errno> {
+    // SAFETY: callers pass the descriptor of an object that they own.
+    rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(descriptor) }, true)
+}
+
+/// Calls `visit` with each device that is present, and its index.
+pub fn with_devices<R>(visit: impl FnOnce(&[(u32, NonNull<sys::ibv_device>)]) -> R) -> Result<R, Errno> {
+    let mut count = 0;
+    // SAFETY: the call only writes the count.
+    let list = NonNull::new(unsafe { sys::ibv_get_device_list(&mut count) }).ok_or_else(last_errno)?;
+    // SAFETY: the list has `count` entries, and it and its devices live until it is freed below.
+    let devices = unsafe { std::slice::from_raw_parts(list.as_ptr(), usize::try_from(count).unwrap_or(0)) };
+    // SAFETY: as above.
+    let index = |device| u32::try_from(unsafe { sys::ibv_get_device_index(device) }).ok();
+    let indexed: Vec<_> = devices.iter().filter_map(|&device| index(device).zip(NonNull::new(device))).collect();
+    let result = visit(&indexed);
+    // SAFETY: nothing uses the list after this. An opened context keeps its own device.
+    unsafe { sys::ibv_free_device_list(list.as_ptr()) };
+    Ok(result)
+}
+
+/// Fields are dropped in order: the domain goes before its context.
+pub struct Context {
+    domain: Owned<sys::ibv_pd>,
+    pub context: Owned<sys::ibv_context>,
+    iwarp: bool,
+}
+
+impl Context {
+    pub fn open(index: u32) -> Result<(Arc<Self>, DeviceInfo), Errno> {
+        let context = with_devices(|devices| {
+            let (_, device) = devices.iter().find(|(found, _)| *found == index).ok_or(Errno::NODEV)?;
+            // SAFETY: the list keeps the device alive during this call.
+            Owned::new(unsafe { sys::ibv_open_device(device.as_ptr()) }, sys::ibv_close_device)
+        })??;
+        // SAFETY: `context` is open.
+        let domain = Owned::new(unsafe { sys::ibv_alloc_pd(context.as_ptr()) }, sys::ibv_dealloc_pd)?;
+        let mut opened = Self { domain, context, iwarp: false };
+        set_nonblocking(opened.async_descriptor())?;
+        let info = opened.query()?;
+        opened.iwarp = info.iwarp;
+        Ok((Arc::new(opened), info))
+    }
+
+    pub fn async_descriptor(&self) -> RawFd {
+        // SAFETY: the context is open, and this field never changes.
+        unsafe { (*self.context.as_ptr()).async_fd }
+    }
+
+    fn query(&self) -> Result<DeviceInfo, Errno> {
+        let context = self.context.as_ptr();
+        // SAFETY: the attributes are plain data. An open context keeps its device, whose name ends in a zero byte.
+        let (attributes, name, transport) = unsafe {
+            let mut attributes: sys::ibv_device_attr = std::mem::zeroed();
+            check(sys::ibv_query_device(context, &mut attributes))?;
+            let device = (*context).device;
+            (
+                attributes,
+                CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned(),
+                (*device).transport_type,
+            )
+        };
+        let is_down = |&port: &u8| {
+            // SAFETY: the attributes are plain data, and the context is open.
+            unsafe {
+                let mut attributes: sys::ibv_port_attr = std::mem::zeroed();
+                sys::___ibv_query_port(context, port, &mut attributes) == 0
+                    && attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE
+            }
+        };
+        let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
+        Ok(DeviceInfo {
+            name,
+            iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+            numa_node: numa_node.ok().and_then(|text| text.trim().parse().ok()),
+            max_work_requests: attributes.max_qp_wr,
+            max_completions: attributes.max_cqe,
+            max_reads: attributes.max_qp_init_rd_atom,
+            ports_down: (1..=attributes.phys_port_cnt).filter(is_down).collect(),
+        })
+    }
+}
+
+pub struct Memory {
+    _region: Owned<sys::ibv_mr>,
+    _context: Arc<Context>,
+}
+
+impl Memory {
+    pub fn register(context: &Arc<Context>, span: Span, access: Access) -> Result<(Self, u32), Errno> {
+        let mut flags = sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        if access == Access::RemoteWrite {
+            flags |= sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        }
+        // SAFETY: the domain is alive, and a span stays mapped for ever.
+        let region = unsafe {
+            sys::ibv_reg_mr(context.domain.as_ptr(), span.as_ptr().cast(), span.len(), flags.0.cast_signed())
+        };
+        let region = Owned::new(region, sys::ibv_dereg_mr)?;
+        // SAFETY: the region was just made.
+        let key = unsafe { (*region.as_ptr()).lkey };
+        Ok((Self { _region: region, _context: context.clone() }, key))
+    }
+}
+
+/// A completion queue with a channel of its own. Fields are dropped in order.
+pub struct Cq {
+    pub queue: Owned<sys::ibv_cq>,
+    pub channel: Owned<sys::ibv_comp_channel>,
+    context: Arc<Context>,
+}
+
+impl Cq {
+    pub fn create(context: &Arc<Context>, entries: u32, tag: u32) -> Result<Arc<Self>, Errno> {
+        let entries = i32::try_from(entries).map_err(|_| Errno::INVAL)?;
+        let raw = context.context.as_ptr();
+        // SAFETY: the context is open.
+        let (channel, vectors) = unsafe { (sys::ibv_create_comp_channel(raw), (*raw).num_comp_vectors) };
+        let channel = Owned::new(channel, sys::ibv_destroy_comp_channel)?;
+        let vector = i32::try_from(tag).unwrap_or(0) % vectors.max(1);
+        let tag = ptr::without_provenance_mut(tiderace_reactor::wide(tag));
+        // SAFETY: the context and channel are alive. The tag is only ever read back as a number.
+        let queue = Owned::new(
+            unsafe { sys::ibv_create_cq(raw, entries, tag, channel.as_ptr(), vector) },
+            sys::ibv_destroy_cq,
+        )?;
+        let cq = Self { queue, channel, context: context.clone() };
+        set_nonblocking(cq.descriptor())?;
+        Ok(Arc::new(cq))
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        // SAFETY: the channel is alive, and this field never changes.
+        unsafe { (*self.channel.as_ptr()).fd }
+    }
+}
+
+/// Fields are dropped in order.
+pub struct Qp {
+    pub pair: Owned<sys::ibv_qp>,
+    cq: Arc<Cq>,
+}
+
+impl Qp {
+    pub fn create(cq: &Arc<Cq>, sends: u32, receives: u32) -> Result<(Self, u32), Errno> {
+        let mut wanted = sys::ibv_qp_init_attr {
+            qp_context: ptr::null_mut(),
+            send_cq: cq.queue.as_ptr(),
+            recv_cq: cq.queue.as_ptr(),
+            srq: ptr::null_mut(),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: sends,
+                max_recv_wr: receives,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the domain and queue are alive, and the new owner keeps them so.
+        let pair =
+            Owned::new(unsafe { sys::ibv_create_qp(cq.context.domain.as_ptr(), &mut wanted) }, sys::ibv_destroy_qp)?;
+        // SAFETY: the pair was just made.
+        let number = unsafe { (*pair.as_ptr()).qp_num };
+        Ok((Self { pair, cq: cq.clone() }, number))
+    }
+
+    pub fn modify(&self, from: &abi::QpAttributes) -> Result<(), Errno> {
+        /// Mask bits that mean something only inside the kernel.
+        const KERNEL_ONLY: u32 = 0xf << 21;
+        // SAFETY: the attributes are plain data.
+        let blank: sys::ibv_qp_attr = unsafe { std::mem::zeroed() };
+        let mut to = sys::ibv_qp_attr {
+            qp_state: from.state,
+            path_mtu: from.path_mtu,
+            path_mig_state: from.migration_state,
+            rq_psn: from.receive_psn,
+            sq_psn: from.send_psn,
+            dest_qp_num: from.peer_qp_number,
+            qp_access_flags: from.access,
+            ah_attr: path(&from.path),
+            alt_ah_attr: path(&from.alternate_path),
+            pkey_index: from.pkey_index,
+            alt_pkey_index: from.alternate_pkey_index,
+            max_rd_atomic: from.reads,
+            max_dest_rd_atomic: from.peer_reads,
+            min_rnr_timer: from.min_rnr_timer,
+            port_num: from.port,
+            timeout: from.timeout,
+            retry_cnt: from.retry_count,
+            rnr_retry: from.rnr_retry,
+            alt_port_num: from.alternate_port,
+            alt_timeout: from.alternate_timeout,
+            ..blank
+        };
+        // SAFETY: the pair is alive, and the attributes hold no pointer.
+        check(unsafe { sys::ibv_modify_qp(self.pair.as_ptr(), &mut to, (from.mask & !KERNEL_ONLY).cast_signed()) })
+    }
+
+    pub fn stop(&self) -> Result<(), Errno> {
+        // iWARP closes its stream gracefully from the drained state, and goes to error from there.
+        let state = if self.cq.context.iwarp { sys::ibv_qp_state::IBV_QPS_SQD } else { sys::ibv_qp_state::IBV_QPS_ERR };
+        let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0;
+        self.modify(&abi::QpAttributes { mask, state, ..zerocopy::FromZeros::new_zeroed() })
+    }
+
+    pub fn destroy(self) -> Result<(), Errno> {
+        // A driver that has pulled the context away has destroyed the pair already.
+        self.pair.destroy().or_else(|errno| if errno == Errno::IO { Ok(()) } else { Err(errno) })
+    }
+}
+
+fn path(from: &abi::Path) -> sys::ibv_ah_attr {
+    sys::ibv_ah_attr {
+        grh: sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw: from.gid },
+            flow_label: from.flow_label,
+            sgid_index: from.gid_index,
+            hop_limit: from.hop_limit,
+            traffic_class: from.traffic_class,
+        },
+        dlid: from.lid,
+        sl: from.service_level,
+        src_path_bits: from.path_bits,
+        static_rate: from.static_rate,
+        is_global: from.is_global,
+        port_num: from.port,
+    }
+}

@@ -1,0 +1,163 @@
+//! What we need of a card, as a trait.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+
+use tiderace_reactor::{Errno, Span};
+
+use crate::Cm;
+
+/// Limits are as the driver states them: any of them may be zero, negative or absurd.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub name: String,
+    pub iwarp: bool,
+    pub numa_node: Option<u32>,
+    pub max_work_requests: i32,
+    pub max_completions: i32,
+    /// RDMA READs that one queue pair may have in flight.
+    pub max_reads: i32,
+    pub ports_down: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Local,
+    /// iWARP demands this of the memory that an RDMA READ lands in.
+    RemoteWrite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpState {
+    Init,
+    ReadyToReceive,
+    /// With this many RDMA READs in flight at most.
+    ReadyToSend(u8),
+}
+
+/// Registered memory of ours.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// A peer's memory, as the peer named it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+impl Remote {
+    /// The peer's card checks the result, so a wild address harms only the peer's connection.
+    #[inline]
+    pub fn at(self, offset: u32) -> Self {
+        Self { address: self.address.wrapping_add(offset.into()), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Send,
+    Write(Remote),
+    Read(Remote),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest {
+    pub id: u64,
+    pub local: Local,
+    pub operation: Operation,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Receive {
+    pub id: u64,
+    pub local: Local,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkCompletion {
+    pub id: u64,
+    /// 0 is success.
+    pub status: u32,
+    /// Of a receive that succeeded.
+    pub bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AsyncEvent {
+    DeviceFatal,
+    /// The completion queue with this tag is broken.
+    QueueError(u32),
+    /// The queue pair with this number is broken.
+    QpError(u32),
+    /// The queue pair with this number has received data before its handshake ended.
+    QpHeardPeer(u32),
+    Port {
+        number: u8,
+        up: bool,
+    },
+}
+
+/// Dropping an object destroys it, and may block. Each keeps its device open.
+///
+/// Calls marked "data core" or "control core" never block. All others run on workers.
+pub trait Verbs: Clone + Send + Sync + 'static {
+    type Cm: Cm<Self>;
+    type Device: Send + Sync;
+    type Memory: Send + Sync;
+    type Cq: Send + Sync;
+    type Qp: Send + Sync;
+
+    /// The most requests in one call to post.
+    const CHAIN: usize = 64;
+
+    fn open_cm(&self) -> Result<Self::Cm, Errno>;
+    /// The kernel's indices of the devices that are present. A device that returns has a new index.
+    fn list_devices(&self) -> Result<Vec<u32>, Errno>;
+    /// Control core: whether the kernel has announced a device's coming or going since the last call.
+    fn take_hotplug_event(&self) -> bool;
+    fn hotplug_descriptor(&self) -> Option<RawFd>;
+
+    fn open_device(&self, index: u32) -> Result<(Self::Device, DeviceInfo), Errno>;
+    /// Control core.
+    fn has_async_event(device: &Self::Device) -> bool;
+    fn async_descriptor(device: &Self::Device) -> RawFd;
+    /// Must not run while something of the device is being destroyed.
+    fn take_async_events(device: &Self::Device) -> Vec<AsyncEvent>;
+
+    /// Also gives the local key.
+    fn register(device: &Self::Device, memory: Span, access: Access) -> Result<(Self::Memory, u32), Errno>;
+
+    fn create_cq(device: &Self::Device, entries: u32, tag: u32) -> Result<Self::Cq, Errno>;
+    /// Data core: fills the start of `into`, and says how much.
+    fn poll(cq: &Self::Cq, into: &mut [WorkCompletion]) -> Result<usize, Errno>;
+    /// Data core: makes the next completion turn the queue's descriptor readable.
+    fn arm(cq: &Self::Cq) -> Result<(), Errno>;
+    /// Data core: makes it unreadable again.
+    fn take_notification(cq: &Self::Cq) -> Result<(), Errno>;
+    fn cq_descriptor(cq: &Self::Cq) -> RawFd;
+
+    /// A reliable connected queue pair, and its number.
+    fn create_qp(cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno>;
+    /// Flushes its work requests, if the card still can.
+    fn stop_qp(qp: &Self::Qp) -> Result<(), Errno>;
+    /// After success the card touches none of the queue pair's memory. After failure it may, until its device closes.
+    fn destroy_qp(qp: Self::Qp) -> Result<(), Errno>;
+
+    /// Data core: posts one chain, of which only the last request is signalled.
+    ///
+    /// # Safety
+    /// Each request's memory must be left alone until it or a later request completes, or the queue pair is destroyed.
+    unsafe fn post_sends(qp: &Self::Qp, requests: &[SendRequest]) -> Result<(), Errno>;
+
+    /// Data core.
+    ///
+    /// # Safety
+    /// Each receive's memory must be left alone until it completes, or the queue pair is destroyed.
+    unsafe fn post_receives(qp: &Self::Qp, receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno>;
+}

@@ -1,0 +1,74 @@
+//! Listening and accepting, which the control core does.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
+use socket2::{Domain, Socket, Type};
+use tiderace_reactor::Handle;
+
+/// Connections that may wait to be accepted. The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+
+pub struct Accepted {
+    pub socket: Handle,
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+}
+
+/// No call blocks.
+pub trait Network {
+    type Listener;
+
+    /// Also gives the address that was bound, which differs where the port was 0.
+    fn listen(&mut self, address: SocketAddr, tos: Option<u8>) -> io::Result<(Self::Listener, SocketAddr)>;
+    fn accept(&mut self, listener: &Self::Listener) -> io::Result<Option<Accepted>>;
+    /// Readable when there is a connection to accept.
+    fn descriptor(listener: &Self::Listener) -> RawFd;
+}
+
+pub struct KernelNetwork;
+
+fn ip_address(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
+    address?.as_socket().ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+impl Network for KernelNetwork {
+    type Listener = Socket;
+
+    fn listen(&mut self, address: SocketAddr, tos: Option<u8>) -> io::Result<(Socket, SocketAddr)> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        // Accepted sockets inherit these. We gather messages ourselves, so the kernel must not wait for more.
+        socket.set_tcp_nodelay(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        match tos {
+            Some(tos) if address.is_ipv6() => socket.set_tclass_v6(tos.into())?,
+            Some(tos) => socket.set_tos_v4(tos.into())?,
+            None => {}
+        }
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let bound = ip_address(socket.local_addr())?;
+        Ok((socket, bound))
+    }
+
+    fn accept(&mut self, listener: &Socket) -> io::Result<Option<Accepted>> {
+        match listener.accept() {
+            Ok((socket, peer)) => {
+                let (peer, local) = (ip_address(Ok(peer))?, ip_address(socket.local_addr())?);
+                Ok(Some(Accepted { socket: OwnedFd::from(socket).into(), peer, local }))
+            }
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn descriptor(listener: &Socket) -> RawFd {
+        listener.as_raw_fd()
+    }
+}

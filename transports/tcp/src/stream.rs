@@ -1,0 +1,181 @@
+//! One connection's bytes, on the data core that owns it.
+//!
+//! A protocol reads from [`Inbound`] and writes to [`Outbound`] without doing any I/O. At the end of the turn
+//! [`Stream::flush`] starts one receive and one send for all of it.
+
+use std::time::Duration;
+
+use tiderace_reactor::{Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
+
+const INBOX_BYTES: usize = 32 << 10;
+/// A batch's headers and small messages.
+const COPIED_BYTES: usize = 12 << 10;
+/// Enough for the answers to a full window of 128 reads.
+const PIECES: usize = 260;
+/// A send copies its batch on the core, so this bounds a turn.
+const BATCH_BYTES: usize = 512 << 10;
+
+pub struct Inbound {
+    /// `None` while the kernel has it.
+    inbox: Option<Box<[u8]>>,
+    start: usize,
+    end: usize,
+    wants_more: bool,
+}
+
+impl Inbound {
+    /// A protocol may wait for this many bytes to be unread at once, and no more.
+    pub const LONGEST_WAIT: usize = INBOX_BYTES / 2;
+
+    #[inline]
+    pub fn unread(&self) -> &[u8] {
+        self.inbox.as_ref().map_or(&[], |inbox| &inbox[self.start..self.end])
+    }
+
+    #[inline]
+    pub fn consume(&mut self, bytes: usize) {
+        assert!(bytes <= self.end - self.start);
+        self.start += bytes;
+    }
+
+    /// Nothing is received until this is called, which is how a protocol pushes back.
+    #[inline]
+    pub fn want_more(&mut self) {
+        self.wants_more = self.inbox.is_some();
+    }
+}
+
+pub struct Outbound {
+    filling: Box<Gather>,
+    /// The other batch; `None` while the kernel has it. It may be partly sent.
+    draining: Option<Box<Gather>>,
+    draining_in_place: bool,
+    progress_at: Time,
+}
+
+impl Outbound {
+    /// The most that one message may copy.
+    pub const LONGEST_COPY: usize = COPIED_BYTES;
+
+    /// Whether a message of `copied_bytes`, around at most one piece of data, fits the batch.
+    #[inline]
+    pub fn has_room(&self, copied_bytes: usize) -> bool {
+        self.filling.has_room(copied_bytes) && self.filling.unsent() < BATCH_BYTES
+    }
+
+    #[inline]
+    pub fn batch(&mut self) -> &mut Gather {
+        &mut self.filling
+    }
+
+    /// Whether unsent data is still to be read from a volume.
+    pub fn reads_in_place(&self) -> bool {
+        self.draining_in_place || self.filling.reads_in_place()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.filling.unsent() == 0 && self.draining.as_ref().is_some_and(|batch| batch.unsent() == 0)
+    }
+}
+
+pub struct Stream {
+    socket: Handle,
+    /// The slot that completions are addressed to.
+    owner: u16,
+    pub inbound: Inbound,
+    pub outbound: Outbound,
+}
+
+impl Stream {
+    pub fn new(socket: Handle, owner: u16) -> Self {
+        let batch = || Box::new(Gather::new(COPIED_BYTES, PIECES));
+        Self {
+            socket,
+            owner,
+            inbound: Inbound { inbox: Some(vec![0; INBOX_BYTES].into()), start: 0, end: 0, wants_more: false },
+            outbound: Outbound {
+                filling: batch(),
+                draining: Some(batch()),
+                draining_in_place: false,
+                progress_at: Time::ZERO,
+            },
+        }
+    }
+
+    pub fn received(&mut self, inbox: Box<[u8]>, result: Result<u32, Errno>) -> Result<(), Cause> {
+        self.inbound.inbox = Some(inbox);
+        match result {
+            Ok(0) => Err(Cause::PeerClosed),
+            Ok(bytes) => {
+                self.inbound.end += wide(bytes);
+                Ok(())
+            }
+            Err(errno) => failure(errno),
+        }
+    }
+
+    pub fn sent(
+        &mut self,
+        mut batch: Box<Gather>,
+        result: Result<u32, Errno>,
+        pool: &mut Pool,
+        now: Time,
+    ) -> Result<(), Cause> {
+        batch.mark_sent(wide(result.unwrap_or(0)));
+        if batch.unsent() == 0 {
+            batch.clear(pool);
+            self.outbound.draining_in_place = false;
+        }
+        self.outbound.draining = Some(batch);
+        self.outbound.progress_at = now;
+        result.map(drop).or_else(failure)
+    }
+
+    /// Starts the send and the receive that are due.
+    #[inline]
+    pub fn flush(&mut self, sockets: &mut impl Sockets, now: Time) {
+        let (inbound, outbound) = (&mut self.inbound, &mut self.outbound);
+        if let Some(mut batch) = outbound.draining.take_if(|batch| batch.unsent() + outbound.filling.unsent() > 0) {
+            if batch.unsent() == 0 {
+                std::mem::swap(&mut batch, &mut outbound.filling);
+            }
+            (outbound.draining_in_place, outbound.progress_at) = (batch.reads_in_place(), now);
+            sockets.send(&self.socket, self.owner, batch);
+        }
+        if let Some(mut inbox) = inbound.inbox.take_if(|_| std::mem::take(&mut inbound.wants_more)) {
+            inbox.copy_within(inbound.start..inbound.end, 0);
+            (inbound.start, inbound.end) = (0, inbound.end - inbound.start);
+            debug_assert!(inbound.end <= Inbound::LONGEST_WAIT);
+            sockets.receive(&self.socket, self.owner, inbox, inbound.end);
+        }
+    }
+
+    /// How long a send has been waiting for the peer to take any of it.
+    pub fn stalled_for(&self, now: Time) -> Duration {
+        if self.outbound.draining.is_some() { Duration::ZERO } else { now.since(self.outbound.progress_at) }
+    }
+
+    /// Ends the receive and send in flight. Do not flush after this.
+    pub fn cancel(&mut self, ring: &mut impl Ring) {
+        ring.cancel(self.socket.descriptor());
+    }
+
+    /// Whether the kernel has given back all that it was lent.
+    pub fn is_drained(&self) -> bool {
+        self.inbound.inbox.is_some() && self.outbound.draining.is_some()
+    }
+
+    /// Gives back the buffers of messages that will never be sent.
+    pub fn discard_unsent(&mut self, pool: &mut Pool) {
+        self.outbound.filling.clear(pool);
+        self.outbound.draining.iter_mut().for_each(|batch| batch.clear(pool));
+    }
+}
+
+fn failure(errno: Errno) -> Result<(), Cause> {
+    match errno {
+        Errno::INTR | Errno::AGAIN => Ok(()),
+        Errno::CONNRESET | Errno::PIPE => Err(Cause::PeerClosed),
+        _ => Err(Cause::Socket(errno)),
+    }
+}
