@@ -1,0 +1,278 @@
+//! The half of a connection that runs on the control core: login (RFC 7143, 6.3 and 11.12) and text requests.
+
+mod discovery;
+mod parameters;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use tiderace_reactor::{Cause, wide};
+use tiderace_scsi::{Nexus, TargetPort, TaskSet, Unit};
+
+pub use self::discovery::Advert;
+use self::discovery::TextExchange;
+pub(crate) use self::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
+use self::text::MAX_TEXT_BYTES;
+use crate::message::{FullFeature, Negotiation, Then};
+use crate::pdu::{self, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
+use crate::session::IMMEDIATE_TASKS;
+use crate::{Reply, Transport, iser};
+
+const SECURITY: u8 = 0;
+const OPERATIONAL: u8 = 1;
+const FULL_FEATURE: u8 = 3;
+const MAX_NAME_BYTES: usize = 223;
+/// The most text in one response over TCP. libiscsi takes only one, so it is generous.
+const TCP_TEXT_BYTES: u32 = 256 << 10;
+
+/// What the configuration says, as seen from one connection.
+pub trait Directory {
+    fn admit(&self, initiator: &str, target: &str) -> Result<Admission, Refusal>;
+    fn discover(&self, initiator: &str) -> Vec<Advert>;
+    fn has_session(&self, handle: u16) -> bool;
+}
+
+#[derive(Clone, Debug)]
+pub struct Admission {
+    /// The target's index.
+    pub target: u16,
+    pub units: Vec<Unit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NoSuchTarget,
+    NotAllowed,
+}
+
+/// Where a connection came in.
+#[derive(Clone, Copy, Debug)]
+pub struct Portal {
+    pub transport: Transport,
+    pub group: u16,
+    pub window: u16,
+}
+
+/// A second normal session with the same id replaces the first. Names are in lower case.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId {
+    pub initiator: String,
+    pub isid: [u8; 6],
+    /// `None` for discovery.
+    pub target: Option<String>,
+    pub group: u16,
+}
+
+/// A login's status class and detail, and what it means.
+#[derive(Clone, Copy)]
+struct Failure(u16, &'static str);
+
+const MALFORMED: Failure = Failure(0x0200, "its login request is malformed or out of sequence");
+
+pub struct Login {
+    portal: Portal,
+    /// The TSIH that the session gets.
+    handle: u16,
+    /// The stage that the next request must be in; `None` before the first.
+    stage: Option<u8>,
+    text: Vec<u8>,
+    id: Option<SessionId>,
+    admission: Option<Admission>,
+    parameters: Parameters,
+    declared_segment: bool,
+    exchange: TextExchange,
+}
+
+impl Login {
+    /// `handle` must not be zero.
+    pub fn new(portal: Portal, handle: u16) -> Self {
+        Self {
+            portal,
+            handle,
+            stage: None,
+            text: Vec::new(),
+            id: None,
+            admission: None,
+            parameters: Parameters::default(),
+            declared_segment: false,
+            exchange: TextExchange::default(),
+        }
+    }
+
+    /// Who the initiator says that it is, and what it asks for.
+    pub fn id(&self) -> Option<&SessionId> {
+        self.id.as_ref()
+    }
+
+    pub fn session_handle(&self) -> u16 {
+        self.handle
+    }
+
+    /// Once this turns true, hold that reply back until any older session with this id has ended.
+    pub fn is_complete(&self) -> bool {
+        self.stage == Some(FULL_FEATURE)
+    }
+
+    /// The volumes that the session reaches.
+    pub fn volumes(&self) -> impl Iterator<Item = u16> {
+        self.admission.iter().flat_map(|admission| &admission.units).map(|unit| unit.volume)
+    }
+
+    pub fn handle(&mut self, Negotiation { header, data }: Negotiation, directory: &impl Directory) -> Reply {
+        if let Some(id) = self.id.as_ref().filter(|_| self.is_complete()) {
+            let ceiling = match (self.portal.transport, &id.target) {
+                (Transport::Tcp, _) => TCP_TEXT_BYTES,
+                (Transport::Iser, None) => LOGIN_SEGMENT_BYTES,
+                (Transport::Iser, Some(_)) => iser::SESSION_SEGMENT_BYTES,
+            };
+            return self.exchange.handle(
+                &header,
+                &data,
+                id,
+                (&mut self.parameters.max_send_segment, ceiling),
+                directory,
+            );
+        }
+        let response =
+            Header::new(opcode::LOGIN_RESPONSE, 0, header.get(pdu::TASK_TAG)).with_bytes(8, &header.bytes::<8>(8));
+        self.step(&header, &data, response, directory).unwrap_or_else(|Failure(status, why)| Reply {
+            header: response.with_bytes(36, &status.to_be_bytes()),
+            data: Vec::new(),
+            then: Then::Close(Cause::Refused(why)),
+        })
+    }
+
+    fn step(
+        &mut self,
+        header: &Header,
+        data: &[u8],
+        response: Header,
+        directory: &impl Directory,
+    ) -> Result<Reply, Failure> {
+        let (stage, next, transit) = (header.0[1] >> 2 & 3, header.0[1] & 3, header.has(flag::FINAL));
+        if header.0[3] != 0 {
+            return Err(Failure(0x0205, "it needs an iSCSI version other than 0"));
+        }
+        match u16::from_be_bytes(header.bytes(14)) {
+            0 => {}
+            handle if directory.has_session(handle) => {
+                return Err(Failure(0x0206, "a session has one connection at most"));
+            }
+            _ => return Err(Failure(0x020a, "it asks to join a session that does not exist")),
+        }
+        let valid_transit = next > stage && next != 2 && !header.has(flag::CONTINUE);
+        if stage > OPERATIONAL || *self.stage.get_or_insert(stage) != stage || (transit && !valid_transit) {
+            self.stage = None;
+            return Err(MALFORMED);
+        }
+        self.text.extend(data);
+        if self.text.len() > MAX_TEXT_BYTES {
+            return Err(Failure(0x0200, "its login request has more than 64 KiB of text"));
+        }
+        let stay = response.with_bytes(1, &[stage << 2]);
+        if header.has(flag::CONTINUE) {
+            return Ok(Reply { header: stay, data: Vec::new(), then: Then::Continue });
+        }
+        let data = self.answer(header.bytes(8), stage, directory)?;
+        if !transit {
+            return Ok(Reply { header: stay, data, then: Then::Continue });
+        }
+        let response = response.with_bytes(1, &[flag::FINAL | stage << 2 | next]);
+        let (header, then) = match next {
+            FULL_FEATURE => (response.with_bytes(14, &self.handle.to_be_bytes()), Then::Begin(self.full_feature()?)),
+            _ => (response, Then::Continue),
+        };
+        self.stage = Some(next);
+        Ok(Reply { header, data, then })
+    }
+
+    fn answer(&mut self, isid: [u8; 6], stage: u8, directory: &impl Directory) -> Result<Vec<u8>, Failure> {
+        let (request, mut answers) = (std::mem::take(&mut self.text), Vec::new());
+        let mut pairs = text::parse(&request).ok_or(MALFORMED)?;
+        if self.id.is_none() {
+            self.identify(&pairs, isid, directory)?;
+            text::put(&mut answers, "TargetPortalGroupTag", self.portal.group);
+        }
+        // FirstBurstLength may not exceed it, wherever that stands.
+        pairs.sort_by_key(|(key, _)| *key != "MaxBurstLength");
+        for (key, value) in pairs {
+            match key {
+                // Only the first request's count.
+                "InitiatorName" | "TargetName" | "SessionType" => {}
+                "AuthMethod" if stage == SECURITY && value.split(',').any(|method| method == "None") => {
+                    text::put(&mut answers, key, "None")
+                }
+                "AuthMethod" if stage == SECURITY => {
+                    return Err(Failure(0x0201, "it insists on authentication, which this target does not offer"));
+                }
+                _ => self
+                    .parameters
+                    .negotiate(key, value, self.portal.transport)
+                    .into_iter()
+                    .for_each(|answer| text::put(&mut answers, key, answer)),
+            }
+        }
+        if stage == OPERATIONAL
+            && self.portal.transport == Transport::Tcp
+            && !std::mem::replace(&mut self.declared_segment, true)
+        {
+            text::put(&mut answers, "MaxRecvDataSegmentLength", MAX_RECEIVE_SEGMENT_BYTES);
+        }
+        if answers.len() > wide(LOGIN_SEGMENT_BYTES) {
+            return Err(Failure(0x0200, "its login request has more keys than one response can answer"));
+        }
+        Ok(answers)
+    }
+
+    fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6], directory: &impl Directory) -> Result<(), Failure> {
+        let value = |wanted: &str| pairs.iter().find(|(key, _)| *key == wanted).map(|(_, value)| *value);
+        let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
+            Some(name) if name.len() > MAX_NAME_BYTES => {
+                Err(Failure(0x0200, "a name in its login is longer than 223 bytes"))
+            }
+            Some(name) => Ok(name.to_ascii_lowercase()),
+            None => Err(Failure(0x0207, missing)),
+        };
+        let initiator = name("InitiatorName", "its login has no InitiatorName")?;
+        let target = match value("SessionType") {
+            Some("Discovery") => None,
+            Some("Normal") | None => Some(name("TargetName", "its login has no TargetName")?),
+            Some(_) => return Err(Failure(0x0209, "it asks for an unknown SessionType")),
+        };
+        let id = self.id.insert(SessionId { initiator, isid, target, group: self.portal.group });
+        let admission = id.target.as_ref().map(|target| directory.admit(&id.initiator, target)).transpose();
+        self.admission = admission.map_err(|refusal| match refusal {
+            Refusal::NoSuchTarget => Failure(0x0203, "this port serves no target of that name"),
+            Refusal::NotAllowed => Failure(0x0202, "the target's `allow` does not admit this host's name and address"),
+        })?;
+        Ok(())
+    }
+
+    fn full_feature(&mut self) -> Result<Box<FullFeature>, Failure> {
+        const ISCSI_PROTOCOL: u8 = 0x5;
+        const ISCSI_VERSION: u16 = 0x0960;
+        let parameters = self.parameters;
+        let name = self.id.as_ref().and_then(|id| id.target.clone());
+        let Some((device_name, admission)) = name.clone().zip(self.admission.as_ref()) else {
+            let nexus = Nexus::new(TargetPort::default(), []);
+            return if name.is_some() {
+                Err(MALFORMED)
+            } else {
+                Ok(Box::new(FullFeature { parameters, target: None, nexus, tasks: TaskSet::new(0) }))
+            };
+        };
+        if self.portal.transport == Transport::Iser && !parameters.rdma_extensions {
+            return Err(Failure(0x0200, "it connects over RDMA without offering RDMAExtensions=Yes"));
+        }
+        let port = TargetPort {
+            protocol: ISCSI_PROTOCOL,
+            version_descriptor: ISCSI_VERSION,
+            relative_id: self.portal.group,
+            port_name: format!("{device_name},t,0x{:04x}", self.portal.group),
+            device_name,
+        };
+        let (nexus, tasks) =
+            (Nexus::new(port, admission.units.iter().copied()), TaskSet::new(self.portal.window + IMMEDIATE_TASKS));
+        Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks }))
+    }
+}

@@ -1,0 +1,111 @@
+//! Logins against a directory of one target.
+
+use proptest::prelude::*;
+
+use super::*;
+
+const TARGET: &str = "iqn.2026-12.local.tiderace:disk0";
+const NAMES: &str = "InitiatorName=iqn.2026-12.local.test:Good TargetName=iqn.2026-12.local.tiderace:disk0";
+const TO_FULL_FEATURE: u8 = 0x87;
+
+struct OneTarget;
+
+impl Directory for OneTarget {
+    fn admit(&self, initiator: &str, target: &str) -> Result<Admission, Refusal> {
+        match (target == TARGET, initiator.ends_with("good")) {
+            (false, _) => Err(Refusal::NoSuchTarget),
+            (true, false) => Err(Refusal::NotAllowed),
+            (true, true) => Ok(Admission { target: 0, units: Vec::new() }),
+        }
+    }
+
+    fn discover(&self, _: &str) -> Vec<Advert> {
+        let addresses = (1..20).map(|port| (([192, 0, 2, 1], port).into(), 7)).collect();
+        vec![Advert { name: TARGET.into(), addresses }]
+    }
+
+    fn has_session(&self, _: u16) -> bool {
+        false
+    }
+}
+
+fn login(transport: Transport) -> Login {
+    Login::new(Portal { transport, group: 7, window: 8 }, 9)
+}
+
+/// Keys are separated by spaces here.
+fn exchange(login: &mut Login, header: Header, keys: &str) -> (Reply, String) {
+    let reply = login.handle(Negotiation { header, data: keys.replace(' ', "\0").into() }, &OneTarget);
+    let text = String::from_utf8_lossy(&reply.data).replace('\0', " ");
+    (reply, text)
+}
+
+fn request(flags: u8) -> Header {
+    Header::new(opcode::LOGIN_REQUEST, flags, 1)
+}
+
+#[test]
+fn linuxs_iser_login_ends_in_one_round_with_no_key_that_it_did_not_offer() {
+    let offer = "InitialR2T=No FirstBurstLength=262144 MaxBurstLength=16776192 RDMAExtensions=Yes \
+                 InitiatorRecvDataSegmentLength=262144 TargetRecvDataSegmentLength=8192";
+    let mut login = login(Transport::Iser);
+    let (reply, text) = exchange(&mut login, request(TO_FULL_FEATURE), &format!("{NAMES} {offer}"));
+    let expected = "TargetPortalGroupTag=7 MaxBurstLength=1048576 InitialR2T=Yes FirstBurstLength=65536 \
+                    RDMAExtensions=Yes InitiatorRecvDataSegmentLength=8192 TargetRecvDataSegmentLength=8192 ";
+    assert_eq!((reply.header.0[1], text.as_str()), (TO_FULL_FEATURE, expected));
+    assert!(login.is_complete());
+}
+
+#[test]
+fn text_in_an_iser_session_comes_in_pieces_that_linux_can_receive() {
+    let mut login = login(Transport::Iser);
+    exchange(&mut login, request(TO_FULL_FEATURE), &format!("{NAMES} RDMAExtensions=Yes"));
+    let (mut all, mut keys, mut tag) = (String::new(), "SendTargets=", pdu::NO_TAG);
+    while all.is_empty() || tag != pdu::NO_TAG {
+        let header = Header::new(opcode::TEXT_REQUEST, flag::FINAL, 2).with(pdu::TRANSFER_TAG, tag);
+        let (reply, text) = exchange(&mut login, header, std::mem::take(&mut keys));
+        assert!((1..=128).contains(&text.len()));
+        (all, tag) = (all + &text, reply.header.get(pdu::TRANSFER_TAG));
+    }
+    assert!(all.starts_with("TargetName=iqn") && all.ends_with(" TargetAddress=192.0.2.1:19,7 "), "{all}");
+}
+
+#[test]
+fn each_bad_login_gets_its_own_status_and_a_close() {
+    let cases = [
+        (TO_FULL_FEATURE, format!("TargetName={TARGET}"), 0x0207),
+        (TO_FULL_FEATURE, "InitiatorName=good TargetName=other".into(), 0x0203),
+        (TO_FULL_FEATURE, format!("InitiatorName=bad TargetName={TARGET}"), 0x0202),
+        (0x81, format!("{NAMES} AuthMethod=CHAP"), 0x0201),
+        (0x84, NAMES.into(), 0x0200),
+        (0x8f, NAMES.into(), 0x0200),
+        (TO_FULL_FEATURE, format!("{NAMES} no-equals-sign"), 0x0200),
+    ];
+    for (flags, keys, status) in cases {
+        let mut login = login(Transport::Tcp);
+        let (reply, _) = exchange(&mut login, request(flags), &keys);
+        assert_eq!(u16::from_be_bytes(reply.header.bytes(36)), status, "{keys}");
+        assert!(matches!(reply.then, Then::Close(_)) && !login.is_complete());
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_sequence_of_requests_lets_a_refused_host_in(
+        requests in prop::collection::vec((
+            prop::sample::select(vec![0x00u8, 0x04, 0x40, 0x44, 0x81, 0x83, 0x87, 0x8f, 0xc7]),
+            prop::sample::subsequence(vec![
+                "InitiatorName=bad", "SessionType=Normal", "SessionType=Discovery", "AuthMethod=None", "=",
+                "TargetName=iqn.2026-12.local.tiderace:disk0", "MaxBurstLength=0", "SendTargets=All",
+            ], 0..5),
+        ), 1..6)
+    ) {
+        let mut login = login(Transport::Tcp);
+        for (flags, keys) in requests {
+            let (reply, _) = exchange(&mut login, request(flags), &(keys.join(" ") + " "));
+            prop_assert!(!matches!(reply.then, Then::Begin(begun) if begun.target.is_some()));
+        }
+    }
+}

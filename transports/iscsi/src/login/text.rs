@@ -1,0 +1,34 @@
+//! Lists of `key=value` (RFC 7143, section 6).
+
+/// Over all PDUs of one request.
+pub const MAX_TEXT_BYTES: usize = 64 << 10;
+
+/// `None` if the text is not such a list.
+pub fn parse(text: &[u8]) -> Option<Vec<(&str, &str)>> {
+    text.split(|&byte| byte == 0)
+        .filter(|pair| !pair.is_empty())
+        .map(|pair| {
+            let (key, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
+            // A value that we act on is ASCII or a name. An alias in another encoding must not fail a login.
+            Some((
+                str::from_utf8(key).ok().filter(|key| (1..64).contains(&key.len()))?,
+                str::from_utf8(&value[1..]).unwrap_or(""),
+            ))
+        })
+        .collect()
+}
+
+pub fn put(text: &mut Vec<u8>, key: &str, value: impl std::fmt::Display) {
+    text.extend(format!("{key}={value}\0").bytes());
+}
+
+pub fn number(value: &str) -> Option<u32> {
+    match value.strip_prefix("0x").or_else(|| value.strip_prefix("0X")) {
+        Some(digits) => u32::from_str_radix(digits, 16).ok(),
+        None => value.parse().ok(),
+    }
+}
+
+pub fn boolean(value: &str) -> Option<bool> {
+    ["No", "Yes"].iter().position(|word| word.eq_ignore_ascii_case(value)).map(|index| index == 1)
+}

@@ -1,0 +1,214 @@
+//! SCSI commands, from their PDU to their status.
+
+use tiderace_bdev::{Activity, Op, Owner, Storage, Ticket};
+use tiderace_reactor::{CHUNK_BYTES, Cause, Data, Payer, narrow};
+use tiderace_scsi::{Action, Attribute, Buffers, Command, Entry, Lun, Outcome, Sense, Status, Task};
+
+use super::data_out::{Incoming, Sink};
+use super::{IMMEDIATE_TASKS, Opened, SMALL_DATA_BYTES, Session, reject};
+use crate::mover::{DataIn, Mover, RemoteBuffers, with_outcome};
+use crate::pdu::{self, Header, flag, opcode};
+
+/// What iSCSI keeps for a task.
+pub(crate) struct Transfer {
+    pub(super) tag: u32,
+    pub(super) lun: Lun,
+    /// Whether it holds a place in the command window.
+    pub(super) numbered: bool,
+    /// The next DataSN or R2TSN.
+    pub(super) data_sn: u32,
+    pub(super) remote: RemoteBuffers,
+    /// Bytes that came without being asked for.
+    pub(super) unsolicited: u32,
+    pub(super) incoming: Option<Incoming>,
+    /// The length of the job's fetch that an RDMA READ is completing.
+    pub(super) fetching: Option<u32>,
+}
+
+impl Session {
+    #[inline]
+    pub(super) fn owner(&self, ticket: Ticket) -> Owner {
+        Owner {
+            ticket,
+            payer: Payer { connection: self.settings.slot, target: self.target.unwrap_or(0), volume: None },
+        }
+    }
+
+    /// `data` is the immediate data, if all of it is here and has been checked.
+    #[inline]
+    pub(super) fn command<M: Mover>(
+        &mut self,
+        header: &Header,
+        data: Option<&[u8]>,
+        remote: RemoteBuffers,
+        mover: &mut M,
+        storage: &mut Storage,
+    ) -> Result<Opened, Cause> {
+        let numbered = !header.is_immediate();
+        if numbered && !self.window.accept(header.get(pdu::CMD_SN)) {
+            return Ok(Opened::Done);
+        }
+        if !numbered && self.tasks.len() - self.window.held() >= IMMEDIATE_TASKS.into() {
+            if !mover.has_room(SMALL_DATA_BYTES) {
+                return Ok(Opened::Later);
+            }
+            self.reject(header, reject::TOO_MANY_IMMEDIATE, mover);
+            return Ok(Opened::Done);
+        }
+        let (tag, expected, immediate) =
+            (header.get(pdu::TASK_TAG), header.get(pdu::EXPECTED_LENGTH), header.data_len());
+        let length_if = |flag| if header.has(flag) { expected } else { 0 };
+        let buffers = Buffers { data_in: length_if(flag::READ), data_out: length_if(flag::WRITE) };
+        let first_burst = buffers.data_out.min(self.parameters.first_burst);
+        if immediate > first_burst || (immediate > 0 && !self.parameters.immediate_data) {
+            return Err(Cause::Protocol("a command carries more immediate data than was negotiated or expected"));
+        }
+        if !M::SOLICITS_IN_BAND
+            && ((buffers.data_in > 0 && remote.data_in.is_none())
+                || (buffers.data_out > immediate && remote.data_out.is_none()))
+        {
+            return Err(Cause::Protocol("an iSER command names no buffer for its data"));
+        }
+        let mut command = self.nexus.decode(header.lun(), header.cdb(), buffers, storage);
+        let attribute = match header.0[1] & 0x07 {
+            0 | 1 => Attribute::Simple,
+            2 => Attribute::Ordered,
+            3 => Attribute::HeadOfQueue,
+            _ => {
+                command.refuse(Sense::INVALID_TASK_ATTRIBUTE);
+                Attribute::Simple
+            }
+        };
+        if attribute == Attribute::Simple && self.answer_at_once(tag, &command, data, remote, mover, storage) {
+            return Ok(Opened::Done);
+        }
+        let more_follows = !header.has(flag::FINAL) && !self.parameters.initial_r2t;
+        let unsolicited = if more_follows { first_burst } else { immediate };
+        let incoming = (unsolicited > 0).then(|| Incoming::unsolicited(unsolicited));
+        let transfer =
+            Transfer { tag, lun: header.lun(), numbered, data_sn: 0, remote, unsolicited: 0, incoming, fetching: None };
+        let (task, connection) = (Task::new(command, storage.now()), self.settings.slot);
+        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
+        if numbered {
+            self.window.hold();
+        }
+        if unsolicited == 0 {
+            self.tasks.wake(ticket.task);
+        }
+        if immediate == 0 {
+            return Ok(Opened::Done);
+        }
+        self.sink = Sink::Task { ticket, ends_burst: immediate == unsolicited };
+        Ok(Opened::Payload)
+    }
+
+    /// Serves a read or write of memory without making a task of it.
+    #[inline]
+    fn answer_at_once(
+        &mut self,
+        task_tag: u32,
+        command: &Command,
+        data: Option<&[u8]>,
+        remote: RemoteBuffers,
+        mover: &mut impl Mover,
+        storage: &mut Storage,
+    ) -> bool {
+        let Some((volume, op)) = command.plain_io().filter(|_| !self.tasks.has_barrier() && mover.has_room(0)) else {
+            return false;
+        };
+        let (activity, len) = match (op, data) {
+            (Op::Read { offset, len: len @ 1..=CHUNK_BYTES, .. }, _) => {
+                let Some(span) = storage.volume(volume).in_place(offset, len).filter(|&span| mover.reaches(span))
+                else {
+                    return false;
+                };
+                let (remote, numbers) = (remote.data_in.unwrap_or_default(), self.window.next_status());
+                let data_in = DataIn { task_tag, offset: 0, data_sn: 0, remote, numbers, outcome: Some(Outcome::GOOD) };
+                mover.send_data(data_in, Data::in_place(span));
+                (Activity::Read, len)
+            }
+            (Op::Write { offset, len, .. }, Some(data))
+                if narrow(data.len()) == len && storage.volume(volume).write_at_once(offset, data) =>
+            {
+                self.respond(task_tag, 0, Outcome::GOOD, mover);
+                (Activity::Write, len)
+            }
+            _ => return false,
+        };
+        storage.count(volume, activity, len, storage.now());
+        true
+    }
+
+    #[inline]
+    fn respond(&mut self, task_tag: u32, data_sn: u32, outcome: Outcome, mover: &mut impl Mover) {
+        let header =
+            with_outcome(Header::new(opcode::RESPONSE, flag::FINAL, task_tag), outcome).with(pdu::DATA_SN, data_sn);
+        let header = self.window.next_status().stamp(header);
+        if let Status::CheckCondition(sense) = outcome.status {
+            let mut data = [0, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+            data[2..].copy_from_slice(&sense.fixed_format());
+            mover.send(header, &data);
+        } else {
+            mover.send(header, &[]);
+        }
+    }
+
+    #[inline]
+    pub(super) fn run_tasks(&mut self, mover: &mut impl Mover, storage: &mut Storage) {
+        loop {
+            self.tasks.enable_dormant(|| mover.is_settled());
+            if !self.tasks.has_ready() {
+                return;
+            }
+            while self.tasks.has_ready() {
+                if !mover.has_room(SMALL_DATA_BYTES) {
+                    return;
+                }
+                self.step_next(mover, storage);
+            }
+        }
+    }
+
+    /// Sends at most one thing for the task whose turn it is.
+    fn step_next(&mut self, mover: &mut impl Mover, storage: &mut Storage) {
+        let Some(ticket) = self.tasks.next_ready() else { return };
+        let (owner, in_place) = (self.owner(ticket), !self.tasks.has_barrier());
+        let Some(Entry { task, transport, .. }) = self.tasks.get(ticket.task) else { return };
+        if transport.incoming.is_some() {
+            return self.solicit(ticket, mover);
+        }
+        if transport.fetching.is_some() {
+            return;
+        }
+        let (task_tag, data_sn) = (transport.tag, transport.data_sn);
+        match task.step(&mut self.nexus, storage, owner, |span| in_place && mover.reaches(span)) {
+            Action::Wait => {}
+            Action::Fetch { offset, len, buffer } => self.fetch(ticket, offset, len, buffer, mover, storage),
+            Action::Send { offset, data, outcome } => {
+                let remote = transport.remote.data_in.unwrap_or_default();
+                if outcome.is_some() {
+                    self.remove(ticket.task);
+                }
+                let numbers = if outcome.is_some() { self.window.next_status() } else { self.window.numbers() };
+                let pdus = mover.send_data(DataIn { task_tag, offset, data_sn, remote, numbers, outcome }, data);
+                if let Some(entry) = self.tasks.by_ticket(ticket) {
+                    entry.transport.data_sn += pdus;
+                    self.tasks.wake(ticket.task);
+                }
+            }
+            Action::Done(outcome) => {
+                self.remove(ticket.task);
+                self.respond(task_tag, data_sn, outcome, mover);
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, slot: u16) {
+        if let Some(entry) = self.tasks.remove(slot) {
+            self.orphan_fetches += u16::from(entry.transport.fetching.is_some());
+            if entry.transport.numbered {
+                self.window.release();
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Command and status numbering (RFC 7143, 4.2.2).
+
+use crate::mover::Numbers;
+
+pub(super) struct Window {
+    size: u32,
+    /// Numbered commands that have not ended. Each narrows the window by one.
+    open: u32,
+    exp_cmd_sn: u32,
+    stat_sn: u32,
+}
+
+impl Window {
+    pub fn new(size: u16, cmd_sn: u32, stat_sn: u32) -> Self {
+        Self { size: size.into(), open: 0, exp_cmd_sn: cmd_sn, stat_sn }
+    }
+
+    #[inline]
+    pub fn contains(&self, cmd_sn: u32) -> bool {
+        cmd_sn.wrapping_sub(self.exp_cmd_sn) < self.size - self.open
+    }
+
+    /// Counts a number as received, unless it is outside the window and must be ignored.
+    ///
+    /// On one connection a gap can never be filled: the initiator has dropped those commands, so we pass over them.
+    #[inline]
+    pub fn accept(&mut self, cmd_sn: u32) -> bool {
+        let inside = self.contains(cmd_sn);
+        if inside {
+            self.exp_cmd_sn = cmd_sn.wrapping_add(1);
+        }
+        inside
+    }
+
+    /// For the command just accepted, before anything is sent: so MaxCmdSN never moves back.
+    pub fn hold(&mut self) {
+        self.open += 1;
+    }
+
+    pub fn release(&mut self) {
+        self.open -= 1;
+    }
+
+    pub fn held(&self) -> usize {
+        tiderace_reactor::wide(self.open)
+    }
+
+    /// For a PDU that carries no status.
+    #[inline]
+    pub fn numbers(&self) -> Numbers {
+        let max_cmd_sn = self.exp_cmd_sn.wrapping_add(self.size - self.open).wrapping_sub(1);
+        Numbers { stat_sn: self.stat_sn, exp_cmd_sn: self.exp_cmd_sn, max_cmd_sn }
+    }
+
+    #[inline]
+    pub fn next_status(&mut self) -> Numbers {
+        let numbers = self.numbers();
+        self.stat_sn = self.stat_sn.wrapping_add(1);
+        numbers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_closes_and_opens_across_the_wrap() {
+        let mut window = Window::new(2, u32::MAX, 0);
+        assert!(!window.accept(u32::MAX - 1) && !window.accept(1));
+        for cmd_sn in [u32::MAX, 0] {
+            assert!(window.accept(cmd_sn));
+            window.hold();
+            assert_eq!(window.numbers().max_cmd_sn, 0);
+        }
+        assert!(!window.accept(1));
+        window.release();
+        assert!(window.accept(1));
+    }
+}

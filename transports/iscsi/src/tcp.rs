@@ -1,0 +1,341 @@
+//! iSCSI on a byte stream: framing, padding, digests, and cutting data into Data-In PDUs.
+
+use crc32c::{crc32c, crc32c_append};
+use tiderace_bdev::Storage;
+use tiderace_rdma::Remote;
+use tiderace_reactor::{Buffer, Cause, Data, Gather, Span, narrow, wide};
+use tiderace_tcp::{Inbound, Outbound, Stream};
+
+use crate::Session;
+use crate::login::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
+use crate::mover::{DataIn, Mover, RemoteBuffers, with_outcome};
+use crate::pdu::{self, HEADER_BYTES, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
+use crate::session::Opened;
+
+const DIGEST_BYTES: usize = 4;
+/// A header, both digests and the most padding.
+const FRAMING_BYTES: usize = HEADER_BYTES + 2 * DIGEST_BYTES + 3;
+/// Text is copied into batches in pieces of this size.
+const TEXT_PIECE_BYTES: usize = 4096;
+const BAD_DATA_DIGEST: Cause =
+    Cause::Protocol("wrong data digest; the network or the host's memory is corrupting data");
+
+#[inline]
+fn padding(len: usize) -> usize {
+    len.wrapping_neg() % 4
+}
+
+#[derive(Clone, Copy, Default)]
+struct Digests {
+    header: bool,
+    data: bool,
+}
+
+/// A data segment that is being taken as it arrives.
+struct Payload {
+    remaining: usize,
+    padding: usize,
+    digest: u32,
+}
+
+/// A message that did not fit the batch. Nothing else is sent until it has gone.
+enum Unfinished {
+    Data(DataIn, Data),
+    Text { text: Vec<u8>, sent: usize, digest: bool },
+}
+
+/// What a TCP connection remembers between turns, beside its session.
+#[derive(Default)]
+pub struct Framing {
+    payload: Option<Payload>,
+    writer: Writer,
+}
+
+#[derive(Default)]
+struct Writer {
+    digests: Digests,
+    max_segment: u32,
+    max_burst: u32,
+    unfinished: Option<Unfinished>,
+}
+
+impl Framing {
+    /// Lets the session take what has arrived and say what it has to say.
+    pub fn poll(&mut self, session: &mut Session, stream: &mut Stream, storage: &mut Storage) -> Result<(), Cause> {
+        let mover = &mut TcpMover { writer: &mut self.writer, outbound: &mut stream.outbound };
+        mover.resume();
+        session.run(mover, storage);
+        let inbound = &mut stream.inbound;
+        loop {
+            let progress = match &mut self.payload {
+                None => read_header(inbound, session, mover, storage, &mut self.payload)?,
+                Some(payload) => read_payload(inbound, session, mover.writer.digests, storage, payload)?,
+            };
+            match progress {
+                Progress::Took(bytes) => inbound.consume(bytes),
+                Progress::Finished(bytes) => {
+                    inbound.consume(bytes);
+                    self.payload = None;
+                }
+                Progress::NeedsMore => break inbound.want_more(),
+                Progress::HeldUp => break,
+            }
+        }
+        session.run(mover, storage);
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.writer.unfinished.is_none()
+    }
+
+    /// The buffer of a message that will never be finished. Call once the stream has drained.
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        match self.writer.unfinished.take()? {
+            Unfinished::Data(_, data) => data.buffer,
+            Unfinished::Text { .. } => None,
+        }
+    }
+}
+
+enum Progress {
+    Took(usize),
+    /// The payload ended with these bytes.
+    Finished(usize),
+    NeedsMore,
+    /// By the session, which will be polled again when it can go on.
+    HeldUp,
+}
+
+#[inline]
+fn digest_matches(digest: u32, bytes: &[u8]) -> bool {
+    bytes.first_chunk() == Some(&digest.to_le_bytes())
+}
+
+#[inline]
+fn read_header(
+    inbound: &Inbound,
+    session: &mut Session,
+    mover: &mut TcpMover,
+    storage: &mut Storage,
+    payload: &mut Option<Payload>,
+) -> Result<Progress, Cause> {
+    let (bytes, digests) = (inbound.unread(), mover.writer.digests);
+    let Some(header) = bytes.first_chunk().copied().map(Header) else { return Ok(Progress::NeedsMore) };
+    session.screen(&header)?;
+    let headers = HEADER_BYTES + header.additional_header_bytes();
+    let data_start = headers + if digests.header { DIGEST_BYTES } else { 0 };
+    let Some(rest) = bytes.get(data_start..) else { return Ok(Progress::NeedsMore) };
+    if digests.header && !digest_matches(crc32c(&bytes[..headers]), &bytes[headers..]) {
+        return Err(Cause::Protocol("wrong header digest; the network or the host's memory is corrupting data"));
+    }
+    if header.data_len() > MAX_RECEIVE_SEGMENT_BYTES {
+        return Err(Cause::Protocol("a data segment is longer than MaxRecvDataSegmentLength"));
+    }
+    let len = wide(header.data_len());
+    let padded = len + padding(len);
+    let total = padded + if digests.data && len > 0 { DIGEST_BYTES } else { 0 };
+    let whole = rest.len() >= total;
+    if !whole && bytes.len() < Inbound::LONGEST_WAIT {
+        return Ok(Progress::NeedsMore);
+    }
+    if whole && total > padded && !digest_matches(crc32c(&rest[..padded]), &rest[padded..]) {
+        return Err(BAD_DATA_DIGEST);
+    }
+    let data = &rest[..len.min(rest.len())];
+    Ok(match session.open(&header, data, whole, RemoteBuffers::default(), mover, storage)? {
+        Opened::Later => Progress::HeldUp,
+        Opened::Done if whole => Progress::Took(data_start + total),
+        Opened::Payload if whole && session.payload(data, true, storage) => Progress::Took(data_start + total),
+        Opened::Done | Opened::Payload => {
+            *payload = Some(Payload { remaining: len, padding: padding(len), digest: 0 });
+            Progress::Took(data_start)
+        }
+    })
+}
+
+fn read_payload(
+    inbound: &Inbound,
+    session: &mut Session,
+    digests: Digests,
+    storage: &mut Storage,
+    payload: &mut Payload,
+) -> Result<Progress, Cause> {
+    let bytes = inbound.unread();
+    let padded = payload.remaining + payload.padding;
+    let total = padded + if digests.data { DIGEST_BYTES } else { 0 };
+    let (data, last) = (&bytes[..payload.remaining.min(bytes.len())], bytes.len() >= total);
+    if data.is_empty() && !last {
+        return Ok(Progress::NeedsMore);
+    }
+    let digest =
+        if digests.data { crc32c_append(payload.digest, if last { &bytes[..padded] } else { data }) } else { 0 };
+    if last && digests.data && !digest_matches(digest, &bytes[padded..]) {
+        return Err(BAD_DATA_DIGEST);
+    }
+    if !session.payload(data, last, storage) {
+        return Ok(Progress::HeldUp);
+    }
+    (payload.remaining, payload.digest) = (payload.remaining - data.len(), digest);
+    Ok(if last { Progress::Finished(total) } else { Progress::Took(data.len()) })
+}
+
+struct TcpMover<'a> {
+    writer: &'a mut Writer,
+    outbound: &'a mut Outbound,
+}
+
+#[inline]
+fn push_trailer(batch: &mut Gather, len: usize, digest: Option<u32>) {
+    let padding = &[0; 3][..padding(len)];
+    if !padding.is_empty() {
+        batch.push_bytes(padding);
+    }
+    if let Some(digest) = digest {
+        batch.push_bytes(&crc32c_append(digest, padding).to_le_bytes());
+    }
+}
+
+impl Writer {
+    /// The length of the Data-In PDU at `offset`, which never crosses the end of a burst, and whether it reaches one.
+    #[inline]
+    fn next_segment(&self, offset: u32, remaining: u32) -> (u32, bool) {
+        let to_burst_end =
+            if offset < self.max_burst { self.max_burst - offset } else { self.max_burst - offset % self.max_burst };
+        let len = remaining.min(self.max_segment).min(to_burst_end);
+        (len, len == to_burst_end)
+    }
+
+    fn count_segments(&self, mut offset: u32, len: u32) -> u32 {
+        let (end, mut count) = (offset + len, 0);
+        while offset < end {
+            offset += self.next_segment(offset, end - offset).0;
+            count += 1;
+        }
+        count
+    }
+}
+
+impl TcpMover<'_> {
+    #[inline]
+    fn push_header(&mut self, header: Header, data_len: usize) {
+        let header = header.with_data_len(data_len);
+        self.outbound.batch().push_bytes(&header.0);
+        if self.writer.digests.header {
+            self.outbound.batch().push_bytes(&crc32c(&header.0).to_le_bytes());
+        }
+    }
+
+    #[inline]
+    fn resume(&mut self) {
+        match self.writer.unfinished.take() {
+            None => {}
+            Some(Unfinished::Data(data_in, data)) => self.push_data(data_in, data),
+            Some(Unfinished::Text { text, sent, digest }) => self.push_text(text, sent, digest),
+        }
+    }
+
+    fn push_text(&mut self, text: Vec<u8>, mut sent: usize, digest: bool) {
+        while sent < text.len() {
+            if !self.outbound.has_room(TEXT_PIECE_BYTES + FRAMING_BYTES) {
+                self.writer.unfinished = Some(Unfinished::Text { text, sent, digest });
+                return;
+            }
+            let piece = &text[sent..text.len().min(sent + TEXT_PIECE_BYTES)];
+            self.outbound.batch().push_bytes(piece);
+            sent += piece.len();
+        }
+        push_trailer(self.outbound.batch(), text.len(), (digest && !text.is_empty()).then(|| crc32c(&text)));
+    }
+
+    /// The data's buffer goes with its last PDU, since batches are sent and freed in order.
+    #[inline]
+    fn push_data(&mut self, mut data_in: DataIn, mut data: Data) {
+        while !data.span.is_empty() {
+            if !self.outbound.has_room(FRAMING_BYTES) {
+                self.writer.unfinished = Some(Unfinished::Data(data_in, data));
+                return;
+            }
+            let remaining = data.span.len();
+            let (len, ends_burst) = self.writer.next_segment(data_in.offset, narrow(remaining));
+            let (bytes, last) = (wide(len), wide(len) == remaining);
+            let header = Header::new(opcode::DATA_IN, if ends_burst { flag::FINAL } else { 0 }, data_in.task_tag)
+                .with(pdu::TRANSFER_TAG, pdu::NO_TAG)
+                .with(pdu::DATA_SN, data_in.data_sn)
+                .with(pdu::BUFFER_OFFSET, data_in.offset);
+            let header = data_in.numbers.stamp(header);
+            let header = match data_in.outcome.filter(|_| last) {
+                Some(outcome) => with_outcome(header.with_bytes(1, &[flag::FINAL | flag::HAS_STATUS]), outcome),
+                None => header.with(pdu::STAT_SN, 0),
+            };
+            let digest = self
+                .writer
+                .digests
+                .data
+                .then(|| crc32c(&data.stable_bytes().expect("with a digest nothing is read in place")[..bytes]));
+            self.push_header(header, bytes);
+            self.outbound
+                .batch()
+                .push_data(Data { span: data.span.part(0, bytes), buffer: data.buffer.take_if(|_| last) });
+            push_trailer(self.outbound.batch(), bytes, digest);
+            data.span = data.span.part(bytes, remaining - bytes);
+            (data_in.offset, data_in.data_sn) = (data_in.offset + len, data_in.data_sn + 1);
+        }
+    }
+}
+
+impl Mover for TcpMover<'_> {
+    const SOLICITS_IN_BAND: bool = true;
+    const LONGEST_ECHO: u32 = LOGIN_SEGMENT_BYTES;
+
+    #[inline]
+    fn has_room(&self, data_bytes: usize) -> bool {
+        const { assert!(wide(LOGIN_SEGMENT_BYTES) + FRAMING_BYTES <= Outbound::LONGEST_COPY) };
+        self.writer.unfinished.is_none() && self.outbound.has_room(FRAMING_BYTES + data_bytes)
+    }
+
+    /// A write could change the bytes between our digest and the kernel's copy.
+    #[inline]
+    fn reaches(&self, _: Span) -> bool {
+        !self.writer.digests.data
+    }
+
+    fn is_settled(&self) -> bool {
+        let unfinished = matches!(&self.writer.unfinished, Some(Unfinished::Data(_, Data { buffer: None, .. })));
+        !unfinished && !self.outbound.reads_in_place()
+    }
+
+    fn configure(&mut self, parameters: &Parameters) {
+        self.writer.digests = Digests { header: parameters.header_digest, data: parameters.data_digest };
+        (self.writer.max_segment, self.writer.max_burst) = (parameters.max_send_segment, parameters.max_burst);
+    }
+
+    #[inline]
+    fn send(&mut self, header: Header, data: &[u8]) {
+        self.push_header(header, data.len());
+        if !data.is_empty() {
+            self.outbound.batch().push_bytes(data);
+            push_trailer(self.outbound.batch(), data.len(), self.writer.digests.data.then(|| crc32c(data)));
+        }
+    }
+
+    fn send_text(&mut self, header: Header, text: Vec<u8>) {
+        self.push_header(header, text.len());
+        self.push_text(text, 0, self.writer.digests.data);
+    }
+
+    #[inline]
+    fn send_data(&mut self, data_in: DataIn, data: Data) -> u32 {
+        let pdus = if data_in.outcome.is_some() {
+            0
+        } else {
+            self.writer.count_segments(data_in.offset, narrow(data.span.len()))
+        };
+        self.push_data(data_in, data);
+        pdus
+    }
+
+    fn fetch(&mut self, _: Buffer, _: u32, _: u32, _: Remote, _: u64) {
+        unreachable!("TCP solicits data in band")
+    }
+}
