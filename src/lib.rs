@@ -1,3 +1,4 @@
 //! The program: command line, configuration and the control core.
 
 pub mod config;
+pub mod text;
