@@ -1,4 +1,5 @@
 //! The program: command line, configuration and the control core.
 
+pub mod cli;
 pub mod config;
 pub mod text;

@@ -1,5 +1,106 @@
 //! The configuration document, from text or flags to a checked [`Config`].
+//!
+//! TOML and `serve`'s flags both become a tree of `Node`s, each of which remembers the line or flag that it came
+//! from. One reader checks that tree, a section to a file.
 
+mod access;
+mod cpus;
+mod encoding;
+mod error;
+mod flags;
+mod listen;
 mod model;
+mod names;
+mod node;
+mod ports;
+mod report;
+mod runtime;
+mod targets;
+#[cfg(test)]
+pub(crate) mod tests;
+mod toml;
+mod units;
+mod volumes;
 
+use std::path::Path;
+
+pub use cpus::allowed_cpus;
+pub use error::ConfigError;
+pub use flags::Flags;
 pub use model::*;
+pub use report::check_report;
+pub use units::format_size;
+
+use access::Hosts;
+use node::Node;
+
+const FORMAT_VERSION: u64 = 1;
+const DEFAULT_NODE: &str = "tiderace";
+
+type Result<T> = std::result::Result<T, ConfigError>;
+
+/// Flags that win over the document, as they were typed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Overrides {
+    pub cores: Option<String>,
+    pub poll: Option<String>,
+}
+
+/// Reads a config file. Its relative paths start from its own folder.
+pub fn load(path: &Path, overrides: &Overrides) -> Result<Config> {
+    let load = || {
+        let text = encoding::read(path)?;
+        parse(&text, path.parent().unwrap_or(path), overrides, &allowed_cpus()?)
+    };
+    load().map_err(|error| error.in_file(path))
+}
+
+/// Reads a TOML document. `cpus` are those that the process may use.
+///
+/// This touches no volume, but waits a few seconds at most for host names to resolve.
+pub fn parse(text: &str, base_dir: &Path, overrides: &Overrides, cpus: &[usize]) -> Result<Config> {
+    read(&toml::parse(text)?, base_dir, overrides, cpus)
+}
+
+/// Reads the document that `serve`'s flags stand for. Relative paths start from the working directory.
+pub fn from_flags(flags: &Flags, overrides: &Overrides, cpus: &[usize]) -> Result<Config> {
+    read(&flags.document(), Path::new(""), overrides, cpus)
+}
+
+fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize]) -> Result<Config> {
+    check_version(document)?;
+    let root = document.fields(&["version", "node", "listen", "runtime", "ports", "hosts", "volumes", "targets"])?;
+    let node = root.read("node", names::node)?;
+    let runtime = runtime::read(root.get("runtime"), overrides, cpus)?;
+
+    let mut warnings = Vec::new();
+    let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
+    let volumes = volumes::read(root.get("volumes"), base_dir)?;
+    let hosts = Hosts::read(root.get("hosts"))?;
+    let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, hosts).read(root.get("targets"))?;
+
+    let mut config = Config {
+        node: node.unwrap_or_else(|| DEFAULT_NODE.to_owned()),
+        runtime,
+        ports,
+        volumes,
+        targets,
+        from_flags: document.is_flag(),
+        warnings,
+    };
+    if root.get("node").is_none() {
+        config.warnings.extend(report::default_node_warning(&config));
+    }
+    config.warnings.extend(report::unused_warnings(&config));
+    Ok(config)
+}
+
+/// Comes before the check for unknown keys, which a later format would fail with a misleading message.
+fn check_version(document: &Node) -> Result<()> {
+    match document.entries()?.iter().find(|entry| entry.key() == "version") {
+        Some(version) if version.integer(0..=u64::MAX).ok() != Some(FORMAT_VERSION) => Err(version.error(format!(
+            "this tiderace reads only format {FORMAT_VERSION}; write version = {FORMAT_VERSION}, or upgrade tiderace"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,166 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{self, Config, ConfigError, Flags, Overrides};
+
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  tiderace serve                        a 256 MiB RAM disk on iscsi://127.0.0.1:3260
+  tiderace serve disk.img --size 10GiB  a sparse file, created if it is missing
+  tiderace serve /dev/nvme0n1 --node box1 --listen iser://192.0.2.1 --allow 192.0.2.0/24
+  tiderace serve --config tiderace.toml";
+
+/// A polled-mode block storage target: serves RAM, files and block devices over iSER and iSCSI
+#[derive(Debug, Parser)]
+#[command(name = "tiderace", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process has only one")]
+pub enum Command {
+    /// Serve one disk, or all that a config file describes
+    #[command(after_help = SERVE_EXAMPLES)]
+    Serve(ServeArgs),
+    /// Check a config file and sum up what it would serve, changing nothing
+    Check {
+        /// The TOML file to check
+        file: PathBuf,
+    },
+    /// Show what a running target is doing
+    Status {
+        /// Print JSON, for programs
+        #[arg(long)]
+        json: bool,
+        /// The target's control socket, if it was started with --socket
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    flags: Flags,
+    /// Take the disks and targets from a TOML file instead of the flags above
+    #[arg(long, value_name = "FILE", conflicts_with = "Flags", help_heading = "The process")]
+    config: Option<PathBuf>,
+    /// The CPU of each data core, such as 2 or 2-5,8 [default: the last CPU]
+    #[arg(long, value_name = "LIST", help_heading = "The process")]
+    cores: Option<String>,
+    /// Sleep when idle, or spin all the time [default: adaptive]
+    #[arg(long, value_name = "adaptive|always", help_heading = "The process")]
+    poll: Option<String>,
+    /// The control socket [default: /run/tiderace/tiderace.sock, or under $XDG_RUNTIME_DIR]
+    #[arg(long, value_name = "PATH", help_heading = "The process")]
+    pub socket: Option<PathBuf>,
+    /// Where disks' identities are kept [default: /var/lib/tiderace, or ~/.local/state/tiderace]
+    #[arg(long, value_name = "DIR", help_heading = "The process")]
+    pub state_dir: Option<PathBuf>,
+    /// How much to log on standard error
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, help_heading = "The process")]
+    #[arg(value_parser = log_levels())]
+    pub log_level: tracing::Level,
+}
+
+fn log_levels() -> impl TypedValueParser<Value = tracing::Level> {
+    PossibleValuesParser::new(["error", "warn", "info", "debug"]).try_map(|level| level.parse::<tracing::Level>())
+}
+
+impl ServeArgs {
+    /// Call this before pinning the thread, since its affinity tells which CPUs may be used.
+    pub fn config(&self) -> Result<Config, ConfigError> {
+        let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone() };
+        match &self.config {
+            Some(path) => config::load(path, &overrides),
+            None => config::from_flags(&self.flags, &overrides, &config::allowed_cpus()?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    fn serve_with<'a>(arguments: impl IntoIterator<Item = &'a OsStr>) -> Result<ServeArgs, clap::Error> {
+        match Cli::try_parse_from(["tiderace", "serve"].map(OsStr::new).into_iter().chain(arguments))?.command {
+            Command::Serve(arguments) => Ok(arguments),
+            other => panic!("{other:?} is not serve"),
+        }
+    }
+
+    fn serve(arguments: &str) -> Result<ServeArgs, clap::Error> {
+        serve_with(arguments.split_whitespace().map(OsStr::new))
+    }
+
+    fn assert_stands_for(arguments: &str, document: &str) {
+        let cpus = config::allowed_cpus().unwrap();
+        let expected = config::parse(document, &std::env::current_dir().unwrap(), &Overrides::default(), &cpus);
+        assert_eq!(serve(arguments).unwrap().config().unwrap(), Config { from_flags: true, ..expected.unwrap() });
+    }
+
+    #[test]
+    fn no_arguments_serve_a_ram_disk_on_loopback() {
+        assert_stands_for(
+            "",
+            "listen = 'iscsi://127.0.0.1:3260'\nvolumes.disk0.ram = '256M'\ntargets.disk0.luns.0 = 'disk0'",
+        );
+    }
+
+    #[test]
+    fn flags_stand_for_a_document() {
+        assert_stands_for(
+            "a.img --size 1g --block-size 4k --read-only --name db --node box1 --poll always \
+             --listen iser://192.0.2.1 --listen iscsi://[::]:99 --allow 192.0.2.0/24 --allow iqn.2026-12.x:a",
+            "node = 'box1'
+             listen = ['iser://192.0.2.1', 'iscsi://[::]:99']
+             runtime.poll = 'always'
+             volumes.db = { file = 'a.img', size = '1GiB', block_size = 4096, read_only = true }
+             targets.db = { luns = { 0 = 'db' }, allow = ['192.0.2.0/24', 'iqn.2026-12.x:a'] }",
+        );
+    }
+
+    #[test]
+    fn errors_name_the_flag_and_no_line() {
+        for (arguments, start, fix) in [
+            ("--ram 1000", "--ram: ", "1 KiB"),
+            ("a.img --null 1g", "--null: ", "FILE, --ram and --null"),
+            ("--size 1g", "--size: ", "--ram SIZE"),
+            ("--block-size 1k", "--block-size: ", "512 or 4096"),
+            ("--listen iscsi://0.0.0.0", "--listen: ", "--allow any"),
+            ("--allow all", "--allow: ", "\"any\""),
+            ("--name my_disk", "--name: ", "letters, digits"),
+            ("--node a/b", "--node: ", "letters, digits"),
+            ("--cores 60000", "--cores: ", "choose from"),
+            ("--poll often", "--poll: ", "\"adaptive\" or \"always\""),
+        ] {
+            let error = serve(arguments).unwrap().config().unwrap_err().to_string();
+            assert!(error.starts_with(start) && error.contains(fix), "{arguments}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_config_takes_only_the_flags_of_the_process() {
+        for shorthand in ["a.img", "--ram 1g", "--read-only", "--allow any", "--node a"] {
+            let error = serve(&format!("--config a.toml {shorthand}")).unwrap_err();
+            assert_eq!(error.kind(), clap::error::ErrorKind::ArgumentConflict);
+        }
+        let arguments = serve("--config a.toml --cores 0 --poll always --socket s --state-dir d --log-level DEBUG");
+        assert_eq!(arguments.unwrap().log_level, tracing::Level::DEBUG);
+    }
+
+    #[test]
+    fn a_path_need_not_be_utf8() {
+        let path = OsStr::from_bytes(b"/srv/\xff.img");
+        assert_eq!(serve_with([path]).unwrap().config().unwrap().volumes[0].path(), Some(path.as_ref()));
+    }
+}

@@ -1,0 +1,154 @@
+//! What there is to say about a valid configuration: its warnings, and the summary that `check` prints.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
+use super::error::Place;
+use super::names::default_iqn;
+use super::{Allow, Backing, Config, ConfigError, Poll, Result, Rule, Target, Volume, cpus, format_size, volumes};
+use crate::text::printable;
+
+pub(super) fn default_node_warning(config: &Config) -> Option<String> {
+    let is_exposed = |target: &&Target| {
+        target.ports.iter().flat_map(|&port| &config.ports[port].listeners).any(|listener| !listener.is_loopback())
+    };
+    let has_default_name = |target: &&Target| target.iqn == default_iqn(&config.node, &target.name);
+    let target = config.targets.iter().filter(has_default_name).find(is_exposed)?;
+    let fix = if config.from_flags { "add --node NAME" } else { "set node = \"NAME\"" };
+    Some(format!("{} has the default node name, so hosts could confuse it with another machine's; {fix}", target.iqn))
+}
+
+pub(super) fn unused_warnings(config: &Config) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if config.targets.is_empty() {
+        warnings.push("there is no target, so nothing is served; add a [targets.NAME] table".to_owned());
+    }
+    for Target { name, luns, ports, .. } in &config.targets {
+        if luns.is_empty() {
+            warnings.push(format!("target \"{name}\" has no LUN; add luns = {{ 0 = \"VOLUME\" }}"));
+        }
+        if ports.is_empty() {
+            warnings.push(format!("target \"{name}\" is on no port; name one in its ports, or remove that key"));
+        }
+    }
+    let used: HashSet<usize> = config.targets.iter().flat_map(|target| &target.luns).map(|lun| lun.volume).collect();
+    for (_, volume) in config.volumes.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
+        warnings.push(format!("volume \"{}\" is in no LUN, so no host sees it; add it to a target", volume.name));
+    }
+    warnings
+}
+
+/// Sums up what would be served, in lines that each end in a line feed. [`Config::warnings`] are not among them.
+///
+/// This looks at the volumes' files, but opens and changes nothing.
+pub fn check_report(config: &Config) -> Result<String> {
+    let runtime = &config.runtime;
+    let poll = match runtime.poll {
+        Poll::Adaptive => "adaptive",
+        Poll::Always => "always",
+    };
+    let mut lines = vec![format!(
+        "node {}: data cores {}, control cores {}, poll {poll}, pool {} a core",
+        config.node,
+        cpus::format(&runtime.cores),
+        cpus::format(&runtime.control_cores),
+        format_size(u64::try_from(runtime.pool_bytes).unwrap_or(u64::MAX)),
+    )];
+    lines.extend(config.ports.iter().map(|port| format!("port {}: {}", port.name, joined(&port.listeners, ", "))));
+    let mut file_owners = HashMap::new();
+    for volume in &config.volumes {
+        let Volume { name, block_size, .. } = volume;
+        let backing = describe_backing(volume, &mut file_owners)
+            .map_err(|problem| ConfigError::new(Place::Document, format!("volume \"{name}\": {problem}")))?;
+        lines.push(format!("volume {name}: {backing}, {block_size}-byte blocks{}", read_only_note(volume.read_only)));
+    }
+    for target in &config.targets {
+        let ports = joined(target.ports.iter().map(|&port| &config.ports[port].name), ", ");
+        lines.push(format!("target {} on [{ports}], for {}", target.iqn, describe_allow(&target.allow)));
+        for lun in &target.luns {
+            let mask = lun.allow.as_ref().map(|allow| format!(", for {}", describe_allow(allow))).unwrap_or_default();
+            let volume = &config.volumes[lun.volume].name;
+            lines.push(format!("  LUN {}: {volume}{}{mask}", lun.number, read_only_note(lun.read_only)));
+        }
+    }
+    Ok(lines.iter().map(|line| format!("{}\n", printable(line))).collect())
+}
+
+/// A file by its device and inode, or a block device by its number alone.
+type FileId = (u64, Option<u64>);
+
+fn describe_backing<'a>(
+    volume: &'a Volume,
+    file_owners: &mut HashMap<FileId, &'a str>,
+) -> std::result::Result<String, String> {
+    let (path, wanted_bytes) = match &volume.backing {
+        Backing::Ram { bytes } => return Ok(format!("{} of RAM", format_size(*bytes))),
+        Backing::Null { bytes } => return Ok(format!("{} that stores nothing", format_size(*bytes))),
+        Backing::File { path, bytes } => (path, *bytes),
+    };
+    let shown = path.display();
+    let metadata = match fs::metadata(path) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return describe_missing(path, wanted_bytes),
+        Err(error) => return Err(format!("cannot look at {shown}: {error}; check its path and permissions")),
+    };
+    let (id, description) = if metadata.file_type().is_block_device() {
+        ((metadata.rdev(), None), format!("block device {shown}"))
+    } else {
+        let description = describe_file(path, &metadata, wanted_bytes, volume.block_size)?;
+        ((metadata.dev(), Some(metadata.ino())), description)
+    };
+    match file_owners.insert(id, &volume.name) {
+        Some(other) => Err(volumes::same_file(other)),
+        None => Ok(description),
+    }
+}
+
+fn describe_missing(path: &Path, wanted_bytes: Option<u64>) -> std::result::Result<String, String> {
+    let shown = path.display();
+    let bytes = wanted_bytes.ok_or(format!("{shown} does not exist; correct the path, or set size to create it"))?;
+    if !path.parent().is_some_and(Path::is_dir) {
+        return Err(format!("the folder of {shown} does not exist; create or mount it"));
+    }
+    Ok(format!("file {shown}, missing (created with {} unless it was served before)", format_size(bytes)))
+}
+
+fn describe_file(
+    path: &Path,
+    metadata: &Metadata,
+    wanted_bytes: Option<u64>,
+    block_size: u32,
+) -> std::result::Result<String, String> {
+    let shown = path.display();
+    if !metadata.is_file() {
+        return Err(format!("{shown} is neither a file nor a block device; correct the path"));
+    }
+    let size = format_size(metadata.len());
+    match wanted_bytes {
+        Some(bytes) if bytes > metadata.len() => Ok(format!("file {shown}, {size} growing to {}", format_size(bytes))),
+        _ if metadata.len() < block_size.into() => Err(format!("{shown} is under one block long; set size to grow it")),
+        _ => Ok(format!("file {shown}, {size}")),
+    }
+}
+
+fn describe_allow(allow: &Allow) -> String {
+    let describe = |rule: &Rule| match (&rule.names, &rule.subnets) {
+        (None, None) => "any host".to_owned(),
+        (Some(names), None) => joined(names, " or "),
+        (None, Some(subnets)) => joined(subnets, " or "),
+        (Some(names), Some(subnets)) => format!("({}) from ({})", joined(names, " or "), joined(subnets, " or ")),
+    };
+    joined(allow.0.iter().map(describe), ", ")
+}
+
+fn read_only_note(read_only: bool) -> &'static str {
+    if read_only { ", read-only" } else { "" }
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "none".to_owned() } else { items.join(separator) }
+}

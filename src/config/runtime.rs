@@ -1,0 +1,92 @@
+//! The `[runtime]` table, and the flags that override it.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::error::Place;
+use super::node::Node;
+use super::units::{parse_duration, parse_size};
+use super::{ConfigError, Hugepages, Overrides, Poll, Result, Runtime, cpus, format_size};
+
+const KEYS: [&str; 8] =
+    ["cores", "control_cores", "poll", "pool", "hugepages", "peer_timeout", "login_timeout", "drain_timeout"];
+
+const MAX_DATA_CORES: usize = 256;
+const DEFAULT_POOL_BYTES: usize = 32 << 20;
+const POOL_BYTES: RangeInclusive<u64> = 1 << 20..=16 << 30;
+
+pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize]) -> Result<Runtime> {
+    let fields = table.map(|table| table.fields(&KEYS)).transpose()?.unwrap_or_default();
+
+    // An overridden value must still be well formed, but need not suit this machine.
+    fields.read("cores", cpus::read)?;
+    let cores_flag = overrides.cores.as_deref().map(|text| Node::flag("cores", "--cores", text));
+    let cores = match cores_flag.as_ref().or(fields.get("cores")) {
+        Some(node) => data_cores(node, allowed)?,
+        None => vec![*allowed.last().ok_or_else(|| {
+            ConfigError::new(Place::Document, "this process may use no CPU; widen its affinity with taskset")
+        })?],
+    };
+    let control_cores = fields.read("control_cores", |node| usable_cpus(node, allowed))?;
+
+    let poll_in_file = fields.read("poll", poll)?;
+    let poll_flag = overrides.poll.as_deref().map(|text| poll(&Node::flag("poll", "--poll", text))).transpose()?;
+    let hugepages = |node: &Node| node.choice(&[("try", Hugepages::Try), ("require", Hugepages::Require)]);
+    let timeout = |key, default_ms, range_ms| {
+        Ok(fields.read(key, |node| duration(node, range_ms))?.unwrap_or(Duration::from_millis(default_ms)))
+    };
+    Ok(Runtime {
+        control_cores: control_cores.unwrap_or_else(|| spare_cpus(&cores, allowed)),
+        cores,
+        poll: poll_flag.or(poll_in_file).unwrap_or(Poll::Adaptive),
+        pool_bytes: fields.read("pool", pool_bytes)?.unwrap_or(DEFAULT_POOL_BYTES),
+        hugepages: fields.read("hugepages", hugepages)?.unwrap_or(Hugepages::Try),
+        peer_timeout: timeout("peer_timeout", 10_000, 1_000..=3_600_000)?,
+        login_timeout: timeout("login_timeout", 15_000, 100..=600_000)?,
+        drain_timeout: timeout("drain_timeout", 1_000, 10..=60_000)?,
+    })
+}
+
+fn data_cores(node: &Node, allowed: &[usize]) -> Result<Vec<usize>> {
+    let cores = usable_cpus(node, allowed)?;
+    if cores.len() > MAX_DATA_CORES {
+        return Err(node.error(format!("{} data cores are too many; name at most {MAX_DATA_CORES}", cores.len())));
+    }
+    Ok(cores)
+}
+
+fn usable_cpus(node: &Node, allowed: &[usize]) -> Result<Vec<usize>> {
+    let listed = cpus::read(node)?;
+    match listed.iter().find(|cpu| !allowed.contains(cpu)) {
+        Some(cpu) => Err(node.error(format!(
+            "this process may not use CPU {cpu}; choose from {}, or widen its affinity with taskset",
+            cpus::format(allowed)
+        ))),
+        None => Ok(listed),
+    }
+}
+
+fn spare_cpus(data_cores: &[usize], allowed: &[usize]) -> Vec<usize> {
+    let spare: Vec<usize> = allowed.iter().copied().filter(|cpu| !data_cores.contains(cpu)).collect();
+    if spare.is_empty() { allowed.to_vec() } else { spare }
+}
+
+fn poll(node: &Node) -> Result<Poll> {
+    node.choice(&[("adaptive", Poll::Adaptive), ("always", Poll::Always)])
+}
+
+fn pool_bytes(node: &Node) -> Result<usize> {
+    let bytes = node.parse(parse_size)?;
+    usize::try_from(bytes).ok().filter(|_| POOL_BYTES.contains(&bytes)).ok_or_else(|| {
+        let [given, least, most] = [bytes, *POOL_BYTES.start(), *POOL_BYTES.end()].map(format_size);
+        node.error(format!("{given} is out of range; write a size from {least} to {most}"))
+    })
+}
+
+fn duration(node: &Node, range_ms: RangeInclusive<u64>) -> Result<Duration> {
+    let [least, most] = [*range_ms.start(), *range_ms.end()].map(Duration::from_millis);
+    node.parse(|text| match parse_duration(text)? {
+        duration if (least..=most).contains(&duration) => Ok(duration),
+        _ => Err(format!("is out of range; write a duration from {least:?} to {most:?}")),
+    })
+}

@@ -1,0 +1,129 @@
+//! The `[targets]` tables and their LUNs.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::access::Hosts;
+use super::error::quoted;
+use super::names::{Index, default_iqn, named_tables, target_name};
+use super::node::{Fields, Node, Value};
+use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume};
+
+const MAX_TARGETS: usize = 1024;
+const MAX_LUNS_PER_TARGET: usize = 4096;
+/// The most that SAM's flat addressing can express.
+const MAX_LUN_NUMBER: u16 = 16_383;
+
+pub(super) struct Reader<'a> {
+    node: &'a str,
+    ports: &'a [Port],
+    port_index: Index<'a>,
+    volumes: &'a [Volume],
+    volume_index: Index<'a>,
+    hosts: Hosts<'a>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(node: Option<&'a str>, ports: &'a [Port], volumes: &'a [Volume], hosts: Hosts<'a>) -> Self {
+        Self {
+            node: node.unwrap_or(DEFAULT_NODE),
+            ports,
+            port_index: Index::new("port", ports.iter().map(|port| port.name.as_str())),
+            volumes,
+            volume_index: Index::new("volume", volumes.iter().map(|volume| volume.name.as_str())),
+            hosts,
+        }
+    }
+
+    pub fn read(mut self, section: Option<&Node>) -> Result<Vec<Target>> {
+        let mut targets = Vec::new();
+        let mut iqn_owners = HashMap::new();
+        for table in named_tables(section, "target", MAX_TARGETS)? {
+            let fields = table.fields(&["luns", "allow", "ports", "iqn"])?;
+            let iqn = self.iqn(table, fields)?;
+            if let Some(other) = iqn_owners.insert(iqn.clone(), table.key()) {
+                let at = fields.get("iqn").unwrap_or(table);
+                return Err(at.error(format!("target \"{other}\" is also {iqn}; give each its own iqn")));
+            }
+            let ports = match fields.get("ports") {
+                Some(list) => self.port_indices(list)?,
+                None => (0..self.ports.len()).collect(),
+            };
+            let allow = match fields.get("allow") {
+                Some(list) => self.hosts.allow(list)?,
+                None => self.default_allow(table, &ports)?,
+            };
+            let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
+            targets.push(Target { name: table.key().to_owned(), iqn, ports, allow, luns });
+        }
+        Ok(targets)
+    }
+
+    fn iqn(&self, table: &Node, fields: Fields) -> Result<String> {
+        if let Some(iqn) = fields.get("iqn") {
+            return iqn.parse(target_name);
+        }
+        let iqn = default_iqn(self.node, table.key());
+        target_name(&iqn).map_err(|problem| {
+            table.error(format!("the iSCSI name {iqn} {problem}{}", table.wording(", or set iqn", "")))
+        })
+    }
+
+    fn port_indices(&self, list: &Node) -> Result<Vec<usize>> {
+        let indices = list.items()?.iter().map(|name| self.port_index.resolve(name));
+        Ok(indices.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    }
+
+    fn default_allow(&self, table: &Node, ports: &[usize]) -> Result<Allow> {
+        let mut listeners = ports.iter().flat_map(|&port| &self.ports[port].listeners);
+        let Some(exposed) = listeners.find(|listener| !listener.is_loopback()) else {
+            return Ok(Allow::loopback());
+        };
+        let cause = format!("{exposed} is beyond loopback, so say who may connect");
+        Err(if table.is_flag() {
+            Node::flag("listen", "--listen", "")
+                .error(format!("{cause}; add --allow with an iqn. name or a subnet, or --allow any"))
+        } else {
+            table.error(format!("{cause}; give this target allow = [\"HOST, NAME or SUBNET\"], or allow = [\"any\"]"))
+        })
+    }
+
+    fn luns(&mut self, table: &Node) -> Result<Vec<Lun>> {
+        let entries =
+            table.entries().map_err(|_| table.error("each LUN needs its number; write { 0 = \"VOLUME\" }"))?;
+        if let Some(extra) = entries.get(MAX_LUNS_PER_TARGET) {
+            return Err(extra.key_error(format!("too many LUNs; keep at most {MAX_LUNS_PER_TARGET} in a target")));
+        }
+        let mut luns = BTreeMap::new();
+        for entry in entries {
+            let lun = self.lun(entry)?;
+            if let Some(earlier) = luns.insert(lun.number, lun) {
+                return Err(entry.key_error(format!("LUN {} is given twice; renumber one", earlier.number)));
+            }
+        }
+        Ok(luns.into_values().collect())
+    }
+
+    fn lun(&mut self, entry: &Node) -> Result<Lun> {
+        let number = entry.key().parse().ok().filter(|&number| number <= MAX_LUN_NUMBER).ok_or_else(|| {
+            entry.key_error(format!(
+                "{} is not a LUN number; write 0 to {MAX_LUN_NUMBER}, and put the target's own keys above its LUNs",
+                quoted(entry.key())
+            ))
+        })?;
+        let (volume, fields) = match entry.value() {
+            Value::Table(_) => {
+                let fields = entry.fields(&["volume", "allow", "read_only"])?;
+                let missing = || entry.key_error(format!("LUN {number} has no volume; add volume = \"NAME\""));
+                (fields.get("volume").ok_or_else(missing)?, fields)
+            }
+            _ => (entry, Fields::default()),
+        };
+        let volume = self.volume_index.resolve(volume)?;
+        Ok(Lun {
+            number,
+            volume,
+            allow: fields.read("allow", |list| self.hosts.allow(list))?,
+            read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false) || self.volumes[volume].read_only,
+        })
+    }
+}

@@ -1,0 +1,317 @@
+use std::fs;
+use std::time::{Duration, Instant};
+
+use super::*;
+
+const SMALL: &str = include_str!("../../docs/examples/small.toml");
+const TWO_TENANTS: &str = include_str!("../../docs/examples/two-tenants.toml");
+const ESX1: &str = "iqn.2026-12.local.example:esx1";
+
+fn parse_with(text: &str, overrides: &Overrides) -> Result<Config> {
+    parse(text, Path::new("/etc/tiderace"), overrides, &[0, 1, 2, 3])
+}
+
+#[track_caller]
+pub(crate) fn config(text: &str) -> Config {
+    parse_with(text, &Overrides::default()).unwrap()
+}
+
+/// Each case is a document whose last line is at fault, and a part of the message.
+#[track_caller]
+fn assert_refused(cases: &[(&str, &str)]) {
+    for (text, part) in cases {
+        let error = parse_with(text, &Overrides::default()).expect_err(text).to_string();
+        let start = format!("line {}: ", text.lines().count());
+        assert!(error.starts_with(&start) && error.contains(part) && error.contains("; "), "{text}\n=> {error}");
+    }
+}
+
+fn admits(allow: &Allow, name: &str, address: &str) -> bool {
+    allow.admits(name, address.parse().unwrap())
+}
+
+#[test]
+fn defaults_are_filled_in() {
+    let config = config(SMALL);
+    let expected = Runtime {
+        cores: vec![3],
+        control_cores: vec![0, 1, 2],
+        poll: Poll::Adaptive,
+        pool_bytes: 32 << 20,
+        hugepages: Hugepages::Try,
+        peer_timeout: Duration::from_secs(10),
+        login_timeout: Duration::from_secs(15),
+        drain_timeout: Duration::from_secs(1),
+    };
+    assert_eq!(config.runtime, expected);
+    assert_eq!((config.ports[0].name.as_str(), config.ports[0].queue_depth), ("default", 128));
+    assert_eq!(config.targets[0].iqn, "iqn.2026-12.local.tiderace:disk0");
+    assert!(config.warnings.is_empty() && !config.from_flags);
+}
+
+#[test]
+fn references_and_relative_paths_are_resolved() {
+    let config = config(TWO_TENANTS);
+    assert_eq!(
+        config.volumes[0].backing,
+        Backing::File { path: "/etc/tiderace/db.img".into(), bytes: Some(100 << 30) }
+    );
+    let build = &config.targets[1];
+    assert_eq!(build.ports, [1]);
+    assert_eq!(build.luns[1], Lun { number: 1, volume: 1, allow: None, read_only: true });
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let dir = tempfile::tempdir().unwrap();
+    let load_bytes = |bytes: &[u8]| {
+        fs::write(dir.path().join("a.toml"), bytes).unwrap();
+        load(&dir.path().join("a.toml"), &Overrides::default())
+    };
+    let clean = load_bytes(TWO_TENANTS.as_bytes()).unwrap();
+    assert_eq!(clean.volumes[0].path(), Some(dir.path().join("db.img").as_path()));
+    let windows = format!("\u{feff}{}", TWO_TENANTS.replace('\n', "\r\n"));
+    for saved in [
+        windows.clone().into_bytes(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        TWO_TENANTS.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        [b"# gr\xf6\xdfe\n", TWO_TENANTS.as_bytes()].concat(),
+    ] {
+        assert_eq!(load_bytes(&saved).unwrap(), clean);
+    }
+    let error = load_bytes(b"\r\nvolumes.a.file = 'gr\xf6\xdfe'").unwrap_err().to_string();
+    assert!(error.contains("a.toml, line 2: ") && error.contains("UTF-8"), "{error}");
+    assert!(load_bytes(&vec![b'\n'; 9 << 20]).unwrap_err().to_string().contains("at most 8 MiB"));
+}
+
+#[test]
+fn an_empty_file_is_refused_but_a_config_without_targets_only_draws_a_warning() {
+    assert!(parse_with("# nothing\n", &Overrides::default()).unwrap_err().to_string().contains("empty"));
+    assert!(config("version = 1").warnings[0].contains("nothing is served"));
+}
+
+#[test]
+fn values_read_the_same_however_they_were_typed() {
+    let mut typed = TWO_TENANTS.to_owned();
+    for value in ["box1", "adaptive", "try", "10s", "a0", "esx1", "gold", "64MiB", "iser://192.0.2.1:3260", ESX1] {
+        typed = typed.replace(&format!("\"{value}\""), &format!("' {} '", value.to_uppercase()));
+    }
+    let typed = typed.replace("true", "'Yes'").replace("4096", "'4k'").replace("104", "'104'");
+    assert_eq!(config(&typed.replace("[\"b0\"]", "'b0'")), config(TWO_TENANTS));
+}
+
+#[test]
+fn an_unknown_key_gives_its_line_and_the_nearest_known_key() {
+    assert_refused(&[
+        ("\n[volume.a]", "key is \"volumes\""),
+        ("[volumes.a]\nram = '1M'\nreadonly = true", "key is \"read_only\""),
+        ("[targets.a]\nAllow_List = []", "key is \"allow\""),
+        ("[targets.a.luns]\n0 = { volume = 'a', alow = [] }", "key is \"allow\""),
+        ("[hosts.a]\nnames = []\nform = []", "key is \"from\""),
+        ("[runtime]\nnode = 'a'", "above the first [header]"),
+    ]);
+}
+
+#[test]
+fn what_this_version_does_not_serve_is_refused() {
+    assert_refused(&[
+        ("targets.a.nqn = 'nqn.2026-12.x:a'", "does not serve NVMe"),
+        ("targets.a.luns.0.nsid = 7", "does not serve NVMe"),
+        ("volumes.a.paths = {}", "does not serve path states"),
+        ("listen = 'srp://192.0.2.1'", "does not serve SRP"),
+        ("future = 1\nversion = 2", "upgrade"),
+    ]);
+}
+
+#[test]
+fn syntax_errors_give_their_line_and_a_fix() {
+    assert_refused(&[
+        ("[volumes.a]\nram = 256MiB", "in quotes"),
+        ("[volumes.a]\nread_only = True", "lower case"),
+        ("node = “a”", "straight quotes"),
+        ("node = 'a'\nnode = 'b'", "one of the two"),
+        ("```toml", "Markdown"),
+        ("[[volumes]]", "double brackets"),
+        ("[volumes]\nram = '1M'", "[volumes.NAME]"),
+        ("\"a\\nb\\u001b\" = 1", r"a\nb\u{1b}"),
+    ]);
+}
+
+#[test]
+fn runtime_values_are_held_to_their_limits() {
+    assert_refused(&[
+        ("runtime.cores = '2-4'", "may not use CPU 4; choose from 0-3"),
+        ("runtime.cores = 2", "a count or a CPU"),
+        ("runtime.cores = '3-1'", "backwards"),
+        ("runtime.cores = []", "empty"),
+        (&format!("runtime.cores = {:?}", [0; 257]), "at most 256"),
+        ("runtime.pool = '17G'", "1 MiB to 16 GiB"),
+        ("runtime.peer_timeout = 10", "a unit"),
+        ("runtime.drain_timeout = '0s'", "10ms to 60s"),
+    ]);
+}
+
+#[test]
+fn port_cores_become_indices_and_follow_the_override() {
+    let text = "runtime.cores = ['1-2', 1, 3]\n[ports.a]\nlisten = 'iscsi://127.0.0.1'\ncores = '1,3'";
+    assert_eq!(config(text).ports[0].cores, Some(vec![0, 2, 3]));
+    let with_cores = |cores: &str| parse_with(text, &Overrides { cores: Some(cores.into()), poll: None });
+    let overridden = with_cores("0,2,3,1").unwrap();
+    assert_eq!(overridden.ports[0].cores, Some(vec![2, 3]));
+    assert_eq!(overridden.runtime.control_cores, [0, 1, 2, 3]);
+    assert_eq!(with_cores("3").unwrap().ports[0].cores, Some(vec![0]));
+    assert!(with_cores("0").unwrap_err().to_string().contains("--cores 0 leaves this port no data core"));
+}
+
+#[test]
+fn ports_may_not_clash() {
+    let port = "[ports.a]\nlisten = 'iscsi://0.0.0.0'\nid = 1\n";
+    assert_refused(&[
+        (&format!("{port}[ports.b]\nlisten = 'iscsi://127.0.0.1'"), "overlaps iscsi://0.0.0.0:3260"),
+        (&format!("{port}[ports.b]\nlisten = 'iser://0.0.0.0'\nid = 1"), "already has id 1"),
+        (&format!("{port}[ports.A]"), "letter case"),
+        (&format!("{port}[ports.b]"), "no listener"),
+        (&format!("{port}cores = '0'"), "not a data core"),
+        (&format!("{port}queue_depth = 513"), "1 to 512"),
+        ("ports.default.id = 1\nlisten = 'iscsi://127.0.0.1'", "short for [ports.default]"),
+    ]);
+}
+
+#[test]
+fn volumes_need_one_backing_of_whole_blocks_and_of_their_own() {
+    let uuid = "uuid = '0e2f0f6e-8a3b-4c57-9d41-6f1f4b1c2a10'";
+    assert_refused(&[
+        ("[volumes.a]", "nothing backs"),
+        ("[volumes.a]\nfile = 'a'\nram = '1M'", "one backing"),
+        ("[volumes.a]\nram = '1M'\nsize = '1M'", "only to a file"),
+        ("volumes.a.ram = 0", "less than one block"),
+        ("volumes.a = { null = '6k', block_size = 4096 }", "\"8 KiB\""),
+        ("volumes.a.file = '~/a.img'", "full path"),
+        ("volumes.a.file = 'a.img '", "space"),
+        ("volumes.a.file = 'a'\nvolumes.b.file = '/etc//tiderace/./a'", "same file"),
+        (&format!("[volumes.a]\nram = '1M'\n{uuid}\n[volumes.b]\nram = '1M'\n{uuid}"), "same uuid"),
+    ]);
+}
+
+#[test]
+fn targets_need_valid_distinct_names_and_lun_numbers() {
+    let luns = "volumes.db.ram = '1M'\n[targets.a.luns]\n";
+    assert_refused(&[
+        ("targets.a.iqn = 'iqn.2026-13.com.example'", "not an iSCSI name"),
+        (&format!("targets.a.iqn = 'iqn.2026-12.x:{}'", "a".repeat(210)), "shorten it to 223"),
+        ("[targets.a_b]", "or set iqn"),
+        ("[targets.a]\n[targets.b]\niqn = 'IQN.2026-12.local.tiderace:A'", "target \"a\" is also"),
+        ("targets.a.ports = ['defalt']", "nearest is \"default\""),
+        (&format!("{luns}0 = 'bd'"), "nearest is \"db\""),
+        (&format!("{luns}16384 = 'db'"), "0 to 16383"),
+        (&format!("{luns}1 = 'db'\n01 = 'db'"), "given twice"),
+        (&format!("{luns}{}", (0..4097).map(|lun| format!("{lun} = 'db'\n")).collect::<String>()), "at most 4096"),
+    ]);
+}
+
+#[test]
+fn luns_are_sorted_and_cannot_write_a_read_only_volume() {
+    let config = config("volumes.a = { ram = '1M', read_only = true }\ntargets.a.luns = { 10 = 'a', 9 = 'a' }");
+    let luns: Vec<_> = config.targets[0].luns.iter().map(|lun| (lun.number, lun.read_only)).collect();
+    assert_eq!(luns, [(9, true), (10, true)]);
+}
+
+#[test]
+fn a_host_needs_its_name_and_its_subnet_while_any_entry_of_a_list_will_do() {
+    let config = config(TWO_TENANTS);
+    let (target, masked) = (&config.targets[0].allow, config.targets[0].luns[1].allow.as_ref().unwrap());
+    assert!(admits(target, ESX1, "192.0.2.9") && admits(masked, ESX1, "::ffff:192.0.2.9"));
+    assert!(!admits(target, ESX1, "198.51.100.9") && !admits(target, "iqn.2026-12.x:other", "192.0.2.9"));
+    let backup = "iqn.2026-12.local.example:backup";
+    assert!(admits(target, backup, "203.0.113.1") && !admits(masked, backup, "192.0.2.9"));
+}
+
+#[test]
+fn empty_lists_admit_nobody_and_no_list_admits_loopback() {
+    let config = config(
+        "hosts.h = { names = [], from = '0.0.0.0/0' }
+         targets = { a.allow = [], b.allow = ['h'], c = {}, d.allow = '::ffff:192.0.2.0/120' }",
+    );
+    let admitted =
+        |address| config.targets.iter().map(|target| admits(&target.allow, ESX1, address)).collect::<Vec<_>>();
+    assert_eq!(admitted("127.0.0.1"), [false, false, true, false]);
+    assert_eq!(admitted("192.0.2.1"), [false, false, false, true]);
+}
+
+#[test]
+fn a_slip_never_widens_access() {
+    assert_refused(&[
+        ("hosts.esx1.from = '192.0.2.1'\ntargets.a.allow = ['any',\n'exs1']", "nearest host is \"esx1\""),
+        ("[hosts.esx1]", "would match everyone"),
+        ("hosts.Any.from = '192.0.2.1'", "rename the host"),
+        ("hosts.'192.0.2.1'.from = '192.0.2.0/24'", "rename the host"),
+        ("hosts.a.names = 'any'", "not a host's name"),
+        ("targets.a.allow = '192.0.2.7/24'", "192.0.2.7 for that one host"),
+        ("targets.a.allow = '192.0.02.0/24'", "not an address"),
+        ("targets.a.allow = 'iqn.2026-12.x:*'", "one exact name"),
+        ("targets.a.allow = ''", "names no host"),
+        ("listen = ['iscsi://127.0.0.1', 'iser://[::]']\n[targets.a]", "allow = [\"any\"]"),
+    ]);
+}
+
+#[test]
+fn the_default_node_draws_a_warning_only_beyond_loopback() {
+    let exposed = SMALL.replace("127.0.0.1", "0.0.0.0");
+    assert!(config(&exposed).warnings[0].contains("set node"));
+    assert!(config(&format!("node = 'box1'\n{exposed}")).warnings.is_empty());
+    assert!(config(&format!("{exposed}iqn = 'eui.02004567A425678D'")).warnings.is_empty());
+}
+
+#[test]
+fn check_sums_up_and_changes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let check = |text: &str| check_report(&parse(text, dir.path(), &Overrides::default(), &[0]).unwrap());
+    let report = check(TWO_TENANTS).unwrap();
+    assert!(report.contains("created with 100 GiB") && report.contains("LUN 2: gold, read-only, for"), "{report}");
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+
+    fs::write(dir.path().join("a.img"), [0; 512]).unwrap();
+    std::os::unix::fs::symlink("a.img", dir.path().join("link")).unwrap();
+    for (text, cause) in [
+        ("volumes.a.file = 'b.img'", "set size to create it"),
+        ("volumes.a = { file = 'no/b.img', size = '1M' }", "create or mount it"),
+        ("volumes.a.file = '.'", "neither a file nor a block device"),
+        ("volumes.a = { file = 'a.img', block_size = 4096 }", "under one block"),
+        ("volumes = { a.file = 'a.img', b.file = 'link' }", "same file"),
+    ] {
+        assert!(check(text).unwrap_err().to_string().contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn time_grows_in_proportion_to_the_document() {
+    let best_time = |targets: usize| {
+        let volumes = (0..4 * targets).map(|volume| format!("[volumes.v{volume}]\nfile = 'v{volume}.img'\n"));
+        let luns = (0..4 * targets).map(|lun| format!("t{}.luns.{lun} = 'v{lun}'\n", lun / 4));
+        let text: String = volumes.chain(["[targets]\n".to_owned()]).chain(luns).collect();
+        let time = |_| {
+            let start = Instant::now();
+            assert_eq!(config(&text).targets.len(), targets);
+            start.elapsed()
+        };
+        (0..5).map(time).min().unwrap()
+    };
+    // Quadratic work would take 2,500 times as long. The margin is for a busy machine.
+    assert!(best_time(1000) < best_time(20) * 800);
+}
+
+proptest::proptest! {
+    #[test]
+    fn any_value_gives_a_config_or_one_line(
+        line in 0..60usize,
+        value in "[-0-9,.:/%_kMs é\u{a0}\\[\\]]{0,12}|\\PC{0,8}",
+    ) {
+        let mut lines: Vec<String> = TWO_TENANTS.lines().map(str::to_owned).collect();
+        let line = line % lines.len();
+        lines[line] = format!("{} = {value:?}", lines[line].split('=').next().unwrap());
+        if let Err(error) = parse_with(&lines.join("\n"), &Overrides::default()) {
+            assert!(!error.to_string().contains(char::is_control));
+        }
+    }
+}

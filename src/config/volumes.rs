@@ -1,0 +1,126 @@
+//! The `[volumes]` tables.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+
+use super::error::quoted;
+use super::names::named_tables;
+use super::node::{Fields, Node, Value};
+use super::units::parse_size;
+use super::{Backing, Result, Volume, format_size};
+
+const MAX_VOLUMES: usize = 4096;
+const DEFAULT_BLOCK_SIZE: u32 = 512;
+
+impl Volume {
+    /// The file or block device behind this volume, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.backing {
+            Backing::File { path, .. } => Some(path),
+            Backing::Ram { .. } | Backing::Null { .. } => None,
+        }
+    }
+}
+
+pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<Vec<Volume>> {
+    let mut volumes = Vec::new();
+    let mut uuid_owners = HashMap::new();
+    let mut path_owners = HashMap::new();
+    for table in named_tables(section, "volume", MAX_VOLUMES)? {
+        let fields = table.fields(&["file", "ram", "null", "size", "block_size", "read_only", "uuid"])?;
+        let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
+        let volume = Volume {
+            name: table.key().to_owned(),
+            backing: backing(table, fields, block_size, base_dir)?,
+            block_size,
+            read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false),
+            uuid: fields.read("uuid", uuid)?,
+        };
+        let at = |key| fields.get(key).unwrap_or(table);
+        if let Some(other) = volume.uuid.and_then(|uuid| uuid_owners.insert(uuid, table.key())) {
+            return Err(at("uuid").error(format!("volume \"{other}\" has the same uuid; give each its own")));
+        }
+        if let Some(other) = volume.path().and_then(|path| path_owners.insert(path.to_owned(), table.key())) {
+            return Err(at("file").error(same_file(other)));
+        }
+        volumes.push(volume);
+    }
+    Ok(volumes)
+}
+
+pub(super) fn same_file(other_volume: &str) -> String {
+    format!("volume \"{other_volume}\" has the same file; keep one volume, and use it in as many LUNs as you need")
+}
+
+fn backing(table: &Node, fields: Fields, block_size: u32, base_dir: &Path) -> Result<Backing> {
+    let mut sources = ["file", "ram", "null"].into_iter().filter_map(|key| fields.get(key));
+    let source = sources.next().ok_or_else(|| {
+        table.error("nothing backs this volume; add file = \"disk.img\", ram = \"1GiB\" or null = \"1TiB\"")
+    })?;
+    if let Some(second) = sources.next() {
+        let choices = second.wording("file, ram and null", "FILE, --ram and --null");
+        return Err(second.error(format!("a volume has one backing; keep only one of {choices}")));
+    }
+    let size = |node: &Node| whole_blocks(node, block_size);
+    match (source.key(), fields.get("size")) {
+        ("file", _) => Ok(Backing::File { path: path(source, base_dir)?, bytes: fields.read("size", size)? }),
+        (_, Some(extra)) => {
+            let fix = extra.wording("remove it, since ram and null take the size", "name one, or use --ram SIZE");
+            Err(extra.error(format!("this applies only to a file; {fix}")))
+        }
+        ("ram", None) => Ok(Backing::Ram { bytes: size(source)? }),
+        (_, None) => Ok(Backing::Null { bytes: size(source)? }),
+    }
+}
+
+fn block_size(node: &Node) -> Result<u32> {
+    node.parse(|text| match parse_size(text) {
+        Ok(512) => Ok(512),
+        Ok(4096) => Ok(4096),
+        _ => Err("is not a block size; write 512 or 4096"),
+    })
+}
+
+fn whole_blocks(node: &Node, block_size: u32) -> Result<u64> {
+    let block_size = u64::from(block_size);
+    node.parse(|text| match parse_size(text)? {
+        bytes if bytes < block_size => {
+            Err(format!("is less than one block of {block_size} bytes; write a size with its unit, such as 256MiB"))
+        }
+        bytes if !bytes.is_multiple_of(block_size) => Err(format!(
+            "is not a multiple of the {block_size}-byte block size; write \"{}\"",
+            format_size(bytes.next_multiple_of(block_size))
+        )),
+        bytes => Ok(bytes),
+    })
+}
+
+fn uuid(node: &Node) -> Result<Uuid> {
+    node.parse(|text| {
+        let uuid = Uuid::try_parse(&text.to_ascii_lowercase()).ok().filter(|uuid| !uuid.is_nil() && !uuid.is_max());
+        uuid.ok_or("is not a usable UUID; make one with uuidgen, or leave the key out")
+    })
+}
+
+/// Leaves links and `..` alone: resolving them would touch a disk that may be stuck.
+fn path(node: &Node, base_dir: &Path) -> Result<PathBuf> {
+    let path = match node.value() {
+        Value::Path(path) => path.as_path(),
+        // With `size`, a guess about stray spaces would create a second, empty disk.
+        Value::Text(text) if text.trim() != text => {
+            return Err(node.error(format!("{} starts or ends with a space; remove it", quoted(text))));
+        }
+        _ => Path::new(node.text()?),
+    };
+    let bytes = path.as_os_str().as_encoded_bytes();
+    if bytes.is_empty() || bytes.contains(&0) {
+        return Err(node.error("this is not a path; name a file or a block device"));
+    }
+    if path.starts_with("~") {
+        return Err(node.error("only a shell expands ~; write the full path"));
+    }
+    std::path::absolute(base_dir.join(path))
+        .map_err(|error| node.error(format!("cannot find the working directory: {error}; write the full path")))
+}
