@@ -2,4 +2,6 @@
 
 pub mod cli;
 pub mod config;
+pub mod paths;
+pub mod state;
 pub mod text;

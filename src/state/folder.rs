@@ -1,0 +1,74 @@
+//! The folder on disk: its lock, and atomic replacement of its one data file.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::StateError;
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    path: PathBuf,
+    /// Holds the `flock`. It is a file of its own because the data file is replaced at every save.
+    _lock: File,
+}
+
+impl Folder {
+    pub fn open(dir: &Path) -> Result<Self, StateError> {
+        let path = std::path::absolute(dir).map_err(failed("find the state folder", dir))?;
+        create_durably(&path).map_err(failed("create the state folder", &path))?;
+        let lock_path = path.join("lock");
+        let lock = private_file().create(true).open(&lock_path).map_err(failed("open", &lock_path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(StateError::InUse(path)),
+            Err(TryLockError::Error(cause)) => Err(failed("lock", &lock_path)(cause)),
+        }
+    }
+
+    pub fn state_file(&self) -> PathBuf {
+        self.path.join("state.json")
+    }
+
+    /// `None` if nothing was ever saved here. A link that leads nowhere is an error.
+    pub fn read(&self) -> Result<Option<Vec<u8>>, StateError> {
+        let path = self.state_file();
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+            result => result.map(Some).map_err(failed("read", &path)),
+        }
+    }
+
+    /// A crash at any point leaves the old file or the new one, whole.
+    pub fn replace(&self, bytes: &[u8]) -> Result<(), StateError> {
+        let (path, draft_path) = (self.state_file(), self.path.join("state.json.new"));
+        let replace = || {
+            // A crash may have left one. If it cannot be removed, creating it fails too.
+            let _ = fs::remove_file(&draft_path);
+            let mut draft = private_file().create_new(true).open(&draft_path)?;
+            draft.write_all(bytes)?;
+            draft.sync_all()?;
+            fs::rename(&draft_path, &path)?;
+            File::open(&self.path)?.sync_all()
+        };
+        replace().map_err(failed("write", &path))
+    }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600);
+    options
+}
+
+/// A new folder survives a power cut only once its parent is synced.
+fn create_durably(dir: &Path) -> io::Result<()> {
+    let missing = dir.ancestors().take_while(|path| !path.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
+    move |cause| StateError::Io { action, path: path.to_owned(), cause }
+}

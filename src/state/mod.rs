@@ -1,0 +1,103 @@
+//! The state folder: what must outlive the process and is not in the config.
+
+mod disks;
+mod folder;
+mod format;
+mod identity;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use identity::{Found, Identity};
+
+use crate::config::Config;
+use crate::text::{printable, printable_path};
+use disks::Disks;
+use folder::Folder;
+
+/// Each displays as one line, with the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error(
+        "the state folder {} is in use by another tiderace; stop that one, or give this one its own --state-dir and \
+         --socket",
+        printable_path(.0)
+    )]
+    InUse(PathBuf),
+    #[error(
+        "cannot {action} {}: {cause}; check its permissions and free space, or choose another --state-dir",
+        printable_path(.path)
+    )]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error(
+        "{} is damaged ({}); restore it from a backup, or move it away to give every disk a new identity",
+        printable_path(.path),
+        printable(.cause)
+    )]
+    Damaged { path: PathBuf, cause: String },
+    #[error(
+        "{} is in format {version}, from a newer tiderace; upgrade, or choose another --state-dir",
+        printable_path(.path)
+    )]
+    Newer { path: PathBuf, version: u64 },
+    #[error("every port id has been given out; set id in [ports.{0}]")]
+    NoPortId(String),
+}
+
+/// An open state folder, locked against other processes until this is dropped.
+///
+/// Only [`State::open`] and [`State::save`] touch a disk. Save before any host can learn an id or a uuid.
+#[derive(Debug)]
+pub struct State {
+    folder: Folder,
+    /// By port name, in lower case.
+    port_ids: BTreeMap<String, u16>,
+    disks: Disks,
+    /// The encoding of what is known to be on disk.
+    saved: Vec<u8>,
+}
+
+impl State {
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
+        let folder = Folder::open(dir.as_ref())?;
+        let (port_ids, disks) = match folder.read()? {
+            Some(bytes) => format::decode(&bytes, &folder.state_file())?,
+            None => Default::default(),
+        };
+        Ok(Self { saved: format::encode(&port_ids, &disks), folder, port_ids, disks })
+    }
+
+    /// The id of each of the config's ports, in order.
+    pub fn port_ids(&mut self, config: &Config) -> Result<Vec<u16>, StateError> {
+        let explicit: HashSet<u16> = config.ports.iter().filter_map(|port| port.id).collect();
+        self.port_ids.retain(|_, id| !explicit.contains(id));
+        // The ids of removed ports stay taken, since hosts may still remember them.
+        let taken: HashSet<u16> = self.port_ids.values().chain(&explicit).copied().collect();
+        let mut free = (1..=u16::MAX).filter(|id| !taken.contains(id));
+
+        let mut ids = Vec::with_capacity(config.ports.len());
+        for port in &config.ports {
+            let name = port.name.to_ascii_lowercase();
+            let id = port.id.or_else(|| self.port_ids.get(&name).copied()).or_else(|| free.next());
+            let id = id.ok_or_else(|| StateError::NoPortId(port.name.clone()))?;
+            self.port_ids.insert(name, id);
+            ids.push(id);
+        }
+        Ok(ids)
+    }
+
+    /// Makes every change so far durable. Writes nothing if there is none.
+    pub fn save(&mut self) -> Result<(), StateError> {
+        let bytes = format::encode(&self.port_ids, &self.disks);
+        if bytes != self.saved {
+            // After a failure either version may be on disk, so the next save must write whatever it holds.
+            self.saved.clear();
+            self.folder.replace(&bytes)?;
+            self.saved = bytes;
+        }
+        Ok(())
+    }
+}
