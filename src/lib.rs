@@ -3,5 +3,6 @@
 pub mod cli;
 pub mod config;
 pub mod paths;
+pub mod rpc;
 pub mod state;
 pub mod text;

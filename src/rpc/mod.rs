@@ -1,0 +1,14 @@
+//! JSON-RPC 2.0 on a private Unix socket, one message to a line.
+
+mod client;
+mod protocol;
+mod server;
+mod socket;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+pub use client::{CallError, call};
+pub use protocol::RpcError;
+pub use server::Server;
+pub use socket::SocketError;

@@ -1,0 +1,131 @@
+//! The server: one thread that accepts, and one for each client.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use serde_json::Value;
+
+use super::protocol::{self, Handler};
+use super::socket::SocketFile;
+use super::stream::LineStream;
+use super::{RpcError, SocketError};
+
+pub(super) const MAX_CLIENTS: usize = 16;
+pub(super) const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// For a client to send its next request, and to take a response.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Out of descriptors, the listener stays readable; without a pause the thread would spin.
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Serves until it is dropped. Dropping removes the socket file and waits for no thread.
+#[derive(Debug)]
+pub struct Server {
+    // Dropped first: while the listener is open, no other process takes the file for stale and replaces it.
+    _file: SocketFile,
+    /// Closing this wakes the accepting thread.
+    _alive: PipeWriter,
+    stopped: Arc<AtomicBool>,
+}
+
+struct Service {
+    handler: Box<Handler>,
+    client_timeout: Duration,
+    stopped: Arc<AtomicBool>,
+}
+
+impl Server {
+    /// `handler` gets a method and its parameters. It runs on the clients' threads, which inherit the caller's CPU
+    /// affinity, and should bound its own waits.
+    pub fn start(
+        path: impl AsRef<Path>,
+        handler: impl Fn(&str, Option<&Value>) -> Result<Value, RpcError> + Send + Sync + 'static,
+    ) -> Result<Self, SocketError> {
+        Self::with_timeout(path.as_ref(), Box::new(handler), CLIENT_TIMEOUT)
+    }
+
+    pub(super) fn with_timeout(
+        path: &Path,
+        handler: Box<Handler>,
+        client_timeout: Duration,
+    ) -> Result<Self, SocketError> {
+        let (file, listener) = SocketFile::listen(path)?;
+        let failed = |cause| SocketError::Io { path: path.to_owned(), cause };
+        let (server_gone, alive) = io::pipe().map_err(failed)?;
+        let stopped = Arc::new(AtomicBool::new(false));
+        let service = Arc::new(Service { handler, client_timeout, stopped: stopped.clone() });
+        let accept = move || accept_clients(&listener, &server_gone, &service);
+        thread::Builder::new().name("rpc".into()).spawn(accept).map_err(failed)?;
+        Ok(Self { _file: file, _alive: alive, stopped })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stopped.store(true, Ordering::Release);
+    }
+}
+
+fn accept_clients(listener: &UnixListener, server_gone: &PipeReader, service: &Arc<Service>) {
+    loop {
+        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(server_gone, PollFlags::IN)];
+        let woken = poll(&mut events, None);
+        if service.stopped.load(Ordering::Acquire) {
+            return;
+        }
+        let admitted = woken.map_err(io::Error::from).and_then(|_| admit(listener.accept()?.0, service));
+        if admitted.is_err() {
+            thread::sleep(ACCEPT_RETRY_PAUSE);
+        }
+    }
+}
+
+fn admit(stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
+    let mut stream = LineStream::new(stream);
+    // This thread holds one reference and each client's thread another, however that thread ends.
+    if Arc::strong_count(service) > MAX_CLIENTS {
+        // A new socket has room for a line, so this does not wait. The client may have left already.
+        let _ = stream.write(&RpcError::busy().without_id(), service.deadline());
+        return Ok(());
+    }
+    let service = service.clone();
+    let serve = move || {
+        if let Err(error) = service.serve(&mut stream) {
+            tracing::debug!("dropped a control connection: {error}");
+        }
+    };
+    thread::Builder::new().name("rpc-client".into()).spawn(serve).map(drop)
+}
+
+impl Service {
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.client_timeout
+    }
+
+    fn serve(&self, stream: &mut LineStream) -> io::Result<()> {
+        let mut deadline = self.deadline();
+        loop {
+            let line = match stream.read(MAX_REQUEST_BYTES, deadline) {
+                Ok(Some(line)) if !self.stopped.load(Ordering::Acquire) => line,
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                    let refusal = RpcError::invalid_request(&format!("a line holds at most {MAX_REQUEST_BYTES} bytes"));
+                    return stream.write(&refusal.without_id(), self.deadline());
+                }
+                Err(error) => return Err(error),
+            };
+            if line.trim_ascii().is_empty() {
+                continue;
+            }
+            if let Some(response) = protocol::answer(&line, &self.handler) {
+                stream.write(&response, self.deadline())?;
+            }
+            deadline = self.deadline();
+        }
+    }
+}
