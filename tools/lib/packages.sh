@@ -1,0 +1,108 @@
+# shellcheck shell=bash
+# Gets Debian packages: installs those that hold no service, and unpacks the others into a cache.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/tiderace
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { echo "tools: $*" >&2; }
+
+die() {
+  say "$@"
+  exit 1
+}
+
+apt_as_root() {
+  local sudo=()
+  command -v apt-get >/dev/null || die "this needs Debian or Ubuntu; docs/testing.md lists what to install elsewhere"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "cannot run 'apt-get $*': run this as root, or install sudo"
+    sudo=(sudo)
+  fi
+  # Ubuntu's needrestart would restart services after an install.
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
+    apt-get -qq -o DPkg::Lock::Timeout=300 "$@" </dev/null >&2
+}
+
+# Once in a run, and only when something has to be downloaded.
+refresh_lists() {
+  [[ -z ${TIDERACE_LISTS_FRESH:-} ]] || return 0
+  apt_as_root update || say "apt-get update failed; trying the package lists as they are"
+  export TIDERACE_LISTS_FRESH=1
+}
+
+is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null) =~ (^|$'\n')installed ]]; }
+
+# Prints the newest version that can be downloaded, which may be older than an installed backport.
+offered_version() { apt-cache madison "$1" | awk -F' *[|] *' '/Packages$/ && !seen++ {print $2}'; }
+
+install_packages() {
+  local package missing=()
+  for package; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  refresh_lists
+  apt_as_root install -y --no-install-recommends --no-remove "${missing[@]}"
+}
+
+# download_into ROOT PACKAGE[=VERSION]...
+download_into() {
+  local root=$1 deb
+  shift
+  mkdir -p "$root/.debs"
+  (cd "$root/.debs" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@" >&2)
+  for deb in "$root"/.debs/*.deb; do dpkg-deb -x "$deb" "$root"; done
+  rm -r "$root/.debs"
+}
+
+# Makes $cache/bin/PROGRAM, which runs the unpacked program with the unpacked libraries.
+wrap_program() {
+  local root=$1 program=$2 path libraries
+  path=$(find "$root" -path "*bin/$program" -type f -print -quit)
+  [[ -n $path ]] || die "the packages in $root hold no $program"
+  libraries=$(find "$root" -name 'lib*.so.*' -printf '%h\n' | sort -u | paste -sd:)
+  {
+    echo '#!/bin/sh'
+    [[ -z $libraries ]] || printf 'export LD_LIBRARY_PATH=%q\n' "$libraries"
+    [[ $program != qemu-* ]] || printf 'export QEMU_MODULE_DIR=%q\n' "$root"/usr/lib/*-linux-*/qemu
+    printf 'exec %q "$@"\n' "$path"
+  } >"$cache/bin/$program"
+  chmod +x "$cache/bin/$program"
+}
+
+# unpack BUNDLE "PACKAGE..." "PROGRAM...": the packages, and the dependencies that this system lacks.
+unpack() {
+  local root=$cache/$1 stamp="$2: $3" package version program plan wanted=() closure=()
+  [[ $(cat "$root/.stamp" 2>/dev/null) != "$stamp" ]] || return 0
+  say "unpacking $2 into $root"
+  refresh_lists
+  for package in $2; do
+    version=$(offered_version "$package")
+    [[ -n $version ]] || die "this distribution offers no $package"
+    wanted+=("$package=$version")
+  done
+  # Only a simulation: nothing on the system is changed.
+  plan=$(apt-get install --simulate --reinstall --allow-downgrades --no-install-recommends "${wanted[@]}")
+  mapfile -t closure < <(sed -En 's/^Inst ([^ ]+) (\[[^]]*\] )?\(([^ ]+) .*/\1=\3/p' <<<"$plan")
+  rm -rf "$root"
+  mkdir -p "$cache/bin"
+  download_into "$root" "${closure[@]}"
+  for program in $3; do wrap_program "$root" "$program"; done
+  echo "$stamp" >"$root/.stamp"
+}
+
+# QEMU loads only modules of its own build, so an installed qemu-img may not take the iSCSI module on offer.
+need_qemu_img() { unpack qemu-img "qemu-utils qemu-block-extra" qemu-img; }
+
+need_tgt() { unpack tgt tgt "tgtd tgtadm"; }
+
+need_guest() {
+  install_packages cpio ibverbs-providers iproute2 kmod xz-utils zstd
+  unpack qemu-system "qemu-system-x86 qemu-system-common qemu-system-data seabios" qemu-system-x86_64
+  unpack busybox busybox-static ""
+}
+
+need_guest_programs() {
+  install_packages jq procps
+  unpack guest-programs "dmsetup e2fsprogs fio open-iscsi sg3-utils" \
+    "dmsetup e2fsck mke2fs fio iscsiadm iscsid sg_raw sg_reset"
+}
