@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034,SC2154 # variables are shared with the other files
+# Attaches disks with the kernel's initiators.
+
+start_iscsid() {
+  mkdir -p /etc/iscsi /run/lock/iscsi /var/lib/iscsi
+  # The host's own nodes show through the overlay.
+  rm -rf /etc/iscsi/* /var/lib/iscsi/*
+  echo InitiatorName=iqn.2026-12.local.test:guest >/etc/iscsi/initiatorname.iscsi
+  # Without these, open-iscsi's built-in defaults apply, and they differ from what distributions ship.
+  cat >/etc/iscsi/iscsid.conf <<CONF
+node.conn[0].timeo.noop_out_interval = 5
+node.conn[0].timeo.noop_out_timeout = 5
+node.session.timeo.replacement_timeout = 15
+node.session.initial_login_retry_max = 2
+CONF
+  iscsid -f &>"$OUT/iscsid.log" &
+  wait_for iscsid grep -q ISCSIADM_ABSTRACT_NAMESPACE /proc/net/unix
+}
+
+# Sets $disks to every attached disk, and $disk to the first.
+find_disks() {
+  local path
+  disks=()
+  for path in /sys/class/iscsi_session/session*/device/target*/*/block/*; do
+    if [[ -b /dev/${path##*/} ]]; then disks+=("/dev/${path##*/}"); fi
+  done
+  disk=${disks[0]:-}
+  ((${#disks[@]} == $1))
+}
+
+# logged_in DRIVER COUNT
+logged_in() {
+  local drivers
+  wait_for "$2 disks" find_disks "$2"
+  drivers=$(iscsiadm -m session | cut -d: -f1 | sort -u)
+  [[ $drivers == "$1" ]] || fail "attached through $drivers instead of $1"
+  kernel_log_at_login=$(dmesg | wc -l)
+}
+
+# attach tcp|iser: runs the very command that the target printed.
+attach() {
+  local command
+  command=$(grep -m1 '^iscsiadm ' "$work/stdout")
+  bash -c "$command"
+  logged_in "$1" 1
+}
+
+discover() { iscsiadm -m discovery -t st -p "$address:3260" "$@"; }
+
+set_node() { iscsiadm -m node -o update -n "$1" -v "$2"; }
+
+detach() {
+  # The initiator reconnects and retries by itself, which would hide a dropped connection.
+  dmesg | tail -n "+$((kernel_log_at_login + 1))" >"$work/attached.log"
+  if grep -E 'conn error|ping timeout|recovery timed out' "$work/attached.log"; then fail "the connection dropped"; fi
+  iscsiadm -m node -u
+  expect_status '.connections == []'
+}
+
+# expect_sense KEY DESCRIPTION [sg_raw's arguments]
+expect_sense() {
+  local key=$1 description=$2 answer
+  shift 2
+  if answer=$(sg_raw "$@" 2>&1); then fail "sg_raw $* succeeded"; fi
+  [[ $answer == *"Sense key: $key"*"$description"* ]] || fail "expected $key, $description; got: $answer"
+}

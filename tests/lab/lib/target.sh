@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # harness.sh sets the variables
+# Starts, asks and stops the target.
+
+is_ready() {
+  if has_ended "$target_pid"; then fail "the target ended before it was ready"; fi
+  grep -q '^ready' "$work/stdout"
+}
+
+# serve SCHEME [serve's arguments]
+serve() {
+  local scheme=$1
+  shift
+  : >"$work/stdout"
+  "$tiderace" serve "$@" --listen "$scheme://$address:3260" --allow any \
+    --socket "$work/socket" --state-dir "$work/state" >"$work/stdout" 2>"$work/stderr" &
+  target_pid=$!
+  echo "$target_pid" >"$work/pid"
+  wait_for "the ready line" is_ready
+}
+
+status_is() { "$tiderace" status --json --socket "$work/socket" >"$work/status" && jq -e "$1" "$work/status" >/dev/null; }
+
+# expect_status JQ_CONDITION: true now or soon.
+expect_status() { (wait_for "status: $1" status_is "$1") || fail "the last status was $(cat "$work/status")"; }
+
+stop_target() {
+  kill -TERM "$target_pid"
+  wait_for "the target to stop on SIGTERM" has_ended "$target_pid"
+  rm "$work/pid"
+  wait "$target_pid" || fail "the target ended with status $? on SIGTERM"
+  [[ ! -e $work/socket ]] || fail "the target left its socket behind"
+}
+
+# expect_refusal PATTERN [serve's arguments]: status 1 and one line.
+expect_refusal() {
+  local pattern=$1 status=0
+  shift
+  timeout 60 "$tiderace" serve "$@" --socket "$work/socket" --state-dir "$work/state" 2>"$work/stderr" || status=$?
+  ((status == 1)) || fail "serve ended with status $status instead of 1"
+  [[ $(grep -c '^tiderace: ' "$work/stderr") == 1 ]] || fail "not one error line"
+  grep -Eq "^tiderace: .*$pattern" "$work/stderr" || fail "the error does not say '$pattern'"
+}

@@ -1,0 +1,94 @@
+#!/bin/bash
+# Kinds of volume, and disks that fill up or fail.
+source "${0%/*}/lib/harness.sh"
+
+volume_with_4096_byte_blocks_verifies() {
+  add_rdma_device
+  mount_store
+  serve iser "$work/store/disk.img" --size 32MiB --block-size 4096
+  attach iser
+  [[ $(blockdev --getss "$disk") == 4096 ]] || fail "the host sees other blocks"
+  verify_sizes 4096
+  carry_ext4
+  detach
+  stop_target
+}
+
+block_device_volume_verifies() {
+  serve iscsi /dev/ram1
+  expect_status '.volumes[0] | .kind == "device" and .direct'
+  attach tcp
+  [[ $(blockdev --getsize64 "$disk") == "$(blockdev --getsize64 /dev/ram1)" ]] || fail "the sizes differ"
+  verify_sizes
+  write_pattern 4
+  detach
+  stop_target
+  holds_pattern /dev/ram1 4
+}
+
+mounted_device_is_refused() {
+  mount_store
+  expect_refusal '/dev/ram0.*mounted' /dev/ram0
+}
+
+discarded_blocks_read_as_zeroes() {
+  local volume
+  mount_store
+  for volume in --ram=32MiB "$work/store/disk.img --size=32MiB" /dev/ram1; do
+    # shellcheck disable=SC2086 # a list of arguments
+    serve iscsi $volume
+    attach tcp
+    write_pattern 6
+    blkdiscard --force --offset 1MiB --length 2MiB "$disk"
+    blkdiscard --force --zeroout --offset 4MiB --length 1MiB "$disk"
+    dd if=/dev/zero of="$work/pattern" bs=1M seek=1 count=2 conv=notrunc status=none
+    dd if=/dev/zero of="$work/pattern" bs=1M seek=4 count=1 conv=notrunc status=none
+    holds_pattern "$disk" 6
+    detach
+    stop_target
+  done
+}
+
+full_file_system_fails_only_that_write() {
+  mount_store 16M
+  serve iscsi "$work/store/disk.img" --size 32MiB
+  attach tcp
+  write_pattern 2
+  if dd if=/dev/zero of="$work/store/filler" bs=64k oflag=direct status=none; then fail "the store never filled"; fi
+  # WRITE(10) of 256 KiB at 16 MiB, which is a hole.
+  expect_sense 'Data Protect' 'Space allocation failed write protect' \
+    -s 256k -i "$work/pattern" "$disk" 2a 00 00 00 80 00 00 02 00 00
+  holds_pattern "$disk" 2
+  rm "$work/store/filler"
+  sync -f "$work/store"
+  write_pattern 6
+  holds_pattern "$disk" 6
+  detach
+  stop_target
+}
+
+failing_disk_gives_medium_errors() {
+  # The fifth MiB fails.
+  dmsetup create failing <<TABLE
+0 8192 linear /dev/ram1 0
+8192 2048 error
+10240 55296 linear /dev/ram1 10240
+TABLE
+  dmsetup mknodes
+  serve iscsi /dev/mapper/failing
+  attach tcp
+  expect_sense 'Medium Error' 'Unrecovered read error' -r 4k "$disk" 28 00 00 00 20 00 00 00 08 00
+  expect_sense 'Medium Error' 'Write error' -s 4k -i /dev/zero "$disk" 2a 00 00 00 20 00 00 00 08 00
+  write_pattern 4
+  holds_pattern "$disk" 4
+  detach
+  stop_target
+}
+
+run_scenarios \
+  volume_with_4096_byte_blocks_verifies \
+  block_device_volume_verifies \
+  mounted_device_is_refused \
+  discarded_blocks_read_as_zeroes \
+  full_file_system_fails_only_that_write \
+  failing_disk_gives_medium_errors
