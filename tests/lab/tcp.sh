@@ -9,7 +9,7 @@ tcp_file_volume_verifies() { verify_file_volume iscsi tcp; }
 tcp_digests_verify() {
   local digest
   serve iscsi --ram 32MiB
-  discover
+  discover -I default
   set_node 'node.conn[0].iscsi.HeaderDigest' CRC32C
   set_node 'node.conn[0].iscsi.DataDigest' CRC32C
   iscsiadm -m node -l

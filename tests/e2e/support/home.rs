@@ -1,0 +1,78 @@
+//! A temporary folder for one target's config, state, socket and files.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Arc, LazyLock};
+
+use tempfile::TempDir;
+
+use super::process::end_with_this_thread;
+
+const NOBODY: u32 = 65534;
+
+/// Run through its descriptor, because `nobody` may not be able to enter the checkout.
+static PROGRAM: LazyLock<File> = LazyLock::new(|| File::open(env!("CARGO_BIN_EXE_tiderace")).unwrap());
+
+#[derive(Clone)]
+pub struct Home {
+    dir: Arc<TempDir>,
+    /// Who the program runs as, where the tests themselves run as root.
+    user: Option<u32>,
+}
+
+impl Home {
+    pub fn new() -> Self {
+        let user = rustix::process::geteuid().is_root().then_some(NOBODY);
+        let dir = tempfile::Builder::new().prefix("tiderace-").tempdir().unwrap();
+        std::os::unix::fs::chown(dir.path(), user, user).unwrap();
+        Self { dir: Arc::new(dir), user }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Makes a file that the program may read and write.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        std::fs::write(&path, contents).unwrap();
+        std::os::unix::fs::chown(&path, self.user, self.user).unwrap();
+        path
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    /// The program, run in this folder and never as root.
+    pub fn tiderace(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(format!("/proc/self/fd/{}", PROGRAM.as_raw_fd()));
+        command.arg0("tiderace").args(arguments).current_dir(self.dir.path());
+        command.env_clear().env("HOME", self.dir.path());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        end_with_this_thread(&mut command);
+        command
+    }
+
+    pub fn serve(&self, arguments: &[&str]) -> Command {
+        let mut command = self.tiderace(&["serve"]);
+        command.args(arguments).arg("--socket").arg(self.path("socket")).arg("--state-dir").arg(self.path("state"));
+        command
+    }
+
+    pub fn serve_config(&self, config: &str) -> Command {
+        self.write("tiderace.toml", config);
+        self.serve(&["--config", "tiderace.toml"])
+    }
+
+    pub fn status(&self, arguments: &[&str]) -> Command {
+        let mut command = self.tiderace(&["status"]);
+        command.args(arguments).arg("--socket").arg(self.path("socket"));
+        command
+    }
+}

@@ -1,0 +1,70 @@
+//! What the tests share.
+
+mod disk;
+mod home;
+pub mod process;
+mod server;
+
+use std::time::{Duration, Instant};
+
+pub use disk::{Disk, Random, solicited_only};
+pub use home::Home;
+pub use server::Server;
+use tiderace_test_initiator::PATIENCE;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+pub const HOST: &str = "iqn.2026-12.local.test:host";
+pub const TARGET: &str = "iqn.2026-12.local.tiderace:disk0";
+/// The LUN of [`one_disk`], and of `serve`'s flags.
+pub const LUN: u16 = 0;
+pub const ANY_PORT: &str = "iscsi://127.0.0.1:0";
+pub const RAM: &str = r#"ram = "64MiB""#;
+pub const FILE: &str = "file = \"disk.img\"\nsize = \"64MiB\"";
+
+/// A config that exports one volume. It ends in `[runtime]`, so more keys for that can be appended.
+///
+/// The long peer timeout lets a test leave one session alone while it works with another.
+pub fn one_disk(volume: &str) -> String {
+    format!(
+        r#"
+[ports.default]
+listen = ["{ANY_PORT}"]
+[volumes.a]
+{volume}
+[targets.disk0]
+luns = {{ 0 = "a" }}
+allow = ["any"]
+[runtime]
+peer_timeout = "60s"
+"#
+    )
+}
+
+pub fn iqn(target: &str) -> String {
+    format!("iqn.2026-12.local.tiderace:{target}")
+}
+
+/// Polls until there is a value. The deadline only catches a hang.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = poll() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Unlike `assert_eq!`, does not print megabytes.
+#[track_caller]
+pub fn assert_same(actual: &[u8], expected: &[u8]) {
+    assert_eq!(actual.len(), expected.len(), "the lengths differ");
+    if actual != expected {
+        let offset = actual.iter().zip(expected).take_while(|(a, b)| a == b).count();
+        panic!("byte {offset} is {:#04x} instead of {:#04x}", actual[offset], expected[offset]);
+    }
+}

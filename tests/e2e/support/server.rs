@@ -1,0 +1,136 @@
+//! A running target. Dropping it checks that it is still alive and stops cleanly.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+use tiderace_test_initiator::{Login, Session};
+
+use super::process::finish;
+use super::{HOST, Home, LUN, RAM, TARGET, eventually, one_disk};
+
+pub struct Server {
+    pub home: Home,
+    /// Of the first listener.
+    pub address: SocketAddr,
+    child: Child,
+    stopped: bool,
+}
+
+impl Server {
+    pub fn ram() -> Self {
+        Self::start(&one_disk(RAM))
+    }
+
+    pub fn start(config: &str) -> Self {
+        let home = Home::new();
+        Self::spawn(&home, home.serve_config(config))
+    }
+
+    /// With this many data cores, all on CPUs that the tests may use.
+    pub fn start_on_cores(config: &str, count: usize) -> Self {
+        let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+        let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let cores: Vec<_> = cpus.cycle().take(count).map(|cpu| cpu.to_string()).collect();
+        let home = Home::new();
+        let mut command = home.serve_config(config);
+        command.args(["--cores", &cores.join(",")]);
+        Self::spawn(&home, command)
+    }
+
+    pub fn spawn(home: &Home, mut command: Command) -> Self {
+        let log = |name| File::create(home.path(name)).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(log("stdout")).stderr(log("stderr")).spawn().unwrap();
+        let mut server = Self { home: home.clone(), address: ([127, 0, 0, 1], 0).into(), child, stopped: false };
+        eventually("the ready line", || {
+            assert_eq!(server.child.try_wait().unwrap(), None, "the target ended before it was ready");
+            server.stdout().lines().any(|line| line.starts_with("ready")).then_some(())
+        });
+        server.address = address_of(&server.status()["listeners"][0]);
+        server
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&self.home.read("stdout")).into_owned()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.home.read("stderr")).into_owned()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&finish(&mut self.home.status(&["--json"])).success()).unwrap()
+    }
+
+    /// One of the lists in the status.
+    pub fn list(&self, name: &str) -> Vec<Value> {
+        self.status()[name].as_array().unwrap_or_else(|| panic!("the status has no list {name}")).clone()
+    }
+
+    /// The sum over the data cores of the counter at a JSON pointer.
+    pub fn total(&self, pointer: &str) -> u64 {
+        self.list("cores").iter().map(|core| core.pointer(pointer).and_then(Value::as_u64).expect(pointer)).sum()
+    }
+
+    pub fn address_of_port(&self, port: &str) -> SocketAddr {
+        address_of(self.list("listeners").iter().find(|listener| listener["port"] == port).expect(port))
+    }
+
+    pub fn wait_for_connections(&self, count: usize) {
+        eventually(&format!("{count} connections"), || (self.list("connections").len() == count).then_some(()));
+    }
+
+    /// With no host attached, nothing may hold a buffer.
+    pub fn wait_until_drained(&self) {
+        self.wait_for_connections(0);
+        eventually("all buffers to return", || (self.total("/pool/in_use") == 0).then_some(()));
+    }
+
+    /// As libiscsi and QEMU write it.
+    pub fn disk_url(&self) -> String {
+        format!("iscsi://{}/{TARGET}/{LUN}", self.address)
+    }
+
+    pub fn attach(&self) -> Session {
+        self.attach_with(&Login::normal(HOST, TARGET))
+    }
+
+    /// Logs in, and takes the power-on unit attention.
+    pub fn attach_with(&self, login: &Login) -> Session {
+        let mut session = login.connect(self.address).unwrap();
+        session.clear_attention(LUN).unwrap();
+        session
+    }
+
+    pub fn stop_by(&mut self, signal: Signal) -> ExitStatus {
+        assert_eq!(self.child.try_wait().unwrap(), None, "the target ended by itself:\n{}", self.stderr());
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+        let status = eventually("the target to stop", || self.child.try_wait().unwrap());
+        self.stopped = true;
+        status
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let ended = self.child.try_wait();
+            eprintln!("the target's exit status: {ended:?}; its log:\n{}", self.stderr());
+            _ = self.child.kill().and_then(|()| self.child.wait());
+        } else if !self.stopped {
+            let status = self.stop_by(Signal::TERM);
+            assert!(status.success(), "the target ended with {status} on SIGTERM:\n{}", self.stderr());
+        }
+    }
+}
+
+fn address_of(listener: &Value) -> SocketAddr {
+    let url = listener["url"].as_str().expect("a listener has a url");
+    url.strip_prefix("iscsi://").expect(url).parse().expect(url)
+}
