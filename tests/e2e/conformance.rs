@@ -3,11 +3,22 @@
 use crate::support::process::{finish, tool};
 use crate::support::{FILE, RAM, Server, one_disk};
 
-/// The only skips allowed: the test, and the reason that it must print. Each must still occur.
+/// Skips on every volume: the test, and the reason that it must print. Each must still occur.
 const EXPECTED_SKIPS: &[(&str, &str)] = &[
     // There is no MODE SELECT, so no mode page can be changed.
     ("ModeSense6.Control-SWP", "SWP is not changeable"),
 ];
+
+/// These need several blocks to a physical block. They skip on RAM, and must pass on the file volume.
+const SKIPS_ON_RAM: &[(&str, &str)] = &[
+    ("WriteSame10.UnmapUnaligned", "LBPPB < 2"),
+    ("WriteSame10.InvalidDataOutSize", "LBPPB < 2"),
+    ("WriteSame16.UnmapUnaligned", "LBPPB < 2"),
+    ("WriteSame16.InvalidDataOutSize", "LBPPB < 2"),
+];
+
+/// One test gives up without the usual mark.
+const SKIP_MARKS: [&str; 2] = ["[SKIPP", "SWP is not changeable"];
 
 /// In libiscsi 1.19 this reports a pass without sending anything. `management` covers LUN reset.
 const PROVES_NOTHING: &str = "iSCSITMF.LUNResetSimpleAsync";
@@ -20,16 +31,17 @@ fn tests_in(suite: &str) -> Vec<String> {
 }
 
 /// `log` is what one test printed, up to the next test.
-fn judge(name: &str, log: &str) -> Result<(), String> {
+fn judge(name: &str, log: &str, expected_skips: &[(&str, &str)]) -> Result<(), String> {
     let verdict = log.lines().position(|line| line.starts_with("passed") || line.starts_with("FAILED"));
     let lines: Vec<_> = log.lines().collect();
     let Some(verdict) = verdict.filter(|&index| lines[index].starts_with("passed")) else {
         return Err("failed".into());
     };
-    let skips: Vec<_> = lines[..verdict].iter().filter(|line| line.contains("[SKIPP")).collect();
-    match EXPECTED_SKIPS.iter().find(|(test, _)| *test == name) {
+    let skips: Vec<_> =
+        lines[..verdict].iter().filter(|line| SKIP_MARKS.iter().any(|mark| line.contains(mark))).collect();
+    match expected_skips.iter().find(|(test, _)| *test == name) {
         None if skips.is_empty() => Ok(()),
-        Some(_) if skips.is_empty() => Err("passes now: take it off EXPECTED_SKIPS".into()),
+        Some(_) if skips.is_empty() => Err("passes now: take it off the list of skips".into()),
         Some((_, reason)) if skips.iter().all(|line| line.contains(reason)) => Ok(()),
         _ => Err(format!("skipped: {skips:?}")),
     }
@@ -39,13 +51,14 @@ fn check_suite(suite: &str) {
     let (_family, short) = suite.split_once('.').unwrap();
     let tests = tests_in(suite);
     let mut problems = Vec::new();
-    for (kind, volume) in [("RAM", RAM), ("file", FILE)] {
+    for (kind, volume, own_skips) in [("RAM", RAM, SKIPS_ON_RAM), ("file", FILE, &[])] {
+        let skips = [EXPECTED_SKIPS, own_skips].concat();
         let server = Server::start(&one_disk(volume));
         let log = finish(tool("iscsi-test-cu").args(["--dataloss", "-V", "-t", suite, &server.disk_url()])).stdout;
         for test in &tests {
             let name = format!("{short}.{test}");
             let own = log.split("\n  Test: ").find_map(|part| part.strip_prefix(&format!("{test} ...")));
-            let outcome = own.map_or(Err("did not run".into()), |own| judge(&name, own));
+            let outcome = own.map_or(Err("did not run".into()), |own| judge(&name, own, &skips));
             if let Some(problem) = outcome.err().filter(|_| name != PROVES_NOTHING) {
                 let lines: Vec<_> = own.unwrap_or(&log).lines().collect();
                 eprintln!("{name} on {kind}:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
@@ -89,6 +102,7 @@ suites! {
 
 #[test]
 fn a_skip_or_a_missing_verdict_is_not_a_pass() {
+    let judge = |name, log| judge(name, log, EXPECTED_SKIPS);
     assert_eq!(judge("Read6.Simple", "\n    [OK] READ6\npassed    [SKIPPED] the clean-up\n"), Ok(()));
     for log in ["\n    [SKIPPED] READ6 is not implemented.\npassed", "\nFAILED\n", "\n    Send READ6\n"] {
         assert!(judge("Read6.Simple", log).is_err(), "{log}");
