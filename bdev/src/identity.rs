@@ -30,6 +30,6 @@ mod tests {
     fn identifiers_follow_from_the_uuid_by_a_fixed_rule() {
         let identity = Identity(0x01234567_89ab_4cde_8f01_23456789abcd_u128.to_be_bytes());
         assert_eq!(&identity.serial(), b"0123456789ab4cde8f0123456789abcd");
-        assert_eq!(identity.naa(), 0x6_01234567_89ab_cde_8f01_23456789abcd_u128.to_be_bytes());
+        assert_eq!(identity.naa(), 0x6012_3456_789a_bcde_8f01_2345_6789_abcd_u128.to_be_bytes());
     }
 }

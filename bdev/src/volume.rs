@@ -102,7 +102,7 @@ pub(crate) enum Backend {
     Ram(Region),
     /// Holds one chunk of zeroes, to be read in place.
     Null(Region),
-    Disk(Disk),
+    Disk(Box<Disk>),
     Offline,
 }
 
@@ -128,7 +128,7 @@ impl Volume {
         let DiskTraits { kind, geometry, read_only, direct, can_discard, rotational } = traits;
         let disk = Disk { handle, direct, claims: Claims::new(cores), flush_failed: AtomicBool::new(false) };
         let info = VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard, rotational };
-        Self { info, backend: Backend::Disk(disk) }
+        Self { info, backend: Backend::Disk(Box::new(disk)) }
     }
 
     /// Stands in for a volume whose disk cannot be used: it has its identity, and fails all I/O.

@@ -16,6 +16,7 @@ mod shares;
 mod time;
 mod timers;
 mod uring;
+mod wait;
 mod workers;
 
 pub use cause::Cause;
@@ -30,6 +31,7 @@ pub use shares::{Accounts, Payer};
 pub use time::{Clock, MonotonicClock, Time};
 pub use timers::Timers;
 pub use uring::Uring;
+pub use wait::wait_until_readable;
 pub use workers::{Lane, ThreadWorkers, Workers};
 
 /// Widens a wire length to an index. Lossless on every target that the crate builds for.

@@ -33,26 +33,38 @@ pub trait Turn {
     fn turn(&mut self, now: Time) -> bool;
     /// Arms every source of work, and sleeps unless one of them has some already.
     fn sleep(&mut self, now: Time);
-    fn is_stopped(&self) -> bool;
     fn loop_stats(&mut self) -> &mut LoopStats;
 }
 
-pub fn run(core: &mut impl Turn, clock: &impl Clock, polling: Polling) {
-    let mut now = clock.now();
-    let mut spin_until = now;
-    while !core.is_stopped() {
-        let busy = core.turn(now);
-        let began = std::mem::replace(&mut now, clock.now());
-        let stats = core.loop_stats();
+/// Runs a core for as long as the process lives.
+pub fn run(core: &mut impl Turn, clock: &impl Clock, polling: Polling) -> ! {
+    let mut pace = Pace { polling, now: clock.now(), spin_until: Time::ZERO };
+    loop {
+        pace.step(core, clock);
+    }
+}
+
+struct Pace {
+    polling: Polling,
+    now: Time,
+    spin_until: Time,
+}
+
+impl Pace {
+    #[inline]
+    fn step(&mut self, core: &mut impl Turn, clock: &impl Clock) {
+        let busy = core.turn(self.now);
+        let began = std::mem::replace(&mut self.now, clock.now());
+        let (stats, nanos) = (core.loop_stats(), self.now.nanos_since(began));
         stats.turns += 1;
-        stats.longest_turn_us = stats.longest_turn_us.max(now.nanos_since(began) / 1000);
+        stats.longest_turn_us = stats.longest_turn_us.max(nanos / 1000);
         if busy {
-            stats.busy_ns += now.nanos_since(began);
-            spin_until = now + SPIN;
-        } else if polling == Polling::Adaptive && now >= spin_until {
+            stats.busy_ns += nanos;
+            self.spin_until = self.now + SPIN;
+        } else if self.polling == Polling::Adaptive && self.now >= self.spin_until {
             stats.sleeps += 1;
-            core.sleep(now);
-            now = clock.now();
+            core.sleep(self.now);
+            self.now = clock.now();
         } else {
             std::hint::spin_loop();
         }
@@ -87,9 +99,6 @@ mod tests {
         fn sleep(&mut self, _: Time) {
             self.first_sleep.get_or_insert(self.stats.turns);
         }
-        fn is_stopped(&self) -> bool {
-            self.stats.turns == 20
-        }
         fn loop_stats(&mut self) -> &mut LoopStats {
             &mut self.stats
         }
@@ -99,7 +108,9 @@ mod tests {
     fn only_an_adaptive_core_sleeps_and_only_after_its_spin() {
         for (polling, first_sleep) in [(Polling::Adaptive, Some(6)), (Polling::Always, None)] {
             let mut core = OneJob::default();
-            run(&mut core, &Ticking(Cell::default()), polling);
+            let clock = Ticking(Cell::default());
+            let mut pace = Pace { polling, now: clock.now(), spin_until: Time::ZERO };
+            (0..20).for_each(|_| pace.step(&mut core, &clock));
             assert_eq!(core.first_sleep, first_sleep);
             assert_eq!((core.stats.busy_ns, core.stats.longest_turn_us), (100_000, 100));
         }

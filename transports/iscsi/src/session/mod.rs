@@ -25,7 +25,7 @@ use crate::pdu::{self, HEADER_BYTES, Header, LOGIN_SEGMENT_BYTES, NO_TAG, flag, 
 use crate::{Reply, Request};
 
 /// Immediate commands that may be under way beside the window's.
-pub(crate) const IMMEDIATE_TASKS: u16 = 4;
+pub const IMMEDIATE_TASKS: u16 = 4;
 /// Sense data, or the header that a Reject returns.
 const SMALL_DATA_BYTES: usize = HEADER_BYTES;
 

@@ -1,0 +1,198 @@
+//! The control core: listeners, logins, devices and everything else that involves more than one data core.
+//!
+//! It never waits. Each handler records what has happened and returns, and whatever may block goes to a worker.
+
+mod catalog;
+mod connections;
+mod cores;
+mod journal;
+mod listeners;
+mod rdma;
+mod report;
+mod sessions;
+mod shutdown;
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{DiskFault, Volume};
+use tiderace_iscsi::SessionId;
+use tiderace_rdma::{Fabric, FabricMemory, LinkId, Verbs};
+use tiderace_reactor::{DiskOp, Time, Workers};
+use tiderace_tcp::Network;
+
+use self::connections::{ConnectionId, Record};
+use self::cores::Core;
+pub use self::cores::CoreSetup;
+use self::journal::Journal;
+pub use self::listeners::Listeners;
+use self::sessions::Reset;
+use self::shutdown::Shutdown;
+use crate::config::Config;
+use crate::data::FromCore;
+
+/// Results of workers, and messages of each data core, taken in one turn.
+const BUDGET: usize = 256;
+/// Nothing announces room in a full mailbox.
+const MAILBOX_RETRY: Duration = Duration::from_millis(1);
+
+/// The world that a control core runs in.
+pub trait Platform {
+    type Verbs: Verbs;
+    type Network: Network;
+    type Workers: Workers<Done<Self::Verbs>>;
+}
+
+/// What a worker's job gives.
+pub enum Done<V: Verbs> {
+    Fabric(tiderace_rdma::Done<V>),
+}
+
+/// A volume, as the start has left it.
+pub struct VolumeSetup {
+    pub volume: Arc<Volume>,
+    pub offline_reason: Option<String>,
+}
+
+pub struct Setup<P: Platform> {
+    pub config: Config,
+    /// For each of the config's ports.
+    pub port_ids: Vec<u16>,
+    pub volumes: Vec<VolumeSetup>,
+    pub listeners: Listeners<P::Network>,
+    pub cores: Vec<CoreSetup<P::Verbs>>,
+    pub verbs: P::Verbs,
+    pub workers: P::Workers,
+}
+
+pub struct Control<P: Platform> {
+    config: Config,
+    port_ids: Vec<u16>,
+    volumes: Vec<VolumeSetup>,
+    listeners: Listeners<P::Network>,
+    cores: Vec<Core<P::Verbs>>,
+    fabric: Fabric<P::Verbs>,
+    workers: P::Workers,
+    connections: BTreeMap<ConnectionId, Record>,
+    by_link: BTreeMap<LinkId, ConnectionId>,
+    /// The connections that have logged in under each id and are still on a core, oldest first.
+    sessions: BTreeMap<SessionId, Vec<ConnectionId>>,
+    resets: BTreeMap<u64, Reset>,
+    /// Numbers connections and resets.
+    last_id: u64,
+    journal: Journal,
+    status_due: Option<Time>,
+    shutdown: Option<Shutdown>,
+    now: Time,
+}
+
+impl<P: Platform> Control<P> {
+    pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, workers }: Setup<P>) -> Self {
+        let in_place = |(setup, volume): (&VolumeSetup, &crate::config::Volume)| {
+            Some((volume.name.clone(), setup.volume.memory()?.0))
+        };
+        let memory = FabricMemory {
+            pools: cores.iter().map(|core| core.pool).collect(),
+            volumes: volumes.iter().zip(&config.volumes).filter_map(in_place).collect(),
+        };
+        Self {
+            fabric: Fabric::new(verbs, listeners.rdma_specs(&config), memory),
+            cores: cores.into_iter().map(|core| Core::new(core, volumes.len())).collect(),
+            config,
+            port_ids,
+            volumes,
+            listeners,
+            workers,
+            connections: BTreeMap::new(),
+            by_link: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            resets: BTreeMap::new(),
+            last_id: 0,
+            journal: Journal::default(),
+            status_due: None,
+            shutdown: None,
+            now: Time::ZERO,
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Whether every RDMA listener has been tried once.
+    pub fn has_started(&self) -> bool {
+        self.fabric.has_started()
+    }
+
+    /// Handles a bounded amount of all that has happened, and says when to call again if nothing else does.
+    ///
+    /// Before sleeping until then, mark the doorbell asleep and call once more.
+    pub fn turn(&mut self, now: Time) -> Time {
+        self.now = now;
+        let mut more = self.poll_workers();
+        for core in 0..self.cores.len() {
+            more |= self.poll_core(core);
+        }
+        let next = self.accept_tcp().min(self.advance_shutdown());
+        self.fabric.poll_events(now);
+        let next =
+            next.min(self.advance_fabric()).min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
+        self.cores.iter_mut().for_each(|core| core.handle.to_core.flush());
+        match (more, self.cores.iter().any(|core| core.handle.to_core.is_pushed_back())) {
+            (true, _) => now,
+            (false, true) => next.min(now + MAILBOX_RETRY),
+            (false, false) => next,
+        }
+    }
+
+    /// What to wait on, beside the doorbell that cores and workers ring.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.listeners.descriptors(self.now).chain(self.fabric.descriptors())
+    }
+
+    fn poll_workers(&mut self) -> bool {
+        for _ in 0..BUDGET {
+            match self.workers.next_result() {
+                Some(Done::Fabric(done)) => self.fabric.done(done, self.now),
+                None => return false,
+            }
+        }
+        true
+    }
+
+    fn poll_core(&mut self, core: usize) -> bool {
+        for _ in 0..BUDGET {
+            let Some(message) = self.cores[core].handle.from_core.receive() else { return false };
+            let id = |control: &Self, slot| control.cores[core].occupant(slot);
+            match message {
+                FromCore::Attached(slot) => self.attached(id(self, slot)),
+                FromCore::Request(slot, request) => self.request(id(self, slot), request),
+                FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
+                FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
+                FromCore::Reset { round } => self.reset_acknowledged(round),
+                FromCore::QueueFailed(queue) => self.fabric.queue_failed(queue),
+                FromCore::QueueDetached(queue) => self.fabric.queue_detached(queue),
+                FromCore::DiskFault(fault) => self.disk_fault(fault),
+                FromCore::Flushed { volume, durable } => self.flushed(volume, durable),
+                FromCore::Report(report) => self.cores[core].take_report(report),
+            }
+        }
+        true
+    }
+
+    fn disk_fault(&mut self, DiskFault { volume, op, errno, .. }: DiskFault) {
+        let what = match op {
+            DiskOp::Read { offset, .. } => format!("a read at byte {offset} failed: {errno}"),
+            DiskOp::Write { offset, .. } | DiskOp::Zero { offset, .. } => {
+                format!("a write at byte {offset} failed: {errno}")
+            }
+            DiskOp::Flush => {
+                format!("a flush failed: {errno}; writes may be lost, so flushes fail until the target restarts")
+            }
+        };
+        let line = format!("volume {}: {what}", self.config.volumes[usize::from(volume)].name);
+        self.journal.record("disk_error", true, line, self.now);
+    }
+}

@@ -1,0 +1,138 @@
+//! Gathers the answer to `status`.
+
+use std::time::Duration;
+
+use tiderace_bdev::VolumeCounters;
+use tiderace_rdma::ListenerState;
+use tiderace_reactor::Time;
+
+use super::connections::{Record, Stage};
+use super::{Control, Platform};
+use crate::status::{self, Status};
+
+/// After this, a core that has not answered is shown with its last figures.
+const CORES_ANSWER_WITHIN: Duration = Duration::from_secs(1);
+
+impl<P: Platform> Control<P> {
+    /// Asks the cores for their figures. [`Self::take_status`] has the answer after some later turn.
+    pub fn ask_for_status(&mut self, now: Time) {
+        self.status_due.get_or_insert(now + CORES_ANSWER_WITHIN);
+        let volumes = self.volumes.len();
+        self.cores.iter_mut().for_each(|core| core.ask_for_report(volumes));
+    }
+
+    pub fn take_status(&mut self) -> Option<Status> {
+        self.status_due.take_if(|due| self.now >= *due || self.cores.iter().all(|core| !core.report_pending))?;
+        let event = |event: &super::journal::Event| status::Event {
+            seconds_ago: self.now.since(event.at).as_secs_f64(),
+            kind: event.kind,
+            text: event.text.clone(),
+        };
+        Some(Status {
+            version: env!("CARGO_PKG_VERSION"),
+            node: self.config.node.clone(),
+            uptime_seconds: self.now.since(Time::ZERO).as_secs(),
+            listeners: self.listener_statuses(),
+            devices: self.fabric.devices(),
+            volumes: (0..self.volumes.len()).map(|index| self.volume_status(index)).collect(),
+            targets: self.config.targets.iter().map(|target| self.target_status(target)).collect(),
+            connections: self.connections.iter().map(|(&id, record)| self.connection_status(id, record)).collect(),
+            cores: (0..self.cores.len()).map(|index| self.core_status(index)).collect(),
+            quarantined_buffers: self.fabric.quarantined_buffers(),
+            closed_connections: self.journal.closed_by_cause.clone(),
+            events: self.journal.events.iter().map(event).collect(),
+        })
+    }
+
+    fn listener_statuses(&self) -> Vec<status::Listener> {
+        let status = |(listener, port, state): (crate::config::Listener, usize, ListenerState)| {
+            let (state, reason) = match state {
+                ListenerState::Listening => ("listening", None),
+                ListenerState::Waiting(reason) | ListenerState::Blocked(reason) => ("waiting", Some(reason)),
+            };
+            let (port, port_id) = (self.config.ports[port].name.clone(), self.port_ids[port]);
+            status::Listener { url: listener.to_string(), port, port_id, state, reason }
+        };
+        self.listeners().map(status).collect()
+    }
+
+    fn volume_status(&self, index: usize) -> status::Volume {
+        let (setup, settings) = (&self.volumes[index], &self.config.volumes[index]);
+        let (info, mut counters) = (setup.volume.info, VolumeCounters::default());
+        self.cores.iter().filter_map(|core| core.report.volumes.get(index)).for_each(|of_core| counters += *of_core);
+        status::Volume {
+            name: settings.name.clone(),
+            kind: info.kind,
+            path: settings.path().map(|path| path.to_string_lossy().into_owned()),
+            bytes: info.geometry.bytes(),
+            block_size: info.geometry.block_size,
+            read_only: info.read_only,
+            uuid: uuid::Uuid::from_bytes(info.identity.0),
+            state: if info.online { "online" } else { "offline" },
+            reason: setup.offline_reason.clone(),
+            direct: setup.volume.is_direct(),
+            counters,
+        }
+    }
+
+    fn target_status(&self, target: &crate::config::Target) -> status::Target {
+        let lun = |lun: &crate::config::Lun| status::Lun {
+            lun: lun.number,
+            volume: self.config.volumes[lun.volume].name.clone(),
+            read_only: lun.read_only,
+        };
+        status::Target {
+            name: target.name.clone(),
+            iqn: target.iqn.clone(),
+            luns: target.luns.iter().map(lun).collect(),
+        }
+    }
+
+    fn connection_status(&self, id: u64, record: &Record) -> status::Connection {
+        let Record { arrival, login, ending, .. } = record;
+        let in_call = arrival.rdma.as_ref().and_then(|(link, _)| self.fabric.waits_for(*link));
+        let waits_for = match record.stage {
+            Stage::OnCore if ending.is_some() => Some("its core to drop its commands"),
+            Stage::OnCore if record.held_reply.is_some() => Some("the session that it replaces to close"),
+            Stage::Draining if arrival.rdma.is_some() => in_call.or(Some("its work requests to be flushed")),
+            Stage::Draining => Some("its socket operations to be cancelled"),
+            Stage::Placed | Stage::OnCore | Stage::OffCore => in_call,
+        };
+        let logged_in = login.is_complete() && record.held_reply.is_none();
+        status::Connection {
+            id,
+            listener: self.listeners.entries[arrival.listener].listener.to_string(),
+            peer: arrival.peer,
+            device: arrival.rdma.as_ref().map(|(_, device)| device.clone()),
+            core: record.placement.core,
+            state: if ending.is_some() {
+                "closing"
+            } else if logged_in {
+                "active"
+            } else {
+                "login"
+            },
+            initiator: login.id().map(|id| id.initiator.clone()),
+            target: login.id().and_then(|id| id.target.clone()),
+            waits_for,
+            cause: ending.map(|(cause, _)| cause.to_string()),
+            closing_seconds: ending.map(|(_, since)| self.now.since(since).as_secs_f64()),
+        }
+    }
+
+    fn core_status(&self, index: usize) -> status::Core {
+        let (core, mut counters) = (&self.cores[index], VolumeCounters::default());
+        core.report.volumes.iter().for_each(|of_volume| counters += *of_volume);
+        let storage = core.report.storage;
+        status::Core {
+            index,
+            cpu: self.config.runtime.cores[index],
+            responding: !core.report_pending,
+            counters,
+            turns: core.report.turns,
+            read_latency_us: storage.map(|storage| storage.read_latency).unwrap_or_default(),
+            write_latency_us: storage.map(|storage| storage.write_latency).unwrap_or_default(),
+            pool: storage.map(|storage| status::Pool { stats: storage.pool, waits: storage.buffer_waits }),
+        }
+    }
+}

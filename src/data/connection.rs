@@ -1,0 +1,150 @@
+//! A connection on its data core: a protocol on a link, and the one way in which all of them close.
+
+use std::time::Duration;
+
+use tiderace_bdev::Storage;
+use tiderace_iscsi::{Session, iser, tcp};
+use tiderace_rdma::{Endpoint, Verbs};
+use tiderace_reactor::{Cause, Ring, Time};
+use tiderace_tcp::Stream;
+
+/// How long last words get to reach the peer.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub enum Link<V: Verbs> {
+    Tcp(Stream, Box<tcp::Framing>),
+    Rdma(Box<Endpoint<V>>, iser::Framing),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    /// For a link that has something to send and cannot.
+    pub stall: Duration,
+    /// For flushed work requests.
+    pub drain: Duration,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Open,
+    /// The session has ended, and its last PDU is on its way.
+    Lingering(Time),
+    Closing(Time),
+}
+
+pub struct Connection<V: Verbs> {
+    pub(super) session: Session,
+    pub link: Link<V>,
+    deadlines: Deadlines,
+    phase: Phase,
+    /// The first reason to close that has not been acted on.
+    failure: Option<Cause>,
+    /// Whether it is in the core's list of connections to poll.
+    pub(super) listed: bool,
+}
+
+/// What a poll has to tell the control core.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub began_closing: Option<Cause>,
+    pub closed: bool,
+}
+
+impl<V: Verbs> Connection<V> {
+    pub fn new(session: Session, link: Link<V>, deadlines: Deadlines) -> Box<Self> {
+        Box::new(Self { session, link, deadlines, phase: Phase::Open, failure: None, listed: false })
+    }
+
+    /// An error closes the connection at its next poll.
+    #[inline]
+    pub(super) fn note(&mut self, result: Result<(), Cause>) {
+        if let Err(cause) = result {
+            self.failure.get_or_insert(cause);
+        }
+    }
+
+    /// Checks the deadlines, and says whether the connection needs a poll.
+    pub(super) fn tick(&mut self, now: Time) -> bool {
+        if !matches!(self.phase, Phase::Open) {
+            return true;
+        }
+        let stalled_for = match &self.link {
+            Link::Tcp(stream, _) => stream.stalled_for(now),
+            Link::Rdma(endpoint, _) => endpoint.stalled_for(now),
+        };
+        let result = self
+            .session
+            .tick(now)
+            .and_then(|due| if stalled_for < self.deadlines.stall { Ok(due) } else { Err(Cause::TransferStalled) });
+        self.note(result.map(drop));
+        result.unwrap_or(true)
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, storage: &mut Storage, ring: &mut impl Ring) -> Progress {
+        let (now, mut progress) = (storage.now(), Progress::default());
+        if !matches!(self.phase, Phase::Closing(_)) {
+            if self.failure.is_none() {
+                let result = self.serve(storage, ring);
+                self.note(result);
+            }
+            let Some(cause) = self.reason_to_close(now) else { return progress };
+            progress.began_closing = Some(cause);
+            self.phase = Phase::Closing(now + self.deadlines.drain);
+            self.session.close(storage);
+            match &mut self.link {
+                Link::Tcp(stream, _) => stream.cancel(ring),
+                Link::Rdma(endpoint, _) => endpoint.unstage(),
+            }
+        }
+        progress.closed = self.drain(storage);
+        progress
+    }
+
+    #[inline]
+    fn serve(&mut self, storage: &mut Storage, ring: &mut impl Ring) -> Result<(), Cause> {
+        match &mut self.link {
+            Link::Tcp(stream, framing) => {
+                framing.poll(&mut self.session, stream, storage)?;
+                stream.flush(ring, storage.now());
+                Ok(())
+            }
+            Link::Rdma(endpoint, framing) => {
+                framing.poll(&mut self.session, &mut endpoint.inbound, &mut endpoint.outbound, storage)?;
+                endpoint.flush(storage.now())
+            }
+        }
+    }
+
+    #[inline]
+    fn reason_to_close(&mut self, now: Time) -> Option<Cause> {
+        let Some(ended) = self.session.ended() else { return self.failure };
+        let deadline = if let Phase::Lingering(deadline) = self.phase { deadline } else { now + LINGER };
+        self.phase = Phase::Lingering(deadline);
+        let delivered = match &self.link {
+            Link::Tcp(stream, framing) => stream.outbound.is_idle() && framing.is_idle(),
+            // A disconnect can overtake our last message inside the host, so the host is left to go first.
+            Link::Rdma(endpoint, _) => ended == Cause::Shutdown && endpoint.outbound.is_idle(),
+        };
+        (delivered || self.failure.is_some() || now >= deadline).then_some(ended)
+    }
+
+    /// Gives back the buffers that nothing else can touch, and says whether the core is done with the connection.
+    fn drain(&mut self, storage: &mut Storage) -> bool {
+        match &mut self.link {
+            // A cancelled socket operation always ends, so this needs no deadline.
+            Link::Tcp(stream, _) if !stream.is_drained() => false,
+            Link::Tcp(stream, framing) => {
+                stream.discard_unsent(&mut storage.pool);
+                framing.take_buffer().into_iter().for_each(|buffer| storage.pool.give(buffer));
+                true
+            }
+            Link::Rdma(endpoint, _) => {
+                while let Some(retired) = endpoint.outbound.next_retired() {
+                    storage.pool.give(retired.buffer);
+                }
+                endpoint.is_drained() || matches!(self.phase, Phase::Closing(deadline) if storage.now() >= deadline)
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What the control core and a data core say to each other.
+//!
+//! A connection is named by its slot. The control core gives a slot out again only after [`FromCore::Closed`], and
+//! messages keep their order, so none can reach a slot's next connection.
+
+use std::sync::Arc;
+
+use tiderace_bdev::{DiskFault, StorageStats, VolumeCounters};
+use tiderace_iscsi::{Reply, Request};
+use tiderace_rdma::{QueueId, Verbs};
+use tiderace_reactor::{Buffer, Cause, LoopStats};
+
+use super::Connection;
+
+pub enum ToCore<V: Verbs> {
+    Attach(u16, Box<Connection<V>>),
+    Reply(u16, Reply),
+    Close(u16, Cause),
+    /// Finish each connection's open commands, tell its host, and close it.
+    Stop,
+    /// Abort all commands for these volumes, which are in order. `by` is the asking connection, if it is here.
+    Reset {
+        round: u64,
+        volumes: Arc<[u16]>,
+        by: Option<u16>,
+    },
+    ResetDone(u16),
+    AttachQueue(QueueId, Arc<V::Cq>),
+    DetachQueue(QueueId),
+    Release(Vec<Buffer>),
+    Flush(u16),
+    /// To be filled in and sent back.
+    Report(Box<Report>),
+}
+
+pub enum FromCore<V: Verbs> {
+    /// An RDMA connection's receives are posted.
+    Attached(u16),
+    Request(u16, Request),
+    /// The connection's commands are dropped, and it posts nothing more.
+    Closing(u16, Cause),
+    /// It has drained, or its deadline has passed. It is freed off the data core.
+    Closed(u16, Box<Connection<V>>),
+    Reset {
+        round: u64,
+    },
+    QueueFailed(QueueId),
+    QueueDetached(QueueId),
+    DiskFault(DiskFault),
+    Flushed {
+        volume: u16,
+        durable: bool,
+    },
+    Report(Box<Report>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub turns: LoopStats,
+    pub storage: Option<StorageStats>,
+    /// Has room for every volume.
+    pub volumes: Vec<VolumeCounters>,
+}
+
+impl Report {
+    pub fn blank(volumes: usize) -> Box<Self> {
+        Box::new(Self { turns: LoopStats::default(), storage: None, volumes: Vec::with_capacity(volumes) })
+    }
+}

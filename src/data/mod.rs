@@ -1,0 +1,322 @@
+//! A data core: its pollers, run in order in each turn.
+//!
+//! The first pollers only record what has happened and wake the connections concerned. Each of those is then polled
+//! once for all of it, which is what gathers many commands into one system call or one chain of work requests.
+
+mod connection;
+mod flusher;
+mod message;
+mod table;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{Storage, Volume};
+use tiderace_rdma::{Queues, Verbs, WorkId};
+use tiderace_reactor::{
+    Accounts, Completion, Doorbell, LoopStats, Pool, Receiver, Region, Ring, Sender, Time, Timers, Turn, Watched,
+    mailbox, wide,
+};
+
+pub use self::connection::{Connection, Deadlines, Link};
+use self::flusher::{FLUSHER, Flusher};
+pub use self::message::{FromCore, Report, ToCore};
+use self::table::Table;
+use crate::config::Config;
+
+/// On one core.
+pub const MAX_CONNECTIONS: u16 = 4096;
+
+/// How often a connection's deadlines are checked.
+const TICK: Duration = Duration::from_millis(250);
+/// Nothing announces room in a full mailbox.
+const MAILBOX_RETRY: Duration = Duration::from_millis(1);
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// The most that each poller takes on in one turn.
+mod budget {
+    pub const MESSAGES: usize = 16;
+    pub const COMPLETIONS: usize = 256;
+    pub const STORAGE_EVENTS: usize = 64;
+    pub const TIMERS: usize = 64;
+    pub const CONNECTIONS: usize = 64;
+}
+
+/// The control core's end of a data core's rings.
+pub struct CoreHandle<V: Verbs> {
+    pub to_core: Sender<ToCore<V>>,
+    pub from_core: Receiver<FromCore<V>>,
+}
+
+/// The data core's end.
+pub struct Mailboxes<V: Verbs> {
+    inbox: Receiver<ToCore<V>>,
+    outbox: Sender<FromCore<V>>,
+    bell: Arc<Doorbell>,
+}
+
+/// Rings of `capacity` messages between a new data core and the control core.
+pub fn connect<V: Verbs>(
+    capacity: usize,
+    control_bell: Arc<Doorbell>,
+) -> std::io::Result<(CoreHandle<V>, Mailboxes<V>)> {
+    // A connection has an attachment, two requests and two steps of closing to report.
+    let outstanding = 6 * usize::from(MAX_CONNECTIONS);
+    let bell = Doorbell::new()?;
+    let (to_core, inbox) = mailbox(capacity, 0, bell.clone());
+    let (outbox, from_core) = mailbox(capacity, outstanding, control_bell);
+    Ok((CoreHandle { to_core, from_core }, Mailboxes { inbox, outbox, bell }))
+}
+
+pub fn new_pool(region: Region, config: &Config) -> Pool {
+    let connections = usize::from(FLUSHER) + 1;
+    Pool::new(region, Accounts { connections, volumes: config.volumes.len(), targets: config.targets.len().max(1) })
+}
+
+/// The most operations that a core with this pool has in its ring at once.
+pub fn ring_operations(pool: &Pool) -> usize {
+    wide(pool.stats().buffers) + 3 * usize::from(MAX_CONNECTIONS)
+}
+
+pub struct DataCore<R: Ring, V: Verbs> {
+    ring: R,
+    queues: Queues<V>,
+    storage: Storage,
+    connections: Table<V>,
+    flusher: Flusher,
+    timers: Timers,
+    /// When the storage wants its next dispatch, if nothing happens sooner.
+    storage_due: Time,
+    mail: Mailboxes<V>,
+    bell_watched: bool,
+    stats: LoopStats,
+}
+
+impl<R: Ring, V: Verbs> DataCore<R, V> {
+    pub fn new(
+        index: usize,
+        config: &Config,
+        ring: R,
+        pool: Pool,
+        volumes: &[Arc<Volume>],
+        mail: Mailboxes<V>,
+    ) -> Self {
+        let deepest = config.ports.iter().map(|port| usize::from(port.queue_depth)).max().unwrap_or(0);
+        let commands =
+            usize::from(MAX_CONNECTIONS) * (deepest + usize::from(tiderace_iscsi::IMMEDIATE_TASKS)) + volumes.len();
+        Self {
+            ring,
+            queues: Queues::new(MAX_CONNECTIONS.into()),
+            storage: Storage::new(index, pool, volumes, commands),
+            connections: Table::new(),
+            flusher: Flusher::new(volumes.len()),
+            timers: Timers::new(MAX_CONNECTIONS.into()),
+            storage_due: Time::NEVER,
+            mail,
+            bell_watched: false,
+            stats: LoopStats::default(),
+        }
+    }
+
+    /// When the core next has something to do, if nothing arrives.
+    pub fn next_deadline(&self) -> Time {
+        let mailbox = if self.mail.outbox.is_pushed_back() { self.storage.now() + MAILBOX_RETRY } else { Time::NEVER };
+        self.timers.next_deadline().min(self.storage_due).min(mailbox)
+    }
+
+    #[inline]
+    fn poll_messages(&mut self) -> bool {
+        self.mail.outbox.flush();
+        let mut handled = 0;
+        while handled < budget::MESSAGES
+            && !self.mail.outbox.is_pushed_back()
+            && let Some(message) = self.mail.inbox.receive()
+        {
+            self.handle(message);
+            handled += 1;
+        }
+        handled > 0
+    }
+
+    #[cold]
+    fn handle(&mut self, message: ToCore<V>) {
+        let (storage, connections, outbox) = (&mut self.storage, &mut self.connections, &mut self.mail.outbox);
+        match message {
+            ToCore::Attach(slot, mut connection) => {
+                if let Link::Rdma(endpoint, _) = &mut connection.link {
+                    let posted = endpoint.flush(storage.now()).inspect(|()| outbox.send(FromCore::Attached(slot)));
+                    connection.note(posted);
+                }
+                storage.pool.forget_connection(slot);
+                connections.insert(slot, connection);
+                self.timers.set(slot.into(), storage.now().next_multiple(TICK));
+            }
+            ToCore::Reply(slot, reply) => {
+                drop(connections.wake(slot).map(|connection| connection.session.reply(reply, storage.now())))
+            }
+            ToCore::Close(slot, cause) => {
+                connections.wake(slot).into_iter().for_each(|connection| connection.note(Err(cause)))
+            }
+            ToCore::Stop => connections.wake_all(|_, connection| connection.session.stop()),
+            ToCore::Reset { round, volumes, by } => {
+                let is_reset = |volume| volumes.binary_search(&volume).is_ok();
+                connections.wake_all(|slot, connection| connection.session.reset(is_reset, by == Some(slot), storage));
+                drop(volumes);
+                outbox.send(FromCore::Reset { round });
+            }
+            ToCore::ResetDone(slot) => {
+                connections.wake(slot).into_iter().for_each(|connection| connection.session.reset_done())
+            }
+            ToCore::AttachQueue(id, cq) => self.queues.attach(id, cq),
+            ToCore::DetachQueue(id) => self.queues.detach(id, &mut self.ring),
+            ToCore::Release(buffers) => buffers.into_iter().for_each(|buffer| storage.pool.give(buffer)),
+            ToCore::Flush(volume) => {
+                self.flusher
+                    .advance(volume, None, storage)
+                    .into_iter()
+                    .for_each(|durable| outbox.send(FromCore::Flushed { volume, durable }));
+            }
+            ToCore::Report(mut report) => {
+                (report.turns, report.storage) = (self.stats, Some(storage.stats()));
+                report.volumes.extend(storage.volume_counters());
+                outbox.send(FromCore::Report(report));
+            }
+        }
+    }
+
+    #[inline]
+    fn poll_ring(&mut self) -> bool {
+        for handled in 0..budget::COMPLETIONS {
+            let Some((completion, result)) = self.ring.next_completion() else { return handled > 0 };
+            let (owner, now) = match completion {
+                Completion::Disk(buffer) => {
+                    self.storage.complete(buffer, result);
+                    continue;
+                }
+                Completion::Readable(Watched::Doorbell) => {
+                    self.mail.bell.silence();
+                    self.bell_watched = false;
+                    continue;
+                }
+                Completion::Readable(Watched::Queue(id)) => {
+                    self.queues.notified(id);
+                    continue;
+                }
+                Completion::Received { owner, .. } | Completion::Sent { owner, .. } => (owner, self.storage.now()),
+            };
+            let connection = self.connections.wake(owner).expect("a stream outlives its operations");
+            let result = match (&mut connection.link, completion) {
+                (Link::Tcp(stream, _), Completion::Received { inbox, .. }) => stream.received(inbox, result),
+                (Link::Tcp(stream, _), Completion::Sent { batch, .. }) => {
+                    stream.sent(batch, result, &mut self.storage.pool, now)
+                }
+                _ => unreachable!("only streams start socket operations"),
+            };
+            connection.note(result);
+        }
+        true
+    }
+
+    #[inline]
+    fn poll_queues(&mut self) -> bool {
+        let now = self.storage.now();
+        let busy = self.queues.poll(|completion| {
+            if let Some(connection) = self.connections.wake(WorkId(completion.id).slot())
+                && let Link::Rdma(endpoint, _) = &mut connection.link
+            {
+                let result = endpoint.complete(completion, now);
+                connection.note(result);
+            }
+        });
+        while let Some(id) = self.queues.take_failed() {
+            self.mail.outbox.send(FromCore::QueueFailed(id));
+        }
+        while let Some(id) = self.queues.take_detached() {
+            self.mail.outbox.send(FromCore::QueueDetached(id));
+        }
+        busy
+    }
+
+    #[inline]
+    fn poll_storage(&mut self) -> bool {
+        if !self.mail.outbox.is_pushed_back()
+            && let Some(fault) = self.storage.take_fault()
+        {
+            self.mail.outbox.send(FromCore::DiskFault(fault));
+        }
+        for handled in 0..budget::STORAGE_EVENTS {
+            let Some((ticket, event)) = self.storage.next_event() else { return handled > 0 };
+            if let Some(connection) = self.connections.wake(ticket.connection) {
+                connection.session.handle(ticket, event, &mut self.storage);
+            } else if ticket.connection != FLUSHER {
+                self.storage.pool.give(event.into_buffer());
+            } else if let Some(durable) = self.flusher.advance(ticket.task, Some(event), &mut self.storage) {
+                self.mail.outbox.send(FromCore::Flushed { volume: ticket.task, durable });
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn poll_timers(&mut self, now: Time) {
+        for _ in 0..budget::TIMERS {
+            let Some(slot) = self.timers.pop_due(now).and_then(|key| u16::try_from(key).ok()) else { return };
+            self.timers.set(slot.into(), now.next_multiple(TICK));
+            if self.connections.get(slot).is_some_and(|connection| connection.tick(now)) {
+                self.connections.wake(slot);
+            }
+        }
+    }
+
+    #[inline]
+    fn poll_connections(&mut self) -> bool {
+        for handled in 0..budget::CONNECTIONS {
+            let Some((slot, connection)) = self.connections.next_to_poll() else { return handled > 0 };
+            let progress = connection.poll(&mut self.storage, &mut self.ring);
+            if let Some(request) = connection.session.take_request() {
+                self.mail.outbox.send(FromCore::Request(slot, request));
+            }
+            if let Some(cause) = progress.began_closing {
+                self.mail.outbox.send(FromCore::Closing(slot, cause));
+            }
+            if progress.closed
+                && let Some(connection) = self.connections.remove(slot)
+            {
+                self.timers.set(slot.into(), Time::NEVER);
+                self.mail.outbox.send(FromCore::Closed(slot, connection));
+            }
+        }
+        true
+    }
+}
+
+impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
+    #[inline]
+    fn turn(&mut self, now: Time) -> bool {
+        self.storage.begin_turn(now);
+        let mut busy = self.poll_messages() | self.poll_ring() | self.poll_queues() | self.poll_storage();
+        self.poll_timers(now);
+        busy |= self.poll_connections();
+        self.storage_due = self.storage.dispatch(&mut self.ring);
+        self.ring.submit();
+        busy || self.storage.has_events() || self.connections.has_work()
+    }
+
+    fn sleep(&mut self, now: Time) {
+        self.mail.bell.set_asleep(true);
+        if !std::mem::replace(&mut self.bell_watched, true) {
+            self.ring.watch(self.mail.bell.as_fd().as_raw_fd(), Watched::Doorbell);
+        }
+        self.queues.arm(&mut self.ring);
+        // What came before the arming wakes nobody.
+        if !self.turn(now) {
+            self.ring.sleep(self.next_deadline().since(now).min(LONGEST_SLEEP));
+        }
+        self.mail.bell.set_asleep(false);
+    }
+
+    fn loop_stats(&mut self) -> &mut LoopStats {
+        &mut self.stats
+    }
+}

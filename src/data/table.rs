@@ -1,0 +1,66 @@
+//! A core's connections, and which of them have something to do.
+
+use std::collections::VecDeque;
+
+use tiderace_rdma::Verbs;
+
+use super::{Connection, MAX_CONNECTIONS};
+
+pub(super) struct Table<V: Verbs> {
+    slots: Vec<Option<Box<Connection<V>>>>,
+    to_poll: VecDeque<u16>,
+}
+
+impl<V: Verbs> Table<V> {
+    pub fn new() -> Self {
+        Self {
+            slots: Vec::with_capacity(MAX_CONNECTIONS.into()),
+            to_poll: VecDeque::with_capacity(MAX_CONNECTIONS.into()),
+        }
+    }
+
+    pub fn insert(&mut self, slot: u16, connection: Box<Connection<V>>) {
+        self.slots.resize_with(self.slots.len().max(usize::from(slot) + 1), || None);
+        assert!(self.slots[usize::from(slot)].replace(connection).is_none());
+        self.wake(slot);
+    }
+
+    /// Only for the connection that [`Self::next_to_poll`] has just given, which is therefore not listed.
+    pub fn remove(&mut self, slot: u16) -> Option<Box<Connection<V>>> {
+        self.slots[usize::from(slot)].take()
+    }
+
+    #[inline]
+    pub fn get(&mut self, slot: u16) -> Option<&mut Connection<V>> {
+        self.slots.get_mut(usize::from(slot))?.as_deref_mut()
+    }
+
+    /// Like [`Self::get`], and has the connection polled in this turn or the next.
+    #[inline]
+    pub fn wake(&mut self, slot: u16) -> Option<&mut Connection<V>> {
+        let connection = self.slots.get_mut(usize::from(slot))?.as_deref_mut()?;
+        if !std::mem::replace(&mut connection.listed, true) {
+            self.to_poll.push_back(slot);
+        }
+        Some(connection)
+    }
+
+    pub fn wake_all(&mut self, mut visit: impl FnMut(u16, &mut Connection<V>)) {
+        for slot in (0..).take(self.slots.len()) {
+            self.wake(slot).into_iter().for_each(|connection| visit(slot, connection));
+        }
+    }
+
+    #[inline]
+    pub fn next_to_poll(&mut self) -> Option<(u16, &mut Connection<V>)> {
+        let slot = self.to_poll.pop_front()?;
+        let connection = self.get(slot)?;
+        connection.listed = false;
+        Some((slot, connection))
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.to_poll.is_empty()
+    }
+}

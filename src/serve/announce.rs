@@ -1,0 +1,56 @@
+//! What `serve` says when it has started.
+
+use std::io::Write;
+
+use tiderace_rdma::ListenerState;
+
+use crate::config::{Listener, Scheme};
+use crate::control::{Control, Platform};
+
+/// A line for each listener that waits. One that would wait for ever is an error.
+pub fn waiting_listeners<P: Platform>(control: &Control<P>) -> Result<Vec<String>, String> {
+    let line = |(listener, _, state): (Listener, usize, ListenerState)| match state {
+        ListenerState::Listening => None,
+        ListenerState::Waiting(reason) => Some(Ok(format!("{listener} is waiting, and starts when it can: {reason}"))),
+        ListenerState::Blocked(reason) => Some(Err(format!("cannot listen on {listener}: {reason}"))),
+    };
+    control.listeners().filter_map(line).collect()
+}
+
+fn attach_command(listener: Listener, iqn: &str) -> String {
+    let interface = if listener.scheme == Scheme::Iser { " -I iser" } else { "" };
+    let address = listener.address;
+    let (portal, known_as) = if address.ip().is_unspecified() {
+        // The host records whichever address the name leads it to.
+        (format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port()), String::new())
+    } else {
+        (address.to_string(), format!(" -p {address}"))
+    };
+    format!("iscsiadm -m discovery -t st -p {portal}{interface} && iscsiadm -m node -T {iqn}{known_as}{interface} -l\n")
+}
+
+pub fn ready<P: Platform>(control: &Control<P>) {
+    let config = control.config();
+    let mut text = String::new();
+    for (listener, port, _) in control.listeners() {
+        text.extend(
+            config
+                .targets
+                .iter()
+                .filter(|target| target.ports.contains(&port))
+                .map(|target| attach_command(listener, &target.iqn)),
+        );
+    }
+    let (all, waiting) = control.listeners().fold((0, 0), |(all, waiting), (.., state)| {
+        (all + 1, waiting + usize::from(state != ListenerState::Listening))
+    });
+    let count = |count: usize, what: &str| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    let waiting = if waiting > 0 { format!(" ({waiting} waiting)") } else { String::new() };
+    let (volumes, listeners) = (count(config.volumes.len(), "volume"), count(all, "listener"));
+    text += &format!("ready: {volumes}, {listeners}{waiting}, {}\n", count(config.runtime.cores.len(), "data core"));
+    // Hosts are served even if standard output is closed, or full and never read.
+    let print = move || drop(std::io::stdout().write_all(text.as_bytes()));
+    if let Err(error) = std::thread::Builder::new().name("announce".into()).spawn(print) {
+        tracing::warn!("ready, but cannot say so on standard output: {error}");
+    }
+}

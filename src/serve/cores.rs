@@ -1,0 +1,129 @@
+//! Starts the data cores. Each sets up its own memory and ring, on its own CPU.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tiderace_bdev::Volume;
+use tiderace_rdma::Verbs;
+use tiderace_reactor::{Doorbell, Errno, MonotonicClock, Pages, Polling, Pool, Region, Span, Uring, cpu, narrow};
+
+use super::{Error, limits};
+use crate::config::{Config, Hugepages, Poll, format_size};
+use crate::control::CoreSetup;
+use crate::data::{self, DataCore};
+
+const MAILBOX_MESSAGES: usize = 256;
+/// Faulting in the largest pool takes seconds.
+const START_WITHIN: Duration = Duration::from_secs(120);
+
+struct Started {
+    pool: Span,
+    pages: Pages,
+    unregistered: Option<io::Error>,
+}
+
+/// The worst pages that the config accepts.
+pub(super) fn worst_pages(config: &Config) -> Pages {
+    if config.runtime.hugepages == Hugepages::Require { Pages::Hugetlb } else { Pages::Plain }
+}
+
+pub(super) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, config: &Config) -> String {
+    let fix = match config.runtime.hugepages {
+        Hugepages::Require => "add 2 MiB hugepages (sysctl vm.nr_hugepages), or set hugepages = \"try\"",
+        Hugepages::Try => "make it smaller",
+    };
+    format!("cannot reserve {} for {what}: {error}; {fix}", format_size(bytes))
+}
+
+fn explain_no_ring(error: &io::Error) -> String {
+    let fix = match Errno::from_io_error(error) {
+        Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => {
+            "allow it in the container's or service's seccomp profile, and set the sysctl kernel.io_uring_disabled to 0"
+                .into()
+        }
+        Some(Errno::NOMEM) => format!("raise the memlock limit of {} (ulimit -l, LimitMEMLOCK=)", limits::memlock()),
+        Some(Errno::INVAL) => "Linux 6.1 or later is needed".into(),
+        _ => "check the limit on open files (ulimit -n)".to_string(),
+    };
+    format!("cannot use io_uring: {error}; {fix}")
+}
+
+fn prepare(index: usize, config: &Config, has_disks: bool) -> Result<(Uring, Pool, Started), String> {
+    let (runtime, cpu) = (&config.runtime, config.runtime.cores[index]);
+    cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
+    let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, worst_pages(config))
+        .map_err(|error| explain_no_memory("a buffer pool", runtime.pool_bytes as u64, &error, config))?;
+    let pages = region.pages();
+    let pool = data::new_pool(region, config);
+    let operations = data::ring_operations(&pool);
+    let mut ring = Uring::new(operations).map_err(|error| explain_no_ring(&error))?;
+    // A thread for every request that can be in a disk, so that stuck ones never hold up others. They come on demand.
+    ring.size_kernel_workers(narrow(operations), &runtime.control_cores).map_err(|error| explain_no_ring(&error))?;
+    let unregistered = has_disks.then(|| ring.register_pool(pool.span()).err()).flatten();
+    let started = Started { pool: pool.span(), pages, unregistered };
+    Ok((ring, pool, started))
+}
+
+/// The threads run until the process exits. `notes` gets a line for each thing that was fallen back from.
+pub fn start_cores<V: Verbs>(
+    config: &Config,
+    volumes: &[Arc<Volume>],
+    clock: MonotonicClock,
+    control_bell: &Arc<Doorbell>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<CoreSetup<V>>, Error> {
+    let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
+    let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
+    let shared_config = Arc::new(config.clone());
+    let mut starting = Vec::new();
+    for index in 0..config.runtime.cores.len() {
+        let (handle, mail) = data::connect::<V>(MAILBOX_MESSAGES, control_bell.clone())?;
+        let (report, outcome) = mpsc::sync_channel(1);
+        let (config, volumes) = (shared_config.clone(), volumes.to_vec());
+        std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
+            match prepare(index, &config, has_disks) {
+                Ok((ring, pool, started)) => {
+                    let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail);
+                    drop((config, volumes, report.send(Ok(started))));
+                    tiderace_reactor::run(&mut core, &clock, polling);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })?;
+        starting.push((handle, outcome));
+    }
+    let mut pages = volumes
+        .iter()
+        .filter(|volume| volume.info.kind == tiderace_bdev::Kind::Ram)
+        .filter_map(|volume| Some(volume.memory()?.1))
+        .max();
+    let (mut cores, mut unregistered) = (Vec::new(), None);
+    for ((handle, outcome), &cpu) in starting.into_iter().zip(&config.runtime.cores) {
+        let started = outcome
+            .recv_timeout(START_WITHIN)
+            .map_err(|_| format!("the data core on CPU {cpu} did not start; check what else runs there"))??;
+        (pages, unregistered) = (pages.max(Some(started.pages)), unregistered.or(started.unregistered));
+        cores.push(CoreSetup { handle, numa_node: cpu::numa_node(cpu), pool: started.pool });
+    }
+    notes.extend(fallbacks(config, pages, unregistered));
+    Ok(cores)
+}
+
+fn fallbacks(config: &Config, pages: Option<Pages>, unregistered: Option<io::Error>) -> impl Iterator<Item = String> {
+    let pages = match pages {
+        Some(Pages::Transparent) => Some("transparent hugepages"),
+        Some(Pages::Plain) => Some("plain pages"),
+        Some(Pages::Hugetlb) | None => None,
+    };
+    let pools = format_size((config.runtime.pool_bytes * config.runtime.cores.len()) as u64);
+    let pages =
+        pages.map(|pages| format!("too few hugepages are reserved (sysctl vm.nr_hugepages), so memory is on {pages}"));
+    pages.into_iter().chain(unregistered.map(|error| {
+        format!(
+            "disk I/O uses unregistered buffers, which is slower: {error}; raise the memlock limit from {} to above {pools} \
+             (ulimit -l, LimitMEMLOCK=)",
+            limits::memlock()
+        )
+    }))
+}

@@ -1,0 +1,69 @@
+//! `tiderace serve`: the cores on real threads and the real kernel.
+
+mod announce;
+mod cores;
+mod event_loop;
+mod limits;
+mod volumes;
+
+use std::sync::Arc;
+
+use tiderace_rdma::kernel::Kernel;
+use tiderace_reactor::{Doorbell, MonotonicClock, ThreadWorkers, cpu};
+use tiderace_tcp::KernelNetwork;
+
+pub use self::cores::start_cores;
+use self::event_loop::EventLoop;
+use crate::cli::ServeArgs;
+use crate::config::{Config, Scheme};
+use crate::control::{Control, Done, Listeners, Platform, Setup};
+use crate::logging::Log;
+use crate::paths;
+use crate::state::State;
+
+/// One line, with the cause and the fix.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+struct Linux;
+
+impl Platform for Linux {
+    type Verbs = Kernel;
+    type Network = KernelNetwork;
+    type Workers = ThreadWorkers<Done<Kernel>>;
+}
+
+/// Serves until it is told to stop. Nothing is logged before the start has succeeded, so an error stands alone.
+pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
+    let (clock, bell) = (MonotonicClock::start(), Doorbell::new()?);
+    let mut notes = config.warnings.clone();
+    limits::raise();
+    limits::check_memory(&config)?;
+    let listeners = Listeners::bind(KernelNetwork, &config)?;
+    let (state_dir, fallback) = paths::state_dir(args.state_dir.clone());
+    notes.extend(fallback);
+    let mut state = State::open(state_dir)?;
+    let mut event_loop = EventLoop::new(&paths::socket(args.socket.clone()), clock, bell.clone())?;
+    let port_ids = state.port_ids(&config)?;
+    let volumes = volumes::open_all(&config, &mut state, &mut notes)?;
+    let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
+    let cores = start_cores(&config, &shared, clock, &bell, &mut notes)?;
+    drop(shared);
+    let uses_rdma =
+        config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme == Scheme::Iser);
+    let verbs = if uses_rdma { Kernel::with_hotplug() } else { Kernel::default() };
+    let workers = ThreadWorkers::new(bell);
+    let mut control = Control::<Linux>::new(Setup { config, port_ids, volumes, listeners, cores, verbs, workers });
+
+    event_loop.run_until_started(&mut control)?;
+    notes.extend(announce::waiting_listeners(&control)?);
+    notes.iter().for_each(|note| tracing::warn!("{note}"));
+    log.settle();
+    announce::ready(&control);
+    event_loop.run_until_stopped(&mut control)
+}
+
+/// Call before any thread is started, as threads inherit their CPUs.
+pub fn keep_off_data_cpus(config: &Config) -> Result<(), Error> {
+    cpu::pin(&config.runtime.control_cores)
+        .map_err(|error| format!("cannot use the CPUs of control_cores: {error}").into())
+}
