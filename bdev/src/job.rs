@@ -186,10 +186,10 @@ impl Job {
         }
     }
 
-    /// Whether a fetch may end after `len` bytes, and leave the rest for the next.
-    pub fn accepts_part(&self, len: u32, storage: &Storage) -> bool {
-        !matches!(self.op, Op::Parameters { .. })
-            && len.is_multiple_of(storage.volume(self.volume).info.geometry.block_size)
+    /// How much of a fetch's first `len` bytes the job can take now, leaving the rest to its next fetch.
+    pub fn usable_part(&self, len: u32, storage: &Storage) -> Option<u32> {
+        let block_size = storage.volume(self.volume).info.geometry.block_size;
+        (!matches!(self.op, Op::Parameters { .. })).then_some(len - len % block_size)
     }
 
     /// Gives the job the buffer for its first fetch.
@@ -243,9 +243,12 @@ impl Job {
         }
     }
 
-    /// The answer to [`Step::Fetch`]. It may be short if [`Self::accepts_part`] says so.
+    /// The answer to [`Step::Fetch`]. It may be as short as [`Self::usable_part`] says.
     pub fn fetched(&mut self, storage: &mut Storage, owner: Owner, buffer: Buffer, len: u32) {
         self.waiting = Waiting::Nothing;
+        if len == 0 {
+            return storage.pool.give(buffer);
+        }
         let position = self.position;
         self.position += u64::from(len);
         let write = |start, durable| DiskOp::Write { offset: start + position, skip: 0, len, durable };
@@ -292,6 +295,7 @@ impl Job {
                 let differs = sent[..wide(len)].iter().zip(stored).position(|(sent, stored)| sent != stored);
                 let first = self.offset_in_command() - len;
                 self.failure = differs.map(|index| Failure::Miscompare { at: first + narrow(index) });
+                return storage.pool.give(buffer);
             }
             _ => {}
         }

@@ -153,7 +153,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 self.timers.set(slot.into(), storage.now().next_multiple(TICK));
             }
             ToCore::Reply(slot, reply) => {
-                drop(connections.wake(slot).map(|connection| connection.session.reply(reply, storage.now())))
+                if let Some(connection) = connections.wake(slot) {
+                    connection.session.reply(reply, storage.now());
+                }
             }
             ToCore::Close(slot, cause) => {
                 connections.wake(slot).into_iter().for_each(|connection| connection.note(Err(cause)))

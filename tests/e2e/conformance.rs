@@ -7,6 +7,9 @@ use crate::support::{FILE, RAM, Server, one_disk};
 const EXPECTED_SKIPS: &[(&str, &str)] = &[
     // There is no MODE SELECT, so no mode page can be changed.
     ("ModeSense6.Control-SWP", "SWP is not changeable"),
+    // A length of zero would mean "to the end of the volume". We refuse it, which the test checks before it skips.
+    ("WriteSame10.ZeroBlocks", "does not support 0-blocks"),
+    ("WriteSame16.ZeroBlocks", "does not support 0-blocks"),
 ];
 
 /// These need several blocks to a physical block. They skip on RAM, and must pass on the file volume.
@@ -89,6 +92,13 @@ suites! {
     read_capacity16_passes: "SCSI.ReadCapacity16",
     test_unit_ready_passes: "SCSI.TestUnitReady",
     unmap_passes: "SCSI.Unmap",
+    report_supported_opcodes_passes: "SCSI.ReportSupportedOpcodes",
+    verify10_passes: "SCSI.Verify10",
+    verify12_passes: "SCSI.Verify12",
+    verify16_passes: "SCSI.Verify16",
+    write_verify10_passes: "SCSI.WriteVerify10",
+    write_verify12_passes: "SCSI.WriteVerify12",
+    write_verify16_passes: "SCSI.WriteVerify16",
     write10_passes: "SCSI.Write10",
     write12_passes: "SCSI.Write12",
     write16_passes: "SCSI.Write16",

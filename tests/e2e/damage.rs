@@ -83,10 +83,9 @@ fn immediate_data_beyond_what_was_agreed_closes_the_connection() {
 
 #[test]
 fn data_that_does_not_fit_its_r2t_closes_the_connection() {
-    let changes: [fn(Pdu) -> Pdu; 4] = [
+    let changes: [fn(Pdu) -> Pdu; 3] = [
         |pdu| pdu.with(field::OFFSET, 512),
         |pdu| pdu.with(field::OFFSET, u32::MAX - 100),
-        |pdu| pdu.with(field::DATA_SN, 7),
         |pdu| pdu.with_data(&[1; 1024]),
     ];
     beside_a_bystander(|server| {
@@ -98,6 +97,17 @@ fn data_that_does_not_fit_its_r2t_closes_the_connection() {
             expect_close(session, &frame);
         }
     });
+}
+
+#[test]
+fn a_gap_in_the_data_numbers_fails_only_that_command() {
+    let server = Server::ram();
+    let mut session = server.attach_with(&solicited_only());
+    let write = session.hold_write(0, 1);
+    let data_out = session.take_data_out(write).remove(0).with(field::DATA_SN, 7);
+    session.wire.send(&data_out).unwrap();
+    assert_eq!(session.wait(write).unwrap().sense, Some(tiderace_test_initiator::Sense(0x0b, 0x47, 0x05)));
+    assert_eq!(session.read_at(0, 512), [0; 512]);
 }
 
 #[test]

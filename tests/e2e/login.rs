@@ -21,7 +21,7 @@ fn a_generous_offer_is_cut_to_the_limits() {
     let login = Login::normal(HOST, TARGET).key("ErrorRecoveryLevel", 2).key("MaxConnections", 8);
     let session = server.attach_with(&login);
     let agreed = session.negotiated;
-    assert_eq!((agreed.first_burst, agreed.send_segment, agreed.max_burst), (128 * KIB, 128 * KIB, MIB));
+    assert_eq!((agreed.first_burst, agreed.send_segment, agreed.max_burst), (64 * KIB, 128 * KIB, MIB));
     assert_eq!(session.answer.get("ErrorRecoveryLevel"), Some("0"));
     assert_eq!(session.answer.get("MaxConnections"), Some("1"));
 }

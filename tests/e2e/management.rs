@@ -69,8 +69,8 @@ fn abort_task_set_leaves_other_sessions_alone() {
 }
 
 #[test]
-fn clearing_or_resetting_aborts_the_commands_of_other_sessions() {
-    for function in [CLEAR_TASK_SET, LUN_RESET, TARGET_WARM_RESET] {
+fn a_reset_aborts_the_commands_of_other_sessions() {
+    for function in [LUN_RESET, TARGET_WARM_RESET] {
         let (_server, mut first, mut second) = two_sessions(RAM);
         let other = second.hold_write(0, 2);
         assert_eq!(first.manage(function, LUN).unwrap(), COMPLETE, "function {function}");
@@ -78,6 +78,17 @@ fn clearing_or_resetting_aborts_the_commands_of_other_sessions() {
         second.clear_attention(LUN).unwrap();
         assert_eq!(second.read_at(0, 512), [0; 512]);
     }
+}
+
+#[test]
+fn clearing_the_task_set_leaves_other_sessions_alone() {
+    let (_server, mut first, mut second) = two_sessions(RAM);
+    let other = second.hold_write(0, 2);
+    assert_eq!(first.manage(CLEAR_TASK_SET, LUN).unwrap(), COMPLETE);
+    for data_out in second.take_data_out(other) {
+        second.wire.send(&data_out).unwrap();
+    }
+    second.wait(other).unwrap().good().unwrap();
 }
 
 #[test]

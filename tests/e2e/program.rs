@@ -93,7 +93,8 @@ fn status_counts_reads_and_writes() {
     let counters = || ["/reads", "/writes", "/read_bytes", "/written_bytes"].map(|counter| server.total(counter));
     eventually("the last read to be counted", || (counters()[0] >= expected[0]).then_some(()));
     assert_eq!(counters(), expected);
-    assert!(server.total("/read_latency_us/p50") <= server.total("/read_latency_us/max"));
+    let latency = &server.list("cores")[0]["read_latency_us"];
+    assert!(Some(0.0) < latency["p50"].as_f64() && latency["p50"].as_f64() <= latency["max"].as_f64());
 }
 
 #[test]

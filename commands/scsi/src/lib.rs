@@ -24,5 +24,5 @@ pub use sense::{Sense, Status};
 pub use task::{Action, Outcome, Residual, Task};
 pub use task_set::{Attribute, Entry, TaskSet};
 
-/// The longest read or write: the most that Linux's iSER initiator can be set to.
-pub const MAX_TRANSFER_BYTES: u32 = 16 << 20;
+/// The longest read or write: twice the most that Linux's iSER initiator can be set to.
+pub const MAX_TRANSFER_BYTES: u32 = 32 << 20;

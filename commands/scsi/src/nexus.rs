@@ -109,12 +109,21 @@ impl Command {
     /// The volume and operation of a read or write that fills the host's buffer exactly.
     #[inline]
     pub fn plain_io(&self) -> Option<(u16, Op)> {
-        let Buffers { data_in, data_out } = self.buffers;
         match self.work.op {
-            Ok(Some(op @ (Op::Read { .. } | Op::Write { .. }))) if self.work.wanted == data_in | data_out => {
+            Ok(Some(op @ (Op::Read { .. } | Op::Write { .. }))) if self.work.wanted == self.host_buffer() => {
                 Some((self.unit?.volume, op))
             }
             _ => None,
+        }
+    }
+
+    /// The size of the buffer that residuals are counted against.
+    #[inline]
+    pub(crate) fn host_buffer(&self) -> u32 {
+        match self.work.direction {
+            _ if self.work.wanted == 0 => self.buffers.data_in.max(self.buffers.data_out),
+            Direction::In => self.buffers.data_in,
+            Direction::Out => self.buffers.data_out,
         }
     }
 
@@ -175,11 +184,8 @@ impl Nexus {
     pub fn decode(&mut self, lun: Lun, cdb: Cdb, buffers: Buffers, storage: &Storage) -> Command {
         let position = lun.number().and_then(|number| self.position(number));
         let mut work = self.work(position, &cdb, buffers, storage).unwrap_or_else(Work::refused);
-        let (ours, other) = match work.direction {
-            Direction::In => (buffers.data_in, buffers.data_out),
-            Direction::Out => (buffers.data_out, buffers.data_in),
-        };
-        if other > 0 && (ours > 0 || work.wanted > 0) {
+        // A write that came with a read buffer must not pass for one with no data.
+        if buffers.data_in > 0 && (buffers.data_out > 0 || (work.direction == Direction::Out && work.wanted > 0)) {
             work = Work::refused(Sense::INVALID_FIELD_IN_COMMAND_UNIT);
         }
         Command { cdb, unit: position.map(|position| self.units[position].0), buffers, work }

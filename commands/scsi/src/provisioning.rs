@@ -9,7 +9,7 @@ use crate::{Cdb, Sense, block};
 /// These keep one command well inside a host's usual timeout.
 pub(crate) const MAX_UNMAP_BLOCKS: u32 = 1 << 20;
 pub(crate) const MAX_UNMAP_RANGES: u32 = 1024;
-pub(crate) const MAX_WRITE_SAME_BYTES: u32 = 256 << 20;
+pub(crate) const MAX_WRITE_SAME_BYTES: u32 = crate::MAX_TRANSFER_BYTES;
 
 const UNMAP_HEADER_BYTES: usize = 8;
 const UNMAP_DESCRIPTOR_BYTES: usize = 16;

@@ -44,6 +44,7 @@ const MEDIUM_ERROR: u8 = 0x3;
 const ILLEGAL_REQUEST: u8 = 0x5;
 const UNIT_ATTENTION: u8 = 0x6;
 const DATA_PROTECT: u8 = 0x7;
+const ABORTED_COMMAND: u8 = 0xb;
 const MISCOMPARE: u8 = 0xe;
 
 impl Sense {
@@ -66,6 +67,9 @@ impl Sense {
     pub const CAPACITY_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x09);
     pub const WRITE_PROTECTED: Self = Self::new(DATA_PROTECT, 0x27, 0x00);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x27, 0x07);
+
+    /// "Protocol service CRC error": some of the command's data went missing on its way, so the host may try again.
+    pub const DATA_LOST: Self = Self::new(ABORTED_COMMAND, 0x47, 0x05);
 
     const fn new(key: u8, code: u8, qualifier: u8) -> Self {
         Self { key, code: [code, qualifier], detail: Detail::None }

@@ -139,21 +139,22 @@ impl Task {
         Some(Data::pooled(buffer, self.sent))
     }
 
-    fn host_buffer(&self) -> u32 {
-        self.command.buffers.data_in.max(self.command.buffers.data_out)
-    }
-
     fn succeed(&mut self, storage: &mut Storage) -> Outcome {
         if let Ok(job) = &self.state
             && let Some(activity) = job.activity()
         {
-            storage.count(job.volume(), activity, self.command.work.wanted.min(self.host_buffer()), self.arrived);
+            storage.count(
+                job.volume(),
+                activity,
+                self.command.work.wanted.min(self.command.host_buffer()),
+                self.arrived,
+            );
         }
         self.outcome(Status::Good)
     }
 
     fn outcome(&self, status: Status) -> Outcome {
-        let (work, buffer) = (&self.command.work, self.host_buffer());
+        let (work, buffer) = (&self.command.work, self.command.host_buffer());
         let moved = match (status, work.direction) {
             (Status::Good, _) => work.wanted,
             (_, Direction::In) => self.sent,

@@ -5,7 +5,7 @@ use tiderace_scsi::{Nexus, TaskSet};
 
 use crate::login::Parameters;
 use crate::pdu::Header;
-use crate::session::Transfer;
+use crate::session::{Tails, Transfer};
 
 /// From a session. It has at most one of each kind unanswered.
 pub enum Request {
@@ -42,4 +42,5 @@ pub(crate) struct FullFeature {
     pub target: Option<u16>,
     pub nexus: Nexus,
     pub tasks: TaskSet<Transfer>,
+    pub tails: Tails,
 }

@@ -15,7 +15,7 @@ pub(crate) use self::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
 use self::text::MAX_TEXT_BYTES;
 use crate::message::{FullFeature, Negotiation, Then};
 use crate::pdu::{self, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
-use crate::session::IMMEDIATE_TASKS;
+use crate::session::{IMMEDIATE_TASKS, Tails};
 use crate::{Reply, Transport, iser};
 
 const SECURITY: u8 = 0;
@@ -252,15 +252,11 @@ impl Login {
         const ISCSI_PROTOCOL: u8 = 0x5;
         const ISCSI_VERSION: u16 = 0x0960;
         let parameters = self.parameters;
-        let name = self.id.as_ref().and_then(|id| id.target.clone());
-        let Some((device_name, admission)) = name.clone().zip(self.admission.as_ref()) else {
-            let nexus = Nexus::new(TargetPort::default(), []);
-            return if name.is_some() {
-                Err(MALFORMED)
-            } else {
-                Ok(Box::new(FullFeature { parameters, target: None, nexus, tasks: TaskSet::new(0) }))
-            };
+        let Some(device_name) = self.id.as_ref().and_then(|id| id.target.clone()) else {
+            let (nexus, tasks) = (Nexus::new(TargetPort::default(), []), TaskSet::new(0));
+            return Ok(Box::new(FullFeature { parameters, target: None, nexus, tasks, tails: Tails::default() }));
         };
+        let admission = self.admission.as_ref().ok_or(MALFORMED)?;
         if self.portal.transport == Transport::Iser && !parameters.rdma_extensions {
             return Err(Failure(0x0200, "it connects over RDMA without offering RDMAExtensions=Yes"));
         }
@@ -271,8 +267,9 @@ impl Login {
             port_name: format!("{device_name},t,0x{:04x}", self.portal.group),
             device_name,
         };
-        let (nexus, tasks) =
-            (Nexus::new(port, admission.units.iter().copied()), TaskSet::new(self.portal.window + IMMEDIATE_TASKS));
-        Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks }))
+        let capacity = self.portal.window + IMMEDIATE_TASKS;
+        let tails = Tails::new(capacity).map_err(|_| Failure(0x0302, "the target is out of memory"))?;
+        let (nexus, tasks) = (Nexus::new(port, admission.units.iter().copied()), TaskSet::new(capacity));
+        Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks, tails }))
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Transfer {
     pub(super) remote: RemoteBuffers,
     /// Bytes that came without being asked for.
     pub(super) unsolicited: u32,
+    /// The end of those is in the session's tails.
+    pub(super) has_tail: bool,
     pub(super) incoming: Option<Incoming>,
     /// The length of the job's fetch that an RDMA READ is completing.
     pub(super) fetching: Option<u32>,
@@ -85,8 +87,17 @@ impl Session {
         let more_follows = !header.has(flag::FINAL) && !self.parameters.initial_r2t;
         let unsolicited = if more_follows { first_burst } else { immediate };
         let incoming = (unsolicited > 0).then(|| Incoming::unsolicited(unsolicited));
-        let transfer =
-            Transfer { tag, lun: header.lun(), numbered, data_sn: 0, remote, unsolicited: 0, incoming, fetching: None };
+        let transfer = Transfer {
+            tag,
+            lun: header.lun(),
+            numbered,
+            data_sn: 0,
+            remote,
+            unsolicited: 0,
+            has_tail: false,
+            incoming,
+            fetching: None,
+        };
         let (task, connection) = (Task::new(command, storage.now()), self.settings.slot);
         let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
         if numbered {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tiderace_bdev::{Storage, Ticket};
-use tiderace_reactor::{Buffer, Cause, Payer, Time, Want, narrow, wide};
-use tiderace_scsi::{Entry, Status};
+use tiderace_reactor::{Buffer, Cause, Payer, Region, Time, Want, narrow, wide};
+use tiderace_scsi::{Entry, Sense, Status};
 
 use super::{Opened, Session};
 use crate::mover::Mover;
@@ -33,6 +33,7 @@ pub(super) struct Incoming {
     /// The R2T's, or [`NO_TAG`] for unsolicited data.
     transfer_tag: u32,
     data_sn: u32,
+    broken: bool,
 }
 
 impl Incoming {
@@ -46,6 +47,7 @@ impl Incoming {
             burst_end: len,
             transfer_tag: NO_TAG,
             data_sn: 0,
+            broken: false,
         }
     }
 
@@ -55,6 +57,31 @@ impl Incoming {
             storage.cancel_waits(|other| other == ticket);
         }
         self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
+    }
+}
+
+/// Where each task keeps unsolicited data that ends inside a block, until it has a buffer for the rest of that block.
+///
+/// Hardly any initiator sends such data, so these pages are hardly ever touched.
+#[derive(Default)]
+pub(crate) struct Tails(Option<Region>);
+
+impl Tails {
+    /// The largest block.
+    const BYTES: usize = 4096;
+
+    pub fn new(tasks: u16) -> std::io::Result<Self> {
+        Region::on_demand(usize::from(tasks) * Self::BYTES).map(Some).map(Self)
+    }
+
+    /// Says whether there was anything to keep.
+    fn keep(&mut self, slot: u16, tail: &[u8]) -> bool {
+        self.0.iter().for_each(|region| region.write(usize::from(slot) * Self::BYTES, tail));
+        !tail.is_empty()
+    }
+
+    fn restore(&self, slot: u16, tail: &mut [u8]) {
+        self.0.iter().for_each(|region| region.span(usize::from(slot) * Self::BYTES, tail.len()).copy_to(tail));
     }
 }
 
@@ -68,7 +95,7 @@ fn slot_of(transfer_tag: u32) -> u16 {
 }
 
 impl Session {
-    pub(super) fn data_out(&mut self, header: &Header) -> Result<Opened, Cause> {
+    pub(super) fn data_out(&mut self, header: &Header, storage: &mut Storage) -> Result<Opened, Cause> {
         let (task_tag, tag) = (header.get(pdu::TASK_TAG), header.get(pdu::TRANSFER_TAG));
         let awaits = |entry: &Entry<super::Transfer>| {
             entry.transport.tag == task_tag
@@ -84,8 +111,20 @@ impl Session {
             return Ok(Opened::Done);
         };
         let Some(incoming) = &mut entry.transport.incoming else { return Ok(Opened::Done) };
-        if header.get(pdu::DATA_SN) != incoming.data_sn || header.get(pdu::BUFFER_OFFSET) != incoming.received {
-            return Err(Cause::Protocol("a Data-Out PDU is out of order"));
+        // A gap in the numbers means a lost PDU. The command fails once its sequence has ended (RFC 7143, 7.9).
+        incoming.broken |= header.get(pdu::DATA_SN) != incoming.data_sn;
+        if incoming.broken {
+            let ticket = entry.ticket;
+            incoming.release(ticket, storage);
+            entry.task.abort(Status::CheckCondition(Sense::DATA_LOST), storage, ticket);
+            if header.has(flag::FINAL) {
+                entry.transport.incoming = None;
+                self.tasks.wake(ticket.task);
+            }
+            return Ok(Opened::Done);
+        }
+        if header.get(pdu::BUFFER_OFFSET) != incoming.received {
+            return Err(Cause::Protocol("a Data-Out PDU is not at the next offset"));
         }
         let (len, left) = (header.data_len(), incoming.burst_end - incoming.received);
         if len > left || left == 0 || (len < left && header.has(flag::FINAL) && tag != NO_TAG) {
@@ -180,7 +219,7 @@ impl Session {
         ticket: Ticket,
         start: u32,
         len: u32,
-        buffer: Buffer,
+        mut buffer: Buffer,
         mover: &mut M,
         storage: &mut Storage,
     ) {
@@ -191,9 +230,14 @@ impl Session {
         let Some(job) = task.job() else { return storage.pool.give(buffer) };
         let here = transport.unsolicited.saturating_sub(start).min(len);
         // A buffer for arriving data must not wait for an R2T's answer, which may be behind other arriving data.
-        if here == len || (M::SOLICITS_IN_BAND && here > 0 && job.accepts_part(here, storage)) {
-            job.fetched(storage, owner, buffer, here);
+        let usable = job.usable_part(here, storage).filter(|_| M::SOLICITS_IN_BAND && here > 0 && !transport.has_tail);
+        if let Some(usable) = if here == len { Some(len) } else { usable } {
+            transport.has_tail = self.tails.keep(ticket.task, &buffer.bytes()[wide(usable)..wide(here)]);
+            job.fetched(storage, owner, buffer, usable);
             return self.tasks.wake(ticket.task);
+        }
+        if std::mem::take(&mut transport.has_tail) {
+            self.tails.restore(ticket.task, &mut buffer.bytes_mut()[..wide(here)]);
         }
         let received = start + here;
         if M::SOLICITS_IN_BAND {
@@ -207,6 +251,7 @@ impl Session {
                 burst_end: received,
                 transfer_tag,
                 data_sn: 0,
+                broken: false,
             });
             return self.solicit(ticket, mover);
         }
@@ -219,8 +264,9 @@ impl Session {
     /// Sends the task's next R2T, if it is between two bursts.
     pub(super) fn solicit(&mut self, ticket: Ticket, mover: &mut impl Mover) {
         let Some(Entry { transport, .. }) = self.tasks.by_ticket(ticket) else { return };
-        let between_bursts =
-            |incoming: &&mut Incoming| incoming.transfer_tag != NO_TAG && incoming.received == incoming.burst_end;
+        let between_bursts = |incoming: &&mut Incoming| {
+            incoming.transfer_tag != NO_TAG && incoming.received == incoming.burst_end && !incoming.broken
+        };
         let Some(incoming) =
             transport.incoming.as_mut().filter(between_bursts).filter(|incoming| incoming.received < incoming.end)
         else {

@@ -16,6 +16,7 @@ use tiderace_scsi::{Nexus, TargetPort, TaskSet};
 
 pub(crate) use self::command::Transfer;
 use self::data_out::Sink;
+pub(crate) use self::data_out::Tails;
 use self::management::Pending;
 use self::window::Window;
 use crate::login::Parameters;
@@ -76,6 +77,7 @@ pub struct Session {
     target: Option<u16>,
     nexus: Nexus,
     tasks: TaskSet<Transfer>,
+    tails: Tails,
     connection_id: [u8; 2],
     sink: Sink,
     /// Task management and logout responses that must wait.
@@ -110,6 +112,7 @@ impl Session {
             target: None,
             nexus: Nexus::new(TargetPort::default(), []),
             tasks: TaskSet::new(0),
+            tails: Tails::default(),
             connection_id: [0; 2],
             sink: Sink::Discard,
             pending: Pending::default(),
@@ -155,7 +158,9 @@ impl Session {
             (Phase::FullFeature, opcode::COMMAND) if self.target.is_some() => {
                 self.command(header, whole.then_some(data), remote, mover, storage)?
             }
-            (Phase::FullFeature | Phase::Stopping, opcode::DATA_OUT) if M::SOLICITS_IN_BAND => self.data_out(header)?,
+            (Phase::FullFeature | Phase::Stopping, opcode::DATA_OUT) if M::SOLICITS_IN_BAND => {
+                self.data_out(header, storage)?
+            }
             // The host sends it again when it has logged in to the next process.
             (Phase::Stopping, opcode::COMMAND) | (Phase::Ended(_), _) => Opened::Done,
             (Phase::AwaitingLogin | Phase::Login, _) => self.negotiate(header, data),
@@ -262,7 +267,7 @@ impl Session {
                 Then::Begin(begun) => {
                     (self.parameters, self.target, self.nexus, self.tasks) =
                         (begun.parameters, begun.target, begun.nexus, begun.tasks);
-                    self.phase = Phase::FullFeature;
+                    (self.tails, self.phase) = (begun.tails, Phase::FullFeature);
                 }
             }
             if self.phase == Phase::FullFeature {
