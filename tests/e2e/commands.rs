@@ -86,7 +86,7 @@ fn a_bad_command_fails_with_its_own_sense() {
         (Command::read(LUN, cdb::read16(blocks - 1, 2), 1024), Sense::LBA_OUT_OF_RANGE),
         (Command::read(LUN, cdb::read16(u64::MAX, 2), 1024), Sense::LBA_OUT_OF_RANGE),
         (Command::write(LUN, cdb::write16(blocks, 2048), vec![1; MIB]), Sense::LBA_OUT_OF_RANGE),
-        (Command::read(LUN, cdb::read16(0, 32_769), 16 * MIB + 512), Sense::INVALID_FIELD_IN_CDB),
+        (Command::read(LUN, cdb::read16(0, 65_537), 32 * MIB + 512), Sense::INVALID_FIELD_IN_CDB),
         (Command::read(LUN, cdb::inquiry_vpd(0x7e, 255), 255), Sense::INVALID_FIELD_IN_CDB),
         (Command::plain(9, cdb::test_unit_ready()), Sense::LUN_NOT_SUPPORTED),
     ] {

@@ -85,8 +85,10 @@ impl<V: Verbs> Quarantine<V> {
 
 pub(super) enum LinkDone<V: Verbs> {
     Routed(Result<Route, Errno>),
-    Built(Result<(Built<V>, Box<Endpoint<V>>), Cause>),
-    Accepted(Result<(), Cause>),
+    /// With whether it can take receives.
+    Built(Built<V>, Box<Endpoint<V>>, Result<(), Cause>),
+    Accepted,
+    Failed(Cause),
     Called,
     Destroyed(Result<Vec<(usize, Vec<Buffer>)>, Quarantine<V>>),
 }
@@ -316,11 +318,16 @@ impl<V: Verbs> Fabric<V> {
                 let cq = link.queue.and_then(|queue| device.queues.get(&queue)?.cq.clone());
                 let Some((cq, (plan, placement))) = cq.zip(link.plan.clone()) else { return };
                 let build = builder(opened, cq, plan, WorkId::new(placement.slot, id));
-                self.call(id, "creating its queue pair", setup_lane(index), move |cm| {
-                    LinkDone::Built(build().inspect(|(built, _)| {
-                        // If this fails, so does posting to the pair or accepting, which ends it in the usual way.
-                        let _ = cm.advance_qp(cm_id, &built.qp, QpState::Init);
-                    }))
+                self.call(id, "creating its queue pair", setup_lane(index), move |cm| match build() {
+                    Ok((built, endpoint)) => {
+                        let started = cm.advance_qp(cm_id, &built.qp, QpState::Init);
+                        LinkDone::Built(
+                            built,
+                            endpoint,
+                            started.map_err(|errno| Cause::Call("initialise a queue pair", errno)),
+                        )
+                    }
+                    Err(cause) => LinkDone::Failed(cause),
                 });
             }
             (Stage::Attached, Some((_, opened))) => {
@@ -331,7 +338,10 @@ impl<V: Verbs> Fabric<V> {
                     let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend(reads)];
                     let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
                     let accepted = ready.and_then(|()| cm.accept(cm_id, id, number, reads, &reply));
-                    LinkDone::Accepted(accepted.map_err(|errno| Cause::Call("accept the connection", errno)))
+                    accepted.map_or_else(
+                        |errno| LinkDone::Failed(Cause::Call("accept the connection", errno)),
+                        |()| LinkDone::Accepted,
+                    )
                 });
             }
             (Stage::Accepted, _) if std::mem::take(&mut link.heard_peer) => {
@@ -393,15 +403,18 @@ impl<V: Verbs> Fabric<V> {
         match done {
             LinkDone::Routed(Ok(route)) => self.routed(id, route),
             LinkDone::Routed(Err(errno)) => self.close(id, Cause::Call("find the connection's device", errno)),
-            LinkDone::Built(Ok((built, endpoint))) => {
+            LinkDone::Built(built, endpoint, started) => {
                 (link.stage, link.built) = (Stage::Built, Some(built));
-                match link.ending {
-                    Some(_) => self.returned(id, *endpoint),
+                match link.ending.or(started.err()) {
+                    Some(cause) => {
+                        self.close(id, cause);
+                        self.returned(id, *endpoint);
+                    }
                     None => self.outputs.push_back(Output::Built(id, endpoint)),
                 }
             }
-            LinkDone::Accepted(Ok(())) => link.stage = Stage::Accepted,
-            LinkDone::Built(Err(cause)) | LinkDone::Accepted(Err(cause)) => self.close(id, cause),
+            LinkDone::Accepted => link.stage = Stage::Accepted,
+            LinkDone::Failed(cause) => self.close(id, cause),
             LinkDone::Called => {}
             LinkDone::Destroyed(outcome) => self.destroyed(id, outcome),
         }

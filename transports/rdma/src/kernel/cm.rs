@@ -1,5 +1,7 @@
 //! [`Cm`] on `/dev/infiniband/rdma_cm`.
 
+#![allow(unsafe_code)]
+
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr;
@@ -8,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use tiderace_reactor::{Errno, narrow};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::objects::Qp;
+use super::objects::{Qp, last_errno};
 use super::{Kernel, abi};
 use crate::{Cm, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
 
@@ -28,7 +30,11 @@ impl KernelCm {
     fn write(&self, command: u32, request: &[u8], response_bytes: usize) -> Result<(), Errno> {
         let size = |bytes: usize| u16::try_from(bytes).map_err(|_| Errno::INVAL);
         let header = abi::Header { command, bytes_in: size(request.len())?, bytes_out: size(response_bytes)? };
-        rustix::io::retry_on_intr(|| rustix::io::write(&self.0, &[header.as_bytes(), request].concat())).map(drop)
+        let message = [header.as_bytes(), request].concat();
+        // SAFETY: the kernel reads the message, and follows only the addresses that `ask` and `set_option` put in it,
+        // within the sizes that they state. A safe wrapper would tell the compiler that a write changes no memory.
+        let write = || unsafe { libc::write(self.0.as_raw_fd(), message.as_ptr().cast(), message.len()) };
+        rustix::io::retry_on_intr(|| if write() < 0 { Err(last_errno()) } else { Ok(()) })
     }
 
     fn tell(&self, command: u32, request: impl IntoBytes + Immutable) -> Result<(), Errno> {
