@@ -61,16 +61,17 @@ iser_largest_transfers_verify() {
   mount_store
   modprobe -r ib_iser
   modprobe ib_iser max_sectors=32768
+  # For the target, and for fio, where they keep the block layer from splitting a request for its number of segments.
+  echo 64 >/proc/sys/vm/nr_hugepages
   for volume in --ram=32MiB "$work/store/disk.img --size=32MiB"; do
     # shellcheck disable=SC2086 # a list of arguments
     serve iser $volume
     attach iser
+    expect_status '.cores[0].pool.pages == "hugetlb"'
     allow_largest_requests
     kib=$(cat "/sys/block/${disk##*/}/queue/max_sectors_kb")
     ((kib > 1024)) || fail "requests are limited to $kib KiB"
     before=$(writes_done)
-    # Huge pages keep the block layer from splitting a request for its number of segments.
-    echo 16 >/proc/sys/vm/nr_hugepages
     run_fio --name=largest --bs="${kib}k" --size="$((kib * 8))k" --iodepth=4 --iomem=shmhuge --hugepage-size=2m
     (($(writes_done) - before == 8)) || fail "8 writes of $kib KiB became $(($(writes_done) - before)) requests"
     detach
