@@ -78,6 +78,17 @@ impl DiskQueue {
         &self.in_disk
     }
 
+    /// `counters`, with the figures of this moment filled in.
+    pub fn with_gauges(&self, counters: VolumeCounters, requests: &Requests) -> VolumeCounters {
+        let is_orphan = |&&index: &&u32| requests[index].ticket.is_none() && requests[index].claim.is_some();
+        VolumeCounters {
+            held_writes: self.fenced.len(requests) as u64,
+            requests_in_disk: self.in_disk.len() as u64,
+            orphaned_writes: self.in_disk.iter().filter(is_orphan).count() as u64,
+            ..counters
+        }
+    }
+
     /// How long the disk has had work of this core's without answering any.
     pub fn silence(&self, now: Time) -> Duration {
         if self.in_disk.is_empty() && self.fenced.is_empty() { Duration::ZERO } else { now.since(self.progress_at) }

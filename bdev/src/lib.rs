@@ -11,6 +11,7 @@ mod open;
 mod requests;
 mod stats;
 mod storage;
+mod sysfs;
 mod volume;
 
 pub use identity::Identity;
@@ -18,4 +19,5 @@ pub use job::{DiscardRange, Job, MAX_UNSOLICITED_BYTES, Op, Owner, Step};
 pub use open::{OpenError, OpenOptions, OpenedDisk, Origin, open};
 pub use stats::{Activity, StorageStats, VolumeCounters};
 pub use storage::{DiskFault, Event, Storage, Ticket};
+pub use sysfs::Presence;
 pub use volume::{DiskTraits, Failure, Geometry, Kind, Volume, VolumeInfo};

@@ -10,7 +10,8 @@ use rustix::fs::{AtFlags, FallocateFlags, FlockOperation, OFlags, StatxFlags};
 use rustix::io::Errno;
 use tiderace_reactor::{Handle, Region, wide};
 
-use crate::{DiskTraits, Geometry, Kind};
+use crate::sysfs::Sysfs;
+use crate::{DiskTraits, Geometry, Kind, Presence};
 
 /// Partial writes of a page cost a file system a read, so hosts are told to align to this.
 const FILE_PHYSICAL_BLOCK: u32 = 4096;
@@ -33,10 +34,26 @@ pub enum Origin {
     Device { canonical_path: PathBuf, wwid: Option<String> },
 }
 
+impl Origin {
+    /// What is at `path`, found without opening it.
+    pub fn of(path: &Path) -> Option<Self> {
+        Some(Self::new(fs::canonicalize(path).ok()?, &fs::metadata(path).ok()?, false))
+    }
+
+    fn new(canonical_path: PathBuf, metadata: &fs::Metadata, created: bool) -> Self {
+        if metadata.file_type().is_block_device() {
+            Self::Device { canonical_path, wwid: Sysfs::of(metadata.rdev()).wwid() }
+        } else {
+            Self::File { canonical_path, created }
+        }
+    }
+}
+
 pub struct OpenedDisk {
     pub handle: Handle,
     pub traits: DiskTraits,
     pub origin: Origin,
+    pub presence: Option<Presence>,
     /// What the operator should know, a line each.
     pub notes: Vec<String>,
 }
@@ -49,7 +66,9 @@ pub enum OpenError {
         "another process has it locked; stop that export first, or wait if a killed one still has writes in the disk"
     )]
     Locked,
-    #[error("it is mounted or in use by another export, RAID or LVM; unmount or release it first")]
+    #[error(
+        "it is mounted, or in use by RAID, LVM, another export or a killed one's writes; unmount or release it first"
+    )]
     InUse,
     #[error("it is neither a regular file nor a block device; name one of those")]
     WrongType,
@@ -82,21 +101,21 @@ pub fn open(options: &OpenOptions) -> Result<OpenedDisk, OpenError> {
     let metadata = file.metadata().map_err(failed("examine it"))?;
     let canonical_path = fs::canonicalize(&options.path).map_err(failed("resolve its path"))?;
     let mut notes = Vec::new();
-    let (mut traits, origin) = if metadata.file_type().is_block_device() {
-        let sysfs = Sysfs::of(metadata.rdev());
-        (measure_device(&file, &sysfs, options, &mut notes)?, Origin::Device { canonical_path, wwid: sysfs.wwid() })
+    let (mut traits, device) = if metadata.file_type().is_block_device() {
+        (measure_device(&file, &Sysfs::of(metadata.rdev()), options, &mut notes)?, metadata.rdev())
     } else {
         let measured = measure_file(&file, &canonical_path, options, &mut notes);
         if measured.is_err() && created {
             let _ = fs::remove_file(&canonical_path);
         }
-        (measured?, Origin::File { canonical_path, created })
+        (measured?, metadata.dev())
     };
     match enable_direct(&file, traits.kind, options.block_size) {
         Ok(()) => traits.direct = true,
         Err(why) => notes.push(format!("{why}, so I/O goes through the page cache")),
     }
-    Ok(OpenedDisk { handle: OwnedFd::from(file).into(), traits, origin, notes })
+    let (origin, presence) = (Origin::new(canonical_path, &metadata, created), Presence::of(device));
+    Ok(OpenedDisk { handle: OwnedFd::from(file).into(), traits, origin, presence, notes })
 }
 
 fn open_or_create(options: &OpenOptions) -> Result<(File, bool), OpenError> {
@@ -235,31 +254,6 @@ fn refuses_direct_read(file: &File, block_size: u32) -> bool {
     let Ok(mut aligned) = Region::on_demand(wide(block_size)) else { return true };
     let read = file.read_at(aligned.slice(0, wide(block_size)), block_size.into());
     read.is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
-}
-
-/// A block device's folder in sysfs.
-struct Sysfs(PathBuf);
-
-impl Sysfs {
-    fn of(device: u64) -> Self {
-        Self(format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).into())
-    }
-
-    fn read(&self, name: &str) -> Option<String> {
-        let text = String::from_utf8_lossy(&fs::read(self.0.join(name)).ok()?).trim().to_string();
-        Some(text).filter(|text| !text.is_empty())
-    }
-
-    /// An attribute of the whole disk, also when this is a partition.
-    fn of_disk(&self, name: &str) -> Option<String> {
-        if self.read("partition").is_some() { self.read(&format!("../{name}")) } else { self.read(name) }
-    }
-
-    fn wwid(&self) -> Option<String> {
-        let sources = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
-        let disk = sources.into_iter().find_map(|name| self.of_disk(name))?;
-        Some(self.read("partition").map_or(disk.clone(), |number| format!("{disk}-part{number}")))
-    }
 }
 
 #[cfg(test)]

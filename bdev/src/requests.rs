@@ -82,6 +82,10 @@ impl List {
         self.ends.is_none()
     }
 
+    pub fn len(&self, requests: &Requests) -> usize {
+        std::iter::successors(self.front(), |&index| requests[index].next).count()
+    }
+
     pub fn front(&self) -> Option<u32> {
         self.ends.map(|(front, _)| front)
     }

@@ -22,6 +22,13 @@ pub struct VolumeCounters {
     pub disk_errors: u64,
     /// Writes that had to wait for an earlier, overlapping one.
     pub fenced_writes: u64,
+    /// The rest are of this moment. Writes that are waiting for one.
+    pub held_writes: u64,
+    pub requests_in_disk: u64,
+    /// Writes in the disk whose commands have been aborted, or whose connections have closed.
+    pub orphaned_writes: u64,
+    /// The disk has answered nothing for a second.
+    pub stuck: bool,
 }
 
 impl AddAssign for VolumeCounters {
@@ -33,6 +40,10 @@ impl AddAssign for VolumeCounters {
         self.flushes += other.flushes;
         self.disk_errors += other.disk_errors;
         self.fenced_writes += other.fenced_writes;
+        self.held_writes += other.held_writes;
+        self.requests_in_disk += other.requests_in_disk;
+        self.orphaned_writes += other.orphaned_writes;
+        self.stuck |= other.stuck;
     }
 }
 

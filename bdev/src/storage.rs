@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Pool, Time, Want, wide};
 
-use crate::disk_queue::{Context, DiskQueue, failure};
+use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::Requests;
 use crate::stats::Latencies;
 use crate::volume::Backend;
-use crate::{Activity, Failure, StorageStats, Volume, VolumeCounters};
+use crate::{Activity, StorageStats, Volume, VolumeCounters};
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -44,11 +44,12 @@ pub struct DiskFault {
     pub volume: u16,
     pub op: DiskOp,
     pub errno: Errno,
-    pub failure: Failure,
 }
 
 struct Slot {
     volume: Arc<Volume>,
+    /// What the volume was, until this core's requests have left that disk.
+    leaving: Option<Arc<Volume>>,
     queue: DiskQueue,
     counters: VolumeCounters,
     /// Whether it is in [`Storage::to_dispatch`].
@@ -63,8 +64,9 @@ impl Slot {
         core: usize,
         now: Time,
     ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
-        let Backend::Disk(disk) = &self.volume.backend else { return None };
-        let kind = self.volume.info.kind;
+        let volume = self.leaving.as_ref().unwrap_or(&self.volume);
+        let Backend::Disk(disk) = &volume.backend else { return None };
+        let kind = volume.info.kind;
         Some((&mut self.queue, Context { disk, kind, core, requests, counters: &mut self.counters, now }))
     }
 }
@@ -82,6 +84,8 @@ pub struct Storage {
     /// Each holds a buffer, which bounds them.
     events: VecDeque<(Ticket, Event)>,
     fault: Option<DiskFault>,
+    /// Volumes whose `leaving` is set.
+    leaving: Vec<u16>,
     generation: u32,
     buffer_waits: u64,
     latencies: Latencies,
@@ -93,6 +97,7 @@ impl Storage {
         let buffers = pool.stats().buffers;
         let slot = |volume: &Arc<Volume>| Slot {
             volume: volume.clone(),
+            leaving: None,
             queue: if volume.info.has_write_cache() { DiskQueue::for_disk() } else { DiskQueue::default() },
             counters: VolumeCounters::default(),
             listed: false,
@@ -108,6 +113,7 @@ impl Storage {
             waiters: VecDeque::with_capacity(commands),
             events: VecDeque::with_capacity(wide(buffers)),
             fault: None,
+            leaving: Vec::with_capacity(volumes.len()),
             generation: 0,
             buffer_waits: 0,
             latencies: Latencies::default(),
@@ -228,7 +234,7 @@ impl Storage {
                 slot.counters.disk_errors += 1;
                 if self.now >= slot.next_fault_report && self.fault.is_none() {
                     slot.next_fault_report = self.now + FAULT_REPORT_INTERVAL;
-                    self.fault = Some(DiskFault { volume, op, errno, failure: failure(op, errno) });
+                    self.fault = Some(DiskFault { volume, op, errno });
                 }
             }
             _ => {}
@@ -276,6 +282,34 @@ impl Storage {
         self.list(volume);
     }
 
+    /// Takes a volume offline or online. Its queued requests fail, and [`Self::take_replaced`] follows.
+    ///
+    /// The caller's side must keep the old volume until then, so that its disk is not closed on this core.
+    pub fn replace(&mut self, index: u16, volume: Arc<Volume>) {
+        let slot = &mut self.slots[usize::from(index)];
+        if let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) {
+            queue.withdraw(&mut cx, |requests, index| {
+                let request = &mut requests[index];
+                let (ticket, buffer) =
+                    request.ticket.take().zip(request.buffer.take()).expect("a queued request is whole");
+                self.events.push_back((ticket, Event::Done(buffer, Err(Errno::NODEV), request.op)));
+                true
+            });
+        }
+        assert!(slot.leaving.replace(std::mem::replace(&mut slot.volume, volume)).is_none());
+        self.leaving.push(index);
+    }
+
+    /// A volume whose old self this core has let go of.
+    #[inline]
+    pub fn take_replaced(&mut self) -> Option<u16> {
+        let position =
+            self.leaving.iter().position(|&index| self.slots[usize::from(index)].queue.in_disk().is_empty())?;
+        let index = self.leaving.swap_remove(position);
+        self.slots[usize::from(index)].leaving = None;
+        Some(index)
+    }
+
     /// Counts a read or write that has been answered with success.
     #[inline]
     pub fn count(&mut self, volume: u16, activity: Activity, bytes: u32, arrived: Time) {
@@ -290,7 +324,10 @@ impl Storage {
     }
 
     pub fn volume_counters(&self) -> impl Iterator<Item = VolumeCounters> {
-        self.slots.iter().map(|slot| slot.counters)
+        let with_gauges = |slot: &Slot| slot.queue.with_gauges(slot.counters, &self.requests);
+        (0..)
+            .zip(&self.slots)
+            .map(move |(index, slot)| VolumeCounters { stuck: self.is_stuck(index), ..with_gauges(slot) })
     }
 
     pub fn stats(&self) -> StorageStats {

@@ -11,16 +11,15 @@ mod rdma;
 mod report;
 mod sessions;
 mod shutdown;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{DiskFault, Volume};
 use tiderace_iscsi::SessionId;
 use tiderace_rdma::{Fabric, FabricMemory, LinkId, Verbs};
-use tiderace_reactor::{DiskOp, Time, Workers};
+use tiderace_reactor::{Time, Workers};
 use tiderace_tcp::Network;
 
 use self::connections::{ConnectionId, Record};
@@ -30,6 +29,8 @@ use self::journal::Journal;
 pub use self::listeners::Listeners;
 use self::sessions::Reset;
 use self::shutdown::Shutdown;
+pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
+use self::volumes::{DiskWatch, VolumeState};
 use crate::config::Config;
 use crate::data::FromCore;
 
@@ -42,18 +43,14 @@ const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 pub trait Platform {
     type Verbs: Verbs;
     type Network: Network;
+    type Disks: DiskFinder;
     type Workers: Workers<Done<Self::Verbs>>;
 }
 
 /// What a worker's job gives.
 pub enum Done<V: Verbs> {
     Fabric(tiderace_rdma::Done<V>),
-}
-
-/// A volume, as the start has left it.
-pub struct VolumeSetup {
-    pub volume: Arc<Volume>,
-    pub offline_reason: Option<String>,
+    Disk(DiskDone),
 }
 
 pub struct Setup<P: Platform> {
@@ -64,13 +61,16 @@ pub struct Setup<P: Platform> {
     pub listeners: Listeners<P::Network>,
     pub cores: Vec<CoreSetup<P::Verbs>>,
     pub verbs: P::Verbs,
+    pub disks: P::Disks,
     pub workers: P::Workers,
 }
 
 pub struct Control<P: Platform> {
     config: Config,
     port_ids: Vec<u16>,
-    volumes: Vec<VolumeSetup>,
+    volumes: Vec<VolumeState>,
+    disks: P::Disks,
+    disk_watch: DiskWatch,
     listeners: Listeners<P::Network>,
     cores: Vec<Core<P::Verbs>>,
     fabric: Fabric<P::Verbs>,
@@ -89,7 +89,7 @@ pub struct Control<P: Platform> {
 }
 
 impl<P: Platform> Control<P> {
-    pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, workers }: Setup<P>) -> Self {
+    pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers }: Setup<P>) -> Self {
         let in_place = |(setup, volume): (&VolumeSetup, &crate::config::Volume)| {
             Some((volume.name.clone(), setup.volume.memory()?.0))
         };
@@ -102,7 +102,9 @@ impl<P: Platform> Control<P> {
             cores: cores.into_iter().map(|core| Core::new(core, volumes.len())).collect(),
             config,
             port_ids,
-            volumes,
+            volumes: volumes.into_iter().map(VolumeState::new).collect(),
+            disks,
+            disk_watch: DiskWatch::new(),
             listeners,
             workers,
             connections: BTreeMap::new(),
@@ -135,7 +137,7 @@ impl<P: Platform> Control<P> {
         for core in 0..self.cores.len() {
             more |= self.poll_core(core);
         }
-        let next = self.accept_tcp().min(self.advance_shutdown());
+        let next = self.accept_tcp().min(self.advance_shutdown()).min(self.advance_volumes());
         self.fabric.poll_events(now);
         let next =
             next.min(self.advance_fabric()).min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
@@ -156,6 +158,7 @@ impl<P: Platform> Control<P> {
         for _ in 0..BUDGET {
             match self.workers.next_result() {
                 Some(Done::Fabric(done)) => self.fabric.done(done, self.now),
+                Some(Done::Disk(done)) => self.disk_done(done),
                 None => return false,
             }
         }
@@ -174,25 +177,12 @@ impl<P: Platform> Control<P> {
                 FromCore::Reset { round } => self.reset_acknowledged(round),
                 FromCore::QueueFailed(queue) => self.fabric.queue_failed(queue),
                 FromCore::QueueDetached(queue) => self.fabric.queue_detached(queue),
+                FromCore::Replaced(volume) => self.replaced(volume),
                 FromCore::DiskFault(fault) => self.disk_fault(fault),
                 FromCore::Flushed { volume, durable } => self.flushed(volume, durable),
                 FromCore::Report(report) => self.cores[core].take_report(report),
             }
         }
         true
-    }
-
-    fn disk_fault(&mut self, DiskFault { volume, op, errno, .. }: DiskFault) {
-        let what = match op {
-            DiskOp::Read { offset, .. } => format!("a read at byte {offset} failed: {errno}"),
-            DiskOp::Write { offset, .. } | DiskOp::Zero { offset, .. } => {
-                format!("a write at byte {offset} failed: {errno}")
-            }
-            DiskOp::Flush => {
-                format!("a flush failed: {errno}; writes may be lost, so flushes fail until the target restarts")
-            }
-        };
-        let line = format!("volume {}: {what}", self.config.volumes[usize::from(volume)].name);
-        self.journal.record("disk_error", true, line, self.now);
     }
 }

@@ -70,6 +70,7 @@ impl<P: Platform> Control<P> {
             uuid: uuid::Uuid::from_bytes(info.identity.0),
             state: if info.online { "online" } else { "offline" },
             reason: setup.offline_reason.clone(),
+            waits_for: setup.waits_for(),
             direct: setup.volume.is_direct(),
             counters,
         }

@@ -52,8 +52,9 @@ impl<P: Platform> Control<P> {
             let volume = &self.config.volumes[usize::from(index)];
             format!("volume {} ({})", volume.name, volume.path().map(crate::text::printable_path).unwrap_or_default())
         };
-        let stuck =
-            shutdown.unanswered.iter().map(|volume| format!("the kernel is still holding I/O of {}", name(volume)));
+        let leaving = (0..).zip(&self.volumes).filter(|(_, state)| state.is_leaving()).map(|(index, _)| index);
+        let held: BTreeSet<u16> = shutdown.unanswered.iter().copied().chain(leaving).collect();
+        let stuck = held.iter().map(|volume| format!("the kernel is still holding I/O of {}", name(volume)));
         let failed = shutdown.failed.iter().map(|volume| format!("the last flush of {} failed", name(volume)));
         let problems: Vec<String> = stuck.chain(failed).collect();
         Some(if problems.is_empty() {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tiderace_bdev::{DiskFault, StorageStats, VolumeCounters};
+use tiderace_bdev::{DiskFault, StorageStats, Volume, VolumeCounters};
 use tiderace_iscsi::{Reply, Request};
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
@@ -28,6 +28,8 @@ pub enum ToCore<V: Verbs> {
     AttachQueue(QueueId, Arc<V::Cq>),
     DetachQueue(QueueId),
     Release(Vec<Buffer>),
+    /// The volume has gone offline, or is back.
+    Replace(u16, Arc<Volume>),
     Flush(u16),
     /// To be filled in and sent back.
     Report(Box<Report>),
@@ -46,6 +48,8 @@ pub enum FromCore<V: Verbs> {
     },
     QueueFailed(QueueId),
     QueueDetached(QueueId),
+    /// The core has no request in what the volume was, and no reference to it.
+    Replaced(u16),
     DiskFault(DiskFault),
     Flushed {
         volume: u16,

@@ -102,9 +102,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         volumes: &[Arc<Volume>],
         mail: Mailboxes<V>,
     ) -> Self {
-        let deepest = config.ports.iter().map(|port| usize::from(port.queue_depth)).max().unwrap_or(0);
-        let commands =
-            usize::from(MAX_CONNECTIONS) * (deepest + usize::from(tiderace_iscsi::IMMEDIATE_TASKS)) + volumes.len();
+        let deepest = config.ports.iter().map(|port| port.queue_depth).max().unwrap_or(0);
+        let commands = usize::from(MAX_CONNECTIONS) * usize::from(tiderace_iscsi::max_tasks(deepest)) + volumes.len();
         Self {
             ring,
             queues: Queues::new(MAX_CONNECTIONS.into()),
@@ -173,6 +172,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             ToCore::AttachQueue(id, cq) => self.queues.attach(id, cq),
             ToCore::DetachQueue(id) => self.queues.detach(id, &mut self.ring),
             ToCore::Release(buffers) => buffers.into_iter().for_each(|buffer| storage.pool.give(buffer)),
+            ToCore::Replace(index, volume) => {
+                if volume.info.online {
+                    connections.wake_all(|_, connection| connection.session.volume_returned(index));
+                }
+                storage.replace(index, volume);
+            }
             ToCore::Flush(volume) => {
                 self.flusher
                     .advance(volume, None, storage)
@@ -246,6 +251,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             && let Some(fault) = self.storage.take_fault()
         {
             self.mail.outbox.send(FromCore::DiskFault(fault));
+        }
+        while let Some(volume) = self.storage.take_replaced() {
+            self.mail.outbox.send(FromCore::Replaced(volume));
         }
         for handled in 0..budget::STORAGE_EVENTS {
             let Some((ticket, event)) = self.storage.next_event() else { return handled > 0 };

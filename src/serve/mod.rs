@@ -2,6 +2,7 @@
 
 mod announce;
 mod cores;
+mod disks;
 mod event_loop;
 mod limits;
 mod volumes;
@@ -29,6 +30,7 @@ struct Linux;
 impl Platform for Linux {
     type Verbs = Kernel;
     type Network = KernelNetwork;
+    type Disks = disks::KernelDisks;
     type Workers = ThreadWorkers<Done<Kernel>>;
 }
 
@@ -44,7 +46,7 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     let mut state = State::open(state_dir)?;
     let mut event_loop = EventLoop::new(&paths::socket(args.socket.clone()), clock, bell.clone())?;
     let port_ids = state.port_ids(&config)?;
-    let volumes = volumes::open_all(&config, &mut state, &mut notes)?;
+    let (volumes, disks) = volumes::open_all(&config, state, &mut notes)?;
     let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
     let cores = start_cores(&config, &shared, clock, &bell, &mut notes)?;
     drop(shared);
@@ -52,7 +54,8 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
         config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme == Scheme::Iser);
     let verbs = if uses_rdma { Kernel::with_hotplug() } else { Kernel::default() };
     let workers = ThreadWorkers::new(bell);
-    let mut control = Control::<Linux>::new(Setup { config, port_ids, volumes, listeners, cores, verbs, workers });
+    let mut control =
+        Control::<Linux>::new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers });
 
     event_loop.run_until_started(&mut control)?;
     notes.extend(announce::waiting_listeners(&control)?);

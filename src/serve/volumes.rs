@@ -1,14 +1,14 @@
-//! Opens the volumes at the start, each on a thread of its own, and gives them their identities.
+//! Opens the volumes at the start, each disk on a thread of its own, and gives them their identities.
 
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use tiderace_bdev::{Geometry, Identity, Kind, OpenError, OpenOptions, OpenedDisk, Origin, Volume, VolumeInfo};
+use uuid::Uuid;
 
 use super::Error;
 use super::cores::{explain_no_memory, worst_pages};
+use super::disks::{KernelDisks, Known, found, open_options};
 use crate::config::{self, Backing, Config};
 use crate::control::VolumeSetup;
 use crate::state::{self, Found, State};
@@ -19,30 +19,20 @@ const HELD_FOR_AT_MOST: Duration = Duration::from_secs(2);
 const HELD_RETRY: Duration = Duration::from_millis(50);
 const OPEN_WITHIN: Duration = Duration::from_secs(10);
 
-fn open_patiently(options: &OpenOptions) -> Result<OpenedDisk, OpenError> {
+/// An error comes with what is at the path, if that is known.
+type Opening = Result<OpenedDisk, (OpenError, Option<Origin>)>;
+
+fn open_patiently(options: &OpenOptions) -> Opening {
     let deadline = Instant::now() + HELD_FOR_AT_MOST;
     loop {
         match tiderace_bdev::open(options) {
             Err(error) if error.is_held() && Instant::now() < deadline => std::thread::sleep(HELD_RETRY),
-            outcome => return outcome,
+            outcome => return outcome.map_err(|error| (error, Origin::of(&options.path))),
         }
     }
 }
 
-fn explain(config: &Config, volume: &config::Volume, path: &Path, why: &str) -> String {
-    let which = if config.from_flags { String::new() } else { format!("volume {}: ", volume.name) };
-    format!("{which}cannot serve {}: {why}", printable_path(path))
-}
-
-fn with_fix(config: &Config, error: &OpenError) -> String {
-    match (error, config.from_flags) {
-        (OpenError::Missing, true) => format!("{error}; check the path, or give --size to create a file"),
-        (OpenError::Missing, false) => format!("{error}; check the path, or set `size` to create a file"),
-        _ => error.to_string(),
-    }
-}
-
-fn offline(volume: &config::Volume, uuid: uuid::Uuid, reason: String) -> VolumeSetup {
+fn offline(volume: &config::Volume, uuid: Uuid, reason: String) -> (VolumeSetup, Known) {
     let info = VolumeInfo {
         identity: Identity(uuid.into_bytes()),
         kind: Kind::File,
@@ -52,98 +42,120 @@ fn offline(volume: &config::Volume, uuid: uuid::Uuid, reason: String) -> VolumeS
         can_discard: false,
         rotational: false,
     };
-    VolumeSetup { volume: Arc::new(Volume::offline(info)), offline_reason: Some(reason) }
+    (
+        VolumeSetup { volume: Arc::new(Volume::offline(info)), offline_reason: Some(reason) },
+        Known { uuid, presence: None },
+    )
 }
 
-fn identify(
-    config: &Config,
-    state: &mut State,
-    volume: &config::Volume,
-    found: Found,
-    make: impl FnOnce(Identity) -> Result<Volume, String>,
-) -> Result<VolumeSetup, String> {
-    match state.identify(config, volume, found) {
-        state::Identity::Serve(uuid) => {
-            Ok(VolumeSetup { volume: Arc::new(make(Identity(uuid.into_bytes()))?), offline_reason: None })
+struct Start<'a> {
+    config: &'a Config,
+    state: &'a mut State,
+    notes: &'a mut Vec<String>,
+}
+
+type Outcome = Result<(VolumeSetup, Known), String>;
+
+impl Start<'_> {
+    fn identify(
+        &mut self,
+        volume: &config::Volume,
+        found: Found,
+        make: impl FnOnce(Identity) -> Result<Volume, String>,
+    ) -> Outcome {
+        match self.state.identify(self.config, volume, found) {
+            state::Identity::Serve(uuid) => {
+                let setup = VolumeSetup { volume: Arc::new(make(Identity(uuid.into_bytes()))?), offline_reason: None };
+                Ok((setup, Known { uuid, presence: None }))
+            }
+            state::Identity::Offline { uuid, reason } => Ok(offline(volume, uuid, reason)),
         }
-        state::Identity::Offline { uuid, reason } => Ok(offline(volume, uuid, reason)),
     }
-}
 
-fn disk(
-    config: &Config,
-    state: &mut State,
-    volume: &config::Volume,
-    opened: Result<OpenedDisk, String>,
-    notes: &mut Vec<String>,
-) -> Result<VolumeSetup, String> {
-    match opened {
-        Ok(OpenedDisk { handle, traits, origin, notes: about_disk }) => {
-            notes.extend(about_disk.into_iter().map(|note| format!("volume {}: {note}", volume.name)));
-            let found = match origin {
-                Origin::File { canonical_path, created } => Found::File { canonical_path, created },
-                Origin::Device { canonical_path, wwid } => Found::Device { canonical_path, wwid },
+    fn memory(&mut self, volume: &config::Volume, bytes: u64) -> Outcome {
+        let (config, geometry) = (self.config, Geometry::new(bytes, volume.block_size));
+        self.identify(volume, Found::Memory, |identity| {
+            let made = match volume.backing {
+                Backing::Ram { .. } => Volume::ram(identity, geometry, volume.read_only, worst_pages(config)),
+                _ => Volume::null(identity, geometry, volume.read_only),
             };
-            identify(config, state, volume, found, |identity| {
-                Ok(Volume::disk(identity, handle, traits, config.runtime.cores.len()))
-            })
+            made.map_err(|error| explain_no_memory(&format!("volume {}", volume.name), bytes, &error, config))
+        })
+    }
+
+    fn disk(
+        &mut self,
+        volume: &config::Volume,
+        OpenedDisk { handle, traits, origin, presence, notes }: OpenedDisk,
+    ) -> Outcome {
+        self.notes.extend(notes.into_iter().map(|note| format!("volume {}: {note}", volume.name)));
+        let cores = self.config.runtime.cores.len();
+        let (setup, known) =
+            self.identify(volume, found(origin), |identity| Ok(Volume::disk(identity, handle, traits, cores)))?;
+        Ok((setup, Known { presence, ..known }))
+    }
+
+    /// A volume that hosts know is offline, and the others do not wait for it. Any other is a mistake to be mended.
+    fn unopened(&mut self, volume: &config::Volume, error: Option<OpenError>, origin: Option<Origin>) -> Outcome {
+        let config = self.config;
+        // We hold the state folder, so whoever served this disk from it is dead, and its writes hold the lock.
+        let ours = origin
+            .filter(|_| error.as_ref().is_some_and(OpenError::is_held))
+            .and_then(|origin| self.state.remembered(volume, found(origin)));
+        let why =
+            error.as_ref().map_or("its disk does not answer; check it and the kernel log".into(), OpenError::to_string);
+        if self.state.knows(config, volume) {
+            return match self.state.identify(config, volume, Found::Missing) {
+                state::Identity::Offline { uuid, reason } if matches!(error, Some(OpenError::Missing)) => {
+                    Ok(offline(volume, uuid, reason))
+                }
+                state::Identity::Offline { uuid, .. } | state::Identity::Serve(uuid) => Ok(offline(volume, uuid, why)),
+            };
         }
-        // Hosts know this volume, and the others must not wait for it.
-        Err(reason) if state.knows(config, volume) => {
-            let (state::Identity::Serve(uuid) | state::Identity::Offline { uuid, .. }) =
-                state.identify(config, volume, Found::Missing);
-            Ok(offline(volume, uuid, reason))
+        if let Some(uuid) = ours {
+            return Ok(offline(volume, volume.uuid.unwrap_or(uuid), why));
         }
-        Err(reason) => Err(explain(config, volume, volume.path().unwrap_or(Path::new("")), &reason)),
+        let fix = match (error, config.from_flags) {
+            (Some(OpenError::Missing), true) => "; check the path, or give --size to create a file",
+            (Some(OpenError::Missing), false) => "; check the path, or set `size` to create a file",
+            _ => "",
+        };
+        let which = if config.from_flags { String::new() } else { format!("volume {}: ", volume.name) };
+        Err(format!("{which}cannot serve {}: {why}{fix}", volume.path().map(printable_path).unwrap_or_default()))
     }
 }
 
-pub fn open_all(config: &Config, state: &mut State, notes: &mut Vec<String>) -> Result<Vec<VolumeSetup>, Error> {
+pub fn open_all(
+    config: &Config,
+    mut state: State,
+    notes: &mut Vec<String>,
+) -> Result<(Vec<VolumeSetup>, KernelDisks), Error> {
     let mut opening = Vec::new();
     for volume in &config.volumes {
         let (report, outcome) = mpsc::sync_channel(1);
-        if let Backing::File { path, bytes } = volume.backing.clone() {
-            let create = !state.knows(config, volume);
-            let options =
-                OpenOptions { path, block_size: volume.block_size, read_only: volume.read_only, bytes, create };
+        if let Some(options) = open_options(volume, !state.knows(config, volume)) {
             std::thread::Builder::new()
                 .name("open".into())
                 .spawn(move || drop(report.send(open_patiently(&options))))?;
         }
         opening.push(outcome);
     }
-    let deadline = Instant::now() + OPEN_WITHIN;
-    let open_one = |(volume, outcome): (&config::Volume, mpsc::Receiver<Result<OpenedDisk, OpenError>>)| {
-        let in_memory = |state: &mut State, bytes, make: &dyn Fn(Identity, Geometry) -> std::io::Result<Volume>| {
-            identify(config, state, volume, Found::Memory, |identity| {
-                let made = make(identity, Geometry::new(bytes, volume.block_size));
-                made.map_err(|error| explain_no_memory(&format!("volume {}", volume.name), bytes, &error, config))
-            })
-        };
-        match volume.backing {
-            Backing::Ram { bytes } => {
-                in_memory(state, bytes, &|id, shape| Volume::ram(id, shape, volume.read_only, worst_pages(config)))
-            }
-            Backing::Null { bytes } => in_memory(state, bytes, &|id, shape| Volume::null(id, shape, volume.read_only)),
-            Backing::File { .. } => {
-                let opened = match outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                    Ok(opened) => opened.map_err(|error| match error {
-                        OpenError::Missing if state.knows(config, volume) => format!("{error}; put it back"),
-                        _ => with_fix(config, &error),
-                    }),
-                    Err(_) => Err("its disk does not answer; check it and the kernel log".into()),
-                };
-                disk(config, state, volume, opened, notes)
-            }
-        }
+    let (deadline, mut start) = (Instant::now() + OPEN_WITHIN, Start { config, state: &mut state, notes });
+    let open_one = |(volume, outcome): (&config::Volume, mpsc::Receiver<Opening>)| match volume.backing {
+        Backing::Ram { bytes } | Backing::Null { bytes } => start.memory(volume, bytes),
+        Backing::File { .. } => match outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Ok(disk)) => start.disk(volume, disk),
+            Ok(Err((error, origin))) => start.unopened(volume, Some(error), origin),
+            Err(_) => start.unopened(volume, None, None),
+        },
     };
-    let volumes: Vec<_> = config.volumes.iter().zip(opening).map(open_one).collect();
+    let outcomes: Vec<Outcome> = config.volumes.iter().zip(opening).map(open_one).collect();
     // Even if another volume has failed: a file that was just made must keep its identity.
     state.save()?;
-    let volumes: Vec<VolumeSetup> = volumes.into_iter().collect::<Result<_, _>>()?;
+    let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
     for (setup, volume) in volumes.iter().zip(&config.volumes) {
         notes
             .extend(setup.offline_reason.as_ref().map(|reason| format!("volume {} is offline: {reason}", volume.name)));
     }
-    Ok(volumes)
+    Ok((volumes, KernelDisks::new(config, state, known)))
 }

@@ -46,6 +46,11 @@ impl State {
         !config.from_flags && volume.path().is_some() && (has_old_uuid || self.expected(config, volume).is_some())
     }
 
+    /// The uuid under which this disk was last served from this state folder.
+    pub fn remembered(&self, volume: &Volume, found: Found) -> Option<Uuid> {
+        self.disks.backed_by(&backing(volume, found)?).map(|disk| disk.uuid)
+    }
+
     /// Gives one of the config's volumes its uuid, and remembers it for the next [`State::save`].
     pub fn identify(&mut self, config: &Config, volume: &Volume, found: Found) -> Identity {
         let created = matches!(found, Found::File { created: true, .. });

@@ -50,6 +50,7 @@ pub struct Volume {
     pub uuid: Uuid,
     pub state: &'static str,
     pub reason: Option<String>,
+    pub waits_for: Option<&'static str>,
     pub direct: bool,
     #[serde(flatten)]
     pub counters: VolumeCounters,

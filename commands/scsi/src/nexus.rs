@@ -127,9 +127,11 @@ impl Command {
         }
     }
 
-    /// Whether a stuck disk can hold the command up.
-    pub fn needs_disk(&self) -> bool {
-        !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. })))
+    /// The volume whose disk can hold the command up, if any can.
+    pub fn disk_volume(&self) -> Option<u16> {
+        self.unit
+            .filter(|_| !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. }))))
+            .map(|unit| unit.volume)
     }
 
     /// For a fault that the transport has found.
@@ -160,6 +162,10 @@ impl Nexus {
 
     pub fn unit(&self, lun: Lun) -> Option<Unit> {
         Some(self.units[self.position(lun.number()?)?].0)
+    }
+
+    pub fn has_several_units(&self) -> bool {
+        self.units.len() > 1
     }
 
     pub fn raise(&mut self, attention: Attention, on_volume: impl Fn(u16) -> bool) {

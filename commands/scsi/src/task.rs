@@ -66,6 +66,15 @@ impl Task {
         &self.command
     }
 
+    pub fn arrived(&self) -> Time {
+        self.arrived
+    }
+
+    /// Settles the status of a task that has not begun.
+    pub fn refuse(&mut self, status: Status) {
+        self.state = Err(status);
+    }
+
     /// `None` if the task's status is settled.
     #[inline]
     pub fn job(&mut self) -> Option<&mut Job> {

@@ -14,7 +14,7 @@ pub mod tcp;
 
 pub use login::{Admission, Advert, Directory, Login, Portal, Refusal, SessionId};
 pub use message::{Negotiation, Reply, Request};
-pub use session::{IMMEDIATE_TASKS, Session, Settings};
+pub use session::{Session, Settings, max_tasks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {

@@ -15,7 +15,7 @@ pub(crate) use self::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
 use self::text::MAX_TEXT_BYTES;
 use crate::message::{FullFeature, Negotiation, Then};
 use crate::pdu::{self, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
-use crate::session::{IMMEDIATE_TASKS, Tails};
+use crate::session::{Tails, max_tasks};
 use crate::{Reply, Transport, iser};
 
 const SECURITY: u8 = 0;
@@ -267,7 +267,7 @@ impl Login {
             port_name: format!("{device_name},t,0x{:04x}", self.portal.group),
             device_name,
         };
-        let capacity = self.portal.window + IMMEDIATE_TASKS;
+        let capacity = max_tasks(self.portal.window);
         let tails = Tails::new(capacity).map_err(|_| Failure(0x0302, "the target is out of memory"))?;
         let (nexus, tasks) = (Nexus::new(port, admission.units.iter().copied()), TaskSet::new(capacity));
         Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks, tails }))

@@ -1,20 +1,25 @@
 //! SCSI commands, from their PDU to their status.
 
+use std::time::Duration;
+
 use tiderace_bdev::{Activity, Op, Owner, Storage, Ticket};
-use tiderace_reactor::{CHUNK_BYTES, Cause, Data, Payer, narrow};
+use tiderace_reactor::{CHUNK_BYTES, Cause, Data, Payer, Time, narrow};
 use tiderace_scsi::{Action, Attribute, Buffers, Command, Entry, Lun, Outcome, Sense, Status, Task};
 
 use super::data_out::{Incoming, Sink};
-use super::{IMMEDIATE_TASKS, Opened, SMALL_DATA_BYTES, Session, reject};
+use super::window::Place;
+use super::{Opened, SMALL_DATA_BYTES, Session, reject};
 use crate::mover::{DataIn, Mover, RemoteBuffers, with_outcome};
 use crate::pdu::{self, Header, flag, opcode};
+
+/// Far longer than a working disk takes, and far shorter than a host waits.
+const PARK_AFTER: Duration = Duration::from_secs(1);
 
 /// What iSCSI keeps for a task.
 pub(crate) struct Transfer {
     pub(super) tag: u32,
     pub(super) lun: Lun,
-    /// Whether it holds a place in the command window.
-    pub(super) numbered: bool,
+    pub(super) place: Place,
     /// The next DataSN or R2TSN.
     pub(super) data_sn: u32,
     pub(super) remote: RemoteBuffers,
@@ -50,7 +55,7 @@ impl Session {
         if numbered && !self.window.accept(header.get(pdu::CMD_SN)) {
             return Ok(Opened::Done);
         }
-        if !numbered && self.tasks.len() - self.window.held() >= IMMEDIATE_TASKS.into() {
+        if !numbered && !self.window.has_room(Place::Immediate) {
             if !mover.has_room(SMALL_DATA_BYTES) {
                 return Ok(Opened::Later);
             }
@@ -84,13 +89,14 @@ impl Session {
         if attribute == Attribute::Simple && self.answer_at_once(tag, &command, data, remote, mover, storage) {
             return Ok(Opened::Done);
         }
+        let place = if numbered { Place::Window } else { Place::Immediate };
         let more_follows = !header.has(flag::FINAL) && !self.parameters.initial_r2t;
         let unsolicited = if more_follows { first_burst } else { immediate };
         let incoming = (unsolicited > 0).then(|| Incoming::unsolicited(unsolicited));
         let transfer = Transfer {
             tag,
             lun: header.lun(),
-            numbered,
+            place,
             data_sn: 0,
             remote,
             unsolicited: 0,
@@ -98,11 +104,13 @@ impl Session {
             incoming,
             fetching: None,
         };
-        let (task, connection) = (Task::new(command, storage.now()), self.settings.slot);
-        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
-        if numbered {
-            self.window.hold();
+        let (mut task, connection) = (Task::new(command, storage.now()), self.settings.slot);
+        if !self.window.has_room(Place::Parked) && command.disk_volume().is_some_and(|volume| storage.is_stuck(volume))
+        {
+            task.refuse(Status::TaskSetFull);
         }
+        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
+        self.window.hold(place);
         if unsolicited == 0 {
             self.tasks.wake(ticket.task);
         }
@@ -214,12 +222,26 @@ impl Session {
         }
     }
 
+    /// Keeps one slow volume from filling the window that the host's other volumes share.
+    pub(super) fn park_slow_tasks(&mut self, now: Time) {
+        if !self.window.is_nearly_closed() || !self.nexus.has_several_units() {
+            return;
+        }
+        for slot in self.tasks.slots() {
+            let Some(Entry { task, transport, .. }) = self.tasks.get(slot) else { continue };
+            let slow = task.command().disk_volume().is_some() && now.since(task.arrived()) >= PARK_AFTER;
+            if slow && transport.place == Place::Window && self.window.has_room(Place::Parked) {
+                self.window.release(Place::Window);
+                self.window.hold(Place::Parked);
+                (transport.place, self.announce_window) = (Place::Parked, true);
+            }
+        }
+    }
+
     pub(super) fn remove(&mut self, slot: u16) {
         if let Some(entry) = self.tasks.remove(slot) {
             self.orphan_fetches += u16::from(entry.transport.fetching.is_some());
-            if entry.transport.numbered {
-                self.window.release();
-            }
+            self.window.release(entry.transport.place);
         }
     }
 }

@@ -164,6 +164,11 @@ impl Session {
         self.nexus.raise(Attention::Reset, is_reset);
     }
 
+    /// A volume's disk is back. It may have lost its cache or changed its size, as after a power cut.
+    pub fn volume_returned(&mut self, volume: u16) {
+        self.nexus.raise(Attention::PowerOn, |other| other == volume);
+    }
+
     /// Every core has carried out this session's [`Request::Reset`].
     pub fn reset_done(&mut self) {
         self.pending.resetting = false;

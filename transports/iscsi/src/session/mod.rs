@@ -19,14 +19,13 @@ use self::data_out::Sink;
 pub(crate) use self::data_out::Tails;
 use self::management::Pending;
 use self::window::Window;
+pub use self::window::max_tasks;
 use crate::login::Parameters;
 use crate::message::{Negotiation, Then};
 use crate::mover::{Mover, RemoteBuffers};
 use crate::pdu::{self, HEADER_BYTES, Header, LOGIN_SEGMENT_BYTES, NO_TAG, flag, opcode};
 use crate::{Reply, Request};
 
-/// Immediate commands that may be under way beside the window's.
-pub const IMMEDIATE_TASKS: u16 = 4;
 /// Sense data, or the header that a Reject returns.
 const SMALL_DATA_BYTES: usize = HEADER_BYTES;
 
@@ -92,6 +91,8 @@ pub struct Session {
     /// When data that we asked for last arrived, or none was outstanding.
     data_at: Time,
     ping: Ping,
+    /// The window has opened with no response to say so.
+    announce_window: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -124,6 +125,7 @@ impl Session {
             heard_at: now,
             data_at: now,
             ping: Ping::None,
+            announce_window: false,
         }
     }
 
@@ -242,7 +244,7 @@ impl Session {
     /// Sends what is due, as far as there is room.
     #[inline]
     pub(crate) fn run(&mut self, mover: &mut impl Mover, storage: &mut Storage) {
-        if self.reply.is_some() || self.ping == Ping::Due || !self.pending.is_empty() {
+        if self.reply.is_some() || self.ping == Ping::Due || self.announce_window || !self.pending.is_empty() {
             self.run_control(mover);
         }
         self.run_tasks(mover, storage);
@@ -280,6 +282,11 @@ impl Session {
             let ping = Header::new(opcode::NOP_IN, flag::FINAL, NO_TAG).with(pdu::TRANSFER_TAG, 0);
             mover.send(self.window.numbers().stamp(ping), &[]);
         }
+        if self.announce_window && self.ended().is_none() && mover.has_room(0) {
+            self.announce_window = false;
+            let news = Header::new(opcode::NOP_IN, flag::FINAL, NO_TAG).with(pdu::TRANSFER_TAG, NO_TAG);
+            mover.send(self.window.numbers().stamp(news), &[]);
+        }
     }
 
     /// What the session wants of the control core. Ask after each poll.
@@ -311,10 +318,10 @@ impl Session {
         let limit = self.settings.silence_limit;
         let was_stalled = self.is_stalled();
         if matches!(self.phase, Phase::AwaitingLogin | Phase::Login) {
-            return if now.since(self.began_at) >= self.settings.login_timeout {
-                Err(Cause::LoginTimeout)
-            } else {
-                Ok(false)
+            return match (now.since(self.began_at) >= self.settings.login_timeout, now.since(self.heard_at) >= limit) {
+                (true, _) => Err(Cause::LoginTimeout),
+                (_, true) if !self.negotiating => Err(Cause::PeerSilent),
+                _ => Ok(false),
             };
         }
         if !self.tasks.iter().any(|entry| entry.transport.incoming.is_some()) || was_stalled {
@@ -326,11 +333,12 @@ impl Session {
         if now.since(self.data_at) >= limit {
             return Err(Cause::TransferStalled);
         }
+        self.park_slow_tasks(now);
         // A discovering iSER host has no receive posted for a ping.
         if now.since(self.heard_at) >= limit / 2 && self.ping == Ping::None && self.target.is_some() {
             self.ping = Ping::Due;
         }
-        Ok(was_stalled || self.ping == Ping::Due)
+        Ok(was_stalled || self.ping == Ping::Due || self.announce_window)
     }
 
     /// Finishes the open commands, tells the initiator, and ends.

@@ -2,17 +2,36 @@
 
 use crate::mover::Numbers;
 
+/// Immediate commands that may be under way beside the window's.
+const IMMEDIATE_TASKS: u16 = 4;
+
+/// The most tasks that a session with this window has at once.
+pub fn max_tasks(window: u16) -> u16 {
+    2 * window + IMMEDIATE_TASKS
+}
+
+/// What a task counts against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Window,
+    Immediate,
+    /// It waits for a slow disk, and has given its place in the window back to the host's other volumes.
+    Parked,
+}
+
 pub(super) struct Window {
     size: u32,
     /// Numbered commands that have not ended. Each narrows the window by one.
     open: u32,
+    immediate: u16,
+    parked: u32,
     exp_cmd_sn: u32,
     stat_sn: u32,
 }
 
 impl Window {
     pub fn new(size: u16, cmd_sn: u32, stat_sn: u32) -> Self {
-        Self { size: size.into(), open: 0, exp_cmd_sn: cmd_sn, stat_sn }
+        Self { size: size.into(), open: 0, immediate: 0, parked: 0, exp_cmd_sn: cmd_sn, stat_sn }
     }
 
     #[inline]
@@ -32,17 +51,35 @@ impl Window {
         inside
     }
 
+    /// A command that the window has accepted always has room in it.
+    pub fn has_room(&self, place: Place) -> bool {
+        match place {
+            Place::Window => true,
+            Place::Immediate => self.immediate < IMMEDIATE_TASKS,
+            Place::Parked => self.parked < self.size,
+        }
+    }
+
     /// For the command just accepted, before anything is sent: so MaxCmdSN never moves back.
-    pub fn hold(&mut self) {
-        self.open += 1;
+    pub fn hold(&mut self, place: Place) {
+        match place {
+            Place::Window => self.open += 1,
+            Place::Immediate => self.immediate += 1,
+            Place::Parked => self.parked += 1,
+        }
     }
 
-    pub fn release(&mut self) {
-        self.open -= 1;
+    pub fn release(&mut self, place: Place) {
+        match place {
+            Place::Window => self.open -= 1,
+            Place::Immediate => self.immediate -= 1,
+            Place::Parked => self.parked -= 1,
+        }
     }
 
-    pub fn held(&self) -> usize {
-        tiderace_reactor::wide(self.open)
+    /// Whether the host can send no further command, or soon will not.
+    pub fn is_nearly_closed(&self) -> bool {
+        self.open > self.size / 2
     }
 
     /// For a PDU that carries no status.
@@ -70,11 +107,11 @@ mod tests {
         assert!(!window.accept(u32::MAX - 1) && !window.accept(1));
         for cmd_sn in [u32::MAX, 0] {
             assert!(window.accept(cmd_sn));
-            window.hold();
+            window.hold(Place::Window);
             assert_eq!(window.numbers().max_cmd_sn, 0);
         }
         assert!(!window.accept(1));
-        window.release();
+        window.release(Place::Window);
         assert!(window.accept(1));
     }
 }

@@ -1,0 +1,206 @@
+//! Disks that go and come back: online → leaving (each core lets go) → closed by a worker → offline → reopened.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{DiskFault, Volume};
+use tiderace_reactor::{DiskOp, Lane, Time, Workers};
+
+use super::{Control, Done, Platform};
+use crate::data::ToCore;
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const REOPEN_EVERY: Duration = Duration::from_secs(1);
+
+/// Finds the disks behind volumes. Its calls run on workers.
+pub trait DiskFinder: Clone + Send + 'static {
+    /// Those of these open volumes whose disks have left the system. Must not wait on any disk.
+    fn gone(&self, volumes: &[u16]) -> Vec<u16>;
+    /// Opens an offline volume, if the very disk that it stands for is there and free. Otherwise says why not.
+    fn reopen(&self, volume: u16) -> Result<Volume, String>;
+}
+
+/// A volume, as the start has left it.
+pub struct VolumeSetup {
+    pub volume: Arc<Volume>,
+    pub offline_reason: Option<String>,
+}
+
+pub enum DiskDone {
+    Checked(Vec<u16>),
+    Closed(u16),
+    Reopened(u16, Result<Volume, String>),
+}
+
+enum Stage {
+    Online,
+    /// This many cores have yet to let go of what it was. They cannot while requests are in its disk.
+    Replacing {
+        old: Arc<Volume>,
+        cores: usize,
+    },
+    /// To be tried again at this time.
+    Offline(Time),
+    /// A worker is doing this.
+    Waiting(&'static str),
+}
+
+pub(super) struct VolumeState {
+    pub volume: Arc<Volume>,
+    pub offline_reason: Option<String>,
+    stage: Stage,
+}
+
+impl VolumeState {
+    pub fn new(VolumeSetup { volume, offline_reason }: VolumeSetup) -> Self {
+        let stage = if volume.info.online { Stage::Online } else { Stage::Offline(Time::ZERO + REOPEN_EVERY) };
+        Self { volume, offline_reason, stage }
+    }
+
+    pub fn waits_for(&self) -> Option<&'static str> {
+        match self.stage {
+            Stage::Replacing { .. } if !self.volume.info.online => Some("its requests to leave the disk"),
+            Stage::Waiting(what) => Some(what),
+            _ => None,
+        }
+    }
+
+    /// Whether the kernel may still have I/O of a disk that has gone.
+    pub fn is_leaving(&self) -> bool {
+        matches!(&self.stage, Stage::Replacing { old, .. } if old.info.online)
+    }
+}
+
+/// When to look at the disks next.
+pub(super) struct DiskWatch {
+    /// `None` while a check runs.
+    check_at: Option<Time>,
+    reopen_at: Time,
+}
+
+impl DiskWatch {
+    pub fn new() -> Self {
+        Self { check_at: Some(Time::ZERO), reopen_at: Time::ZERO }
+    }
+}
+
+impl<P: Platform> Control<P> {
+    pub(super) fn advance_volumes(&mut self) -> Time {
+        if self.shutdown.is_some() {
+            return Time::NEVER;
+        }
+        if self.disk_watch.check_at.take_if(|at| *at <= self.now).is_some() {
+            self.check_disks();
+        }
+        if self.disk_watch.reopen_at <= self.now {
+            self.reopen_disks();
+        }
+        self.disk_watch.check_at.unwrap_or(Time::NEVER).min(self.disk_watch.reopen_at)
+    }
+
+    fn check_disks(&mut self) {
+        let on_disk = |state: &VolumeState| state.volume.info.has_write_cache();
+        if !self.volumes.iter().any(on_disk) {
+            self.disk_watch.check_at = Some(Time::NEVER);
+            return;
+        }
+        // Only a check takes a volume offline, so these are still the same disks when the answer comes.
+        let is_open = |state: &VolumeState| on_disk(state) && matches!(state.stage, Stage::Online);
+        let open: Vec<u16> =
+            (0..).zip(&self.volumes).filter(|(_, state)| is_open(state)).map(|(index, _)| index).collect();
+        let disks = self.disks.clone();
+        self.workers.run(Lane("disk-check", 0), move || Done::Disk(DiskDone::Checked(disks.gone(&open))));
+    }
+
+    fn reopen_disks(&mut self) {
+        self.disk_watch.reopen_at = Time::NEVER;
+        for (index, state) in (0..).zip(&mut self.volumes) {
+            match state.stage {
+                Stage::Offline(at) if at <= self.now => {
+                    state.stage = Stage::Waiting("its disk to be opened");
+                    let disks = self.disks.clone();
+                    self.workers.run(Lane("volume", index.into()), move || {
+                        Done::Disk(DiskDone::Reopened(index, disks.reopen(index)))
+                    });
+                }
+                Stage::Offline(at) => self.disk_watch.reopen_at = self.disk_watch.reopen_at.min(at),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn disk_done(&mut self, done: DiskDone) {
+        match done {
+            DiskDone::Checked(gone) => {
+                self.disk_watch.check_at = Some(self.now + CHECK_EVERY);
+                for index in gone {
+                    let offline = Volume::offline(self.volumes[usize::from(index)].volume.info);
+                    self.replace(
+                        index,
+                        offline,
+                        Some("its disk has gone; it is served again when that disk is back".into()),
+                    );
+                }
+            }
+            DiskDone::Closed(index) => self.wait_to_reopen(index),
+            DiskDone::Reopened(index, Ok(volume)) => self.replace(index, volume, None),
+            DiskDone::Reopened(index, Err(reason)) => {
+                self.volumes[usize::from(index)].offline_reason = Some(reason);
+                self.wait_to_reopen(index);
+            }
+        }
+    }
+
+    fn wait_to_reopen(&mut self, index: u16) {
+        // On a common beat, so that many offline volumes cost one pass over the list.
+        let at = self.now.next_multiple(REOPEN_EVERY);
+        self.volumes[usize::from(index)].stage = Stage::Offline(at);
+        self.disk_watch.reopen_at = self.disk_watch.reopen_at.min(at);
+    }
+
+    fn replace(&mut self, index: u16, volume: Volume, offline_reason: Option<String>) {
+        let name = &self.config.volumes[usize::from(index)].name;
+        match &offline_reason {
+            Some(reason) => {
+                self.journal.record("volume_offline", true, format!("volume {name} is offline: {reason}"), self.now)
+            }
+            None => self.journal.record("volume_online", false, format!("volume {name} is online"), self.now),
+        }
+        let (state, volume) = (&mut self.volumes[usize::from(index)], Arc::new(volume));
+        self.cores.iter_mut().for_each(|core| core.send(ToCore::Replace(index, volume.clone())));
+        let old = std::mem::replace(&mut state.volume, volume);
+        (state.stage, state.offline_reason) = (Stage::Replacing { old, cores: self.cores.len() }, offline_reason);
+    }
+
+    /// One core has let go of what the volume was.
+    pub(super) fn replaced(&mut self, index: u16) {
+        let state = &mut self.volumes[usize::from(index)];
+        state.stage = match std::mem::replace(&mut state.stage, Stage::Online) {
+            Stage::Replacing { old, cores: cores @ 2.. } => Stage::Replacing { old, cores: cores - 1 },
+            Stage::Replacing { old, .. } if old.info.online => {
+                self.workers.run(Lane("volume", index.into()), move || {
+                    drop(old);
+                    Done::Disk(DiskDone::Closed(index))
+                });
+                Stage::Waiting("its disk to be closed")
+            }
+            _ => Stage::Online,
+        };
+    }
+
+    pub(super) fn disk_fault(&mut self, DiskFault { volume, op, errno }: DiskFault) {
+        let what = match op {
+            DiskOp::Read { offset, .. } => format!("a read at byte {offset} failed: {errno}"),
+            DiskOp::Write { offset, .. } | DiskOp::Zero { offset, .. } => {
+                format!("a write at byte {offset} failed: {errno}")
+            }
+            DiskOp::Flush => {
+                format!("a flush failed: {errno}; writes may be lost, so flushes fail until it is opened afresh")
+            }
+        };
+        let line = format!("volume {}: {what}", self.config.volumes[usize::from(volume)].name);
+        self.journal.record("disk_error", true, line, self.now);
+        // The disk may have been pulled.
+        self.disk_watch.check_at = self.disk_watch.check_at.map(|_| self.now);
+    }
+}
