@@ -4,9 +4,12 @@
 //! number is published. So overlapping writes land in the order in which they claimed, and a write that a host has
 //! given up on cannot land on the one that it sent in its place.
 //!
+//! A core that has run out of slots still draws numbers, and publishes one range that spans all its waiting writes,
+//! under the lowest of them.
+//!
 //! A reader may see a slot while its core is reusing it. That can only make it wait a little longer: a claim that it
-//! must wait for was published before our number was drawn and stays unchanged until it is released, and a slot's old
-//! number is lower than its new one.
+//! must wait for was published before our number was drawn and stays unchanged until it is released, and a slot's
+//! number is zero until it has been drawn.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -26,6 +29,20 @@ struct Slot {
     number: AtomicU64,
 }
 
+impl Slot {
+    /// Released, so that whoever sees the new range also sees that the slot's last write has ended.
+    fn cover(&self, range: Range<u64>) {
+        self.start.store(range.start, Release);
+        self.end.store(range.end, Release);
+    }
+
+    fn precedes(&self, range: &Range<u64>, number: u64) -> bool {
+        self.start.load(Acquire) < range.end
+            && self.end.load(Acquire) > range.start
+            && self.number.load(Acquire) < number
+    }
+}
+
 /// Written by one core only.
 struct Group {
     published: AtomicU64,
@@ -33,6 +50,8 @@ struct Group {
 }
 
 pub(crate) struct Claims {
+    /// For each core. Its number is `u64::MAX` while no write waits for a slot.
+    overflows: Box<[CachePadded<Slot>]>,
     next_number: CachePadded<AtomicU64>,
     groups: Box<[CachePadded<Group>]>,
 }
@@ -46,42 +65,66 @@ pub(crate) struct Claim {
 impl Claims {
     pub fn new(cores: usize) -> Self {
         let group = || Group { published: AtomicU64::new(0), slots: std::array::from_fn(|_| Slot::default()) };
-        Self { next_number: CachePadded::default(), groups: (0..cores * WORDS).map(|_| group().into()).collect() }
+        let overflows = (0..cores).map(|_| Slot { number: u64::MAX.into(), ..Slot::default() }.into()).collect();
+        Self {
+            overflows,
+            next_number: CachePadded::default(),
+            groups: (0..cores * WORDS).map(|_| group().into()).collect(),
+        }
     }
 
-    /// `None` when all of this core's slots are taken. Only that core may call this.
-    pub fn claim(&self, core: usize, range: Range<u64>) -> Option<Claim> {
+    fn draw(&self) -> u64 {
+        self.next_number.fetch_add(1, SeqCst) + 1
+    }
+
+    /// `None` when all of this core's slots are taken. Only that core may call this and the two that follow.
+    ///
+    /// `drawn` is the number that the write got from [`Self::overflow`], if it had to wait.
+    pub fn claim(&self, core: usize, range: Range<u64>, drawn: Option<u64>) -> Option<Claim> {
         let index = (core * WORDS..(core + 1) * WORDS).find(|&at| self.groups[at].published.load(Relaxed) != !0)?;
         let group = &self.groups[index];
         let published = group.published.load(Relaxed);
         let free = published.trailing_ones();
         let slot = &group.slots[wide(free)];
-        // Released, so that whoever sees the new range also sees that the slot's last write has ended.
-        slot.start.store(range.start, Release);
-        slot.end.store(range.end, Release);
+        slot.cover(range);
+        slot.number.store(0, Release);
         group.published.store(published | 1 << free, Release);
-        slot.number.store(self.next_number.fetch_add(1, SeqCst) + 1, Release);
+        slot.number.store(drawn.unwrap_or_else(|| self.draw()), Release);
         Some(Claim { group: index, slot: free })
+    }
+
+    /// Holds a place in the order for a write that has no slot, and gives its number.
+    pub fn overflow(&self, core: usize, range: Range<u64>) -> u64 {
+        let slot = &self.overflows[core];
+        if slot.number.load(Relaxed) != u64::MAX {
+            slot.cover(slot.start.load(Relaxed).min(range.start)..slot.end.load(Relaxed).max(range.end));
+            return self.draw();
+        }
+        slot.cover(range);
+        slot.number.store(0, Release);
+        let number = self.draw();
+        slot.number.store(number, Release);
+        number
+    }
+
+    /// Says which is now the oldest write without a slot. Call after the older ones have claimed theirs.
+    pub fn set_oldest_overflow(&self, core: usize, number: Option<u64>) {
+        self.overflows[core].number.store(number.unwrap_or(u64::MAX), Release);
     }
 
     /// Whether the write may enter the disk. Once true, it stays safe to act on.
     pub fn is_clear(&self, claim: &Claim) -> bool {
         let ours = &self.groups[claim.group].slots[wide(claim.slot)];
-        let (start, end, number) = (ours.start.load(Relaxed), ours.end.load(Relaxed), ours.number.load(Relaxed));
-        self.groups.iter().all(|group| {
-            let mut published = group.published.load(Acquire);
-            while published != 0 {
-                let other = &group.slots[wide(published.trailing_zeros())];
-                if other.start.load(Acquire) < end
-                    && other.end.load(Acquire) > start
-                    && other.number.load(Acquire) < number
-                {
-                    return false;
+        let (range, number) = (ours.start.load(Relaxed)..ours.end.load(Relaxed), ours.number.load(Relaxed));
+        // Overflows first: a write leaves one only after it has been published in a group.
+        !self.overflows.iter().any(|overflow| overflow.precedes(&range, number))
+            && self.groups.iter().all(|group| {
+                let mut published = group.published.load(Acquire);
+                while published != 0 && !group.slots[wide(published.trailing_zeros())].precedes(&range, number) {
+                    published &= published - 1;
                 }
-                published &= published - 1;
-            }
-            true
-        })
+                published == 0
+            })
     }
 
     pub fn release(&self, claim: Claim) {
@@ -99,10 +142,10 @@ mod tests {
     #[test]
     fn only_overlapping_writes_wait_and_they_go_in_order() {
         let claims = Claims::new(3);
-        let stuck = claims.claim(0, 0..4096).unwrap();
-        let older = claims.claim(1, 3584..8192).unwrap();
-        let newer = claims.claim(2, 7680..8704).unwrap();
-        let beside = claims.claim(2, 8704..9216).unwrap();
+        let stuck = claims.claim(0, 0..4096, None).unwrap();
+        let older = claims.claim(1, 3584..8192, None).unwrap();
+        let newer = claims.claim(2, 7680..8704, None).unwrap();
+        let beside = claims.claim(2, 8704..9216, None).unwrap();
         assert_eq!([&stuck, &older, &newer, &beside].map(|claim| claims.is_clear(claim)), [true, false, false, true]);
         claims.release(stuck);
         assert!(claims.is_clear(&older) && !claims.is_clear(&newer));
@@ -113,8 +156,23 @@ mod tests {
     #[test]
     fn a_core_that_has_used_its_slots_takes_none_of_anothers() {
         let claims = Claims::new(2);
-        assert_eq!((0..).map_while(|n| claims.claim(0, n..n + 1)).count(), 128);
-        assert!(claims.claim(1, 500..501).is_some());
+        assert_eq!((0..).map_while(|n| claims.claim(0, n..n + 1, None)).count(), 128);
+        assert!(claims.claim(1, 500..501, None).is_some());
+    }
+
+    #[test]
+    fn a_write_that_waits_for_a_slot_keeps_its_place_in_the_order() {
+        let claims = Claims::new(2);
+        let mut full: Vec<Claim> = (0..).map_while(|n| claims.claim(0, n..n + 1, None)).collect();
+        let number = claims.overflow(0, 1000..1001);
+        let retry = claims.claim(1, 1000..1001, None).unwrap();
+        assert!(!claims.is_clear(&retry) && full.iter().all(|claim| claims.is_clear(claim)));
+        claims.release(full.remove(0));
+        let old = claims.claim(0, 1000..1001, Some(number)).unwrap();
+        claims.set_oldest_overflow(0, None);
+        assert!(claims.is_clear(&old) && !claims.is_clear(&retry));
+        claims.release(old);
+        assert!(claims.is_clear(&retry));
     }
 
     #[test]
@@ -127,7 +185,7 @@ mod tests {
                 scope.spawn(move || {
                     for round in 0..5_000 {
                         let first = (round * (2 * core + 1)) % 6;
-                        let claim = claims.claim(core, first as u64..first as u64 + 3).unwrap();
+                        let claim = claims.claim(core, first as u64..first as u64 + 3, None).unwrap();
                         while !claims.is_clear(&claim) {
                             std::thread::sleep(std::time::Duration::from_micros(1));
                         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Time};
 
-use crate::claims::CLAIMS_PER_CORE;
+use crate::claims::{CLAIMS_PER_CORE, Claim};
 use crate::requests::{List, Requests};
 use crate::volume::Disk;
 use crate::{Failure, Kind, VolumeCounters};
@@ -22,7 +22,10 @@ const FENCE_RETRY: Range<Duration> = Duration::from_micros(20)..Duration::from_m
 #[derive(Default)]
 pub(crate) struct DiskQueue {
     reads: List,
+    /// Writes that have come since the last dispatch.
     unclaimed: List,
+    /// Writes that found every claim slot taken.
+    overflow: List,
     /// Claimed, and waiting for an earlier overlapping write.
     fenced: List,
     fenced_since: Time,
@@ -39,6 +42,8 @@ pub(crate) struct DiskQueue {
     reads_in_disk: usize,
     zeroings_in_disk: u32,
     flushing: bool,
+    /// For the next flush, on a disk that has a page cache.
+    flush_claim: Option<Claim>,
     /// When the disk last answered, or was given work while it had none.
     progress_at: Time,
 }
@@ -53,8 +58,17 @@ pub(crate) struct Context<'a> {
     pub now: Time,
 }
 
-fn written_range(op: DiskOp) -> Range<u64> {
-    match op {
+/// Past the end of any disk. The page cache reports a lost write to only the first sync that follows, so there every
+/// sync claims this: each then sees what the one before it has learnt.
+const SYNC_RANGE: Range<u64> = u64::MAX - 1..u64::MAX;
+
+fn syncs_page_cache(cx: &Context, index: u32) -> bool {
+    !cx.disk.direct && matches!(cx.requests[index].op, DiskOp::Write { durable: true, .. })
+}
+
+fn claimed_range(cx: &Context, index: u32) -> Range<u64> {
+    match cx.requests[index].op {
+        DiskOp::Write { offset, .. } if syncs_page_cache(cx, index) => offset..SYNC_RANGE.end,
         DiskOp::Write { offset, len, .. } | DiskOp::Zero { offset, len, .. } => offset..offset + u64::from(len),
         DiskOp::Read { .. } | DiskOp::Flush => 0..0,
     }
@@ -80,7 +94,9 @@ impl DiskQueue {
 
     /// `counters`, with the figures of this moment filled in.
     pub fn with_gauges(&self, counters: VolumeCounters, requests: &Requests) -> VolumeCounters {
-        let is_orphan = |&&index: &&u32| requests[index].ticket.is_none() && requests[index].claim.is_some();
+        let is_orphan = |&&index: &&u32| {
+            requests[index].ticket.is_none() && matches!(requests[index].op, DiskOp::Write { .. } | DiskOp::Zero { .. })
+        };
         VolumeCounters {
             held_writes: self.fenced.len(requests) as u64,
             requests_in_disk: self.in_disk.len() as u64,
@@ -108,6 +124,8 @@ impl DiskQueue {
             self.reads_in_disk += 1;
             self.enter(cx, disks, index);
         }
+        // Before the writes, which could otherwise keep every claim slot from it.
+        self.dispatch_flush(cx, disks);
         self.dispatch_writes(cx, disks);
         while self.zeroings_in_disk < MAX_ZEROINGS
             && let Some(index) = self.zeroings.pop(cx.requests)
@@ -115,17 +133,33 @@ impl DiskQueue {
             self.zeroings_in_disk += 1;
             self.enter(cx, disks, index);
         }
-        if !self.flushing
-            && let Some(index) = self.flushes.pop(cx.requests)
-        {
-            self.flushing = true;
-            self.riders = std::mem::take(&mut self.flushes);
-            self.enter(cx, disks, index);
-        }
-        if self.fenced.is_empty() {
+        if self.fenced.is_empty() && self.flush_claim.is_none() {
             return Time::NEVER;
         }
         cx.now + (cx.now.since(self.fenced_since.max(self.progress_at)) / 8).clamp(FENCE_RETRY.start, FENCE_RETRY.end)
+    }
+
+    fn dispatch_flush(&mut self, cx: &mut Context, disks: &mut impl Disks) {
+        if self.flushing || self.flushes.is_empty() {
+            return;
+        }
+        if !cx.disk.direct {
+            if self.flush_claim.is_none() {
+                (self.flush_claim, self.fenced_since) = (cx.disk.claims.claim(cx.core, SYNC_RANGE, None), cx.now);
+            }
+            if !self.flush_claim.as_ref().is_some_and(|claim| cx.disk.claims.is_clear(claim)) {
+                return;
+            }
+        }
+        if let Some(index) = self.flushes.pop(cx.requests) {
+            (self.flushing, self.riders) = (true, std::mem::take(&mut self.flushes));
+            cx.requests[index].claim = self.flush_claim.take();
+            self.enter(cx, disks, index);
+        }
+    }
+
+    fn publish_overflow(&self, cx: &Context) {
+        cx.disk.claims.set_oldest_overflow(cx.core, self.overflow.front().map(|index| cx.requests[index].number));
     }
 
     fn dispatch_writes(&mut self, cx: &mut Context, disks: &mut impl Disks) {
@@ -133,15 +167,31 @@ impl DiskQueue {
         while let Some(index) = fenced.pop(cx.requests) {
             self.enter_if_clear(cx, disks, index);
         }
-        while let Some(index) = self.unclaimed.front()
-            && let Some(claim) = cx.disk.claims.claim(cx.core, written_range(cx.requests[index].op))
+        while let Some(index) = self.overflow.front()
+            && let Some(claim) =
+                cx.disk.claims.claim(cx.core, claimed_range(cx, index), Some(cx.requests[index].number))
         {
-            self.unclaimed.pop(cx.requests);
-            cx.requests[index].claim = Some(claim);
-            if !self.enter_if_clear(cx, disks, index) {
-                cx.counters.fenced_writes += 1;
-                self.fenced_since = cx.now;
+            self.overflow.pop(cx.requests);
+            self.publish_overflow(cx);
+            self.claimed(cx, disks, index, claim);
+        }
+        while let Some(index) = self.unclaimed.pop(cx.requests) {
+            let range = claimed_range(cx, index);
+            match self.overflow.is_empty().then(|| cx.disk.claims.claim(cx.core, range.clone(), None)).flatten() {
+                Some(claim) => self.claimed(cx, disks, index, claim),
+                None => {
+                    cx.requests[index].number = cx.disk.claims.overflow(cx.core, range);
+                    self.overflow.push(cx.requests, index);
+                }
             }
+        }
+    }
+
+    fn claimed(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32, claim: Claim) {
+        cx.requests[index].claim = Some(claim);
+        if !self.enter_if_clear(cx, disks, index) {
+            cx.counters.fenced_writes += 1;
+            self.fenced_since = cx.now;
         }
     }
 
@@ -174,12 +224,15 @@ impl DiskQueue {
         let Some(mut result) = advance(cx, buffer, result) else {
             return self.again.push(cx.requests, index);
         };
+        let is_flush = cx.requests[index].op == DiskOp::Flush;
+        // Writes that a failed sync has lost stay lost, whatever later flushes say.
+        if result.is_err() && (is_flush || syncs_page_cache(cx, index)) {
+            cx.disk.flush_failed.store(true, Ordering::SeqCst);
+        } else if is_flush && cx.disk.flush_failed.load(Ordering::SeqCst) {
+            result = Err(Errno::IO);
+        }
         self.leave(cx, index);
-        if cx.requests[index].op == DiskOp::Flush {
-            // Writes that a failed flush has lost stay lost, whatever later flushes say.
-            if cx.disk.flush_failed.fetch_or(result.is_err(), Ordering::SeqCst) {
-                result = result.and(Err(Errno::IO));
-            }
+        if is_flush {
             while let Some(rider) = self.riders.pop(cx.requests) {
                 done(cx.requests, rider, result);
             }
@@ -205,8 +258,8 @@ impl DiskQueue {
 
     /// Offers `take` each request that is not in the disk, and lets go of those for which it says yes.
     pub fn withdraw(&mut self, cx: &mut Context, mut take: impl FnMut(&mut Requests, u32) -> bool) {
-        let Self { reads, unclaimed, fenced, zeroings, flushes, riders, .. } = self;
-        for list in [reads, unclaimed, fenced, zeroings, flushes, riders] {
+        let Self { reads, unclaimed, overflow, fenced, zeroings, flushes, riders, .. } = self;
+        for list in [reads, unclaimed, overflow, fenced, zeroings, flushes, riders] {
             list.retain(cx.requests, |requests, index| {
                 let taken = take(requests, index);
                 if let Some(claim) = requests[index].claim.take_if(|_| taken) {
@@ -214,6 +267,10 @@ impl DiskQueue {
                 }
                 !taken
             });
+        }
+        self.publish_overflow(cx);
+        if let Some(claim) = self.flush_claim.take_if(|_| self.flushes.is_empty()) {
+            cx.disk.claims.release(claim);
         }
     }
 }
@@ -254,6 +311,7 @@ fn advance(cx: &mut Context, buffer: Buffer, result: Result<u32, Errno>) -> Opti
 /// The one place where a disk's error gets its meaning.
 pub(crate) fn failure(op: DiskOp, errno: Errno) -> Failure {
     match (op, errno) {
+        (DiskOp::Zero { .. }, Errno::OPNOTSUPP | Errno::INVAL) => Failure::Unsupported,
         (_, Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM) => Failure::Offline,
         (DiskOp::Read { .. }, _) => Failure::Read,
         (_, Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Failure::NoSpace,

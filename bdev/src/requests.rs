@@ -20,6 +20,8 @@ pub(crate) struct Request {
     /// `None` while the disk has it.
     pub buffer: Option<Buffer>,
     pub claim: Option<Claim>,
+    /// Its place in the order of writes, drawn while it had to wait for a claim.
+    pub number: u64,
     pub retries: u8,
     next: Option<u32>,
 }
@@ -35,6 +37,7 @@ impl Requests {
             moved: 0,
             buffer: None,
             claim: None,
+            number: 0,
             retries: 0,
             next: None,
         };
@@ -50,6 +53,7 @@ impl Requests {
             moved: 0,
             buffer: Some(buffer),
             claim: None,
+            number: 0,
             retries: 0,
             next: None,
         };

@@ -229,7 +229,7 @@ impl Storage {
         match (op, outcome) {
             (DiskOp::Flush, Some(Ok(()))) => slot.counters.flushes += 1,
             // Not a fault: the job writes zeroes instead.
-            (DiskOp::Zero { .. }, Some(Err(Errno::OPNOTSUPP | Errno::INVAL))) => {}
+            (DiskOp::Zero { deallocate: false, .. }, Some(Err(Errno::OPNOTSUPP | Errno::INVAL))) => {}
             (_, Some(Err(errno))) => {
                 slot.counters.disk_errors += 1;
                 if self.now >= slot.next_fault_report && self.fault.is_none() {

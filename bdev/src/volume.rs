@@ -83,6 +83,8 @@ pub enum Failure {
     Write,
     NoSpace,
     WriteProtected,
+    /// The disk has refused a discard that it claimed to support.
+    Unsupported,
     Offline,
     /// The first byte of the command's data that differs from the volume's.
     Miscompare {

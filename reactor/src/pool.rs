@@ -233,7 +233,9 @@ mod tests {
     fn a_stuck_volume_leaves_buffers_for_its_hosts_other_volumes() {
         let mut pool = pool(32 << 20);
         assert_eq!(hoard(&mut pool, want(0, 0, 0)).len(), 96);
-        assert!(hoard(&mut pool, want(0, 1, 0)).len() >= 16);
+        let of_further_hosts: usize = (1..64).map(|host| hoard(&mut pool, want(host, 0, 0)).len()).sum();
+        assert_eq!(of_further_hosts, 24);
+        assert!(hoard(&mut pool, want(0, 1, 0)).len() >= 12);
     }
 
     #[test]
@@ -242,7 +244,7 @@ mod tests {
         for owner in greedy {
             let mut pool = pool(32 << 20);
             let held: usize = (0..63).map(|n| hoard(&mut pool, owner(n)).len()).sum();
-            assert!(held <= 144, "{held}");
+            assert!(held <= 156, "{held}");
             assert!(pool.take(want(63, 63, 63)).is_some());
         }
     }

@@ -61,9 +61,11 @@ impl Shares {
         let mut no_volume = 0;
         let volume = payer.volume.map_or(&mut no_volume, |index| &mut self.volumes[usize::from(index)][column]);
         let within_shares = *connection < free && *volume < free && *target / 2 < free;
-        // A stuck volume also fills its hosts' accounts, and a stalled host its volumes'. Whoever holds little on one
-        // of the two is not the cause, and goes on while a quarter of the pool is left.
-        let bystander = (*connection).min(*volume) <= free / 4 && free > total / 4;
+        // A stuck volume also fills its hosts' and targets' accounts, and a stalled host its volumes'. Whoever holds
+        // little on one of the two is not the cause, and goes on down to a floor. New hosts of a stuck volume look like
+        // bystanders too, so their floor is the higher, and leaves room for the other volumes.
+        let bystander =
+            (*connection <= free / 4 && free > total * 3 / 8) || (*volume <= free / 4 && free > total * 3 / 16);
         if !(within_shares || bystander) {
             return None;
         }

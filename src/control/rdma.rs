@@ -2,7 +2,7 @@
 
 use tiderace_iscsi::iser;
 use tiderace_rdma::{Offer, Output};
-use tiderace_reactor::{Time, Workers};
+use tiderace_reactor::{Cause, Time, Workers};
 
 use super::connections::Arrival;
 use super::{Control, Done, Platform};
@@ -47,6 +47,10 @@ impl<P: Platform> Control<P> {
         let listener = self.listeners.of_fabric(listener);
         let (plan, window) =
             iser::plan(self.config.ports[self.listeners.entries[listener].port].queue_depth, max_work_requests);
+        if !self.fabric.has_room_for(&plan) {
+            let cause = Cause::Refused("RDMA connections have 2 GiB of message rings already; lower queue_depth");
+            return self.fabric.reject(link, cause, Vec::new());
+        }
         match self.place(Arrival { listener, peer, local, window, rdma: Some((link, device)) }, numa_node) {
             Ok((id, placement)) => {
                 self.by_link.insert(link, id);

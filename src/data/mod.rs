@@ -216,6 +216,10 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             let result = match (&mut connection.link, completion) {
                 (Link::Tcp(stream, _), Completion::Received { inbox, .. }) => stream.received(inbox, result),
                 (Link::Tcp(stream, _), Completion::Sent { batch, .. }) => {
+                    // A send that had to wait went on because the peer took data. Our ping may be far behind that.
+                    if stream.stalled_for(now) >= TICK / 10 {
+                        connection.session.heard_peer(now);
+                    }
                     stream.sent(batch, result, &mut self.storage.pool, now)
                 }
                 _ => unreachable!("only streams start socket operations"),

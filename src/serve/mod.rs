@@ -7,6 +7,7 @@ mod event_loop;
 mod limits;
 mod volumes;
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use tiderace_rdma::kernel::Kernel;
@@ -54,8 +55,17 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
         config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme == Scheme::Iser);
     let verbs = if uses_rdma { Kernel::with_hotplug() } else { Kernel::default() };
     let workers = ThreadWorkers::new(bell);
-    let mut control =
-        Control::<Linux>::new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers });
+    // Never dropped: what a shutdown has left in it is what a driver or disk would not let go of in time.
+    let mut control = ManuallyDrop::new(Control::<Linux>::new(Setup {
+        config,
+        port_ids,
+        volumes,
+        listeners,
+        cores,
+        verbs,
+        disks,
+        workers,
+    }));
 
     event_loop.run_until_started(&mut control)?;
     notes.extend(announce::waiting_listeners(&control)?);

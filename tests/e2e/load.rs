@@ -187,6 +187,17 @@ fn a_host_that_stops_reading_does_not_starve_another() {
 }
 
 #[test]
+fn a_ping_does_not_wait_for_a_backlog_of_reads() {
+    let server = Server::ram();
+    let mut session = server.attach();
+    let reads: Vec<_> =
+        (0..32).map(|_| session.submit(Command::read(LUN, cdb::read16(0, 16384), 8 * MIB)).unwrap()).collect();
+    session.serve_one(std::time::Instant::now() + tiderace_test_initiator::PATIENCE).unwrap();
+    session.ping(b"here").unwrap();
+    assert!(reads.iter().any(|&read| session.is_pending(read)));
+}
+
+#[test]
 fn hosts_that_vanish_under_load_leave_no_buffer_behind() {
     let server = Server::start_on_cores(&(one_disk(FILE) + SMALL_POOL), 2);
     for index in 0..16 {

@@ -19,6 +19,7 @@ block_device_volume_verifies() {
   expect_status '.volumes[0] | .kind == "device" and .direct'
   attach tcp
   [[ $(blockdev --getsize64 "$disk") == "$(blockdev --getsize64 /dev/ram1)" ]] || fail "the sizes differ"
+  [[ $(cat "/sys/block/${disk##*/}/queue/discard_max_bytes") == 0 ]] || fail "a disk that cannot zero offers discard"
   verify_sizes
   write_pattern 4
   detach
@@ -32,9 +33,12 @@ mounted_device_is_refused() {
 }
 
 discarded_blocks_read_as_zeroes() {
-  local volume
+  local volume loop
   mount_store
-  for volume in --ram=32MiB "$work/store/disk.img --size=32MiB" /dev/ram1; do
+  modprobe loop
+  truncate -s 32M "$work/loop.img"
+  loop=$(losetup --find --show "$work/loop.img")
+  for volume in --ram=32MiB "$work/store/disk.img --size=32MiB" "$loop"; do
     # shellcheck disable=SC2086 # a list of arguments
     serve iscsi $volume
     attach tcp
@@ -47,6 +51,7 @@ discarded_blocks_read_as_zeroes() {
     detach
     stop_target
   done
+  losetup --detach "$loop"
 }
 
 full_file_system_fails_only_that_write() {

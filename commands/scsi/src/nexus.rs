@@ -54,10 +54,9 @@ pub struct Unit {
 pub enum Attention {
     PowerOn,
     Reset,
-    CapacityChanged,
 }
 
-const ATTENTIONS: [Sense; 3] = [Sense::POWER_ON_OR_RESET, Sense::DEVICE_RESET, Sense::CAPACITY_CHANGED];
+const ATTENTIONS: [Sense; 2] = [Sense::POWER_ON_OR_RESET, Sense::DEVICE_RESET];
 
 /// The sizes of the host's buffers, as the transport states them.
 #[derive(Clone, Copy, Debug, Default)]

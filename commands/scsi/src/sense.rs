@@ -6,7 +6,6 @@ use tiderace_bdev::Failure;
 pub enum Status {
     Good,
     CheckCondition(Sense),
-    Busy,
     TaskSetFull,
     /// By another host's reset.
     TaskAborted,
@@ -18,7 +17,7 @@ impl Status {
         match self {
             Self::Good => 0x00,
             Self::CheckCondition(_) => 0x02,
-            Self::Busy => 0x08,
+
             Self::TaskSetFull => 0x28,
             Self::TaskAborted => 0x40,
         }
@@ -64,7 +63,7 @@ impl Sense {
     pub const INVALID_TASK_ATTRIBUTE: Self = Self::new(ILLEGAL_REQUEST, 0x49, 0x00);
     pub const POWER_ON_OR_RESET: Self = Self::new(UNIT_ATTENTION, 0x29, 0x00);
     pub const DEVICE_RESET: Self = Self::new(UNIT_ATTENTION, 0x29, 0x03);
-    pub const CAPACITY_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x09);
+
     pub const WRITE_PROTECTED: Self = Self::new(DATA_PROTECT, 0x27, 0x00);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x27, 0x07);
 
@@ -106,6 +105,8 @@ impl From<Failure> for Sense {
             Failure::Write => Self::WRITE_ERROR,
             Failure::NoSpace => Self::SPACE_ALLOCATION_FAILED,
             Failure::WriteProtected => Self::WRITE_PROTECTED,
+            // Which makes a host stop sending them.
+            Failure::Unsupported => Self::INVALID_OPCODE,
             Failure::Offline => Self::OFFLINE,
             Failure::Miscompare { at } => Self { detail: Detail::Information(at), ..Self::new(MISCOMPARE, 0x1d, 0x00) },
         }

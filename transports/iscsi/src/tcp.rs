@@ -35,7 +35,8 @@ struct Digests {
 struct Payload {
     remaining: usize,
     padding: usize,
-    digest: u32,
+    /// So far, if the segment has one.
+    digest: Option<u32>,
 }
 
 /// A message that did not fit the batch. Nothing else is sent until it has gone.
@@ -69,7 +70,7 @@ impl Framing {
         loop {
             let progress = match &mut self.payload {
                 None => read_header(inbound, session, mover, storage, &mut self.payload)?,
-                Some(payload) => read_payload(inbound, session, mover.writer.digests, storage, payload)?,
+                Some(payload) => read_payload(inbound, session, storage, payload)?,
             };
             match progress {
                 Progress::Took(bytes) => inbound.consume(bytes),
@@ -148,7 +149,7 @@ fn read_header(
         Opened::Done if whole => Progress::Took(data_start + total),
         Opened::Payload if whole && session.payload(data, true, storage) => Progress::Took(data_start + total),
         Opened::Done | Opened::Payload => {
-            *payload = Some(Payload { remaining: len, padding: padding(len), digest: 0 });
+            *payload = Some(Payload { remaining: len, padding: padding(len), digest: (total > padded).then_some(0) });
             Progress::Took(data_start)
         }
     })
@@ -157,20 +158,18 @@ fn read_header(
 fn read_payload(
     inbound: &Inbound,
     session: &mut Session,
-    digests: Digests,
     storage: &mut Storage,
     payload: &mut Payload,
 ) -> Result<Progress, Cause> {
     let bytes = inbound.unread();
     let padded = payload.remaining + payload.padding;
-    let total = padded + if digests.data { DIGEST_BYTES } else { 0 };
+    let total = padded + payload.digest.map_or(0, |_| DIGEST_BYTES);
     let (data, last) = (&bytes[..payload.remaining.min(bytes.len())], bytes.len() >= total);
     if data.is_empty() && !last {
         return Ok(Progress::NeedsMore);
     }
-    let digest =
-        if digests.data { crc32c_append(payload.digest, if last { &bytes[..padded] } else { data }) } else { 0 };
-    if last && digests.data && !digest_matches(digest, &bytes[padded..]) {
+    let digest = payload.digest.map(|digest| crc32c_append(digest, if last { &bytes[..padded] } else { data }));
+    if last && digest.is_some_and(|digest| !digest_matches(digest, &bytes[padded..])) {
         return Err(BAD_DATA_DIGEST);
     }
     if !session.payload(data, last, storage) {

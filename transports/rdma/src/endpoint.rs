@@ -28,6 +28,20 @@ pub struct Plan {
     pub reply: Vec<u8>,
 }
 
+impl Plan {
+    pub(crate) fn receive_ring_bytes(&self) -> usize {
+        wide(self.receives) * wide(self.receive_bytes)
+    }
+
+    pub(crate) fn send_ring_bytes(&self) -> usize {
+        wide(self.sends) * wide(self.send_bytes) + wide(self.long_send_bytes)
+    }
+
+    pub(crate) fn ring_bytes(&self) -> usize {
+        self.receive_ring_bytes() + self.send_ring_bytes()
+    }
+}
+
 /// A device's local keys for the pools and volumes, by region.
 #[derive(Clone, Debug, Default)]
 pub struct Keys(pub(crate) Arc<[Option<u32>]>);

@@ -31,7 +31,8 @@ pub enum Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpState {
     Init,
-    ReadyToReceive,
+    /// With this traffic class, or else the one that the peer has asked for.
+    ReadyToReceive(Option<u8>),
     /// With this many RDMA READs in flight at most.
     ReadyToSend(u8),
 }

@@ -91,6 +91,10 @@ pub struct Session {
     /// When data that we asked for last arrived, or none was outstanding.
     data_at: Time,
     ping: Ping,
+    /// We have put the next PDU off, so the peer's silence says nothing.
+    input_put_off: bool,
+    /// For lack of room to answer it, which tasks must then leave to it.
+    input_needs_room: bool,
     /// The window has opened with no response to say so.
     announce_window: bool,
 }
@@ -125,6 +129,8 @@ impl Session {
             heard_at: now,
             data_at: now,
             ping: Ping::None,
+            input_put_off: false,
+            input_needs_room: false,
             announce_window: false,
         }
     }
@@ -168,9 +174,9 @@ impl Session {
             (Phase::AwaitingLogin | Phase::Login, _) => self.negotiate(header, data),
             (_, _) => self.other(header, data, whole, mover, storage)?,
         };
-        if !matches!(opened, Opened::Later) {
-            self.heard_at = storage.now();
-        }
+        self.heard_at = storage.now();
+        self.input_put_off = matches!(opened, Opened::Later);
+        self.input_needs_room = self.input_put_off && !mover.has_room(wide(M::LONGEST_ECHO));
         Ok(opened)
     }
 
@@ -247,7 +253,9 @@ impl Session {
         if self.reply.is_some() || self.ping == Ping::Due || self.announce_window || !self.pending.is_empty() {
             self.run_control(mover);
         }
-        self.run_tasks(mover, storage);
+        if !self.input_needs_room {
+            self.run_tasks(mover, storage);
+        }
         if self.phase == Phase::Stopping && self.tasks.is_empty() && self.pending.is_empty() && mover.has_room(0) {
             const DROPPING_CONNECTION: u8 = 2;
             let goodbye =
@@ -313,6 +321,11 @@ impl Session {
         }
     }
 
+    /// The peer has shown that it is alive, in some other way than by a PDU.
+    pub fn heard_peer(&mut self, now: Time) {
+        self.heard_at = now;
+    }
+
     /// Checks the deadlines. An error ends the connection; `true` asks for a poll.
     pub fn tick(&mut self, now: Time) -> Result<bool, Cause> {
         let limit = self.settings.silence_limit;
@@ -324,7 +337,10 @@ impl Session {
                 _ => Ok(false),
             };
         }
-        if !self.tasks.iter().any(|entry| entry.transport.incoming.is_some()) || was_stalled {
+        if self.input_put_off {
+            self.heard_at = now;
+        }
+        if !self.tasks.iter().any(|entry| entry.transport.incoming.is_some()) || was_stalled || self.input_put_off {
             self.data_at = now;
         }
         if now.since(self.heard_at) >= limit {

@@ -131,6 +131,10 @@ impl<V: Verbs> Device<V> {
         self.opened.as_ref().filter(|_| matches!(self.state, State::Ready))
     }
 
+    pub fn is_leaving(&self) -> bool {
+        self.gone || matches!(self.state, State::Going | State::Closing)
+    }
+
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_deref()
     }
@@ -184,6 +188,9 @@ fn open<V: Verbs>(verbs: &V, index: u32, memory: &FabricMemory) -> Result<(Opene
     for &pool in &memory.pools {
         register(pool, if info.iwarp { Access::RemoteWrite } else { Access::Local })
             .map_err(|errno| format!("RDMA device {name}: {}", Cause::Call("register the buffer pools", errno)))?;
+    }
+    if info.iwarp {
+        notes.push(format!("RDMA device {name} is iWARP, where a hostile host can write to other hosts' buffers; serve only hosts that you trust on it"));
     }
     for (volume, span) in &memory.volumes {
         if let Err(errno) = register(*span, Access::Local) {

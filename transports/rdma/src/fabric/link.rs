@@ -4,12 +4,15 @@
 
 use std::sync::Arc;
 
-use tiderace_reactor::{Buffer, Cause, Errno, Lane, Region, wide};
+use tiderace_reactor::{Buffer, Cause, Errno, Lane, Region};
 
-use super::device::{Opened, setup_lane, teardown_lane};
+use super::device::{Device, Opened, setup_lane, teardown_lane};
 use super::{Fabric, Finished, LinkId, MAX_LINKS, Offer, Output, Placement};
 use crate::endpoint::{Remains, Slots};
 use crate::{Access, Cm, CmEventKind, ConnectRequest, Endpoint, Plan, QpState, QueueId, Route, Verbs, WorkId};
+
+/// Rings are locked in memory before a peer has logged in. This is room for 1,700 connections of the default depth.
+const MAX_RING_BYTES: usize = 2 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -122,8 +125,8 @@ fn builder<V: Verbs>(
             let (registration, key) = registered.map_err(|errno| Cause::Call("register message rings", errno))?;
             Ok((registration, region, key))
         };
-        let receives = ring(wide(plan.receives) * wide(plan.receive_bytes))?;
-        let sends = ring(wide(plan.sends) * wide(plan.send_bytes) + wide(plan.long_send_bytes))?;
+        let receives = ring(plan.receive_ring_bytes())?;
+        let sends = ring(plan.send_ring_bytes())?;
         let (qp, number) =
             V::create_qp(&cq, plan.sends, plan.receives).map_err(|errno| Cause::Call("create a queue pair", errno))?;
         let qp = Arc::new(qp);
@@ -169,10 +172,17 @@ impl<V: Verbs> Fabric<V> {
         self.links.get_mut(&id)
     }
 
+    /// Whether the rings of one more connection stay within their limit.
+    pub fn has_room_for(&self, plan: &Plan) -> bool {
+        self.ring_bytes + plan.ring_bytes() <= MAX_RING_BYTES
+    }
+
     pub fn accept(&mut self, id: LinkId, plan: Plan, placement: Placement) {
         let Some(link) = self.link(id).filter(|link| link.stage == Stage::Offered) else { return };
         let (device, entries, ending) = (link.device(), plan.sends + plan.receives, link.ending.is_some());
+        let ring_bytes = plan.ring_bytes();
         (link.stage, link.plan) = (Stage::Planned, Some((plan, placement)));
+        self.ring_bytes += ring_bytes;
         match device.filter(|_| !ending).and_then(|device| self.reserve_queue(device, placement.core, entries)) {
             Some(queue) => drop(self.link(id).map(|link| link.queue = Some(queue))),
             None => self.close(id, Cause::DeviceRemoved),
@@ -333,9 +343,10 @@ impl<V: Verbs> Fabric<V> {
             (Stage::Attached, Some((_, opened))) => {
                 let Some((built, (plan, _))) = link.built.as_ref().zip(link.plan.as_ref()) else { return };
                 let (qp, number, reply) = (built.qp.clone(), built.number, plan.reply.clone());
+                let tos = link.listener.and_then(|listener| self.listeners[listener].spec.tos);
                 let reads = link.request.reads.min(opened.max_reads);
                 self.call(id, "accepting", setup_lane(index), move |cm| {
-                    let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend(reads)];
+                    let states = [QpState::Init, QpState::ReadyToReceive(tos), QpState::ReadyToSend(reads)];
                     let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
                     let accepted = ready.and_then(|()| cm.accept(cm_id, id, number, reads, &reply));
                     accepted.map_or_else(
@@ -434,6 +445,9 @@ impl<V: Verbs> Fabric<V> {
                 self.close(id, Cause::Refused("the host allows no RDMA READ, which writes need"))
             }
             None => self.close(id, Cause::DeviceRemoved),
+            Some((index, _)) if self.devices.get(&index).is_some_and(Device::is_leaving) => {
+                self.close(id, Cause::DeviceRemoved)
+            }
             Some((index, _)) => {
                 link.counted = true;
                 self.need_device(index);
@@ -444,7 +458,8 @@ impl<V: Verbs> Fabric<V> {
 
     fn destroyed(&mut self, id: LinkId, outcome: Result<Vec<(usize, Vec<Buffer>)>, Quarantine<V>>) {
         let Some(link) = self.links.remove(&id) else { return };
-        if link.stage >= Stage::Planned {
+        if let Some((plan, _)) = &link.plan {
+            self.ring_bytes -= plan.ring_bytes();
             self.outputs.push_back(Output::Gone(id));
         }
         let Some(device) = link.device().filter(|_| link.counted).and_then(|index| self.devices.get_mut(&index)) else {

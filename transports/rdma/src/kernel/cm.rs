@@ -122,7 +122,7 @@ impl Cm<Kernel> for KernelCm {
     fn advance_qp(&self, CmId(id): CmId, qp: &Qp, state: QpState) -> Result<(), Errno> {
         let argument = match state {
             QpState::Init => rdma_sys::ibv_qp_state::IBV_QPS_INIT,
-            QpState::ReadyToReceive => rdma_sys::ibv_qp_state::IBV_QPS_RTR,
+            QpState::ReadyToReceive(_) => rdma_sys::ibv_qp_state::IBV_QPS_RTR,
             QpState::ReadyToSend(_) => rdma_sys::ibv_qp_state::IBV_QPS_RTS,
         };
         let mut attributes: abi::QpAttributes =
@@ -131,6 +131,9 @@ impl Cm<Kernel> for KernelCm {
         // reads our memory.
         attributes.peer_reads = 0;
         attributes.reads = if let QpState::ReadyToSend(reads) = state { reads } else { 0 };
+        if let QpState::ReadyToReceive(Some(tos)) = state {
+            attributes.path.traffic_class = tos;
+        }
         qp.modify(&attributes)
     }
 
