@@ -37,6 +37,10 @@ impl Doorbell {
         fence(Ordering::SeqCst);
     }
 
+    pub fn is_asleep(&self) -> bool {
+        self.asleep.load(Ordering::Relaxed)
+    }
+
     /// Makes the descriptor unreadable again.
     pub fn silence(&self) {
         let _ = rustix::io::read(&self.event, &mut [0; 8]);

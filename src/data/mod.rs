@@ -56,6 +56,13 @@ pub struct Mailboxes<V: Verbs> {
     bell: Arc<Doorbell>,
 }
 
+impl<V: Verbs> Mailboxes<V> {
+    /// For a ring that does not really sleep, and so must keep the bell asleep in the core's place.
+    pub fn bell(&self) -> &Arc<Doorbell> {
+        &self.bell
+    }
+}
+
 /// Rings of `capacity` messages between a new data core and the control core.
 pub fn connect<V: Verbs>(
     capacity: usize,
