@@ -2,7 +2,7 @@
 //!
 //! It shares no code with the target, so that one misreading of the protocol cannot hide on both sides.
 //! A [`Session`] checks sequence numbers and negotiated limits on every PDU, and every wait has a deadline.
-//! [`pdu`], [`cdb`] and [`keys`] do no I/O and can be used by themselves.
+//! [`pdu`], [`cdb`], [`keys`], [`Sequence`] and [`Task`] do no I/O and can be used by themselves.
 //!
 //! ```no_run
 //! # use tiderace_test_initiator::{Command, Login, cdb};
@@ -30,7 +30,9 @@ mod wire;
 pub use command::{Attribute, Command, Residual, Response, Sense, status};
 pub use error::{Error, Result};
 pub use login::Login;
+pub use sequence::Sequence;
 pub use session::{Discovered, Session, Tag};
+pub use task::Task;
 pub use wire::{Digests, TcpWire, Wire};
 
 /// The deadline of each wait. It catches hangs, and is far above what a loaded machine needs.

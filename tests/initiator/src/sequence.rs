@@ -10,7 +10,7 @@ fn at_most(a: u32, b: u32) -> bool {
 }
 
 #[derive(Debug)]
-pub(crate) struct Sequence {
+pub struct Sequence {
     pub cmd_sn: u32,
     exp_cmd_sn: u32,
     max_cmd_sn: u32,

@@ -7,7 +7,7 @@ use crate::keys::Negotiated;
 use crate::pdu::{NO_TAG, Pdu, field, flag, to_u32, to_usize};
 use crate::{Command, Residual, Response, Result, Sense, status};
 
-pub(crate) struct Task {
+pub struct Task {
     tag: u32,
     pub command: Command,
     limits: Negotiated,
@@ -95,6 +95,11 @@ impl Task {
             self.burst = 0;
         }
         Ok(())
+    }
+
+    /// Takes the data that a target has placed by RDMA, without any Data-In.
+    pub fn on_placed_data(&mut self, data: Vec<u8>) {
+        self.received = data;
     }
 
     /// `pdu` carries the status; `sense` is its data segment if it is a SCSI Response.
