@@ -1,0 +1,258 @@
+//! Disks with a write cache. Operations end in any order, and touch their buffer only as they end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+use tiderace::control::DiskFinder;
+use tiderace_bdev::{Geometry, Volume};
+use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, narrow, wide};
+
+use crate::env::{Env, Event};
+use crate::ring::Ended;
+use crate::{Random, index};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpKind {
+    Read,
+    /// Zeroing too.
+    Write,
+    Flush,
+}
+
+/// Operations that have entered the disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DiskCounters {
+    pub reads: u64,
+    pub writes: u64,
+    pub flushes: u64,
+    pub short_transfers: u64,
+}
+
+pub struct Disk {
+    /// While this holds, no operation ends.
+    pub stuck: bool,
+    /// The chance that a read or write moves only some of its blocks.
+    pub short_percent: u8,
+    pub counters: DiskCounters,
+    failures: VecDeque<(OpKind, Errno)>,
+    block_size: u32,
+    contents: Vec<u8>,
+    /// For each block, the number of the write that left it in the cache, or 0.
+    cached_by: Vec<u64>,
+    last_write: u64,
+    flushed_through: u64,
+}
+
+struct Pending {
+    disk: RawFd,
+    core: usize,
+    op: DiskOp,
+    buffer: Buffer,
+    /// A flush covers only the writes that had ended when it began.
+    writes_before: u64,
+}
+
+fn describe(op: DiskOp) -> (OpKind, Range<u64>) {
+    match op {
+        DiskOp::Read { offset, len, .. } => (OpKind::Read, offset..offset + u64::from(len)),
+        DiskOp::Write { offset, len, .. } | DiskOp::Zero { offset, len, .. } => {
+            (OpKind::Write, offset..offset + u64::from(len))
+        }
+        DiskOp::Flush => (OpKind::Flush, 0..0),
+    }
+}
+
+impl Disk {
+    /// The next operation of this kind to end fails, without any effect. Like Linux, the disk reports it only once.
+    pub fn fail_next(&mut self, kind: OpKind, errno: Errno) {
+        self.failures.push_back((kind, errno));
+    }
+
+    /// Whether these bytes would survive a loss of power.
+    pub fn is_durable(&self, bytes: Range<u64>) -> bool {
+        self.cached_by[self.blocks(bytes)].iter().all(|&write| write <= self.flushed_through)
+    }
+
+    fn blocks(&self, bytes: Range<u64>) -> Range<usize> {
+        let size = u64::from(self.block_size);
+        index(bytes.start / size)..index(bytes.end.div_ceil(size))
+    }
+
+    /// The rules of direct I/O, and the end of the disk.
+    fn accepts(&self, op: DiskOp) -> bool {
+        let ((_, bytes), size) = (describe(op), u64::from(self.block_size));
+        let skip = if let DiskOp::Read { skip, .. } | DiskOp::Write { skip, .. } = op { skip } else { 0 };
+        [bytes.start, bytes.end, skip.into()].iter().all(|edge| edge.is_multiple_of(size))
+            && bytes.end <= self.contents.len() as u64
+    }
+
+    fn shorten(&mut self, len: u32, random: &mut Random) -> usize {
+        let blocks = wide(len / self.block_size);
+        if blocks < 2 || !random.percent(self.short_percent) {
+            return wide(len);
+        }
+        self.counters.short_transfers += 1;
+        (1 + random.index(blocks - 1)) * wide(self.block_size)
+    }
+
+    /// The bytes that a write replaces.
+    fn overwrite(&mut self, offset: u64, len: usize, durable: bool) -> &mut [u8] {
+        self.last_write += 1;
+        let blocks = self.blocks(offset..offset + len as u64);
+        self.cached_by[blocks].fill(if durable { 0 } else { self.last_write });
+        &mut self.contents[index(offset)..][..len]
+    }
+
+    fn carry_out(&mut self, pending: &mut Pending, random: &mut Random) -> Result<u32, Errno> {
+        if !self.accepts(pending.op) {
+            return Err(Errno::INVAL);
+        }
+        let failure = self.failures.iter().position(|(kind, _)| *kind == describe(pending.op).0);
+        if let Some((_, errno)) = failure.and_then(|position| self.failures.remove(position)) {
+            return Err(errno);
+        }
+        let memory = pending.buffer.bytes_mut();
+        Ok(narrow(match pending.op {
+            DiskOp::Read { offset, skip, len } => {
+                let len = self.shorten(len, random);
+                memory[wide(skip)..][..len].copy_from_slice(&self.contents[index(offset)..][..len]);
+                len
+            }
+            DiskOp::Write { offset, skip, len, durable } => {
+                let len = self.shorten(len, random);
+                self.overwrite(offset, len, durable).copy_from_slice(&memory[wide(skip)..][..len]);
+                len
+            }
+            DiskOp::Zero { offset, len, .. } => {
+                self.overwrite(offset, wide(len), false).fill(0);
+                0
+            }
+            DiskOp::Flush => {
+                self.flushed_through = self.flushed_through.max(pending.writes_before);
+                0
+            }
+        }))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Disks {
+    disks: BTreeMap<RawFd, Disk>,
+    pending: BTreeMap<u64, Pending>,
+    last_number: u64,
+}
+
+impl Disks {
+    pub fn add(&mut self, env: &mut Env, geometry: Geometry) -> Handle {
+        let disk = Disk {
+            stuck: false,
+            short_percent: 0,
+            counters: DiskCounters::default(),
+            failures: VecDeque::new(),
+            block_size: geometry.block_size,
+            contents: vec![0; index(geometry.bytes())],
+            cached_by: vec![0; index(geometry.blocks)],
+            last_write: 0,
+            flushed_through: 0,
+        };
+        let descriptor = env.new_descriptor();
+        self.disks.insert(descriptor, disk);
+        Handle::new(descriptor, ())
+    }
+
+    fn disk(&mut self, descriptor: RawFd) -> &mut Disk {
+        self.disks.get_mut(&descriptor).expect("the descriptor is a disk's")
+    }
+
+    /// Lets a test look at a disk, or change how it behaves.
+    pub fn visit<T>(&mut self, env: &mut Env, descriptor: RawFd, visit: impl FnOnce(&mut Disk) -> T) -> T {
+        let disk = self.disk(descriptor);
+        let (was_stuck, result) = (disk.stuck, visit(disk));
+        if was_stuck && !disk.stuck {
+            self.pending.keys().for_each(|&number| env.soon(Event::Disk(number)));
+        }
+        result
+    }
+
+    pub fn operations(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn start(&mut self, env: &mut Env, descriptor: RawFd, core: usize, op: DiskOp, buffer: Buffer) {
+        let (kind, bytes) = describe(op);
+        let clashes = |other: &&Pending| {
+            let (other_kind, other_bytes) = describe(other.op);
+            (other.disk, kind, other_kind) == (descriptor, OpKind::Write, OpKind::Write)
+                && bytes.start < other_bytes.end
+                && other_bytes.start < bytes.end
+        };
+        if let Some(other) = self.pending.values().find(clashes) {
+            let (other_op, other_core) = (other.op, other.core);
+            env.flag(format!(
+                "overlapping writes are in the disk: {op:?} of core {core}, {other_op:?} of {other_core}"
+            ));
+        }
+        let disk = self.disk(descriptor);
+        if !disk.accepts(op) {
+            env.flag(format!("{op:?} is not aligned, or lies beyond the disk"));
+        }
+        match kind {
+            OpKind::Read => disk.counters.reads += 1,
+            OpKind::Write => disk.counters.writes += 1,
+            OpKind::Flush => disk.counters.flushes += 1,
+        }
+        let pending = Pending { disk: descriptor, core, op, buffer, writes_before: disk.last_write };
+        self.last_number += 1;
+        self.pending.insert(self.last_number, pending);
+        env.soon(Event::Disk(self.last_number));
+    }
+
+    pub fn finish(&mut self, env: &mut Env, number: u64) -> Option<Ended> {
+        let disk = self.disks.get_mut(&self.pending.get(&number)?.disk).filter(|disk| !disk.stuck)?;
+        let mut pending = self.pending.remove(&number)?;
+        let result = disk.carry_out(&mut pending, &mut env.random);
+        Some(Ended { core: pending.core, completion: Completion::Disk(pending.buffer), result })
+    }
+}
+
+/// Disks that are never pulled.
+#[derive(Clone)]
+pub struct FixedDisks;
+
+impl DiskFinder for FixedDisks {
+    fn gone(&self, _: &[u16]) -> Vec<u16> {
+        Vec::new()
+    }
+
+    fn reopen(&self, volume: u16) -> Result<Volume, String> {
+        unreachable!("volume {volume} never went offline")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tiderace_reactor::{Accounts, Payer, Pool, Region, Want};
+
+    use super::*;
+
+    fn violation_of(writes: &[(u64, u32)]) -> Option<String> {
+        let (mut env, mut disks) = (Env::new(0), Disks::default());
+        let disk = disks.add(&mut env, Geometry::new(8192, 512)).descriptor();
+        let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
+        let mut pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
+        for &(offset, len) in writes {
+            let buffer = pool.take(Want { bytes: len, payer: Payer::default(), arriving: false }).unwrap();
+            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, durable: false }, buffer);
+        }
+        env.violation
+    }
+
+    #[test]
+    fn overlapping_unaligned_and_outlying_writes_are_flagged() {
+        assert_eq!(violation_of(&[(1024, 1024), (0, 1024), (2048, 6144)]), None);
+        assert!(violation_of(&[(0, 1024), (512, 1024)]).unwrap().contains("overlapping"));
+        assert!(violation_of(&[(0, 100)]).unwrap().contains("not aligned"));
+        assert!(violation_of(&[(7680, 1024)]).unwrap().contains("beyond"));
+    }
+}

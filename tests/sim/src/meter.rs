@@ -1,0 +1,29 @@
+//! Counts a thread's calls to the heap. Only a program whose global allocator is [`CountingAllocator`] sees any.
+
+use std::cell::Cell;
+
+pub use crate::raw::CountingAllocator;
+
+thread_local! {
+    /// `None` while nothing is being counted. It needs no destructor, so using it never allocates.
+    static CALLS: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+pub(crate) fn note_call() {
+    CALLS.set(CALLS.get().map(|calls| calls + 1));
+}
+
+/// Also says how often `work` allocated, reallocated or freed.
+pub fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
+    let outer = CALLS.replace(Some(0));
+    let result = work();
+    (result, CALLS.replace(outer).unwrap_or(0))
+}
+
+/// Leaves `work` out of the count.
+pub fn exempt<T>(work: impl FnOnce() -> T) -> T {
+    let outer = CALLS.take();
+    let result = work();
+    CALLS.set(outer);
+    result
+}

@@ -1,0 +1,243 @@
+//! TCP: listeners, and byte streams that cut transfers short at any byte.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use tiderace_reactor::{Completion, Errno, Gather, Handle, narrow};
+use tiderace_tcp::{Accepted, Network};
+
+use crate::env::{Env, Event};
+use crate::machine::{Owned, Shared};
+use crate::ring::Ended;
+
+/// What a host that reads nothing can be sent.
+const WINDOW_BYTES: usize = 256 << 10;
+const SHORT_PERCENT: u8 = 25;
+
+pub(crate) struct PendingReceive {
+    pub core: usize,
+    pub owner: u16,
+    pub inbox: Box<[u8]>,
+    pub skip: usize,
+}
+
+pub(crate) struct PendingSend {
+    pub core: usize,
+    pub owner: u16,
+    pub batch: Box<Gather>,
+}
+
+struct Listening {
+    address: SocketAddr,
+    backlog: VecDeque<RawFd>,
+}
+
+struct Stream {
+    host: usize,
+    peer: SocketAddr,
+    local: SocketAddr,
+    to_target: VecDeque<u8>,
+    to_host: Vec<u8>,
+    receive: Option<PendingReceive>,
+    send: Option<PendingSend>,
+    cancelled: bool,
+    host_closed: bool,
+}
+
+/// A stream is here until the target closes it. What its host has yet to read then moves to `last_words`.
+#[derive(Default)]
+pub(crate) struct Net {
+    listeners: BTreeMap<RawFd, Listening>,
+    streams: BTreeMap<RawFd, Stream>,
+    last_words: BTreeMap<RawFd, Vec<u8>>,
+}
+
+/// Whether a listener on `bound` takes connections to `address`.
+pub(crate) fn covers(bound: SocketAddr, address: SocketAddr) -> bool {
+    bound.port() == address.port() && (bound.ip().is_unspecified() || bound.ip() == address.ip())
+}
+
+fn some_of(len: usize, env: &mut Env) -> usize {
+    if len > 0 && env.random.percent(SHORT_PERCENT) { crate::index(env.random.scaled(len as u64)) } else { len }
+}
+
+/// The target's side.
+impl Net {
+    pub fn open_sockets(&self) -> usize {
+        self.listeners.len() + self.streams.len()
+    }
+
+    fn stream(&mut self, socket: RawFd) -> &mut Stream {
+        self.streams.get_mut(&socket).expect("an operation is submitted before its socket is closed")
+    }
+
+    pub fn start_receive(&mut self, env: &mut Env, socket: RawFd, receive: PendingReceive) {
+        if receive.skip >= receive.inbox.len() {
+            env.flag("a receive has no room, and would look like the end of its stream");
+        }
+        if self.stream(socket).receive.replace(receive).is_some() {
+            env.flag("two receives are in flight on one socket");
+        }
+        env.soon(Event::SocketReceive(socket));
+    }
+
+    pub fn start_send(&mut self, env: &mut Env, socket: RawFd, send: PendingSend) {
+        if self.stream(socket).send.replace(send).is_some() {
+            env.flag("two sends are in flight on one socket");
+        }
+        env.soon(Event::SocketSend(socket));
+    }
+
+    pub fn cancel(&mut self, env: &mut Env, socket: RawFd) {
+        if let Some(stream) = self.streams.get_mut(&socket) {
+            stream.cancelled = true;
+            env.soon(Event::SocketReceive(socket));
+            env.soon(Event::SocketSend(socket));
+        }
+    }
+
+    pub fn finish_receive(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
+        let stream = self.streams.get_mut(&socket)?;
+        let ready = stream.cancelled || stream.host_closed || !stream.to_target.is_empty();
+        let PendingReceive { core, owner, mut inbox, skip } = stream.receive.take_if(|_| ready)?;
+        let result = if stream.cancelled {
+            Err(Errno::CANCELED)
+        } else {
+            let len = some_of(stream.to_target.len().min(inbox.len() - skip), env);
+            io::Read::read_exact(&mut stream.to_target, &mut inbox[skip..][..len]).expect("that much has arrived");
+            Ok(narrow(len))
+        };
+        Some(Ended { core, completion: Completion::Received { owner, inbox }, result })
+    }
+
+    pub fn finish_send(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
+        let stream = self.streams.get_mut(&socket)?;
+        let room = WINDOW_BYTES - stream.to_host.len();
+        let ready = stream.cancelled || stream.host_closed || room > 0;
+        let PendingSend { core, owner, batch } = stream.send.take_if(|_| ready)?;
+        let result = match (stream.cancelled, stream.host_closed) {
+            (true, _) => Err(Errno::CANCELED),
+            (false, true) => Err(Errno::PIPE),
+            (false, false) => {
+                let len = some_of(batch.unsent().min(room), env);
+                stream.to_host.extend_from_slice(&batch.unsent_bytes()[..len]);
+                env.soon(Event::Host(stream.host));
+                Ok(narrow(len))
+            }
+        };
+        Some(Ended { core, completion: Completion::Sent { owner, batch }, result })
+    }
+
+    fn close(&mut self, env: &mut Env, socket: RawFd) {
+        let Some(stream) = self.streams.remove(&socket) else { return };
+        if stream.receive.is_some() || stream.send.is_some() {
+            env.flag("a socket was closed with an operation in flight");
+        }
+        self.last_words.insert(socket, stream.to_host);
+        env.soon(Event::Host(stream.host));
+    }
+
+    fn stop_listening(&mut self, env: &mut Env, listener: RawFd) {
+        let unaccepted = self.listeners.remove(&listener).into_iter().flat_map(|listening| listening.backlog);
+        unaccepted.for_each(|socket| self.close(env, socket));
+    }
+}
+
+/// A host's side.
+impl Net {
+    /// `None` if nothing listens there.
+    pub fn connect(&mut self, env: &mut Env, host: usize, peer: SocketAddr, local: SocketAddr) -> Option<RawFd> {
+        let (&listener, listening) = self.listeners.iter_mut().find(|(_, other)| covers(other.address, local))?;
+        let socket = env.new_descriptor();
+        listening.backlog.push_back(socket);
+        env.set_readable(listener, true);
+        let stream = Stream {
+            host,
+            peer,
+            local,
+            to_target: VecDeque::new(),
+            to_host: Vec::new(),
+            receive: None,
+            send: None,
+            cancelled: false,
+            host_closed: false,
+        };
+        self.streams.insert(socket, stream);
+        Some(socket)
+    }
+
+    pub fn is_open(&self, socket: RawFd) -> bool {
+        self.streams.get(&socket).is_some_and(|stream| !stream.host_closed)
+    }
+
+    pub fn write(&mut self, env: &mut Env, socket: RawFd, bytes: &[u8]) {
+        if let Some(stream) = self.streams.get_mut(&socket) {
+            stream.to_target.extend(bytes);
+            env.soon(Event::SocketReceive(socket));
+        }
+    }
+
+    /// Appends all that has arrived.
+    pub fn read(&mut self, env: &mut Env, socket: RawFd, into: &mut Vec<u8>) {
+        let Some(stream) = self.streams.get_mut(&socket) else {
+            return into.append(&mut self.last_words.remove(&socket).unwrap_or_default());
+        };
+        into.append(&mut stream.to_host);
+        if stream.send.is_some() {
+            env.soon(Event::SocketSend(socket));
+        }
+    }
+
+    pub fn hang_up(&mut self, env: &mut Env, socket: RawFd) {
+        if let Some(stream) = self.streams.get_mut(&socket) {
+            stream.host_closed = true;
+            env.soon(Event::SocketReceive(socket));
+            env.soon(Event::SocketSend(socket));
+        }
+    }
+}
+
+pub(crate) struct SimNetwork(pub Shared);
+
+pub(crate) struct SimListener {
+    descriptor: RawFd,
+    _open: Owned,
+}
+
+impl Network for SimNetwork {
+    type Listener = SimListener;
+
+    fn listen(&mut self, address: SocketAddr, _tos: Option<u8>) -> io::Result<(SimListener, SocketAddr)> {
+        let descriptor = self.0.with(|machine| {
+            let clashes = |other: &Listening| covers(other.address, address) || covers(address, other.address);
+            if machine.net.listeners.values().any(clashes) {
+                return Err(io::ErrorKind::AddrInUse);
+            }
+            let descriptor = machine.env.new_descriptor();
+            machine.net.listeners.insert(descriptor, Listening { address, backlog: VecDeque::new() });
+            Ok(descriptor)
+        })?;
+        let open = self.0.on_drop(move |machine| machine.net.stop_listening(&mut machine.env, descriptor));
+        Ok((SimListener { descriptor, _open: open }, address))
+    }
+
+    fn accept(&mut self, listener: &SimListener) -> io::Result<Option<Accepted>> {
+        let accepted = self.0.with(|machine| {
+            let backlog = &mut machine.net.listeners.get_mut(&listener.descriptor)?.backlog;
+            let socket = backlog.pop_front()?;
+            machine.env.set_readable(listener.descriptor, !backlog.is_empty());
+            let stream = machine.net.stream(socket);
+            Some((socket, stream.peer, stream.local))
+        });
+        Ok(accepted.map(|(socket, peer, local)| {
+            let open = self.0.on_drop(move |machine| machine.net.close(&mut machine.env, socket));
+            Accepted { socket: Handle::new(socket, open), peer, local }
+        }))
+    }
+
+    fn descriptor(listener: &SimListener) -> RawFd {
+        listener.descriptor
+    }
+}

@@ -1,0 +1,210 @@
+//! [`Verbs`] and [`Cm`] on the simulated cards. Every call of the target's passes through here.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use tiderace_rdma::{
+    Access, AsyncEvent, Cm, CmEvent, CmId, DeviceInfo, QpState, Receive, Route, SendRequest, Verbs, WorkCompletion,
+};
+use tiderace_reactor::{Errno, Span};
+
+use super::Rdma;
+use super::cm::Accept;
+use crate::env::Env;
+use crate::machine::{Owned, Shared};
+
+#[derive(Clone)]
+pub(crate) struct SimVerbs(pub Shared);
+
+pub(crate) struct SimCm(Shared);
+
+/// Fields are dropped in order, so an object is destroyed before it lets go of its device.
+pub(crate) struct Object<Name> {
+    name: Name,
+    owned: Owned,
+    context: Arc<Owned>,
+}
+
+pub(crate) struct SimDevice {
+    index: u32,
+    async_descriptor: RawFd,
+    context: Arc<Owned>,
+}
+
+/// A call that never blocks.
+fn quick<T>(machine: &Shared, call: impl FnOnce(&mut Rdma, &mut Env) -> T) -> T {
+    machine.with(|machine| call(&mut machine.rdma, &mut machine.env))
+}
+
+/// A call that may block, and so is for workers.
+fn slow<T>(machine: &Shared, name: &str, call: impl FnOnce(&mut Rdma, &mut Env) -> T) -> T {
+    quick(machine, |rdma, env| {
+        env.may_block(name);
+        call(rdma, env)
+    })
+}
+
+impl<Name: Copy + Send + Sync + 'static> Object<Name> {
+    fn new(context: &Arc<Owned>, name: Name, destroy: fn(&mut Rdma, &mut Env, Name)) -> Self {
+        let owned = context.machine.on_drop(move |machine| {
+            machine.env.may_block("a verb that destroys");
+            destroy(&mut machine.rdma, &mut machine.env, name);
+        });
+        Self { name, owned, context: context.clone() }
+    }
+
+    fn machine(&self) -> &Shared {
+        &self.owned.machine
+    }
+}
+
+impl Verbs for SimVerbs {
+    type Cm = SimCm;
+    type Device = SimDevice;
+    type Memory = Object<u32>;
+    type Cq = Object<RawFd>;
+    type Qp = Object<u32>;
+
+    fn open_cm(&self) -> Result<SimCm, Errno> {
+        slow(&self.0, "open_cm", |_, _| Ok(SimCm(self.0.clone())))
+    }
+
+    fn list_devices(&self) -> Result<Vec<u32>, Errno> {
+        slow(&self.0, "list_devices", |rdma, _| Ok(rdma.devices.keys().copied().collect()))
+    }
+
+    fn take_hotplug_event(&self) -> bool {
+        false
+    }
+
+    fn hotplug_descriptor(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn open_device(&self, index: u32) -> Result<(SimDevice, DeviceInfo), Errno> {
+        let (async_descriptor, info) = slow(&self.0, "open_device", |rdma, _| rdma.open_device(index))?;
+        let context = Arc::new(self.0.on_drop(move |machine| {
+            machine.env.may_block("close_device");
+            machine.rdma.close_device(index);
+        }));
+        Ok((SimDevice { index, async_descriptor, context }, info))
+    }
+
+    fn has_async_event(device: &SimDevice) -> bool {
+        quick(&device.context.machine, |_, env| env.is_readable(device.async_descriptor))
+    }
+
+    fn async_descriptor(device: &SimDevice) -> RawFd {
+        device.async_descriptor
+    }
+
+    fn take_async_events(device: &SimDevice) -> Vec<AsyncEvent> {
+        slow(&device.context.machine, "take_async_events", |rdma, env| rdma.take_async_events(env, device.index))
+    }
+
+    fn register(device: &SimDevice, memory: Span, access: Access) -> Result<(Self::Memory, u32), Errno> {
+        let key = slow(&device.context.machine, "register", |rdma, _| rdma.register(device.index, memory, access));
+        Ok((Object::new(&device.context, key, |rdma, _, key| rdma.deregister(key)), key))
+    }
+
+    fn create_cq(device: &SimDevice, entries: u32, _tag: u32) -> Result<Self::Cq, Errno> {
+        let cq = slow(&device.context.machine, "create_cq", |rdma, env| rdma.create_cq(env, device.index, entries))?;
+        Ok(Object::new(&device.context, cq, Rdma::destroy_cq))
+    }
+
+    fn poll(cq: &Self::Cq, into: &mut [WorkCompletion]) -> Result<usize, Errno> {
+        quick(cq.machine(), |rdma, _| rdma.poll(cq.name, into))
+    }
+
+    fn arm(cq: &Self::Cq) -> Result<(), Errno> {
+        quick(cq.machine(), |rdma, _| rdma.arm(cq.name))
+    }
+
+    fn take_notification(cq: &Self::Cq) -> Result<(), Errno> {
+        quick(cq.machine(), |_, env| env.set_readable(cq.name, false));
+        Ok(())
+    }
+
+    fn cq_descriptor(cq: &Self::Cq) -> RawFd {
+        cq.name
+    }
+
+    fn create_qp(cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno> {
+        let number = slow(cq.machine(), "create_qp", |rdma, env| rdma.create_qp(env, cq.name, sends, receives))?;
+        Ok((Object::new(&cq.context, number, |rdma, _, number| drop(rdma.qps.remove(&number))), number))
+    }
+
+    fn stop_qp(qp: &Self::Qp) -> Result<(), Errno> {
+        slow(qp.machine(), "stop_qp", |rdma, env| rdma.stop_qp(env, qp.name));
+        Ok(())
+    }
+
+    fn destroy_qp(qp: Self::Qp) -> Result<(), Errno> {
+        drop(qp);
+        Ok(())
+    }
+
+    #[expect(unsafe_code, reason = "the trait's signature; `raw::place` relies on the caller's promise")]
+    unsafe fn post_sends(qp: &Self::Qp, requests: &[SendRequest]) -> Result<(), Errno> {
+        assert!(requests.len() <= Self::CHAIN);
+        quick(qp.machine(), |rdma, env| rdma.post_sends(env, qp.name, requests))
+    }
+
+    #[expect(unsafe_code, reason = "as for `post_sends`")]
+    unsafe fn post_receives(qp: &Self::Qp, mut receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
+        assert!(receives.len() <= Self::CHAIN);
+        // One at a time, because the iterator is the target's code.
+        receives.try_for_each(|receive| quick(qp.machine(), |rdma, env| rdma.post_receive(env, qp.name, receive)))
+    }
+}
+
+impl Cm<SimVerbs> for SimCm {
+    fn next_event(&self) -> Option<CmEvent> {
+        quick(&self.0, |rdma, env| rdma.cm.next_event(env))
+    }
+
+    fn descriptor(&self) -> RawFd {
+        quick(&self.0, |rdma, _| rdma.cm.descriptor)
+    }
+
+    fn bind(&self, address: SocketAddr, _tos: Option<u8>, uid: u64) -> Result<CmId, Errno> {
+        slow(&self.0, "bind", |rdma, _| rdma.bind(address, uid))
+    }
+
+    fn listen(&self, id: CmId) -> Result<(), Errno> {
+        slow(&self.0, "listen", |rdma, env| rdma.listen(env, id))
+    }
+
+    fn route(&self, id: CmId) -> Result<Route, Errno> {
+        slow(&self.0, "route", |rdma, env| rdma.route(env, id))
+    }
+
+    fn advance_qp(&self, id: CmId, qp: &Object<u32>, state: QpState) -> Result<(), Errno> {
+        slow(&self.0, "advance_qp", |rdma, env| {
+            let peer = rdma.requester(env, id)?;
+            rdma.advance_qp(env, qp.name, peer, state)
+        })
+    }
+
+    fn accept(&self, id: CmId, uid: u64, qp: u32, reads: u8, private_data: &[u8]) -> Result<(), Errno> {
+        slow(&self.0, "accept", |rdma, env| rdma.accept(env, id, Accept { uid, qp, reads, private_data }))
+    }
+
+    fn reject(&self, id: CmId, private_data: &[u8]) -> Result<(), Errno> {
+        slow(&self.0, "reject", |rdma, env| rdma.reject(env, id, private_data))
+    }
+
+    /// No handshake loses its last packet, so each has ended already.
+    fn notify_established(&self, id: CmId) -> Result<(), Errno> {
+        slow(&self.0, "notify_established", |rdma, env| rdma.route(env, id).and(Err(Errno::ISCONN)))
+    }
+
+    fn disconnect(&self, id: CmId) -> Result<(), Errno> {
+        slow(&self.0, "disconnect", |rdma, env| rdma.disconnect(env, id))
+    }
+
+    fn destroy(&self, id: CmId) {
+        slow(&self.0, "destroy", |rdma, env| rdma.destroy_id(env, id));
+    }
+}

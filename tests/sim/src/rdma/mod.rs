@@ -1,0 +1,146 @@
+//! RDMA cards, their connection manager, and the hosts' ends of their connections.
+//!
+//! [`Rdma`] is the state. `objects`, `queue_pair` and `cm` are the target's side of it, `peer` is a host's, and
+//! `backend` dresses it as the traits that the target is written against.
+
+mod backend;
+mod cm;
+mod objects;
+mod peer;
+mod queue_pair;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::RawFd;
+
+use tiderace_rdma::DeviceInfo;
+
+pub(crate) use self::backend::SimVerbs;
+use self::cm::Manager;
+use self::objects::{Cq, Device, Registration};
+use self::peer::Peer;
+pub(crate) use self::peer::{Allows, Connect, PeerId, PeerState};
+use self::queue_pair::QueuePair;
+use crate::Resources;
+use crate::env::Env;
+
+/// Statuses of work completions.
+mod status {
+    pub const SUCCESS: u32 = 0;
+    pub const LOCAL_LENGTH: u32 = 1;
+    pub const LOCAL_PROTECTION: u32 = 4;
+    pub const FLUSHED: u32 = 5;
+    pub const REMOTE_INVALID_REQUEST: u32 = 9;
+    pub const REMOTE_ACCESS: u32 = 10;
+    pub const RETRIES_EXCEEDED: u32 = 12;
+    pub const RECEIVER_NOT_READY: u32 = 13;
+}
+
+/// Why a work request failed.
+struct Fault {
+    status: u32,
+    /// What the target did wrong, if it is to blame.
+    violation: Option<String>,
+}
+
+impl Fault {
+    fn blame(status: u32, violation: impl Into<String>) -> Self {
+        Self { status, violation: Some(violation.into()) }
+    }
+
+    fn report(self, env: &mut Env) -> u32 {
+        self.violation.into_iter().for_each(|violation| env.flag(violation));
+        self.status
+    }
+}
+
+/// A card with one port. It enforces the limits that it states.
+#[derive(Clone, Debug)]
+pub struct CardSpec {
+    pub address: IpAddr,
+    pub info: DeviceInfo,
+}
+
+impl CardSpec {
+    pub const USUAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+}
+
+impl Default for CardSpec {
+    fn default() -> Self {
+        let info = DeviceInfo {
+            name: "sim0".into(),
+            iwarp: false,
+            numa_node: None,
+            max_work_requests: 32768,
+            max_completions: 32767,
+            max_reads: 16,
+            ports_down: Vec::new(),
+        };
+        Self { address: Self::USUAL_ADDRESS, info }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum RdmaEvent {
+    /// This queue pair's oldest waiting request reaches its host.
+    Execute(u32),
+    /// Its oldest executed request ends, or some of its requests are flushed.
+    Acknowledge(u32),
+    /// This host's oldest message reaches the target.
+    Arrive(PeerId),
+    /// The oldest connection event reaches the channel.
+    Announce,
+}
+
+pub(crate) struct Rdma {
+    devices: BTreeMap<u32, Device>,
+    /// By local key.
+    registrations: BTreeMap<u32, Registration>,
+    cqs: BTreeMap<RawFd, Cq>,
+    qps: BTreeMap<u32, QueuePair>,
+    cm: Manager,
+    peers: Vec<Peer>,
+    /// Numbers devices, keys and queue pairs, so that one in the place of another is never valid.
+    last_number: u32,
+}
+
+impl Rdma {
+    pub fn new(env: &mut Env) -> Self {
+        Self {
+            devices: BTreeMap::new(),
+            registrations: BTreeMap::new(),
+            cqs: BTreeMap::new(),
+            qps: BTreeMap::new(),
+            cm: Manager::new(env),
+            peers: Vec::new(),
+            last_number: 0,
+        }
+    }
+
+    fn new_number(&mut self) -> u32 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn run(&mut self, env: &mut Env, event: RdmaEvent) {
+        match event {
+            RdmaEvent::Execute(qp) => self.execute(env, qp),
+            RdmaEvent::Acknowledge(qp) => self.acknowledge(env, qp),
+            RdmaEvent::Arrive(peer) => self.arrive(env, peer),
+            RdmaEvent::Announce => self.cm.announce(env),
+        }
+    }
+
+    pub fn resources(&self) -> Resources {
+        Resources {
+            open_devices: self.devices.values().map(|device| device.contexts).sum(),
+            completion_queues: self.cqs.len(),
+            queue_pairs: self.qps.len(),
+            registrations: self.registrations.len(),
+            cm_ids: self.cm.ids.len(),
+            ..Resources::default()
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The card is only worth something if it refuses what a real one would.
+
+use std::time::Duration;
+
+use tiderace_rdma::{Access, CmEventKind, Local, Operation, QpState, Receive, Remote, SendRequest, WorkCompletion};
+use tiderace_reactor::Region;
+
+use super::cm::Accept;
+use super::*;
+use crate::env::Event;
+
+const READS: u8 = 2;
+
+/// A connected queue pair with four places in each queue.
+struct Bench {
+    env: Env,
+    rdma: Rdma,
+    memory: Region,
+    key: u32,
+    cq: RawFd,
+    qp: u32,
+    peer: PeerId,
+}
+
+impl Bench {
+    fn new(cq_entries: u32) -> Self {
+        let mut env = Env::new(0);
+        let mut rdma = Rdma::new(&mut env);
+        let device = rdma.add_device(&mut env, CardSpec::default());
+        let (memory, to) = (Region::on_demand(4096).unwrap(), (CardSpec::USUAL_ADDRESS, 1).into());
+        let key = rdma.register(device, memory.whole(), Access::Local);
+        let cq = rdma.create_cq(&mut env, device, cq_entries).unwrap();
+        let qp = rdma.create_qp(&mut env, cq, 4, 4).unwrap();
+        let listener = rdma.bind(to, 1).unwrap();
+        rdma.listen(&mut env, listener).unwrap();
+        let peer = rdma.connect(&mut env, Connect { host: 0, from: to, to, private_data: Vec::new(), reads: READS });
+        rdma.cm.announce(&mut env);
+        let CmEventKind::Request(request) = rdma.cm.next_event(&mut env).unwrap().kind else { panic!("no request") };
+        for state in [QpState::Init, QpState::ReadyToReceive(None), QpState::ReadyToSend(READS)] {
+            rdma.advance_qp(&mut env, qp, peer, state).unwrap();
+        }
+        rdma.accept(&mut env, request.id, Accept { uid: 2, qp, reads: READS, private_data: &[] }).unwrap();
+        Self { env, rdma, memory, key, cq, qp, peer }
+    }
+
+    fn local(&self, len: u32) -> Local {
+        Local { address: self.memory.whole().address(), len, key: self.key }
+    }
+
+    fn expose(&mut self, allows: Allows) -> Remote {
+        self.rdma.peer(self.peer).expose(&mut self.env, vec![7; 512], allows)
+    }
+
+    /// A chain of equal requests, numbered from 0.
+    fn post(&mut self, count: u64, local: Local, operation: Operation) {
+        let chain: Vec<_> = (0..count).map(|id| SendRequest { id, local, operation }).collect();
+        let posted = self.rdma.post_sends(&mut self.env, self.qp, &chain);
+        assert!(posted.is_ok() || self.env.violation.is_some());
+    }
+
+    fn post_receives(&mut self, count: u64, len: u32) {
+        for receive in (0..count).map(|id| Receive { id, local: self.local(len) }).collect::<Vec<_>>() {
+            let posted = self.rdma.post_receive(&mut self.env, self.qp, receive);
+            assert!(posted.is_ok() || self.env.violation.is_some());
+        }
+    }
+
+    fn settle(&mut self) {
+        let limit = self.env.now + Duration::from_secs(1);
+        while let Some(event) = self.env.next_event(limit) {
+            if let Event::Rdma(event) = event {
+                self.rdma.run(&mut self.env, event);
+            }
+        }
+    }
+
+    /// The id and status of each completion.
+    fn reap(&mut self) -> Vec<(u64, u32)> {
+        self.settle();
+        let mut batch = [WorkCompletion::default(); 16];
+        let count = self.rdma.poll(self.cq, &mut batch).unwrap();
+        batch[..count].iter().map(|completion| (completion.id, completion.status)).collect()
+    }
+}
+
+#[track_caller]
+fn assert_flagged(words: &str, misuse: impl FnOnce(&mut Bench)) {
+    let mut bench = Bench::new(3);
+    misuse(&mut bench);
+    bench.settle();
+    assert!(bench.env.violation.as_ref().is_some_and(|found| found.contains(words)), "{:?}", bench.env.violation);
+}
+
+#[test]
+fn wrong_keys_and_ranges_are_flagged() {
+    let write = |words, allows, change: fn(&mut Local, &mut Remote)| {
+        assert_flagged(words, |bench| {
+            let (mut local, mut remote) = (bench.local(512), bench.expose(allows));
+            change(&mut local, &mut remote);
+            bench.post(1, local, Operation::Write(remote));
+        });
+    };
+    write("is not registered", Allows::Write, |local, _| local.key += 1);
+    write("local key 2 does not cover", Allows::Write, |local, _| local.address += 3585);
+    write("is not valid", Allows::Write, |_, remote| remote.key += 1);
+    write("remote key 1 does not cover", Allows::Write, |_, remote| remote.address += 1);
+    write("other direction", Allows::Read, |_, _| {});
+}
+
+#[test]
+fn missing_and_small_receives_are_flagged_on_both_sides() {
+    assert_flagged("the host had no receive", |bench| bench.post(1, bench.local(8), Operation::Send));
+    assert_flagged("205 bytes were sent to a host's receive of 204", |bench| {
+        bench.rdma.peer(bench.peer).post_receive(204);
+        bench.post(1, bench.local(205), Operation::Send);
+    });
+    assert_flagged("found no receive", |bench| bench.rdma.send(&mut bench.env, bench.peer, vec![0; 8]));
+    assert_flagged("9 bytes came to a receive of 8", |bench| {
+        bench.post_receives(1, 8);
+        bench.rdma.send(&mut bench.env, bench.peer, vec![0; 9]);
+    });
+}
+
+#[test]
+fn overfull_queues_are_flagged() {
+    assert_flagged("receive queue overflowed", |bench| bench.post_receives(5, 8));
+    assert_flagged("send queue overflowed", |bench| {
+        let write = Operation::Write(bench.expose(Allows::Write));
+        bench.post(4, bench.local(8), write);
+        // They have ended, but keep their places until the completion is polled.
+        bench.settle();
+        bench.post(1, bench.local(8), write);
+    });
+    assert_flagged("completion queue of 3 overflowed", |bench| {
+        bench.post_receives(4, 8);
+        bench.rdma.stop_qp(&mut bench.env, bench.qp);
+    });
+}
+
+#[test]
+fn wrong_states_and_read_depths_are_flagged() {
+    let advance = |words, states: &[QpState]| {
+        assert_flagged(words, |bench| {
+            bench.qp = bench.rdma.create_qp(&mut bench.env, bench.cq, 4, 4).unwrap();
+            let mut advance = |&state| bench.rdma.advance_qp(&mut bench.env, bench.qp, bench.peer, state);
+            if states.iter().try_for_each(&mut advance).is_ok() {
+                bench.post(1, bench.local(8), Operation::Send);
+            }
+        });
+    };
+    advance("cannot go from Reset", &[QpState::ReadyToReceive(None)]);
+    advance("a send was posted", &[QpState::Init, QpState::ReadyToReceive(None)]);
+    advance("read depth of 3", &[QpState::Init, QpState::ReadyToReceive(None), QpState::ReadyToSend(READS + 1)]);
+}
+
+#[test]
+fn a_message_that_changes_before_its_completion_is_flagged() {
+    assert_flagged("changed while the card held it", |bench| {
+        bench.rdma.peer(bench.peer).post_receive(8);
+        bench.post(1, bench.local(8), Operation::Send);
+        bench.memory.write(0, b"next");
+    });
+}
+
+#[test]
+fn memory_is_read_when_a_request_executes_and_only_a_chains_last_completes() {
+    let mut bench = Bench::new(8);
+    let remote = bench.expose(Allows::Write);
+    bench.post(3, bench.local(4), Operation::Write(remote));
+    bench.memory.write(0, b"late");
+    assert_eq!(bench.reap(), [(2, status::SUCCESS)]);
+    assert!(bench.rdma.peer(bench.peer).invalidate(remote.key).starts_with(b"late"));
+}
+
+#[test]
+fn stopping_a_queue_pair_flushes_unsignalled_requests_too() {
+    let mut bench = Bench::new(8);
+    let remote = bench.expose(Allows::Read);
+    bench.post(2, bench.local(4), Operation::Read(remote));
+    bench.rdma.stop_qp(&mut bench.env, bench.qp);
+    assert_eq!(bench.reap(), [(0, status::FLUSHED), (1, status::FLUSHED)]);
+    assert_eq!(bench.memory.slice(0, 4), [0; 4]);
+}

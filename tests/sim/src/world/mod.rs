@@ -1,0 +1,199 @@
+//! One run: a target, its machine and its hosts, stepped by one thread.
+
+mod hosts;
+mod target;
+
+use std::path::Path;
+use std::time::Duration;
+
+use tiderace::config::{self, Overrides};
+use tiderace::status::Status;
+use tiderace_reactor::Time;
+
+pub use self::hosts::HostId;
+use self::target::{Target, volume_bytes};
+use crate::env::Event;
+use crate::host::{Host, Ledger};
+use crate::machine::Shared;
+use crate::random::mix;
+use crate::{CardSpec, Disk, Random, Resources, Timing};
+
+/// The CPUs that a config may name.
+const CPUS: usize = 64;
+/// Bounds a wait in which things keep moving and never get anywhere.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub cards: Vec<CardSpec>,
+    /// `None` leaves it to the seed.
+    pub timing: Option<Timing>,
+    /// The capacity of the rings between the control core and each data core.
+    pub mailbox_messages: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { cards: vec![CardSpec::default()], timing: None, mailbox_messages: 256 }
+    }
+}
+
+/// Methods that take time panic on a violation or a hang, and a panic prints the seed.
+pub struct World {
+    /// A wait is a hang once no host or device has taken a step for this long. The default is well below the period
+    /// of the cores' own timers, which would otherwise hide a lost wake-up.
+    pub patience: Duration,
+    seed: u64,
+    machine: Shared,
+    target: Target,
+    hosts: Vec<Host>,
+    /// One for each of the config's volumes.
+    ledgers: Vec<Ledger>,
+    moved_at: Time,
+    fingerprint: u64,
+}
+
+impl World {
+    /// Starts a target from the text of a config. Each `file` volume needs a `size`, and becomes a simulated disk.
+    pub fn new(seed: u64, config: &str) -> Self {
+        Self::with_options(seed, config, Options::default())
+    }
+
+    pub fn with_options(seed: u64, config: &str, options: Options) -> Self {
+        let cpus: Vec<usize> = (0..CPUS).collect();
+        let config = config::parse(config, Path::new("/simulated"), &Overrides::default(), &cpus);
+        let (config, machine) = (config.unwrap_or_else(|error| panic!("{error}")), Shared::new(seed));
+        machine.with(|machine| {
+            machine.env.timing = options.timing.unwrap_or(machine.env.timing);
+            for card in options.cards {
+                machine.rdma.add_device(&mut machine.env, card);
+            }
+        });
+        let mut world = Self {
+            patience: Duration::from_millis(50),
+            seed,
+            ledgers: config.volumes.iter().map(|volume| Ledger::new(volume_bytes(volume))).collect(),
+            target: Target::new(&machine, config, options.mailbox_messages),
+            machine,
+            hosts: Vec::new(),
+            moved_at: Time::ZERO,
+            fingerprint: 0,
+        };
+        world.run_until("the start", |world| world.target.control.has_started());
+        world
+    }
+
+    pub fn now(&self) -> Time {
+        self.machine.with(|machine| machine.env.now)
+    }
+
+    /// Takes the next step, unless that comes after `limit`.
+    fn step(&mut self, limit: Time) -> bool {
+        let next = self.machine.with(|machine| Some((machine.env.next_event(limit)?, machine.env.now)));
+        let Some((event, now)) = next else { return false };
+        self.fingerprint = mix(self.fingerprint ^ now.nanos_since(Time::ZERO));
+        match event {
+            Event::Control => self.target.step_control(now),
+            Event::Core(index) => self.target.step_core(index, now),
+            Event::Job(lane) => self.target.workers.step(lane),
+            Event::Host(index) => self.step_host(index),
+            _ => self.machine.with(|machine| machine.run(event)),
+        }
+        match event {
+            Event::Control | Event::Core(_) | Event::Job(_) => self.target.listen_for_bells(),
+            _ => self.moved_at = now,
+        }
+        self.target.wake();
+        let violation = self.machine.with(|machine| {
+            machine.env.end_step();
+            machine.env.violation.take()
+        });
+        if let Some(violation) = violation {
+            panic!("{:?} into the run, in {event:?}: {violation}", now.since(Time::ZERO));
+        }
+        true
+    }
+
+    pub fn run_for(&mut self, duration: Duration) {
+        let limit = self.now() + duration;
+        while self.step(limit) {}
+    }
+
+    /// `done` is asked after every step. `what` names the wait, for the report of a hang.
+    pub fn run_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+        let began = self.now();
+        while !done(self) {
+            let limit = (self.moved_at.max(began) + self.patience).min(began + LONGEST_WAIT);
+            assert!(self.step(limit), "hung for {:?} while waiting for {what}", self.now().since(began));
+        }
+    }
+
+    /// Runs until no host or device has taken a step for [`Self::patience`].
+    pub fn settle(&mut self) {
+        let began = self.now();
+        while self.step(self.moved_at.max(began) + self.patience) {
+            assert!(self.now() < began + LONGEST_WAIT, "the world does not come to rest");
+        }
+    }
+
+    /// Lets the control core see what a call from outside has changed.
+    fn nudge_control(&mut self) {
+        self.target.listen_for_bells();
+        self.target.wake();
+        self.machine.with(|machine| machine.env.soon(Event::Control));
+    }
+
+    /// What `tiderace status` would show.
+    pub fn status(&mut self) -> Status {
+        let (now, mut status) = (self.now(), None);
+        self.target.control.ask_for_status(now);
+        self.nudge_control();
+        self.run_until("the status", |world| {
+            status = world.target.control.take_status();
+            status.is_some()
+        });
+        status.expect("the wait has ended")
+    }
+
+    /// Does what SIGTERM does, and runs until the process could exit.
+    pub fn stop(&mut self) -> Result<(), String> {
+        let now = self.now();
+        self.target.control.stop(now);
+        self.nudge_control();
+        self.run_until("the stop", |world| world.target.control.stopped().is_some());
+        self.target.control.stopped().expect("the wait has ended")
+    }
+
+    /// Looks at the disk behind a volume, or changes how it behaves.
+    pub fn disk<T>(&mut self, volume: &str, visit: impl FnOnce(&mut Disk) -> T) -> T {
+        let descriptor = self.target.disks[volume];
+        self.machine.with(|machine| machine.disks.visit(&mut machine.env, descriptor, visit))
+    }
+
+    /// For a test's own choices, which then follow from the seed too.
+    pub fn random<T>(&mut self, draw: impl FnOnce(&mut Random) -> T) -> T {
+        self.machine.with(|machine| draw(&mut machine.env.random))
+    }
+
+    pub fn resources(&self) -> Resources {
+        self.machine.with(|machine| machine.resources())
+    }
+
+    /// How often the data cores' own code has used the heap. See [`crate::meter`].
+    pub fn data_core_heap_calls(&self) -> u64 {
+        self.target.heap_calls
+    }
+
+    /// Differs between two runs unless all their steps came at the same times.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("replay this with TIDERACE_SEED={}", self.seed);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The real cores, wired to the simulated machine and paced as their threads would be.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tiderace::config::{self, Backing, Config};
+use tiderace::control::{Control, CoreSetup, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace::data::{self, DataCore};
+use tiderace_bdev::{DiskTraits, Geometry, Identity, Kind, Volume};
+use tiderace_reactor::{Doorbell, Pages, Region, Time, Turn};
+
+use crate::disk::FixedDisks;
+use crate::env::Event;
+use crate::machine::Shared;
+use crate::meter;
+use crate::network::SimNetwork;
+use crate::rdma::SimVerbs;
+use crate::ring::SimRing;
+use crate::workers::SimWorkers;
+
+/// The chance that a core which has found nothing to do stops spinning.
+const SLEEP_PERCENT: u8 = 50;
+
+pub(super) struct Simulated;
+
+impl Platform for Simulated {
+    type Verbs = SimVerbs;
+    type Network = SimNetwork;
+    type Disks = FixedDisks;
+    type Workers = SimWorkers<Done<SimVerbs>>;
+}
+
+struct Core {
+    core: DataCore<SimRing, SimVerbs>,
+    bell: Arc<Doorbell>,
+    /// Sleeping is a step of its own, so that work can arrive between the last turn and the arming.
+    sleeps_next: bool,
+}
+
+pub(super) struct Target {
+    machine: Shared,
+    pub control: Control<Simulated>,
+    control_bell: Arc<Doorbell>,
+    /// What the control core sleeps on.
+    control_waits_for: Vec<RawFd>,
+    cores: Vec<Core>,
+    pub workers: SimWorkers<Done<SimVerbs>>,
+    /// By volume name.
+    pub disks: BTreeMap<String, RawFd>,
+    pub heap_calls: u64,
+}
+
+pub(super) fn volume_bytes(volume: &config::Volume) -> u64 {
+    match volume.backing {
+        Backing::Ram { bytes } | Backing::File { bytes: Some(bytes), .. } => bytes,
+        _ => panic!("volume {} needs `ram`, or `file` and `size`", volume.name),
+    }
+}
+
+/// Each `file` of the config becomes a simulated disk.
+fn open_volumes(machine: &Shared, config: &Config) -> (Vec<Arc<Volume>>, BTreeMap<String, RawFd>) {
+    let mut disks = BTreeMap::new();
+    let open = |(number, volume): (u128, &config::Volume)| {
+        let (identity, read_only) = (Identity(number.to_be_bytes()), volume.read_only);
+        let geometry = Geometry::new(volume_bytes(volume), volume.block_size);
+        if volume.path().is_none() {
+            return Volume::ram(identity, geometry, read_only, Pages::Plain).expect("memory for a RAM volume");
+        }
+        let handle = machine.with(|machine| machine.disks.add(&mut machine.env, geometry));
+        disks.insert(volume.name.clone(), handle.descriptor());
+        let traits =
+            DiskTraits { kind: Kind::File, geometry, read_only, direct: true, can_discard: true, rotational: false };
+        Volume::disk(identity, handle, traits, config.runtime.cores.len())
+    };
+    ((1..).zip(&config.volumes).map(open).map(Arc::new).collect(), disks)
+}
+
+impl Target {
+    pub fn new(machine: &Shared, config: Config, mailbox_messages: usize) -> Self {
+        let control_bell = Doorbell::new().expect("an eventfd");
+        let (volumes, disks) = open_volumes(machine, &config);
+        let start_core = |index| {
+            let (handle, mail) = data::connect(mailbox_messages, control_bell.clone()).expect("an eventfd");
+            let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).expect("a pool"), &config);
+            let (setup, bell) = (CoreSetup { handle, numa_node: None, pool: pool.span() }, mail.bell().clone());
+            let core = DataCore::new(index, &config, SimRing::new(machine, bell.clone()), pool, &volumes, mail);
+            machine.with(|machine| machine.env.soon(Event::Core(index)));
+            (Core { core, bell, sleeps_next: false }, setup)
+        };
+        let (cores, core_setups) = (0..config.runtime.cores.len()).map(start_core).unzip();
+        let [workers, controls_workers] = SimWorkers::pair(machine, &control_bell);
+        let control = Control::new(Setup {
+            port_ids: (1..).zip(&config.ports).map(|(number, port)| port.id.unwrap_or(number)).collect(),
+            volumes: volumes.into_iter().map(|volume| VolumeSetup { volume, offline_reason: None }).collect(),
+            listeners: Listeners::bind(SimNetwork(machine.clone()), &config).expect("the listeners do not clash"),
+            cores: core_setups,
+            verbs: SimVerbs(machine.clone()),
+            disks: FixedDisks,
+            workers: controls_workers,
+            config,
+        });
+        machine.with(|machine| machine.env.soon(Event::Control));
+        let machine = machine.clone();
+        Self { machine, control, control_bell, control_waits_for: Vec::new(), cores, workers, disks, heap_calls: 0 }
+    }
+
+    pub fn step_control(&mut self, now: Time) {
+        self.control_bell.silence();
+        self.control_bell.set_asleep(true);
+        let next = self.control.turn(now);
+        self.control_waits_for = self.control.descriptors().chain([self.control_bell.as_fd().as_raw_fd()]).collect();
+        self.machine.with(|machine| machine.env.after(next, Event::Control));
+    }
+
+    /// Every core polls adaptively, whatever the config says: one that never slept would keep time from jumping.
+    pub fn step_core(&mut self, index: usize, now: Time) {
+        let Core { core, bell, sleeps_next } = &mut self.cores[index];
+        if self.machine.with(|machine| machine.rings[index].sleep.take()).is_some() {
+            bell.set_asleep(false);
+        }
+        let (idle, heap_calls) = meter::counted(|| {
+            if *sleeps_next {
+                core.sleep(now);
+                return false;
+            }
+            !core.turn(now)
+        });
+        self.heap_calls += heap_calls;
+        self.machine.with(|machine| {
+            *sleeps_next = idle && machine.env.random.percent(SLEEP_PERCENT);
+            let sleep = machine.rings[index].sleep;
+            // The core has already done what follows its sleep, which includes marking the bell awake.
+            sleep.into_iter().for_each(|sleep| bell.set_asleep(sleep.hears_bell));
+            machine.env.after(sleep.map_or(now, |sleep| sleep.until), Event::Core(index));
+        });
+    }
+
+    /// Doorbells are real eventfds. Call after any of the target's code has run.
+    pub fn listen_for_bells(&self) {
+        let bells = self.cores.iter().map(|core| &core.bell).chain([&self.control_bell]);
+        let mut entries: Vec<_> = bells.map(|bell| PollFd::new(bell, PollFlags::IN)).collect();
+        rustix::io::retry_on_intr(|| poll(&mut entries, Some(&Timespec::default()))).expect("eventfds can be polled");
+        self.machine.with(|machine| {
+            for entry in &entries {
+                machine.env.set_readable(entry.as_fd().as_raw_fd(), !entry.revents().is_empty());
+            }
+        });
+    }
+
+    /// Puts each core on the agenda whose sleep would end now.
+    pub fn wake(&self) {
+        self.machine.with(|machine| {
+            machine.wake_cores();
+            if self.control_waits_for.iter().any(|&descriptor| machine.env.is_readable(descriptor)) {
+                machine.env.soon(Event::Control);
+            }
+        });
+    }
+}
