@@ -14,7 +14,7 @@ use tiderace_rdma::kernel::Kernel;
 use tiderace_reactor::{Doorbell, MonotonicClock, ThreadWorkers, cpu};
 use tiderace_tcp::KernelNetwork;
 
-pub use self::cores::start_cores;
+use self::cores::start_cores;
 use self::event_loop::EventLoop;
 use crate::cli::ServeArgs;
 use crate::config::{Config, Scheme};

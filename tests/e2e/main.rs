@@ -5,6 +5,7 @@ mod clients;
 mod commands;
 mod conformance;
 mod damage;
+mod faults;
 mod load;
 mod login;
 mod management;

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use crate::support::process::{finish, forbid_io_uring, limit_locked_memory};
+use crate::support::process::{finish, forbid_io_uring, limit};
 use crate::support::{ANY_PORT, Disk, FILE, Home, MIB, RAM, Server, one_disk};
 
 #[track_caller]
@@ -57,7 +57,7 @@ fn a_low_memlock_limit_gives_a_line_and_still_serves() {
     let home = Home::new();
     let mut command = home.serve_config(&one_disk(FILE));
     // Far too little to register a pool. Some kernels also count the user's rings against it.
-    limit_locked_memory(&mut command, 2 << 20);
+    limit(&mut command, rustix::process::Resource::Memlock, 2 << 20);
     let server = Server::spawn(&home, command);
     assert_eq!(server.stderr().lines().filter(|line| line.contains("memlock")).count(), 1);
     server.attach().round_trip(0, 4 * MIB);

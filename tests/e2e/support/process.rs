@@ -78,9 +78,9 @@ pub fn end_with_this_thread(command: &mut Command) {
     before_exec(command, || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?));
 }
 
-pub fn limit_locked_memory(command: &mut Command, bytes: u64) {
-    let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
-    before_exec(command, move || Ok(rustix::process::setrlimit(Resource::Memlock, limit)?));
+pub fn limit(command: &mut Command, resource: Resource, value: u64) {
+    let limit = Rlimit { current: Some(value), maximum: Some(value) };
+    before_exec(command, move || Ok(rustix::process::setrlimit(resource, limit)?));
 }
 
 /// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
