@@ -9,7 +9,7 @@ use tiderace_reactor::{Cause, Time};
 
 use super::{Control, Platform};
 use crate::config::Runtime;
-use crate::data::{Connection, Deadlines, Link, ToCore};
+use crate::data::{Connection, Deadlines, Link, TICK, ToCore};
 use crate::text::printable;
 
 /// Never used twice.
@@ -50,7 +50,8 @@ pub(super) struct Record {
 
 /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
 fn silence_limit(runtime: &Runtime) -> Duration {
-    runtime.peer_timeout * 4 / 5
+    let (limit, closing) = (runtime.peer_timeout, runtime.drain_timeout + 2 * TICK);
+    limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
 }
 
 impl<P: Platform> Control<P> {

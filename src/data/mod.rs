@@ -29,7 +29,7 @@ use crate::config::Config;
 pub const MAX_CONNECTIONS: u16 = 4096;
 
 /// How often a connection's deadlines are checked.
-const TICK: Duration = Duration::from_millis(250);
+pub const TICK: Duration = Duration::from_millis(250);
 /// Nothing announces room in a full mailbox.
 const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);

@@ -191,7 +191,9 @@ impl Login {
         let mut pairs = text::parse(&request).ok_or(MALFORMED)?;
         if self.id.is_none() {
             self.identify(&pairs, isid, directory)?;
-            text::put(&mut answers, "TargetPortalGroupTag", self.portal.group);
+            if self.id.as_ref().is_some_and(|id| id.target.is_some()) {
+                text::put(&mut answers, "TargetPortalGroupTag", self.portal.group);
+            }
         }
         // FirstBurstLength may not exceed it, wherever that stands.
         pairs.sort_by_key(|(key, _)| *key != "MaxBurstLength");
