@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use tiderace::control::DiskFinder;
-use tiderace_bdev::{Geometry, Volume};
+use tiderace_bdev::{DiskTraits, Geometry, Identity, Volume};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, narrow, wide};
 
 use crate::env::{Env, Event};
+use crate::machine::Shared;
 use crate::ring::Ended;
 use crate::{Random, index};
 
@@ -36,6 +38,10 @@ pub struct Disk {
     pub short_percent: u8,
     pub counters: DiskCounters,
     failures: VecDeque<(OpKind, Errno)>,
+    present: bool,
+    /// It was pulled while open, so that descriptor is of no more use even if the disk is back.
+    stale: bool,
+    open: bool,
     block_size: u32,
     contents: Vec<u8>,
     /// For each block, the number of the write that left it in the cache, or 0.
@@ -67,6 +73,20 @@ impl Disk {
     /// The next operation of this kind to end fails, without any effect. Like Linux, the disk reports it only once.
     pub fn fail_next(&mut self, kind: OpKind, errno: Errno) {
         self.failures.push_back((kind, errno));
+    }
+
+    /// A pulled disk keeps its contents, and those of its cache.
+    pub fn set_present(&mut self, present: bool) {
+        (self.present, self.stale) = (present, self.stale || !present);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    pub(crate) fn heal(&mut self) {
+        (self.stuck, self.present) = (false, true);
+        self.failures.clear();
     }
 
     /// Whether these bytes would survive a loss of power.
@@ -104,15 +124,20 @@ impl Disk {
         &mut self.contents[index(offset)..][..len]
     }
 
-    fn carry_out(&mut self, pending: &mut Pending, random: &mut Random) -> Result<u32, Errno> {
+    fn carry_out(&mut self, pending: &mut Pending, env: &mut Env) -> Result<u32, Errno> {
         if !self.accepts(pending.op) {
             return Err(Errno::INVAL);
         }
+        if self.stale {
+            env.note("disk pulled");
+            return Err(if env.random.percent(50) { Errno::IO } else { Errno::NODEV });
+        }
         let failure = self.failures.iter().position(|(kind, _)| *kind == describe(pending.op).0);
         if let Some((_, errno)) = failure.and_then(|position| self.failures.remove(position)) {
+            env.note("disk error");
             return Err(errno);
         }
-        let memory = pending.buffer.bytes_mut();
+        let (memory, random) = (pending.buffer.bytes_mut(), &mut env.random);
         Ok(narrow(match pending.op {
             DiskOp::Read { offset, skip, len } => {
                 let len = self.shorten(len, random);
@@ -144,12 +169,15 @@ pub(crate) struct Disks {
 }
 
 impl Disks {
-    pub fn add(&mut self, env: &mut Env, geometry: Geometry) -> Handle {
+    pub fn add(&mut self, env: &mut Env, geometry: Geometry) -> RawFd {
         let disk = Disk {
             stuck: false,
             short_percent: 0,
             counters: DiskCounters::default(),
             failures: VecDeque::new(),
+            present: true,
+            stale: false,
+            open: false,
             block_size: geometry.block_size,
             contents: vec![0; index(geometry.bytes())],
             cached_by: vec![0; index(geometry.blocks)],
@@ -158,7 +186,7 @@ impl Disks {
         };
         let descriptor = env.new_descriptor();
         self.disks.insert(descriptor, disk);
-        Handle::new(descriptor, ())
+        descriptor
     }
 
     fn disk(&mut self, descriptor: RawFd) -> &mut Disk {
@@ -173,6 +201,14 @@ impl Disks {
             self.pending.keys().for_each(|&number| env.soon(Event::Disk(number)));
         }
         result
+    }
+
+    fn close(&mut self, env: &mut Env, descriptor: RawFd) {
+        env.may_block("close on a disk");
+        if self.pending.values().any(|pending| pending.disk == descriptor) {
+            env.flag("a disk was closed with an operation in flight");
+        }
+        self.disk(descriptor).open = false;
     }
 
     pub fn operations(&self) -> usize {
@@ -209,10 +245,50 @@ impl Disks {
     }
 
     pub fn finish(&mut self, env: &mut Env, number: u64) -> Option<Ended> {
-        let disk = self.disks.get_mut(&self.pending.get(&number)?.disk).filter(|disk| !disk.stuck)?;
+        let disk = self.disks.get_mut(&self.pending.get(&number)?.disk)?;
+        if disk.stuck {
+            env.note("disk stuck");
+            return None;
+        }
+        if self.pending.keys().next() != Some(&number) {
+            env.note("disk out of order");
+        }
         let mut pending = self.pending.remove(&number)?;
-        let result = disk.carry_out(&mut pending, &mut env.random);
+        let result = disk.carry_out(&mut pending, env);
         Some(Ended { core: pending.core, completion: Completion::Disk(pending.buffer), result })
+    }
+}
+
+/// The disks behind volumes, by the volume's index.
+#[derive(Clone)]
+pub(crate) struct SimFinder {
+    pub machine: Shared,
+    pub volumes: Arc<BTreeMap<u16, (RawFd, Identity, DiskTraits)>>,
+    pub cores: usize,
+}
+
+impl DiskFinder for SimFinder {
+    fn gone(&self, volumes: &[u16]) -> Vec<u16> {
+        self.machine.with(|machine| {
+            machine.env.may_block("a look for disks");
+            volumes.iter().copied().filter(|volume| machine.disks.disk(self.volumes[volume].0).stale).collect()
+        })
+    }
+
+    fn reopen(&self, volume: u16) -> Result<Volume, String> {
+        let (descriptor, identity, traits) = self.volumes[&volume];
+        self.machine.with(|machine| {
+            machine.env.may_block("open on a disk");
+            let disk = machine.disks.disk(descriptor);
+            match (disk.present, disk.open) {
+                (false, _) => return Err("the disk is not there"),
+                (true, true) => return Err("the disk is locked"),
+                (true, false) => (disk.open, disk.stale) = (true, false),
+            }
+            Ok(())
+        })?;
+        let open = self.machine.on_drop(move |machine| machine.disks.close(&mut machine.env, descriptor));
+        Ok(Volume::disk(identity, Handle::new(descriptor, open), traits, self.cores))
     }
 }
 
@@ -238,7 +314,7 @@ mod tests {
 
     fn violation_of(writes: &[(u64, u32)]) -> Option<String> {
         let (mut env, mut disks) = (Env::new(0), Disks::default());
-        let disk = disks.add(&mut env, Geometry::new(8192, 512)).descriptor();
+        let disk = disks.add(&mut env, Geometry::new(8192, 512));
         let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
         let mut pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
         for &(offset, len) in writes {

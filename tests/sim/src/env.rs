@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use tiderace_reactor::{Lane, Time};
 
-use crate::Random;
-use crate::rdma::RdmaEvent;
+use crate::rdma::{EventFaults, RdmaEvent};
+use crate::{Effects, Random};
 
 /// Above every real descriptor, because doorbells have real ones.
 const FIRST_DESCRIPTOR: RawFd = 1 << 30;
+/// In a hold: every lane of that name.
+pub(crate) const ANY_LANE: u64 = u64::MAX;
 
 /// One party's next step. Each is on the agenda at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +73,10 @@ pub(crate) struct Env {
     running: Option<Event>,
     agenda: BTreeSet<(Time, Event)>,
     due: BTreeMap<Event, Time>,
+    /// These parties take no step before that time.
+    holds: BTreeMap<Event, Time>,
+    pub event_faults: EventFaults,
+    pub effects: Effects,
     readable: BTreeSet<RawFd>,
     last_descriptor: RawFd,
     /// The first thing that the target did wrong. Later ones tend to follow from it.
@@ -87,6 +93,9 @@ impl Env {
             running: None,
             agenda: BTreeSet::new(),
             due: BTreeMap::new(),
+            holds: BTreeMap::new(),
+            event_faults: EventFaults::default(),
+            effects: Effects::new(),
             readable: BTreeSet::new(),
             last_descriptor: FIRST_DESCRIPTOR,
             violation: None,
@@ -98,6 +107,39 @@ impl Env {
         if self.due.get(&event).is_none_or(|&due| due > self.now + self.timing.of(event)) {
             self.after(self.now, event);
         }
+    }
+
+    /// Has the event happen by a little after `time`, if it would not already.
+    pub fn by(&mut self, time: Time, event: Event) {
+        if self.due.get(&event).is_none_or(|&due| due > time + self.timing.of(event)) {
+            self.after(time, event);
+        }
+    }
+
+    pub fn hold(&mut self, event: Event, time: Duration) {
+        self.holds.insert(event, self.now + time);
+    }
+
+    pub fn hold_running_job(&mut self, time: Duration) {
+        if let Some(job @ Event::Job(_)) = self.running {
+            self.hold(job, time);
+        }
+    }
+
+    fn held_until(&self, event: Event) -> Time {
+        let all = if let Event::Job(Lane(name, _)) = event { Event::Job(Lane(name, ANY_LANE)) } else { event };
+        self.holds.get(&event).max(self.holds.get(&all)).copied().unwrap_or(Time::ZERO)
+    }
+
+    pub fn end_holds(&mut self) {
+        let held: Vec<Event> = self.due.keys().copied().filter(|&event| self.held_until(event) > self.now).collect();
+        self.holds.clear();
+        held.into_iter().for_each(|event| self.soon(event));
+    }
+
+    /// Records that a fault has taken effect.
+    pub fn note(&mut self, effect: impl Into<String>) {
+        self.effects.insert(effect.into());
     }
 
     /// Moves the event to a little after `time`.
@@ -115,6 +157,17 @@ impl Env {
 
     /// Moves the clock to the next event, or to `limit` if that comes first.
     pub fn next_event(&mut self, limit: Time) -> Option<Event> {
+        while let Some(&(due, event)) = self.agenda.first()
+            && due < self.held_until(event)
+        {
+            self.note(match event {
+                Event::Control | Event::Core(_) => "core stalled",
+                Event::Host(_) => "host stalled",
+                Event::Job(_) => "worker stalled",
+                _ => "event late",
+            });
+            self.after(self.held_until(event), event);
+        }
         let Some(&(due, event)) = self.agenda.first().filter(|(due, _)| *due <= limit) else {
             self.now = self.now.max(limit);
             return None;

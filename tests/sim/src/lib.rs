@@ -20,6 +20,7 @@
 
 mod disk;
 mod env;
+mod fault;
 mod host;
 mod machine;
 pub mod meter;
@@ -33,10 +34,11 @@ mod world;
 
 pub use disk::{Disk, DiskCounters, FixedDisks, OpKind};
 pub use env::Timing;
-pub use host::{HostSpec, Io, Outcome, Protocol, Workload};
+pub use fault::{Call, Effects, FOREVER, Fault, Limits, Manage, Trouble};
+pub use host::{HostSpec, Io, Outcome, Protocol, Recovery, Workload};
 pub use machine::Resources;
 pub use random::{Random, seeds};
-pub use rdma::CardSpec;
+pub use rdma::{CardSpec, Profile};
 pub use world::{HostId, Options, World};
 
 /// An offset into a simulated volume, all of which fits in memory.

@@ -31,6 +31,11 @@ impl Random {
         self.below(100) < chance.into()
     }
 
+    pub fn pick<T>(&mut self, mut among: impl Iterator<Item = T> + Clone) -> Option<T> {
+        let count = among.clone().count();
+        among.nth(self.index(count.max(1)))
+    }
+
     /// From 1 to `most`, with each order of magnitude as likely as any other.
     pub fn scaled(&mut self, most: u64) -> u64 {
         let low = 1 << self.below((most.ilog2() + 1).into());
@@ -38,11 +43,14 @@ impl Random {
     }
 }
 
-/// The seeds that a test runs: `usual` many, or `TIDERACE_SEEDS` many, or only `TIDERACE_SEED`.
+/// The seeds that a test runs: `usual` many, or `TIDERACE_SEEDS` many, from `TIDERACE_FIRST_SEED` on; or only
+/// `TIDERACE_SEED`.
 pub fn seeds(usual: u64) -> Range<u64> {
     let setting = |name| {
         let text = std::env::var(name).ok()?;
         Some(text.parse::<u64>().unwrap_or_else(|error| panic!("{name}={text}: {error}")))
     };
-    setting("TIDERACE_SEED").map_or_else(|| 0..setting("TIDERACE_SEEDS").unwrap_or(usual), |seed| seed..seed + 1)
+    let first = setting("TIDERACE_FIRST_SEED").unwrap_or(0);
+    setting("TIDERACE_SEED")
+        .map_or_else(|| first..first + setting("TIDERACE_SEEDS").unwrap_or(usual), |seed| seed..seed + 1)
 }

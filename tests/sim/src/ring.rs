@@ -62,7 +62,10 @@ impl Machine {
     fn submit(&mut self, core: usize) {
         for (descriptor, entry) in std::mem::take(&mut self.rings[core].unsubmitted) {
             match entry {
-                Entry::Disk(op, buffer) => self.disks.start(&mut self.env, descriptor, core, op, buffer),
+                Entry::Disk(op, buffer) => {
+                    self.rdma.check_unheld(&mut self.env, buffer.span().address(), buffer.span().len(), true);
+                    self.disks.start(&mut self.env, descriptor, core, op, buffer);
+                }
                 Entry::Receive(receive) => self.net.start_receive(&mut self.env, descriptor, receive),
                 Entry::Send(send) => self.net.start_send(&mut self.env, descriptor, send),
                 Entry::Watch(watched) => self.rings[core].watches.push((descriptor, watched)),

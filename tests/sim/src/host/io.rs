@@ -40,6 +40,10 @@ impl Io {
 pub enum Outcome {
     Good,
     CheckCondition(Sense),
+    /// By task management, of this host or another.
+    Aborted,
+    /// TASK SET FULL.
+    Busy,
     /// The connection ended first.
     Lost,
 }

@@ -7,7 +7,9 @@ use tiderace_test_initiator::keys::{Keys, Negotiated};
 use tiderace_test_initiator::pdu::{NO_TAG, Pdu, field, flag, opcode, stage};
 use tiderace_test_initiator::{Command, Digests, Login, Residual, Sense, Sequence, Task, cdb, status};
 
-use super::{Answer, Initiator, Io, Outcome, Request, Result, Session};
+use super::management::Management;
+use super::{Answer, HostSpec, Initiator, Io, Outcome, Request, Result, Session};
+use crate::Manage;
 use crate::machine::Machine;
 
 /// Linux has 128 tasks, and keeps 15 of them for management.
@@ -15,6 +17,7 @@ const MAX_COMMANDS: usize = 113;
 /// The task tag of every request that is not a command.
 const CONTROL_TAG: u32 = 0;
 const UNIT_ATTENTION: u8 = 0x06;
+const TASK_SET_FULL: u8 = 0x28;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Link {
@@ -36,6 +39,7 @@ pub(super) trait Mover {
     fn receive(&mut self, machine: &mut Machine) -> Result<Option<Pdu>>;
     /// Ends the target's access to a command's buffer, and gives what was placed there by RDMA.
     fn take_placed(&mut self, machine: &mut Machine, task_tag: u32) -> Option<Vec<u8>>;
+    fn vanish(&mut self, machine: &mut Machine);
     fn hang_up(&mut self, machine: &mut Machine);
 }
 
@@ -61,6 +65,10 @@ pub(super) struct Iscsi<M> {
     /// Each with its request's number, unless it is part of the scan.
     tasks: BTreeMap<u32, (Task, Option<usize>)>,
     last_tag: u32,
+    management: Management,
+    managed: usize,
+    /// Its login requests never ask to go on.
+    dawdles: bool,
     /// The answer to SendTargets, so far.
     text: Vec<u8>,
     discovered: Keys,
@@ -80,7 +88,7 @@ fn scsi_command(Request { io, block_size, data, .. }: Request) -> Command {
 
 impl<M: Mover> Iscsi<M> {
     /// Without a `target` it asks for the list of targets, and leaves.
-    pub fn new(mover: M, host: usize, target: Option<&str>, luns: Vec<u16>, keys: &Keys) -> Self {
+    pub fn new(mover: M, host: usize, target: Option<&str>, luns: Vec<u16>, spec: &HostSpec) -> Self {
         let name = format!("iqn.2026-12.local.sim:host{host}");
         let mut login = target.map_or_else(|| Login::discovery(&name), |target| Login::normal(&name, target));
         // The usual one differs from run to run.
@@ -88,7 +96,7 @@ impl<M: Mover> Iscsi<M> {
         if target.is_some() {
             mover.adapt_offer(&mut login.offer);
         }
-        keys.0.iter().for_each(|(name, value)| login.offer.set(name, value));
+        spec.keys.0.iter().for_each(|(name, value)| login.offer.set(name, value));
         Self {
             mover,
             sequence: Sequence::new(login.cmd_sn),
@@ -98,6 +106,9 @@ impl<M: Mover> Iscsi<M> {
             unscanned: luns,
             tasks: BTreeMap::new(),
             last_tag: CONTROL_TAG,
+            management: Management::default(),
+            managed: 0,
+            dawdles: spec.dawdles,
             text: Vec::new(),
             discovered: Keys::default(),
         }
@@ -126,14 +137,17 @@ impl<M: Mover> Iscsi<M> {
         self.tasks.insert(self.last_tag, (task, number));
     }
 
-    fn handle(&mut self, machine: &mut Machine, pdu: &Pdu) -> Result<Option<Answer>> {
+    fn handle(&mut self, machine: &mut Machine, pdu: &Pdu) -> Result<Vec<Answer>> {
         self.sequence.observe(pdu)?;
         match (self.phase, pdu.opcode()) {
             (Phase::LoggingIn, opcode::LOGIN_RESPONSE) => self.login_response(machine, pdu)?,
             (Phase::Discovering, opcode::TEXT_RESPONSE) => self.text_response(machine, pdu)?,
             (Phase::Scanning | Phase::Ready, opcode::R2T | opcode::DATA_IN | opcode::RESPONSE) => {
-                return self.task_pdu(machine, pdu);
+                return self.task_pdu(machine, pdu).map(Vec::from_iter);
             }
+            (Phase::Ready, opcode::MANAGEMENT_RESPONSE) => return self.management_response(machine, pdu),
+            // It only tells of the window.
+            (Phase::Scanning | Phase::Ready, opcode::NOP_IN) if pdu.get(field::TRANSFER_TAG) == NO_TAG => {}
             (Phase::Scanning | Phase::Ready, opcode::NOP_IN) if pdu.data.is_empty() => {
                 self.send(machine, Pdu::ping_reply(pdu));
             }
@@ -143,12 +157,32 @@ impl<M: Mover> Iscsi<M> {
             (Phase::Scanning | Phase::Ready | Phase::LoggingOut, opcode::ASYNC_MESSAGE) => self.hang_up(machine),
             (phase, _) => return Err(format!("while {phase:?}, the target sent {:02x?}", pdu.header).into()),
         }
-        Ok(None)
+        Ok(Vec::new())
+    }
+
+    /// The target may say nothing more about the commands that this ends, nor touch their buffers.
+    fn management_response(&mut self, machine: &mut Machine, pdu: &Pdu) -> Result<Vec<Answer>> {
+        let scope = self.management.response(pdu)?;
+        self.managed += 1;
+        let mut answers = Vec::new();
+        for (tag, (_, number)) in self.tasks.extract_if(.., |&tag, (task, _)| scope.covers(tag, task.command.lun)) {
+            if scope.unknown {
+                return Err(format!("the target has forgotten the unanswered task {tag}").into());
+            }
+            machine.env.note(format!("command ended by {}", scope.name()));
+            self.mover.take_placed(machine, tag);
+            answers.extend(number.map(|number| Answer { number, outcome: Outcome::Aborted, data: Vec::new() }));
+        }
+        Ok(answers)
     }
 
     fn login_response(&mut self, machine: &mut Machine, pdu: &Pdu) -> Result<()> {
         if pdu.header[36] != 0 {
             self.hang_up(machine);
+            return Ok(());
+        }
+        if self.dawdles {
+            self.send(machine, Pdu::login(self.login.isid, stage::OPERATIONAL, None, &[]));
             return Ok(());
         }
         // Over iSER a second response would land in a small receive.
@@ -213,6 +247,8 @@ impl<M: Mover> Iscsi<M> {
         let outcome = match (response.status, response.sense, response.residual) {
             (status::GOOD, _, Residual::None) => Outcome::Good,
             (status::CHECK_CONDITION, Some(sense), _) => Outcome::CheckCondition(sense),
+            (status::TASK_ABORTED, ..) => Outcome::Aborted,
+            (TASK_SET_FULL, ..) => Outcome::Busy,
             (status, _, residual) => return Err(format!("status {status:#04x} with residual {residual:?}").into()),
         };
         if number.is_none() {
@@ -234,10 +270,14 @@ impl<M: Mover> Initiator for Iscsi<M> {
     }
 
     fn poll(&mut self, machine: &mut Machine) -> Result<Vec<Answer>> {
+        if self.phase == Phase::Closed {
+            return Ok(Vec::new());
+        }
         if self.phase == Phase::Connecting && self.mover.link(machine) == Link::Open {
             self.phase = Phase::LoggingIn;
             let text = [self.login.identity.encode(), self.login.offer.encode()].concat();
-            self.send(machine, Pdu::login(self.login.isid, stage::OPERATIONAL, Some(stage::FULL_FEATURE), &text));
+            let next = (!self.dawdles).then_some(stage::FULL_FEATURE);
+            self.send(machine, Pdu::login(self.login.isid, stage::OPERATIONAL, next, &text));
         }
         let mut answers = Vec::new();
         while self.phase != Phase::Closed
@@ -258,6 +298,24 @@ impl<M: Mover> Initiator for Iscsi<M> {
     fn submit(&mut self, machine: &mut Machine, request: Request) {
         let number = request.number;
         self.start(machine, scsi_command(request), Some(number));
+    }
+
+    fn manage(&mut self, machine: &mut Machine, manage: Manage) {
+        let pdu = self.management.request(manage, self.last_tag, self.login.cmd_sn, &mut machine.env.random);
+        self.send(machine, pdu);
+    }
+
+    fn managing(&self) -> usize {
+        if self.phase == Phase::Closed { 0 } else { self.management.open() }
+    }
+
+    fn managed(&self) -> usize {
+        self.managed
+    }
+
+    fn vanish(&mut self, machine: &mut Machine) {
+        self.phase = Phase::Closed;
+        self.mover.vanish(machine);
     }
 
     fn log_out(&mut self, machine: &mut Machine) {

@@ -145,6 +145,10 @@ impl Mover for IserMover {
         Some(machine.rdma.peer(self.peer).invalidate(self.keys.remove(&task_tag)?))
     }
 
+    fn vanish(&mut self, machine: &mut Machine) {
+        machine.rdma.peer(self.peer).silent = true;
+    }
+
     fn hang_up(&mut self, machine: &mut Machine) {
         machine.rdma.hang_up(&mut machine.env, self.peer);
     }

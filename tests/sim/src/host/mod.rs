@@ -4,12 +4,15 @@ mod io;
 mod iscsi;
 mod iser;
 mod ledger;
+mod management;
+mod recovery;
 mod tcp;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use tiderace::config::Config;
+use tiderace_reactor::Time;
 use tiderace_test_initiator::keys::Keys;
 
 pub use self::io::{Io, Outcome, Workload};
@@ -17,9 +20,13 @@ use self::iscsi::Iscsi;
 use self::iser::IserMover;
 pub(crate) use self::ledger::Ledger;
 use self::ledger::{Read, WriteId};
+pub use self::recovery::Recovery;
 use self::tcp::TcpMover;
-use crate::CardSpec;
 use crate::machine::Machine;
+use crate::{CardSpec, Manage};
+
+/// Task management requests in flight. Over iSER each takes one of the few receives outside the window.
+const MAX_MANAGING: usize = 4;
 
 /// An error says how the target broke the protocol.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -40,13 +47,17 @@ pub struct HostSpec {
     pub depth: usize,
     /// Login keys that differ from what Linux offers.
     pub keys: Keys,
+    /// Without this it waits for ever, and stays away once its connection has ended.
+    pub recovery: Option<Recovery>,
+    /// It keeps its login going, and never ends it.
+    pub dawdles: bool,
 }
 
 impl HostSpec {
     /// Goes to port 3260 of the usual card's address.
     pub fn discovery(protocol: Protocol) -> Self {
         let address = (CardSpec::USUAL_ADDRESS, 3260).into();
-        Self { protocol, address, target: None, depth: 32, keys: Keys::default() }
+        Self { protocol, address, target: None, depth: 32, keys: Keys::default(), recovery: None, dawdles: false }
     }
 
     pub fn new(protocol: Protocol, target: &str) -> Self {
@@ -59,6 +70,11 @@ impl HostSpec {
 
     pub fn tcp(target: &str) -> Self {
         Self::new(Protocol::IscsiTcp, target)
+    }
+
+    /// It reconnects by the same path.
+    pub fn recovering(self, timeout: std::time::Duration) -> Self {
+        Self { recovery: Some(Recovery { timeout, paths: vec![(self.protocol, self.address)] }), ..self }
     }
 
     pub fn depth(self, depth: usize) -> Self {
@@ -101,6 +117,13 @@ trait Initiator {
     fn poll(&mut self, machine: &mut Machine) -> Result<Vec<Answer>>;
     fn has_room(&self) -> bool;
     fn submit(&mut self, machine: &mut Machine, request: Request);
+    fn manage(&mut self, machine: &mut Machine, manage: Manage);
+    /// Task management requests that are unanswered.
+    fn managing(&self) -> usize;
+    /// And those that are answered.
+    fn managed(&self) -> usize;
+    /// Leaves the connection open, and never looks at it again.
+    fn vanish(&mut self, machine: &mut Machine);
     fn log_out(&mut self, machine: &mut Machine);
     /// Drops the connection without a word.
     fn hang_up(&mut self, machine: &mut Machine);
@@ -120,8 +143,19 @@ struct Lun {
 }
 
 pub(crate) struct Host {
+    number: usize,
+    spec: HostSpec,
+    iqn: Option<String>,
     initiator: Box<dyn Initiator>,
-    depth: usize,
+    /// The end of this connection has been dealt with.
+    disconnected: bool,
+    pub reconnects: usize,
+    /// It sends and dials nothing before this.
+    resume_at: Time,
+    heard_at: Time,
+    /// With their volumes. They may land until the next login has ended.
+    lost_writes: Vec<(usize, WriteId)>,
+    pub errands: VecDeque<Manage>,
     luns: BTreeMap<u16, Lun>,
     waiting: VecDeque<Io>,
     in_flight: BTreeMap<usize, (Io, Check)>,
@@ -132,8 +166,30 @@ pub(crate) struct Host {
     pub leaving: bool,
 }
 
+/// `number` gives the host its name and address.
+fn dial(
+    machine: &mut Machine,
+    number: usize,
+    spec: &HostSpec,
+    iqn: Option<&str>,
+    luns: &BTreeMap<u16, Lun>,
+) -> Box<dyn Initiator> {
+    let [high, low] = u16::try_from(number).expect("hosts are few").to_be_bytes();
+    let (from, luns) = ((Ipv4Addr::new(198, 18, high, low), 40000).into(), luns.keys().copied().collect());
+    match spec.protocol {
+        Protocol::Iser => {
+            let mover = IserMover::connect(machine, number, from, spec.address, iqn.is_some());
+            Box::new(Iscsi::new(mover, number, iqn, luns, spec))
+        }
+        Protocol::IscsiTcp => {
+            let mover = TcpMover::connect(machine, number, from, spec.address);
+            Box::new(Iscsi::new(mover, number, iqn, luns, spec))
+        }
+    }
+}
+
 impl Host {
-    /// Starts to connect. `number` gives the host its name and address.
+    /// Starts to connect.
     pub fn new(machine: &mut Machine, config: &Config, number: usize, spec: &HostSpec) -> Self {
         let named = |name| config.targets.iter().find(|target| target.name == name).expect("the config has the target");
         let target = spec.target.as_deref().map(named);
@@ -141,22 +197,19 @@ impl Host {
             (lun.number, Lun { volume: lun.volume, block_size: config.volumes[lun.volume].block_size })
         };
         let luns: BTreeMap<_, _> = target.iter().flat_map(|target| &target.luns).map(lun).collect();
-        let [high, low] = u16::try_from(number).expect("hosts are few").to_be_bytes();
-        let from = (Ipv4Addr::new(198, 18, high, low), 40000).into();
-        let (iqn, numbers) = (target.map(|target| target.iqn.as_str()), luns.keys().copied().collect());
-        let initiator: Box<dyn Initiator> = match spec.protocol {
-            Protocol::Iser => {
-                let mover = IserMover::connect(machine, number, from, spec.address, iqn.is_some());
-                Box::new(Iscsi::new(mover, number, iqn, numbers, &spec.keys))
-            }
-            Protocol::IscsiTcp => {
-                let mover = TcpMover::connect(machine, number, from, spec.address);
-                Box::new(Iscsi::new(mover, number, iqn, numbers, &spec.keys))
-            }
-        };
+        let iqn = target.map(|target| target.iqn.clone());
+        let initiator = dial(machine, number, spec, iqn.as_deref(), &luns);
         Self {
+            number,
+            spec: spec.clone(),
+            iqn,
             initiator,
-            depth: spec.depth,
+            disconnected: false,
+            reconnects: 0,
+            resume_at: Time::ZERO,
+            heard_at: machine.env.now,
+            lost_writes: Vec::new(),
+            errands: VecDeque::new(),
             luns,
             waiting: VecDeque::new(),
             in_flight: BTreeMap::new(),
@@ -175,7 +228,14 @@ impl Host {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.in_flight.is_empty()
+        self.waiting.is_empty()
+            && self.in_flight.is_empty()
+            && self.errands.is_empty()
+            && self.initiator.managing() == 0
+    }
+
+    pub fn managed(&self) -> usize {
+        self.initiator.managed()
     }
 
     pub fn queue(&mut self, ios: impl IntoIterator<Item = Io>) {
@@ -188,7 +248,19 @@ impl Host {
 
     /// `ledgers` has one for each of the config's volumes.
     pub fn step(&mut self, machine: &mut Machine, ledgers: &mut [Ledger]) -> Result<()> {
+        let now = machine.env.now;
+        if self.spec.dawdles {
+            machine.env.hold(crate::env::Event::Host(self.number), recovery::PAUSE);
+        }
+        if self.session() == Session::Ready
+            && self.in_flight.is_empty()
+            && self.initiator.managing() == 0
+            && self.initiator.has_room()
+        {
+            self.heard_at = now;
+        }
         for Answer { number, outcome, data } in self.initiator.poll(machine)? {
+            self.heard_at = now;
             let (io, check) = self.in_flight.remove(&number).expect("an initiator answers each request once");
             let ledger = &mut ledgers[self.luns[&io.lun()].volume];
             match check {
@@ -198,22 +270,38 @@ impl Host {
                 Check::Write(id) => ledger.end_write(id, outcome == Outcome::Good),
                 Check::Read(_) | Check::Nothing => {}
             }
-            self.results.push((io, outcome));
+            // Flushes fail for good once one has.
+            if self.spec.recovery.is_some() && outcome != Outcome::Good && !matches!(io, Io::Flush { .. }) {
+                self.waiting.push_back(io);
+                self.resume_at = now + recovery::PAUSE;
+            } else {
+                self.results.push((io, outcome));
+            }
         }
         match self.session() {
             Session::Ready if self.leaving && self.is_idle() => self.initiator.log_out(machine),
             Session::Ready => self.submit(machine, ledgers),
             Session::Closed => {
-                let unanswered = std::mem::take(&mut self.in_flight).into_values().map(|(io, _)| io);
-                self.results.extend(unanswered.chain(self.waiting.drain(..)).map(|io| (io, Outcome::Lost)));
+                self.connection_ended(machine);
+                if self.spec.recovery.is_none() {
+                    self.results.extend(self.waiting.drain(..).map(|io| (io, Outcome::Lost)));
+                }
             }
             Session::Opening | Session::Closing => {}
         }
+        self.recover(machine);
         Ok(())
     }
 
     fn submit(&mut self, machine: &mut Machine, ledgers: &mut [Ledger]) {
-        while self.in_flight.len() < self.depth
+        self.lost_writes.drain(..).for_each(|(volume, id)| ledgers[volume].end_write(id, false));
+        while self.initiator.managing() < MAX_MANAGING
+            && let Some(manage) = self.errands.pop_front()
+        {
+            self.initiator.manage(machine, manage);
+        }
+        while machine.env.now >= self.resume_at
+            && self.in_flight.len() < self.spec.depth
             && self.initiator.has_room()
             && let Some(io) = self.waiting.pop_front()
         {

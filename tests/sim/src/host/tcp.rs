@@ -64,6 +64,10 @@ impl Mover for TcpMover {
         None
     }
 
+    fn vanish(&mut self, _: &mut Machine) {
+        self.socket = None;
+    }
+
     fn hang_up(&mut self, machine: &mut Machine) {
         self.socket.into_iter().for_each(|socket| machine.net.hang_up(&mut machine.env, socket));
     }

@@ -11,6 +11,7 @@ use tiderace_reactor::{Errno, Span};
 
 use super::Rdma;
 use super::cm::Accept;
+use crate::Call;
 use crate::env::Env;
 use crate::machine::{Owned, Shared};
 
@@ -22,6 +23,7 @@ pub(crate) struct SimCm(Shared);
 /// Fields are dropped in order, so an object is destroyed before it lets go of its device.
 pub(crate) struct Object<Name> {
     name: Name,
+    device: u32,
     owned: Owned,
     context: Arc<Owned>,
 }
@@ -45,13 +47,25 @@ fn slow<T>(machine: &Shared, name: &str, call: impl FnOnce(&mut Rdma, &mut Env) 
     })
 }
 
+/// A call that may block, and that a fault may fail or delay.
+fn risky<T>(
+    machine: &Shared,
+    kind: Call,
+    device: Option<u32>,
+    call: impl FnOnce(&mut Rdma, &mut Env) -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    slow(machine, &format!("a verb of the kind {kind:?}"), |rdma, env| {
+        rdma.attempt(env, kind, device).and_then(|()| call(rdma, env))
+    })
+}
+
 impl<Name: Copy + Send + Sync + 'static> Object<Name> {
-    fn new(context: &Arc<Owned>, name: Name, destroy: fn(&mut Rdma, &mut Env, Name)) -> Self {
+    fn new(context: &Arc<Owned>, device: u32, name: Name, destroy: fn(&mut Rdma, &mut Env, Name)) -> Self {
         let owned = context.machine.on_drop(move |machine| {
             machine.env.may_block("a verb that destroys");
             destroy(&mut machine.rdma, &mut machine.env, name);
         });
-        Self { name, owned, context: context.clone() }
+        Self { name, device, owned, context: context.clone() }
     }
 
     fn machine(&self) -> &Shared {
@@ -71,22 +85,26 @@ impl Verbs for SimVerbs {
     }
 
     fn list_devices(&self) -> Result<Vec<u32>, Errno> {
-        slow(&self.0, "list_devices", |rdma, _| Ok(rdma.devices.keys().copied().collect()))
+        slow(&self.0, "list_devices", |rdma, _| Ok(rdma.list_devices()))
     }
 
     fn take_hotplug_event(&self) -> bool {
-        false
+        quick(&self.0, |rdma, env| {
+            let announced = env.is_readable(rdma.notices.hotplug_descriptor);
+            env.set_readable(rdma.notices.hotplug_descriptor, false);
+            announced
+        })
     }
 
     fn hotplug_descriptor(&self) -> Option<RawFd> {
-        None
+        Some(quick(&self.0, |rdma, _| rdma.notices.hotplug_descriptor))
     }
 
     fn open_device(&self, index: u32) -> Result<(SimDevice, DeviceInfo), Errno> {
-        let (async_descriptor, info) = slow(&self.0, "open_device", |rdma, _| rdma.open_device(index))?;
+        let (async_descriptor, info) = risky(&self.0, Call::Open, Some(index), |rdma, _| rdma.open_device(index))?;
         let context = Arc::new(self.0.on_drop(move |machine| {
             machine.env.may_block("close_device");
-            machine.rdma.close_device(index);
+            machine.rdma.close_device(&mut machine.env, index);
         }));
         Ok((SimDevice { index, async_descriptor, context }, info))
     }
@@ -104,13 +122,17 @@ impl Verbs for SimVerbs {
     }
 
     fn register(device: &SimDevice, memory: Span, access: Access) -> Result<(Self::Memory, u32), Errno> {
-        let key = slow(&device.context.machine, "register", |rdma, _| rdma.register(device.index, memory, access));
-        Ok((Object::new(&device.context, key, |rdma, _, key| rdma.deregister(key)), key))
+        let key = risky(&device.context.machine, Call::Register, Some(device.index), |rdma, _| {
+            Ok(rdma.register(device.index, memory, access))
+        })?;
+        Ok((Object::new(&device.context, device.index, key, |rdma, _, key| rdma.deregister(key)), key))
     }
 
-    fn create_cq(device: &SimDevice, entries: u32, _tag: u32) -> Result<Self::Cq, Errno> {
-        let cq = slow(&device.context.machine, "create_cq", |rdma, env| rdma.create_cq(env, device.index, entries))?;
-        Ok(Object::new(&device.context, cq, Rdma::destroy_cq))
+    fn create_cq(device: &SimDevice, entries: u32, tag: u32) -> Result<Self::Cq, Errno> {
+        let cq = risky(&device.context.machine, Call::Create, Some(device.index), |rdma, env| {
+            rdma.create_cq(env, device.index, entries, tag)
+        })?;
+        Ok(Object::new(&device.context, device.index, cq, Rdma::destroy_cq))
     }
 
     fn poll(cq: &Self::Cq, into: &mut [WorkCompletion]) -> Result<usize, Errno> {
@@ -131,29 +153,37 @@ impl Verbs for SimVerbs {
     }
 
     fn create_qp(cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno> {
-        let number = slow(cq.machine(), "create_qp", |rdma, env| rdma.create_qp(env, cq.name, sends, receives))?;
-        Ok((Object::new(&cq.context, number, |rdma, _, number| drop(rdma.qps.remove(&number))), number))
+        let number = risky(cq.machine(), Call::Create, Some(cq.device), |rdma, env| {
+            rdma.create_qp(env, cq.name, sends, receives)
+        })?;
+        let forget =
+            |rdma: &mut Rdma, _: &mut Env, number| rdma.qps.retain(|&other, qp| other != number || qp.abandoned);
+        Ok((Object::new(&cq.context, cq.device, number, forget), number))
     }
 
     fn stop_qp(qp: &Self::Qp) -> Result<(), Errno> {
-        slow(qp.machine(), "stop_qp", |rdma, env| rdma.stop_qp(env, qp.name));
-        Ok(())
+        risky(qp.machine(), Call::Modify, Some(qp.device), |rdma, env| {
+            rdma.stop_qp(env, qp.name);
+            Ok(())
+        })
     }
 
     fn destroy_qp(qp: Self::Qp) -> Result<(), Errno> {
-        drop(qp);
-        Ok(())
+        slow(qp.machine(), "destroy_qp", |rdma, env| rdma.destroy_qp(env, qp.name))
     }
 
     #[expect(unsafe_code, reason = "the trait's signature; `raw::place` relies on the caller's promise")]
     unsafe fn post_sends(qp: &Self::Qp, requests: &[SendRequest]) -> Result<(), Errno> {
         assert!(requests.len() <= Self::CHAIN);
-        quick(qp.machine(), |rdma, env| rdma.post_sends(env, qp.name, requests))
+        quick(qp.machine(), |rdma, env| {
+            rdma.attempt(env, Call::Post, Some(qp.device)).and_then(|()| rdma.post_sends(env, qp.name, requests))
+        })
     }
 
     #[expect(unsafe_code, reason = "as for `post_sends`")]
     unsafe fn post_receives(qp: &Self::Qp, mut receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
         assert!(receives.len() <= Self::CHAIN);
+        quick(qp.machine(), |rdma, env| rdma.attempt(env, Call::Post, Some(qp.device)))?;
         // One at a time, because the iterator is the target's code.
         receives.try_for_each(|receive| quick(qp.machine(), |rdma, env| rdma.post_receive(env, qp.name, receive)))
     }
@@ -169,33 +199,33 @@ impl Cm<SimVerbs> for SimCm {
     }
 
     fn bind(&self, address: SocketAddr, _tos: Option<u8>, uid: u64) -> Result<CmId, Errno> {
-        slow(&self.0, "bind", |rdma, _| rdma.bind(address, uid))
+        risky(&self.0, Call::Connect, None, |rdma, _| rdma.bind(address, uid))
     }
 
     fn listen(&self, id: CmId) -> Result<(), Errno> {
-        slow(&self.0, "listen", |rdma, env| rdma.listen(env, id))
+        risky(&self.0, Call::Connect, None, |rdma, env| rdma.listen(env, id))
     }
 
     fn route(&self, id: CmId) -> Result<Route, Errno> {
-        slow(&self.0, "route", |rdma, env| rdma.route(env, id))
+        risky(&self.0, Call::Connect, None, |rdma, env| rdma.route(env, id))
     }
 
     fn advance_qp(&self, id: CmId, qp: &Object<u32>, state: QpState) -> Result<(), Errno> {
-        slow(&self.0, "advance_qp", |rdma, env| {
+        risky(&self.0, Call::Modify, Some(qp.device), |rdma, env| {
             let peer = rdma.requester(env, id)?;
             rdma.advance_qp(env, qp.name, peer, state)
         })
     }
 
     fn accept(&self, id: CmId, uid: u64, qp: u32, reads: u8, private_data: &[u8]) -> Result<(), Errno> {
-        slow(&self.0, "accept", |rdma, env| rdma.accept(env, id, Accept { uid, qp, reads, private_data }))
+        risky(&self.0, Call::Connect, None, |rdma, env| rdma.accept(env, id, Accept { uid, qp, reads, private_data }))
     }
 
     fn reject(&self, id: CmId, private_data: &[u8]) -> Result<(), Errno> {
         slow(&self.0, "reject", |rdma, env| rdma.reject(env, id, private_data))
     }
 
-    /// No handshake loses its last packet, so each has ended already.
+    /// Data flows whether or not the handshake has ended.
     fn notify_established(&self, id: CmId) -> Result<(), Errno> {
         slow(&self.0, "notify_established", |rdma, env| rdma.route(env, id).and(Err(Errno::ISCONN)))
     }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use tiderace_rdma::{CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
+use tiderace_rdma::{AsyncEvent, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
 use tiderace_reactor::Errno;
 
+use super::notices::Notice;
 use super::peer::Peer;
 use super::queue_pair::State;
 use super::{Connect, PeerId, PeerState, Rdma, RdmaEvent};
@@ -15,7 +16,7 @@ use crate::network::covers;
 
 /// InfiniBand and RoCE pad a request's private data to this.
 const REQUEST_BYTES: usize = 56;
-const PORT: u8 = 1;
+pub(super) const PORT: u8 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -29,6 +30,8 @@ pub(super) struct Id {
     role: Role,
     uid: u64,
     route: Route,
+    /// Its device has been removed, so it can only be destroyed.
+    dead: bool,
 }
 
 pub(super) struct Manager {
@@ -52,15 +55,18 @@ impl Manager {
     }
 
     fn get(&mut self, env: &mut Env, id: CmId) -> Result<&mut Id, Errno> {
-        self.ids.get_mut(&id).ok_or_else(|| {
+        let entry = self.ids.get_mut(&id).ok_or_else(|| {
             env.flag(format!("{id:?} was used after it was destroyed"));
             Errno::NOENT
-        })
+        })?;
+        if entry.dead { Err(Errno::INVAL) } else { Ok(entry) }
     }
 
     fn raise(&mut self, env: &mut Env, id: CmId, kind: CmEventKind) {
-        self.events.push_back((id, kind));
-        self.update(env);
+        if matches!(kind, CmEventKind::Request(_)) || !env.event_faults.loses(env, "CM") {
+            self.events.push_back((id, kind));
+            self.update(env);
+        }
     }
 
     fn update(&self, env: &mut Env) {
@@ -71,7 +77,11 @@ impl Manager {
     }
 
     pub fn announce(&mut self, env: &mut Env) {
-        self.announced = self.events.len().min(self.announced + 1);
+        let chosen = self.announced + env.event_faults.choose(env, self.events.len() - self.announced);
+        if let Some(event) = self.events.remove(chosen) {
+            self.events.insert(self.announced, event);
+            self.announced += 1;
+        }
         self.update(env);
     }
 
@@ -99,15 +109,16 @@ impl Rdma {
         if device.is_none() && !address.ip().is_unspecified() {
             return Err(Errno::NODEV);
         }
-        let clashes = |Id { role, route, .. }: &Id| {
-            matches!(role, Role::Bound | Role::Listening)
+        let clashes = |Id { role, route, dead, .. }: &Id| {
+            !dead
+                && matches!(role, Role::Bound | Role::Listening)
                 && (covers(route.local, address) || covers(address, route.local))
         };
         if address.port() != 0 && self.cm.ids.values().any(clashes) {
             return Err(Errno::ADDRINUSE);
         }
         let (device, peer) = (device.map(|index| (index, PORT)), (Ipv4Addr::UNSPECIFIED, 0).into());
-        Ok(self.cm.insert(Id { role: Role::Bound, uid, route: Route { device, local: address, peer } }))
+        Ok(self.cm.insert(Id { role: Role::Bound, dead: false, uid, route: Route { device, local: address, peer } }))
     }
 
     pub(super) fn listen(&mut self, env: &mut Env, id: CmId) -> Result<(), Errno> {
@@ -138,7 +149,12 @@ impl Rdma {
             if peer.state == PeerState::Closed { CmEventKind::HandshakeFailed } else { CmEventKind::Established };
         peer.reply = accept.private_data.to_vec();
         peer.set_state(env, PeerState::Connected(accept.qp));
-        self.cm.raise(env, id, kind);
+        let (silent, device) = (peer.silent, self.qps[&accept.qp].device);
+        if self.profile(device).reports_early_data() && env.random.percent(10) {
+            self.notify(env, Notice::Async(device, AsyncEvent::QpHeardPeer(accept.qp)));
+        } else if !silent {
+            self.cm.raise(env, id, kind);
+        }
         Ok(())
     }
 
@@ -155,11 +171,29 @@ impl Rdma {
         Ok(())
     }
 
-    pub(super) fn destroy_id(&mut self, env: &mut Env, id: CmId) {
-        if let Ok(&mut Id { role: Role::Requested(peer) | Role::Accepted(peer), .. }) = self.cm.get(env, id) {
-            self.peer(peer).set_state(env, PeerState::Closed);
+    /// A device has gone, or its address has. Either ends its connections. A request that is not accepted hears nothing.
+    pub(super) fn tell_ids(&mut self, env: &mut Env, device: u32, kind: &CmEventKind) {
+        let on_device = self.cm.ids.iter_mut().filter(|(_, entry)| entry.route.device == Some((device, PORT)));
+        let mark = |(&id, entry): (&CmId, &mut Id)| {
+            entry.dead |= matches!(kind, CmEventKind::DeviceRemoved);
+            (id, entry.role)
+        };
+        for (id, role) in on_device.map(mark).collect::<Vec<_>>() {
+            if let Role::Requested(peer) | Role::Accepted(peer) = role {
+                self.peer(peer).set_state(env, PeerState::Closed);
+            }
+            if !matches!(role, Role::Requested(_)) {
+                self.cm.raise(env, id, kind.clone());
+            }
         }
-        self.cm.ids.remove(&id);
+    }
+
+    pub(super) fn destroy_id(&mut self, env: &mut Env, id: CmId) {
+        match self.cm.ids.remove(&id).map(|entry| entry.role) {
+            Some(Role::Requested(peer) | Role::Accepted(peer)) => self.peer(peer).set_state(env, PeerState::Closed),
+            Some(Role::Bound | Role::Listening) => {}
+            None => env.flag(format!("{id:?} was destroyed twice")),
+        }
         for kind in self.cm.withdraw(env, id) {
             if let CmEventKind::Request(unread) = kind {
                 self.destroy_id(env, unread.id);
@@ -180,11 +214,18 @@ pub(super) struct Accept<'a> {
 impl Rdma {
     pub fn connect(&mut self, env: &mut Env, connect: Connect) -> PeerId {
         let (peer, Connect { from, to, reads, .. }) = (PeerId(self.peers.len()), &connect);
-        let listens = |(_, entry): &(&CmId, &Id)| entry.role == Role::Listening && covers(entry.route.local, *to);
-        let found = self.cm.ids.iter().find(listens).map(|(&id, _)| id).zip(self.device_at(to.ip()));
-        if let Some((listener, device)) = found {
+        let device = self.device_at(to.ip()).filter(|&index| self.port_is_up(index) && !self.devices[&index].is_dead());
+        let listens = |(_, Id { role, route, .. }): &(&CmId, &Id)| {
+            *role == Role::Listening
+                && covers(route.local, *to)
+                && route.device.is_none_or(|(index, _)| Some(index) == device)
+        };
+        let found = self.cm.ids.iter().find(listens).map(|(&id, _)| id).zip(device);
+        if let Some((listener, device)) = found
+            && !env.event_faults.loses(env, "CM")
+        {
             let route = Route { device: Some((device, PORT)), local: *to, peer: *from };
-            let id = self.cm.insert(Id { role: Role::Requested(peer), uid: 0, route });
+            let id = self.cm.insert(Id { role: Role::Requested(peer), dead: false, uid: 0, route });
             let mut private_data = connect.private_data.clone();
             if !self.info(device).iwarp {
                 private_data.resize(REQUEST_BYTES, 0);
@@ -201,7 +242,7 @@ impl Rdma {
     /// The target hears of it, but its queue pair stays as it is.
     pub fn hang_up(&mut self, env: &mut Env, peer: PeerId) {
         let accepted = self.cm.ids.iter().find(|(_, entry)| entry.role == Role::Accepted(peer)).map(|(&id, _)| id);
-        if let Some(id) = accepted.filter(|_| self.peer(peer).state != PeerState::Closed) {
+        if let Some(id) = accepted.filter(|_| self.peer(peer).state != PeerState::Closed && !self.peer(peer).silent) {
             self.cm.raise(env, id, CmEventKind::Disconnected);
         }
         self.peer(peer).set_state(env, PeerState::Closed);

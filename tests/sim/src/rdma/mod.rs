@@ -1,27 +1,34 @@
 //! RDMA cards, their connection manager, and the hosts' ends of their connections.
 //!
 //! [`Rdma`] is the state. `objects`, `queue_pair` and `cm` are the target's side of it, `peer` is a host's, and
-//! `backend` dresses it as the traits that the target is written against.
+//! `backend` dresses it as the traits that the target is written against. `cards`, `notices` and `mishaps` are its faults.
 
 mod backend;
+mod cards;
 mod cm;
+mod mishaps;
+mod notices;
 mod objects;
 mod peer;
+mod profile;
 mod queue_pair;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+
 use std::os::fd::RawFd;
 
-use tiderace_rdma::DeviceInfo;
-
 pub(crate) use self::backend::SimVerbs;
+use self::cards::Card;
 use self::cm::Manager;
+use self::mishaps::{Damage, Mishaps};
+pub(crate) use self::notices::EventFaults;
+use self::notices::Notices;
 use self::objects::{Cq, Device, Registration};
 use self::peer::Peer;
 pub(crate) use self::peer::{Allows, Connect, PeerId, PeerState};
+pub use self::profile::{CardSpec, Profile};
 use self::queue_pair::QueuePair;
 use crate::Resources;
 use crate::env::Env;
@@ -56,32 +63,6 @@ impl Fault {
     }
 }
 
-/// A card with one port. It enforces the limits that it states.
-#[derive(Clone, Debug)]
-pub struct CardSpec {
-    pub address: IpAddr,
-    pub info: DeviceInfo,
-}
-
-impl CardSpec {
-    pub const USUAL_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-}
-
-impl Default for CardSpec {
-    fn default() -> Self {
-        let info = DeviceInfo {
-            name: "sim0".into(),
-            iwarp: false,
-            numa_node: None,
-            max_work_requests: 32768,
-            max_completions: 32767,
-            max_reads: 16,
-            ports_down: Vec::new(),
-        };
-        Self { address: Self::USUAL_ADDRESS, info }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum RdmaEvent {
     /// This queue pair's oldest waiting request reaches its host.
@@ -92,10 +73,19 @@ pub(crate) enum RdmaEvent {
     Arrive(PeerId),
     /// The oldest connection event reaches the channel.
     Announce,
+    /// An async or hotplug event reaches its descriptor.
+    Notify,
+    /// This queue pair's delayed completions reach their queue.
+    Release(u32),
 }
 
 pub(crate) struct Rdma {
+    cards: Vec<Card>,
+    /// Those that have gone too.
     devices: BTreeMap<u32, Device>,
+    notices: Notices,
+    pub mishaps: Mishaps,
+    pub damage: Damage,
     /// By local key.
     registrations: BTreeMap<u32, Registration>,
     cqs: BTreeMap<RawFd, Cq>,
@@ -109,7 +99,11 @@ pub(crate) struct Rdma {
 impl Rdma {
     pub fn new(env: &mut Env) -> Self {
         Self {
+            cards: Vec::new(),
             devices: BTreeMap::new(),
+            notices: Notices::new(env),
+            mishaps: Mishaps::default(),
+            damage: Damage::default(),
             registrations: BTreeMap::new(),
             cqs: BTreeMap::new(),
             qps: BTreeMap::new(),
@@ -130,6 +124,8 @@ impl Rdma {
             RdmaEvent::Acknowledge(qp) => self.acknowledge(env, qp),
             RdmaEvent::Arrive(peer) => self.arrive(env, peer),
             RdmaEvent::Announce => self.cm.announce(env),
+            RdmaEvent::Notify => self.deliver_notice(env),
+            RdmaEvent::Release(qp) => self.release_completions(env, qp),
         }
     }
 

@@ -1,20 +1,51 @@
 //! Devices, registered memory and completion queues.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+
 use std::os::fd::RawFd;
 
 use tiderace_rdma::{Access, AsyncEvent, DeviceInfo, Local, WorkCompletion};
 use tiderace_reactor::{Errno, Span, wide};
 
-use super::{CardSpec, Fault, Rdma, status};
+use super::{CardSpec, Fault, Profile, Rdma, status};
 use crate::env::Env;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Health {
+    Working,
+    /// Still listed.
+    Failed,
+    /// Its verbs work until it is closed.
+    Removing,
+    Pulled,
+}
+
 pub(super) struct Device {
+    pub health: Health,
     pub spec: CardSpec,
     pub contexts: usize,
     pub async_descriptor: RawFd,
     pub async_events: Vec<AsyncEvent>,
+}
+
+impl Device {
+    pub fn new(env: &mut Env, spec: CardSpec) -> Self {
+        Self {
+            health: Health::Working,
+            spec,
+            contexts: 0,
+            async_descriptor: env.new_descriptor(),
+            async_events: Vec::new(),
+        }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        matches!(self.health, Health::Working | Health::Failed)
+    }
+
+    pub fn is_dead(&self) -> bool {
+        matches!(self.health, Health::Failed | Health::Pulled)
+    }
 }
 
 pub(super) struct Registration {
@@ -33,6 +64,10 @@ pub(super) struct Entry {
 
 pub(super) struct Cq {
     pub device: u32,
+    pub tag: u32,
+    /// It takes no more completions.
+    pub broken: bool,
+    pub poll_fails: bool,
     capacity: usize,
     entries: VecDeque<Entry>,
     armed: bool,
@@ -44,14 +79,16 @@ pub(super) fn within(amount: u32, limit: i32) -> bool {
 }
 
 impl Rdma {
-    pub fn add_device(&mut self, env: &mut Env, spec: CardSpec) -> u32 {
-        let (index, async_descriptor) = (self.new_number(), env.new_descriptor());
-        self.devices.insert(index, Device { spec, contexts: 0, async_descriptor, async_events: Vec::new() });
-        index
+    pub(super) fn device(&mut self, index: u32) -> &mut Device {
+        self.devices.get_mut(&index).expect("devices are never forgotten")
     }
 
-    pub(super) fn device_at(&self, address: IpAddr) -> Option<u32> {
-        self.devices.iter().find(|(_, device)| device.spec.address == address).map(|(&index, _)| index)
+    pub(super) fn profile(&self, device: u32) -> Profile {
+        self.devices[&device].spec.profile
+    }
+
+    pub(super) fn list_devices(&self) -> Vec<u32> {
+        self.devices.iter().filter(|(_, device)| device.is_listed()).map(|(&index, _)| index).collect()
     }
 
     pub(super) fn info(&self, device: u32) -> &DeviceInfo {
@@ -59,13 +96,18 @@ impl Rdma {
     }
 
     pub(super) fn open_device(&mut self, index: u32) -> Result<(RawFd, DeviceInfo), Errno> {
-        let device = self.devices.get_mut(&index).ok_or(Errno::NODEV)?;
+        let device = self.devices.get_mut(&index).filter(|device| device.is_listed()).ok_or(Errno::NODEV)?;
         device.contexts += 1;
         Ok((device.async_descriptor, device.spec.info.clone()))
     }
 
-    pub(super) fn close_device(&mut self, index: u32) {
-        self.devices.entry(index).and_modify(|device| device.contexts -= 1);
+    pub(super) fn close_device(&mut self, env: &mut Env, index: u32) {
+        self.device(index).contexts -= 1;
+        if self.device(index).contexts == 0 {
+            self.take_async_events(env, index);
+            self.qps.retain(|_, qp| qp.device != index);
+            self.plug_in(env);
+        }
     }
 
     pub(super) fn take_async_events(&mut self, env: &mut Env, index: u32) -> Vec<AsyncEvent> {
@@ -97,25 +139,36 @@ impl Rdma {
         Ok(span.part(offset.ok_or_else(|| refuse("does not cover the request"))?, wide(local.len)))
     }
 
-    pub(super) fn create_cq(&mut self, env: &mut Env, device: u32, entries: u32) -> Result<RawFd, Errno> {
+    pub(super) fn create_cq(&mut self, env: &mut Env, device: u32, entries: u32, tag: u32) -> Result<RawFd, Errno> {
         if entries == 0 || !within(entries, self.info(device).max_completions) {
             env.flag(format!("a completion queue of {entries} is beyond the device's limits"));
             return Err(Errno::INVAL);
         }
         let descriptor = env.new_descriptor();
-        self.cqs.insert(descriptor, Cq { device, capacity: wide(entries), entries: VecDeque::new(), armed: false });
+        self.cqs.insert(
+            descriptor,
+            Cq {
+                device,
+                tag,
+                broken: false,
+                poll_fails: false,
+                capacity: wide(entries),
+                entries: VecDeque::new(),
+                armed: false,
+            },
+        );
         Ok(descriptor)
     }
 
     pub(super) fn destroy_cq(&mut self, env: &mut Env, cq: RawFd) {
-        if self.qps.values().any(|qp| qp.cq == cq) {
+        if self.qps.values().any(|qp| qp.cq == cq && !qp.abandoned) {
             env.flag("a completion queue was destroyed before its queue pairs");
         }
         self.cqs.remove(&cq);
     }
 
     pub(super) fn push_completion(&mut self, env: &mut Env, descriptor: RawFd, entry: Entry) {
-        let Some(cq) = self.cqs.get_mut(&descriptor) else { return };
+        let Some(cq) = self.cqs.get_mut(&descriptor).filter(|cq| !cq.broken) else { return };
         if cq.entries.len() == cq.capacity {
             return env.flag(format!("a completion queue of {} overflowed", cq.capacity));
         }
@@ -126,21 +179,33 @@ impl Rdma {
     }
 
     pub(super) fn poll(&mut self, cq: RawFd, into: &mut [WorkCompletion]) -> Result<usize, Errno> {
-        let entries = &mut self.cqs.get_mut(&cq).ok_or(Errno::BADF)?.entries;
+        let Cq { entries, .. } = self.cqs.get_mut(&cq).filter(|cq| !cq.poll_fails).ok_or(Errno::IO)?;
         let count = entries.len().min(into.len());
-        for (slot, entry) in into.iter_mut().zip(entries.drain(..count)) {
+        for (slot, entry) in into.iter_mut().zip(entries.drain(..count).collect::<Vec<_>>()) {
             *slot = entry.completion;
-            // As on Soft-RoCE, a destroyed queue pair's completions stay in the queue.
-            if let Some(qp) = self.qps.get_mut(&entry.qp) {
-                qp.free_sends += entry.sends;
-                qp.free_receives += entry.receives;
-            }
+            self.free_places(&entry);
         }
         Ok(count)
     }
 
+    pub(super) fn free_places(&mut self, entry: &Entry) {
+        if let Some(qp) = self.qps.get_mut(&entry.qp) {
+            qp.free_sends += entry.sends;
+            qp.free_receives += entry.receives;
+        }
+    }
+
+    pub(super) fn purge_completions(&mut self, cq: RawFd, qp: u32) {
+        self.damage.delayed.remove(&qp);
+        self.cqs.entry(cq).and_modify(|cq| cq.entries.retain(|entry| entry.qp != qp));
+    }
+
     /// Completions that are in the queue already notify nobody.
     pub(super) fn arm(&mut self, cq: RawFd) -> Result<(), Errno> {
+        if self.devices[&self.cqs[&cq].device].is_dead() && !self.profile(self.cqs[&cq].device).pulls_context() {
+            self.damage.queue_broke = true;
+            return Err(Errno::IO);
+        }
         self.cqs.get_mut(&cq).map(|cq| cq.armed = true).ok_or(Errno::BADF)
     }
 }

@@ -47,6 +47,8 @@ struct Exposed {
 pub(crate) struct Peer {
     pub(super) connect: Connect,
     pub state: PeerState,
+    /// Its host has lost power: nothing comes from it, not even a refusal.
+    pub silent: bool,
     /// The private data of the target's accept or reject.
     pub reply: Vec<u8>,
     /// The sizes of the posted receives.
@@ -90,6 +92,7 @@ impl Peer {
         Self {
             connect,
             state: PeerState::Connecting,
+            silent: false,
             reply: Vec::new(),
             receives: VecDeque::new(),
             received: VecDeque::new(),
@@ -150,7 +153,7 @@ impl Peer {
 
     /// The oldest message on the wire, and the queue pair that it is for.
     pub(super) fn next_outgoing(&mut self, env: &mut Env, id: PeerId) -> Option<(u32, Vec<u8>)> {
-        let PeerState::Connected(qp) = self.state else { return None };
+        let (PeerState::Connected(qp), false) = (self.state, self.silent) else { return None };
         if self.outgoing.len() > 1 {
             env.soon(Event::Rdma(RdmaEvent::Arrive(id)));
         }

@@ -5,17 +5,20 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use tiderace_rdma::{Access, Local, Operation, QpState, Receive, SendRequest, WorkCompletion};
-use tiderace_reactor::{Errno, narrow};
+use tiderace_reactor::{Errno, Time, narrow, wide};
 
 use super::objects::{Entry, within};
-use super::{Fault, PeerId, Rdma, RdmaEvent, status};
+use super::{Fault, PeerId, PeerState, Rdma, RdmaEvent, status};
 use crate::env::{Env, Event};
-use crate::raw;
+use crate::{Call, raw};
 
 /// The most requests that are flushed in one step.
 const FLUSH_BATCH: u64 = 128;
+/// The longest that a card tries to reach a peer. The peer chooses it, so it may be far beyond the target's patience.
+const RETRY_MILLIS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -33,7 +36,13 @@ struct Work {
 }
 
 pub(super) struct QueuePair {
-    device: u32,
+    pub device: u32,
+    /// It keeps its requests, and their memory, and ends none of them.
+    frozen: bool,
+    /// Destroying it failed, so it lives until its device is closed.
+    pub abandoned: bool,
+    /// When it stops trying to reach its peer.
+    retry_until: Option<Time>,
     pub cq: RawFd,
     pub state: State,
     peer: Option<PeerId>,
@@ -52,6 +61,14 @@ fn is_read(work: &Work) -> bool {
 }
 
 impl QueuePair {
+    /// Its card has stopped, and touches no memory any more.
+    pub fn die(&mut self) {
+        (self.state, self.frozen) = (State::Error, true);
+        self.waiting.clear();
+        self.executed.clear();
+        self.receives.clear();
+    }
+
     fn may_execute(&self) -> bool {
         let (State::In(QpState::ReadyToSend(depth)), Some(next)) = (self.state, self.waiting.front()) else {
             return false;
@@ -89,6 +106,9 @@ impl Rdma {
         }
         let qp = QueuePair {
             device,
+            frozen: false,
+            abandoned: false,
+            retry_until: None,
             cq,
             state: State::Reset,
             peer: None,
@@ -130,10 +150,49 @@ impl Rdma {
         let qp = self.qp(number);
         qp.state = State::Error;
         qp.schedule(env, number);
+        if self.mishaps.endless_drain {
+            env.note("endless drain");
+            self.qp(number).frozen = true;
+        }
+    }
+
+    pub(super) fn destroy_qp(&mut self, env: &mut Env, number: u32) -> Result<(), Errno> {
+        if let Err(errno) = self.attempt(env, Call::Destroy, None) {
+            let qp = self.qp(number);
+            (qp.state, qp.frozen, qp.abandoned) = (State::Error, true, true);
+            return Err(errno);
+        }
+        let qp = self.qps.remove(&number).expect("a queue pair is destroyed once");
+        qp.executed.iter().for_each(|work| self.scribble(qp.device, work));
+        if self.profile(qp.device).purges_completions() {
+            self.purge_completions(qp.cq, number);
+        }
+        Ok(())
+    }
+
+    pub fn abandoned_qps(&self) -> usize {
+        self.qps.values().filter(|qp| qp.abandoned).count()
+    }
+
+    /// Flags memory that is put to a new use while a card holds it. Only readers may share it.
+    pub fn check_unheld(&self, env: &mut Env, address: u64, len: usize, exclusive: bool) {
+        let clashes = |work: &Work| {
+            let held = work.request.local;
+            (exclusive || is_read(work))
+                && held.address < address + len as u64
+                && address < held.address + u64::from(held.len)
+        };
+        if self.qps.values().any(|qp| qp.waiting.iter().chain(&qp.executed).any(clashes)) {
+            env.flag("a buffer was reused while a card held it");
+        }
     }
 
     pub(super) fn post_receive(&mut self, env: &mut Env, number: u32, receive: Receive) -> Result<(), Errno> {
+        let flushes_late = self.profile(self.qps[&number].device).flushes_late_receives();
         let qp = self.qp(number);
+        if qp.state == State::Error && !flushes_late {
+            return Ok(());
+        }
         if qp.state == State::Reset {
             return refuse(env, Errno::INVAL, "a receive was posted to a queue pair in reset");
         }
@@ -151,6 +210,9 @@ impl Rdma {
         if !matches!(state, State::Error | State::In(QpState::ReadyToSend(_))) {
             return refuse(env, Errno::INVAL, format!("a send was posted to a queue pair in {state:?}"));
         }
+        if state == State::Error && !self.profile(device).flushes_late_sends() {
+            return Ok(());
+        }
         let Some(free) = self.qp(number).free_sends.checked_sub(narrow(chain.len())) else {
             return refuse(env, Errno::NOMEM, "a send queue overflowed");
         };
@@ -163,6 +225,7 @@ impl Rdma {
                 Operation::Read(_) | Operation::Write(_) => Vec::new(),
             };
             let work = Work { request, signalled: position + 1 == chain.len(), bytes, status: status::SUCCESS };
+            self.check_unheld(env, request.local.address, wide(request.local.len), is_read(&work));
             self.qp(number).waiting.push_back(work);
         }
         self.qp(number).free_sends = free;
@@ -180,16 +243,60 @@ impl Rdma {
         Ok(bytes)
     }
 
+    /// An RDMA READ that is cut short may have left anything in its memory.
+    fn scribble(&self, device: u32, work: &Work) {
+        if is_read(work)
+            && let Ok(span) = self.resolve(device, work.request.local, Access::Local)
+        {
+            raw::place(&vec![0xdd; span.len()], span);
+        }
+    }
+
+    /// Lets whatever waited for a port go on.
+    pub(super) fn resume_traffic(&mut self, env: &mut Env) {
+        for (&number, qp) in &self.qps {
+            qp.schedule(env, number);
+            qp.peer.into_iter().for_each(|peer| env.soon(Event::Rdma(RdmaEvent::Arrive(peer))));
+        }
+    }
+
+    /// The status of the next request if it is not to reach the peer, or `None` while the card is still trying.
+    fn path_status(&mut self, env: &mut Env, number: u32, peer: PeerId) -> Option<u32> {
+        if let Some(status) = self.mishaps.status.take() {
+            env.note(format!("status {status}"));
+            return Some(status);
+        }
+        if !self.peer(peer).silent && self.port_is_up(self.qps[&number].device) {
+            self.qp(number).retry_until = None;
+            return Some(status::SUCCESS);
+        }
+        let give_up_at = env.now + Duration::from_millis(env.random.scaled(RETRY_MILLIS));
+        let until = *self.qp(number).retry_until.get_or_insert(give_up_at);
+        if env.now >= until {
+            return Some(status::RETRIES_EXCEEDED);
+        }
+        env.after(until, Event::Rdma(RdmaEvent::Execute(number)));
+        None
+    }
+
     pub(super) fn execute(&mut self, env: &mut Env, number: u32) {
         let Some(qp) = self.qps.get_mut(&number).filter(|qp| qp.may_execute()) else { return };
-        let (device, Some(peer), Some(mut work)) = (qp.device, qp.peer, qp.waiting.pop_front()) else { return };
+        let (device, Some(peer)) = (qp.device, qp.peer) else { return };
+        let Some(path) = self.path_status(env, number, peer) else { return };
+        let Some(mut work) = self.qp(number).waiting.pop_front() else { return };
         let local = work.request.local;
         let result = match work.request.operation {
+            _ if path != status::SUCCESS => Err(Fault { status: path, violation: None }),
             Operation::Send => self.gather(device, local).and_then(|bytes| self.peer(peer).deliver(env, bytes)),
             Operation::Write(to) => self.gather(device, local).and_then(|bytes| self.peer(peer).write(to, &bytes)),
             Operation::Read(from) => self.peer(peer).read(from, local.len).map(|bytes| work.bytes = bytes),
         };
         work.status = result.map_or_else(|fault| fault.report(env), |()| status::SUCCESS);
+        if matches!(work.status, status::RETRIES_EXCEEDED | status::RECEIVER_NOT_READY)
+            && !self.profile(device).reports_retries()
+        {
+            work.status = status::FLUSHED;
+        }
         let qp = self.qp(number);
         qp.executed.push_back(work);
         qp.schedule(env, number);
@@ -212,7 +319,7 @@ impl Rdma {
     }
 
     pub(super) fn acknowledge(&mut self, env: &mut Env, number: u32) {
-        let Some(qp) = self.qps.get_mut(&number) else { return };
+        let Some(qp) = self.qps.get_mut(&number).filter(|qp| !qp.frozen) else { return };
         if qp.state == State::Error {
             (0..env.random.scaled(FLUSH_BATCH)).for_each(|_| self.flush_one(env, number));
         } else if let (device, Some(mut work)) = (qp.device, qp.executed.pop_front()) {
@@ -231,6 +338,7 @@ impl Rdma {
         let qp = self.qp(number);
         let sends_first = qp.receives.is_empty() || env.random.percent(50);
         if sends_first && let Some(work) = qp.executed.pop_front().or_else(|| qp.waiting.pop_front()) {
+            self.scribble(self.qps[&number].device, &work);
             self.end_send(env, number, &Work { status: status::FLUSHED, ..work });
         } else if let Some(Receive { id, .. }) = qp.receives.pop_front() {
             self.end_receive(env, number, WorkCompletion { id, status: status::FLUSHED, bytes: 0 });
@@ -252,14 +360,20 @@ impl Rdma {
     }
 
     fn report(&mut self, env: &mut Env, entry: Entry) {
-        if entry.completion.status != status::SUCCESS {
+        if entry.completion.status != status::SUCCESS && self.qp(entry.qp).state != State::Error {
+            self.damage.failed_qps.insert(entry.qp);
             self.stop_qp(env, entry.qp);
         }
         let cq = self.qp(entry.qp).cq;
-        self.push_completion(env, cq, entry);
+        self.waylay(env, entry).into_iter().for_each(|entry| self.push_completion(env, cq, entry));
     }
 
     pub(super) fn arrive(&mut self, env: &mut Env, peer: PeerId) {
+        if let PeerState::Connected(number) = self.peer(peer).state
+            && self.qps.get(&number).is_some_and(|qp| !self.port_is_up(qp.device))
+        {
+            return;
+        }
         let Some((number, message)) = self.peer(peer).next_outgoing(env, peer) else { return };
         let Some(qp) = self.qps.get_mut(&number).filter(|qp| qp.state != State::Error) else { return };
         let (device, Some(Receive { id, local })) = (qp.device, qp.receives.pop_front()) else {

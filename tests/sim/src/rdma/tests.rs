@@ -26,10 +26,10 @@ impl Bench {
     fn new(cq_entries: u32) -> Self {
         let mut env = Env::new(0);
         let mut rdma = Rdma::new(&mut env);
-        let device = rdma.add_device(&mut env, CardSpec::default());
+        let device = rdma.add_card(&mut env, CardSpec::default()).unwrap();
         let (memory, to) = (Region::on_demand(4096).unwrap(), (CardSpec::USUAL_ADDRESS, 1).into());
         let key = rdma.register(device, memory.whole(), Access::Local);
-        let cq = rdma.create_cq(&mut env, device, cq_entries).unwrap();
+        let cq = rdma.create_cq(&mut env, device, cq_entries, 0).unwrap();
         let qp = rdma.create_qp(&mut env, cq, 4, 4).unwrap();
         let listener = rdma.bind(to, 1).unwrap();
         rdma.listen(&mut env, listener).unwrap();

@@ -6,7 +6,7 @@ use crate::host::{Host, Session};
 use crate::{HostSpec, Io, Outcome, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HostId(usize);
+pub struct HostId(pub(super) usize);
 
 impl World {
     pub(super) fn step_host(&mut self, index: usize) {
@@ -18,7 +18,7 @@ impl World {
     }
 
     /// The host, which will soon look at whatever the caller changes.
-    fn nudge(&mut self, HostId(index): HostId) -> &mut Host {
+    pub(super) fn nudge(&mut self, HostId(index): HostId) -> &mut Host {
         self.machine.with(|machine| machine.env.soon(Event::Host(index)));
         &mut self.hosts[index]
     }
@@ -46,6 +46,29 @@ impl World {
 
     pub fn is_logged_in(&self, host: HostId) -> bool {
         self.hosts[host.0].session() == Session::Ready
+    }
+
+    /// Whether all that it was given has ended.
+    pub fn is_idle(&self, host: HostId) -> bool {
+        self.hosts[host.0].is_idle()
+    }
+
+    pub fn is_closed(&self, host: HostId) -> bool {
+        self.hosts[host.0].session() == Session::Closed
+    }
+
+    pub fn reconnects(&self, host: HostId) -> usize {
+        self.hosts[host.0].reconnects
+    }
+
+    /// Task management requests that were answered on its present connection.
+    pub fn managed(&self, host: HostId) -> usize {
+        self.hosts[host.0].managed()
+    }
+
+    /// It logs out once it has nothing left to do, and stays away.
+    pub fn dismiss(&mut self, host: HostId) {
+        self.nudge(host).leaving = true;
     }
 
     /// Each target's name, with its addresses.
@@ -97,7 +120,7 @@ impl World {
 
     /// Each host finishes its I/O and logs out, and the target is left to clean up.
     pub fn log_out_all(&mut self) {
-        (0..self.hosts.len()).for_each(|index| self.nudge(HostId(index)).leaving = true);
+        (0..self.hosts.len()).for_each(|index| self.dismiss(HostId(index)));
         self.run_until("the logouts", |world| world.hosts.iter().all(|host| host.session() == Session::Closed));
         self.settle();
     }

@@ -1,5 +1,7 @@
 //! One run: a target, its machine and its hosts, stepped by one thread.
 
+mod audit;
+mod faults;
 mod hosts;
 mod target;
 
@@ -16,12 +18,15 @@ use crate::env::Event;
 use crate::host::{Host, Ledger};
 use crate::machine::Shared;
 use crate::random::mix;
-use crate::{CardSpec, Disk, Random, Resources, Timing};
+use crate::{CardSpec, Disk, Fault, Random, Resources, Timing};
 
 /// The CPUs that a config may name.
 const CPUS: usize = 64;
 /// Bounds a wait in which things keep moving and never get anywhere.
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
+/// Whatever has gone wrong.
+const STATUS_WITHIN: Duration = Duration::from_millis(1100);
+const STOP_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -30,11 +35,13 @@ pub struct Options {
     pub timing: Option<Timing>,
     /// The capacity of the rings between the control core and each data core.
     pub mailbox_messages: usize,
+    /// Whether disks are opened for direct I/O.
+    pub direct: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { cards: vec![CardSpec::default()], timing: None, mailbox_messages: 256 }
+        Self { cards: vec![CardSpec::default()], timing: None, mailbox_messages: 256, direct: true }
     }
 }
 
@@ -51,6 +58,8 @@ pub struct World {
     ledgers: Vec<Ledger>,
     moved_at: Time,
     fingerprint: u64,
+    /// For the report of a failure. `None` is a healing.
+    history: Vec<(Time, Option<Fault>)>,
 }
 
 impl World {
@@ -65,19 +74,20 @@ impl World {
         let (config, machine) = (config.unwrap_or_else(|error| panic!("{error}")), Shared::new(seed));
         machine.with(|machine| {
             machine.env.timing = options.timing.unwrap_or(machine.env.timing);
-            for card in options.cards {
-                machine.rdma.add_device(&mut machine.env, card);
+            for card in &options.cards {
+                machine.rdma.add_card(&mut machine.env, card.clone());
             }
         });
         let mut world = Self {
             patience: Duration::from_millis(50),
             seed,
             ledgers: config.volumes.iter().map(|volume| Ledger::new(volume_bytes(volume))).collect(),
-            target: Target::new(&machine, config, options.mailbox_messages),
+            target: Target::new(&machine, config, &options),
             machine,
             hosts: Vec::new(),
             moved_at: Time::ZERO,
             fingerprint: 0,
+            history: Vec::new(),
         };
         world.run_until("the start", |world| world.target.control.has_started());
         world
@@ -128,6 +138,24 @@ impl World {
         }
     }
 
+    /// Like [`Self::run_until`], for what must happen within `limit` however quiet things are meanwhile.
+    pub fn run_within(&mut self, limit: Duration, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+        let deadline = self.now() + limit;
+        while !done(self) {
+            assert!(self.step(deadline), "{what} took more than {limit:?}");
+        }
+    }
+
+    /// Stops early once `limit` has passed.
+    pub fn run_steps(&mut self, steps: u64, limit: Duration) {
+        let deadline = self.now() + limit;
+        for _ in 0..steps {
+            if !self.step(deadline) {
+                return;
+            }
+        }
+    }
+
     /// Runs until no host or device has taken a step for [`Self::patience`].
     pub fn settle(&mut self) {
         let began = self.now();
@@ -148,7 +176,7 @@ impl World {
         let (now, mut status) = (self.now(), None);
         self.target.control.ask_for_status(now);
         self.nudge_control();
-        self.run_until("the status", |world| {
+        self.run_within(STATUS_WITHIN, "the status", |world| {
             status = world.target.control.take_status();
             status.is_some()
         });
@@ -160,7 +188,7 @@ impl World {
         let now = self.now();
         self.target.control.stop(now);
         self.nudge_control();
-        self.run_until("the stop", |world| world.target.control.stopped().is_some());
+        self.run_within(STOP_WITHIN, "the stop", |world| world.target.control.stopped().is_some());
         self.target.control.stopped().expect("the wait has ended")
     }
 
@@ -193,6 +221,13 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
+            for (time, fault) in &self.history {
+                eprintln!(
+                    "{:>14?} {}",
+                    time.since(Time::ZERO),
+                    fault.map_or("all is healed".into(), |fault| format!("{fault:?}"))
+                );
+            }
             eprintln!("replay this with TIDERACE_SEED={}", self.seed);
         }
     }

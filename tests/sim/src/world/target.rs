@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tiderace::config::{self, Backing, Config};
-use tiderace::control::{Control, CoreSetup, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
 use tiderace::data::{self, DataCore};
 use tiderace_bdev::{DiskTraits, Geometry, Identity, Kind, Volume};
 use tiderace_reactor::{Doorbell, Pages, Region, Time, Turn};
 
-use crate::disk::FixedDisks;
+use super::Options;
+use crate::disk::SimFinder;
 use crate::env::Event;
 use crate::machine::Shared;
 use crate::meter;
@@ -22,13 +24,15 @@ use crate::workers::SimWorkers;
 
 /// The chance that a core which has found nothing to do stops spinning.
 const SLEEP_PERCENT: u8 = 50;
+/// The control core asks for its next turn after just this long only when a mailbox is full.
+const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 
 pub(super) struct Simulated;
 
 impl Platform for Simulated {
     type Verbs = SimVerbs;
     type Network = SimNetwork;
-    type Disks = FixedDisks;
+    type Disks = SimFinder;
     type Workers = SimWorkers<Done<SimVerbs>>;
 }
 
@@ -60,29 +64,31 @@ pub(super) fn volume_bytes(volume: &config::Volume) -> u64 {
 }
 
 /// Each `file` of the config becomes a simulated disk.
-fn open_volumes(machine: &Shared, config: &Config) -> (Vec<Arc<Volume>>, BTreeMap<String, RawFd>) {
-    let mut disks = BTreeMap::new();
-    let open = |(number, volume): (u128, &config::Volume)| {
-        let (identity, read_only) = (Identity(number.to_be_bytes()), volume.read_only);
-        let geometry = Geometry::new(volume_bytes(volume), volume.block_size);
-        if volume.path().is_none() {
-            return Volume::ram(identity, geometry, read_only, Pages::Plain).expect("memory for a RAM volume");
-        }
-        let handle = machine.with(|machine| machine.disks.add(&mut machine.env, geometry));
-        disks.insert(volume.name.clone(), handle.descriptor());
-        let traits =
-            DiskTraits { kind: Kind::File, geometry, read_only, direct: true, can_discard: true, rotational: false };
-        Volume::disk(identity, handle, traits, config.runtime.cores.len())
+fn open_volumes(machine: &Shared, config: &Config, direct: bool) -> (Vec<Arc<Volume>>, SimFinder) {
+    let identity = |index: u16| Identity((u128::from(index) + 1).to_be_bytes());
+    let geometry = |volume: &config::Volume| Geometry::new(volume_bytes(volume), volume.block_size);
+    let add = |(index, volume): (u16, &config::Volume)| {
+        let (geometry, read_only) = (geometry(volume), volume.read_only);
+        let traits = DiskTraits { kind: Kind::File, geometry, read_only, direct, can_discard: true, rotational: false };
+        (index, (machine.with(|machine| machine.disks.add(&mut machine.env, geometry)), identity(index), traits))
     };
-    ((1..).zip(&config.volumes).map(open).map(Arc::new).collect(), disks)
+    let volumes = Arc::new((0..).zip(&config.volumes).filter(|(_, volume)| volume.path().is_some()).map(add).collect());
+    let finder = SimFinder { machine: machine.clone(), volumes, cores: config.runtime.cores.len() };
+    let open = |(index, volume): (u16, &config::Volume)| match volume.path() {
+        Some(_) => finder.reopen(index).expect("a new disk can be opened"),
+        None => Volume::ram(identity(index), geometry(volume), volume.read_only, Pages::Plain).expect("memory"),
+    };
+    ((0..).zip(&config.volumes).map(open).map(Arc::new).collect(), finder)
 }
 
 impl Target {
-    pub fn new(machine: &Shared, config: Config, mailbox_messages: usize) -> Self {
+    pub fn new(machine: &Shared, config: Config, options: &Options) -> Self {
         let control_bell = Doorbell::new().expect("an eventfd");
-        let (volumes, disks) = open_volumes(machine, &config);
+        let (volumes, finder) = open_volumes(machine, &config, options.direct);
+        let name = |index: &u16| config.volumes[usize::from(*index)].name.clone();
+        let disks = finder.volumes.iter().map(|(index, &(descriptor, ..))| (name(index), descriptor)).collect();
         let start_core = |index| {
-            let (handle, mail) = data::connect(mailbox_messages, control_bell.clone()).expect("an eventfd");
+            let (handle, mail) = data::connect(options.mailbox_messages, control_bell.clone()).expect("an eventfd");
             let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).expect("a pool"), &config);
             let (setup, bell) = (CoreSetup { handle, numa_node: None, pool: pool.span() }, mail.bell().clone());
             let core = DataCore::new(index, &config, SimRing::new(machine, bell.clone()), pool, &volumes, mail);
@@ -97,7 +103,7 @@ impl Target {
             listeners: Listeners::bind(SimNetwork(machine.clone()), &config).expect("the listeners do not clash"),
             cores: core_setups,
             verbs: SimVerbs(machine.clone()),
-            disks: FixedDisks,
+            disks: finder,
             workers: controls_workers,
             config,
         });
@@ -111,7 +117,12 @@ impl Target {
         self.control_bell.set_asleep(true);
         let next = self.control.turn(now);
         self.control_waits_for = self.control.descriptors().chain([self.control_bell.as_fd().as_raw_fd()]).collect();
-        self.machine.with(|machine| machine.env.after(next, Event::Control));
+        self.machine.with(|machine| {
+            if next == now + MAILBOX_RETRY {
+                machine.env.note("full mailbox");
+            }
+            machine.env.after(next, Event::Control);
+        });
     }
 
     /// Every core polls adaptively, whatever the config says: one that never slept would keep time from jumping.

@@ -1,0 +1,85 @@
+//! What must hold once the faults have stopped and the hosts have left.
+
+use std::time::Duration;
+
+use tiderace::status::Status;
+
+use super::World;
+use crate::Resources;
+
+/// Between two looks at the status.
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+impl World {
+    /// Runs until `check` accepts the status. Its last complaint fails the run.
+    pub fn await_status(&mut self, limit: Duration, check: impl Fn(&Self, &Status) -> Result<(), String>) -> Status {
+        let deadline = self.now() + limit;
+        loop {
+            let status = self.status();
+            let Err(complaint) = check(self, &status) else { return status };
+            assert!(self.now() < deadline, "after {limit:?}, {complaint}");
+            self.run_for(LOOK_EVERY.min(deadline.since(self.now())));
+        }
+    }
+
+    /// Demands that the target comes to listen everywhere, and to hold nothing of any host's but what it counts as
+    /// quarantined.
+    pub fn await_rest(&mut self, limit: Duration) -> Status {
+        let status = self.await_status(limit, |world, status| {
+            is_serving(status)?;
+            world.holds_only_its_own(status)
+        });
+        self.assert_blame_is_just(&status);
+        status
+    }
+
+    fn holds_only_its_own(&self, status: &Status) -> Result<(), String> {
+        if let Some(connection) = status.connections.first() {
+            return Err(format!("a connection is left: {connection:?}"));
+        }
+        let abandoned = self.machine.with(|machine| machine.rdma.abandoned_qps());
+        let in_use: u32 = status.cores.iter().filter_map(|core| Some(core.pool.as_ref()?.stats.in_use)).sum();
+        let quarantined = status.quarantined_buffers;
+        if tiderace_reactor::wide(in_use) != quarantined || (quarantined > 0 && abandoned == 0) {
+            return Err(format!("{in_use} buffers are in use, {quarantined} quarantined for {abandoned} queue pairs"));
+        }
+        let rdma_listeners = status.listeners.iter().filter(|listener| listener.url.starts_with("iser")).count();
+        let regions = status.cores.len() + status.volumes.iter().filter(|volume| volume.path.is_none()).count();
+        let expected = Resources {
+            open_devices: status.devices.len(),
+            completion_queues: status.devices.iter().map(|device| device.completion_queues).sum(),
+            queue_pairs: abandoned,
+            registrations: status.devices.len() * regions + 2 * abandoned,
+            cm_ids: rdma_listeners,
+            sockets: status.listeners.len() - rdma_listeners,
+            disk_operations: 0,
+        };
+        match (self.resources(), self.blocked_removals()) {
+            (held, 0) if held == expected => Ok(()),
+            (held, blocked) => Err(format!("{blocked} removals wait; the target holds {held:?}, not {expected:?}")),
+        }
+    }
+
+    /// A connection may be closed for a fault of its own queue pair, and never for another's.
+    fn assert_blame_is_just(&self, status: &Status) {
+        let closed = |cause| status.closed_connections.get(cause).map_or(0, |&count| crate::index(count));
+        let (failed, lost, queue_broke) = self.machine.with(|machine| {
+            let damage = &machine.rdma.damage;
+            (damage.failed_qps.len(), damage.lost_receives, damage.queue_broke)
+        });
+        let blamed = closed("completion_error") + closed("retries_exceeded") + closed("receiver_not_ready");
+        assert!(blamed <= failed, "{blamed} connections ended on a failed request, but {failed} queue pairs failed");
+        let blamed = closed("card_error");
+        assert!(queue_broke || blamed <= lost, "{blamed} connections ended on a card's error, but it made {lost}");
+    }
+}
+
+fn is_serving(status: &Status) -> Result<(), String> {
+    let listener = status.listeners.iter().find(|listener| listener.state != "listening");
+    let device = status.devices.iter().find(|device| device.state != "ready");
+    let volume = status.volumes.iter().find(|volume| volume.state != "online");
+    match (listener, device, volume) {
+        (None, None, None) => Ok(()),
+        _ => Err(format!("not all is serving: {listener:?} {device:?} {volume:?}")),
+    }
+}

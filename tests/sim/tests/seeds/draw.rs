@@ -1,0 +1,176 @@
+//! What a seed chooses: the machine, its hosts, and each fault.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tiderace_reactor::Errno;
+use tiderace_sim::{
+    Call, CardSpec, FOREVER, Fault, HostId, HostSpec, Limits, Manage, OpKind, Options, Profile, Protocol, Random,
+    Recovery, Trouble, Workload,
+};
+
+pub const VOLUME_BYTES: u32 = 192 << 10;
+pub const LUNS: [u16; 2] = [0, 1];
+const DISK: &str = "disk";
+const LANES: [&str; 9] = [
+    "rdma-setup",
+    "rdma-teardown",
+    "rdma-stop",
+    "rdma-route",
+    "rdma-reject",
+    "rdma-listen",
+    "rdma-scan",
+    "disk-check",
+    "volume",
+];
+
+fn one_of<T: Copy>(random: &mut Random, choices: &[T]) -> T {
+    choices[random.index(choices.len())]
+}
+
+/// From far below every timeout to beyond them all.
+fn time(random: &mut Random) -> Duration {
+    Duration::from_millis(random.scaled(2000))
+}
+
+pub struct Layout {
+    pub options: Options,
+    pub wildcard: bool,
+    cores: usize,
+    queue_depth: u16,
+    pub workload: Workload,
+}
+
+impl Layout {
+    pub fn draw(random: &mut Random) -> Self {
+        let cards = one_of(random, &[1, 2]);
+        let card =
+            |number| CardSpec { present: !random.percent(10), ..CardSpec::new(number, one_of(random, &Profile::ALL)) };
+        let options = Options {
+            cards: (0..cards).map(card).collect(),
+            timing: None,
+            mailbox_messages: one_of(random, &[1, 2, 256]),
+            direct: random.percent(70),
+        };
+        // Mostly a small span, so that writes overlap; sometimes transfers of more than one chunk.
+        let (span, longest) = if random.percent(10) { (VOLUME_BYTES, VOLUME_BYTES) } else { (32 << 10, 16 << 10) };
+        Self {
+            options,
+            wildcard: random.percent(40),
+            cores: 1 + random.index(2),
+            queue_depth: one_of(random, &[4, 8, 16]),
+            workload: Workload { luns: LUNS.into(), span: span.into(), unit: 512, longest, count: 3 },
+        }
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> + Clone {
+        self.options.cards.iter().map(|card| (card.address, 3260).into())
+    }
+
+    pub fn config(&self) -> String {
+        let bound: String = self.addresses().map(|address| format!("'iser://{address}', ")).collect();
+        let iser = if self.wildcard { "'iser://0.0.0.0:3260', " } else { &bound };
+        let Self { cores, queue_depth, .. } = self;
+        format!(
+            r#"
+            ports.p = {{ listen = [{iser} "iscsi://0.0.0.0:3260"], queue_depth = {queue_depth} }}
+            volumes.ram = {{ ram = {VOLUME_BYTES} }}
+            volumes.{DISK} = {{ file = "disk.img", size = {VOLUME_BYTES} }}
+            targets.t = {{ luns = {{ 0 = "ram", 1 = "{DISK}" }}, allow = ["any"] }}
+            [runtime]
+            cores = "1-{cores}"
+            pool = "16MiB"
+            peer_timeout = "1s"
+            login_timeout = "500ms"
+            drain_timeout = "50ms"
+            "#
+        )
+    }
+
+    pub fn host(&self, random: &mut Random) -> HostSpec {
+        let mut path = || {
+            let protocol = if random.percent(80) { Protocol::Iser } else { Protocol::IscsiTcp };
+            (protocol, random.pick(self.addresses()).expect("there is a card"))
+        };
+        let paths = vec![path(), path()];
+        let (protocol, address) = paths[1];
+        let recovery = Some(Recovery { timeout: Duration::from_millis(one_of(random, &[300, 1500])), paths });
+        let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(1 + random.index(8));
+        if random.percent(30) { spec.key("ImmediateData", "No") } else { spec }
+    }
+
+    pub fn fault(&self, random: &mut Random, hosts: &[HostId]) -> Fault {
+        match random.below(5) {
+            0 => self.card_fault(random),
+            1 => queue_fault(random),
+            2 => self.call_fault(random),
+            3 => host_fault(one_of(random, hosts), random),
+            _ => disk_fault(random),
+        }
+    }
+
+    fn card_fault(&self, random: &mut Random) -> Fault {
+        let card = random.index(self.options.cards.len());
+        let mut limit = |small| one_of(random, &[0, small, 65536, 65536, i32::MAX, i32::MAX]);
+        let limits = Limits { work_requests: limit(16), completions: limit(64), reads: limit(1) };
+        let faults = [
+            Fault::Remove,
+            Fault::Remove,
+            Fault::Return,
+            Fault::Fatal,
+            Fault::PortDown,
+            Fault::PortUp,
+            Fault::MoveAddress,
+        ];
+        if random.percent(20) { Fault::Refit(card, limits) } else { one_of(random, &faults)(card) }
+    }
+
+    fn call_fault(&self, random: &mut Random) -> Fault {
+        let calls = [Call::Open, Call::Create, Call::Modify, Call::Register, Call::Destroy, Call::Connect];
+        let (call, time) = (one_of(random, &calls), time(random));
+        match random.below(12) {
+            0..4 => Fault::Call(call, Trouble::Fails),
+            4 => Fault::Call(call, Trouble::Takes(time)),
+            5 => Fault::Call(call, Trouble::Takes(FOREVER)),
+            6 => Fault::Call(Call::Post, Trouble::Fails),
+            7 => Fault::StallCore(random.index(self.cores), time / 4),
+            8 => Fault::StallControl(time / 8),
+            _ => Fault::StallWorkers(one_of(random, &LANES), one_of(random, &[time, FOREVER])),
+        }
+    }
+}
+
+fn queue_fault(random: &mut Random) -> Fault {
+    match random.below(10) {
+        0 => Fault::QueueError,
+        1 | 2 => Fault::LoseEvents(one_of(random, &[30, 100])),
+        3 => Fault::DelayEvents(time(random)),
+        4 => Fault::ReorderEvents,
+        5 => Fault::LoseCompletions(one_of(random, &[1, 3])),
+        6 | 7 => Fault::DelayCompletions(time(random)),
+        8 => Fault::EndlessDrain,
+        _ => Fault::Status(one_of(random, &[12, 13])),
+    }
+}
+
+fn host_fault(host: HostId, random: &mut Random) -> Fault {
+    match random.below(9) {
+        0 | 1 => Fault::PowerLoss(host, time(random)),
+        2 => Fault::StallHost(host, time(random)),
+        3 | 4 => Fault::HangUp(host),
+        5 | 6 => Fault::Manage(host, Manage::Abort),
+        7 => Fault::Manage(host, Manage::ResetLun(one_of(random, &LUNS))),
+        _ => Fault::Manage(host, Manage::ResetTarget),
+    }
+}
+
+fn disk_fault(random: &mut Random) -> Fault {
+    let kind = one_of(random, &[OpKind::Read, OpKind::Write, OpKind::Flush]);
+    match random.below(8) {
+        0 | 1 => Fault::StickDisk(DISK),
+        2 | 3 => Fault::FreeDisk(DISK),
+        4 | 5 => Fault::FailDisk(DISK, kind, one_of(random, &[Errno::IO, Errno::NOSPC, Errno::AGAIN])),
+        6 => Fault::PullDisk(DISK),
+        _ => Fault::ReturnDisk(DISK),
+    }
+}
