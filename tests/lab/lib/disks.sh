@@ -82,9 +82,50 @@ verify_file_volume() {
   e2fsck -fn "$image"
 }
 
-writes_done() { awk '{print $5}' "/sys/block/${disk##*/}/stat"; }
+writes_done() {
+  local writes
+  read -r _ _ _ _ writes _ <"/sys/block/${disk##*/}/stat"
+  echo "$writes"
+}
 
 has_written_since() { (($(writes_done) > $1 + 50)); }
+
+# start_load [fio's arguments]: writes to $disk and verifies, until `stop_load`. Needs 16 MiB.
+start_load() {
+  # A write that a fault delays must not be overtaken by fio's next one to the same block.
+  run_fio --name=load --bs=32k --size=16m --verify_backlog=64 --serialize_overlap=1 --time_based --runtime=24h \
+    --trigger-file="$work/load.stop" --aux-path="$work" --output-format=json --output="$work/load.json" "$@" &
+  load_pid=$!
+  echo "$load_pid" >"$work/load.pid"
+  expect_load_on "$disk"
+}
+
+load_has_written() {
+  if has_ended "$load_pid"; then fail "fio ended early: $(head -n 20 "$work/load.json")"; fi
+  has_written_since "$1"
+}
+
+# expect_load_on DISK: fio lives, and that disk completes its writes.
+expect_load_on() {
+  local disk
+  disk=$(realpath "$1")
+  wait_for "writes to $1" load_has_written "$(writes_done)"
+}
+
+end_load() {
+  touch "$work/load.stop"
+  wait_for "fio to stop" has_ended "$(<"$work/load.pid")"
+  rm "$work/load.pid"
+}
+
+stop_load() {
+  if has_ended "$load_pid"; then fail "fio ended early: $(head -n 20 "$work/load.json")"; fi
+  end_load
+  wait "$load_pid" || fail "fio ended with status $?"
+  sed -n '/^{/,$p' "$work/load.json" >"$work/load.result"
+  jq -e '.jobs[0] | .error == 0 and .read.total_ios > 0' "$work/load.result" >/dev/null || fail "fio verified nothing, or failed"
+  note "$(jq -r '.jobs[0] | "fio wrote \(.write.total_ios) blocks and verified \(.read.total_ios)"' "$work/load.result")"
+}
 
 # survive_resets SCHEME DRIVER
 survive_resets() {

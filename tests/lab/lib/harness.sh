@@ -21,6 +21,10 @@ source "${BASH_SOURCE[0]%/*}/target.sh"
 source "${BASH_SOURCE[0]%/*}/initiator.sh"
 # shellcheck source=tests/lab/lib/disks.sh
 source "${BASH_SOURCE[0]%/*}/disks.sh"
+# shellcheck source=tests/lab/lib/paths.sh
+source "${BASH_SOURCE[0]%/*}/paths.sh"
+# shellcheck source=tests/lab/lib/measure.sh
+source "${BASH_SOURCE[0]%/*}/measure.sh"
 
 fail() {
   echo "FAIL: $*" >&2
@@ -37,18 +41,17 @@ wait_for() {
   done
 }
 
-has_ended() { ! kill -0 "$1" 2>/dev/null; }
+# A line for whoever watches a long scenario.
+progress() { echo "  $*" >&"$console"; }
 
-add_rdma_device() { [[ -e /sys/class/infiniband/rxe0 ]] || rdma link add rxe0 type rxe netdev d0; }
+has_ended() { ! kill -0 "$1" 2>/dev/null; }
 
 prepare_guest() {
   modprobe -a dummy rdma_rxe rdma_ucm sd_mod ib_iser iscsi_tcp ext4 dm_mod
   # Newer kernels have these built in, under other names.
   modprobe -aq crc32_generic crc32c_generic || true
   modprobe brd rd_nr=2 rd_size=$((256 * 1024))
-  ip link add d0 type dummy
-  ip addr add "$address/24" dev d0
-  ip link set d0 up
+  add_link 0
   start_iscsid
 }
 
@@ -63,12 +66,17 @@ check_kernel_log() {
 clean_up() {
   local pid
   pid=$(cat "$work/pid" 2>/dev/null)
+  dmsetup info -c --noheadings -o name -S suspended=Suspended | xargs -rn1 dmsetup resume
+  if [[ -e $work/load.pid ]]; then (end_load); fi
+  if [[ -e /dev/mapper/paths ]]; then dmsetup remove --force --retry paths; fi
   timeout 20 umount "$work/mnt"
   timeout 20 iscsiadm -m node -U all
   iscsiadm -m node -o delete
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
   umount "$work/store" || umount -l "$work/store"
   dmsetup remove_all
+  dmsetup mknodes
+  losetup --detach-all
   rm -rf "$work"
 } &>/dev/null
 
@@ -85,13 +93,14 @@ in_strict_shell() {
 run_scenario() {
   local name=$1 start=$SECONDS status
   mkdir -p "$work"/{mnt,store}
+  : >"$work/notes"
   dmesg -c >>"$OUT/kernel.log"
   in_strict_shell "$name" &>"$OUT/$name.log"
   status=$?
   (check_kernel_log) &>>"$OUT/$name.log" || status=1
   cat "$work/stdout" "$work/stderr" &>"$OUT/$name.target.log"
   if ((status == 0)); then
-    echo "ok $name ($((SECONDS - start)) s)"
+    echo "ok $name ($((SECONDS - start)) s)$(sed '1s/^/: /; 2,$s/^/; /' "$work/notes" | tr -d '\n')"
   else
     echo "FAILED $name ($((SECONDS - start)) s)"
     tail -n 30 "$OUT/$name.log" "$OUT/$name.target.log" "$work/dmesg" | sed 's/^/    /'
@@ -102,6 +111,7 @@ run_scenario() {
 
 run_scenarios() {
   local name status failures=0
+  exec {console}>&1
   set +e
   in_strict_shell prepare_guest
   status=$?

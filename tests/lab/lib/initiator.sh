@@ -35,7 +35,7 @@ logged_in() {
   wait_for "$2 disks" find_disks "$2"
   drivers=$(iscsiadm -m session | cut -d: -f1 | sort -u)
   [[ $drivers == "$1" ]] || fail "attached through $drivers instead of $1"
-  kernel_log_at_login=$(dmesg | wc -l)
+  forgive_drops
 }
 
 # attach tcp|iser: runs the very command that the target printed.
@@ -48,7 +48,41 @@ attach() {
 
 discover() { iscsiadm -m discovery -t st -p "$address:3260" "$@"; }
 
-set_node() { iscsiadm -m node -o update -n "$1" -v "$2"; }
+# set_node NAME VALUE...
+set_node() {
+  local pairs=()
+  while (($#)); do
+    pairs+=(-n "$1" -v "$2")
+    shift 2
+  done
+  iscsiadm -m node -o update "${pairs[@]}"
+}
+
+# session_at ADDRESS: prints the sysfs folder of the session with that portal.
+session_at() {
+  local connection
+  for connection in /sys/class/iscsi_connection/connection*; do
+    [[ $(<"$connection/persistent_address") == "$1" ]] || continue
+    connection=${connection##*/connection}
+    echo "/sys/class/iscsi_session/session${connection%:*}"
+    return
+  done
+  fail "there is no session with $1"
+}
+
+# disk_of SESSION [LUN]
+disk_of() {
+  local found=("$1"/device/target*/*:"${2:-0}"/block/*)
+  [[ -b /dev/${found[0]##*/} ]] || fail "$1 has no LUN ${2:-0}"
+  echo "/dev/${found[0]##*/}"
+}
+
+is_logged_in() { [[ $(<"$1/state") == LOGGED_IN ]]; }
+
+has_dropped() { ! is_logged_in "$1"; }
+
+# After a fault, so that `detach` objects only to later drops.
+forgive_drops() { kernel_log_at_login=$(dmesg | wc -l); }
 
 detach() {
   # The initiator reconnects and retries by itself, which would hide a dropped connection.

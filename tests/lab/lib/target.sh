@@ -7,22 +7,30 @@ is_ready() {
   grep -q '^ready' "$work/stdout"
 }
 
-# serve SCHEME [serve's arguments]
-serve() {
-  local scheme=$1
-  shift
+# start_target [serve's arguments]
+start_target() {
   : >"$work/stdout"
-  "$tiderace" serve "$@" --listen "$scheme://$address:3260" --allow any \
-    --socket "$work/socket" --state-dir "$work/state" >"$work/stdout" 2>"$work/stderr" &
+  "$tiderace" serve "$@" --socket "$work/socket" --state-dir "$work/state" >"$work/stdout" 2>>"$work/stderr" &
   target_pid=$!
   echo "$target_pid" >"$work/pid"
   wait_for "the ready line" is_ready
 }
 
-status_is() { "$tiderace" status --json --socket "$work/socket" >"$work/status" && jq -e "$1" "$work/status" >/dev/null; }
+# serve SCHEME [serve's arguments]
+serve() { start_target "${@:2}" --listen "$1://$address:3260" --allow any; }
+
+ask_status() { "$tiderace" status --json --socket "$work/socket"; }
+
+status_is() { ask_status >"$work/status" && jq -e "$1" "$work/status" >/dev/null; }
+
+# from_status JQ_FILTER
+from_status() { ask_status | jq -cr "$1"; }
+
+# assert_status JQ_CONDITION: true now.
+assert_status() { status_is "$1" || fail "not $1: $(jq -c . "$work/status")"; }
 
 # expect_status JQ_CONDITION: true now or soon.
-expect_status() { (wait_for "status: $1" status_is "$1") || fail "the last status was $(cat "$work/status")"; }
+expect_status() { (wait_for "status: $1" status_is "$1") || fail "the last status was $(jq -c . "$work/status")"; }
 
 stop_target() {
   kill -TERM "$target_pid"

@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # the other files set the variables
+# Times, deadlines and the target's resources.
+
+# In milliseconds, by the clock of the target's log. Nothing sets that clock in the guest.
+now() { echo $((${EPOCHREALTIME/./} / 1000)); }
+
+# logged_at PATTERN: the time of the target's last such line. Polling adds up to a second under emulation; this does not.
+logged_at() {
+  local line
+  line=$(grep -E "$1" "$work/stderr" | tail -1) || fail "the target never logged '$1'"
+  date -d "${line%% *}" +%s%3N
+}
+
+# Adds a figure to the scenario's `ok` line.
+note() { echo "$*" | tee -a "$work/notes"; }
+
+# within LIMIT_MS WHAT ELAPSED_MS
+within() {
+  (($3 <= $1)) || fail "$2 took $3 ms, and the limit is $1"
+  note "$2 $3 ms"
+}
+
+descriptors() {
+  local all=("/proc/$target_pid/fd"/*)
+  echo "${#all[@]}"
+}
+
+# rdma_objects qp|cq|mr|pd|cm_id: the target's own. The kernel's have a module's name in brackets, and no other process has any.
+rdma_objects() { rdma resource show "$1" | awk '!/ comm \[/ {n++} END {print n + 0}'; }
+
+resident_kib() { awk '/^VmRSS:/ {print $2}' "/proc/$target_pid/status"; }
+
+# One line, to compare with an earlier one.
+resources() {
+  local kind line
+  line=$(from_status '"connections \(.connections | length), buffers \([.cores[].pool.in_use] | add), quarantined \(.quarantined_buffers)"')
+  for kind in qp cq mr pd cm_id; do line+=", $kind $(rdma_objects "$kind")"; done
+  echo "$line, descriptors $(descriptors)"
+}
+
+resources_are() { resources >"$work/resources" && [[ $(<"$work/resources") == "$1" ]]; }
+
+# expect_resources LINE: true now or soon.
+expect_resources() { (wait_for "the resources" resources_are "$1") || fail "had $1; now has $(<"$work/resources")"; }

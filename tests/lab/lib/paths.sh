@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034,SC2119,SC2120,SC2154 # variables are shared with the other files; arguments are optional
+# Paths to the target. Path N is the link dN, with the RDMA device rxeN and the address ${addresses[N]}.
+
+addresses=("$address" 198.51.100.1)
+
+add_link() {
+  [[ ! -e /sys/class/net/d$1 ]] || return 0
+  ip link add "d$1" type dummy
+  ip addr add "${addresses[$1]}/24" dev "d$1"
+  ip link set "d$1" up
+}
+
+has_rdma_device() { [[ -e /sys/class/infiniband/rxe$1 ]]; }
+
+# add_rdma_device [PATH]
+add_rdma_device() {
+  local path=${1:-0}
+  add_link "$path"
+  has_rdma_device "$path" || rdma link add "rxe$path" type rxe netdev "d$path"
+}
+
+# remove_rdma_device PATH: the kernel waits here for whoever holds the device. Sets $elapsed.
+remove_rdma_device() {
+  local start
+  start=$(now)
+  (rdma link delete "rxe$1" && now >"$work/removed") &
+  wait_for "the removal of rxe$1" has_ended $!
+  wait $!
+  elapsed=$(($(<"$work/removed") - start))
+  if has_rdma_device "$1"; then fail "rxe$1 is still there"; fi
+}
+
+# serve_two_paths [serve's arguments]
+serve_two_paths() {
+  add_rdma_device 0
+  add_rdma_device 1
+  serve iser "$@" --listen "iser://${addresses[1]}:3260"
+}
+
+# log_in_twice DISKS: after `discover`. Sets $sessions, by path.
+log_in_twice() {
+  iscsiadm -m node -l
+  logged_in iser "$1"
+  sessions=("$(session_at "${addresses[0]}")" "$(session_at "${addresses[1]}")")
+}
+
+# connection_on PATH: prints the id, which a reconnect changes.
+connection_on() { ask_status | jq -e ".connections[] | select(.device == \"rxe$1\" and .state == \"active\").id"; }
+
+# Of the two guests of a pair.
+target_guest=203.0.113.1
+peer_guest=203.0.113.2
+
+# plug_cable ADDRESS: the link to the other guest, with an RDMA device.
+plug_cable() {
+  modprobe virtio_net
+  ip addr add "$1/24" dev eth0
+  ip link set eth0 up
+  rdma link add rxe0 type rxe netdev eth0
+}
