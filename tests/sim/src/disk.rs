@@ -80,6 +80,10 @@ impl Disk {
         (self.present, self.stale) = (present, self.stale || !present);
     }
 
+    pub(crate) fn contents_from(&self, offset: u64) -> &[u8] {
+        &self.contents[index(offset)..]
+    }
+
     pub fn is_open(&self) -> bool {
         self.open
     }

@@ -78,6 +78,13 @@ impl Ledger {
         }
     }
 
+    /// Whether a sector holds the last write that was begun there.
+    pub fn is_newest(&self, offset: u64, sector: &[u8]) -> bool {
+        let mut expected = [0; SECTOR_BYTES];
+        fill(&mut expected, self.writes.iter().rposition(|write| write.bytes.contains(&offset)).unwrap_or(0), offset);
+        sector.starts_with(&expected)
+    }
+
     pub fn begin_read(&mut self, bytes: Range<u64>) -> Read {
         Read { offset: bytes.start, began: self.tick(), floors: self.floors[sectors(&bytes)].to_vec() }
     }

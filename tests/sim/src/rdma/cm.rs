@@ -150,7 +150,10 @@ impl Rdma {
         peer.reply = accept.private_data.to_vec();
         peer.set_state(env, PeerState::Connected(accept.qp));
         let (silent, device) = (peer.silent, self.qps[&accept.qp].device);
-        if self.profile(device).reports_early_data() && env.random.percent(10) {
+        if matches!(kind, CmEventKind::Established)
+            && self.profile(device).reports_early_data()
+            && env.random.percent(10)
+        {
             self.notify(env, Notice::Async(device, AsyncEvent::QpHeardPeer(accept.qp)));
         } else if !silent {
             self.cm.raise(env, id, kind);

@@ -39,6 +39,7 @@ pub fn run(seed: u64) -> (Effects, u64) {
         let (stopped, effects) = (world.stop(), world.effects());
         let excused = |error: &String| error.starts_with("the last flush") && effects.contains("disk error");
         assert!(stopped.as_ref().err().is_none_or(excused), "{stopped:?}");
+        assert!(stopped.is_err() || world.disk("disk", |disk| disk.is_durable(0..VOLUME_BYTES.into())));
         assert_eq!(world.resources(), Resources::default());
     }
     let mut effects = world.effects();

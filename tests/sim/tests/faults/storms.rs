@@ -1,0 +1,86 @@
+//! Many connections, aborts or commands at once.
+
+use tiderace_sim::{FOREVER, Fault, Manage};
+
+use super::*;
+
+#[test]
+fn a_storm_of_silent_and_departing_hosts_delays_neither_io_nor_status() {
+    for (seed, profile) in each(Profile::ALL) {
+        let mut world = world(seed, profile, 1);
+        let worker = world.log_in(HostSpec::iser("t"));
+        let storm = Vec::from_iter((0..100).map(|number| world.connect(HostSpec::new(PROTOCOLS[number % 2], "t"))));
+        storm[..50].iter().for_each(|&host| world.inject(Fault::PowerLoss(host, FOREVER)));
+        world.run_steps(300, seconds(1));
+        // So the storm's connections can be neither made nor destroyed.
+        ["rdma-setup", "rdma-teardown"].into_iter().for_each(|lane| world.inject(Fault::StallWorkers(lane, FOREVER)));
+        storm[50..].iter().for_each(|&host| world.hang_up(host));
+
+        let began = world.now();
+        assert_eq!(world.run(worker, Io::write(RAM, 0, 64 * KIB)), Outcome::Good);
+        assert!(world.status().cores[0].responding);
+        assert!(world.now().since(began) < Duration::from_millis(20));
+        world.heal();
+        world.dismiss(worker);
+        world.await_rest(seconds(10));
+    }
+}
+
+#[test]
+fn ten_thousand_connects_and_disconnects_leave_everything_at_its_starting_count() {
+    let mut world = world(seeds(1).start, Profile::Mlx5, 2);
+    let before = world.resources();
+    for _ in 0..1000 {
+        let hosts = Vec::from_iter((0..10).map(|number| world.connect(HostSpec::new(PROTOCOLS[number / 8], "t"))));
+        for host in hosts {
+            world.submit(host, writes(DISK, 0, 2));
+            let steps = world.random(|random| random.below(150));
+            world.run_steps(steps, Duration::from_millis(10));
+            world.hang_up(host);
+        }
+        world.settle();
+    }
+    let status = world.await_rest(seconds(2));
+    // A core keeps its completion queue for the next connection.
+    assert_eq!(world.resources(), tiderace_sim::Resources { completion_queues: 2, ..before });
+    assert_eq!(status.closed_connections.values().sum::<u64>(), 10_000);
+    assert_eq!((status.events.len(), status.quarantined_buffers), (100, 0));
+}
+
+#[test]
+fn with_an_empty_pool_a_new_host_connects_and_every_waiting_command_ends_without_more_traffic() {
+    for (seed, protocol) in each(PROTOCOLS) {
+        let mut world = World::new(seed, &config(BOUND, 1, "1MiB"));
+        let hosts = [(); 4].map(|()| world.log_in(HostSpec::new(protocol, "t")));
+        ["disk", "other"].into_iter().for_each(|disk| world.inject(Fault::StickDisk(disk)));
+        for (host, lun) in hosts.into_iter().zip([DISK, OTHER_DISK].repeat(2)) {
+            world.submit(host, [Io::read(lun, 0, 512 * KIB), Io::read(lun, 0, 512)].repeat(16));
+        }
+        world.settle();
+        assert!(world.status().cores[0].pool.as_ref().is_some_and(|pool| pool.waits > 64));
+        world.log_in(HostSpec::new(protocol, "t"));
+        world.heal();
+        assert_eq!(world.finish_all(), 128);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn each_of_a_storm_of_aborts_is_answered_and_the_session_lives() {
+    for (seed, protocol) in each(PROTOCOLS) {
+        let mut world = world(seed, Profile::Rxe, 1);
+        let host = world.log_in(HostSpec::new(protocol, "t"));
+        for round in 0..100 {
+            world.submit(host, [Io::write(DISK, 0, 160 * KIB), Io::read(round % 2, 0, 160 * KIB)]);
+            let steps = world.random(|random| random.below(40));
+            world.run_steps(steps, Duration::from_millis(10));
+            (0..5).for_each(|_| world.inject(Fault::Manage(host, Manage::Abort)));
+            world.run_until("the aborts", |world| world.is_idle(host));
+        }
+        let outcomes = Vec::from_iter(world.take_results(host).into_iter().map(|(_, outcome)| outcome));
+        assert!(outcomes.contains(&Outcome::Aborted) && !outcomes.contains(&Outcome::Lost));
+        assert_eq!(world.managed(host), 500);
+        assert_eq!(world.run(host, Io::read(DISK, 0, 160 * KIB)), Outcome::Good);
+        leave(&mut world);
+    }
+}
