@@ -1,0 +1,37 @@
+#!/bin/bash
+# The host of ../power.sh. A guest ends as in a power cut: nothing is stopped or logged out.
+source "${0%/*}/../lib/harness.sh"
+
+target_answers() { timeout 2 bash -c ": </dev/tcp/$target_guest/3260"; }
+
+# log_in TARGET INTERFACE
+log_in() {
+  local node=(iscsiadm -m node -T "iqn.2026-12.local.tiderace:$1" -p "$target_guest:3260" -I "$2")
+  "${node[@]}" -o new
+  # No pings from this side, so that an idle session is silent unless the target asks.
+  "${node[@]}" -o update -n 'node.conn[0].timeo.noop_out_interval' -v 0
+  "${node[@]}" -l
+}
+
+disk_of_target() { disk_of "$(dirname "$(grep -l ":$1\$" /sys/class/iscsi_session/session*/targetname)")"; }
+
+host_is_under_load() {
+  local name busy
+  prepare_guest
+  mkdir -p "$work"
+  plug_cable "$peer_guest"
+  wait_for "the target" target_answers
+  for name in idle busy; do
+    log_in "iser-$name" iser
+    log_in "tcp-$name" default
+  done
+  wait_for "4 disks" find_disks 4
+  busy=("$(disk_of_target iser-busy)" "$(disk_of_target tcp-busy)")
+  for disk in "${busy[@]}"; do start_load; done
+  # Longer than the target waits for a silent peer: a live one must keep its idle sessions.
+  sleep 11
+  if dmesg | grep -E 'conn error|ping timeout'; then fail "a connection dropped before the power cut"; fi
+  for disk in "${busy[@]}"; do expect_load_on "$disk"; done
+}
+
+in_strict_shell host_is_under_load

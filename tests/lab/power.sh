@@ -1,0 +1,66 @@
+#!/bin/bash
+# A host, which is peers/power.sh in a second guest, loses power. It has a session with each of four targets.
+source "${0%/*}/lib/harness.sh"
+
+serve_four_targets() {
+  local name
+  {
+    echo "listen = [\"iser://$target_guest\", \"iscsi://$target_guest\"]"
+    for name in iser-busy iser-idle tcp-busy tcp-idle; do
+      printf '[volumes.%s]\nfile = "%s"\nsize = "16MiB"\n' "$name" "$work/store/$name.img"
+      printf '[targets.%s]\nluns = { 0 = "%s" }\nallow = ["any"]\n' "$name" "$name"
+    done
+  } >"$work/config.toml"
+  start_target --config "$work/config.toml"
+}
+
+# Prints the time at which a packet last came. It errs early, which only makes the target look slower.
+time_of_silence() {
+  local seen=0 packets before last
+  before=$(now) last=$before
+  while :; do
+    packets=$(</sys/class/net/eth0/statistics/rx_packets)
+    ((packets == seen)) || seen=$packets last=$before
+    before=$(now)
+    ((before - last < 4000)) || break
+    sleep 0.05
+  done
+  echo "$last"
+}
+
+dead_hosts_resources_are_freed() {
+  local before cut name pending=(iser-busy iser-idle tcp-busy tcp-idle) answer index
+  plug_cable "$target_guest"
+  # Keeps the host out until the resources have been counted.
+  ip route add blackhole "$peer_guest"
+  mount_store
+  serve_four_targets
+  expect_status 'all(.listeners[]; .state == "listening") and .devices[0].state == "ready"'
+  before=$(resources)
+  ip route del blackhole "$peer_guest"
+
+  expect_status '.connections | length > 0'
+  expect_status '[.volumes[].writes > 0] == [true, false, true, false]'
+  assert_status '[.connections[] | select(.state == "active") | [.target[-9:], .device]] | sort ==
+    [[":tcp-busy", null], [":tcp-idle", null], ["iser-busy", "rxe0"], ["iser-idle", "rxe0"]]'
+  [[ $(rdma_objects qp) == 2 ]] || fail "the target's two QPs are not seen"
+
+  cut=$(time_of_silence)
+  while ((${#pending[@]})); do
+    answer=$(ask_status)
+    for index in "${!pending[@]}"; do
+      name=${pending[index]}
+      [[ $answer =~ \"target\":\ ?\"[^\"]*:$name\" ]] && continue
+      note "$name gone after $(($(now) - cut)) ms"
+      unset 'pending[index]'
+    done
+    (($(now) - cut < 60000)) || fail "still connected: ${pending[*]}"
+    sleep 0.1
+  done
+  expect_resources "$before"
+  within 10000 "all freed after" $(($(now) - cut))
+  note "closed: $(from_status .closed_connections)"
+  stop_target
+}
+
+run_scenarios dead_hosts_resources_are_freed

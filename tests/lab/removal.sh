@@ -1,0 +1,126 @@
+#!/bin/bash
+# An RDMA device is removed under load, and returns.
+source "${0%/*}/lib/harness.sh"
+
+# Asks for the status again and again, and records how long each answer took.
+watch_status() {
+  local start answer
+  until [[ -e $work/watch.stop ]]; do
+    start=$(now)
+    answer=$(ask_status)
+    [[ $answer =~ \"responding\":\ ?true ]] || fail "the core did not answer: $answer"
+    echo $(($(now) - start)) >>"$work/answers"
+    sleep 0.25
+  done
+}
+
+start_watching_status() {
+  watch_status &
+  watcher=$!
+  wait_for "the first status" test -s "$work/answers"
+}
+
+stop_watching_status() {
+  touch "$work/watch.stop"
+  wait "$watcher" || fail "status did not answer throughout"
+  within 5000 "slowest of $(wc -l <"$work/answers") statuses" "$(sort -n "$work/answers" | tail -1)"
+}
+
+# The CPU time of the target's threads, in milliseconds.
+cpu_time() { awk '{print ($14 + $15) * 10}' "/proc/$target_pid/stat"; }
+
+# A thread that spins would use all of the time. Answering `status` uses a little.
+expect_idle() {
+  local start used
+  start=$(now) used=$(cpu_time)
+  sleep 2
+  used=$((($(cpu_time) - used) * 100 / ($(now) - start)))
+  ((used <= 25)) || fail "the target uses $used% of a CPU with nothing to do"
+  note "then $used% CPU"
+}
+
+has_opened_again() { (($(grep -c "RDMA device rxe$1 is open" "$work/stderr") == 2)); }
+
+# Counts until the target both listens and has the device open, from before the command that adds it.
+return_rdma_device() {
+  local start back
+  start=$(now)
+  rdma link add "rxe$1" type rxe netdev "d$1"
+  wait_for "the target to open rxe$1" has_opened_again "$1"
+  expect_status "all(.listeners[]; .state == \"listening\") and any(.devices[]; .name == \"rxe$1\" and .state == \"ready\")"
+  # A wildcard listener's own state does not depend on the device.
+  [[ $(rdma resource show cm_id link "rxe$1") == *LISTEN* ]] || fail "the kernel knows no listener on rxe$1"
+  back=$(logged_at "RDMA (device rxe$1 is open|listener .* is listening)")
+  within 2000 "listener back" $((back - start))
+}
+
+# survive_removal LISTEN_ADDRESS
+survive_removal() {
+  local session
+  add_rdma_device
+  address=$1 serve iser /dev/ram1
+  discover -I iser
+  set_node node.session.timeo.replacement_timeout 120
+  iscsiadm -m node -l
+  logged_in iser 1
+  session=$(session_at "$address")
+  start_load
+  start_watching_status
+
+  remove_rdma_device 0
+  within 5000 removal "$elapsed"
+  expect_status '.devices == [] and .connections == [] and .cores[0].pool.in_use == 0 and .quarantined_buffers == 0'
+  [[ $1 == 0.0.0.0 ]] || assert_status '.listeners[0].state == "waiting"'
+  has_dropped "$session" || fail "the host is still logged in"
+  expect_idle
+
+  return_rdma_device 0
+  expect_load_on "$disk"
+  stop_watching_status
+  forgive_drops
+  stop_load
+  read_direct "$disk" count=16 >"$work/pattern"
+  detach
+  stop_target
+  holds_pattern /dev/ram1 16
+}
+
+only_device_is_removed_and_returns() { survive_removal "$address"; }
+
+only_device_is_removed_and_returns_under_a_wildcard() { survive_removal 0.0.0.0; }
+
+removing_one_device_leaves_the_other_serving() {
+  local kept gone_load
+  serve_two_paths /dev/ram1
+  discover -I iser
+  set_node node.session.timeo.replacement_timeout 120
+  log_in_twice 2
+  kept=$(connection_on 1)
+  disk=$(disk_of "${sessions[1]}")
+  start_load
+  # The device that goes is busy too, elsewhere on the volume.
+  disk=$(disk_of "${sessions[0]}") run_fio --name=gone --bs=32k --offset=32m --size=16m --iodepth=8 &
+  gone_load=$!
+  expect_load_on "$(disk_of "${sessions[0]}")"
+  if has_ended "$gone_load"; then fail "the first path went idle before its removal"; fi
+
+  remove_rdma_device 0
+  within 5000 removal "$elapsed"
+  expect_status "[.devices[].name] == [\"rxe1\"] and [.connections[].id] == [$kept]"
+  expect_load_on "$disk"
+  return_rdma_device 0
+  wait_for "the first path's load" has_ended "$gone_load"
+  wait "$gone_load"
+  expect_load_on "$disk"
+  stop_load
+  [[ $(connection_on 1) == "$kept" ]] || fail "the other path reconnected"
+  note "its slowest write $(jq '.jobs[0].write.lat_ns.max / 1e6 | round' "$work/load.result") ms"
+  forgive_drops
+  detach
+  stop_target
+}
+
+run_scenarios \
+  only_device_is_removed_and_returns \
+  only_device_is_removed_and_returns_under_a_wildcard \
+  removing_one_device_leaves_the_other_serving
