@@ -20,7 +20,7 @@ pub struct Want {
     pub bytes: u32,
     pub payer: Payer,
     /// The data is already arriving, and holds up its connection until it has a buffer. Data that others have asked
-    /// for may be behind it, so it has a reserve and shares of its own, which those others cannot use up.
+    /// for may be behind it, so it has a reserve of its own, which those others cannot use up.
     pub arriving: bool,
 }
 

@@ -24,6 +24,16 @@ pub struct Payer {
 /// Holdings are counted apart for each size of buffer, and for data that was and was not asked for.
 pub(crate) const COLUMNS: usize = 4;
 
+/// What an owner holds of one size, as far as that counts against a request in `column`.
+///
+/// Both kinds of data count, or a stuck owner would keep half the pool of one kind and half the rest of the other. But
+/// data that was asked for may be behind arriving data, so up to the size of its reserve that counts only itself.
+#[inline]
+fn counted(held: &[u32; COLUMNS], column: usize, total: u32) -> u32 {
+    let arriving = column % 2 == 1;
+    if arriving && held[column] < total.div_ceil(8) { held[column] } else { held[column] + held[column ^ 1] }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Charge {
     payer: Payer,
@@ -56,22 +66,23 @@ impl Shares {
     #[inline]
     pub fn charge(&mut self, payer: Payer, column: usize, free: u32, total: u32) -> Option<Charge> {
         let account = &mut self.connections[usize::from(payer.connection)];
-        let connection = &mut account.held[column];
-        let target = &mut self.targets[usize::from(payer.target)][column];
-        let mut no_volume = 0;
-        let volume = payer.volume.map_or(&mut no_volume, |index| &mut self.volumes[usize::from(index)][column]);
-        let within_shares = *connection < free && *volume < free && *target / 2 < free;
+        let target = &mut self.targets[usize::from(payer.target)];
+        let mut no_volume = [0; COLUMNS];
+        let volume = payer.volume.map_or(&mut no_volume, |index| &mut self.volumes[usize::from(index)]);
+        let held = |columns| counted(columns, column, total);
+        let (of_connection, of_volume) = (held(&account.held), held(volume));
+        let within_shares = of_connection < free && of_volume < free && held(target) / 2 < free;
         // A stuck volume also fills its hosts' and targets' accounts, and a stalled host its volumes'. Whoever holds
         // little on one of the two is not the cause, and goes on down to a floor. New hosts of a stuck volume look like
         // bystanders too, so their floor is the higher, and leaves room for the other volumes.
         let bystander =
-            (*connection <= free / 4 && free > total * 3 / 8) || (*volume <= free / 4 && free > total * 3 / 16);
+            (of_connection <= free / 4 && free > total * 3 / 8) || (of_volume <= free / 4 && free > total * 3 / 16);
         if !(within_shares || bystander) {
             return None;
         }
-        *connection += 1;
-        *volume += 1;
-        *target += 1;
+        account.held[column] += 1;
+        volume[column] += 1;
+        target[column] += 1;
         Some(Charge { payer, column, epoch: account.epoch })
     }
 

@@ -162,3 +162,24 @@ fn a_pulled_disk_goes_offline_is_closed_and_serves_again() {
         leave(&mut world);
     }
 }
+
+#[test]
+fn a_stuck_volume_leaves_buffers_though_it_has_both_asked_and_unasked_data() {
+    for ((seed, protocol), reads) in each(PROTOCOLS).flat_map(|case| [(case, 0), (case, 8)]) {
+        let mut world = World::new(seed, &config(BOUND, 1, "1MiB"));
+        let hosts = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t").depth(113)));
+        world.inject(Fault::StickDisk("disk"));
+        for (io, count) in [(Io::read(DISK, 0, 256 * KIB), reads), (Io::write(DISK, 0, 256 * KIB), 16)] {
+            world.submit(hosts[0], vec![io; count]);
+            world.run_for(seconds(2));
+        }
+        world.take_results(hosts[0]);
+        for (host, lun) in hosts.into_iter().flat_map(|host| [(host, OTHER_DISK), (host, RAM)]) {
+            for io in [Io::write(lun, 0, 256 * KIB), Io::read(lun, 0, 256 * KIB)] {
+                world.submit(host, [io]);
+                world.run_for(Duration::from_millis(100));
+                assert_eq!(world.take_results(host), [(io, Outcome::Good)]);
+            }
+        }
+    }
+}
