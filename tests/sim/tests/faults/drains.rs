@@ -141,3 +141,17 @@ fn sigterm_ends_on_time_though_the_driver_hangs() {
         assert!(world.is_closed(host) && world.disk("disk", |disk| disk.is_durable(0..1 << 20)));
     }
 }
+
+#[test]
+fn a_completion_queue_that_breaks_without_a_word_is_replaced() {
+    for (seed, profile) in each(Profile::ALL) {
+        let mut world = world(seed, profile, 1);
+        let host = world.log_in(HostSpec::iser("t").recovering(seconds(1)));
+        for fault in [Fault::LoseEvents(100), Fault::QueueError, Fault::LoseEvents(0)] {
+            world.inject(fault);
+        }
+        world.submit(host, writes(DISK, 0, 1));
+        finish_within(&mut world, seconds(8), host);
+        leave(&mut world);
+    }
+}

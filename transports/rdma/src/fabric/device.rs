@@ -69,7 +69,8 @@ pub(super) struct Queue<V: Verbs> {
     /// Entries that no queue pair has reserved.
     pub room: u32,
     pub links: usize,
-    pub broken: bool,
+    /// It takes no new queue pair, and goes with its last one.
+    retired: bool,
     detaching: bool,
 }
 
@@ -303,7 +304,7 @@ impl<V: Verbs> Fabric<V> {
                 }
                 let going = matches!(device.state, State::Going);
                 for (&id, queue) in &mut device.queues {
-                    if (going || queue.broken) && queue.links == 0 && queue.cq.is_some() && !queue.detaching {
+                    if (going || queue.retired) && queue.links == 0 && queue.cq.is_some() && !queue.detaching {
                         queue.detaching = true;
                         self.outputs.push_back(Output::DetachQueue(queue.core, id));
                     }
@@ -390,7 +391,7 @@ impl<V: Verbs> Fabric<V> {
     /// Reserves room in a completion queue of that core's, and has a new one made if none has enough.
     pub(super) fn reserve_queue(&mut self, index: u32, core: usize, entries: u32) -> Option<QueueId> {
         let device = self.devices.get_mut(&index)?;
-        let usable = |queue: &Queue<V>| queue.core == core && queue.room >= entries && !queue.broken;
+        let usable = |queue: &Queue<V>| queue.core == core && queue.room >= entries && !queue.retired;
         if let Some((&id, queue)) = device.queues.iter_mut().find(|(_, queue)| usable(queue)) {
             (queue.room, queue.links) = (queue.room - entries, queue.links + 1);
             return Some(id);
@@ -400,16 +401,23 @@ impl<V: Verbs> Fabric<V> {
         self.last_queue += 1;
         let id = self.last_queue;
         let room = size.checked_sub(entries)?;
-        device.queues.insert(id, Queue { core, cq: None, room, links: 1, broken: false, detaching: false });
+        device.queues.insert(id, Queue { core, cq: None, room, links: 1, retired: false, detaching: false });
         self.work(setup_lane(index), move || {
             Finished::Device(index, DeviceDone::QueueMade(id, V::create_cq(&verbs_device, size, id)))
         });
         Some(id)
     }
 
+    pub(super) fn retire_queue(&mut self, id: QueueId) {
+        self.devices
+            .values_mut()
+            .filter_map(|device| device.queues.get_mut(&id))
+            .for_each(|queue| queue.retired = true);
+    }
+
     /// Ends the queue's connections, and nothing else.
     pub fn queue_failed(&mut self, id: QueueId) {
-        self.devices.values_mut().filter_map(|device| device.queues.get_mut(&id)).for_each(|queue| queue.broken = true);
+        self.retire_queue(id);
         self.end_links(Cause::Card("its completion queue failed"), |link| link.queue() == Some(id));
     }
 

@@ -226,9 +226,13 @@ impl<V: Verbs> Fabric<V> {
 
     /// The link's core has let go of it, drained or not.
     pub fn returned(&mut self, id: LinkId, endpoint: Endpoint<V>) {
-        let remains = endpoint.dismantle();
+        let (drained, remains) = (endpoint.is_drained(), endpoint.dismantle());
         let link = self.link(id).expect("a link outlives its endpoint");
         (link.quiet, link.remains) = (true, Some(remains));
+        // Its queue may have broken without a word, or may yet get completions that no reservation covers.
+        if let Some(queue) = link.queue.filter(|_| !drained) {
+            self.retire_queue(queue);
+        }
     }
 
     /// A better cause than the one that the link's core saw, where the fabric knows one.
