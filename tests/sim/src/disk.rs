@@ -1,4 +1,4 @@
-//! Disks with a write cache. Operations end in any order, and touch their buffer only as they end.
+//! Disks with a write cache. Operations end in any order, and nothing else may use their buffer until then.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -7,12 +7,15 @@ use std::sync::Arc;
 
 use tiderace::control::DiskFinder;
 use tiderace_bdev::{DiskTraits, Geometry, Identity, Volume};
-use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, narrow, wide};
+use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
 use crate::env::{Env, Event};
 use crate::machine::Shared;
 use crate::ring::Ended;
 use crate::{Random, index};
+
+/// What a read's memory holds until the read ends. Not a word of any write.
+const UNREAD: u8 = 0xd1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpKind {
@@ -55,6 +58,8 @@ struct Pending {
     core: usize,
     op: DiskOp,
     buffer: Buffer,
+    /// What the operation's part of the buffer held when it began.
+    began_with: Vec<u8>,
     /// A flush covers only the writes that had ended when it began.
     writes_before: u64,
 }
@@ -69,6 +74,14 @@ fn describe(op: DiskOp) -> (OpKind, Range<u64>) {
     }
 }
 
+/// The part of its buffer that an operation reads or fills.
+fn part(op: DiskOp) -> Range<usize> {
+    match op {
+        DiskOp::Read { skip, len, .. } | DiskOp::Write { skip, len, .. } => wide(skip)..wide(skip + len),
+        DiskOp::Zero { .. } | DiskOp::Flush => 0..0,
+    }
+}
+
 impl Disk {
     /// The next operation of this kind to end fails, without any effect. Like Linux, the disk reports it only once.
     pub fn fail_next(&mut self, kind: OpKind, errno: Errno) {
@@ -78,6 +91,11 @@ impl Disk {
     /// A pulled disk keeps its contents, and those of its cache.
     pub fn set_present(&mut self, present: bool) {
         (self.present, self.stale) = (present, self.stale || !present);
+    }
+
+    /// Loses these bytes without a word, for showing that the hosts would notice.
+    pub fn erase(&mut self, bytes: Range<u64>) {
+        self.contents[index(bytes.start)..index(bytes.end)].fill(0);
     }
 
     pub(crate) fn contents_from(&self, offset: u64) -> &[u8] {
@@ -219,7 +237,17 @@ impl Disks {
         self.pending.len()
     }
 
-    pub fn start(&mut self, env: &mut Env, descriptor: RawFd, core: usize, op: DiskOp, buffer: Buffer) {
+    /// Flags memory that is put to a new use while a disk holds it.
+    pub fn check_unheld(&self, env: &mut Env, address: u64, len: usize) {
+        let clashes =
+            |held: Span| held.address() < address + len as u64 && address < held.address() + held.len() as u64;
+        if self.pending.values().any(|pending| clashes(pending.buffer.span())) {
+            env.flag("a buffer was reused while a disk held it");
+        }
+    }
+
+    pub fn start(&mut self, env: &mut Env, descriptor: RawFd, core: usize, op: DiskOp, mut buffer: Buffer) {
+        self.check_unheld(env, buffer.span().address(), buffer.span().len());
         let (kind, bytes) = describe(op);
         let clashes = |other: &&Pending| {
             let (other_kind, other_bytes) = describe(other.op);
@@ -242,7 +270,12 @@ impl Disks {
             OpKind::Write => disk.counters.writes += 1,
             OpKind::Flush => disk.counters.flushes += 1,
         }
-        let pending = Pending { disk: descriptor, core, op, buffer, writes_before: disk.last_write };
+        let memory = &mut buffer.bytes_mut()[part(op)];
+        if kind == OpKind::Read {
+            memory.fill(UNREAD);
+        }
+        let began_with = memory.to_vec();
+        let pending = Pending { disk: descriptor, core, op, buffer, began_with, writes_before: disk.last_write };
         self.last_number += 1;
         self.pending.insert(self.last_number, pending);
         env.soon(Event::Disk(self.last_number));
@@ -258,6 +291,9 @@ impl Disks {
             env.note("disk out of order");
         }
         let mut pending = self.pending.remove(&number)?;
+        if pending.buffer.bytes()[part(pending.op)] != pending.began_with {
+            env.flag("a buffer was changed while a disk held it");
+        }
         let result = disk.carry_out(&mut pending, env);
         Some(Ended { core: pending.core, completion: Completion::Disk(pending.buffer), result })
     }
@@ -317,6 +353,11 @@ mod tests {
     use super::*;
 
     fn violation_of(writes: &[(u64, u32)]) -> Option<String> {
+        violation_during(writes, |_, _, _| {})
+    }
+
+    /// `meanwhile` is given the memory of the first write.
+    fn violation_during(writes: &[(u64, u32)], meanwhile: fn(&mut Disks, &mut Env, Span)) -> Option<String> {
         let (mut env, mut disks) = (Env::new(0), Disks::default());
         let disk = disks.add(&mut env, Geometry::new(8192, 512));
         let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
@@ -325,7 +366,18 @@ mod tests {
             let buffer = pool.take(Want { bytes: len, payer: Payer::default(), arriving: false }).unwrap();
             disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, durable: false }, buffer);
         }
+        let memory = disks.pending[&1].buffer.span();
+        meanwhile(&mut disks, &mut env, memory);
+        disks.finish(&mut env, 1);
         env.violation
+    }
+
+    #[test]
+    fn reusing_a_buffer_or_closing_the_disk_during_a_write_is_flagged() {
+        let during = |meanwhile| violation_during(&[(0, 512)], meanwhile).unwrap();
+        assert!(during(|disks, env, memory| disks.check_unheld(env, memory.address(), 1)).contains("reused"));
+        assert!(during(|_, _, memory| crate::raw::place(&[1], memory.part(511, 1))).contains("changed"));
+        assert!(during(|disks, env, _| disks.close(env, disks.pending[&1].disk)).contains("closed"));
     }
 
     #[test]

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use tiderace_rdma::{
     Access, AsyncEvent, Cm, CmEvent, CmId, DeviceInfo, QpState, Receive, Route, SendRequest, Verbs, WorkCompletion,
 };
-use tiderace_reactor::{Errno, Span};
+use tiderace_reactor::{Errno, Span, wide};
 
 use super::Rdma;
 use super::cm::Accept;
 use crate::Call;
 use crate::env::Env;
-use crate::machine::{Owned, Shared};
+use crate::machine::{Machine, Owned, Shared};
 
 #[derive(Clone)]
 pub(crate) struct SimVerbs(pub Shared);
@@ -101,7 +101,8 @@ impl Verbs for SimVerbs {
     }
 
     fn open_device(&self, index: u32) -> Result<(SimDevice, DeviceInfo), Errno> {
-        let (async_descriptor, info) = risky(&self.0, Call::Open, Some(index), |rdma, _| rdma.open_device(index))?;
+        let (async_descriptor, info) =
+            risky(&self.0, Call::Open, Some(index), |rdma, env| rdma.open_device(env, index))?;
         let context = Arc::new(self.0.on_drop(move |machine| {
             machine.env.may_block("close_device");
             machine.rdma.close_device(&mut machine.env, index);
@@ -124,7 +125,8 @@ impl Verbs for SimVerbs {
     fn register(device: &SimDevice, memory: Span, access: Access) -> Result<(Self::Memory, u32), Errno> {
         let key = risky(&device.context.machine, Call::Register, Some(device.index), |rdma, _| {
             Ok(rdma.register(device.index, memory, access))
-        })?;
+        })
+        .inspect_err(|_| quick(&device.context.machine, |rdma, env| rdma.note_refusal(env, device.index)))?;
         Ok((Object::new(&device.context, device.index, key, |rdma, _, key| rdma.deregister(key)), key))
     }
 
@@ -175,7 +177,10 @@ impl Verbs for SimVerbs {
     #[expect(unsafe_code, reason = "the trait's signature; `raw::place` relies on the caller's promise")]
     unsafe fn post_sends(qp: &Self::Qp, requests: &[SendRequest]) -> Result<(), Errno> {
         assert!(requests.len() <= Self::CHAIN);
-        quick(qp.machine(), |rdma, env| {
+        qp.machine().with(|Machine { rdma, env, disks, .. }| {
+            for SendRequest { local, .. } in requests {
+                disks.check_unheld(env, local.address, wide(local.len));
+            }
             rdma.attempt(env, Call::Post, Some(qp.device)).and_then(|()| rdma.post_sends(env, qp.name, requests))
         })
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 
 use tiderace_rdma::{Access, AsyncEvent, DeviceInfo, Local, WorkCompletion};
-use tiderace_reactor::{Errno, Span, wide};
+use tiderace_reactor::{Errno, Span, Time, wide};
 
 use super::{CardSpec, Fault, Profile, Rdma, status};
 use crate::env::Env;
@@ -24,6 +24,9 @@ pub(super) struct Device {
     pub health: Health,
     pub spec: CardSpec,
     pub contexts: usize,
+    opened_at: Time,
+    /// Registrations that failed in the step that opened it.
+    refused_at_open: usize,
     pub async_descriptor: RawFd,
     pub async_events: Vec<AsyncEvent>,
 }
@@ -34,6 +37,8 @@ impl Device {
             health: Health::Working,
             spec,
             contexts: 0,
+            opened_at: Time::ZERO,
+            refused_at_open: 0,
             async_descriptor: env.new_descriptor(),
             async_events: Vec::new(),
         }
@@ -95,9 +100,10 @@ impl Rdma {
         &self.devices[&device].spec.info
     }
 
-    pub(super) fn open_device(&mut self, index: u32) -> Result<(RawFd, DeviceInfo), Errno> {
+    pub(super) fn open_device(&mut self, env: &Env, index: u32) -> Result<(RawFd, DeviceInfo), Errno> {
         let device = self.devices.get_mut(&index).filter(|device| device.is_listed()).ok_or(Errno::NODEV)?;
         device.contexts += 1;
+        (device.opened_at, device.refused_at_open) = (env.now, 0);
         Ok((device.async_descriptor, device.spec.info.clone()))
     }
 
@@ -120,6 +126,16 @@ impl Rdma {
         let key = self.new_number();
         self.registrations.insert(key, Registration { device, span, access });
         key
+    }
+
+    pub(super) fn note_refusal(&mut self, env: &Env, device: u32) {
+        let device = self.device(device);
+        device.refused_at_open += usize::from(device.opened_at == env.now);
+    }
+
+    /// Volumes that open devices have to do without.
+    pub fn unregistered_volumes(&self) -> usize {
+        self.devices.values().filter(|device| device.contexts > 0).map(|device| device.refused_at_open).sum()
     }
 
     pub(super) fn deregister(&mut self, key: u32) {

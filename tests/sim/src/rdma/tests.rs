@@ -163,6 +163,39 @@ fn a_message_that_changes_before_its_completion_is_flagged() {
 }
 
 #[test]
+fn reusing_the_memory_of_a_request_that_was_never_flushed_is_flagged() {
+    assert_flagged("reused while a card held it", |bench| {
+        let read = Operation::Read(bench.expose(Allows::Read));
+        bench.post(1, bench.local(8), read);
+        bench.rdma.mishaps.endless_drain = true;
+        bench.rdma.stop_qp(&mut bench.env, bench.qp);
+        assert_eq!((bench.reap(), &bench.env.violation), (vec![], &None));
+        bench.rdma.check_unheld(&mut bench.env, bench.memory.whole().address() + 7, 1, false);
+    });
+}
+
+#[test]
+fn queues_beyond_the_limits_or_destroyed_out_of_order_are_flagged() {
+    assert_flagged("queues of 16385", |bench| _ = bench.rdma.create_qp(&mut bench.env, bench.cq, 16385, 1));
+    assert_flagged("completion queue of 0", |bench| {
+        _ = bench.rdma.create_cq(&mut bench.env, bench.rdma.cqs[&bench.cq].device, 0, 0);
+    });
+    assert_flagged("before its queue pairs", |bench| bench.rdma.destroy_cq(&mut bench.env, bench.cq));
+}
+
+#[test]
+fn a_blocking_call_on_any_core_is_flagged() {
+    for core in [Event::Control, Event::Core(0)] {
+        assert_flagged("may block", |bench| {
+            bench.settle();
+            bench.env.soon(core);
+            assert_eq!(bench.env.next_event(bench.env.now + Duration::from_secs(1)), Some(core));
+            bench.env.may_block("a verb");
+        });
+    }
+}
+
+#[test]
 fn memory_is_read_when_a_request_executes_and_only_a_chains_last_completes() {
     let mut bench = Bench::new(8);
     let remote = bench.expose(Allows::Write);

@@ -44,7 +44,8 @@ impl World {
         if let Some(connection) = status.connections.first() {
             return Err(format!("a connection is left: {connection:?}"));
         }
-        let abandoned = self.machine.with(|machine| machine.rdma.abandoned_qps());
+        let (abandoned, copied) =
+            self.machine.with(|machine| (machine.rdma.abandoned_qps(), machine.rdma.unregistered_volumes()));
         let in_use: u32 = status.cores.iter().filter_map(|core| Some(core.pool.as_ref()?.stats.in_use)).sum();
         let quarantined = status.quarantined_buffers;
         if tiderace_reactor::wide(in_use) != quarantined || (quarantined > 0 && abandoned == 0) {
@@ -56,7 +57,7 @@ impl World {
             open_devices: status.devices.len(),
             completion_queues: status.devices.iter().map(|device| device.completion_queues).sum(),
             queue_pairs: abandoned,
-            registrations: status.devices.len() * regions + 2 * abandoned,
+            registrations: status.devices.len() * regions - copied + 2 * abandoned,
             cm_ids: rdma_listeners,
             sockets: status.listeners.len() - rdma_listeners,
             disk_operations: 0,

@@ -181,3 +181,20 @@ fn a_device_or_port_may_go_at_every_step_of_accepting_and_closing() {
         assert!(ended_first);
     }
 }
+
+#[test]
+fn a_ram_volume_that_cannot_be_registered_is_copied() {
+    for (seed, profile) in each(Profile::ALL) {
+        let mut world = world(seed, profile, 1);
+        world.inject(Fault::Remove(0));
+        world.run_for(seconds(1));
+        // The pool is registered first.
+        world.inject(Fault::Call(Call::Register, Trouble::Takes(Duration::ZERO)));
+        world.inject(Fault::Call(Call::Register, Trouble::Fails));
+        world.inject(Fault::Return(0));
+        let host = world.connect(patient(Protocol::Iser).depth(1));
+        world.submit(host, [Io::write(RAM, 0, 256 * KIB), Io::read(RAM, 0, 256 * KIB)]);
+        finish_within(&mut world, seconds(3), host);
+        assert!(leave(&mut world).events.iter().any(|event| event.text.contains("reads of ram are copied")));
+    }
+}

@@ -30,3 +30,13 @@ fn a_command_that_never_ends_is_reported_as_a_hang() {
     world.disk("disk", |disk| disk.stuck = true);
     world.run(host, Io::read(DISK, 0, 512));
 }
+
+#[test]
+#[should_panic(expected = "which was superseded")]
+fn an_acknowledged_write_that_is_lost_is_reported() {
+    let mut world = World::new(0, &config(1, 1));
+    let host = world.log_in(HostSpec::iser("t"));
+    world.run(host, Io::write(DISK, 0, 4 * KIB));
+    world.disk("disk", |disk| disk.erase(512..1024));
+    world.run(host, Io::read(DISK, 0, 4 * KIB));
+}

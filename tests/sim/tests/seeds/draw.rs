@@ -38,6 +38,7 @@ pub struct Layout {
     pub wildcard: bool,
     cores: usize,
     queue_depth: u16,
+    pool: &'static str,
     pub workload: Workload,
 }
 
@@ -59,6 +60,7 @@ impl Layout {
             wildcard: random.percent(40),
             cores: 1 + random.index(2),
             queue_depth: one_of(random, &[4, 8, 16]),
+            pool: one_of(random, &["2MiB", "16MiB"]),
             workload: Workload { luns: LUNS.into(), span: span.into(), unit: 512, longest, count: 3 },
         }
     }
@@ -70,7 +72,7 @@ impl Layout {
     pub fn config(&self) -> String {
         let bound: String = self.addresses().map(|address| format!("'iser://{address}', ")).collect();
         let iser = if self.wildcard { "'iser://0.0.0.0:3260', " } else { &bound };
-        let Self { cores, queue_depth, .. } = self;
+        let Self { cores, queue_depth, pool, .. } = self;
         format!(
             r#"
             ports.p = {{ listen = [{iser} "iscsi://0.0.0.0:3260"], queue_depth = {queue_depth} }}
@@ -79,7 +81,7 @@ impl Layout {
             targets.t = {{ luns = {{ 0 = "ram", 1 = "{DISK}" }}, allow = ["any"] }}
             [runtime]
             cores = "1-{cores}"
-            pool = "16MiB"
+            pool = "{pool}"
             peer_timeout = "1s"
             login_timeout = "500ms"
             drain_timeout = "50ms"

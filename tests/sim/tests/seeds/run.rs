@@ -74,5 +74,9 @@ fn recover(world: &mut World, layout: &Layout, hosts: &[HostId]) {
     world.run_within(RECOVER_WITHIN, "reading back", |world| {
         all.iter().all(|&host| world.is_idle(host) && world.is_closed(host))
     });
+    for &reader in &all[hosts.len()..] {
+        let outcomes = Vec::from_iter(world.take_results(reader).into_iter().map(|(_, outcome)| outcome));
+        assert_eq!(outcomes, [Outcome::Good; LUNS.len()]);
+    }
     world.await_rest(REST_WITHIN);
 }
