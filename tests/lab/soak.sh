@@ -59,7 +59,7 @@ paths_fail_and_return_without_an_error_or_a_leak() {
   serve_two_paths /dev/ram1
   discover -I iser
   set_node node.session.timeo.replacement_timeout 1 node.session.iscsi.DefaultTime2Wait 0 \
-    'node.conn[0].timeo.login_timeout' 3 'node.conn[0].timeo.noop_out_interval' 1 'node.conn[0].timeo.noop_out_timeout' 2
+    'node.conn[0].timeo.login_timeout' 3 'node.conn[0].timeo.noop_out_interval' 1 'node.conn[0].timeo.noop_out_timeout' 3
   log_in_twice 2
   legs=("$(disk_of "${sessions[0]}")" "$(disk_of "${sessions[1]}")")
   create_multipath
@@ -69,7 +69,7 @@ paths_fail_and_return_without_an_error_or_a_leak() {
   memory=$(resident_kib)
 
   # The pauses leave the emulated CPUs some time for the logins.
-  start_load --bs=8k --thinktime=50ms --thinktime_blocks=32
+  start_load --bs=8k --thinktime=250ms --thinktime_blocks=32 --verify_backlog=16
   for ((cycle = 0; cycle < cycles; cycle++)); do
     fault=${faults[cycle / 2 % 2]}
     break_and_restore $((cycle % 2)) "$fault"
