@@ -4,18 +4,25 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::fs::FlockOperation;
 use rustix::process::{Pid, Signal};
 use tiderace_test_initiator::pdu::opcode;
 use tiderace_test_initiator::{Error, Login, PATIENCE, Wire};
 
-use crate::support::process::{finish, limit};
+use crate::support::process::{finish, limit, without_hugepages};
 use crate::support::{ANY_PORT, Disk, FILE, HOST, Home, LUN, MIB, RAM, Server, TARGET, eventually, one_disk};
 
 fn descriptors(server: &Server) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count()
+}
+
+/// Of all its threads.
+fn cpu_time(server: &Server) -> Duration {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", server.pid())).unwrap();
+    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    Duration::from_millis(10) * user_and_system.map(|ticks| ticks.parse::<u32>().unwrap()).sum()
 }
 
 fn wait_for_state(server: &Server, state: &str) {
@@ -107,6 +114,45 @@ fn a_log_that_nobody_reads_stops_neither_logins_nor_the_shutdown() {
     rustix::process::kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
     eventually("the target to stop", || child.try_wait().unwrap());
     assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn an_idle_target_with_a_host_attached_uses_next_to_no_cpu() {
+    let server = Server::start(&one_disk(FILE));
+    let mut session = server.attach();
+    session.round_trip(0, MIB);
+    let before = cpu_time(&server);
+    std::thread::sleep(Duration::from_secs(3));
+    let used = cpu_time(&server) - before;
+    assert!(used <= Duration::from_millis(100), "{used:?}");
+    session.round_trip(0, MIB);
+}
+
+#[test]
+fn missing_hugepages_give_a_fallback_or_a_message() {
+    let home = Home::new();
+    let serve = |setting| {
+        let mut command = home.serve_config(&format!("{}hugepages = '{setting}'", one_disk(RAM)));
+        without_hugepages(&mut command);
+        command
+    };
+    let line = finish(&mut serve("require")).error_line();
+    assert!(line.contains("vm.nr_hugepages"), "{line}");
+    let server = Server::spawn(&home, serve("try"));
+    server.attach().round_trip(0, MIB);
+    assert_ne!(server.list("cores")[0]["pool"]["pages"], "hugetlb");
+    eventually("the warning", || server.stderr().contains("too few hugepages").then_some(()));
+}
+
+#[test]
+fn starting_with_a_disk_missing_changes_neither_the_config_nor_the_saved_state() {
+    let home = Home::new();
+    drop(Server::spawn(&home, home.serve_config(&one_disk(FILE))));
+    let saved = || ["tiderace.toml", "state/state.json"].map(|name| String::from_utf8(home.read(name)).unwrap());
+    let before = saved();
+    std::fs::remove_file(home.path("disk.img")).unwrap();
+    wait_for_state(&Server::spawn(&home, home.serve(&["--config", "tiderace.toml"])), "offline");
+    assert_eq!(saved(), before);
 }
 
 #[test]

@@ -84,14 +84,28 @@ pub fn limit(command: &mut Command, resource: Resource, value: u64) {
 }
 
 /// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
-#[allow(unsafe_code)]
 pub fn forbid_io_uring(command: &mut Command) {
+    fail_calls(command, libc::SYS_io_uring_setup, 0, libc::EPERM);
+}
+
+/// Whatever this machine has reserved.
+pub fn without_hugepages(command: &mut Command) {
+    fail_calls(command, libc::SYS_mmap, libc::MAP_HUGETLB.unsigned_abs(), libc::ENOMEM);
+}
+
+/// Fails those calls of this number that have all of `flags` in their fourth argument.
+#[allow(unsafe_code)]
+fn fail_calls(command: &mut Command, number: libc::c_long, flags: u32, errno: i32) {
+    const FOURTH_ARGUMENT: u32 = if cfg!(target_endian = "little") { 40 } else { 44 };
     let step =
         |code: u32, skip_if_false, k| libc::sock_filter { code: code.try_into().unwrap(), jt: 0, jf: skip_if_false, k };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_io_uring_setup.try_into().unwrap()),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.unsigned_abs()),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 4, number.try_into().unwrap()),
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, FOURTH_ARGUMENT),
+        step(libc::BPF_ALU | libc::BPF_AND | libc::BPF_K, 0, flags),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, flags),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let len = filter.len().try_into().unwrap();
