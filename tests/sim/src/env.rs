@@ -116,8 +116,10 @@ impl Env {
         }
     }
 
+    /// Never shortens a hold: a step that was put off to its end would be missed by [`Self::end_holds`].
     pub fn hold(&mut self, event: Event, time: Duration) {
-        self.holds.insert(event, self.now + time);
+        let until = self.holds.entry(event).or_insert(Time::ZERO);
+        *until = (self.now + time).max(*until);
     }
 
     pub fn hold_running_job(&mut self, time: Duration) {
