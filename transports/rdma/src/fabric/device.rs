@@ -69,7 +69,7 @@ pub(super) struct Queue<V: Verbs> {
     /// Entries that no queue pair has reserved.
     pub room: u32,
     pub links: usize,
-    /// It takes no new queue pair, and goes with its last one.
+    /// It takes no new queue pair.
     retired: bool,
     detaching: bool,
 }
@@ -304,8 +304,9 @@ impl<V: Verbs> Fabric<V> {
                 }
                 let going = matches!(device.state, State::Going);
                 for (&id, queue) in &mut device.queues {
-                    if (going || queue.retired) && queue.links == 0 && queue.cq.is_some() && !queue.detaching {
-                        queue.detaching = true;
+                    // A queue goes with its last queue pair, so that no core polls one that nothing uses.
+                    if queue.links == 0 && queue.cq.is_some() && !queue.detaching {
+                        (queue.retired, queue.detaching) = (true, true);
                         self.outputs.push_back(Output::DetachQueue(queue.core, id));
                     }
                 }
