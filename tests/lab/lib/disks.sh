@@ -93,7 +93,8 @@ has_written_since() { (($(writes_done) > $1 + 50)); }
 # start_load [fio's arguments]: writes to $disk and verifies, until `stop_load`. Needs 16 MiB.
 start_load() {
   # A write that a fault delays must not be overtaken by fio's next one to the same block.
-  run_fio --name=load --bs=32k --size=16m --verify_backlog=64 --serialize_overlap=1 --time_based --runtime=24h \
+  # With --time_based, fio would not check a block's sequence number, and so miss a lost write.
+  run_fio --name=load --bs=32k --size=16m --verify_backlog=64 --serialize_overlap=1 --loops=1000000 \
     --trigger-file="$work/load.stop" --aux-path="$work" --output-format=json --output="$work/load.json" "$@" &
   load_pid=$!
   echo "$load_pid" >"$work/load.pid"
@@ -129,19 +130,15 @@ stop_load() {
 
 # survive_resets SCHEME DRIVER
 survive_resets() {
-  local load
   mount_store
   serve "$1" "$work/store/disk.img" --size 32MiB
   attach "$2"
-  run_fio --name=load --bsrange=4k-128k --size=16m --verify_backlog=64 --time_based --runtime=10 &
-  load=$!
-  wait_for "the load to start" has_written_since "$(writes_done)"
-  if has_ended "$load"; then fail "the load ended before the first reset"; fi
-  until has_ended "$load"; do
+  start_load
+  for _ in 1 2 3 4; do
     sg_reset --no-esc --device "$disk"
-    sleep 2
+    expect_load_on "$disk"
   done
-  wait "$load"
+  stop_load
   detach
   stop_target
 }
