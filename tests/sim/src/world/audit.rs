@@ -55,7 +55,7 @@ impl World {
         let regions = status.cores.len() + status.volumes.iter().filter(|volume| volume.path.is_none()).count();
         let expected = Resources {
             open_devices: status.devices.len(),
-            completion_queues: status.devices.iter().map(|device| device.completion_queues).sum(),
+            completion_queues: 0,
             queue_pairs: abandoned,
             registrations: status.devices.len() * regions - copied + 2 * abandoned,
             cm_ids: rdma_listeners,

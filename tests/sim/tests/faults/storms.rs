@@ -41,8 +41,7 @@ fn ten_thousand_connects_and_disconnects_leave_everything_at_its_starting_count(
         world.settle();
     }
     let status = world.await_rest(seconds(2));
-    // A core keeps its completion queue for the next connection.
-    assert_eq!(world.resources(), tiderace_sim::Resources { completion_queues: 2, ..before });
+    assert_eq!(world.resources(), before);
     assert_eq!(status.closed_connections.values().sum::<u64>(), 10_000);
     assert_eq!((status.events.len(), status.quarantined_buffers), (100, 0));
 }

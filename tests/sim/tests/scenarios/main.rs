@@ -34,10 +34,8 @@ fn workload(count: usize, longest: u32) -> Workload {
 /// `before` is from before the first host came.
 #[track_caller]
 fn assert_all_is_back(world: &mut World, before: Resources) {
-    let (status, after) = (world.status(), world.resources());
-    // A core keeps its completion queue for the next connection.
-    assert!(after.completion_queues <= status.cores.len(), "{after:?}");
-    assert_eq!(Resources { completion_queues: 0, ..after }, before);
+    let status = world.status();
+    assert_eq!(world.resources(), before);
     assert_eq!((status.connections.len(), status.quarantined_buffers), (0, 0));
     for core in status.cores {
         assert_eq!(core.pool.map(|pool| pool.stats.in_use), Some(0), "core {}", core.index);
