@@ -239,6 +239,16 @@ mod tests {
     }
 
     #[test]
+    fn a_dozen_stuck_volumes_leave_a_buffer_for_a_healthy_one() {
+        let owners: [fn(u16) -> Want; 3] = [|n| want(0, n, 0), |n| want(n, n, 0), |n| want(n, n, n)];
+        for owner in owners {
+            let mut pool = pool(32 << 20);
+            let _stuck: Vec<_> = (0..12).map(|n| hoard(&mut pool, owner(n))).collect();
+            assert!(pool.take(owner(12)).is_some());
+        }
+    }
+
+    #[test]
     fn no_connection_volume_or_target_takes_the_whole_pool() {
         let greedy: [fn(u16) -> Want; 3] = [|n| want(0, n, n), |n| want(n, 0, n), |n| want(n, n, 0)];
         for owner in greedy {

@@ -2,7 +2,7 @@
 //!
 //! A connection or volume may take a buffer while it holds fewer than are still free, and a target while it holds
 //! fewer than twice that. So the first to stall keeps half of the pool at most, the next half of the rest, and so on,
-//! without any share being fixed in advance.
+//! without any share being fixed in advance. The last quarter goes only to volumes that hold next to nothing.
 
 /// How many of each kind of owner a pool must tell apart.
 #[derive(Clone, Copy)]
@@ -75,9 +75,13 @@ impl Shares {
         // A stuck volume also fills its hosts' and targets' accounts, and a stalled host its volumes'. Whoever holds
         // little on one of the two is not the cause, and goes on down to a floor. New hosts of a stuck volume look like
         // bystanders too, so their floor is the higher, and leaves room for the other volumes.
-        let bystander =
-            (of_connection <= free / 4 && free > total * 3 / 8) || (of_volume <= free / 4 && free > total * 3 / 16);
-        if !(within_shares || bystander) {
+        let allowed = if free > total / 4 {
+            within_shares || of_volume <= free / 4 || (of_connection <= free / 4 && free > total * 3 / 8)
+        } else {
+            // Halving alone would let three stuck volumes take all.
+            of_volume <= free / 64 && (within_shares || free > total * 3 / 16)
+        };
+        if !allowed {
             return None;
         }
         account.held[column] += 1;
