@@ -277,8 +277,8 @@ impl DiskQueue {
 
 fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
     let request = &mut cx.requests[index];
-    // A file system may wait for its journal before it even looks at a write's no-wait flag.
-    let may_block = request.retries > 0 || (cx.kind == Kind::File && matches!(request.op, DiskOp::Write { .. }));
+    // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
+    let may_block = request.retries > 0 || cx.kind == Kind::File;
     let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
     let mut rest = request.op;
     if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut rest {
