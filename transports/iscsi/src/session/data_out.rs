@@ -176,12 +176,15 @@ impl Session {
             }
             if incoming.buffer.is_none() {
                 let waited = storage.now().since(*incoming.waiting_since.get_or_insert(storage.now()));
-                if waited < STALL_LIMIT && !storage.is_stuck(volume) {
+                self.starved |= waited >= STALL_LIMIT;
+                if !self.starved && !storage.is_stuck(volume) {
                     return false;
                 }
                 // The host sends the command again later, and meanwhile reaches its other volumes.
                 incoming.release(ticket, storage);
                 task.abort(Status::TaskSetFull, storage, ticket);
+            } else {
+                self.starved = false;
             }
         }
         incoming.waiting_since = None;

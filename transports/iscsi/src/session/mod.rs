@@ -93,6 +93,8 @@ pub struct Session {
     ping: Ping,
     /// We have put the next PDU off, so the peer's silence says nothing.
     input_put_off: bool,
+    /// Arriving data has waited for a buffer in vain, so what is behind it does not wait again.
+    starved: bool,
     /// For lack of room to answer it, which tasks must then leave to it.
     input_needs_room: bool,
     /// The window has opened with no response to say so.
@@ -130,6 +132,7 @@ impl Session {
             data_at: now,
             ping: Ping::None,
             input_put_off: false,
+            starved: false,
             input_needs_room: false,
             announce_window: false,
         }
