@@ -120,7 +120,23 @@ removing_one_device_leaves_the_other_serving() {
   stop_target
 }
 
+device_that_libibverbs_lacks_is_explained_once_and_served_later() {
+  add_rdma_device
+  mkdir /dev/hidden
+  mv /dev/infiniband/uverbs* /dev/hidden/
+  serve iser
+  expect_status '.listeners[0].reason // "" | contains("ibverbs-providers")'
+  expect_idle
+  assert_status '.events | length <= 2'
+  mv /dev/hidden/* /dev/infiniband/
+  expect_status '.listeners[0].state == "listening" and .devices[0].state == "ready"'
+  attach iser
+  detach
+  stop_target
+}
+
 run_scenarios \
   only_device_is_removed_and_returns \
   only_device_is_removed_and_returns_under_a_wildcard \
-  removing_one_device_leaves_the_other_serving
+  removing_one_device_leaves_the_other_serving \
+  device_that_libibverbs_lacks_is_explained_once_and_served_later

@@ -64,6 +64,23 @@ fn removing_one_device_leaves_the_other_serving_even_if_its_teardown_hangs() {
 }
 
 #[test]
+fn a_device_whose_driver_hangs_collects_only_so_many_connections() {
+    for seed in seeds(1) {
+        let mut world = World::with_options(seed, &config(BOTH_BOUND, 1, "16MiB"), cards(&[Profile::Mlx5; 2]));
+        world.inject(Fault::Call(Call::Create, Trouble::Takes(FOREVER)));
+        let hosts = [(); 600].map(|()| world.connect(HostSpec::iser("t")));
+        world.run_for(seconds(1));
+        let status = world.status();
+        assert_eq!((status.connections.len(), closed(&status, "refused")), (512, 88));
+        world.log_in(HostSpec { address: second_card().address, ..HostSpec::iser("t") });
+        hosts.into_iter().for_each(|host| world.hang_up(host));
+        world.heal();
+        world.run_for(seconds(10));
+        leave(&mut world);
+    }
+}
+
+#[test]
 fn a_device_that_is_absent_at_the_start_is_served_when_it_comes() {
     for (seed, listener) in each([BOUND, WILDCARD]) {
         let mut options = cards(&[Profile::Rxe]);

@@ -83,6 +83,7 @@ pub(super) struct Device<V: Verbs> {
     pub links: usize,
     /// Of queue pairs that could not be destroyed. Closing the device frees them.
     pub quarantine: Vec<Quarantine<V>>,
+    pub quarantined_ring_bytes: usize,
     fetching_events: bool,
     /// It went while it was being opened.
     gone: bool,
@@ -166,8 +167,12 @@ impl<V: Verbs> Device<V> {
 }
 
 fn open<V: Verbs>(verbs: &V, index: u32, memory: &FabricMemory) -> Result<(Opened<V>, Vec<String>), String> {
-    let (device, info) =
-        verbs.open_device(index).map_err(|errno| Cause::Call("open the RDMA device", errno).to_string())?;
+    let (device, info) = verbs.open_device(index).map_err(|errno| match errno {
+        Errno::NODEV => {
+            "libibverbs does not list its device; install ibverbs-providers, and check /dev/infiniband/uverbs*".into()
+        }
+        _ => Cause::Call("open the RDMA device", errno).to_string(),
+    })?;
     let name = &info.name;
     let limit = |stated: i32| u32::try_from(stated).unwrap_or(0);
     let max_completions = limit(info.max_completions);
@@ -222,6 +227,7 @@ impl<V: Verbs> Fabric<V> {
             queues: BTreeMap::new(),
             links: 0,
             quarantine: Vec::new(),
+            quarantined_ring_bytes: 0,
             fetching_events: false,
             gone: false,
         });
@@ -258,7 +264,13 @@ impl<V: Verbs> Fabric<V> {
     pub(super) fn scanned(&mut self, known_before: &BTreeSet<u32>, present: Result<Vec<u32>, Errno>) {
         (self.scanner.busy, self.scanner.scanned) = (false, true);
         let Ok(present) = present else { return };
-        known_before.iter().filter(|index| !present.contains(index)).for_each(|&index| self.device_gone(index));
+        for &index in known_before.iter().filter(|index| !present.contains(index)) {
+            // A listener can be bound to a device that libibverbs does not list. It then waits, and says why.
+            let never_opened = self.devices.get(&index).is_some_and(|device| device.opened.is_none());
+            if !(never_opened && self.listeners.iter().any(|listener| listener.is_bound_to(index))) {
+                self.device_gone(index);
+            }
+        }
         for index in present {
             if self.listeners.iter().any(|listener| listener.needs_device(index)) {
                 self.need_device(index);
@@ -356,6 +368,7 @@ impl<V: Verbs> Fabric<V> {
             DeviceDone::QueueDestroyed => return,
             DeviceDone::Closed(freed) => {
                 let line = format!("RDMA device {} is closed", device.name);
+                self.ring_bytes -= device.quarantined_ring_bytes;
                 self.devices.remove(&index);
                 self.notice(line, false);
                 self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers)));

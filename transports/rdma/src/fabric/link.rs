@@ -13,6 +13,8 @@ use crate::{Access, Cm, CmEventKind, ConnectRequest, Endpoint, Plan, QpState, Qu
 
 /// Rings are locked in memory before a peer has logged in. This is room for 1,700 connections of the default depth.
 const MAX_RING_BYTES: usize = 2 << 30;
+/// A call that hangs cannot be given up, so this keeps one device's links from using up what all devices share.
+const MAX_WAITING_FOR_DRIVER: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -103,6 +105,10 @@ impl<V: Verbs> Link<V> {
 
     pub fn queue(&self) -> Option<QueueId> {
         self.queue
+    }
+
+    fn waits_for_driver(&self) -> bool {
+        self.counted && (self.busy.is_some() || matches!(self.stage, Stage::Routed | Stage::Planned))
     }
 
     pub fn has_qp(&self, device: u32, number: u32) -> bool {
@@ -436,6 +442,8 @@ impl<V: Verbs> Fabric<V> {
     }
 
     fn routed(&mut self, id: LinkId, route: Route) {
+        let on_device = |link: &&Link<V>| link.device() == route.device.map(|(index, _)| index);
+        let waiting = self.links.values().filter(on_device).filter(|link| link.waits_for_driver()).count();
         let Some(link) = self.links.get_mut(&id) else { return };
         (link.stage, link.route) = (Stage::Routed, Some(route));
         // The kernel treats a loopback address as a wildcard.
@@ -452,6 +460,8 @@ impl<V: Verbs> Fabric<V> {
             Some((index, _)) if self.devices.get(&index).is_some_and(Device::is_leaving) => {
                 self.close(id, Cause::DeviceRemoved)
             }
+            Some(_) if waiting >= MAX_WAITING_FOR_DRIVER => self
+                .close(id, Cause::Refused("512 connections wait for its RDMA device's driver; check the kernel log")),
             Some((index, _)) => {
                 link.counted = true;
                 self.need_device(index);
@@ -462,8 +472,9 @@ impl<V: Verbs> Fabric<V> {
 
     fn destroyed(&mut self, id: LinkId, outcome: Result<Vec<(usize, Vec<Buffer>)>, Quarantine<V>>) {
         let Some(link) = self.links.remove(&id) else { return };
-        if let Some((plan, _)) = &link.plan {
-            self.ring_bytes -= plan.ring_bytes();
+        let ring_bytes = link.plan.as_ref().map_or(0, |(plan, _)| plan.ring_bytes());
+        self.ring_bytes -= if outcome.is_ok() { ring_bytes } else { 0 };
+        if link.plan.is_some() {
             self.outputs.push_back(Output::Gone(id));
         }
         let Some(device) = link.device().filter(|_| link.counted).and_then(|index| self.devices.get_mut(&index)) else {
@@ -482,6 +493,7 @@ impl<V: Verbs> Fabric<V> {
                     "a queue pair could not be destroyed; its {} buffers are quarantined until its device is closed",
                     held.buffers()
                 );
+                device.quarantined_ring_bytes += ring_bytes;
                 device.quarantine.push(held);
                 self.notice(line, true);
             }

@@ -71,8 +71,12 @@ impl Listener {
         self.bound.is_some_and(|bound| !self.stale && bound.device.is_none_or(|device| device == index))
     }
 
+    pub fn is_bound_to(&self, index: u32) -> bool {
+        !self.stale && self.bound.is_some_and(|bound| bound.device == Some(index))
+    }
+
     pub fn device_gone(&mut self, index: u32) {
-        self.stale |= self.bound.is_some_and(|bound| bound.device == Some(index));
+        self.stale |= self.is_bound_to(index);
     }
 }
 
