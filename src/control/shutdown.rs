@@ -1,4 +1,6 @@
 //! Stopping: listeners, then connections, then devices, and only then the disks. Each step has its deadline.
+//!
+//! Each disk is closed too, because one that is stuck keeps all of the process's descriptors open after its exit.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,6 +8,7 @@ use std::time::Duration;
 use tiderace_reactor::{Cause, Time};
 
 use super::connections::Stage;
+use super::volumes::VolumeState;
 use super::{Control, Platform};
 use crate::data::ToCore;
 
@@ -79,7 +82,9 @@ impl<P: Platform> Control<P> {
                 Step::Closing,
             ),
             Step::Closing => (self.connections.is_empty() && self.fabric.is_stopped(), CLOSE_BY, Step::Flushing),
-            Step::Flushing => (unanswered.is_empty(), FLUSH_BY, Step::Stopped),
+            Step::Flushing => {
+                (unanswered.is_empty() && !self.volumes.iter().any(VolumeState::is_closing), FLUSH_BY, Step::Stopped)
+            }
             Step::Stopped => return Time::NEVER,
         };
         if !done && self.now < began + limit {
@@ -103,7 +108,13 @@ impl<P: Platform> Control<P> {
                         .map(|(index, _)| index),
                 );
                 // A flush covers the writes of all cores.
-                flushing.iter().for_each(|&volume| self.cores[0].send(ToCore::Flush(volume)));
+                for volume in (0..).take(self.volumes.len()) {
+                    if flushing.contains(&volume) {
+                        self.cores[0].send(ToCore::Flush(volume));
+                    } else {
+                        self.close_disk(volume, "the target is stopping");
+                    }
+                }
             }
             Step::Finishing | Step::Stopped => {}
         }
@@ -119,5 +130,6 @@ impl<P: Platform> Control<P> {
             shutdown.unanswered.remove(&volume);
             shutdown.failed.extend((!durable).then_some(volume));
         }
+        self.close_disk(volume, "the target is stopping");
     }
 }

@@ -11,6 +11,7 @@ use crate::data::ToCore;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
+const CLOSING: &str = "its disk to be closed";
 
 /// Finds the disks behind volumes. Its calls run on workers.
 pub trait DiskFinder: Clone + Send + 'static {
@@ -65,7 +66,15 @@ impl VolumeState {
         }
     }
 
-    /// Whether the kernel may still have I/O of a disk that has gone.
+    fn has_open_disk(&self) -> bool {
+        self.volume.info.has_write_cache() && matches!(self.stage, Stage::Online)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_leaving() || matches!(self.stage, Stage::Waiting(CLOSING))
+    }
+
+    /// Whether the kernel may still have I/O of a disk that we are letting go of.
     pub fn is_leaving(&self) -> bool {
         matches!(&self.stage, Stage::Replacing { old, .. } if old.info.online)
     }
@@ -104,10 +113,9 @@ impl<P: Platform> Control<P> {
             self.disk_watch.check_at = Some(Time::NEVER);
             return;
         }
-        // Only a check takes a volume offline, so these are still the same disks when the answer comes.
-        let is_open = |state: &VolumeState| on_disk(state) && matches!(state.stage, Stage::Online);
+        // Only a check or a stop takes a volume offline, so these are still the same disks when the answer comes.
         let open: Vec<u16> =
-            (0..).zip(&self.volumes).filter(|(_, state)| is_open(state)).map(|(index, _)| index).collect();
+            (0..).zip(&self.volumes).filter(|(_, state)| state.has_open_disk()).map(|(index, _)| index).collect();
         let disks = self.disks.clone();
         self.workers.run(Lane("disk-check", 0), move || Done::Disk(DiskDone::Checked(disks.gone(&open))));
     }
@@ -134,12 +142,7 @@ impl<P: Platform> Control<P> {
             DiskDone::Checked(gone) => {
                 self.disk_watch.check_at = Some(self.now + CHECK_EVERY);
                 for index in gone {
-                    let offline = Volume::offline(self.volumes[usize::from(index)].volume.info);
-                    self.replace(
-                        index,
-                        offline,
-                        Some("its disk has gone; it is served again when that disk is back".into()),
-                    );
+                    self.close_disk(index, "its disk has gone; it is served again when that disk is back");
                 }
             }
             DiskDone::Closed(index) => self.wait_to_reopen(index),
@@ -148,6 +151,14 @@ impl<P: Platform> Control<P> {
                 self.volumes[usize::from(index)].offline_reason = Some(reason);
                 self.wait_to_reopen(index);
             }
+        }
+    }
+
+    /// Takes a volume offline, if it has an open disk.
+    pub(super) fn close_disk(&mut self, index: u16, reason: &str) {
+        let state = &self.volumes[usize::from(index)];
+        if state.has_open_disk() {
+            self.replace(index, Volume::offline(state.volume.info), Some(reason.into()));
         }
     }
 
@@ -161,6 +172,7 @@ impl<P: Platform> Control<P> {
     fn replace(&mut self, index: u16, volume: Volume, offline_reason: Option<String>) {
         let name = &self.config.volumes[usize::from(index)].name;
         match &offline_reason {
+            _ if self.shutdown.is_some() => {}
             Some(reason) => {
                 self.journal.record("volume_offline", true, format!("volume {name} is offline: {reason}"), self.now)
             }
@@ -182,7 +194,7 @@ impl<P: Platform> Control<P> {
                     drop(old);
                     Done::Disk(DiskDone::Closed(index))
                 });
-                Stage::Waiting("its disk to be closed")
+                Stage::Waiting(CLOSING)
             }
             _ => Stage::Online,
         };

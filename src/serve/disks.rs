@@ -51,6 +51,15 @@ impl KernelDisks {
         }
     }
 
+    /// Lets the next process have the state folder, even if a stuck disk keeps this one's descriptors open.
+    pub(super) fn give_up_state(&self) {
+        if let Ok(state) = self.state.try_lock() {
+            state.unlock();
+            // No worker may write to the folder after this.
+            std::mem::forget(state);
+        }
+    }
+
     fn check_identity(&self, volume: &config::Volume, found: Found, uuid: Uuid) -> Result<(), String> {
         match lock(&self.state).identify(&self.config, volume, found) {
             state::Identity::Serve(same) if same == uuid => Ok(()),
@@ -83,7 +92,7 @@ impl DiskFinder for KernelDisks {
         // Looking first keeps us from locking a stranger's disk every second.
         self.check_identity(volume, Origin::of(&options.path).map_or(Found::Missing, found), uuid)?;
         let disk = tiderace_bdev::open(&options).map_err(|error: OpenError| error.to_string())?;
-        if presence.is_some() && disk.presence.is_none() {
+        if presence.is_some() && disk.presence.as_ref().is_none_or(Presence::is_gone) {
             return Err("its file system is still mounted from the disk that has gone; mount it afresh".into());
         }
         self.check_identity(volume, found(disk.origin), uuid)?;

@@ -63,7 +63,7 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
         listeners,
         cores,
         verbs,
-        disks,
+        disks: disks.clone(),
         workers,
     }));
 
@@ -72,7 +72,9 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     notes.iter().for_each(|note| tracing::warn!("{note}"));
     log.settle();
     announce::ready(&control);
-    event_loop.run_until_stopped(&mut control)
+    let outcome = event_loop.run_until_stopped(&mut control);
+    disks.give_up_state();
+    outcome
 }
 
 /// Call before any thread is started, as threads inherit their CPUs.

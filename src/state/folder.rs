@@ -11,7 +11,7 @@ use super::StateError;
 pub(super) struct Folder {
     path: PathBuf,
     /// Holds the `flock`. It is a file of its own because the data file is replaced at every save.
-    _lock: File,
+    lock: File,
 }
 
 impl Folder {
@@ -21,10 +21,15 @@ impl Folder {
         let lock_path = path.join("lock");
         let lock = private_file().create(true).open(&lock_path).map_err(failed("open", &lock_path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+            Ok(()) => Ok(Self { path, lock }),
             Err(TryLockError::WouldBlock) => Err(StateError::InUse(path)),
             Err(TryLockError::Error(cause)) => Err(failed("lock", &lock_path)(cause)),
         }
+    }
+
+    pub fn unlock(&self) {
+        // If this fails, the end of the process does it.
+        let _ = self.lock.unlock();
     }
 
     pub fn state_file(&self) -> PathBuf {

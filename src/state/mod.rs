@@ -70,6 +70,11 @@ impl State {
         Ok(Self { saved: format::encode(&port_ids, &disks), folder, port_ids, disks })
     }
 
+    /// Nothing may be saved after this.
+    pub fn unlock(&self) {
+        self.folder.unlock();
+    }
+
     /// The id of each of the config's ports, in order.
     pub fn port_ids(&mut self, config: &Config) -> Result<Vec<u16>, StateError> {
         let explicit: HashSet<u16> = config.ports.iter().filter_map(|port| port.id).collect();

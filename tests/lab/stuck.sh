@@ -259,6 +259,30 @@ another_volume_flushes_while_a_file_on_ext4_is_stuck() {
   stop_target
 }
 
+# The file has too many extents for its inode, so a read needs a block of its map, which is not in memory.
+another_volume_flushes_while_a_read_waits_for_a_files_map() {
+  local mib reader
+  create_file_on_hanging_disk
+  for mib in {0..15}; do dd if=/dev/urandom of="$work/store/disk.img" bs=4k seek=$((mib * 256)) count=1 conv=notrunc,fsync; done
+  serve_and_attach iser "$work/store/disk.img"
+  stop_target
+  umount "$work/store"
+  mount "$hanging" "$work/store"
+  start_target --config "$work/config.toml"
+  expect_status 'any(.connections[]; .state == "active")'
+  take_attention "$disk"
+  take_attention "$healthy"
+  hang
+  sg_raw -t 300 -r 4k -o /dev/null "$disk" 28 00 00 00 08 00 00 00 08 00 &
+  reader=$!
+  expect_hanging .stuck
+  healthy_volume_flushes
+  finish_stuck "$reader"
+  forgive_drops
+  detach
+  stop_target
+}
+
 # outlive_kill FILE WHERE_IT_LANDS
 outlive_kill() {
   local start
@@ -303,8 +327,8 @@ new_process_waits_for_a_killed_ones_write_to_a_file() {
 names_the_disk() { grep -q "still holding I/O of volume hanging ($hanging)" "$work/stderr"; }
 
 # The kernel keeps the process until a flush that it has begun ends, so only the message can be on time.
-sigterm_names_the_stuck_disk() {
-  local start status=0
+sigterm_names_the_stuck_disk_and_frees_the_rest() {
+  local start remnant status=0
   create_hanging_disk
   serve_and_attach iser "$hanging"
   stick_old_write
@@ -316,11 +340,15 @@ sigterm_names_the_stuck_disk() {
   if grep 'still holding.*healthy' "$work/stderr"; then fail "a healthy disk was blamed"; fi
   sleep 0.5
   if has_ended "$target_pid"; then note "ended with the disk stuck"; else note "ended after the resume"; fi
+  remnant=$target_pid
+  start_target --config "$work/config.toml"
+  assert_status '[.volumes[] | select(.state == "offline").name] == ["hanging"]'
   resume
-  wait_for "the target's end" has_ended "$target_pid"
-  rm "$work/pid"
-  wait "$target_pid" || status=$?
+  wait_for "the first target's end" has_ended "$remnant"
+  wait "$remnant" || status=$?
   ((status == 1)) || fail "the target ended with status $status instead of 1"
+  expect_hanging '.state == "online"'
+  stop_target
 }
 
 # Each of scsi_debug's LUNs has its own, fixed WWID.
@@ -387,7 +415,8 @@ run_scenarios \
   stuck_write_holds_back_a_newer_one_from_another_path_and_core \
   another_volume_flushes_while_64_flushes_are_stuck \
   another_volume_flushes_while_a_file_on_ext4_is_stuck \
+  another_volume_flushes_while_a_read_waits_for_a_files_map \
   new_process_waits_for_a_killed_ones_write \
   new_process_waits_for_a_killed_ones_write_to_a_file \
   pulled_disk_serves_again_only_when_the_same_one_returns \
-  sigterm_names_the_stuck_disk
+  sigterm_names_the_stuck_disk_and_frees_the_rest

@@ -90,6 +90,20 @@ fn with_a_disk_that_never_answers_status_and_shutdown_are_on_time() {
 }
 
 #[test]
+fn a_stop_names_a_disk_that_holds_only_a_read_and_closes_the_others() {
+    for seed in seeds(4) {
+        let config = config(BOUND, 2, "16MiB").replace("\"disk.img\"", "\"disk.img\", read_only = true");
+        let mut world = World::new(seed, &config);
+        let host = world.log_in(HostSpec::iser("t"));
+        world.inject(Fault::StickDisk("disk"));
+        world.submit(host, [Io::read(DISK, 0, 512)]);
+        world.settle();
+        assert!(world.stop().unwrap_err().contains("still holding I/O of volume disk"));
+        assert!(!world.disk("other", |disk| disk.is_open()));
+    }
+}
+
+#[test]
 fn a_stuck_volume_leaves_window_places_for_the_same_sessions_other_luns() {
     let stuck = [Io::read(DISK, 0, 256 * KIB), Io::write(DISK, 0, 256 * KIB), Io::write(DISK, 0, 4 * KIB), FLUSH];
     for ((seed, protocol), io) in each(PROTOCOLS).flat_map(|case| stuck.map(|io| (case, io))) {
