@@ -57,8 +57,9 @@ dead_hosts_resources_are_freed() {
     (($(now) - cut < 60000)) || fail "still connected: ${pending[*]}"
     sleep 0.1
   done
-  expect_resources "$before"
+  # A connection leaves the status once its queue pair is destroyed. Counting takes a second under emulation.
   within 10000 "all freed after" $(($(now) - cut))
+  resources_are "$before" || fail "had $before; now has $(<"$work/resources")"
   note "closed: $(from_status .closed_connections)"
   stop_target
 }
