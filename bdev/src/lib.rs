@@ -18,6 +18,6 @@ pub use identity::Identity;
 pub use job::{DiscardRange, Job, MAX_UNSOLICITED_BYTES, Op, Owner, Step};
 pub use open::{OpenError, OpenOptions, OpenedDisk, Origin, open};
 pub use stats::{Activity, StorageStats, VolumeCounters};
-pub use storage::{DiskFault, Event, Storage, Ticket};
+pub use storage::{AtOnce, DiskFault, Event, Storage, Ticket};
 pub use sysfs::Presence;
 pub use volume::{DiskTraits, Failure, Geometry, Kind, Volume, VolumeInfo};

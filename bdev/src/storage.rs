@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Pool, Time, Want, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Disks, Errno, Pool, Span, Time, Want, wide};
 
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::Requests;
 use crate::stats::Latencies;
 use crate::volume::Backend;
-use crate::{Activity, StorageStats, Volume, VolumeCounters};
+use crate::{Activity, Op, StorageStats, Volume, VolumeCounters};
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -22,6 +22,27 @@ pub struct Ticket {
     pub connection: u16,
     pub task: u16,
     pub generation: u32,
+}
+
+impl Ticket {
+    /// Names the command among its connection's, for a card to give back.
+    #[inline]
+    pub fn tag(self) -> u64 {
+        u64::from(self.generation) << 16 | u64::from(self.task)
+    }
+
+    #[inline]
+    pub fn from_tag(connection: u16, tag: u64) -> Self {
+        Self { connection, task: (tag & 0xffff) as u16, generation: (tag >> 16 & 0xffff_ffff) as u32 }
+    }
+}
+
+/// A command that needed no job.
+#[derive(Clone, Copy)]
+pub enum AtOnce {
+    /// Send this.
+    Read(Span),
+    Written,
 }
 
 pub enum Event {
@@ -145,6 +166,31 @@ impl Storage {
     pub fn ticket(&mut self, connection: u16, task: u16) -> Ticket {
         self.generation = self.generation.wrapping_add(1);
         Ticket { connection, task, generation: self.generation }
+    }
+
+    /// Serves and counts a read or write of memory, if that takes no buffer. `data` is a write's, if all of it is here.
+    #[inline]
+    pub fn at_once(
+        &mut self,
+        volume: u16,
+        op: Op,
+        data: Option<&[u8]>,
+        reaches: impl Fn(Span) -> bool,
+    ) -> Option<AtOnce> {
+        let (done, activity, len) = match (op, data) {
+            (Op::Read { offset, len: len @ 1..=CHUNK_BYTES, .. }, _) => {
+                let span = self.volume(volume).in_place(offset, len).filter(|&span| reaches(span))?;
+                (AtOnce::Read(span), Activity::Read, len)
+            }
+            (Op::Write { offset, len, .. }, Some(data))
+                if data.len() == wide(len) && self.volume(volume).write_at_once(offset, data) =>
+            {
+                (AtOnce::Written, Activity::Write, len)
+            }
+            _ => return None,
+        };
+        self.count(volume, activity, len, self.now);
+        Some(done)
     }
 
     /// A buffer now, or [`Event::Granted`] when the command's turn has come.

@@ -9,6 +9,8 @@ pub enum Cause {
     LoggedOut,
     PeerClosed,
     Replaced,
+    /// With another connection that served the same host.
+    SessionEnded,
     Shutdown,
     Refused(&'static str),
     /// The peer broke its protocol in this way.
@@ -39,6 +41,7 @@ impl Cause {
             Self::LoggedOut => "logged_out",
             Self::PeerClosed => "peer_closed",
             Self::Replaced => "replaced",
+            Self::SessionEnded => "session_ended",
             Self::Shutdown => "shutdown",
             Self::Refused(_) => "refused",
             Self::Protocol(_) => "protocol_error",
@@ -60,7 +63,7 @@ impl Cause {
 
     /// Whether it is part of normal operation.
     pub fn is_routine(self) -> bool {
-        matches!(self, Self::LoggedOut | Self::PeerClosed | Self::Shutdown)
+        matches!(self, Self::LoggedOut | Self::PeerClosed | Self::SessionEnded | Self::Shutdown)
     }
 
     /// Whether a link that is down would have looked like this.
@@ -93,6 +96,7 @@ impl fmt::Display for Cause {
             Self::LoggedOut => f.write_str("the host logged out"),
             Self::PeerClosed => f.write_str("the host closed the connection"),
             Self::Replaced => f.write_str("the host logged in again; if this repeats, two hosts may share one name"),
+            Self::SessionEnded => f.write_str("another connection of its session has ended"),
             Self::Shutdown => f.write_str("the target is stopping"),
             Self::Refused(why) => write!(f, "refused: {why}"),
             Self::Protocol(what) => write!(f, "protocol error: {what}"),

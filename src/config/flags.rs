@@ -29,7 +29,7 @@ pub struct Flags {
     /// Refuse writes
     #[arg(long)]
     pub read_only: bool,
-    /// Listen on iscsi://HOST[:PORT] or iser://HOST[:PORT]; repeatable [default: iscsi://127.0.0.1:3260]
+    /// Listen on iscsi://, iser:// or srp://HOST[:PORT]; repeatable [default: iscsi://127.0.0.1:3260]
     #[arg(long, value_name = "URL", help_heading = "The target")]
     pub listen: Vec<String>,
     /// Admit an initiator name, an address, a subnet, or "any"; repeatable, and needed beyond loopback

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use super::{Listener, Scheme};
 
-const DEFAULT_PORT: u16 = 3260;
 pub(super) const DEFAULT_URL: &str = "iscsi://127.0.0.1:3260";
 
 /// For all of a document's host names together. Outlasts the C library's 5 s wait for a dead first name server.
@@ -25,7 +24,7 @@ impl Listener {
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.address, other.address);
         let either_is_wildcard = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
-        self.scheme == other.scheme
+        self.scheme.is_rdma() == other.scheme.is_rdma()
             && ours.port() == theirs.port()
             && ours.port() != 0
             && ours.is_ipv4() == theirs.is_ipv4()
@@ -53,8 +52,9 @@ impl UrlReader {
         let (scheme, rest) = url.split_once("://").ok_or(format!("is not a URL; write one such as {DEFAULT_URL}"))?;
         let scheme = read_scheme(scheme)?;
         let (host, port) = split_authority(rest.strip_suffix('/').unwrap_or(rest))?;
-        if port == 0 && scheme != Scheme::Iscsi {
-            return Err(format!("has port 0, which only iscsi:// allows; choose a port, such as {DEFAULT_PORT}"));
+        let port = port.unwrap_or(scheme.default_port());
+        if port == 0 && scheme.is_rdma() {
+            return Err(format!("has port 0, which only TCP allows; choose a port, such as {}", scheme.default_port()));
         }
         let mut address = self.address(host)?;
         address.set_port(port);
@@ -108,19 +108,19 @@ impl UrlReader {
 }
 
 fn read_scheme(scheme: &str) -> Result<Scheme, String> {
+    if let Some(known) = Scheme::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(scheme)) {
+        return Ok(known);
+    }
     let unserved = match scheme.to_ascii_lowercase().as_str() {
-        "iscsi" => return Ok(Scheme::Iscsi),
-        "iser" => return Ok(Scheme::Iser),
-        "srp" => "SRP",
         "nvme+tcp" => "NVMe/TCP",
         "nvme+rdma" => "NVMe/RDMA",
         "nvme" => "NVMe",
-        _ => return Err("has an unknown scheme; use iscsi:// or iser://".into()),
+        _ => return Err("has an unknown scheme; use iscsi://, iser:// or srp://".into()),
     };
-    Err(format!("cannot be used: this version does not serve {unserved}; use iscsi:// or iser://"))
+    Err(format!("cannot be used: this version does not serve {unserved}; use iscsi://, iser:// or srp://"))
 }
 
-fn split_authority(authority: &str) -> Result<(&str, u16), &'static str> {
+fn split_authority(authority: &str) -> Result<(&str, Option<u16>), &'static str> {
     if authority.contains(['/', '@', '?', '#']) {
         return Err("has more than an address and a port; remove the rest");
     }
@@ -132,10 +132,10 @@ fn split_authority(authority: &str) -> Result<(&str, u16), &'static str> {
         None => authority.split_at(authority.find(':').unwrap_or(authority.len())),
     };
     if port.is_empty() {
-        return Ok((host, DEFAULT_PORT));
+        return Ok((host, None));
     }
     let port = port.strip_prefix(':').and_then(|digits| digits.parse().ok());
-    Ok((host, port.ok_or("has no valid port; write one up to 65535, or leave it out for 3260")?))
+    Ok((host, Some(port.ok_or("has no valid port; write one up to 65535, or leave it out for the usual one")?)))
 }
 
 /// Excludes what the C library would take for a number: to it `0` is the wildcard, and `010.0.0.1` is 8.0.0.1.
@@ -164,6 +164,7 @@ mod tests {
         for (url, listener) in [
             ("ISCSI://192.0.2.1", "iscsi://192.0.2.1:3260"),
             ("iser://[2001:DB8::1]:99/", "iser://[2001:db8::1]:99"),
+            ("srp://192.0.2.1", "srp://192.0.2.1:5555"),
             ("iscsi://*:0", "iscsi://0.0.0.0:0"),
             ("iscsi://[::]", "iscsi://[::]:3260"),
             ("iscsi://[::ffff:127.0.0.1]", "iscsi://127.0.0.1:3260"),
@@ -177,7 +178,6 @@ mod tests {
     fn bad_urls_are_refused_with_their_cause() {
         for (url, cause) in [
             ("192.0.2.1:3260", "not a URL"),
-            ("srp://192.0.2.1", "does not serve SRP"),
             ("nvme+tcp://192.0.2.1", "does not serve NVMe/TCP"),
             ("iscsi://::1:3260", "brackets"),
             ("iscsi://192.0.2.1:65536", "no valid port"),
@@ -211,10 +211,11 @@ mod tests {
     }
 
     #[test]
-    fn a_wildcard_covers_only_its_own_scheme_family_and_port() {
+    fn a_wildcard_covers_only_its_own_transport_family_and_port() {
         let overlaps = |first, second| reader().read(first).unwrap().overlaps(&reader().read(second).unwrap());
         assert!(overlaps("iscsi://0.0.0.0", "iscsi://127.0.0.1"));
         assert!(overlaps("iser://[::1]", "iser://[::]"));
+        assert!(overlaps("iser://0.0.0.0", "srp://192.0.2.1:3260"));
         assert!(!overlaps("iscsi://[::]", "iscsi://0.0.0.0"));
         assert!(!overlaps("iser://0.0.0.0", "iscsi://0.0.0.0"));
         assert!(!overlaps("iscsi://0.0.0.0:1", "iscsi://0.0.0.0:2"));

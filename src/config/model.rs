@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use tiderace_srp::PortId;
 use uuid::Uuid;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,15 +73,37 @@ pub struct Listener {
 pub enum Scheme {
     Iscsi,
     Iser,
+    Srp,
+}
+
+impl Scheme {
+    pub const ALL: [Self; 3] = [Self::Iscsi, Self::Iser, Self::Srp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Iscsi => "iscsi",
+            Self::Iser => "iser",
+            Self::Srp => "srp",
+        }
+    }
+
+    /// RDMA has port numbers of its own, apart from TCP's.
+    pub fn is_rdma(self) -> bool {
+        self != Self::Iscsi
+    }
+
+    /// SRP has no registered port.
+    pub fn default_port(self) -> u16 {
+        match self {
+            Self::Iscsi | Self::Iser => 3260,
+            Self::Srp => 5555,
+        }
+    }
 }
 
 impl std::fmt::Display for Listener {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let scheme = match self.scheme {
-            Scheme::Iscsi => "iscsi",
-            Scheme::Iser => "iser",
-        };
-        write!(f, "{scheme}://{}", self.address)
+        write!(f, "{}://{}", self.scheme.name(), self.address)
     }
 }
 
@@ -113,11 +136,29 @@ pub struct Target {
     pub name: String,
     /// In lower case.
     pub iqn: String,
+    pub srp_id: PortId,
     /// Indices into [`Config::ports`].
     pub ports: Vec<usize>,
     pub allow: Allow,
     /// In ascending order of number.
     pub luns: Vec<Lun>,
+}
+
+impl Target {
+    /// What Linux's SRP initiator takes to attach it. That needs an address, which a wildcard leaves to the user.
+    ///
+    /// Linux would let one stuck LUN take all of a channel's commands.
+    pub fn add_target_line(&self, listener: SocketAddr, port: &Port) -> String {
+        const LINUX_QUEUE_SIZE: u16 = 62;
+        let half = port.queue_depth.min(LINUX_QUEUE_SIZE).div_ceil(2);
+        let share = if self.luns.len() > 1 { format!(",max_cmd_per_lun={half}") } else { String::new() };
+        let dest = match listener {
+            SocketAddr::V4(v4) if v4.ip().is_unspecified() => format!("ADDRESS:{}", v4.port()),
+            SocketAddr::V6(v6) if v6.ip().is_unspecified() => format!("[ADDRESS]:{}", v6.port()),
+            _ => SocketAddr::new(listener.ip(), listener.port()).to_string(),
+        };
+        format!("id_ext={:016x},ioc_guid={:016x},dest={dest}{share}", self.srp_id.extension(), self.srp_id.guid())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

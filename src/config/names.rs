@@ -2,6 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use tiderace_srp::PortId;
+use uuid::Uuid;
+
 use super::Result;
 use super::error::{nearest, quoted};
 use super::node::Node;
@@ -86,6 +89,13 @@ pub(super) fn default_iqn(node: &str, target: &str) -> String {
     format!("iqn.2026-12.local.{node}:{target}").to_ascii_lowercase()
 }
 
+/// A name-based UUID. Hosts store it, so this rule never changes.
+///
+/// Its variant bits keep the GUID from starting like those for which Linux turns on other vendors' workarounds.
+pub(super) fn srp_id(iqn: &str) -> PortId {
+    PortId(Uuid::new_v5(&Uuid::NAMESPACE_URL, iqn.as_bytes()).as_u128())
+}
+
 /// One of our own names, held to the letter of RFC 7143, section 4.2.7, so that every initiator takes it.
 pub(super) fn target_name(text: &str) -> std::result::Result<String, String> {
     let name = wire_name(text)?;
@@ -116,7 +126,16 @@ pub(super) fn initiator_name(text: &str) -> std::result::Result<String, String> 
     {
         return Err("is not one exact name; give each name in full, as an entry of its own".into());
     }
-    Ok(name)
+    name.strip_prefix("srp:").map_or(Ok(name.clone()), srp_name)
+}
+
+/// Takes the digits as sysfs and other targets show them, too.
+fn srp_name(id: &str) -> std::result::Result<String, String> {
+    let digits = id.strip_prefix("0x").unwrap_or(id).replace(':', "");
+    if digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return Ok(format!("srp:{digits}"));
+    }
+    Err("is not an SRP port id; write 32 hexadecimal digits after srp:, as the log shows for a refused host".into())
 }
 
 fn wire_name(text: &str) -> std::result::Result<String, String> {

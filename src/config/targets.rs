@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::access::Hosts;
 use super::error::quoted;
-use super::names::{Index, default_iqn, named_tables, target_name};
+use super::names::{Index, default_iqn, named_tables, srp_id, target_name};
 use super::node::{Fields, Node, Value};
 use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume};
 
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
                 None => self.default_allow(table, &ports)?,
             };
             let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
-            targets.push(Target { name: table.key().to_owned(), iqn, ports, allow, luns });
+            targets.push(Target { name: table.key().to_owned(), srp_id: srp_id(&iqn), iqn, ports, allow, luns });
         }
         Ok(targets)
     }

@@ -119,7 +119,6 @@ fn what_this_version_does_not_serve_is_refused() {
         ("targets.a.nqn = 'nqn.2026-12.x:a'", "does not serve NVMe"),
         ("targets.a.luns.0.nsid = 7", "does not serve NVMe"),
         ("volumes.a.paths = {}", "does not serve path states"),
-        ("listen = 'srp://192.0.2.1'", "does not serve SRP"),
         ("future = 1\nversion = 2", "upgrade"),
     ]);
 }
@@ -208,6 +207,25 @@ fn targets_need_valid_distinct_names_and_lun_numbers() {
         (&format!("{luns}1 = 'db'\n01 = 'db'"), "given twice"),
         (&format!("{luns}{}", (0..4097).map(|lun| format!("{lun} = 'db'\n")).collect::<String>()), "at most 4096"),
     ]);
+}
+
+#[test]
+fn the_srp_port_id_follows_from_the_iscsi_name_by_a_fixed_rule() {
+    let Config { targets, ports, .. } = config(SMALL);
+    for (listener, dest) in [("192.0.2.1:5555", "192.0.2.1:5555"), ("[::]:7", "[ADDRESS]:7")] {
+        let line = format!("id_ext=13fdaf1a48d350ad,ioc_guid=a939186c8c097f1f,dest={dest}");
+        assert_eq!(targets[0].add_target_line(listener.parse().unwrap(), &ports[0]), line);
+    }
+}
+
+#[test]
+fn an_srp_port_id_reads_the_same_however_it_was_copied() {
+    let id = "srp:00000000000000000002c90300a1b2c3";
+    for typed in [id, "SRP:0x00000000000000000002C90300A1B2C3", "srp:0000:0000:0000:0000:0002:c903:00a1:b2c3"] {
+        let allow = &config(&format!("targets.a.allow = '{typed}'")).targets[0].allow;
+        assert!(admits(allow, id, "192.0.2.7") && !admits(allow, &id.replace("c3", "c4"), "192.0.2.7"));
+    }
+    assert_refused(&[("hosts.a.names = 'srp:1234'", "32 hexadecimal digits")]);
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tiderace_iscsi::{Login, Portal, Reply, Session, Settings, Transport};
 use tiderace_rdma::{LinkId, Placement};
 use tiderace_reactor::{Cause, Time};
 
+use super::iscsi::IscsiLogin;
+use super::sessions::SessionKey;
+use super::srp::SrpLogin;
 use super::{Control, Platform};
-use crate::config::Runtime;
-use crate::data::{Connection, Deadlines, Link, TICK, ToCore};
+use crate::data::{Connection, Deadlines, Link, Notice, Protocol, TICK, ToCore};
 use crate::text::printable;
 
 /// Never used twice.
@@ -19,7 +20,6 @@ pub(super) struct Arrival {
     pub listener: usize,
     pub peer: SocketAddr,
     pub local: SocketAddr,
-    pub window: u16,
     /// With its device's name.
     pub rdma: Option<(LinkId, String)>,
 }
@@ -35,26 +35,52 @@ pub(super) enum Stage {
     OffCore,
 }
 
+/// The half of a protocol that runs on the control core.
+pub(super) enum Login {
+    Iscsi(Box<IscsiLogin>),
+    Srp(SrpLogin),
+}
+
+/// Who a host says that it is, and what it asks for.
+#[derive(Clone)]
+pub(super) struct Who {
+    pub initiator: String,
+    /// `None` for discovery.
+    pub target: Option<String>,
+}
+
+fn introduce(who: Option<&Who>) -> String {
+    let Some(Who { initiator, target }) = who else { return String::new() };
+    format!(" ({} to {})", printable(initiator), printable(target.as_deref().unwrap_or("discovery")))
+}
+
 pub(super) struct Record {
     pub arrival: Arrival,
     pub placement: Placement,
     pub stage: Stage,
     pub login: Login,
-    /// The end of its login, while the session that it replaces is still closing.
-    pub held_reply: Option<Reply>,
+    /// The other half, until it goes to its core.
+    protocol: Option<Box<Protocol>>,
+    pub who: Option<Who>,
+    /// With the first of the connections that serve its host together.
+    pub session: Option<(SessionKey, ConnectionId)>,
+    /// Its core has posted its RDMA receives.
+    pub can_receive: bool,
+    /// Its login has been answered.
+    pub active: bool,
     /// Why it is closing, and since when.
     pub ending: Option<(Cause, Time)>,
     /// Whether it counts towards its core's load.
     loads_core: bool,
 }
 
-/// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
-fn silence_limit(runtime: &Runtime) -> Duration {
-    let (limit, closing) = (runtime.peer_timeout, runtime.drain_timeout + 2 * TICK);
-    limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
-}
-
 impl<P: Platform> Control<P> {
+    /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
+    pub(super) fn silence_limit(&self) -> Duration {
+        let (limit, closing) = (self.config.runtime.peer_timeout, self.config.runtime.drain_timeout + 2 * TICK);
+        limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
+    }
+
     pub(super) fn record(&mut self, id: ConnectionId) -> &mut Record {
         self.connections.get_mut(&id).expect("a connection is forgotten only after its core and link are done with it")
     }
@@ -73,10 +99,12 @@ impl<P: Platform> Control<P> {
             .min_by_key(|&core| self.cores[core].load)
     }
 
+    /// Gives a connection its core. `begin` is told its id and slot, and makes its protocol's two halves.
     pub(super) fn place(
         &mut self,
         arrival: Arrival,
         numa_node: Option<u32>,
+        begin: impl FnOnce(&Self, ConnectionId, u16, &Arrival) -> Result<(Login, Protocol), Cause>,
     ) -> Result<(ConnectionId, Placement), Cause> {
         if self.shutdown.is_some() {
             return Err(Cause::Shutdown);
@@ -85,18 +113,21 @@ impl<P: Platform> Control<P> {
         let core =
             self.choose_core(port, numa_node).ok_or(Cause::Refused("each of the port's cores has 4096 connections"))?;
         self.last_id += 1;
-        let (id, transport) = (self.last_id, if arrival.rdma.is_some() { Transport::Iser } else { Transport::Tcp });
+        let id = self.last_id;
         let placement = Placement { core, slot: self.cores[core].occupy(id) };
+        let (login, protocol) =
+            begin(self, id, placement.slot, &arrival).inspect_err(|_| self.cores[core].vacate(placement.slot))?;
         self.cores[core].load += 1;
-        // A handle only has to tell apart one host's sessions with one target.
-        let handle = u16::try_from(id % u64::from(u16::MAX)).unwrap_or(0) + 1;
-        let login = Login::new(Portal { transport, group: self.port_ids[port], window: arrival.window }, handle);
         let record = Record {
             arrival,
             placement,
             stage: Stage::Placed,
             login,
-            held_reply: None,
+            protocol: Some(Box::new(protocol)),
+            who: None,
+            session: None,
+            can_receive: false,
+            active: false,
             ending: None,
             loads_core: true,
         };
@@ -106,32 +137,30 @@ impl<P: Platform> Control<P> {
 
     /// Hands a placed connection to its core.
     pub(super) fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let (now, runtime) = (self.now, &self.config.runtime);
-        let (login_timeout, silence_limit) = (runtime.login_timeout, silence_limit(runtime));
-        let deadlines = Deadlines { stall: silence_limit, drain: runtime.drain_timeout };
+        let deadlines = Deadlines { stall: self.silence_limit(), drain: self.config.runtime.drain_timeout };
         let record = self.record(id);
         record.stage = Stage::OnCore;
-        let (Placement { core, slot }, window, ending) = (record.placement, record.arrival.window, record.ending);
-        let session = Session::new(Settings { slot, window, login_timeout, silence_limit }, now);
-        self.cores[core].send(ToCore::Attach(slot, Connection::new(session, link, deadlines)));
+        let (Placement { core, slot }, ending) = (record.placement, record.ending);
+        let protocol = record.protocol.take().expect("a connection is attached once");
+        self.cores[core].send(ToCore::Attach(slot, Connection::new(*protocol, link, deadlines)));
         if let Some((cause, _)) = ending {
             self.cores[core].send(ToCore::Close(slot, cause));
         }
     }
 
     /// Sends a message about a connection to its core, if that is still serving it.
-    pub(super) fn tell(&mut self, id: ConnectionId, message: impl FnOnce(u16) -> ToCore<P::Verbs>) {
+    fn tell(&mut self, id: ConnectionId, message: impl FnOnce(u16) -> ToCore<P::Verbs>) {
         if let Some(record) = self.connections.get(&id).filter(|record| record.stage == Stage::OnCore) {
             self.cores[record.placement.core].send(message(record.placement.slot));
         }
     }
 
-    fn link_of(&mut self, id: ConnectionId) -> Option<LinkId> {
-        self.record(id).arrival.rdma.as_ref().map(|(link, _)| *link)
+    pub(super) fn notify(&mut self, id: ConnectionId, notice: Notice) {
+        self.tell(id, |slot| ToCore::Notify(slot, notice));
     }
 
-    pub(super) fn attached(&mut self, id: ConnectionId) {
-        self.link_of(id).into_iter().for_each(|link| self.fabric.attached(link));
+    fn link_of(&mut self, id: ConnectionId) -> Option<LinkId> {
+        self.record(id).arrival.rdma.as_ref().map(|(link, _)| *link)
     }
 
     /// Stops counting a connection that will carry no more I/O.
@@ -162,6 +191,7 @@ impl<P: Platform> Control<P> {
         // The core knows best why: the host's disconnect may follow its logout, or our own failure.
         (record.stage, record.ending) = (Stage::Draining, Some((cause, record.ending.map_or(now, |(_, since)| since))));
         self.log_end(id);
+        self.close_family(id, cause);
     }
 
     pub(super) fn closed(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
@@ -169,9 +199,9 @@ impl<P: Platform> Control<P> {
         record.stage = Stage::OffCore;
         let placement = record.placement;
         self.cores[placement.core].vacate(placement.slot);
-        self.leave_session(id);
+        self.cleared(id, u64::MAX);
         match (self.link_of(id), link) {
-            (Some(link), Link::Rdma(endpoint, _)) => self.fabric.returned(link, *endpoint),
+            (Some(link), Link::Rdma(endpoint)) => self.fabric.returned(link, *endpoint),
             _ => self.forget(id),
         }
     }
@@ -183,17 +213,15 @@ impl<P: Platform> Control<P> {
             self.log_end(id);
             self.cores[placement.core].vacate(placement.slot);
         }
+        self.leave_session(id);
         self.connections.remove(&id);
     }
 
     pub(super) fn describe(&self, id: ConnectionId) -> String {
-        let Some(Record { arrival, login, .. }) = self.connections.get(&id) else { return format!("connection {id}") };
+        let Some(Record { arrival, who, .. }) = self.connections.get(&id) else { return format!("connection {id}") };
         let device = arrival.rdma.as_ref().map(|(_, device)| format!(" on {device}")).unwrap_or_default();
-        let who = login.id().map(|id| {
-            format!(" ({} to {})", printable(&id.initiator), printable(id.target.as_deref().unwrap_or("discovery")))
-        });
         let listener = self.listeners.entries[arrival.listener].listener;
-        format!("connection {id} from {}{} at {listener}{device}", arrival.peer, who.unwrap_or_default())
+        format!("connection {id} from {}{} at {listener}{device}", arrival.peer, introduce(who.as_ref()))
     }
 
     fn log_end(&mut self, id: ConnectionId) {
@@ -202,8 +230,8 @@ impl<P: Platform> Control<P> {
     }
 
     /// For a connection that never got a place.
-    pub(super) fn refused(&mut self, listener: usize, peer: Option<SocketAddr>, cause: Cause) {
-        let from = peer.map(|peer| format!(" from {peer}")).unwrap_or_default();
+    pub(super) fn refused(&mut self, listener: usize, peer: Option<SocketAddr>, who: Option<&Who>, cause: Cause) {
+        let from = peer.map(|peer| format!(" from {peer}{}", introduce(who))).unwrap_or_default();
         let line =
             format!("a connection{from} at {} was not accepted: {cause}", self.listeners.entries[listener].listener);
         self.journal.closed(cause, line, self.now);

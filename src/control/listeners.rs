@@ -10,7 +10,7 @@ use tiderace_tcp::{Accepted, Network, Stream};
 
 use super::connections::Arrival;
 use super::{Control, Platform};
-use crate::config::{self, Config, Scheme};
+use crate::config::{self, Config};
 use crate::data::Link;
 
 /// For each listener in one turn.
@@ -56,7 +56,7 @@ impl<N: Network> Listeners<N> {
         let (mut entries, mut sockets) = (Vec::new(), Vec::new());
         for (port, settings) in config.ports.iter().enumerate() {
             for mut listener in settings.listeners.iter().copied() {
-                let rdma = (listener.scheme == Scheme::Iser).then_some(entries.len() - sockets.len());
+                let rdma = listener.scheme.is_rdma().then_some(entries.len() - sockets.len());
                 if rdma.is_none() {
                     let bound = network.listen(listener.address, settings.tos);
                     let (socket, address) = bound.map_err(|error| explain(listener, &error, config))?;
@@ -119,10 +119,12 @@ impl<P: Platform> Control<P> {
     }
 
     fn admit_tcp(&mut self, listener: usize, Accepted { socket, peer, local }: Accepted) {
-        let window = self.config.ports[self.listeners.entries[listener].port].queue_depth;
-        match self.place(Arrival { listener, peer, local, window, rdma: None }, None) {
-            Ok((id, placement)) => self.attach(id, Link::Tcp(Stream::new(socket, placement.slot), Box::default())),
-            Err(cause) => self.refused(listener, Some(peer), cause),
+        let begin = |control: &Self, id, slot, arrival: &Arrival| {
+            Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth))
+        };
+        match self.place(Arrival { listener, peer, local, rdma: None }, None, begin) {
+            Ok((id, placement)) => self.attach(id, Link::Tcp(Stream::new(socket, placement.slot))),
+            Err(cause) => self.refused(listener, Some(peer), None, cause),
         }
     }
 }

@@ -5,19 +5,21 @@
 mod catalog;
 mod connections;
 mod cores;
+mod iscsi;
 mod journal;
 mod listeners;
 mod rdma;
 mod report;
+mod resets;
 mod sessions;
 mod shutdown;
+mod srp;
 mod volumes;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use tiderace_iscsi::SessionId;
 use tiderace_rdma::{Fabric, FabricMemory, LinkId, Verbs};
 use tiderace_reactor::{Time, Workers};
 use tiderace_tcp::Network;
@@ -27,12 +29,13 @@ use self::cores::Core;
 pub use self::cores::CoreSetup;
 use self::journal::Journal;
 pub use self::listeners::Listeners;
-use self::sessions::Reset;
+use self::resets::Reset;
+use self::sessions::Sessions;
 use self::shutdown::Shutdown;
 pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
 use self::volumes::{DiskWatch, VolumeState};
 use crate::config::Config;
-use crate::data::FromCore;
+use crate::data::{FromCore, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.
 const BUDGET: usize = 256;
@@ -77,8 +80,7 @@ pub struct Control<P: Platform> {
     workers: P::Workers,
     connections: BTreeMap<ConnectionId, Record>,
     by_link: BTreeMap<LinkId, ConnectionId>,
-    /// The connections that have logged in under each id and are still on a core, oldest first.
-    sessions: BTreeMap<SessionId, Vec<ConnectionId>>,
+    sessions: Sessions,
     resets: BTreeMap<u64, Reset>,
     /// Numbers connections and resets.
     last_id: u64,
@@ -109,7 +111,7 @@ impl<P: Platform> Control<P> {
             workers,
             connections: BTreeMap::new(),
             by_link: BTreeMap::new(),
-            sessions: BTreeMap::new(),
+            sessions: Sessions::default(),
             resets: BTreeMap::new(),
             last_id: 0,
             journal: Journal::default(),
@@ -170,8 +172,9 @@ impl<P: Platform> Control<P> {
             let Some(message) = self.cores[core].handle.from_core.receive() else { return false };
             let id = |control: &Self, slot| control.cores[core].occupant(slot);
             match message {
-                FromCore::Attached(slot) => self.attached(id(self, slot)),
-                FromCore::Request(slot, request) => self.request(id(self, slot), request),
+                FromCore::Attached(slot) => self.receives_posted(id(self, slot)),
+                FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(self, slot), request),
+                FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
                 FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
                 FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
                 FromCore::Reset { round } => self.reset_acknowledged(round),

@@ -5,9 +5,11 @@ use std::time::Duration;
 use tiderace_bdev::VolumeCounters;
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::Time;
+use tiderace_srp::DescriptorCounts;
 
 use super::connections::{Record, Stage};
 use super::{Control, Platform};
+use crate::config::Scheme;
 use crate::status::{self, Status};
 
 /// After this, a core that has not answered is shown with its last figures.
@@ -28,6 +30,8 @@ impl<P: Platform> Control<P> {
             kind: event.kind,
             text: event.text.clone(),
         };
+        let mut srp_descriptors = DescriptorCounts::default();
+        self.cores.iter().for_each(|core| srp_descriptors += core.report.descriptors);
         Some(Status {
             version: env!("CARGO_PKG_VERSION"),
             node: self.config.node.clone(),
@@ -38,6 +42,7 @@ impl<P: Platform> Control<P> {
             targets: self.config.targets.iter().map(|target| self.target_status(target)).collect(),
             connections: self.connections.iter().map(|(&id, record)| self.connection_status(id, record)).collect(),
             cores: (0..self.cores.len()).map(|index| self.core_status(index)).collect(),
+            srp_descriptors,
             quarantined_buffers: self.fabric.quarantined_buffers(),
             closed_connections: self.journal.closed_by_cause.clone(),
             events: self.journal.events.iter().map(event).collect(),
@@ -85,21 +90,25 @@ impl<P: Platform> Control<P> {
         status::Target {
             name: target.name.clone(),
             iqn: target.iqn.clone(),
+            add_target: self
+                .listeners()
+                .filter(|(listener, port, _)| listener.scheme == Scheme::Srp && target.ports.contains(port))
+                .map(|(listener, port, _)| target.add_target_line(listener.address, &self.config.ports[port]))
+                .collect(),
             luns: target.luns.iter().map(lun).collect(),
         }
     }
 
     fn connection_status(&self, id: u64, record: &Record) -> status::Connection {
-        let Record { arrival, login, ending, .. } = record;
+        let Record { arrival, who, ending, .. } = record;
         let in_call = arrival.rdma.as_ref().and_then(|(link, _)| self.fabric.waits_for(*link));
         let waits_for = match record.stage {
             Stage::OnCore if ending.is_some() => Some("its core to drop its commands"),
-            Stage::OnCore if record.held_reply.is_some() => Some("the session that it replaces to close"),
+            Stage::OnCore if self.sessions.is_held(id) => Some("the session that it replaces to close"),
             Stage::Draining if arrival.rdma.is_some() => in_call.or(Some("its work requests to be flushed")),
             Stage::Draining => Some("its socket operations to be cancelled"),
             Stage::Placed | Stage::OnCore | Stage::OffCore => in_call,
         };
-        let logged_in = login.is_complete() && record.held_reply.is_none();
         status::Connection {
             id,
             listener: self.listeners.entries[arrival.listener].listener.to_string(),
@@ -108,13 +117,13 @@ impl<P: Platform> Control<P> {
             core: record.placement.core,
             state: if ending.is_some() {
                 "closing"
-            } else if logged_in {
+            } else if record.active {
                 "active"
             } else {
                 "login"
             },
-            initiator: login.id().map(|id| id.initiator.clone()),
-            target: login.id().and_then(|id| id.target.clone()),
+            initiator: who.as_ref().map(|who| who.initiator.clone()),
+            target: who.as_ref().and_then(|who| who.target.clone()),
             waits_for,
             cause: ending.map(|(cause, _)| cause.to_string()),
             closing_seconds: ending.map(|(_, since)| self.now.since(since).as_secs_f64()),

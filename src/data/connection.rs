@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use tiderace_bdev::Storage;
-use tiderace_iscsi::{Session, iser, tcp};
 use tiderace_rdma::{Endpoint, Verbs};
 use tiderace_reactor::{Cause, Ring, Time};
+use tiderace_srp::DescriptorCounts;
 use tiderace_tcp::Stream;
+
+use super::Protocol;
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Link<V: Verbs> {
-    Tcp(Stream, Box<tcp::Framing>),
-    Rdma(Box<Endpoint<V>>, iser::Framing),
+    Tcp(Stream),
+    Rdma(Box<Endpoint<V>>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,13 +29,13 @@ pub struct Deadlines {
 #[derive(Clone, Copy)]
 enum Phase {
     Open,
-    /// The session has ended, and its last PDU is on its way.
+    /// The protocol has ended, and its last message is on its way.
     Lingering(Time),
     Closing(Time),
 }
 
 pub struct Connection<V: Verbs> {
-    pub(super) session: Session,
+    pub(super) protocol: Protocol,
     pub link: Link<V>,
     deadlines: Deadlines,
     phase: Phase,
@@ -51,8 +53,8 @@ pub(super) struct Progress {
 }
 
 impl<V: Verbs> Connection<V> {
-    pub fn new(session: Session, link: Link<V>, deadlines: Deadlines) -> Box<Self> {
-        Box::new(Self { session, link, deadlines, phase: Phase::Open, failure: None, listed: false })
+    pub fn new(protocol: Protocol, link: Link<V>, deadlines: Deadlines) -> Box<Self> {
+        Box::new(Self { protocol, link, deadlines, phase: Phase::Open, failure: None, listed: false })
     }
 
     /// An error closes the connection at its next poll.
@@ -69,11 +71,11 @@ impl<V: Verbs> Connection<V> {
             return true;
         }
         let stalled_for = match &self.link {
-            Link::Tcp(stream, _) => stream.stalled_for(now),
-            Link::Rdma(endpoint, _) => endpoint.stalled_for(now),
+            Link::Tcp(stream) => stream.stalled_for(now),
+            Link::Rdma(endpoint) => endpoint.stalled_for(now),
         };
         let result = self
-            .session
+            .protocol
             .tick(now)
             .and_then(|due| if stalled_for < self.deadlines.stall { Ok(due) } else { Err(Cause::TransferStalled) });
         self.note(result.map(drop));
@@ -81,20 +83,25 @@ impl<V: Verbs> Connection<V> {
     }
 
     #[inline]
-    pub(super) fn poll(&mut self, storage: &mut Storage, ring: &mut impl Ring) -> Progress {
+    pub(super) fn poll(
+        &mut self,
+        storage: &mut Storage,
+        ring: &mut impl Ring,
+        descriptors: &mut DescriptorCounts,
+    ) -> Progress {
         let (now, mut progress) = (storage.now(), Progress::default());
         if !matches!(self.phase, Phase::Closing(_)) {
             if self.failure.is_none() {
-                let result = self.serve(storage, ring);
+                let result = self.serve(storage, ring, descriptors);
                 self.note(result);
             }
             let Some(cause) = self.reason_to_close(now) else { return progress };
             progress.began_closing = Some(cause);
             self.phase = Phase::Closing(now + self.deadlines.drain);
-            self.session.close(storage);
+            self.protocol.close(storage);
             match &mut self.link {
-                Link::Tcp(stream, _) => stream.cancel(ring),
-                Link::Rdma(endpoint, _) => endpoint.unstage(),
+                Link::Tcp(stream) => stream.cancel(ring),
+                Link::Rdma(endpoint) => endpoint.unstage(),
             }
         }
         progress.closed = self.drain(storage);
@@ -102,15 +109,20 @@ impl<V: Verbs> Connection<V> {
     }
 
     #[inline]
-    fn serve(&mut self, storage: &mut Storage, ring: &mut impl Ring) -> Result<(), Cause> {
+    fn serve(
+        &mut self,
+        storage: &mut Storage,
+        ring: &mut impl Ring,
+        descriptors: &mut DescriptorCounts,
+    ) -> Result<(), Cause> {
         match &mut self.link {
-            Link::Tcp(stream, framing) => {
-                framing.poll(&mut self.session, stream, storage)?;
+            Link::Tcp(stream) => {
+                self.protocol.poll_stream(stream, storage)?;
                 stream.flush(ring, storage.now());
                 Ok(())
             }
-            Link::Rdma(endpoint, framing) => {
-                framing.poll(&mut self.session, &mut endpoint.inbound, &mut endpoint.outbound, storage)?;
+            Link::Rdma(endpoint) => {
+                self.protocol.poll_endpoint(endpoint, storage, descriptors)?;
                 endpoint.flush(storage.now())
             }
         }
@@ -118,13 +130,13 @@ impl<V: Verbs> Connection<V> {
 
     #[inline]
     fn reason_to_close(&mut self, now: Time) -> Option<Cause> {
-        let Some(ended) = self.session.ended() else { return self.failure };
+        let Some(ended) = self.protocol.ended() else { return self.failure };
         let deadline = if let Phase::Lingering(deadline) = self.phase { deadline } else { now + LINGER };
         self.phase = Phase::Lingering(deadline);
         let delivered = match &self.link {
-            Link::Tcp(stream, framing) => stream.outbound.is_idle() && framing.is_idle(),
+            Link::Tcp(stream) => stream.outbound.is_idle() && self.protocol.is_idle(),
             // A disconnect can overtake our last message inside the host, so the host is left to go first.
-            Link::Rdma(endpoint, _) => ended == Cause::Shutdown && endpoint.outbound.is_idle(),
+            Link::Rdma(endpoint) => ended == Cause::Shutdown && endpoint.outbound.is_idle(),
         };
         (delivered || self.failure.is_some() || now >= deadline).then_some(ended)
     }
@@ -133,13 +145,13 @@ impl<V: Verbs> Connection<V> {
     fn drain(&mut self, storage: &mut Storage) -> bool {
         match &mut self.link {
             // A cancelled socket operation always ends, so this needs no deadline.
-            Link::Tcp(stream, _) if !stream.is_drained() => false,
-            Link::Tcp(stream, framing) => {
+            Link::Tcp(stream) if !stream.is_drained() => false,
+            Link::Tcp(stream) => {
                 stream.discard_unsent(&mut storage.pool);
-                framing.take_buffer().into_iter().for_each(|buffer| storage.pool.give(buffer));
+                self.protocol.take_buffer().into_iter().for_each(|buffer| storage.pool.give(buffer));
                 true
             }
-            Link::Rdma(endpoint, _) => {
+            Link::Rdma(endpoint) => {
                 while let Some(retired) = endpoint.outbound.next_retired() {
                     storage.pool.give(retired.buffer);
                 }

@@ -6,15 +6,15 @@
 use std::sync::Arc;
 
 use tiderace_bdev::{DiskFault, StorageStats, Volume, VolumeCounters};
-use tiderace_iscsi::{Reply, Request};
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
+use tiderace_srp::DescriptorCounts;
 
-use super::Connection;
+use super::{Connection, Notice, Request};
 
 pub enum ToCore<V: Verbs> {
     Attach(u16, Box<Connection<V>>),
-    Reply(u16, Reply),
+    Notify(u16, Notice),
     Close(u16, Cause),
     /// Finish each connection's open commands, tell its host, and close it.
     Stop,
@@ -24,7 +24,6 @@ pub enum ToCore<V: Verbs> {
         volumes: Arc<[u16]>,
         by: Option<u16>,
     },
-    ResetDone(u16),
     AttachQueue(QueueId, Arc<V::Cq>),
     DetachQueue(QueueId),
     Release(Vec<Buffer>),
@@ -62,12 +61,18 @@ pub enum FromCore<V: Verbs> {
 pub struct Report {
     pub turns: LoopStats,
     pub storage: Option<StorageStats>,
+    pub descriptors: DescriptorCounts,
     /// Has room for every volume.
     pub volumes: Vec<VolumeCounters>,
 }
 
 impl Report {
     pub fn blank(volumes: usize) -> Box<Self> {
-        Box::new(Self { turns: LoopStats::default(), storage: None, volumes: Vec::with_capacity(volumes) })
+        Box::new(Self {
+            turns: LoopStats::default(),
+            storage: None,
+            descriptors: DescriptorCounts::default(),
+            volumes: Vec::with_capacity(volumes),
+        })
     }
 }

@@ -6,6 +6,7 @@
 mod connection;
 mod flusher;
 mod message;
+mod protocol;
 mod table;
 
 use std::os::fd::{AsFd, AsRawFd};
@@ -18,10 +19,12 @@ use tiderace_reactor::{
     Accounts, Completion, Doorbell, LoopStats, Pool, Receiver, Region, Ring, Sender, Time, Timers, Turn, Watched,
     mailbox, wide,
 };
+use tiderace_srp::DescriptorCounts;
 
 pub use self::connection::{Connection, Deadlines, Link};
 use self::flusher::{FLUSHER, Flusher};
 pub use self::message::{FromCore, Report, ToCore};
+pub use self::protocol::{Notice, Protocol, Request};
 use self::table::Table;
 use crate::config::Config;
 
@@ -98,6 +101,7 @@ pub struct DataCore<R: Ring, V: Verbs> {
     mail: Mailboxes<V>,
     bell_watched: bool,
     stats: LoopStats,
+    descriptors: DescriptorCounts,
 }
 
 impl<R: Ring, V: Verbs> DataCore<R, V> {
@@ -122,6 +126,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             mail,
             bell_watched: false,
             stats: LoopStats::default(),
+            descriptors: DescriptorCounts::default(),
         }
     }
 
@@ -150,7 +155,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         let (storage, connections, outbox) = (&mut self.storage, &mut self.connections, &mut self.mail.outbox);
         match message {
             ToCore::Attach(slot, mut connection) => {
-                if let Link::Rdma(endpoint, _) = &mut connection.link {
+                if let Link::Rdma(endpoint) = &mut connection.link {
                     let posted = endpoint.flush(storage.now()).inspect(|()| outbox.send(FromCore::Attached(slot)));
                     connection.note(posted);
                 }
@@ -158,30 +163,27 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 connections.insert(slot, connection);
                 self.timers.set(slot.into(), storage.now().next_multiple(TICK));
             }
-            ToCore::Reply(slot, reply) => {
+            ToCore::Notify(slot, notice) => {
                 if let Some(connection) = connections.wake(slot) {
-                    connection.session.reply(reply, storage.now());
+                    connection.protocol.notify(notice, storage);
                 }
             }
             ToCore::Close(slot, cause) => {
                 connections.wake(slot).into_iter().for_each(|connection| connection.note(Err(cause)))
             }
-            ToCore::Stop => connections.wake_all(|_, connection| connection.session.stop()),
+            ToCore::Stop => connections.wake_all(|_, connection| connection.protocol.stop()),
             ToCore::Reset { round, volumes, by } => {
                 let is_reset = |volume| volumes.binary_search(&volume).is_ok();
-                connections.wake_all(|slot, connection| connection.session.reset(is_reset, by == Some(slot), storage));
+                connections.wake_all(|slot, connection| connection.protocol.reset(is_reset, by == Some(slot), storage));
                 drop(volumes);
                 outbox.send(FromCore::Reset { round });
-            }
-            ToCore::ResetDone(slot) => {
-                connections.wake(slot).into_iter().for_each(|connection| connection.session.reset_done())
             }
             ToCore::AttachQueue(id, cq) => self.queues.attach(id, cq),
             ToCore::DetachQueue(id) => self.queues.detach(id, &mut self.ring),
             ToCore::Release(buffers) => buffers.into_iter().for_each(|buffer| storage.pool.give(buffer)),
             ToCore::Replace(index, volume) => {
                 if volume.info.online {
-                    connections.wake_all(|_, connection| connection.session.volume_returned(index));
+                    connections.wake_all(|_, connection| connection.protocol.volume_returned(index));
                 }
                 storage.replace(index, volume);
             }
@@ -192,7 +194,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                     .for_each(|durable| outbox.send(FromCore::Flushed { volume, durable }));
             }
             ToCore::Report(mut report) => {
-                (report.turns, report.storage) = (self.stats, Some(storage.stats()));
+                (report.turns, report.storage, report.descriptors) =
+                    (self.stats, Some(storage.stats()), self.descriptors);
                 report.volumes.extend(storage.volume_counters());
                 outbox.send(FromCore::Report(report));
             }
@@ -221,11 +224,11 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             };
             let connection = self.connections.wake(owner).expect("a stream outlives its operations");
             let result = match (&mut connection.link, completion) {
-                (Link::Tcp(stream, _), Completion::Received { inbox, .. }) => stream.received(inbox, result),
-                (Link::Tcp(stream, _), Completion::Sent { batch, .. }) => {
-                    // A send that had to wait went on because the peer took data. Our ping may be far behind that.
+                (Link::Tcp(stream), Completion::Received { inbox, .. }) => stream.received(inbox, result),
+                (Link::Tcp(stream), Completion::Sent { batch, .. }) => {
+                    // A send that had to wait went on because the peer took data.
                     if stream.stalled_for(now) >= TICK / 10 {
-                        connection.session.heard_peer(now);
+                        connection.protocol.heard_peer(now);
                     }
                     stream.sent(batch, result, &mut self.storage.pool, now)
                 }
@@ -241,7 +244,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         let now = self.storage.now();
         let busy = self.queues.poll(|completion| {
             if let Some(connection) = self.connections.wake(WorkId(completion.id).slot())
-                && let Link::Rdma(endpoint, _) = &mut connection.link
+                && let Link::Rdma(endpoint) = &mut connection.link
             {
                 let result = endpoint.complete(completion, now);
                 connection.note(result);
@@ -269,7 +272,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         for handled in 0..budget::STORAGE_EVENTS {
             let Some((ticket, event)) = self.storage.next_event() else { return handled > 0 };
             if let Some(connection) = self.connections.wake(ticket.connection) {
-                connection.session.handle(ticket, event, &mut self.storage);
+                connection.protocol.handle(ticket, event, &mut self.storage);
             } else if ticket.connection != FLUSHER {
                 self.storage.pool.give(event.into_buffer());
             } else if let Some(durable) = self.flusher.advance(ticket.task, Some(event), &mut self.storage) {
@@ -294,8 +297,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     fn poll_connections(&mut self) -> bool {
         for handled in 0..budget::CONNECTIONS {
             let Some((slot, connection)) = self.connections.next_to_poll() else { return handled > 0 };
-            let progress = connection.poll(&mut self.storage, &mut self.ring);
-            if let Some(request) = connection.session.take_request() {
+            let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.descriptors);
+            while let Some(request) = connection.protocol.take_request() {
                 self.mail.outbox.send(FromCore::Request(slot, request));
             }
             if let Some(cause) = progress.began_closing {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use tiderace_rdma::ListenerState;
 
-use crate::config::{Listener, Scheme};
+use crate::config::{Listener, Port, Scheme, Target};
 use crate::control::{Control, Platform};
 
 /// A line for each listener that waits. One that would wait for ever is an error.
@@ -17,7 +17,14 @@ pub fn waiting_listeners<P: Platform>(control: &Control<P>) -> Result<Vec<String
     control.listeners().filter_map(line).collect()
 }
 
-fn attach_command(listener: Listener, iqn: &str) -> String {
+fn attach_command(listener: Listener, port: &Port, target: &Target) -> String {
+    match listener.scheme {
+        Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn),
+        Scheme::Srp => target.add_target_line(listener.address, port) + "\n",
+    }
+}
+
+fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
     let interface = if listener.scheme == Scheme::Iser { " -I iser" } else { "" };
     let address = listener.address;
     let (portal, known_as) = if address.ip().is_unspecified() {
@@ -38,7 +45,7 @@ pub fn ready<P: Platform>(control: &Control<P>) {
                 .targets
                 .iter()
                 .filter(|target| target.ports.contains(&port))
-                .map(|target| attach_command(listener, &target.iqn)),
+                .map(|target| attach_command(listener, &config.ports[port], target)),
         );
     }
     let (all, waiting) = control.listeners().fold((0, 0), |(all, waiting), (.., state)| {

@@ -17,7 +17,7 @@ use tiderace_tcp::KernelNetwork;
 use self::cores::start_cores;
 use self::event_loop::EventLoop;
 use crate::cli::ServeArgs;
-use crate::config::{Config, Scheme};
+use crate::config::Config;
 use crate::control::{Control, Done, Listeners, Platform, Setup};
 use crate::logging::Log;
 use crate::paths;
@@ -51,8 +51,7 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
     let cores = start_cores(&config, &shared, clock, &bell, &mut notes)?;
     drop(shared);
-    let uses_rdma =
-        config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme == Scheme::Iser);
+    let uses_rdma = config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme.is_rdma());
     let verbs = if uses_rdma { Kernel::with_hotplug() } else { Kernel::default() };
     let workers = ThreadWorkers::new(bell);
     // Never dropped: what a shutdown has left in it is what a driver or disk would not let go of in time.

@@ -9,6 +9,7 @@ use serde::Serialize;
 use tiderace_bdev::{Kind, VolumeCounters};
 use tiderace_rdma::DeviceStatus;
 use tiderace_reactor::{LatencySummary, LoopStats, PoolStats};
+use tiderace_srp::DescriptorCounts;
 use uuid::Uuid;
 
 pub use self::render::render;
@@ -24,6 +25,7 @@ pub struct Status {
     pub targets: Vec<Target>,
     pub connections: Vec<Connection>,
     pub cores: Vec<Core>,
+    pub srp_descriptors: DescriptorCounts,
     pub quarantined_buffers: usize,
     /// By cause.
     pub closed_connections: BTreeMap<&'static str, u64>,
@@ -60,6 +62,8 @@ pub struct Volume {
 pub struct Target {
     pub name: String,
     pub iqn: String,
+    /// One line for each of its SRP listeners.
+    pub add_target: Vec<String>,
     pub luns: Vec<Lun>,
 }
 

@@ -1,6 +1,6 @@
 //! `status` for a terminal. It reads the JSON loosely, so that it can show a target of another version.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::config::format_size;
 use crate::text::printable;
@@ -102,6 +102,13 @@ pub fn render(status: &Value) -> String {
     sections.extend(
         TABLES.iter().filter(|(name, _)| !list(name).is_empty()).map(|(name, columns)| table(list(name), columns)),
     );
+    let add_target = |target: &Value| {
+        let lines = target["add_target"].as_array().into_iter().flatten();
+        lines.map(|line| json!({ "name": target["name"], "line": line })).collect::<Vec<_>>()
+    };
+    if let lines @ [_, ..] = &list("targets").iter().flat_map(add_target).collect::<Vec<_>>()[..] {
+        sections.push(table(lines, &[("TARGET", "/name"), ("SRP ADD_TARGET", "/line")]));
+    }
     if let Some(count) = status["quarantined_buffers"].as_u64().filter(|&count| count > 0) {
         sections.push(format!("{count} buffers are quarantined\n"));
     }
@@ -121,8 +128,6 @@ pub fn render(status: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -1,5 +1,9 @@
 //! One host's view of a target: its logical units, their unit attentions, and the decoding of its commands.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
 use tiderace_bdev::{Op, Storage, VolumeInfo};
 use tiderace_reactor::{narrow, wide};
 
@@ -116,14 +120,19 @@ impl Command {
         }
     }
 
+    /// Whether the buffer that counts is the host's data-out buffer.
+    #[inline]
+    pub fn writes(&self) -> bool {
+        match self.work.wanted {
+            0 => self.buffers.data_out > self.buffers.data_in,
+            _ => self.work.direction == Direction::Out,
+        }
+    }
+
     /// The size of the buffer that residuals are counted against.
     #[inline]
     pub(crate) fn host_buffer(&self) -> u32 {
-        match self.work.direction {
-            _ if self.work.wanted == 0 => self.buffers.data_in.max(self.buffers.data_out),
-            Direction::In => self.buffers.data_in,
-            Direction::Out => self.buffers.data_out,
-        }
+        if self.writes() { self.buffers.data_out } else { self.buffers.data_in }
     }
 
     /// The volume whose disk can hold the command up, if any can.
@@ -139,16 +148,21 @@ impl Command {
     }
 }
 
+/// Clones are for further connections of the same nexus, on any core: each unit attention is reported by only one.
+#[derive(Clone)]
 pub struct Nexus {
     port: TargetPort,
     /// In order of number, each with a bit for every pending [`Attention`].
-    units: Vec<(Unit, u8)>,
+    units: Arc<[(Unit, AtomicU8)]>,
 }
 
 impl Nexus {
     /// `units` are those that the host may use, in order of number.
     pub fn new(port: TargetPort, units: impl IntoIterator<Item = Unit>) -> Self {
-        Self { port, units: units.into_iter().map(|unit| (unit, 1 << Attention::PowerOn as u8)).collect() }
+        Self {
+            port,
+            units: units.into_iter().map(|unit| (unit, AtomicU8::new(1 << Attention::PowerOn as u8))).collect(),
+        }
     }
 
     #[inline]
@@ -163,25 +177,28 @@ impl Nexus {
         Some(self.units[self.position(lun.number()?)?].0)
     }
 
+    pub fn units(&self) -> impl Iterator<Item = Unit> {
+        self.units.iter().map(|(unit, _)| *unit)
+    }
+
     pub fn has_several_units(&self) -> bool {
         self.units.len() > 1
     }
 
     pub fn raise(&mut self, attention: Attention, on_volume: impl Fn(u16) -> bool) {
-        for (_, pending) in self.units.iter_mut().filter(|(unit, _)| on_volume(unit.volume)) {
+        for (_, pending) in self.units.iter().filter(|(unit, _)| on_volume(unit.volume)) {
             // Power-on says all that a reset would.
-            if attention != Attention::Reset || *pending & 1 << Attention::PowerOn as u8 == 0 {
-                *pending |= 1 << attention as u8;
+            if attention != Attention::Reset || pending.load(Relaxed) & 1 << Attention::PowerOn as u8 == 0 {
+                pending.fetch_or(1 << attention as u8, Relaxed);
             }
         }
     }
 
     #[inline]
     fn take_attention(&mut self, position: usize) -> Option<Sense> {
-        let pending = &mut self.units[position].1;
-        let sense = *ATTENTIONS.get(wide(pending.trailing_zeros()))?;
-        *pending &= *pending - 1;
-        Some(sense)
+        let without_first = |pending: u8| Some(pending & pending.checked_sub(1)?);
+        let pending = self.units[position].1.fetch_update(Relaxed, Relaxed, without_first).ok()?;
+        ATTENTIONS.get(wide(pending.trailing_zeros())).copied()
     }
 
     /// Checks a command as it arrives. This uses up a pending unit attention.

@@ -1,5 +1,7 @@
 //! A command from its start to its status.
 
+use std::time::Duration;
+
 use tiderace_bdev::{Job, Op, Owner, Step, Storage, Ticket};
 use tiderace_reactor::{Buffer, Data, Span, Time};
 
@@ -66,8 +68,9 @@ impl Task {
         &self.command
     }
 
-    pub fn arrived(&self) -> Time {
-        self.arrived
+    /// Whether a disk has kept it far longer than a working one would, and far shorter than a host waits.
+    pub fn is_slow(&self, now: Time) -> bool {
+        self.command.disk_volume().is_some() && now.since(self.arrived) >= Duration::from_secs(1)
     }
 
     /// Settles the status of a task that has not begun.

@@ -150,6 +150,13 @@ pub struct Retired {
     pub fetched: Option<u64>,
 }
 
+/// A transfer whose far side may be in several pieces. Its buffer is the last that is held, until further notice.
+struct Scattered {
+    unplaced: Span,
+    operation: fn(Remote) -> Operation,
+    in_place: bool,
+}
+
 pub struct Outbound {
     id: WorkId,
     slots: Slots,
@@ -163,6 +170,7 @@ pub struct Outbound {
     long_slot_until: u64,
     in_place_until: u64,
     held: VecDeque<(u64, Retired)>,
+    scattered: Option<Scattered>,
     progress_at: Time,
 }
 
@@ -170,9 +178,24 @@ impl Outbound {
     /// Whether `requests` more fit, with a message of `message_bytes` among them.
     #[inline]
     pub fn has_room(&self, requests: u32, message_bytes: usize) -> bool {
-        self.issued - self.retired + u64::from(requests) <= self.slots.count.into()
+        self.has_room_to_place(requests)
             && self.held.len() + wide(requests) <= self.held.capacity()
             && (message_bytes <= wide(self.slots.bytes) || self.long_slot_until <= self.retired)
+    }
+
+    /// Whether `requests` more fit that bring no buffer of their own.
+    #[inline]
+    pub fn has_room_to_place(&self, requests: u32) -> bool {
+        self.issued - self.retired + u64::from(requests) <= self.slots.count.into()
+    }
+
+    /// Stands for all that has been staged so far.
+    pub fn mark(&self) -> u64 {
+        self.issued
+    }
+
+    pub fn has_passed(&self, mark: u64) -> bool {
+        self.retired >= mark
     }
 
     /// Whether the card can send straight from this memory.
@@ -222,6 +245,7 @@ impl Outbound {
     /// Stages an RDMA WRITE.
     #[inline]
     pub fn write(&mut self, data: Data, to: Remote) {
+        debug_assert!(self.scattered.is_none());
         self.stage(self.local(data.span), Operation::Write(to));
         match data.buffer {
             Some(buffer) => self.held.push_back((self.issued, Retired { buffer, fetched: None })),
@@ -231,8 +255,59 @@ impl Outbound {
 
     /// Stages an RDMA READ into part of `buffer`, which comes back with `tag`.
     pub fn read(&mut self, buffer: Buffer, skip: u32, len: u32, from: Remote, tag: u64) {
+        debug_assert!(self.scattered.is_none());
         self.stage(self.local(buffer.span().part(wide(skip), wide(len))), Operation::Read(from));
         self.held.push_back((self.issued, Retired { buffer, fetched: Some(tag) }));
+    }
+
+    /// Like [`Self::write`], to ranges that [`Self::place`] names one by one. No other data may move meanwhile.
+    #[inline]
+    pub fn begin_write(&mut self, data: Data) {
+        self.begin(data.span, Operation::Write, data.buffer.map(|buffer| Retired { buffer, fetched: None }));
+    }
+
+    /// Like [`Self::begin_write`], for a read into the start of `buffer`.
+    pub fn begin_read(&mut self, buffer: Buffer, len: u32, tag: u64) {
+        self.begin(buffer.span().part(0, wide(len)), Operation::Read, Some(Retired { buffer, fetched: Some(tag) }));
+    }
+
+    #[inline]
+    fn begin(&mut self, unplaced: Span, operation: fn(Remote) -> Operation, held: Option<Retired>) {
+        assert!(self.scattered.replace(Scattered { unplaced, operation, in_place: held.is_none() }).is_none());
+        self.held.extend(held.map(|held| (u64::MAX, held)));
+        if unplaced.is_empty() {
+            self.cut_short();
+        }
+    }
+
+    /// The bytes of the transfer that has begun for which no range has been named.
+    #[inline]
+    pub fn unplaced(&self) -> u32 {
+        self.scattered.as_ref().map_or(0, |scattered| narrow(scattered.unplaced.len()))
+    }
+
+    /// Stages the next `len` bytes of that transfer.
+    #[inline]
+    pub fn place(&mut self, remote: Remote, len: u32) {
+        let Some(Scattered { unplaced, operation, in_place }) = &mut self.scattered else { return };
+        let (piece, left) = (unplaced.part(0, wide(len)), unplaced.len() - wide(len));
+        let operation = operation(remote);
+        *unplaced = unplaced.part(wide(len), left);
+        if *in_place {
+            self.in_place_until = self.issued + 1;
+        }
+        self.stage(self.local(piece), operation);
+        if left == 0 {
+            self.cut_short();
+        }
+    }
+
+    /// Ends that transfer where it stands. Its buffer comes back as any other does.
+    #[inline]
+    pub fn cut_short(&mut self) {
+        if self.scattered.take().is_some_and(|scattered| !scattered.in_place) {
+            self.held.back_mut().into_iter().for_each(|(sequence, _)| *sequence = self.issued);
+        }
     }
 
     /// Once the endpoint has reported a failure, no fetched data may be trusted.
@@ -281,6 +356,7 @@ impl<V: Verbs> Endpoint<V> {
             long_slot_until: 0,
             in_place_until: 0,
             held: VecDeque::with_capacity(depth),
+            scattered: None,
             progress_at: Time::ZERO,
         };
         Self { qp, inbound, outbound }
@@ -347,6 +423,7 @@ impl<V: Verbs> Endpoint<V> {
     /// Takes back what was staged but never posted. Its buffers follow those of posted requests out.
     pub fn unstage(&mut self) {
         let outbound = &mut self.outbound;
+        outbound.cut_short();
         outbound.issued -= outbound.staged.len() as u64;
         outbound.staged.clear();
         outbound.held.iter_mut().for_each(|(sequence, _)| *sequence = outbound.issued.min(*sequence));

@@ -1,9 +1,7 @@
 //! SCSI commands, from their PDU to their status.
 
-use std::time::Duration;
-
-use tiderace_bdev::{Activity, Op, Owner, Storage, Ticket};
-use tiderace_reactor::{CHUNK_BYTES, Cause, Data, Payer, Time, narrow};
+use tiderace_bdev::{AtOnce, Owner, Storage, Ticket};
+use tiderace_reactor::{Cause, Data, Payer, Time};
 use tiderace_scsi::{Action, Attribute, Buffers, Command, Entry, Lun, Outcome, Sense, Status, Task};
 
 use super::data_out::{Incoming, Sink};
@@ -11,9 +9,6 @@ use super::window::Place;
 use super::{Opened, SMALL_DATA_BYTES, Session, reject};
 use crate::mover::{DataIn, Mover, RemoteBuffers, with_outcome};
 use crate::pdu::{self, Header, flag, opcode};
-
-/// Far longer than a working disk takes, and far shorter than a host waits.
-const PARK_AFTER: Duration = Duration::from_secs(1);
 
 /// What iSCSI keeps for a task.
 pub(crate) struct Transfer {
@@ -135,26 +130,15 @@ impl Session {
         let Some((volume, op)) = command.plain_io().filter(|_| !self.tasks.has_barrier() && mover.has_room(0)) else {
             return false;
         };
-        let (activity, len) = match (op, data) {
-            (Op::Read { offset, len: len @ 1..=CHUNK_BYTES, .. }, _) => {
-                let Some(span) = storage.volume(volume).in_place(offset, len).filter(|&span| mover.reaches(span))
-                else {
-                    return false;
-                };
+        match storage.at_once(volume, op, data, |span| mover.reaches(span)) {
+            Some(AtOnce::Read(span)) => {
                 let (remote, numbers) = (remote.data_in.unwrap_or_default(), self.window.next_status());
                 let data_in = DataIn { task_tag, offset: 0, data_sn: 0, remote, numbers, outcome: Some(Outcome::GOOD) };
                 mover.send_data(data_in, Data::in_place(span));
-                (Activity::Read, len)
             }
-            (Op::Write { offset, len, .. }, Some(data))
-                if narrow(data.len()) == len && storage.volume(volume).write_at_once(offset, data) =>
-            {
-                self.respond(task_tag, 0, Outcome::GOOD, mover);
-                (Activity::Write, len)
-            }
-            _ => return false,
-        };
-        storage.count(volume, activity, len, storage.now());
+            Some(AtOnce::Written) => self.respond(task_tag, 0, Outcome::GOOD, mover),
+            None => return false,
+        }
         true
     }
 
@@ -229,8 +213,7 @@ impl Session {
         }
         for slot in self.tasks.slots() {
             let Some(Entry { task, transport, .. }) = self.tasks.get(slot) else { continue };
-            let slow = task.command().disk_volume().is_some() && now.since(task.arrived()) >= PARK_AFTER;
-            if slow && transport.place == Place::Window && self.window.has_room(Place::Parked) {
+            if task.is_slow(now) && transport.place == Place::Window && self.window.has_room(Place::Parked) {
                 self.window.release(Place::Window);
                 self.window.hold(Place::Parked);
                 (transport.place, self.announce_window) = (Place::Parked, true);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tiderace_bdev::{Storage, Ticket};
-use tiderace_reactor::{Buffer, Cause, Payer, Region, Time, Want, narrow, wide};
+use tiderace_reactor::{Buffer, Cause, Payer, Stash, Time, Want, narrow, wide};
 use tiderace_scsi::{Entry, Sense, Status};
 
 use super::{Opened, Session};
@@ -61,27 +61,25 @@ impl Incoming {
 }
 
 /// Where each task keeps unsolicited data that ends inside a block, until it has a buffer for the rest of that block.
-///
-/// Hardly any initiator sends such data, so these pages are hardly ever touched.
 #[derive(Default)]
-pub(crate) struct Tails(Option<Region>);
+pub(crate) struct Tails(Option<Stash>);
 
 impl Tails {
     /// The largest block.
     const BYTES: usize = 4096;
 
     pub fn new(tasks: u16) -> std::io::Result<Self> {
-        Region::on_demand(usize::from(tasks) * Self::BYTES).map(Some).map(Self)
+        Stash::new(tasks, Self::BYTES).map(Some).map(Self)
     }
 
     /// Says whether there was anything to keep.
     fn keep(&mut self, slot: u16, tail: &[u8]) -> bool {
-        self.0.iter().for_each(|region| region.write(usize::from(slot) * Self::BYTES, tail));
+        self.0.iter_mut().for_each(|stash| stash.of(slot)[..tail.len()].copy_from_slice(tail));
         !tail.is_empty()
     }
 
-    fn restore(&self, slot: u16, tail: &mut [u8]) {
-        self.0.iter().for_each(|region| region.span(usize::from(slot) * Self::BYTES, tail.len()).copy_to(tail));
+    fn restore(&mut self, slot: u16, tail: &mut [u8]) {
+        self.0.iter_mut().for_each(|stash| tail.copy_from_slice(&stash.of(slot)[..tail.len()]));
     }
 }
 
@@ -180,6 +178,7 @@ impl Session {
                 if !self.starved && !storage.is_stuck(volume) {
                     return false;
                 }
+                self.held_up = self.held_up.max(waited);
                 // The host sends the command again later, and meanwhile reaches its other volumes.
                 incoming.release(ticket, storage);
                 task.abort(Status::TaskSetFull, storage, ticket);
@@ -261,7 +260,7 @@ impl Session {
         let not_covered = if self.parameters.write_address_covers_unsolicited { 0 } else { transport.unsolicited };
         let from = transport.remote.data_out.unwrap_or_default().at(received - not_covered);
         transport.fetching = Some(len);
-        mover.fetch(buffer, here, len - here, from, u64::from(ticket.generation) << 16 | u64::from(ticket.task));
+        mover.fetch(buffer, here, len - here, from, ticket.tag());
     }
 
     /// Sends the task's next R2T, if it is between two bursts.
@@ -294,8 +293,7 @@ impl Session {
     /// Takes the buffer of an RDMA READ that has succeeded.
     pub(crate) fn fetched(&mut self, tag: u64, buffer: Buffer, storage: &mut Storage) {
         self.heard_at = storage.now();
-        let (task, generation) = ((tag & 0xffff) as u16, (tag >> 16 & 0xffff_ffff) as u32);
-        let ticket = Ticket { connection: self.settings.slot, task, generation };
+        let ticket = Ticket::from_tag(self.settings.slot, tag);
         let owner = self.owner(ticket);
         let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else {
             self.orphan_fetches -= 1;

@@ -95,6 +95,8 @@ pub struct Session {
     input_put_off: bool,
     /// Arriving data has waited for a buffer in vain, so what is behind it does not wait again.
     starved: bool,
+    /// How long that was. What was behind it is that much older than it looks, until the host answers a ping.
+    held_up: Duration,
     /// For lack of room to answer it, which tasks must then leave to it.
     input_needs_room: bool,
     /// The window has opened with no response to say so.
@@ -133,6 +135,7 @@ impl Session {
             ping: Ping::None,
             input_put_off: false,
             starved: false,
+            held_up: Duration::ZERO,
             input_needs_room: false,
             announce_window: false,
         }
@@ -211,7 +214,7 @@ impl Session {
             return Ok(Opened::Done);
         }
         match header.opcode() {
-            opcode::NOP_OUT if answers_ping => self.ping = Ping::None,
+            opcode::NOP_OUT if answers_ping => (self.ping, self.held_up) = (Ping::None, Duration::ZERO),
             opcode::NOP_OUT => {
                 let pong = Header::new(opcode::NOP_IN, flag::FINAL, header.get(pdu::TASK_TAG));
                 mover.send(self.window.next_status().stamp(pong.with(pdu::TRANSFER_TAG, NO_TAG)), echo);
@@ -346,7 +349,8 @@ impl Session {
         if !self.tasks.iter().any(|entry| entry.transport.incoming.is_some()) || was_stalled || self.input_put_off {
             self.data_at = now;
         }
-        if now.since(self.heard_at) >= limit {
+        let silence = now.since(self.heard_at) + self.held_up.min(limit / 2);
+        if silence >= limit {
             return Err(Cause::PeerSilent);
         }
         if now.since(self.data_at) >= limit {
@@ -354,7 +358,7 @@ impl Session {
         }
         self.park_slow_tasks(now);
         // A discovering iSER host has no receive posted for a ping.
-        if now.since(self.heard_at) >= limit / 2 && self.ping == Ping::None && self.target.is_some() {
+        if silence >= limit / 2 && self.ping == Ping::None && self.target.is_some() {
             self.ping = Ping::Due;
         }
         Ok(was_stalled || self.ping == Ping::Due || self.announce_window)

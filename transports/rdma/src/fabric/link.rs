@@ -195,12 +195,11 @@ impl<V: Verbs> Fabric<V> {
         }
     }
 
-    /// Answers an offer. `private_data` tells the peer why, in its protocol's terms.
+    /// Answers an offer, with no [`Output::Refused`]. `private_data` tells the peer why, in its protocol's terms.
     pub fn reject(&mut self, id: LinkId, cause: Cause, private_data: Vec<u8>) {
         if let Some(link) = self.link(id) {
-            link.reject_data = private_data;
+            (link.reject_data, link.ending) = (private_data, link.ending.or(Some(cause)));
         }
-        self.close(id, cause);
     }
 
     /// The link's core has posted its receives.
@@ -434,7 +433,10 @@ impl<V: Verbs> Fabric<V> {
                     None => self.outputs.push_back(Output::Built(id, endpoint)),
                 }
             }
-            LinkDone::Accepted => link.stage = Stage::Accepted,
+            LinkDone::Accepted => {
+                link.stage = Stage::Accepted;
+                self.outputs.push_back(Output::Accepted(id));
+            }
             LinkDone::Failed(cause) => self.close(id, cause),
             LinkDone::Called => {}
             LinkDone::Destroyed(outcome) => self.destroyed(id, outcome),

@@ -73,6 +73,8 @@ pub enum Output<V: Verbs> {
     },
     /// Give it to its core, and call [`Fabric::attached`] once that has posted its receives.
     Built(LinkId, Box<Endpoint<V>>),
+    /// The peer has been sent our answer, and the link may send.
+    Accepted(LinkId),
     /// An accepted link must end. If it has been built, have its core close it and return the endpoint.
     Close(LinkId, Cause),
     /// The link is no more, though [`Output::Release`] may follow much later.

@@ -1,0 +1,121 @@
+//! The control core's part of iSCSI and iSER: logins, discovery, and what each host may see of the configuration.
+
+use std::net::SocketAddr;
+
+use tiderace_iscsi::{
+    self as iscsi, Admission, Advert, Directory, Negotiation, Portal, Refusal, Request, Session, iser,
+};
+use tiderace_reactor::Time;
+
+use super::connections::{Arrival, ConnectionId, Login, Who};
+use super::listeners::Entry;
+use super::sessions::SessionKey;
+use super::{Control, Platform};
+use crate::config::{Scheme, Target};
+use crate::data::{Notice, Protocol};
+
+pub(super) struct IscsiLogin {
+    login: iscsi::Login,
+    /// The end of the login, while the session that it replaces is still closing.
+    held_reply: Option<iscsi::Reply>,
+}
+
+impl<P: Platform> Control<P> {
+    pub(super) fn begin_iscsi(&self, id: ConnectionId, slot: u16, arrival: &Arrival, window: u16) -> (Login, Protocol) {
+        let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.silence_limit());
+        let session = Session::new(iscsi::Settings { slot, window, login_timeout, silence_limit }, self.now);
+        let (transport, protocol) = match arrival.rdma {
+            Some(_) => (iscsi::Transport::Iser, Protocol::Iser(session, iser::Framing::default())),
+            None => (iscsi::Transport::Tcp, Protocol::Iscsi(session, iscsi::tcp::Framing::default())),
+        };
+        // A handle only has to tell apart one host's sessions with one target.
+        let handle = u16::try_from(id % u64::from(u16::MAX)).unwrap_or(0) + 1;
+        let login = iscsi::Login::new(Portal { transport, group: self.port_id(arrival), window }, handle);
+        (Login::Iscsi(Box::new(IscsiLogin { login, held_reply: None })), protocol)
+    }
+
+    pub(super) fn iscsi_request(&mut self, id: ConnectionId, request: Request) {
+        match (request, &self.record(id).login) {
+            (Request::Negotiation(negotiation), _) => self.negotiate(id, negotiation),
+            (Request::Reset(volume), Login::Iscsi(state)) => {
+                let volumes = state.login.volumes().filter(|&other| volume.is_none_or(|volume| volume == other));
+                let volumes = volumes.collect();
+                self.reset(id, volumes, Default::default());
+            }
+            (Request::Reset(_), _) => {}
+        }
+    }
+
+    fn negotiate(&mut self, id: ConnectionId, negotiation: Negotiation) {
+        let Some(mut record) = self.connections.remove(&id) else { return };
+        let Login::Iscsi(state) = &mut record.login else { unreachable!("only iSCSI negotiates") };
+        let was_complete = state.login.is_complete();
+        let mut reply = Some(state.login.handle(negotiation, &Catalog { control: self, arrival: &record.arrival }));
+        record.who = state.login.id().map(|id| Who { initiator: id.initiator.clone(), target: id.target.clone() });
+        let begun = state.login.id().filter(|_| state.login.is_complete() && !was_complete).cloned();
+        state.held_reply = reply.take_if(|_| begun.as_ref().is_some_and(|session| session.target.is_some()));
+        self.connections.insert(id, record);
+        match begun {
+            Some(session) if session.target.is_some() => {
+                let key = SessionKey::Iscsi(session);
+                self.replace_session(&key);
+                self.join_session(id, key, Time::ZERO);
+            }
+            Some(_discovery) => {
+                self.record(id).active = true;
+                self.unload(id);
+            }
+            None => {}
+        }
+        reply.into_iter().for_each(|reply| self.notify(id, Notice::Iscsi(reply)));
+    }
+
+    pub(super) fn release_iscsi_login(&mut self, id: ConnectionId) {
+        if let Login::Iscsi(state) = &mut self.record(id).login
+            && let Some(reply) = state.held_reply.take()
+        {
+            self.notify(id, Notice::Iscsi(reply));
+            self.logged_in(id);
+        }
+    }
+}
+
+struct Catalog<'a, P: Platform> {
+    control: &'a Control<P>,
+    arrival: &'a Arrival,
+}
+
+impl<P: Platform> Catalog<'_, P> {
+    fn address(&self, entry: &Entry) -> Option<SocketAddr> {
+        // A host that discovers over TCP may go on to log in over iSER, but not the other way round.
+        let usable = matches!((entry.listener.scheme, &self.arrival.rdma), (Scheme::Iser, _) | (Scheme::Iscsi, None));
+        self.arrival.reaches(entry.listener.address).filter(|_| usable)
+    }
+}
+
+impl<P: Platform> Directory for Catalog<'_, P> {
+    fn admit(&self, initiator: &str, name: &str) -> Result<Admission, Refusal> {
+        let mut targets = self.control.targets_at(self.arrival);
+        let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
+        Ok(Admission { target: index, units: self.arrival.units(target, initiator).ok_or(Refusal::NotAllowed)? })
+    }
+
+    fn discover(&self, initiator: &str) -> Vec<Advert> {
+        let advert = |(_, target): (u16, &Target)| {
+            let mut addresses = Vec::new();
+            for entry in self.control.listeners.entries.iter().filter(|entry| target.ports.contains(&entry.port)) {
+                let portal = self.address(entry).map(|address| (address, self.control.port_ids[entry.port]));
+                addresses.extend(portal.filter(|portal| !addresses.contains(portal)));
+            }
+            Advert { name: target.iqn.clone(), addresses }
+        };
+        let targets = self.control.targets_at(self.arrival);
+        targets.filter(|(_, target)| target.allow.admits(initiator, self.arrival.peer.ip())).map(advert).collect()
+    }
+
+    fn has_session(&self, handle: u16) -> bool {
+        self.control.connections.values().any(|record| {
+            matches!(&record.login, Login::Iscsi(its) if its.login.is_complete() && its.login.session_handle() == handle)
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! The control core's part of SRP: logins, which come with the connection request, and functions that span a nexus.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tiderace_rdma::Offer;
+use tiderace_reactor::Cause;
+use tiderace_scsi::{Nexus, Unit};
+use tiderace_srp::{self as srp, Channel, OldChannels, PortId, Rejection, Request};
+
+use super::connections::{Arrival, ConnectionId, Login, Record, Stage, Who};
+use super::sessions::SessionKey;
+use super::{Control, Platform};
+use crate::data::{Notice, Protocol};
+
+/// Until a replaced connection is destroyed, the kernel rejects a further channel that has its queue pair's number.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct NexusId {
+    initiator: PortId,
+    target: u16,
+    port_id: u16,
+    /// Only where the port id has no GUID to tell hosts apart, as on software iWARP.
+    address: Option<IpAddr>,
+}
+
+pub(super) struct SrpLogin {
+    nexus: Nexus,
+}
+
+impl<P: Platform> Control<P> {
+    pub(super) fn consider_srp(&mut self, offer: &Offer, arrival: Arrival) {
+        let mut who = None;
+        if let Err(rejection) = self.admit_srp(offer, arrival, &mut who) {
+            self.reject(offer, who, rejection.1, rejection.encode(&offer.private_data));
+        }
+    }
+
+    fn admit_srp(&mut self, offer: &Offer, arrival: Arrival, who: &mut Option<Who>) -> Result<(), Rejection> {
+        let login = srp::Login::parse(&offer.private_data)?;
+        let found = self.targets_at(&arrival).find(|(_, target)| target.srp_id == login.target);
+        let target_name = found.map_or(login.target.to_string(), |(_, target)| target.iqn.clone());
+        let who = who.insert(Who { initiator: login.initiator.to_string(), target: Some(target_name.clone()) }).clone();
+        let (index, target) = found.ok_or(Rejection::NO_SUCH_TARGET)?;
+        let units = arrival.units(target, &who.initiator).ok_or(Rejection::NOT_ALLOWED)?;
+        let address = (login.initiator.guid() == 0).then(|| arrival.peer.ip());
+        let port_id = self.port_id(&arrival);
+        let key = SessionKey::Srp(NexusId { initiator: login.initiator, target: index, port_id, address });
+        let old = match (self.living(&key).count(), login.joins_others) {
+            (0, _) => OldChannels::None,
+            (_, false) => OldChannels::Ended,
+            (srp::Login::MAX_CHANNELS.., true) => return Err(Rejection::TOO_MANY_CHANNELS),
+            (_, true) => OldChannels::Kept,
+        };
+        let shared = self.living(&key).filter(|_| login.joins_others).find_map(|(_, its)| nexus(its, &units));
+        let nexus = shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), units));
+        let (plan, credits) = login.plan(self.port(&arrival).queue_depth, offer.max_work_requests, old);
+        let begin = |control: &Self, _, slot, _: &Arrival| {
+            let (login_timeout, silence_limit) = (control.config.runtime.login_timeout, control.silence_limit());
+            let settings = srp::Settings { slot, target: index, credits, login_timeout, silence_limit };
+            let channel = Channel::new(settings, &login, nexus.clone(), control.now);
+            let channel = channel.map_err(|_| Cause::Refused("the target is out of memory"))?;
+            Ok((Login::Srp(SrpLogin { nexus }), Protocol::Srp(channel)))
+        };
+        let accepted = self.accept(offer, arrival, plan, begin);
+        // Even if this login finds no room, its next try then has that of the old channels.
+        if !login.joins_others {
+            self.replace_session(&key);
+        }
+        let id = accepted.map_err(Rejection::no_resources)?;
+        self.record(id).who = Some(who);
+        self.join_session(id, key, self.now + PATIENCE);
+        Ok(())
+    }
+
+    pub(super) fn srp_request(&mut self, id: ConnectionId, request: Request) {
+        match request {
+            Request::Cleared(round) => self.cleared(id, round),
+            Request::Clear { unit, reset } => {
+                let on_core = |(_, record): &(_, &Record)| matches!(record.stage, Stage::OnCore | Stage::Draining);
+                let channels: Vec<_> = self.family(id).filter(on_core).map(|(channel, _)| channel).collect();
+                let volumes = reset.then_some(unit.volume).into_iter().collect();
+                let round = self.reset(id, volumes, channels.iter().copied().collect());
+                channels.into_iter().for_each(|channel| self.notify(channel, Notice::Clear { round, unit }));
+            }
+        }
+    }
+}
+
+/// A channel's nexus, if a further channel with this view of the target may share it.
+fn nexus(record: &Record, units: &[Unit]) -> Option<Nexus> {
+    let Login::Srp(its) = &record.login else { return None };
+    its.nexus.units().eq(units.iter().copied()).then(|| its.nexus.clone())
+}

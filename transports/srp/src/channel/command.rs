@@ -1,0 +1,241 @@
+//! SCSI commands, from their information unit to their response.
+
+use tiderace_bdev::{AtOnce, Owner, Storage, Ticket};
+use tiderace_rdma::Outbound;
+use tiderace_reactor::{Buffer, Cause, Data, Payer, Time, Want, wide};
+use tiderace_scsi::{Action, Attribute, Buffers, Entry, Outcome, Sense, Status, Task};
+
+use super::Channel;
+use crate::descriptor::{Cursor, Descriptor, Segment, check_table};
+use crate::unit::{self, Command, Tag};
+
+/// Where a task's data comes from or goes.
+pub(super) enum HostBuffer {
+    /// Any table is in the task's stash.
+    Remote(Cursor),
+    /// The data is in the task's stash.
+    Immediate,
+    /// The host has the table. It is fetched through a pool buffer, before the task takes any other.
+    AwaitingTable { table: Segment, total: u32, asked: bool, landing: Option<Buffer> },
+}
+
+/// What SRP keeps for a task.
+pub(super) struct Transfer {
+    pub tag: Tag,
+    pub host: HostBuffer,
+    /// The length that RDMA READs are fetching.
+    pub fetching: Option<u32>,
+    pub parked: bool,
+    /// A task management function has aborted it, and waits for its response to leave.
+    pub cleared: bool,
+}
+
+/// A chunk that has more segments than the send queue had room for. No other data moves until it has.
+#[derive(Clone, Copy)]
+pub(super) struct Moving {
+    ticket: Ticket,
+    /// If the chunk ends its task.
+    outcome: Option<Outcome>,
+}
+
+impl Channel {
+    #[inline]
+    fn owner(&self, ticket: Ticket) -> Owner {
+        Owner { ticket, payer: Payer { connection: self.settings.slot, target: self.settings.target, volume: None } }
+    }
+
+    /// Whether some data and its response can be sent.
+    #[inline]
+    fn has_room(&self, outbound: &Outbound) -> bool {
+        self.moving.is_none() && outbound.has_room(2, 0)
+    }
+
+    #[inline]
+    pub(super) fn command(&mut self, request: Command, outbound: &mut Outbound, storage: &mut Storage) {
+        let buffers = Buffers { data_in: request.data_in.len(), data_out: request.data_out.len() };
+        let mut command = self.nexus.decode(request.lun, request.cdb, buffers, storage);
+        if request.attribute.is_none() {
+            command.refuse(Sense::INVALID_TASK_ATTRIBUTE);
+        }
+        let (tag, attribute) = (request.tag, request.attribute.unwrap_or(Attribute::Simple));
+        let descriptor = if command.writes() { request.data_out } else { request.data_in };
+        let immediate = if let Descriptor::Immediate(data) = descriptor { Some(data) } else { None };
+        let runs_now = attribute == Attribute::Simple && !self.tasks.has_barrier() && self.has_room(outbound);
+        let direct = matches!(descriptor, Descriptor::Direct(_));
+        if let Some((volume, op)) = command.plain_io().filter(|_| runs_now)
+            && let Some(done) = storage.at_once(volume, op, immediate, |span| direct && outbound.reaches(span))
+        {
+            if let (AtOnce::Read(span), Descriptor::Direct(segment)) = (done, descriptor) {
+                outbound.write(Data::in_place(span), segment.remote);
+            }
+            self.credits.release(false);
+            return unit::send_response(outbound, tag, self.credits.grant(), Outcome::GOOD, false);
+        }
+        let (host, mut kept) = match descriptor {
+            Descriptor::None => (HostBuffer::Remote(Cursor::default()), &[][..]),
+            Descriptor::Direct(segment) => (HostBuffer::Remote(Cursor::direct(segment)), &[][..]),
+            Descriptor::Table { table, .. } => (HostBuffer::Remote(Cursor::default()), table),
+            Descriptor::RemoteTable { table, total } => {
+                (HostBuffer::AwaitingTable { table, total, asked: false, landing: None }, &[][..])
+            }
+            Descriptor::Immediate(data) => (HostBuffer::Immediate, data),
+        };
+        let (mut task, connection) = (Task::new(command, storage.now()), self.settings.slot);
+        if !self.credits.can_park() && command.disk_volume().is_some_and(|volume| storage.is_stuck(volume)) {
+            task.refuse(Status::TaskSetFull);
+        }
+        let transfer = Transfer { tag, host, fetching: None, parked: false, cleared: false };
+        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
+        // Data that finds a buffer at once is copied only once.
+        if runs_now && immediate.is_some() && self.step(ticket, immediate, outbound, storage) {
+            kept = &[];
+        }
+        self.stash.of(ticket.task)[..kept.len()].copy_from_slice(kept);
+        self.tasks.wake(ticket.task);
+    }
+
+    #[inline]
+    pub(super) fn run_tasks(&mut self, outbound: &mut Outbound, storage: &mut Storage) {
+        loop {
+            self.tasks.enable_dormant(|| !outbound.reads_in_place());
+            if !self.tasks.has_ready() {
+                return;
+            }
+            while self.tasks.has_ready() {
+                if !self.has_room(outbound) {
+                    return;
+                }
+                if let Some(ticket) = self.tasks.next_ready() {
+                    self.step(ticket, None, outbound, storage);
+                }
+            }
+        }
+    }
+
+    /// Moves at most one chunk of a task. Says whether that used up `immediate`, its data that is not yet stashed.
+    fn step(
+        &mut self,
+        ticket: Ticket,
+        immediate: Option<&[u8]>,
+        outbound: &mut Outbound,
+        storage: &mut Storage,
+    ) -> bool {
+        let (owner, in_place) = (self.owner(ticket), !self.tasks.has_barrier());
+        let Some(Entry { task, transport, .. }) = self.tasks.get(ticket.task) else { return false };
+        if transport.fetching.is_some() {
+            return false;
+        }
+        if let (HostBuffer::AwaitingTable { table, asked, landing, .. }, Some(_)) = (&mut transport.host, task.job()) {
+            if !std::mem::replace(asked, true) {
+                *landing =
+                    storage.request_buffer(ticket, Want { bytes: table.len, payer: owner.payer, arriving: false });
+            }
+            if let Some(buffer) = landing.take() {
+                transport.fetching = Some(table.len);
+                outbound.read(buffer, 0, table.len, table.remote, ticket.tag());
+            }
+            return false;
+        }
+        match task.step(&mut self.nexus, storage, owner, |span| in_place && outbound.reaches(span)) {
+            Action::Wait => {}
+            Action::Fetch { offset, len, mut buffer } if matches!(transport.host, HostBuffer::Immediate) => {
+                let data = immediate.unwrap_or_else(|| self.stash.of(ticket.task));
+                buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
+                task.job().expect("only a job fetches").fetched(storage, owner, buffer, len);
+                self.tasks.wake(ticket.task);
+                // Immediate data is shorter than any job's chunk.
+                return true;
+            }
+            Action::Fetch { len, buffer, .. } => {
+                transport.fetching = Some(len);
+                outbound.begin_read(buffer, len, ticket.tag());
+                self.moving = Some(Moving { ticket, outcome: None });
+            }
+            Action::Send { data, outcome, .. } => {
+                outbound.begin_write(data);
+                self.moving = Some(Moving { ticket, outcome });
+            }
+            Action::Done(outcome) => self.respond(ticket.task, outcome, outbound),
+        }
+        self.move_on(outbound);
+        false
+    }
+
+    /// Stages as much as fits of the chunk that is moving, or gives it up if its task has been aborted.
+    #[inline]
+    pub(super) fn move_on(&mut self, outbound: &mut Outbound) {
+        let Some(Moving { ticket, outcome }) = self.moving else { return };
+        let Some(Entry { transport: Transfer { host: HostBuffer::Remote(cursor), cleared: false, .. }, .. }) =
+            self.tasks.by_ticket(ticket)
+        else {
+            self.moving = None;
+            return outbound.cut_short();
+        };
+        while let wanted @ 1.. = outbound.unplaced() {
+            // The response goes right behind the data: the card keeps their order.
+            if !outbound.has_room_to_place(2) {
+                return;
+            }
+            let Segment { remote, len } = cursor.take(wanted, self.stash.of(ticket.task));
+            outbound.place(remote, len);
+        }
+        self.moving = None;
+        match outcome {
+            Some(outcome) => self.respond(ticket.task, outcome, outbound),
+            None => self.tasks.wake(ticket.task),
+        }
+    }
+
+    /// Takes the buffer of RDMA READs that have succeeded.
+    pub(super) fn fetched(&mut self, ticket: Ticket, buffer: Buffer, storage: &mut Storage) -> Result<(), Cause> {
+        self.heard_at = storage.now();
+        let owner = self.owner(ticket);
+        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else {
+            self.management.orphan_fetches -= 1;
+            storage.pool.give(buffer);
+            return Ok(());
+        };
+        let mut checked = Ok(());
+        match (transport.fetching.take().zip(task.job()), &transport.host) {
+            (Some((len, _)), &HostBuffer::AwaitingTable { total, .. }) => {
+                let table = &mut self.stash.of(ticket.task)[..wide(len)];
+                table.copy_from_slice(&buffer.bytes()[..wide(len)]);
+                storage.pool.give(buffer);
+                (checked, transport.host) = (check_table(table, total), HostBuffer::Remote(Cursor::default()));
+            }
+            (Some((len, job)), _) => job.fetched(storage, owner, buffer, len),
+            (None, _) => storage.pool.give(buffer),
+        }
+        self.tasks.wake(ticket.task);
+        checked
+    }
+
+    #[inline]
+    fn respond(&mut self, slot: u16, outcome: Outcome, outbound: &mut Outbound) {
+        if let Some(Entry { task, transport, .. }) = self.remove(slot) {
+            unit::send_response(outbound, transport.tag, self.credits.grant(), outcome, task.command().writes());
+        }
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, slot: u16) -> Option<Entry<Transfer>> {
+        let entry = self.tasks.remove(slot)?;
+        self.management.orphan_fetches += u16::from(entry.transport.fetching.is_some());
+        self.credits.release(entry.transport.parked);
+        Some(entry)
+    }
+
+    /// Keeps one slow volume from using up the credits that the host's other volumes share.
+    pub(super) fn park_slow_tasks(&mut self, now: Time) {
+        if !self.credits.are_running_out() || !self.nexus.has_several_units() {
+            return;
+        }
+        for slot in self.tasks.slots() {
+            let Some(Entry { task, transport, .. }) = self.tasks.get(slot) else { continue };
+            if task.is_slow(now) && !transport.parked && self.credits.can_park() {
+                self.credits.park();
+                transport.parked = true;
+            }
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! How a command names the host's buffer. Its descriptors are the only statement of that buffer's size.
+
+use std::ops::AddAssign;
+
+use serde::Serialize;
+use tiderace_rdma::Remote;
+use tiderace_reactor::{Cause, wide};
+
+use crate::field;
+use crate::unit::COMMAND_BYTES;
+
+const SEGMENT_BYTES: usize = 16;
+const MAX_SEGMENTS: usize = 512;
+pub(crate) const MAX_IMMEDIATE_BYTES: u32 = 8192;
+/// What a task keeps of its command: a table, or immediate data.
+pub(crate) const STASH_BYTES: usize = MAX_SEGMENTS * SEGMENT_BYTES;
+const _: () = assert!(wide(MAX_IMMEDIATE_BYTES) <= STASH_BYTES);
+
+const CUT_SHORT: Cause = Cause::Protocol("an SRP command ends inside its descriptors or its data");
+
+/// Commands, by the format of their descriptor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct DescriptorCounts {
+    pub direct: u64,
+    /// With the whole table in the command.
+    pub indirect: u64,
+    pub partial_list: u64,
+    pub immediate: u64,
+}
+
+impl DescriptorCounts {
+    #[inline]
+    pub(crate) fn count(&mut self, descriptor: &Descriptor) {
+        match descriptor {
+            Descriptor::None => {}
+            Descriptor::Direct(_) => self.direct += 1,
+            Descriptor::Table { .. } => self.indirect += 1,
+            Descriptor::RemoteTable { .. } => self.partial_list += 1,
+            Descriptor::Immediate(_) => self.immediate += 1,
+        }
+    }
+}
+
+impl AddAssign for DescriptorCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.direct += other.direct;
+        self.indirect += other.indirect;
+        self.partial_list += other.partial_list;
+        self.immediate += other.immediate;
+    }
+}
+
+/// One range of the host's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Segment {
+    pub remote: Remote,
+    pub len: u32,
+}
+
+impl Segment {
+    #[inline]
+    fn parse(bytes: &[u8], at: usize) -> Option<Self> {
+        let (address, key) = (u64::from_be_bytes(field(bytes, at)?), u32::from_be_bytes(field(bytes, at + 8)?));
+        Some(Self { remote: Remote { address, key }, len: u32::from_be_bytes(field(bytes, at + 12)?) })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Descriptor<'a> {
+    None,
+    Direct(Segment),
+    /// Has been checked.
+    Table {
+        table: &'a [u8],
+        total: u32,
+    },
+    /// The command lists only part of the table, so all of it is fetched.
+    RemoteTable {
+        table: Segment,
+        total: u32,
+    },
+    Immediate(&'a [u8]),
+}
+
+impl Descriptor<'_> {
+    #[inline]
+    pub fn len(&self) -> u32 {
+        match *self {
+            Self::None => 0,
+            Self::Direct(Segment { len: total, .. }) | Self::Table { total, .. } | Self::RemoteTable { total, .. } => {
+                total
+            }
+            Self::Immediate(data) => tiderace_reactor::narrow(data.len()),
+        }
+    }
+}
+
+pub(crate) fn check_table(table: &[u8], total: u32) -> Result<(), Cause> {
+    let segments = table.chunks(SEGMENT_BYTES).filter_map(|entry| Segment::parse(entry, 0));
+    if segments.map(|segment| u64::from(segment.len)).sum::<u64>() == total.into() {
+        return Ok(());
+    }
+    Err(Cause::Protocol("the segments of an indirect descriptor do not add up to its length"))
+}
+
+/// Also gives the bytes that it takes of the command.
+fn parse_indirect(bytes: &[u8], listed: u8) -> Result<(Descriptor<'_>, usize), Cause> {
+    const LIST_AT: usize = SEGMENT_BYTES + 4;
+    let table = Segment::parse(bytes, 0).ok_or(CUT_SHORT)?;
+    let total = u32::from_be_bytes(field(bytes, SEGMENT_BYTES).ok_or(CUT_SHORT)?);
+    let list = bytes[LIST_AT..].get(..usize::from(listed) * SEGMENT_BYTES).ok_or(CUT_SHORT)?;
+    let descriptor = match wide(table.len) {
+        len if len % SEGMENT_BYTES != 0 || len < list.len() => {
+            return Err(Cause::Protocol("an indirect descriptor's table is not as long as its segments"));
+        }
+        len if len > STASH_BYTES => {
+            return Err(Cause::Protocol("a command has more than 512 segments; lower the host's sg_tablesize"));
+        }
+        len if len > list.len() => Descriptor::RemoteTable { table, total },
+        _ => check_table(list, total).map(|()| Descriptor::Table { table: list, total })?,
+    };
+    Ok((descriptor, LIST_AT + list.len()))
+}
+
+/// For data out, and for data in.
+#[inline]
+pub(crate) fn parse_descriptors<'a>(
+    header: &[u8; COMMAND_BYTES],
+    message: &'a [u8],
+    immediate_offset: Option<u16>,
+) -> Result<[Descriptor<'a>; 2], Cause> {
+    let mut at = COMMAND_BYTES + usize::from(header[31] & 0xfc);
+    let mut next = |format: u8, listed: u8, immediate_offset: Option<u16>| {
+        let rest = message.get(at..).ok_or(CUT_SHORT)?;
+        let (descriptor, len) = match (format, immediate_offset.map(usize::from)) {
+            (0, _) => (Descriptor::None, 0),
+            (1, _) => (Descriptor::Direct(Segment::parse(rest, 0).ok_or(CUT_SHORT)?), SEGMENT_BYTES),
+            (2, _) => parse_indirect(rest, listed)?,
+            (3, Some(offset)) => {
+                let len = u32::from_be_bytes(field(rest, 0).ok_or(CUT_SHORT)?);
+                if len > MAX_IMMEDIATE_BYTES || offset < at + 4 {
+                    return Err(Cause::Protocol("immediate data is over 8192 bytes long, or overlaps its command"));
+                }
+                (Descriptor::Immediate(message.get(offset..offset + wide(len)).ok_or(CUT_SHORT)?), 4)
+            }
+            _ => return Err(Cause::Protocol("an SRP command has a descriptor format that its login did not agree")),
+        };
+        at += len;
+        Ok(descriptor)
+    };
+    Ok([next(header[5] >> 4, header[6], immediate_offset)?, next(header[5] & 0x0f, header[7], None)?])
+}
+
+/// How far a task has got through the host's buffer. Data moves in order.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    /// What is left of a segment.
+    rest: Segment,
+    /// Where the next one is in the table.
+    next: usize,
+}
+
+impl Cursor {
+    pub fn direct(segment: Segment) -> Self {
+        Self { rest: segment, next: 0 }
+    }
+
+    /// The next range, of up to `wanted` bytes. A task moves no more than its checked table adds up to.
+    #[inline]
+    pub fn take(&mut self, wanted: u32, table: &[u8]) -> Segment {
+        while self.rest.len == 0 {
+            self.rest = Segment::parse(table, self.next).expect("the host's buffer holds all that a task moves");
+            self.next += SEGMENT_BYTES;
+        }
+        let piece = Segment { remote: self.rest.remote, len: self.rest.len.min(wanted) };
+        self.rest = Segment { remote: piece.remote.at(piece.len), len: self.rest.len - piece.len };
+        piece
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::unit::Unit;
+
+    fn segment(address: u64, len: u32) -> Vec<u8> {
+        [&address.to_be_bytes()[..], &[0, 0, 0, 7], &len.to_be_bytes()].concat()
+    }
+
+    fn indirect(table_bytes: u32, total: u32, lengths: &[u32]) -> Vec<u8> {
+        let list = (1..).zip(lengths).flat_map(|(index, &len)| segment(index << 20, len));
+        segment(0, table_bytes).into_iter().chain(total.to_be_bytes()).chain(list).collect()
+    }
+
+    fn command(formats: u8, listed: u8, rest: &[u8]) -> Vec<u8> {
+        [&[2, 0, 0, 0, 0, formats, listed, listed][..], &[0; 40], rest].concat()
+    }
+
+    fn parse(message: &[u8]) -> Result<[Descriptor<'_>; 2], Cause> {
+        parse_descriptors(message.first_chunk().unwrap(), message, Some(68))
+    }
+
+    #[test]
+    fn a_table_is_walked_in_order_past_empty_segments() {
+        let message = command(0x02, 3, &indirect(48, 30, &[10, 0, 20]));
+        let [Descriptor::None, Descriptor::Table { table, total: 30 }] = parse(&message).unwrap() else { panic!() };
+        let mut cursor = Cursor::default();
+        let pieces = [4, 99, 15, 99].map(|wanted| cursor.take(wanted, table)).map(|at| (at.remote.address, at.len));
+        assert_eq!(pieces, [(1 << 20, 4), ((1 << 20) + 4, 6), (3 << 20, 15), ((3 << 20) + 15, 5)]);
+    }
+
+    #[test]
+    fn immediate_data_starts_at_the_logins_offset() {
+        let message = command(0x30, 0, &[&[0, 0, 0, 2][..], &[0xee; 16], &[1, 2]].concat());
+        assert_eq!(parse(&message), Ok([Descriptor::Immediate(&[1, 2]), Descriptor::None]));
+        assert!(parse_descriptors(message.first_chunk().unwrap(), &message, None).is_err());
+    }
+
+    #[test]
+    fn a_partial_list_is_fetched_up_to_the_limit() {
+        let message = command(0x20, 1, &indirect(8192, 99, &[1]));
+        assert!(matches!(parse(&message), Ok([Descriptor::RemoteTable { total: 99, .. }, Descriptor::None])));
+    }
+
+    #[test]
+    fn bad_descriptors_are_refused_with_their_cause() {
+        for (formats, listed, rest, cause) in [
+            (0x01, 0, vec![0; 15], "ends inside"),
+            (0x02, 2, indirect(32, 1, &[1]), "ends inside"),
+            (0x02, 2, indirect(16, 2, &[1, 1]), "not as long"),
+            (0x02, 1, indirect(24, 1, &[1]), "not as long"),
+            (0x02, 2, indirect(32, 0, &[1 << 31, 1 << 31]), "do not add up"),
+            (0x02, 0, indirect(0, 1, &[]), "do not add up"),
+            (0x20, 1, indirect(8208, 1, &[1]), "512 segments"),
+            (0x30, 0, vec![0, 0, 0, 1], "ends inside"),
+            (0x30, 0, vec![0, 0, 0x20, 1], "over 8192"),
+            (0x03, 0, vec![0; 32], "format"),
+            (0x40, 0, vec![0; 32], "format"),
+        ] {
+            let error = parse(&command(formats, listed, &rest)).unwrap_err().to_string();
+            assert!(error.contains(cause), "{formats:02x}: {error}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_parses_can_be_walked_to_its_end(
+            formats in 0..0x44_u8,
+            listed in 0..4_u8,
+            words in prop::collection::vec(prop::sample::select(&[0_u32, 1, 16, 32, u32::MAX][..]), 0..24),
+        ) {
+            let rest: Vec<u8> = words.into_iter().flat_map(u32::to_be_bytes).collect();
+            let message = command(formats, listed, &rest);
+            let Ok(Unit::Command(command)) = Unit::parse(&message, Some(68)) else { return Ok(()) };
+            for descriptor in [command.data_out, command.data_in] {
+                let Descriptor::Table { table, total: mut left } = descriptor else { continue };
+                let mut cursor = Cursor::default();
+                while left > 0 {
+                    left -= cursor.take(u32::MAX, table).len;
+                }
+            }
+        }
+    }
+}

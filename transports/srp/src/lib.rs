@@ -1,0 +1,19 @@
+//! The SCSI RDMA Protocol, over the RDMA connection manager.
+//!
+//! A [`Login`] travels in the connection request, and is answered on the control core. The [`Channel`] that it opens
+//! runs on a data core. Neither does I/O or reads a clock, and neither knows how a connection is made or destroyed.
+
+mod channel;
+mod descriptor;
+mod login;
+mod unit;
+
+pub use channel::{Channel, Request, Settings};
+pub use descriptor::DescriptorCounts;
+pub use login::{Login, OldChannels, PortId, Rejection, target_port};
+
+/// The `N` bytes at `at`, if the message is that long.
+#[inline]
+fn field<const N: usize>(message: &[u8], at: usize) -> Option<[u8; N]> {
+    message.get(at..)?.first_chunk().copied()
+}
