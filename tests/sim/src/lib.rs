@@ -35,7 +35,7 @@ mod world;
 pub use disk::{Disk, DiskCounters, FixedDisks, OpKind};
 pub use env::Timing;
 pub use fault::{Call, Effects, FOREVER, Fault, Limits, Manage, Trouble};
-pub use host::{HostSpec, Io, Outcome, Protocol, Recovery, Workload};
+pub use host::{Garble, HostSpec, Io, Outcome, Protocol, Recovery, Workload, listeners};
 pub use machine::Resources;
 pub use random::{Random, seeds};
 pub use rdma::{CardSpec, Profile};

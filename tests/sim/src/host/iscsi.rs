@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use tiderace_reactor::wide;
 use tiderace_test_initiator::keys::{Keys, Negotiated};
 use tiderace_test_initiator::pdu::{NO_TAG, Pdu, field, flag, opcode, stage};
-use tiderace_test_initiator::{Command, Digests, Login, Residual, Sense, Sequence, Task, cdb, status};
+use tiderace_test_initiator::{Command, Digests, Login, Sequence, Task};
 
 use super::management::Management;
-use super::{Answer, HostSpec, Initiator, Io, Outcome, Request, Result, Session};
+use super::scsi::{self, Scan};
+use super::{Answer, HostSpec, Initiator, Outcome, Request, Result, Session};
 use crate::Manage;
 use crate::machine::Machine;
 
@@ -16,8 +16,6 @@ use crate::machine::Machine;
 const MAX_COMMANDS: usize = 113;
 /// The task tag of every request that is not a command.
 const CONTROL_TAG: u32 = 0;
-const UNIT_ATTENTION: u8 = 0x06;
-const TASK_SET_FULL: u8 = 0x28;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Link {
@@ -61,7 +59,7 @@ pub(super) struct Iscsi<M> {
     phase: Phase,
     sequence: Sequence,
     limits: Option<Negotiated>,
-    unscanned: Vec<u16>,
+    scan: Scan,
     /// Each with its request's number, unless it is part of the scan.
     tasks: BTreeMap<u32, (Task, Option<usize>)>,
     last_tag: u32,
@@ -74,21 +72,9 @@ pub(super) struct Iscsi<M> {
     discovered: Keys,
 }
 
-fn scsi_command(Request { io, block_size, data, .. }: Request) -> Command {
-    let lba = io.bytes().start / u64::from(block_size);
-    match io {
-        Io::Read { lun, len, .. } => Command::read(lun, cdb::read16(lba, len / block_size), wide(len)),
-        Io::Write { lun, len, fua, .. } => {
-            let write = cdb::write16(lba, len / block_size);
-            Command::write(lun, if fua { cdb::with_fua(write) } else { write }, data)
-        }
-        Io::Flush { lun } => Command::plain(lun, cdb::synchronize_cache10()),
-    }
-}
-
 impl<M: Mover> Iscsi<M> {
     /// Without a `target` it asks for the list of targets, and leaves.
-    pub fn new(mover: M, host: usize, target: Option<&str>, luns: Vec<u16>, spec: &HostSpec) -> Self {
+    pub fn new(mover: M, host: usize, target: Option<&str>, scan: Scan, spec: &HostSpec) -> Self {
         let name = format!("iqn.2026-12.local.sim:host{host}");
         let mut login = target.map_or_else(|| Login::discovery(&name), |target| Login::normal(&name, target));
         // The usual one differs from run to run.
@@ -103,7 +89,7 @@ impl<M: Mover> Iscsi<M> {
             login,
             phase: Phase::Connecting,
             limits: None,
-            unscanned: luns,
+            scan,
             tasks: BTreeMap::new(),
             last_tag: CONTROL_TAG,
             management: Management::default(),
@@ -214,10 +200,9 @@ impl<M: Mover> Iscsi<M> {
     }
 
     fn scan(&mut self, machine: &mut Machine) {
-        self.phase = if self.unscanned.is_empty() { Phase::Ready } else { Phase::Scanning };
-        if let Some(&lun) = self.unscanned.last() {
-            self.start(machine, Command::plain(lun, cdb::test_unit_ready()), None);
-        }
+        let command = self.scan.next_command();
+        self.phase = if command.is_some() { Phase::Scanning } else { Phase::Ready };
+        command.into_iter().for_each(|command| self.start(machine, command, None));
     }
 
     fn task_pdu(&mut self, machine: &mut Machine, pdu: &Pdu) -> Result<Option<Answer>> {
@@ -244,15 +229,9 @@ impl<M: Mover> Iscsi<M> {
         let (mut task, number) = self.tasks.remove(&tag).expect("it was just found");
         self.mover.take_placed(machine, tag).into_iter().for_each(|data| task.on_placed_data(data));
         let response = task.finish(pdu, sense)?;
-        let outcome = match (response.status, response.sense, response.residual) {
-            (status::GOOD, _, Residual::None) => Outcome::Good,
-            (status::CHECK_CONDITION, Some(sense), _) => Outcome::CheckCondition(sense),
-            (status::TASK_ABORTED, ..) => Outcome::Aborted,
-            (TASK_SET_FULL, ..) => Outcome::Busy,
-            (status, _, residual) => return Err(format!("status {status:#04x} with residual {residual:?}").into()),
-        };
+        let outcome = scsi::outcome(&response)?;
         if number.is_none() {
-            self.unscanned.pop_if(|_| !matches!(outcome, Outcome::CheckCondition(Sense(UNIT_ATTENTION, ..))));
+            self.scan.answered(outcome);
             self.scan(machine);
         }
         Ok(number.map(|number| Answer { number, outcome, data: response.data }))
@@ -297,7 +276,7 @@ impl<M: Mover> Initiator for Iscsi<M> {
 
     fn submit(&mut self, machine: &mut Machine, request: Request) {
         let number = request.number;
-        self.start(machine, scsi_command(request), Some(number));
+        self.start(machine, scsi::command(request), Some(number));
     }
 
     fn manage(&mut self, machine: &mut Machine, manage: Manage) {

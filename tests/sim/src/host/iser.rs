@@ -9,8 +9,8 @@ use tiderace_test_initiator::keys::Keys;
 use tiderace_test_initiator::pdu::{HEADER_BYTES, Pdu, field, opcode};
 use tiderace_test_initiator::{Command, Digests};
 
-use super::Result;
 use super::iscsi::{Link, Mover};
+use super::{Result, UNWRITTEN};
 use crate::machine::Machine;
 use crate::rdma::{Allows, Connect, PeerId, PeerState};
 
@@ -26,8 +26,6 @@ const CONTROL_PDU: u8 = 0x10;
 /// The flag that makes each buffer's fields valid, and where they are.
 const WRITE_FIELDS: (u8, usize) = (0x08, 4);
 const READ_FIELDS: (u8, usize) = (0x04, 16);
-/// Not a word of any write, so that a gap in the placed data shows.
-const UNWRITTEN: u8 = 0xee;
 
 pub(super) struct IserMover {
     peer: PeerId,

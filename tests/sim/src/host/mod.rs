@@ -6,14 +6,16 @@ mod iser;
 mod ledger;
 mod management;
 mod recovery;
+mod scsi;
+mod spec;
+mod srp;
 mod tcp;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 
-use tiderace::config::Config;
+use tiderace::config::{Config, Target};
 use tiderace_reactor::Time;
-use tiderace_test_initiator::keys::Keys;
 
 pub use self::io::{Io, Outcome, Workload};
 use self::iscsi::Iscsi;
@@ -21,71 +23,20 @@ use self::iser::IserMover;
 pub(crate) use self::ledger::Ledger;
 use self::ledger::{Read, WriteId};
 pub use self::recovery::Recovery;
+use self::scsi::Scan;
+pub use self::spec::{Garble, HostSpec, Protocol, listeners};
+use self::srp::Srp;
 use self::tcp::TcpMover;
+use crate::Manage;
 use crate::machine::Machine;
-use crate::{CardSpec, Manage};
 
 /// Task management requests in flight. Over iSER each takes one of the few receives outside the window.
 const MAX_MANAGING: usize = 4;
+/// Not a word of any write, so that a gap in the placed data shows.
+const UNWRITTEN: u8 = 0xee;
 
 /// An error says how the target broke the protocol.
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Iser,
-    IscsiTcp,
-}
-
-#[derive(Clone, Debug)]
-pub struct HostSpec {
-    pub protocol: Protocol,
-    pub address: SocketAddr,
-    /// The target's name in the config. `None` is for discovery.
-    pub target: Option<String>,
-    /// Commands in flight, if the target has room for them.
-    pub depth: usize,
-    /// Login keys that differ from what Linux offers.
-    pub keys: Keys,
-    /// Without this it waits for ever, and stays away once its connection has ended.
-    pub recovery: Option<Recovery>,
-    /// It keeps its login going, and never ends it.
-    pub dawdles: bool,
-}
-
-impl HostSpec {
-    /// Goes to port 3260 of the usual card's address.
-    pub fn discovery(protocol: Protocol) -> Self {
-        let address = (CardSpec::USUAL_ADDRESS, 3260).into();
-        Self { protocol, address, target: None, depth: 32, keys: Keys::default(), recovery: None, dawdles: false }
-    }
-
-    pub fn new(protocol: Protocol, target: &str) -> Self {
-        Self { target: Some(target.into()), ..Self::discovery(protocol) }
-    }
-
-    pub fn iser(target: &str) -> Self {
-        Self::new(Protocol::Iser, target)
-    }
-
-    pub fn tcp(target: &str) -> Self {
-        Self::new(Protocol::IscsiTcp, target)
-    }
-
-    /// It reconnects by the same path.
-    pub fn recovering(self, timeout: std::time::Duration) -> Self {
-        Self { recovery: Some(Recovery { timeout, paths: vec![(self.protocol, self.address)] }), ..self }
-    }
-
-    pub fn depth(self, depth: usize) -> Self {
-        Self { depth, ..self }
-    }
-
-    pub fn key(mut self, name: &str, value: impl ToString) -> Self {
-        self.keys.set(name, value);
-        self
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Session {
@@ -145,7 +96,7 @@ struct Lun {
 pub(crate) struct Host {
     number: usize,
     spec: HostSpec,
-    iqn: Option<String>,
+    target: Option<Target>,
     initiator: Box<dyn Initiator>,
     /// The end of this connection has been dealt with.
     disconnected: bool,
@@ -171,19 +122,24 @@ fn dial(
     machine: &mut Machine,
     number: usize,
     spec: &HostSpec,
-    iqn: Option<&str>,
+    target: Option<&Target>,
     luns: &BTreeMap<u16, Lun>,
 ) -> Box<dyn Initiator> {
     let [high, low] = u16::try_from(number).expect("hosts are few").to_be_bytes();
-    let (from, luns) = ((Ipv4Addr::new(198, 18, high, low), 40000).into(), luns.keys().copied().collect());
+    let (from, scan) = ((Ipv4Addr::new(198, 18, high, low), 40000).into(), Scan(luns.keys().copied().collect()));
+    let iqn = target.map(|target| target.iqn.as_str());
     match spec.protocol {
         Protocol::Iser => {
-            let mover = IserMover::connect(machine, number, from, spec.address, iqn.is_some());
-            Box::new(Iscsi::new(mover, number, iqn, luns, spec))
+            let mover = IserMover::connect(machine, number, from, spec.to(), iqn.is_some());
+            Box::new(Iscsi::new(mover, number, iqn, scan, spec))
         }
         Protocol::IscsiTcp => {
-            let mover = TcpMover::connect(machine, number, from, spec.address);
-            Box::new(Iscsi::new(mover, number, iqn, luns, spec))
+            let mover = TcpMover::connect(machine, number, from, spec.to());
+            Box::new(Iscsi::new(mover, number, iqn, scan, spec))
+        }
+        Protocol::Srp => {
+            let id = target.expect("SRP has no discovery").srp_id.0;
+            Box::new(Srp::new(machine, number, from, id, scan, spec))
         }
     }
 }
@@ -197,12 +153,11 @@ impl Host {
             (lun.number, Lun { volume: lun.volume, block_size: config.volumes[lun.volume].block_size })
         };
         let luns: BTreeMap<_, _> = target.iter().flat_map(|target| &target.luns).map(lun).collect();
-        let iqn = target.map(|target| target.iqn.clone());
-        let initiator = dial(machine, number, spec, iqn.as_deref(), &luns);
+        let initiator = dial(machine, number, spec, target, &luns);
         Self {
             number,
             spec: spec.clone(),
-            iqn,
+            target: target.cloned(),
             initiator,
             disconnected: false,
             reconnects: 0,

@@ -1,6 +1,6 @@
 //! What a host does when its commands time out or its connection ends: as Linux with multipath, it never gives up.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Check, Host, Outcome, Protocol, Session, dial};
@@ -16,7 +16,7 @@ pub struct Recovery {
     /// After this long without an answer it resets the target, and after as long again it reconnects.
     pub timeout: Duration,
     /// Tried in turn, under the same name and ISID.
-    pub paths: Vec<(Protocol, SocketAddr)>,
+    pub paths: Vec<(Protocol, IpAddr)>,
 }
 
 impl Host {
@@ -65,7 +65,7 @@ impl Host {
                     "failover"
                 });
                 (self.spec.protocol, self.spec.address) = path;
-                self.initiator = dial(machine, self.number, &self.spec, self.iqn.as_deref(), &self.luns);
+                self.initiator = dial(machine, self.number, &self.spec, self.target.as_ref(), &self.luns);
                 (self.reconnects, self.disconnected, self.heard_at) = (self.reconnects + 1, false, now);
                 now
             }

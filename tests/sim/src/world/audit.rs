@@ -51,7 +51,7 @@ impl World {
         if tiderace_reactor::wide(in_use) != quarantined || (quarantined > 0 && abandoned == 0) {
             return Err(format!("{in_use} buffers are in use, {quarantined} quarantined for {abandoned} queue pairs"));
         }
-        let rdma_listeners = status.listeners.iter().filter(|listener| listener.url.starts_with("iser")).count();
+        let rdma_listeners = self.target.control.listeners().filter(|(listener, ..)| listener.scheme.is_rdma()).count();
         let regions = status.cores.len() + status.volumes.iter().filter(|volume| volume.path.is_none()).count();
         let expected = Resources {
             open_devices: status.devices.len(),

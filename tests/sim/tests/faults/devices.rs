@@ -4,8 +4,8 @@ use tiderace_sim::{Call, FOREVER, Fault, Limits, Trouble};
 
 use super::*;
 
-fn second_card() -> HostSpec {
-    HostSpec { address: ([192, 0, 2, 2], 3260).into(), ..HostSpec::iser("t") }
+fn second_card(protocol: Protocol) -> HostSpec {
+    HostSpec { address: BOTH_BOUND[1].into(), ..HostSpec::new(protocol, "t") }
 }
 
 fn holds_no_device(world: &mut World) -> bool {
@@ -14,9 +14,11 @@ fn holds_no_device(world: &mut World) -> bool {
 
 #[test]
 fn the_only_device_is_let_go_at_once_and_served_again_when_it_returns() {
-    for ((seed, profile), listener) in each(Profile::ALL).flat_map(|case| [(case, BOUND), (case, WILDCARD)]) {
+    for ((seed, profile, protocol), listener) in
+        over_rdma(Profile::ALL).flat_map(|case| [(case, BOUND), (case, WILDCARD)])
+    {
         let mut world = World::with_options(seed, &config(listener, 2, "16MiB"), cards(&[profile]));
-        let host = world.log_in(patient(Protocol::Iser));
+        let host = world.log_in(patient(protocol));
         load(&mut world, host);
         world.inject(Fault::Remove(0));
         assert_eq!(world.blocked_removals(), usize::from(profile != Profile::Mlx5));
@@ -33,9 +35,11 @@ fn the_only_device_is_let_go_at_once_and_served_again_when_it_returns() {
 
 #[test]
 fn a_removal_is_noticed_though_every_event_is_lost() {
-    for ((seed, profile), listener) in each(Profile::ALL).flat_map(|case| [(case, BOUND), (case, WILDCARD)]) {
+    for ((seed, profile, protocol), listener) in
+        over_rdma(Profile::ALL).flat_map(|case| [(case, BOUND), (case, WILDCARD)])
+    {
         let mut world = World::with_options(seed, &config(listener, 1, "16MiB"), cards(&[profile]));
-        world.log_in(HostSpec::iser("t"));
+        world.log_in(HostSpec::new(protocol, "t"));
         world.run_for(seconds(2));
         world.inject(Fault::LoseEvents(100));
         world.inject(Fault::Remove(0));
@@ -46,15 +50,15 @@ fn a_removal_is_noticed_though_every_event_is_lost() {
 
 #[test]
 fn removing_one_device_leaves_the_other_serving_even_if_its_teardown_hangs() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = World::with_options(seed, &config(BOTH_BOUND, 1, "16MiB"), cards(&[profile; 2]));
-        let [doomed, bystander] = [HostSpec::iser("t"), second_card()].map(|spec| world.log_in(spec));
+        let [doomed, bystander] = [HostSpec::new(protocol, "t"), second_card(protocol)].map(|spec| world.log_in(spec));
         [doomed, bystander].into_iter().for_each(|host| load(&mut world, host));
         world.inject(Fault::Call(Call::Destroy, Trouble::Takes(FOREVER)));
         world.inject(Fault::Remove(0));
         assert!(world.finish(bystander).iter().all(|(_, outcome)| *outcome == Outcome::Good));
         world.run_for(seconds(3));
-        let newcomer = world.log_in(second_card());
+        let newcomer = world.log_in(second_card(protocol));
         assert_eq!([newcomer, bystander].map(|host| world.run(host, Io::read(DISK, 0, 512))), [Outcome::Good; 2]);
         let device = &world.status().devices[0];
         assert_eq!((device.state, device.reason.as_deref()), ("going", Some("waiting for its connections to close")));
@@ -72,7 +76,7 @@ fn a_device_whose_driver_hangs_collects_only_so_many_connections() {
         world.run_for(seconds(1));
         let status = world.status();
         assert_eq!((status.connections.len(), closed(&status, "refused")), (512, 88));
-        world.log_in(HostSpec { address: second_card().address, ..HostSpec::iser("t") });
+        world.log_in(second_card(Protocol::Iser));
         hosts.into_iter().for_each(|host| world.hang_up(host));
         world.heal();
         world.run_for(seconds(10));
@@ -82,11 +86,11 @@ fn a_device_whose_driver_hangs_collects_only_so_many_connections() {
 
 #[test]
 fn a_device_that_is_absent_at_the_start_is_served_when_it_comes() {
-    for (seed, listener) in each([BOUND, WILDCARD]) {
+    for (seed, listener, protocol) in over_rdma([BOUND, WILDCARD]) {
         let mut options = cards(&[Profile::Rxe]);
         options.cards[0].present = false;
         let mut world = World::with_options(seed, &config(listener, 1, "16MiB"), options);
-        let host = world.connect(patient(Protocol::Iser));
+        let host = world.connect(patient(protocol));
         world.submit(host, writes(DISK, 0, 1));
         world.run_for(seconds(3));
         assert!(!world.is_logged_in(host));
@@ -97,9 +101,9 @@ fn a_device_that_is_absent_at_the_start_is_served_when_it_comes() {
 
 #[test]
 fn a_device_is_opened_afresh_after_a_fatal_error() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 2);
-        let host = world.log_in(patient(Protocol::Iser));
+        let host = world.log_in(patient(protocol));
         load(&mut world, host);
         world.inject(Fault::Fatal(0));
         world.run_within(seconds(2), "closing the device", holds_no_device);
@@ -112,9 +116,9 @@ fn a_device_is_opened_afresh_after_a_fatal_error() {
 
 #[test]
 fn a_port_that_stays_down_is_named_as_the_cause() {
-    for (seed, profile) in each([Profile::Rxe, Profile::Mlx5]) {
+    for (seed, profile, protocol) in over_rdma([Profile::Rxe, Profile::Mlx5]) {
         let mut world = world(seed, profile, 1);
-        let host = world.log_in(patient(Protocol::Iser));
+        let host = world.log_in(patient(protocol));
         load(&mut world, host);
         world.inject(Fault::PortDown(0));
         let status = await_that(&mut world, seconds(10), |status| status.connections.is_empty());
@@ -127,9 +131,9 @@ fn a_port_that_stays_down_is_named_as_the_cause() {
 
 #[test]
 fn a_listener_follows_its_address_to_another_device_with_or_without_an_event() {
-    for (seed, lost) in each([0, 100]) {
+    for (seed, lost, protocol) in over_rdma([0, 100]) {
         let mut world = World::with_options(seed, &config(BOUND, 1, "16MiB"), cards(&[Profile::Mlx5; 2]));
-        let host = world.log_in(patient(Protocol::Iser));
+        let host = world.log_in(patient(protocol));
         load(&mut world, host);
         for fault in [Fault::LoseEvents(lost), Fault::MoveAddress(0), Fault::LoseEvents(0)] {
             world.inject(fault);
@@ -141,9 +145,9 @@ fn a_listener_follows_its_address_to_another_device_with_or_without_an_event() {
 
 #[test]
 fn a_cq_error_ends_only_the_connections_of_that_queue() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 2);
-        let hosts = [(); 4].map(|()| world.log_in(patient(Protocol::Iser)));
+        let hosts = [(); 4].map(|()| world.log_in(patient(protocol)));
         world.inject(Fault::QueueError);
         world.run_for(seconds(2));
         let reconnects = hosts.map(|host| world.reconnects(host));
@@ -157,7 +161,7 @@ fn a_cq_error_ends_only_the_connections_of_that_queue() {
 
 #[test]
 fn huge_device_limits_are_served_and_limits_of_zero_are_explained() {
-    for (seed, limit) in each([65536, i32::MAX]) {
+    for (seed, limit, protocol) in over_rdma([65536, i32::MAX]) {
         let mut world = world(seed, Profile::Mlx5, 1);
         let usable = Limits { work_requests: limit, completions: limit, reads: limit };
         for limits in
@@ -168,7 +172,7 @@ fn huge_device_limits_are_served_and_limits_of_zero_are_explained() {
             assert!(world.status().listeners[0].reason.as_ref().is_some_and(|reason| reason.contains("too few")));
         }
         world.inject(Fault::Refit(0, usable));
-        let host = world.connect(patient(Protocol::Iser));
+        let host = world.connect(patient(protocol));
         world.submit(host, [Io::write(DISK, 0, 512 * KIB), Io::read(DISK, 0, 512 * KIB)]);
         finish_within(&mut world, seconds(2), host);
     }
@@ -177,13 +181,12 @@ fn huge_device_limits_are_served_and_limits_of_zero_are_explained() {
 #[test]
 fn a_device_or_port_may_go_at_every_step_of_accepting_and_closing() {
     let faults = [Fault::Remove(0), Fault::Fatal(0), Fault::PortDown(0)];
-    for (seed, (profile, fault)) in
-        (0..).zip(Profile::ALL.into_iter().flat_map(|profile| faults.map(|fault| (profile, fault))))
-    {
+    let cases = Profile::ALL.into_iter().flat_map(|profile| faults.map(|fault| (profile, fault)));
+    for (seed, ((profile, fault), protocol)) in (0..).zip(cases.flat_map(|case| Protocol::RDMA.map(|it| (case, it)))) {
         // One seed takes the same steps each time, until the fault comes.
         let ended_first = (0..2000).any(|steps| {
             let mut world = world(seed, profile, 1);
-            let host = world.connect(HostSpec::iser("t"));
+            let host = world.connect(HostSpec::new(protocol, "t"));
             world.submit(host, [Io::write(DISK, 0, 16 * KIB)]);
             world.dismiss(host);
             world.run_steps(steps, seconds(1));
@@ -201,7 +204,7 @@ fn a_device_or_port_may_go_at_every_step_of_accepting_and_closing() {
 
 #[test]
 fn a_ram_volume_that_cannot_be_registered_is_copied() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
         world.inject(Fault::Remove(0));
         world.run_for(seconds(1));
@@ -209,7 +212,7 @@ fn a_ram_volume_that_cannot_be_registered_is_copied() {
         world.inject(Fault::Call(Call::Register, Trouble::Takes(Duration::ZERO)));
         world.inject(Fault::Call(Call::Register, Trouble::Fails));
         world.inject(Fault::Return(0));
-        let host = world.connect(patient(Protocol::Iser).depth(1));
+        let host = world.connect(patient(protocol).depth(1));
         world.submit(host, [Io::write(RAM, 0, 256 * KIB), Io::read(RAM, 0, 256 * KIB)]);
         finish_within(&mut world, seconds(3), host);
         assert!(leave(&mut world).events.iter().any(|event| event.text.contains("reads of ram are copied")));

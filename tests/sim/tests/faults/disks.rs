@@ -28,9 +28,9 @@ fn assert_the_retry_waits_and_lands_last(world: &mut World, host: HostId) {
 
 #[test]
 fn the_same_initiator_logs_in_again_by_any_path_while_its_old_write_is_stuck() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
-        let spec = HostSpec::iser("t");
+        let spec = HostSpec::new(protocol.kin()[0], "t");
         let recovery = Some(Recovery { timeout: seconds(30), paths: vec![(protocol, spec.address)] });
         let host = world.log_in(HostSpec { recovery, ..spec });
         stick_a_write(&mut world, host);
@@ -43,7 +43,7 @@ fn the_same_initiator_logs_in_again_by_any_path_while_its_old_write_is_stuck() {
 
 #[test]
 fn a_reset_is_answered_while_a_write_is_stuck_and_that_write_never_lands_on_a_newer() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
         let host = world.log_in(patient(protocol));
         stick_a_write(&mut world, host);
@@ -56,7 +56,7 @@ fn a_reset_is_answered_while_a_write_is_stuck_and_that_write_never_lands_on_a_ne
 
 #[test]
 fn a_write_that_waits_beyond_the_claim_slots_is_not_overtaken_by_its_retry_on_another_core() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
         let [first, other_core, second] = [(); 3].map(|()| world.log_in(HostSpec::new(protocol, "t").depth(113)));
         world.inject(Fault::StickDisk("disk"));
@@ -75,7 +75,7 @@ fn a_write_that_waits_beyond_the_claim_slots_is_not_overtaken_by_its_retry_on_an
 
 #[test]
 fn with_a_disk_that_never_answers_status_and_shutdown_are_on_time() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
         let host = world.log_in(HostSpec::new(protocol, "t"));
         assert_eq!(world.run(host, Io::write(OTHER_DISK, 0, 512)), Outcome::Good);
@@ -106,7 +106,7 @@ fn a_stop_names_a_disk_that_holds_only_a_read_and_closes_the_others() {
 #[test]
 fn a_stuck_volume_leaves_window_places_for_the_same_sessions_other_luns() {
     let stuck = [Io::read(DISK, 0, 256 * KIB), Io::write(DISK, 0, 256 * KIB), Io::write(DISK, 0, 4 * KIB), FLUSH];
-    for ((seed, protocol), io) in each(PROTOCOLS).flat_map(|case| stuck.map(|io| (case, io))) {
+    for ((seed, protocol), io) in each(Protocol::ALL).flat_map(|case| stuck.map(|io| (case, io))) {
         let port = "ports.p.queue_depth = 64\nports.p.listen";
         let mut world = World::new(seed, &config(BOUND, 1, "16MiB").replace("listen", port));
         let host = world.log_in(HostSpec::new(protocol, "t").depth(113));
@@ -133,7 +133,7 @@ fn two_cores_on_the_page_cache(seed: u64, protocol: Protocol) -> (World, [HostId
 
 #[test]
 fn without_direct_io_a_failed_fua_write_makes_later_flushes_fail() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let (mut world, hosts) = two_cores_on_the_page_cache(seed, protocol);
         world.inject(Fault::FailDisk("disk", OpKind::Write, Errno::IO));
         assert_eq!(world.run(hosts[0], Io::Write { lun: DISK, offset: 0, len: 512, fua: true }), WRITE_ERROR);
@@ -143,7 +143,7 @@ fn without_direct_io_a_failed_fua_write_makes_later_flushes_fail() {
 
 #[test]
 fn without_direct_io_a_flush_that_races_a_failing_one_on_another_core_fails_too() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let (mut world, hosts) = two_cores_on_the_page_cache(seed, protocol);
         world.inject(Fault::StickDisk("disk"));
         hosts.into_iter().for_each(|host| world.submit(host, [FLUSH]));
@@ -157,7 +157,7 @@ fn without_direct_io_a_flush_that_races_a_failing_one_on_another_core_fails_too(
 
 #[test]
 fn a_pulled_disk_goes_offline_is_closed_and_serves_again() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
         let [host, bystander] = [(); 2].map(|()| world.log_in(patient(protocol)));
         assert_eq!(world.run(host, Io::write(DISK, 8192, 4 * KIB)), Outcome::Good);
@@ -179,7 +179,7 @@ fn a_pulled_disk_goes_offline_is_closed_and_serves_again() {
 
 #[test]
 fn a_stuck_volume_leaves_buffers_though_it_has_both_asked_and_unasked_data() {
-    for ((seed, protocol), reads) in each(PROTOCOLS).flat_map(|case| [(case, 0), (case, 8)]) {
+    for ((seed, protocol), reads) in each(Protocol::ALL).flat_map(|case| [(case, 0), (case, 8)]) {
         let mut world = World::new(seed, &config(BOUND, 1, "1MiB"));
         let hosts = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t").depth(113)));
         world.inject(Fault::StickDisk("disk"));

@@ -5,8 +5,8 @@ use tiderace_sim::{Call, FOREVER, Fault, Trouble};
 use super::*;
 
 /// Leaves RDMA READs with the card, each with a buffer, and has the host hang up.
-fn close_with_buffers_in_the_card(world: &mut World) {
-    let host = world.log_in(HostSpec::iser("t").key("ImmediateData", "No").key("InitialR2T", "Yes"));
+fn close_with_buffers_in_the_card(world: &mut World, protocol: Protocol) {
+    let host = world.log_in(HostSpec::new(protocol, "t").without_immediate_data().key("InitialR2T", "Yes"));
     world.inject(Fault::EndlessDrain);
     world.inject(Fault::StallCore(0, Duration::from_millis(20)));
     world.submit(host, writes(DISK, 0, 3));
@@ -20,9 +20,9 @@ fn close_with_buffers_in_the_card(world: &mut World) {
 
 #[test]
 fn a_drain_that_never_ends_has_a_deadline_and_shows_in_the_status() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
-        close_with_buffers_in_the_card(&mut world);
+        close_with_buffers_in_the_card(&mut world, protocol);
         assert_eq!(world.status().connections[0].waits_for, Some("its work requests to be flushed"));
         assert_eq!(world.await_rest(Duration::from_millis(1300)).quarantined_buffers, 0);
     }
@@ -30,9 +30,9 @@ fn a_drain_that_never_ends_has_a_deadline_and_shows_in_the_status() {
 
 #[test]
 fn a_new_login_is_not_held_up_for_long_by_the_old_sessions_endless_drain() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 2);
-        let host = world.log_in(patient(Protocol::Iser));
+        let host = world.log_in(patient(protocol));
         load(&mut world, host);
         world.inject(Fault::EndlessDrain);
         world.inject(Fault::Call(Call::Destroy, Trouble::Takes(FOREVER)));
@@ -44,10 +44,10 @@ fn a_new_login_is_not_held_up_for_long_by_the_old_sessions_endless_drain() {
 
 #[test]
 fn buffers_are_quarantined_while_a_destroy_hangs() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
         world.inject(Fault::StallWorkers("rdma-teardown", FOREVER));
-        close_with_buffers_in_the_card(&mut world);
+        close_with_buffers_in_the_card(&mut world, protocol);
         let status = await_that(&mut world, seconds(2), |status| status.quarantined_buffers > 0);
         assert_eq!(status.connections[0].waits_for, Some("destroying its queue pair"));
         world.heal();
@@ -57,10 +57,10 @@ fn buffers_are_quarantined_while_a_destroy_hangs() {
 
 #[test]
 fn buffers_of_a_failed_destroy_are_quarantined_until_the_device_closes() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
         world.inject(Fault::Call(Call::Destroy, Trouble::Fails));
-        close_with_buffers_in_the_card(&mut world);
+        close_with_buffers_in_the_card(&mut world, protocol);
         let status = world.await_rest(seconds(2));
         assert!(status.quarantined_buffers > 0 && status.quarantined_buffers == status.devices[0].quarantined_buffers);
         world.inject(Fault::Remove(0));
@@ -73,9 +73,9 @@ fn buffers_of_a_failed_destroy_are_quarantined_until_the_device_closes() {
 #[test]
 fn status_12_or_13_ends_one_connection_and_is_reported_once_in_words() {
     let cases = [(12, "retries_exceeded", "check links"), (13, "receiver_not_ready", "no receive posted")];
-    for (seed, (code, cause, words)) in each(cases) {
+    for (seed, (code, cause, words), protocol) in over_rdma(cases) {
         let mut world = world(seed, Profile::Mlx5, 1);
-        let [victim, bystander] = [(); 2].map(|()| world.log_in(patient(Protocol::Iser)));
+        let [victim, bystander] = [(); 2].map(|()| world.log_in(patient(protocol)));
         load(&mut world, victim);
         world.inject(Fault::Status(code));
         finish_within(&mut world, seconds(2), victim);
@@ -91,14 +91,14 @@ fn status_12_or_13_ends_one_connection_and_is_reported_once_in_words() {
 
 #[test]
 fn late_completions_and_events_of_a_freed_connection_do_not_touch_its_successor() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
-        let old = world.log_in(HostSpec::iser("t"));
+        let old = world.log_in(HostSpec::new(protocol, "t"));
         world.inject(Fault::StallWorkers("rdma-stop", FOREVER));
         world.hang_up(old);
         world.run_for(seconds(2));
         // It has the old connection's slot on the core, and the old queue pair has yet to flush its receives.
-        let new = world.log_in(HostSpec::iser("t"));
+        let new = world.log_in(HostSpec::new(protocol, "t"));
         world.heal();
         world.settle();
         assert_eq!(world.run(new, Io::read(DISK, 0, 512)), Outcome::Good);
@@ -106,7 +106,7 @@ fn late_completions_and_events_of_a_freed_connection_do_not_touch_its_successor(
         // The kernel's id of this one is used again while the news of its end is held up.
         world.inject(Fault::DelayEvents(seconds(1)));
         world.dismiss(new);
-        let last = world.connect(HostSpec::iser("t"));
+        let last = world.connect(HostSpec::new(protocol, "t"));
         world.run_for(seconds(3));
         assert_eq!(world.run(last, Io::read(DISK, 0, 512)), Outcome::Good);
         leave(&mut world);
@@ -115,11 +115,11 @@ fn late_completions_and_events_of_a_freed_connection_do_not_touch_its_successor(
 
 #[test]
 fn sigterm_at_full_depth_ends_on_time_with_flush_completions_withheld() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 2);
         world.inject(Fault::EndlessDrain);
         for _ in 0..2 {
-            let host = world.log_in(HostSpec::iser("t").depth(113));
+            let host = world.log_in(HostSpec::new(protocol, "t").depth(113));
             world.submit(host, writes(DISK, 0, 250));
         }
         world.run_steps(100, seconds(1));
@@ -132,9 +132,9 @@ fn sigterm_at_full_depth_ends_on_time_with_flush_completions_withheld() {
 
 #[test]
 fn sigterm_ends_on_time_though_the_driver_hangs() {
-    for (seed, lane) in each(["rdma-stop", "rdma-teardown", "rdma-listen"]) {
+    for (seed, lane, protocol) in over_rdma(["rdma-stop", "rdma-teardown", "rdma-listen"]) {
         let mut world = world(seed, Profile::Rxe, 1);
-        let host = world.log_in(HostSpec::iser("t"));
+        let host = world.log_in(HostSpec::new(protocol, "t"));
         load(&mut world, host);
         world.inject(Fault::StallWorkers(lane, FOREVER));
         assert_eq!(world.stop(), Ok(()));
@@ -144,9 +144,9 @@ fn sigterm_ends_on_time_though_the_driver_hangs() {
 
 #[test]
 fn a_completion_queue_that_breaks_without_a_word_is_replaced() {
-    for (seed, profile) in each(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
-        let host = world.log_in(HostSpec::iser("t").recovering(seconds(1)));
+        let host = world.log_in(HostSpec::new(protocol, "t").recovering(seconds(1)));
         for fault in [Fault::LoseEvents(100), Fault::QueueError, Fault::LoseEvents(0)] {
             world.inject(fault);
         }

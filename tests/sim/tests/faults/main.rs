@@ -15,19 +15,19 @@ const KIB: u32 = 1 << 10;
 const RAM: u16 = 0;
 const DISK: u16 = 1;
 const OTHER_DISK: u16 = 2;
-const PROTOCOLS: [Protocol; 2] = [Protocol::Iser, Protocol::IscsiTcp];
-const BOUND: &str = "'iser://192.0.2.1:3260'";
-const WILDCARD: &str = "'iser://0.0.0.0:3260'";
-const BOTH_BOUND: &str = "'iser://192.0.2.1:3260', 'iser://192.0.2.2:3260'";
+const BOUND: &[[u8; 4]] = &[[192, 0, 2, 1]];
+const WILDCARD: &[[u8; 4]] = &[[0; 4]];
+const BOTH_BOUND: &[[u8; 4]] = &[[192, 0, 2, 1], [192, 0, 2, 2]];
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-fn config(iser: &str, cores: usize, pool: &str) -> String {
+fn config(addresses: &[[u8; 4]], cores: usize, pool: &str) -> String {
+    let listen = tiderace_sim::listeners(&Vec::from_iter(addresses.iter().map(|&address| address.into())));
     format!(
         r#"
-        listen = [{iser}, "iscsi://0.0.0.0:3260"]
+        listen = {listen}
         runtime = {{ cores = "1-{cores}", pool = "{pool}" }}
         volumes.ram = {{ ram = "1MiB" }}
         volumes.disk = {{ file = "disk.img", size = "1MiB" }}
@@ -49,6 +49,11 @@ fn cards(profiles: &[Profile]) -> Options {
 
 fn each<T: Copy, const N: usize>(choices: [T; N]) -> impl Iterator<Item = (u64, T)> {
     seeds(4).flat_map(move |seed| choices.map(|choice| (seed, choice)))
+}
+
+/// Each choice over each RDMA protocol.
+fn over_rdma<T: Copy, const N: usize>(choices: [T; N]) -> impl Iterator<Item = (u64, T, Protocol)> {
+    each(choices).flat_map(|(seed, choice)| Protocol::RDMA.map(|protocol| (seed, choice, protocol)))
 }
 
 /// A host that comes back by itself, but is slow to give a connection up.

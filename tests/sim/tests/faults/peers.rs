@@ -5,8 +5,8 @@ use tiderace_sim::{FOREVER, Fault};
 use super::*;
 
 fn paths() -> impl Iterator<Item = (u64, (Protocol, Profile))> {
-    let [rxe, mlx5, iwarp] = Profile::ALL.map(|profile| (Protocol::Iser, profile));
-    each([rxe, mlx5, iwarp, (Protocol::IscsiTcp, Profile::Rxe)])
+    let all = each(Protocol::ALL).flat_map(|(seed, protocol)| Profile::ALL.map(|profile| (seed, (protocol, profile))));
+    all.filter(|(_, (protocol, profile))| Protocol::RDMA.contains(protocol) || *profile == Profile::Rxe)
 }
 
 /// Even if its queue pair never drains.
@@ -70,14 +70,24 @@ fn a_half_open_connection_is_freed_within_ten_seconds() {
         let host = world.connect(HostSpec::new(protocol, "t"));
         world.inject(Fault::PowerLoss(host, FOREVER));
         world.run_for(seconds(1));
-        assert_eq!(world.status().connections[0].state, "login");
-        assert_eq!(closed(&world.await_rest(seconds(9)), "peer_silent"), 1);
+        // An SRP login is part of the connection request.
+        assert_eq!(world.status().connections[0].state, if protocol == Protocol::Srp { "active" } else { "login" });
+        let status = world.await_rest(seconds(9));
+        // Its probe may fail in the card first.
+        assert_eq!(
+            if protocol == Protocol::Srp {
+                status.closed_connections.values().sum()
+            } else {
+                closed(&status, "peer_silent")
+            },
+            1
+        );
     }
 }
 
 #[test]
 fn a_login_that_goes_on_and_on_is_ended_at_its_deadline() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each([Protocol::Iser, Protocol::IscsiTcp]) {
         let mut world = world(seed, Profile::Rxe, 1);
         world.connect(HostSpec { dawdles: true, ..HostSpec::new(protocol, "t") });
         world.run_for(seconds(14));

@@ -4,12 +4,16 @@ use tiderace_sim::{FOREVER, Fault, Manage};
 
 use super::*;
 
+fn any_protocol(number: usize) -> Protocol {
+    Protocol::ALL[number % Protocol::ALL.len()]
+}
+
 #[test]
 fn a_storm_of_silent_and_departing_hosts_delays_neither_io_nor_status() {
     for (seed, profile) in each(Profile::ALL) {
         let mut world = world(seed, profile, 1);
         let worker = world.log_in(HostSpec::iser("t"));
-        let storm = Vec::from_iter((0..100).map(|number| world.connect(HostSpec::new(PROTOCOLS[number % 2], "t"))));
+        let storm = Vec::from_iter((0..100).map(|number| world.connect(HostSpec::new(any_protocol(number), "t"))));
         storm[..50].iter().for_each(|&host| world.inject(Fault::PowerLoss(host, FOREVER)));
         world.run_steps(300, seconds(1));
         // So the storm's connections can be neither made nor destroyed.
@@ -31,7 +35,7 @@ fn ten_thousand_connects_and_disconnects_leave_everything_at_its_starting_count(
     let mut world = world(seeds(1).start, Profile::Mlx5, 2);
     let before = world.resources();
     for _ in 0..1000 {
-        let hosts = Vec::from_iter((0..10).map(|number| world.connect(HostSpec::new(PROTOCOLS[number / 8], "t"))));
+        let hosts = Vec::from_iter((0..10).map(|number| world.connect(HostSpec::new(any_protocol(number), "t"))));
         for host in hosts {
             world.submit(host, writes(DISK, 0, 2));
             let steps = world.random(|random| random.below(150));
@@ -48,7 +52,7 @@ fn ten_thousand_connects_and_disconnects_leave_everything_at_its_starting_count(
 
 #[test]
 fn with_an_empty_pool_a_new_host_connects_and_every_waiting_command_ends_without_more_traffic() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = World::new(seed, &config(BOUND, 1, "1MiB"));
         let hosts = [(); 4].map(|()| world.log_in(HostSpec::new(protocol, "t")));
         ["disk", "other"].into_iter().for_each(|disk| world.inject(Fault::StickDisk(disk)));
@@ -66,7 +70,7 @@ fn with_an_empty_pool_a_new_host_connects_and_every_waiting_command_ends_without
 
 #[test]
 fn each_of_a_storm_of_aborts_is_answered_and_the_session_lives() {
-    for (seed, protocol) in each(PROTOCOLS) {
+    for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 1);
         let host = world.log_in(HostSpec::new(protocol, "t"));
         for round in 0..100 {

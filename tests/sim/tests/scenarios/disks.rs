@@ -1,19 +1,19 @@
 //! What reaches a disk, and what a host hears of the disk's answers.
 
 use tiderace_reactor::Errno;
-use tiderace_sim::{HostId, HostSpec, Io, OpKind, Outcome, Workload, World, seeds};
+use tiderace_sim::{HostId, HostSpec, Io, OpKind, Outcome, Protocol, Workload, World, seeds};
 use tiderace_test_initiator::Sense;
 
-use crate::{DISK, KIB, MIB, PROTOCOLS, assert_all_is_back, config, workload};
+use crate::{DISK, KIB, MIB, assert_all_is_back, config, workload};
 
 const FLUSH: Io = Io::Flush { lun: DISK };
 const READ_ERROR: Outcome = Outcome::CheckCondition(Sense(0x03, 0x11, 0x00));
 const WRITE_ERROR: Outcome = Outcome::CheckCondition(Sense(0x03, 0x0c, 0x00));
 const NO_SPACE: Outcome = Outcome::CheckCondition(Sense(0x07, 0x27, 0x07));
 
-/// Runs a scenario over each mover, with a host on each of two cores.
+/// Runs a scenario over each protocol, with a host on each of two cores.
 fn with_two_hosts(scenario: impl Fn(&mut World, [HostId; 2])) {
-    for (seed, protocol) in seeds(8).flat_map(|seed| PROTOCOLS.map(|protocol| (seed, protocol))) {
+    for (seed, protocol) in seeds(8).flat_map(|seed| Protocol::ALL.map(|protocol| (seed, protocol))) {
         let mut world = World::new(seed, &config(2, 1));
         let before = world.resources();
         let hosts = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t")));

@@ -3,21 +3,22 @@
 mod disks;
 mod scheduling;
 mod sessions;
+mod srp;
 mod transfers;
 
-use tiderace_sim::{Protocol, Resources, Workload, World};
+use tiderace_sim::{CardSpec, Resources, Workload, World};
 
 const KIB: u32 = 1 << 10;
 const MIB: u32 = 1 << 20;
 const RAM: u16 = 0;
 const DISK: u16 = 1;
-const PROTOCOLS: [Protocol; 2] = [Protocol::Iser, Protocol::IscsiTcp];
 
-/// Both movers, the smallest pools, and a RAM and a disk volume.
+/// Every protocol, the smallest pools, and a RAM and a disk volume.
 fn config(cores: usize, volume_mib: u32) -> String {
+    let listen = tiderace_sim::listeners(&[CardSpec::USUAL_ADDRESS]);
     format!(
         r#"
-        listen = ["iser://192.0.2.1:3260", "iscsi://192.0.2.1:3260"]
+        listen = {listen}
         runtime = {{ cores = "1-{cores}", pool = "1MiB" }}
         volumes.ram = {{ ram = "{volume_mib}MiB" }}
         volumes.disk = {{ file = "disk.img", size = "{volume_mib}MiB" }}

@@ -1,12 +1,12 @@
 //! The simulator's own promises.
 
-use tiderace_sim::{HostSpec, Io, World};
+use tiderace_sim::{HostSpec, Io, Protocol, World};
 
-use crate::{DISK, KIB, PROTOCOLS, config, workload};
+use crate::{DISK, KIB, config, workload};
 
 fn fingerprint(seed: u64) -> u64 {
     let mut world = World::new(seed, &config(2, 1));
-    for protocol in PROTOCOLS {
+    for protocol in Protocol::ALL {
         let host = world.connect(HostSpec::new(protocol, "t"));
         world.submit_workload(host, &workload(30, 256 * KIB));
     }

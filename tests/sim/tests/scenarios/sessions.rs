@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use tiderace_sim::{HostSpec, Io, Outcome, Protocol, Resources, World, seeds};
 
-use crate::{DISK, KIB, MIB, PROTOCOLS, RAM, assert_all_is_back, config, workload};
+use crate::{DISK, KIB, MIB, RAM, assert_all_is_back, config, workload};
 
 #[test]
 fn discovery_lists_the_target_and_leaves_nothing_behind() {
     for seed in seeds(10) {
         let mut world = World::new(seed, &config(1, 1));
         let before = world.resources();
-        for protocol in PROTOCOLS {
+        for protocol in [Protocol::Iser, Protocol::IscsiTcp] {
             let expected = ("iqn.2026-12.local.tiderace:t".to_owned(), vec!["192.0.2.1:3260,1".to_owned()]);
             assert_eq!(world.discover(HostSpec::discovery(protocol)), [expected]);
         }
@@ -33,9 +33,9 @@ fn a_list_of_targets_longer_than_the_login_receive_comes_in_parts() {
 fn idle_hosts_that_answer_pings_stay_logged_in() {
     for seed in seeds(3) {
         let mut world = World::new(seed, &config(2, 1));
-        let hosts = PROTOCOLS.map(|protocol| world.log_in(HostSpec::new(protocol, "t")));
+        let hosts = Protocol::ALL.map(|protocol| world.log_in(HostSpec::new(protocol, "t")));
         world.run_for(Duration::from_secs(60));
-        assert_eq!(hosts.map(|host| world.run(host, Io::read(RAM, 0, 512))), [Outcome::Good; 2]);
+        assert_eq!(hosts.map(|host| world.run(host, Io::read(RAM, 0, 512))), [Outcome::Good; Protocol::ALL.len()]);
     }
 }
 
@@ -46,7 +46,7 @@ fn a_host_that_hangs_up_at_any_step_leaves_nothing_behind() {
         let before = world.resources();
         let bystander = world.connect(HostSpec::iser("t"));
         world.submit_workload(bystander, &workload(20, 256 * KIB));
-        for protocol in PROTOCOLS {
+        for protocol in Protocol::ALL {
             let host = world.connect(HostSpec::new(protocol, "t"));
             world.submit_workload(host, &workload(20, 256 * KIB));
             let nanos = world.random(|random| random.scaled(5000) * 1000);
@@ -64,7 +64,7 @@ fn a_host_that_hangs_up_at_any_step_leaves_nothing_behind() {
 fn a_stop_under_load_flushes_and_gives_everything_back() {
     for seed in seeds(20) {
         let mut world = World::new(seed, &config(2, 1));
-        for protocol in PROTOCOLS {
+        for protocol in Protocol::ALL {
             let host = world.log_in(HostSpec::new(protocol, "t"));
             assert_eq!(world.run(host, Io::write(DISK, 0, 4 * KIB)), Outcome::Good);
             world.submit_workload(host, &workload(60, 256 * KIB));

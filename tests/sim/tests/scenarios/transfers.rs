@@ -1,4 +1,4 @@
-//! Reads and writes of every size, over both movers.
+//! Reads and writes of every size, over every protocol.
 
 use tiderace_sim::{CardSpec, HostSpec, Io, Options, Outcome, Protocol, Workload, World, seeds};
 
@@ -43,6 +43,11 @@ fn tcp_moves_512_bytes_to_16_mib() {
     every_size_verifies(Protocol::IscsiTcp);
 }
 
+#[test]
+fn srp_moves_512_bytes_to_16_mib() {
+    every_size_verifies(Protocol::Srp);
+}
+
 /// Says how often a command waited for a buffer.
 fn share(mut world: World, hosts: &[HostSpec], workload: &Workload) -> u64 {
     let before = world.resources();
@@ -54,7 +59,10 @@ fn share(mut world: World, hosts: &[HostSpec], workload: &Workload) -> u64 {
     world.log_out_all();
     assert_all_is_back(&mut world, before);
     let status = world.status();
-    assert_eq!(Vec::from_iter(status.closed_connections), [("logged_out", hosts.len() as u64)]);
+    assert_eq!(
+        Vec::from_iter(status.closed_connections),
+        [("logged_out", hosts.iter().map(HostSpec::connections).sum())]
+    );
     assert!(status.cores.iter().all(|core| core.counters.reads + core.counters.writes > 0));
     status.cores.iter().filter_map(|core| Some(core.pool.as_ref()?.waits)).sum()
 }
@@ -63,6 +71,14 @@ fn share(mut world: World, hosts: &[HostSpec], workload: &Workload) -> u64 {
 fn iser_hosts_on_several_cores_share_volumes_and_a_small_pool() {
     let iser = HostSpec::iser("t");
     let hosts = [iser.clone().depth(113), iser.clone().depth(1), iser.clone().key("ImmediateData", "No"), iser];
+    let run = |seed| share(World::new(seed, &config(3, 1)), &hosts, &workload(40, 512 * KIB));
+    assert!(seeds(20).map(run).sum::<u64>() > 0);
+}
+
+#[test]
+fn srp_hosts_on_several_cores_share_volumes_and_a_small_pool() {
+    let srp = HostSpec::srp("t");
+    let hosts = [srp.clone().depth(113).channels(3), srp.clone().depth(1), srp.without_immediate_data()];
     let run = |seed| share(World::new(seed, &config(3, 1)), &hosts, &workload(40, 512 * KIB));
     assert!(seeds(20).map(run).sum::<u64>() > 0);
 }
@@ -81,14 +97,14 @@ fn tcp_hosts_on_several_cores_share_volumes_and_a_small_pool() {
 
 #[test]
 fn transfers_far_larger_than_the_pool_run_side_by_side() {
-    let hosts = [HostSpec::iser("t"), HostSpec::iser("t"), HostSpec::tcp("t"), HostSpec::tcp("t")];
+    let hosts = Protocol::ALL.map(|protocol| [(); 2].map(|()| HostSpec::new(protocol, "t"))).concat();
     let large = Workload { span: (17 * MIB).into(), unit: MIB, ..workload(6, 16 * MIB) };
     assert!(seeds(1).map(|seed| share(World::new(seed, &config(2, 17)), &hosts, &large)).sum::<u64>() > 0);
 }
 
 #[test]
 fn full_windows_of_small_commands_never_overrun_a_queue() {
-    let hosts = [HostSpec::iser("t").depth(113), HostSpec::tcp("t").depth(113)];
+    let hosts = Protocol::ALL.map(|protocol| HostSpec::new(protocol, "t").depth(113));
     let run = |seed| share(World::new(seed, &config(1, 1)), &hosts, &workload(400, 8 * KIB));
     assert!(seeds(10).map(run).sum::<u64>() > 0);
 }
@@ -98,7 +114,7 @@ fn a_small_iwarp_card_and_tiny_mailboxes_are_enough() {
     let mut card = CardSpec::default();
     (card.info.iwarp, card.info.max_work_requests, card.info.max_reads) = (true, 16, 1);
     let options = Options { cards: vec![card], mailbox_messages: 1, ..Options::default() };
-    let hosts = vec![HostSpec::iser("t"); 3];
+    let hosts = Protocol::RDMA.map(|protocol| [(); 2].map(|()| HostSpec::new(protocol, "t"))).concat();
     let run = |seed| share(World::with_options(seed, &config(2, 1), options.clone()), &hosts, &workload(30, 512 * KIB));
     assert!(seeds(20).map(run).sum::<u64>() > 0);
 }

@@ -1,6 +1,6 @@
 //! What a seed chooses: the machine, its hosts, and each fault.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tiderace_reactor::Errno;
@@ -65,17 +65,17 @@ impl Layout {
         }
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> + Clone {
-        self.options.cards.iter().map(|card| (card.address, 3260).into())
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
+        self.options.cards.iter().map(|card| card.address)
     }
 
     pub fn config(&self) -> String {
-        let bound: String = self.addresses().map(|address| format!("'iser://{address}', ")).collect();
-        let iser = if self.wildcard { "'iser://0.0.0.0:3260', " } else { &bound };
+        let addresses = if self.wildcard { vec![[0; 4].into()] } else { self.addresses().collect() };
+        let listen = tiderace_sim::listeners(&addresses);
         let Self { cores, queue_depth, pool, .. } = self;
         format!(
             r#"
-            ports.p = {{ listen = [{iser} "iscsi://0.0.0.0:3260"], queue_depth = {queue_depth} }}
+            ports.p = {{ listen = {listen}, queue_depth = {queue_depth} }}
             volumes.ram = {{ ram = {VOLUME_BYTES} }}
             volumes.{DISK} = {{ file = "disk.img", size = {VOLUME_BYTES} }}
             targets.t = {{ luns = {{ 0 = "ram", 1 = "{DISK}" }}, allow = ["any"] }}
@@ -90,15 +90,17 @@ impl Layout {
     }
 
     pub fn host(&self, random: &mut Random) -> HostSpec {
+        let kin = one_of(random, &Protocol::RDMA).kin();
         let mut path = || {
-            let protocol = if random.percent(80) { Protocol::Iser } else { Protocol::IscsiTcp };
+            let protocol = if random.percent(60) { kin[0] } else { one_of(random, kin) };
             (protocol, random.pick(self.addresses()).expect("there is a card"))
         };
         let paths = vec![path(), path()];
         let (protocol, address) = paths[1];
         let recovery = Some(Recovery { timeout: Duration::from_millis(one_of(random, &[300, 1500])), paths });
         let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(1 + random.index(8));
-        if random.percent(30) { spec.key("ImmediateData", "No") } else { spec }
+        let spec = spec.channels(1 + random.index(3));
+        if random.percent(30) { spec.without_immediate_data() } else { spec }
     }
 
     pub fn fault(&self, random: &mut Random, hosts: &[HostId]) -> Fault {
