@@ -120,6 +120,24 @@ removing_one_device_leaves_the_other_serving() {
   stop_target
 }
 
+# Linux drops an SRP host whose own device goes, so this one has a device apart.
+only_device_is_removed_and_returns_under_srp() {
+  lay_cable 0
+  add_rdma_device
+  serve srp /dev/ram1
+  host_device=host0 attach srp
+  start_load
+  remove_rdma_device 0
+  within 5000 removal "$elapsed"
+  expect_status '.devices == [] and .connections == [] and .cores[0].pool.in_use == 0 and .quarantined_buffers == 0'
+  return_rdma_device 0
+  expect_load_on "$disk"
+  stop_load
+  forgive_drops
+  detach
+  stop_target
+}
+
 device_that_libibverbs_lacks_is_explained_once_and_served_later() {
   add_rdma_device
   mkdir /dev/hidden
@@ -139,4 +157,5 @@ run_scenarios \
   only_device_is_removed_and_returns \
   only_device_is_removed_and_returns_under_a_wildcard \
   removing_one_device_leaves_the_other_serving \
-  device_that_libibverbs_lacks_is_explained_once_and_served_later
+  device_that_libibverbs_lacks_is_explained_once_and_served_later \
+  only_device_is_removed_and_returns_under_srp

@@ -1,21 +1,10 @@
 #!/bin/bash
 # One of two iSER paths fails and returns, again and again, under dm-multipath. tools/soak sets the number of cycles.
 source "${0%/*}/lib/harness.sh"
-# shellcheck source=tests/lab/lib/cables.sh
-source "${0%/*}/lib/cables.sh"
 
 cycles=${LAB_CYCLES:-4}
 # What the allocator and the stacks of worker threads may keep. A leak of one connection's rings is more.
 memory_margin_kib=1024
-
-# Without queue_if_no_path, so that fio sees an error if the healthy path fails too.
-create_multipath() {
-  modprobe -a dm_multipath dm_round_robin
-  dmsetup create paths --table \
-    "0 $(blockdev --getsz "${legs[0]}") multipath 0 0 1 1 round-robin 0 2 1 ${legs[0]} 1 ${legs[1]} 1"
-  dmsetup mknodes
-  disk=/dev/$(dmsetup info -c --noheadings -o blkdevname paths)
-}
 
 # path_is PATH A|F: active or failed, as dm-multipath sees it.
 path_is() { [[ $(dmsetup status paths) == *" $(<"/sys/block/${legs[$1]##*/}/dev") $2 "* ]]; }

@@ -3,43 +3,6 @@
 source "${0%/*}/lib/harness.sh"
 
 iqn=iqn.2026-12.local.tiderace
-hanging=/dev/mapper/hanging
-
-# A loop device has a write cache, so flushes reach it. Those of /dev/ram0 would end before they met the suspended map.
-new_loop_device() {
-  modprobe loop
-  truncate -s 64M "$work/$1.img"
-  losetup --find --show "$work/$1.img"
-}
-
-create_hanging_disk() {
-  under=$(new_loop_device under)
-  dmsetup create hanging --table "0 131072 linear $under 0"
-  dmsetup mknodes
-}
-
-hang() { dmsetup suspend --nolockfs hanging; }
-
-resume() { dmsetup resume hanging; }
-
-# configure FILE URL...: the first host gets FILE as LUN 0 and a healthy disk as LUN 1. Another host has its own target.
-configure() {
-  cat >"$work/config.toml" <<TOML
-listen = [$(printf '"%s",' "${@:2}")]
-[volumes.hanging]
-file = "$1"
-[volumes.healthy]
-file = "$(new_loop_device healthy)"
-[volumes.spare]
-ram = "8MiB"
-[targets.first]
-luns = { 0 = "hanging", 1 = "healthy" }
-allow = ["iqn.2026-12.local.test:guest"]
-[targets.second]
-luns = { 0 = "spare" }
-allow = ["iqn.2026-12.local.test:other"]
-TOML
-}
 
 # Nothing but the scenario may end a stuck command, so the initiator's own timeouts are long.
 # serve_and_attach iser|tcp FILE: sets $session, $disk and $healthy.
@@ -158,6 +121,25 @@ log_in_past_a_stuck_write() {
 iser_hosts_log_in_past_a_stuck_write() { log_in_past_a_stuck_write iser; }
 
 tcp_hosts_log_in_past_a_stuck_write() { log_in_past_a_stuck_write tcp; }
+
+srp_host_logs_in_past_a_stuck_write() {
+  add_rdma_device
+  create_hanging_disk
+  configure "$hanging" "srp://$address"
+  start_target --config "$work/config.toml" --cores 0,1
+  attach_srp 2 ch_count=2
+  healthy=${disks[1]}
+  stick_old_write
+  sg_reset --no-esc --host "$disk"
+  expect_old_write_to_fail
+  expect_status '[.connections[].id] == [3, 4]'
+  take_attention "$healthy"
+  write_block "$healthy" beside
+  newer_write_waits_and_wins "$disk"
+  forgive_drops
+  detach
+  stop_target
+}
 
 stuck_write_holds_back_a_newer_one_from_another_path_and_core() {
   create_hanging_disk
@@ -412,6 +394,7 @@ pulled_disk_serves_again_only_when_the_same_one_returns() {
 run_scenarios \
   iser_hosts_log_in_past_a_stuck_write \
   tcp_hosts_log_in_past_a_stuck_write \
+  srp_host_logs_in_past_a_stuck_write \
   stuck_write_holds_back_a_newer_one_from_another_path_and_core \
   another_volume_flushes_while_64_flushes_are_stuck \
   another_volume_flushes_while_a_file_on_ext4_is_stuck \

@@ -64,11 +64,11 @@ verify_ram_volume() {
   stop_target
 }
 
-# verify_file_volume SCHEME DRIVER
+# verify_file_volume SCHEME DRIVER [serve's arguments]
 verify_file_volume() {
   local image=$work/store/disk.img
   mount_store
-  serve "$1" "$image" --size 32MiB
+  serve "$1" "$image" --size 32MiB "${@:3}"
   expect_status '.volumes[0] | .kind == "file" and .direct'
   attach "$2"
   verify_sizes

@@ -19,6 +19,12 @@ work=/run/lab
 source "${BASH_SOURCE[0]%/*}/target.sh"
 # shellcheck source=tests/lab/lib/initiator.sh
 source "${BASH_SOURCE[0]%/*}/initiator.sh"
+# shellcheck source=tests/lab/lib/srp.sh
+source "${BASH_SOURCE[0]%/*}/srp.sh"
+# shellcheck source=tests/lab/lib/hanging.sh
+source "${BASH_SOURCE[0]%/*}/hanging.sh"
+# shellcheck source=tests/lab/lib/cables.sh
+source "${BASH_SOURCE[0]%/*}/cables.sh"
 # shellcheck source=tests/lab/lib/disks.sh
 source "${BASH_SOURCE[0]%/*}/disks.sh"
 # shellcheck source=tests/lab/lib/paths.sh
@@ -72,6 +78,7 @@ clean_up() {
   timeout 20 umount "$work/mnt"
   timeout 20 iscsiadm -m node -U all
   iscsiadm -m node -o delete
+  (remove_srp_hosts)
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
   umount "$work/store" || umount -l "$work/store"
   dmsetup remove_all

@@ -22,7 +22,7 @@ CONF
 find_disks() {
   local path
   disks=()
-  for path in /sys/class/iscsi_session/session*/device/target*/*/block/*; do
+  for path in /sys/class/{iscsi_session,srp_host}/*/device/target*/*/block/*; do
     if [[ -b /dev/${path##*/} ]]; then disks+=("/dev/${path##*/}"); fi
   done
   disk=${disks[0]:-}
@@ -38,9 +38,13 @@ logged_in() {
   forgive_drops
 }
 
-# attach tcp|iser: runs the very command that the target printed.
+# attach tcp|iser|srp: uses the very line that the target printed, and any $attach_options.
 attach() {
   local command
+  if [[ $1 == srp ]]; then
+    attach_srp 1 "${attach_options:-}"
+    return
+  fi
   command=$(grep -m1 '^iscsiadm ' "$work/stdout")
   bash -c "$command"
   logged_in "$1" 1
@@ -87,8 +91,9 @@ forgive_drops() { kernel_log_at_login=$(dmesg | wc -l); }
 detach() {
   # The initiator reconnects and retries by itself, which would hide a dropped connection.
   dmesg | tail -n "+$((kernel_log_at_login + 1))" >"$work/attached.log"
-  if grep -E 'conn error|ping timeout|recovery timed out' "$work/attached.log"; then fail "the connection dropped"; fi
-  iscsiadm -m node -u
+  if grep -E 'conn error|ping timeout|recovery timed out|ib_srp: (failed|reconnect|received DREQ)' "$work/attached.log"; then fail "the connection dropped"; fi
+  if compgen -G '/sys/class/iscsi_session/*' >/dev/null; then iscsiadm -m node -u; fi
+  remove_srp_hosts
   expect_status '.connections == []'
 }
 

@@ -48,6 +48,16 @@ log_in_twice() {
 # connection_on PATH: prints the id, which a reconnect changes.
 connection_on() { ask_status | jq -e ".connections[] | select(.device == \"rxe$1\" and .state == \"active\").id"; }
 
+# Over ${legs[0]} and ${legs[1]}. Sets $disk.
+# Without queue_if_no_path, so that fio sees an error if the healthy path fails too.
+create_multipath() {
+  modprobe -a dm_multipath dm_round_robin
+  dmsetup create paths --table \
+    "0 $(blockdev --getsz "${legs[0]}") multipath 0 0 1 1 round-robin 0 2 1 ${legs[0]} 1 ${legs[1]} 1"
+  dmsetup mknodes
+  disk=/dev/$(dmsetup info -c --noheadings -o blkdevname paths)
+}
+
 # Of the two guests of a pair.
 target_guest=203.0.113.1
 peer_guest=203.0.113.2
@@ -59,3 +69,5 @@ plug_cable() {
   ip link set eth0 up
   rdma link add rxe0 type rxe netdev eth0
 }
+
+target_answers() { timeout 2 bash -c ": </dev/tcp/$target_guest/3260"; }

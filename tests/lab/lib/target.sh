@@ -17,7 +17,7 @@ start_target() {
 }
 
 # serve SCHEME [serve's arguments]
-serve() { start_target "${@:2}" --listen "$1://$address:3260" --allow any; }
+serve() { start_target "${@:2}" --listen "$1://$address" --allow any; }
 
 ask_status() { "$tiderace" status --json --socket "$work/socket"; }
 

@@ -2,8 +2,6 @@
 # The host of ../power.sh. A guest ends as in a power cut: nothing is stopped or logged out.
 source "${0%/*}/../lib/harness.sh"
 
-target_answers() { timeout 2 bash -c ": </dev/tcp/$target_guest/3260"; }
-
 # log_in TARGET INTERFACE
 log_in() {
   local node=(iscsiadm -m node -T "iqn.2026-12.local.tiderace:$1" -p "$target_guest:3260" -I "$2")

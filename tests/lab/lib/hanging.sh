@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2034,SC2154 # variables are shared with the other files
+# A disk that can be made to hang, served beside healthy ones.
+
+hanging=/dev/mapper/hanging
+
+# A loop device has a write cache, so flushes reach it. Those of /dev/ram0 would end before they met the suspended map.
+new_loop_device() {
+  modprobe loop
+  truncate -s 64M "$work/$1.img"
+  losetup --find --show "$work/$1.img"
+}
+
+create_hanging_disk() {
+  under=$(new_loop_device under)
+  dmsetup create hanging --table "0 131072 linear $under 0"
+  dmsetup mknodes
+}
+
+hang() { dmsetup suspend --nolockfs hanging; }
+
+resume() { dmsetup resume hanging; }
+
+# The GUID is the low half of the port's first GID.
+srp_name() { echo "srp:0000:0000:0000:0000:$(cut -d: -f5- /sys/class/infiniband/rxe0/ports/1/gids/0)"; }
+
+# configure FILE URL...: the first host gets FILE as LUN 0 and a healthy disk as LUN 1. Another host has its own target.
+configure() {
+  cat >"$work/config.toml" <<TOML
+listen = [$(printf '"%s",' "${@:2}")]
+[volumes.hanging]
+file = "$1"
+[volumes.healthy]
+file = "$(new_loop_device healthy)"
+[volumes.spare]
+ram = "8MiB"
+[targets.first]
+luns = { 0 = "hanging", 1 = "healthy" }
+allow = ["iqn.2026-12.local.test:guest", "$(srp_name)"]
+[targets.second]
+luns = { 0 = "spare" }
+allow = ["iqn.2026-12.local.test:other"]
+TOML
+}

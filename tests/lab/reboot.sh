@@ -1,0 +1,22 @@
+#!/bin/bash
+# A host, which is peers/reboot.sh in a second guest, loses power under load five times.
+source "${0%/*}/lib/harness.sh"
+
+has_logins() { (($(grep -c "at $1://.* logged in" "$work/stderr") >= $2)); }
+
+rebooted_host_attaches_at_its_first_try() {
+  local boot
+  plug_cable "$target_guest"
+  address=$target_guest serve iser /dev/ram1 --listen "srp://$target_guest" --listen "iscsi://$target_guest"
+  for boot in {1..6}; do
+    wait_for "the SRP logins of boot $boot" has_logins srp $((2 * boot))
+    wait_for "the iSER login of boot $boot" has_logins iser "$boot"
+  done
+  expect_status '[.connections[] | select(.device)] == []'
+  if has_logins srp 13 || has_logins iser 7; then fail "the host logged in more often than it booted"; fi
+  assert_status '.closed_connections | has("refused") or has("handshake_failed") | not'
+  note "closed: $(from_status .closed_connections)"
+  stop_target
+}
+
+run_scenarios rebooted_host_attaches_at_its_first_try
