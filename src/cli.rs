@@ -9,12 +9,12 @@ use crate::config::{self, Config, ConfigError, Flags, Overrides};
 
 const SERVE_EXAMPLES: &str = "\
 Examples:
-  tiderace serve                        a 256 MiB RAM disk on iscsi://127.0.0.1:3260
+  tiderace serve                        a 256 MiB RAM disk on 127.0.0.1, over iSCSI and NVMe/TCP
   tiderace serve disk.img --size 10GiB  a sparse file, created if it is missing
   tiderace serve /dev/nvme0n1 --node box1 --listen iser://192.0.2.1 --allow 192.0.2.0/24
   tiderace serve --config tiderace.toml";
 
-/// A polled-mode block storage target: serves RAM, files and block devices over iSER and iSCSI
+/// A polled-mode block storage target: serves RAM, files and block devices over iSER, SRP, NVMe-oF and iSCSI
 #[derive(Debug, Parser)]
 #[command(name = "tiderace", version)]
 pub struct Cli {
@@ -112,7 +112,7 @@ mod tests {
     fn no_arguments_serve_a_ram_disk_on_loopback() {
         assert_stands_for(
             "",
-            "listen = 'iscsi://127.0.0.1:3260'\nvolumes.disk0.ram = '256M'\ntargets.disk0.luns.0 = 'disk0'",
+            "listen = ['iscsi://127.0.0.1:3260', 'nvme+tcp://127.0.0.1:4420']\nvolumes.disk0.ram = '256M'\ntargets.disk0.luns.0 = 'disk0'",
         );
     }
 

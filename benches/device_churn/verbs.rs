@@ -174,6 +174,7 @@ impl Verbs for SlowVerbs {
         let info = DeviceInfo {
             name: format!("slow{index}"),
             iwarp: false,
+            can_invalidate: false,
             numa_node: None,
             max_work_requests: 1024,
             max_completions: 65536,

@@ -17,6 +17,7 @@ pub enum Cause {
     Protocol(&'static str),
     LoginTimeout,
     PeerSilent,
+    KeepAliveExpired,
     TransferStalled,
     Socket(Errno),
     /// The status of a failed RDMA work request.
@@ -35,6 +36,8 @@ const RETRIES_EXCEEDED: u32 = 12;
 const RECEIVER_NOT_READY: u32 = 13;
 
 impl Cause {
+    pub const OUT_OF_MEMORY: Self = Self::Refused("the target is out of memory");
+
     /// The name that it is counted under.
     pub fn label(self) -> &'static str {
         match self {
@@ -47,6 +50,7 @@ impl Cause {
             Self::Protocol(_) => "protocol_error",
             Self::LoginTimeout => "login_timeout",
             Self::PeerSilent => "peer_silent",
+            Self::KeepAliveExpired => "keep_alive_expired",
             Self::TransferStalled => "transfer_stalled",
             Self::Socket(_) => "socket_error",
             Self::Completion(RETRIES_EXCEEDED) => "retries_exceeded",
@@ -70,7 +74,11 @@ impl Cause {
     pub fn is_silence(self) -> bool {
         matches!(
             self,
-            Self::PeerSilent | Self::TransferStalled | Self::LoginTimeout | Self::Completion(RETRIES_EXCEEDED)
+            Self::PeerSilent
+                | Self::KeepAliveExpired
+                | Self::TransferStalled
+                | Self::LoginTimeout
+                | Self::Completion(RETRIES_EXCEEDED)
         )
     }
 }
@@ -102,6 +110,9 @@ impl fmt::Display for Cause {
             Self::Protocol(what) => write!(f, "protocol error: {what}"),
             Self::LoginTimeout => f.write_str("the host did not finish its login within login_timeout"),
             Self::PeerSilent => f.write_str("the host did not answer within peer_timeout; it is down or cut off"),
+            Self::KeepAliveExpired => f.write_str(
+                "the host sent no keep-alive within the timeout that it chose; it is down, cut off or overloaded",
+            ),
             Self::TransferStalled => {
                 f.write_str("the host neither sent nor took data that was due within peer_timeout")
             }

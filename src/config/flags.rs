@@ -29,13 +29,14 @@ pub struct Flags {
     /// Refuse writes
     #[arg(long)]
     pub read_only: bool,
-    /// Listen on iscsi://, iser:// or srp://HOST[:PORT]; repeatable [default: iscsi://127.0.0.1:3260]
+    /// Listen on SCHEME://HOST[:PORT], with iscsi, iser, srp, nvme+tcp or nvme+rdma; repeatable [default: iSCSI and
+    /// NVMe/TCP on 127.0.0.1]
     #[arg(long, value_name = "URL", help_heading = "The target")]
     pub listen: Vec<String>,
     /// Admit an initiator name, an address, a subnet, or "any"; repeatable, and needed beyond loopback
     #[arg(long, value_name = "WHO", help_heading = "The target")]
     pub allow: Vec<String>,
-    /// The target is iqn.2026-12.local.NODE:NAME [default: disk0]
+    /// The target is iqn.2026-12.local.NODE:NAME, and the same with nqn. [default: disk0]
     #[arg(long, help_heading = "The target")]
     pub name: Option<String>,
     /// This machine's part of the target's name [default: tiderace]

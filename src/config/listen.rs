@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::{Listener, Scheme};
 
 pub(super) const DEFAULT_URL: &str = "iscsi://127.0.0.1:3260";
+pub(super) const DEFAULT_NVME_URL: &str = "nvme+tcp://127.0.0.1:4420";
 
 /// For all of a document's host names together. Outlasts the C library's 5 s wait for a dead first name server.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(8);
@@ -21,7 +22,7 @@ impl Listener {
     }
 
     /// Whether both would take the same connections. `[::]` is IPv6 only, and port 0 is a new port each time.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.address, other.address);
         let either_is_wildcard = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
         self.scheme.is_rdma() == other.scheme.is_rdma()
@@ -107,17 +108,9 @@ impl UrlReader {
     }
 }
 
-fn read_scheme(scheme: &str) -> Result<Scheme, String> {
-    if let Some(known) = Scheme::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(scheme)) {
-        return Ok(known);
-    }
-    let unserved = match scheme.to_ascii_lowercase().as_str() {
-        "nvme+tcp" => "NVMe/TCP",
-        "nvme+rdma" => "NVMe/RDMA",
-        "nvme" => "NVMe",
-        _ => return Err("has an unknown scheme; use iscsi://, iser:// or srp://".into()),
-    };
-    Err(format!("cannot be used: this version does not serve {unserved}; use iscsi://, iser:// or srp://"))
+fn read_scheme(scheme: &str) -> Result<Scheme, &'static str> {
+    let known = Scheme::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(scheme));
+    known.ok_or("has an unknown scheme; use iscsi://, iser://, srp://, nvme+tcp:// or nvme+rdma://")
 }
 
 fn split_authority(authority: &str) -> Result<(&str, Option<u16>), &'static str> {
@@ -165,6 +158,7 @@ mod tests {
             ("ISCSI://192.0.2.1", "iscsi://192.0.2.1:3260"),
             ("iser://[2001:DB8::1]:99/", "iser://[2001:db8::1]:99"),
             ("srp://192.0.2.1", "srp://192.0.2.1:5555"),
+            ("NVMe+TCP://192.0.2.1", "nvme+tcp://192.0.2.1:4420"),
             ("iscsi://*:0", "iscsi://0.0.0.0:0"),
             ("iscsi://[::]", "iscsi://[::]:3260"),
             ("iscsi://[::ffff:127.0.0.1]", "iscsi://127.0.0.1:3260"),
@@ -178,7 +172,7 @@ mod tests {
     fn bad_urls_are_refused_with_their_cause() {
         for (url, cause) in [
             ("192.0.2.1:3260", "not a URL"),
-            ("nvme+tcp://192.0.2.1", "does not serve NVMe/TCP"),
+            ("nvme://192.0.2.1", "nvme+tcp://"),
             ("iscsi://::1:3260", "brackets"),
             ("iscsi://192.0.2.1:65536", "no valid port"),
             ("iser://192.0.2.1:0", "port 0"),

@@ -28,6 +28,7 @@ pub use cpus::allowed_cpus;
 pub use error::ConfigError;
 pub use flags::Flags;
 pub use model::*;
+pub use names::nvme_serial;
 pub use report::check_report;
 pub use units::format_size;
 

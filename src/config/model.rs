@@ -38,6 +38,14 @@ pub struct Runtime {
     pub drain_timeout: Duration,
 }
 
+impl Runtime {
+    /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
+    pub fn silence_limit(&self) -> Duration {
+        let (limit, closing) = (self.peer_timeout, self.drain_timeout + 2 * crate::data::TICK);
+        limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Poll {
     Adaptive,
@@ -74,22 +82,30 @@ pub enum Scheme {
     Iscsi,
     Iser,
     Srp,
+    NvmeTcp,
+    NvmeRdma,
 }
 
 impl Scheme {
-    pub const ALL: [Self; 3] = [Self::Iscsi, Self::Iser, Self::Srp];
+    pub const ALL: [Self; 5] = [Self::Iscsi, Self::Iser, Self::Srp, Self::NvmeTcp, Self::NvmeRdma];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Iscsi => "iscsi",
             Self::Iser => "iser",
             Self::Srp => "srp",
+            Self::NvmeTcp => "nvme+tcp",
+            Self::NvmeRdma => "nvme+rdma",
         }
     }
 
     /// RDMA has port numbers of its own, apart from TCP's.
     pub fn is_rdma(self) -> bool {
-        self != Self::Iscsi
+        !matches!(self, Self::Iscsi | Self::NvmeTcp)
+    }
+
+    pub fn is_nvme(self) -> bool {
+        matches!(self, Self::NvmeTcp | Self::NvmeRdma)
     }
 
     /// SRP has no registered port.
@@ -97,6 +113,7 @@ impl Scheme {
         match self {
             Self::Iscsi | Self::Iser => 3260,
             Self::Srp => 5555,
+            Self::NvmeTcp | Self::NvmeRdma => 4420,
         }
     }
 }
@@ -136,6 +153,7 @@ pub struct Target {
     pub name: String,
     /// In lower case.
     pub iqn: String,
+    pub nqn: String,
     pub srp_id: PortId,
     /// Indices into [`Config::ports`].
     pub ports: Vec<usize>,
@@ -164,6 +182,7 @@ impl Target {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lun {
     pub number: u16,
+    pub nsid: u32,
     /// An index into [`Config::volumes`].
     pub volume: usize,
     /// `None` admits whoever the target admits.

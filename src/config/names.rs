@@ -89,6 +89,29 @@ pub(super) fn default_iqn(node: &str, target: &str) -> String {
     format!("iqn.2026-12.local.{node}:{target}").to_ascii_lowercase()
 }
 
+pub(super) fn default_nqn(node: &str, target: &str) -> String {
+    default_iqn(node, target).replacen("iqn.", "nqn.", 1)
+}
+
+/// Twenty hexadecimal digits of a name-based UUID. Hosts store it, so this rule never changes.
+pub fn nvme_serial(nqn: &str) -> String {
+    format!("{:020x}", Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_bytes()).as_u128() >> 48)
+}
+
+/// One of our own. Letter case counts in it, so it is kept as typed.
+pub(super) fn subsystem_name(text: &str) -> std::result::Result<String, String> {
+    wire_name(text)?;
+    let has_date =
+        |rest: &str| rest.split_once('.').is_some_and(|(date, name)| is_year_and_month(date) && !name.is_empty());
+    if !text.strip_prefix("nqn.").is_some_and(has_date) || text == tiderace_nvme::DISCOVERY_NQN {
+        return Err("is not an NVMe subsystem's name; write one such as nqn.2026-12.com.example:disk0".into());
+    }
+    match text.chars().find(|&character| !character.is_ascii_alphanumeric() && !"-.:_".contains(character)) {
+        Some(character) => Err(format!("holds '{character}'; use only ASCII letters, digits, '-', '.', '_' and ':'")),
+        None => Ok(text.into()),
+    }
+}
+
 /// A name-based UUID. Hosts store it, so this rule never changes.
 ///
 /// Its variant bits keep the GUID from starting like those for which Linux turns on other vendors' workarounds.

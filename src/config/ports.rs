@@ -1,8 +1,9 @@
 //! The `[ports]` tables, and the top-level `listen` that stands for `[ports.default]`.
 
-use super::listen::{DEFAULT_URL, UrlReader};
+use super::error::Place;
+use super::listen::{DEFAULT_NVME_URL, DEFAULT_URL, UrlReader};
 use super::names::named_tables;
-use super::node::{Fields, Node};
+use super::node::{Fields, Node, Value};
 use super::{Listener, Overrides, Port, Result, cpus};
 
 const DEFAULT_PORT_NAME: &str = "default";
@@ -21,7 +22,8 @@ pub(super) fn read(
     let mut reader =
         Reader { data_cores, cores_overridden: overrides.cores.is_some(), urls: UrlReader::new(), ports: Vec::new() };
 
-    let default_listen = Node::flag("listen", "--listen", DEFAULT_URL);
+    let urls = [DEFAULT_URL, DEFAULT_NVME_URL].map(|url| Node::flag("listen", "--listen", url));
+    let default_listen = Node::new("listen", Place::Flag("--listen"), Value::List(urls.into()));
     if let Some(listen) = root.get("listen").or(tables.is_empty().then_some(&default_listen)) {
         if tables.iter().any(|table| table.key().eq_ignore_ascii_case(DEFAULT_PORT_NAME)) {
             return Err(listen.error("this is short for [ports.default], which is also given; move it in there"));

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use tiderace_nvme::Namespace;
+
 use super::access::Hosts;
 use super::error::quoted;
-use super::names::{Index, default_iqn, named_tables, srp_id, target_name};
+use super::names::{Index, default_iqn, default_nqn, named_tables, srp_id, subsystem_name, target_name};
 use super::node::{Fields, Node, Value};
 use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume};
 
@@ -36,13 +38,17 @@ impl<'a> Reader<'a> {
 
     pub fn read(mut self, section: Option<&Node>) -> Result<Vec<Target>> {
         let mut targets = Vec::new();
-        let mut iqn_owners = HashMap::new();
+        let mut name_owners = HashMap::new();
         for table in named_tables(section, "target", MAX_TARGETS)? {
-            let fields = table.fields(&["luns", "allow", "ports", "iqn"])?;
+            let fields = table.fields(&["luns", "allow", "ports", "iqn", "nqn"])?;
             let iqn = self.iqn(table, fields)?;
-            if let Some(other) = iqn_owners.insert(iqn.clone(), table.key()) {
-                let at = fields.get("iqn").unwrap_or(table);
-                return Err(at.error(format!("target \"{other}\" is also {iqn}; give each its own iqn")));
+            let nqn = fields.read("nqn", |nqn| nqn.parse(subsystem_name))?;
+            let nqn = nqn.unwrap_or_else(|| default_nqn(self.node, table.key()));
+            for (key, name) in [("iqn", &iqn), ("nqn", &nqn)] {
+                if let Some(other) = name_owners.insert(name.clone(), table.key()) {
+                    let at = fields.get(key).unwrap_or(table);
+                    return Err(at.error(format!("target \"{other}\" is also {name}; give each its own {key}")));
+                }
             }
             let ports = match fields.get("ports") {
                 Some(list) => self.port_indices(list)?,
@@ -53,7 +59,7 @@ impl<'a> Reader<'a> {
                 None => self.default_allow(table, &ports)?,
             };
             let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
-            targets.push(Target { name: table.key().to_owned(), srp_id: srp_id(&iqn), iqn, ports, allow, luns });
+            targets.push(Target { name: table.key().to_owned(), srp_id: srp_id(&iqn), iqn, nqn, ports, allow, luns });
         }
         Ok(targets)
     }
@@ -93,9 +99,14 @@ impl<'a> Reader<'a> {
         if let Some(extra) = entries.get(MAX_LUNS_PER_TARGET) {
             return Err(extra.key_error(format!("too many LUNs; keep at most {MAX_LUNS_PER_TARGET} in a target")));
         }
-        let mut luns = BTreeMap::new();
+        let (mut luns, mut nsid_owners) = (BTreeMap::new(), HashMap::new());
         for entry in entries {
             let lun = self.lun(entry)?;
+            if let Some(other) = nsid_owners.insert(lun.nsid, lun.number).filter(|&other| other != lun.number) {
+                return Err(
+                    entry.key_error(format!("LUN {other} also has NSID {}; give one of them another nsid", lun.nsid))
+                );
+            }
             if let Some(earlier) = luns.insert(lun.number, lun) {
                 return Err(entry.key_error(format!("LUN {} is given twice; renumber one", earlier.number)));
             }
@@ -112,7 +123,7 @@ impl<'a> Reader<'a> {
         })?;
         let (volume, fields) = match entry.value() {
             Value::Table(_) => {
-                let fields = entry.fields(&["volume", "allow", "read_only"])?;
+                let fields = entry.fields(&["volume", "allow", "read_only", "nsid"])?;
                 let missing = || entry.key_error(format!("LUN {number} has no volume; add volume = \"NAME\""));
                 (fields.get("volume").ok_or_else(missing)?, fields)
             }
@@ -121,6 +132,7 @@ impl<'a> Reader<'a> {
         let volume = self.volume_index.resolve(volume)?;
         Ok(Lun {
             number,
+            nsid: fields.read("nsid", |nsid| nsid.integer(1..=Namespace::MAX_ID))?.unwrap_or(u32::from(number) + 1),
             volume,
             allow: fields.read("allow", |list| self.hosts.allow(list))?,
             read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false) || self.volumes[volume].read_only,

@@ -58,7 +58,7 @@ fn references_and_relative_paths_are_resolved() {
     );
     let build = &config.targets[1];
     assert_eq!(build.ports, [1]);
-    assert_eq!(build.luns[1], Lun { number: 1, volume: 1, allow: None, read_only: true });
+    assert_eq!(build.luns[1], Lun { number: 1, nsid: 2, volume: 1, allow: None, read_only: true });
 }
 
 #[test]
@@ -115,12 +115,7 @@ fn an_unknown_key_gives_its_line_and_the_nearest_known_key() {
 
 #[test]
 fn what_this_version_does_not_serve_is_refused() {
-    assert_refused(&[
-        ("targets.a.nqn = 'nqn.2026-12.x:a'", "does not serve NVMe"),
-        ("targets.a.luns.0.nsid = 7", "does not serve NVMe"),
-        ("volumes.a.paths = {}", "does not serve path states"),
-        ("future = 1\nversion = 2", "upgrade"),
-    ]);
+    assert_refused(&[("volumes.a.paths = {}", "does not serve path states"), ("future = 1\nversion = 2", "upgrade")]);
 }
 
 #[test]
@@ -226,6 +221,22 @@ fn an_srp_port_id_reads_the_same_however_it_was_copied() {
         assert!(admits(allow, id, "192.0.2.7") && !admits(allow, &id.replace("c3", "c4"), "192.0.2.7"));
     }
     assert_refused(&[("hosts.a.names = 'srp:1234'", "32 hexadecimal digits")]);
+}
+
+#[test]
+fn nvme_names_and_ids_have_defaults_and_may_not_clash() {
+    let text = "volumes.v.ram = '1MiB'\n[targets.A]\nluns = { 0 = 'v', 2 = { volume = 'v', nsid = 7 } }\n";
+    let target = &config(text).targets[0];
+    assert_eq!((&*target.nqn, target.luns[0].nsid, target.luns[1].nsid), ("nqn.2026-12.local.tiderace:a", 1, 7));
+    assert_eq!(nvme_serial("nqn.2026-12.local.tiderace:disk0"), "90dad7a31b995b258e93");
+    assert_eq!(config(&format!("{text}nqn = 'nqn.2026-12.com.Example:A'")).targets[0].nqn, "nqn.2026-12.com.Example:A");
+    assert_refused(&[
+        (text.replace("7", "1").trim_end(), "also has NSID 1"),
+        (text.replace("7", "0").trim_end(), "65536"),
+        (&format!("{text}[targets.b]\nnqn = 'nqn.2026-12.local.tiderace:a'"), "its own nqn"),
+        ("targets.a.nqn = 'iqn.2026-12.x:a'", "not an NVMe subsystem's name"),
+        ("targets.a.nqn = 'nqn.2014-08.org.nvmexpress.discovery'", "not an NVMe subsystem's name"),
+    ]);
 }
 
 #[test]

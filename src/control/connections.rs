@@ -1,16 +1,16 @@
 //! Every connection's way from a listener to a core, and back out.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use tiderace_rdma::{LinkId, Placement};
 use tiderace_reactor::{Cause, Time};
 
 use super::iscsi::IscsiLogin;
+use super::nvme::NvmeLogin;
 use super::sessions::SessionKey;
 use super::srp::SrpLogin;
 use super::{Control, Platform};
-use crate::data::{Connection, Deadlines, Link, Notice, Protocol, TICK, ToCore};
+use crate::data::{Connection, Deadlines, Link, Notice, Protocol, ToCore};
 use crate::text::printable;
 
 /// Never used twice.
@@ -39,6 +39,7 @@ pub(super) enum Stage {
 pub(super) enum Login {
     Iscsi(Box<IscsiLogin>),
     Srp(SrpLogin),
+    Nvme(NvmeLogin),
 }
 
 /// Who a host says that it is, and what it asks for.
@@ -75,12 +76,6 @@ pub(super) struct Record {
 }
 
 impl<P: Platform> Control<P> {
-    /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
-    pub(super) fn silence_limit(&self) -> Duration {
-        let (limit, closing) = (self.config.runtime.peer_timeout, self.config.runtime.drain_timeout + 2 * TICK);
-        limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
-    }
-
     pub(super) fn record(&mut self, id: ConnectionId) -> &mut Record {
         self.connections.get_mut(&id).expect("a connection is forgotten only after its core and link are done with it")
     }
@@ -118,6 +113,7 @@ impl<P: Platform> Control<P> {
         let (login, protocol) =
             begin(self, id, placement.slot, &arrival).inspect_err(|_| self.cores[core].vacate(placement.slot))?;
         self.cores[core].load += 1;
+        self.nvme_host_arrived(arrival.listener, arrival.peer.ip());
         let record = Record {
             arrival,
             placement,
@@ -137,7 +133,8 @@ impl<P: Platform> Control<P> {
 
     /// Hands a placed connection to its core.
     pub(super) fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let deadlines = Deadlines { stall: self.silence_limit(), drain: self.config.runtime.drain_timeout };
+        let deadlines =
+            Deadlines { stall: self.config.runtime.silence_limit(), drain: self.config.runtime.drain_timeout };
         let record = self.record(id);
         record.stage = Stage::OnCore;
         let (Placement { core, slot }, ending) = (record.placement, record.ending);
@@ -192,6 +189,7 @@ impl<P: Platform> Control<P> {
         (record.stage, record.ending) = (Stage::Draining, Some((cause, record.ending.map_or(now, |(_, since)| since))));
         self.log_end(id);
         self.close_family(id, cause);
+        self.leave_controller(id, cause);
     }
 
     pub(super) fn closed(&mut self, id: ConnectionId, link: Link<P::Verbs>) {

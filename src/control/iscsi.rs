@@ -22,7 +22,7 @@ pub(super) struct IscsiLogin {
 
 impl<P: Platform> Control<P> {
     pub(super) fn begin_iscsi(&self, id: ConnectionId, slot: u16, arrival: &Arrival, window: u16) -> (Login, Protocol) {
-        let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.silence_limit());
+        let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.config.runtime.silence_limit());
         let session = Session::new(iscsi::Settings { slot, window, login_timeout, silence_limit }, self.now);
         let (transport, protocol) = match arrival.rdma {
             Some(_) => (iscsi::Transport::Iser, Protocol::Iser(session, iser::Framing::default())),

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use tiderace_rdma::{ListenerSpec, ListenerState};
 use tiderace_reactor::Time;
-use tiderace_tcp::{Accepted, Network, Stream};
+use tiderace_tcp::{Accepted, ListenOptions, Network, Stream};
 
 use super::connections::Arrival;
 use super::{Control, Platform};
-use crate::config::{self, Config};
+use crate::config::{self, Config, Scheme};
 use crate::data::Link;
 
 /// For each listener in one turn.
 const ACCEPT_BUDGET: usize = 32;
 /// A listener that cannot accept stays readable, so it rests instead of spinning.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const DISCOVERY_PORT: u16 = 8009;
 
 pub(super) struct Entry {
     /// An index into the config's ports.
@@ -25,6 +26,8 @@ pub(super) struct Entry {
     pub listener: config::Listener,
     /// An index into the fabric's listeners.
     pub rdma: Option<usize>,
+    /// It is not in the config, and serves only the NVMe discovery controller.
+    pub only_discovery: bool,
 }
 
 pub struct Listeners<N: Network> {
@@ -33,6 +36,8 @@ pub struct Listeners<N: Network> {
     /// Each with its index in `entries`.
     sockets: Vec<(usize, N::Listener)>,
     paused_until: Time,
+    /// For the log.
+    pub warnings: Vec<String>,
 }
 
 fn explain(listener: config::Listener, error: &std::io::Error, config: &Config) -> String {
@@ -52,21 +57,45 @@ fn explain(listener: config::Listener, error: &std::io::Error, config: &Config) 
 
 impl<N: Network> Listeners<N> {
     /// Binds the TCP listeners. Nothing is accepted until the control core runs.
-    pub fn bind(mut network: N, config: &Config) -> Result<Self, String> {
-        let (mut entries, mut sockets) = (Vec::new(), Vec::new());
-        for (port, settings) in config.ports.iter().enumerate() {
-            for mut listener in settings.listeners.iter().copied() {
-                let rdma = listener.scheme.is_rdma().then_some(entries.len() - sockets.len());
-                if rdma.is_none() {
-                    let bound = network.listen(listener.address, settings.tos);
-                    let (socket, address) = bound.map_err(|error| explain(listener, &error, config))?;
-                    listener.address = address;
-                    sockets.push((entries.len(), socket));
-                }
-                entries.push(Entry { port, listener, rdma });
+    pub fn bind(network: N, config: &Config) -> Result<Self, String> {
+        let mut all =
+            Self { network, entries: Vec::new(), sockets: Vec::new(), paused_until: Time::ZERO, warnings: Vec::new() };
+        let configured =
+            || (0..).zip(&config.ports).flat_map(|(port, it)| it.listeners.iter().map(move |&it| (port, it)));
+        for (port, listener) in configured() {
+            all.add(port, listener, false, config).map_err(|error| explain(listener, &error, config))?;
+        }
+        // One that takes any free port is for a test, and must not take the one that all targets want.
+        for (port, mut listener) in
+            configured().filter(|(_, it)| it.scheme == Scheme::NvmeTcp && it.address.port() != 0)
+        {
+            listener.address.set_port(DISCOVERY_PORT);
+            if !all.entries.iter().any(|entry| entry.listener.overlaps(&listener))
+                && let Err(error) = all.add(port, listener, true, config)
+            {
+                all.warnings.push(format!("no discovery at {listener}: {error}; discover at the target's own port"));
             }
         }
-        Ok(Self { network, entries, sockets, paused_until: Time::ZERO })
+        Ok(all)
+    }
+
+    fn add(
+        &mut self,
+        port: usize,
+        mut listener: config::Listener,
+        only_discovery: bool,
+        config: &Config,
+    ) -> std::io::Result<()> {
+        let rdma = listener.scheme.is_rdma().then_some(self.entries.len() - self.sockets.len());
+        if rdma.is_none() {
+            let silence_limit = listener.scheme.is_nvme().then(|| config.runtime.silence_limit());
+            let (socket, address) =
+                self.network.listen(listener.address, ListenOptions { tos: config.ports[port].tos, silence_limit })?;
+            listener.address = address;
+            self.sockets.push((self.entries.len(), socket));
+        }
+        self.entries.push(Entry { port, listener, rdma, only_discovery });
+        Ok(())
     }
 
     pub(super) fn rdma_specs(&self, config: &Config) -> Vec<ListenerSpec> {
@@ -88,11 +117,17 @@ impl<N: Network> Listeners<N> {
 }
 
 impl<P: Platform> Control<P> {
-    /// Each listener, with its port's index and its state.
+    /// Each listener of the config, with its port's index and its state.
     pub fn listeners(&self) -> impl Iterator<Item = (config::Listener, usize, ListenerState)> {
-        let state =
-            |entry: &Entry| entry.rdma.map_or(ListenerState::Listening, |rdma| self.fabric.listener_state(rdma));
-        self.listeners.entries.iter().map(move |entry| (entry.listener, entry.port, state(entry)))
+        self.listeners.entries.iter().filter(|entry| !entry.only_discovery).map(|entry| self.describe_listener(entry))
+    }
+
+    pub(super) fn describe_listener(&self, entry: &Entry) -> (config::Listener, usize, ListenerState) {
+        (
+            entry.listener,
+            entry.port,
+            entry.rdma.map_or(ListenerState::Listening, |rdma| self.fabric.listener_state(rdma)),
+        )
     }
 
     pub(super) fn accept_tcp(&mut self) -> Time {
@@ -119,9 +154,11 @@ impl<P: Platform> Control<P> {
     }
 
     fn admit_tcp(&mut self, listener: usize, Accepted { socket, peer, local }: Accepted) {
-        let begin = |control: &Self, id, slot, arrival: &Arrival| {
-            Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth))
-        };
+        let begin =
+            |control: &Self, id, slot, arrival: &Arrival| match control.listeners.entries[listener].listener.scheme {
+                Scheme::NvmeTcp => control.begin_nvme_tcp(slot, arrival),
+                _ => Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth)),
+            };
         match self.place(Arrival { listener, peer, local, rdma: None }, None, begin) {
             Ok((id, placement)) => self.attach(id, Link::Tcp(Stream::new(socket, placement.slot))),
             Err(cause) => self.refused(listener, Some(peer), None, cause),

@@ -8,6 +8,9 @@ mod cores;
 mod iscsi;
 mod journal;
 mod listeners;
+mod nvme;
+mod nvme_connect;
+mod nvme_view;
 mod rdma;
 mod report;
 mod resets;
@@ -29,6 +32,7 @@ use self::cores::Core;
 pub use self::cores::CoreSetup;
 use self::journal::Journal;
 pub use self::listeners::Listeners;
+use self::nvme::Controllers;
 use self::resets::Reset;
 use self::sessions::Sessions;
 use self::shutdown::Shutdown;
@@ -81,6 +85,7 @@ pub struct Control<P: Platform> {
     connections: BTreeMap<ConnectionId, Record>,
     by_link: BTreeMap<LinkId, ConnectionId>,
     sessions: Sessions,
+    controllers: Controllers,
     resets: BTreeMap<u64, Reset>,
     /// Numbers connections and resets.
     last_id: u64,
@@ -112,6 +117,7 @@ impl<P: Platform> Control<P> {
             connections: BTreeMap::new(),
             by_link: BTreeMap::new(),
             sessions: Sessions::default(),
+            controllers: Controllers::default(),
             resets: BTreeMap::new(),
             last_id: 0,
             journal: Journal::default(),
@@ -141,8 +147,8 @@ impl<P: Platform> Control<P> {
         }
         let next = self.accept_tcp().min(self.advance_shutdown()).min(self.advance_volumes());
         self.fabric.poll_events(now);
-        let next =
-            next.min(self.advance_fabric()).min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
+        let next = next.min(self.advance_fabric()).min(self.advance_controllers());
+        let next = next.min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
         self.cores.iter_mut().for_each(|core| core.handle.to_core.flush());
         match (more, self.cores.iter().any(|core| core.handle.to_core.is_pushed_back())) {
             (true, _) => now,
@@ -175,6 +181,7 @@ impl<P: Platform> Control<P> {
                 FromCore::Attached(slot) => self.receives_posted(id(self, slot)),
                 FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
+                FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(self, slot), request),
                 FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
                 FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
                 FromCore::Reset { round } => self.reset_acknowledged(round),

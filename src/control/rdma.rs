@@ -50,6 +50,7 @@ impl<P: Platform> Control<P> {
         let arrival = Arrival { listener, peer: offer.peer, local: offer.local, rdma };
         match self.listeners.entries[listener].listener.scheme {
             Scheme::Srp => self.consider_srp(offer, arrival),
+            Scheme::NvmeRdma | Scheme::NvmeTcp => self.consider_nvme(offer, arrival),
             Scheme::Iser | Scheme::Iscsi => {
                 let (plan, window) = iser::plan(self.port(&arrival).queue_depth, offer.max_work_requests);
                 let begin = |control: &Self, id, slot, it: &Arrival| Ok(control.begin_iscsi(id, slot, it, window));

@@ -13,12 +13,16 @@ use crate::config::Scheme;
 use crate::status::{self, Status};
 
 /// After this, a core that has not answered is shown with its last figures.
-const CORES_ANSWER_WITHIN: Duration = Duration::from_secs(1);
+pub(super) const CORES_ANSWER_WITHIN: Duration = Duration::from_secs(1);
 
 impl<P: Platform> Control<P> {
     /// Asks the cores for their figures. [`Self::take_status`] has the answer after some later turn.
     pub fn ask_for_status(&mut self, now: Time) {
         self.status_due.get_or_insert(now + CORES_ANSWER_WITHIN);
+        self.ask_for_reports();
+    }
+
+    pub(super) fn ask_for_reports(&mut self) {
         let volumes = self.volumes.len();
         self.cores.iter_mut().for_each(|core| core.ask_for_report(volumes));
     }
@@ -58,13 +62,19 @@ impl<P: Platform> Control<P> {
             let (port, port_id) = (self.config.ports[port].name.clone(), self.port_ids[port]);
             status::Listener { url: listener.to_string(), port, port_id, state, reason }
         };
-        self.listeners().map(status).collect()
+        self.listeners.entries.iter().map(|entry| status(self.describe_listener(entry))).collect()
+    }
+
+    /// As the cores last reported them.
+    pub(super) fn volume_counters(&self, index: usize) -> VolumeCounters {
+        let mut counters = VolumeCounters::default();
+        self.cores.iter().filter_map(|core| core.report.volumes.get(index)).for_each(|of_core| counters += *of_core);
+        counters
     }
 
     fn volume_status(&self, index: usize) -> status::Volume {
         let (setup, settings) = (&self.volumes[index], &self.config.volumes[index]);
-        let (info, mut counters) = (setup.volume.info, VolumeCounters::default());
-        self.cores.iter().filter_map(|core| core.report.volumes.get(index)).for_each(|of_core| counters += *of_core);
+        let (info, counters) = (setup.volume.info, self.volume_counters(index));
         status::Volume {
             name: settings.name.clone(),
             kind: info.kind,
@@ -84,12 +94,14 @@ impl<P: Platform> Control<P> {
     fn target_status(&self, target: &crate::config::Target) -> status::Target {
         let lun = |lun: &crate::config::Lun| status::Lun {
             lun: lun.number,
+            nsid: lun.nsid,
             volume: self.config.volumes[lun.volume].name.clone(),
             read_only: lun.read_only,
         };
         status::Target {
             name: target.name.clone(),
             iqn: target.iqn.clone(),
+            nqn: target.nqn.clone(),
             add_target: self
                 .listeners()
                 .filter(|(listener, port, _)| listener.scheme == Scheme::Srp && target.ports.contains(port))

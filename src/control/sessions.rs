@@ -77,7 +77,7 @@ impl<P: Platform> Control<P> {
             match self.record(id) {
                 Record { ending: Some(_), .. } => {}
                 Record { login: Login::Iscsi(_), .. } => self.release_iscsi_login(id),
-                Record { login: Login::Srp(_), .. } => self.accept_when_ready(id),
+                Record { .. } => self.accept_when_ready(id),
             }
         }
         self.sessions.held.values().copied().filter(|&until| until > self.now).min().unwrap_or(Time::NEVER)

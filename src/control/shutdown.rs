@@ -45,6 +45,7 @@ impl<P: Platform> Control<P> {
             self.fabric.stop();
             self.cores.iter_mut().for_each(|core| core.send(ToCore::Stop));
             self.close_all(|stage| stage == Stage::Placed);
+            self.stop_controllers();
         }
     }
 

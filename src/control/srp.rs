@@ -57,10 +57,11 @@ impl<P: Platform> Control<P> {
         let nexus = shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), units));
         let (plan, credits) = login.plan(self.port(&arrival).queue_depth, offer.max_work_requests, old);
         let begin = |control: &Self, _, slot, _: &Arrival| {
-            let (login_timeout, silence_limit) = (control.config.runtime.login_timeout, control.silence_limit());
+            let (login_timeout, silence_limit) =
+                (control.config.runtime.login_timeout, control.config.runtime.silence_limit());
             let settings = srp::Settings { slot, target: index, credits, login_timeout, silence_limit };
             let channel = Channel::new(settings, &login, nexus.clone(), control.now);
-            let channel = channel.map_err(|_| Cause::Refused("the target is out of memory"))?;
+            let channel = channel.map_err(|_| Cause::OUT_OF_MEMORY)?;
             Ok((Login::Srp(SrpLogin { nexus }), Protocol::Srp(channel)))
         };
         let accepted = self.accept(offer, arrival, plan, begin);

@@ -182,6 +182,9 @@ impl<P: Platform> Control<P> {
         self.cores.iter_mut().for_each(|core| core.send(ToCore::Replace(index, volume.clone())));
         let old = std::mem::replace(&mut state.volume, volume);
         (state.stage, state.offline_reason) = (Stage::Replacing { old, cores: self.cores.len() }, offline_reason);
+        if state.volume.info.online {
+            self.tell_controllers(|controller| controller.volume_changed(index));
+        }
     }
 
     /// One core has let go of what the volume was.

@@ -114,7 +114,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         mail: Mailboxes<V>,
     ) -> Self {
         let deepest = config.ports.iter().map(|port| port.queue_depth).max().unwrap_or(0);
-        let commands = usize::from(MAX_CONNECTIONS) * usize::from(tiderace_iscsi::max_tasks(deepest)) + volumes.len();
+        let tasks = tiderace_iscsi::max_tasks(deepest).max(tiderace_nvmf::max_tasks(deepest));
+        let commands = usize::from(MAX_CONNECTIONS) * usize::from(tasks) + volumes.len();
         Self {
             ring,
             queues: Queues::new(MAX_CONNECTIONS.into()),

@@ -2,6 +2,7 @@
 
 use tiderace_bdev::{Event, Storage, Ticket};
 use tiderace_iscsi::{self as iscsi, Session, iser};
+use tiderace_nvmf::{self as nvmf, Queue};
 use tiderace_rdma::{Endpoint, Verbs};
 use tiderace_reactor::{Buffer, Cause, Time};
 use tiderace_scsi::Unit;
@@ -12,17 +13,21 @@ pub enum Protocol {
     Iscsi(Session, iscsi::tcp::Framing),
     Iser(Session, iser::Framing),
     Srp(Channel),
+    NvmeTcp(Queue, nvmf::tcp::Framing),
+    NvmeRdma(Queue, nvmf::rdma::Framing),
 }
 
 /// What a protocol wants of the control core.
 pub enum Request {
     Iscsi(iscsi::Request),
     Srp(srp::Request),
+    Nvme(nvmf::Request),
 }
 
 /// What the control core tells one connection's protocol.
 pub enum Notice {
     Iscsi(iscsi::Reply),
+    Nvme(Box<nvmf::Notice>),
     /// Its RDMA connection has been accepted.
     Accepted,
     /// Its host has aborted all commands for a logical unit, on this connection or another.
@@ -40,6 +45,7 @@ macro_rules! any {
         match $protocol {
             Protocol::Iscsi($it, _) | Protocol::Iser($it, _) => $call,
             Protocol::Srp($it) => $call,
+            Protocol::NvmeTcp($it, _) | Protocol::NvmeRdma($it, _) => $call,
         }
     };
 }
@@ -49,7 +55,10 @@ impl Protocol {
     pub(super) fn poll_stream(&mut self, stream: &mut Stream, storage: &mut Storage) -> Result<(), Cause> {
         match self {
             Self::Iscsi(session, framing) => framing.poll(session, stream, storage),
-            Self::Iser(..) | Self::Srp(_) => unreachable!("a listener's scheme chooses both link and protocol"),
+            Self::NvmeTcp(queue, framing) => framing.poll(queue, stream, storage),
+            Self::Iser(..) | Self::Srp(_) | Self::NvmeRdma(..) => {
+                unreachable!("a listener's scheme chooses both link and protocol")
+            }
         }
     }
 
@@ -63,7 +72,8 @@ impl Protocol {
         match self {
             Self::Iser(session, framing) => framing.poll(session, inbound, outbound, storage),
             Self::Srp(channel) => channel.poll(inbound, outbound, storage, descriptors),
-            Self::Iscsi(..) => unreachable!("a listener's scheme chooses both link and protocol"),
+            Self::NvmeRdma(queue, framing) => framing.poll(queue, inbound, outbound, storage),
+            Self::Iscsi(..) | Self::NvmeTcp(..) => unreachable!("a listener's scheme chooses both link and protocol"),
         }
     }
 
@@ -72,6 +82,7 @@ impl Protocol {
         match self {
             Self::Iscsi(session, _) | Self::Iser(session, _) => session.take_request().map(Request::Iscsi),
             Self::Srp(channel) => channel.take_request().map(Request::Srp),
+            Self::NvmeTcp(queue, _) | Self::NvmeRdma(queue, _) => queue.take_request().map(Request::Nvme),
         }
     }
 
@@ -84,6 +95,9 @@ impl Protocol {
             (Self::Srp(channel), Notice::Accepted) => channel.accepted(storage.now()),
             (Self::Srp(channel), Notice::Clear { round, unit }) => channel.clear(round, unit, storage),
             (Self::Srp(channel), Notice::ResetDone) => channel.reset_done(),
+            (Self::NvmeTcp(queue, _) | Self::NvmeRdma(queue, _), Notice::Nvme(notice)) => {
+                queue.notify(*notice, storage)
+            }
             _ => unreachable!("the control core knows each connection's protocol"),
         }
     }
@@ -93,6 +107,8 @@ impl Protocol {
         match self {
             Self::Iscsi(session, _) | Self::Iser(session, _) => session.reset(is_reset, by_this_connection, storage),
             Self::Srp(channel) => channel.reset(is_reset, storage),
+            // NVMe has no way to tell a host of it.
+            Self::NvmeTcp(..) | Self::NvmeRdma(..) => {}
         }
     }
 
@@ -105,7 +121,11 @@ impl Protocol {
 
     /// Whether all that it has said is with its link.
     pub(super) fn is_idle(&self) -> bool {
-        !matches!(self, Self::Iscsi(_, framing) if !framing.is_idle())
+        match self {
+            Self::Iscsi(_, framing) => framing.is_idle(),
+            Self::NvmeTcp(_, framing) => framing.is_idle(),
+            _ => true,
+        }
     }
 
     /// The buffer of a message that will never be finished. Call once the stream has drained.
@@ -124,7 +144,12 @@ impl Protocol {
     }
 
     pub(super) fn volume_returned(&mut self, volume: u16) {
-        any!(self, it => it.volume_returned(volume))
+        match self {
+            Self::Iscsi(session, _) | Self::Iser(session, _) => session.volume_returned(volume),
+            Self::Srp(channel) => channel.volume_returned(volume),
+            // The controller tells the host.
+            Self::NvmeTcp(..) | Self::NvmeRdma(..) => {}
+        }
     }
 
     pub(super) fn stop(&mut self) {

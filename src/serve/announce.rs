@@ -20,8 +20,17 @@ pub fn waiting_listeners<P: Platform>(control: &Control<P>) -> Result<Vec<String
 fn attach_command(listener: Listener, port: &Port, target: &Target) -> String {
     match listener.scheme {
         Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn),
+        Scheme::NvmeTcp | Scheme::NvmeRdma => {
+            let (transport, address) = (if listener.scheme.is_rdma() { "rdma" } else { "tcp" }, listener.address);
+            let host = if address.ip().is_unspecified() { host_name() } else { address.ip().to_string() };
+            format!("nvme connect -t {transport} -a {host} -s {} -n {}\n", address.port(), target.nqn)
+        }
         Scheme::Srp => target.add_target_line(listener.address, port) + "\n",
     }
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
@@ -29,7 +38,7 @@ fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
     let address = listener.address;
     let (portal, known_as) = if address.ip().is_unspecified() {
         // The host records whichever address the name leads it to.
-        (format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port()), String::new())
+        (format!("{}:{}", host_name(), address.port()), String::new())
     } else {
         (address.to_string(), format!(" -p {address}"))
     };

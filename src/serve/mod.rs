@@ -41,7 +41,8 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     let mut notes = config.warnings.clone();
     limits::raise();
     limits::check_memory(&config)?;
-    let listeners = Listeners::bind(KernelNetwork, &config)?;
+    let mut listeners = Listeners::bind(KernelNetwork, &config)?;
+    notes.append(&mut listeners.warnings);
     let (state_dir, fallback) = paths::state_dir(args.state_dir.clone());
     notes.extend(fallback);
     let mut state = State::open(state_dir)?;

@@ -62,6 +62,7 @@ pub struct Volume {
 pub struct Target {
     pub name: String,
     pub iqn: String,
+    pub nqn: String,
     /// One line for each of its SRP listeners.
     pub add_target: Vec<String>,
     pub luns: Vec<Lun>,
@@ -70,6 +71,7 @@ pub struct Target {
 #[derive(Clone, Debug, Serialize)]
 pub struct Lun {
     pub lun: u16,
+    pub nsid: u32,
     pub volume: String,
     pub read_only: bool,
 }

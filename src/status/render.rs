@@ -39,7 +39,7 @@ const TABLES: &[(&str, &[Column])] = &[
             ("", "/reason"),
         ],
     ),
-    ("targets", &[("TARGET", "/name"), ("IQN", "/iqn"), ("LUNS", "/luns")]),
+    ("targets", &[("TARGET", "/name"), ("IQN", "/iqn"), ("NQN", "/nqn"), ("LUNS", "/luns")]),
     (
         "connections",
         &[

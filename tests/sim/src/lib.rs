@@ -35,7 +35,7 @@ mod world;
 pub use disk::{Disk, DiskCounters, FixedDisks, OpKind};
 pub use env::Timing;
 pub use fault::{Call, Effects, FOREVER, Fault, Limits, Manage, Trouble};
-pub use host::{Garble, HostSpec, Io, Outcome, Protocol, Recovery, Workload, listeners};
+pub use host::{Capsule, Completion, Garble, HostSpec, Io, Outcome, Protocol, Recovery, Workload, field, listeners};
 pub use machine::Resources;
 pub use random::{Random, seeds};
 pub use rdma::{CardSpec, Profile};

@@ -209,7 +209,7 @@ pub(crate) struct SimListener {
 impl Network for SimNetwork {
     type Listener = SimListener;
 
-    fn listen(&mut self, address: SocketAddr, _tos: Option<u8>) -> io::Result<(SimListener, SocketAddr)> {
+    fn listen(&mut self, address: SocketAddr, _: tiderace_tcp::ListenOptions) -> io::Result<(SimListener, SocketAddr)> {
         let descriptor = self.0.with(|machine| {
             let clashes = |other: &Listening| covers(other.address, address) || covers(address, other.address);
             if machine.net.listeners.values().any(clashes) {

@@ -223,6 +223,22 @@ impl Outbound {
     /// Stages a Send, and gives the message to be filled in. It holds an earlier message of this connection.
     #[inline]
     pub fn send(&mut self, len: usize) -> &mut [u8] {
+        self.stage_message(len, Operation::Send)
+    }
+
+    /// The same, for a Send that also invalidates a key of the peer's.
+    #[inline]
+    pub fn send_invalidating(&mut self, len: usize, key: u32) -> &mut [u8] {
+        self.stage_message(len, Operation::SendInvalidating(key))
+    }
+
+    /// Stages a request that ends only if the peer's card answers.
+    pub fn probe(&mut self) {
+        self.stage(self.slots.local(0, 0), Operation::Probe);
+    }
+
+    #[inline]
+    fn stage_message(&mut self, len: usize, operation: Operation) -> &mut [u8] {
         let index = if len <= wide(self.slots.bytes) {
             let next = self.slots.after(self.next_slot);
             std::mem::replace(&mut self.next_slot, next)
@@ -231,7 +247,7 @@ impl Outbound {
             self.long_slot_until = self.issued + 1;
             self.slots.count
         };
-        self.stage(self.slots.local(index, narrow(len)), Operation::Send);
+        self.stage(self.slots.local(index, narrow(len)), operation);
         let offset = self.slots.offset(index);
         self.slots.region.slice(offset, len)
     }

@@ -13,6 +13,7 @@ use crate::Cm;
 pub struct DeviceInfo {
     pub name: String,
     pub iwarp: bool,
+    pub can_invalidate: bool,
     pub numa_node: Option<u32>,
     pub max_work_requests: i32,
     pub max_completions: i32,
@@ -63,6 +64,10 @@ impl Remote {
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     Send,
+    /// Also ends our access to the peer's memory with this key.
+    SendInvalidating(u32),
+    /// An RDMA WRITE of nothing, which only a living peer acknowledges. Its memory is not looked at.
+    Probe,
     Write(Remote),
     Read(Remote),
 }

@@ -3,5 +3,5 @@
 mod network;
 mod stream;
 
-pub use network::{Accepted, KernelNetwork, Network};
+pub use network::{Accepted, KernelNetwork, ListenOptions, Network};
 pub use stream::{Inbound, Outbound, Stream};

@@ -3,8 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tiderace_reactor::Handle;
 
 /// Connections that may wait to be accepted. The kernel lowers it to `net.core.somaxconn`.
@@ -16,12 +17,19 @@ pub struct Accepted {
     pub local: SocketAddr,
 }
 
+#[derive(Clone, Copy)]
+pub struct ListenOptions {
+    pub tos: Option<u8>,
+    /// For a protocol that cannot probe its peer: the kernel does, and fails an idle connection after about this long.
+    pub silence_limit: Option<Duration>,
+}
+
 /// No call blocks.
 pub trait Network {
     type Listener;
 
     /// Also gives the address that was bound, which differs where the port was 0.
-    fn listen(&mut self, address: SocketAddr, tos: Option<u8>) -> io::Result<(Self::Listener, SocketAddr)>;
+    fn listen(&mut self, address: SocketAddr, options: ListenOptions) -> io::Result<(Self::Listener, SocketAddr)>;
     fn accept(&mut self, listener: &Self::Listener) -> io::Result<Option<Accepted>>;
     /// Readable when there is a connection to accept.
     fn descriptor(listener: &Self::Listener) -> RawFd;
@@ -36,7 +44,11 @@ fn ip_address(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> 
 impl Network for KernelNetwork {
     type Listener = Socket;
 
-    fn listen(&mut self, address: SocketAddr, tos: Option<u8>) -> io::Result<(Socket, SocketAddr)> {
+    fn listen(
+        &mut self,
+        address: SocketAddr,
+        ListenOptions { tos, silence_limit }: ListenOptions,
+    ) -> io::Result<(Socket, SocketAddr)> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
         // Accepted sockets inherit these. We gather messages ourselves, so the kernel must not wait for more.
@@ -48,6 +60,11 @@ impl Network for KernelNetwork {
             Some(tos) if address.is_ipv6() => socket.set_tclass_v6(tos.into())?,
             Some(tos) => socket.set_tos_v4(tos.into())?,
             None => {}
+        }
+        if let Some(limit) = silence_limit {
+            // The kernel counts whole seconds.
+            let part = |parts: u32| (limit / parts).max(Duration::from_secs(1));
+            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(part(2)).with_interval(part(8)).with_retries(4))?;
         }
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;

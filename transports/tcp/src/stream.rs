@@ -176,6 +176,7 @@ fn failure(errno: Errno) -> Result<(), Cause> {
     match errno {
         Errno::INTR | Errno::AGAIN => Ok(()),
         Errno::CONNRESET | Errno::PIPE => Err(Cause::PeerClosed),
+        Errno::TIMEDOUT => Err(Cause::PeerSilent),
         _ => Err(Cause::Socket(errno)),
     }
 }

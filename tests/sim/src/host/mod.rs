@@ -5,6 +5,8 @@ mod iscsi;
 mod iser;
 mod ledger;
 mod management;
+mod nvme;
+mod nvme_wire;
 mod recovery;
 mod scsi;
 mod spec;
@@ -22,6 +24,8 @@ use self::iscsi::Iscsi;
 use self::iser::IserMover;
 pub(crate) use self::ledger::Ledger;
 use self::ledger::{Read, WriteId};
+use self::nvme::Nvme;
+pub use self::nvme_wire::{Capsule, Completion, field};
 pub use self::recovery::Recovery;
 use self::scsi::Scan;
 pub use self::spec::{Garble, HostSpec, Protocol, listeners};
@@ -79,7 +83,17 @@ trait Initiator {
     /// Drops the connection without a word.
     fn hang_up(&mut self, machine: &mut Machine);
     /// Each target's name, with its addresses.
-    fn discovered(&self) -> Vec<(String, Vec<String>)>;
+    fn discovered(&self) -> Vec<(String, Vec<String>)> {
+        Vec::new()
+    }
+    /// Sends an NVMe command whose data nobody checks.
+    fn send_raw(&mut self, _: &mut Machine, _queue: usize, _: Capsule) {
+        panic!("the host does not speak NVMe")
+    }
+    /// Their completions, and that of a Connect that was refused.
+    fn take_raw(&mut self) -> Vec<Completion> {
+        Vec::new()
+    }
 }
 
 enum Check {
@@ -90,6 +104,7 @@ enum Check {
 
 struct Lun {
     volume: usize,
+    nsid: u32,
     block_size: u32,
 }
 
@@ -137,6 +152,9 @@ fn dial(
             let mover = TcpMover::connect(machine, number, from, spec.to());
             Box::new(Iscsi::new(mover, number, iqn, scan, spec))
         }
+        Protocol::NvmeRdma | Protocol::NvmeTcp => {
+            Box::new(Nvme::new(machine, number, from, target.map(|target| target.nqn.as_str()), luns, spec))
+        }
         Protocol::Srp => {
             let id = target.expect("SRP has no discovery").srp_id.0;
             Box::new(Srp::new(machine, number, from, id, scan, spec))
@@ -150,7 +168,7 @@ impl Host {
         let named = |name| config.targets.iter().find(|target| target.name == name).expect("the config has the target");
         let target = spec.target.as_deref().map(named);
         let lun = |lun: &tiderace::config::Lun| {
-            (lun.number, Lun { volume: lun.volume, block_size: config.volumes[lun.volume].block_size })
+            (lun.number, Lun { volume: lun.volume, nsid: lun.nsid, block_size: config.volumes[lun.volume].block_size })
         };
         let luns: BTreeMap<_, _> = target.iter().flat_map(|target| &target.luns).map(lun).collect();
         let initiator = dial(machine, number, spec, target, &luns);
@@ -180,6 +198,14 @@ impl Host {
 
     pub fn discovered(&self) -> Vec<(String, Vec<String>)> {
         self.initiator.discovered()
+    }
+
+    pub fn send_raw(&mut self, machine: &mut Machine, queue: usize, capsule: Capsule) {
+        self.initiator.send_raw(machine, queue, capsule);
+    }
+
+    pub fn take_raw(&mut self) -> Vec<Completion> {
+        self.initiator.take_raw()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -249,18 +275,22 @@ impl Host {
     }
 
     fn submit(&mut self, machine: &mut Machine, ledgers: &mut [Ledger]) {
-        self.lost_writes.drain(..).for_each(|(volume, id)| ledgers[volume].end_write(id, false));
-        while self.initiator.managing() < MAX_MANAGING
+        if self.spec.protocol.replaces_sessions() {
+            self.lost_writes.drain(..).for_each(|(volume, id)| ledgers[volume].end_write(id, false));
+        }
+        while self.session() == Session::Ready
+            && self.initiator.managing() < MAX_MANAGING
             && let Some(manage) = self.errands.pop_front()
         {
             self.initiator.manage(machine, manage);
         }
-        while machine.env.now >= self.resume_at
+        while self.session() == Session::Ready
+            && machine.env.now >= self.resume_at
             && self.in_flight.len() < self.spec.depth
             && self.initiator.has_room()
             && let Some(io) = self.waiting.pop_front()
         {
-            let Lun { volume, block_size } = self.luns[&io.lun()];
+            let Lun { volume, block_size, .. } = self.luns[&io.lun()];
             let (check, data) = match io {
                 Io::Read { .. } => (Check::Read(ledgers[volume].begin_read(io.bytes())), Vec::new()),
                 Io::Write { .. } => {

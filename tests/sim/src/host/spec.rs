@@ -13,25 +13,42 @@ pub enum Protocol {
     Iser,
     IscsiTcp,
     Srp,
+    NvmeRdma,
+    NvmeTcp,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 3] = [Self::Iser, Self::IscsiTcp, Self::Srp];
-    pub const RDMA: [Self; 2] = [Self::Iser, Self::Srp];
+    pub const ALL: [Self; 5] = [Self::Iser, Self::IscsiTcp, Self::Srp, Self::NvmeRdma, Self::NvmeTcp];
+    pub const RDMA: [Self; 3] = [Self::Iser, Self::Srp, Self::NvmeRdma];
+    pub const SCSI: [Self; 3] = [Self::Iser, Self::IscsiTcp, Self::Srp];
+    pub const NVME: [Self; 2] = [Self::NvmeRdma, Self::NvmeTcp];
+
+    /// An NVMe host may have many controllers, so a new one leaves the old as it is.
+    pub fn replaces_sessions(self) -> bool {
+        Self::SCSI.contains(&self)
+    }
+
+    /// Those of a host with one channel.
+    pub fn connections(self) -> u64 {
+        HostSpec::discovery(self).connections()
+    }
 
     fn scheme_and_port(self) -> (&'static str, u16) {
         match self {
             Self::Iser => ("iser", 3260),
             Self::IscsiTcp => ("iscsi", 3260),
             Self::Srp => ("srp", 5555),
+            Self::NvmeRdma => ("nvme+rdma", 4420),
+            Self::NvmeTcp => ("nvme+tcp", 4420),
         }
     }
 
-    /// The protocols by which a host's new login replaces its old one.
+    /// The protocols between which a host can fail over.
     pub fn kin(self) -> &'static [Self] {
         match self {
             Self::Iser | Self::IscsiTcp => &[Self::Iser, Self::IscsiTcp],
             Self::Srp => &[Self::Srp],
+            Self::NvmeRdma | Self::NvmeTcp => &Self::NVME,
         }
     }
 }
@@ -47,11 +64,13 @@ pub fn listeners(rdma_addresses: &[IpAddr]) -> String {
     format!("{:?}", rdma.chain(tcp.map(|protocol| url(protocol, [0; 4].into()))).collect::<Vec<_>>())
 }
 
-/// Damage to an SRP message before it is sent.
+/// Damage to what an SRP host, or an NVMe host's I/O queue, is about to send.
 #[derive(Clone, Copy, Debug)]
 pub enum Garble {
     Login(fn(&mut Vec<u8>)),
     Command(fn(&mut Vec<u8>)),
+    /// A PDU of NVMe/TCP.
+    Data(fn(&mut Vec<u8>)),
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +92,10 @@ pub struct HostSpec {
     /// It keeps its iSCSI login going, and never ends it.
     pub dawdles: bool,
     pub garble: Option<Garble>,
+    /// The rest are for NVMe.
+    pub keep_alive: Duration,
+    pub digests: bool,
+    pub flow_control: bool,
 }
 
 impl HostSpec {
@@ -89,6 +112,9 @@ impl HostSpec {
             recovery: None,
             dawdles: false,
             garble: None,
+            keep_alive: Duration::from_secs(5),
+            digests: false,
+            flow_control: true,
         }
     }
 
@@ -132,7 +158,11 @@ impl HostSpec {
 
     /// How many it makes.
     pub fn connections(&self) -> u64 {
-        if self.protocol == Protocol::Srp { self.channels as u64 } else { 1 }
+        match self.protocol {
+            Protocol::Iser | Protocol::IscsiTcp => 1,
+            Protocol::Srp => self.channels as u64,
+            Protocol::NvmeRdma | Protocol::NvmeTcp => self.channels as u64 + 1,
+        }
     }
 
     pub(super) fn to(&self) -> SocketAddr {

@@ -373,8 +373,4 @@ impl Initiator for Srp {
         self.session = Session::Closed;
         self.channels.iter().for_each(|channel| machine.rdma.hang_up(&mut machine.env, channel.peer));
     }
-
-    fn discovered(&self) -> Vec<(String, Vec<String>)> {
-        Vec::new()
-    }
 }

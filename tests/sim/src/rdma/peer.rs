@@ -42,6 +42,8 @@ struct Exposed {
     bytes: Vec<u8>,
     allows: Allows,
     written: usize,
+    /// By the target.
+    revoked: bool,
 }
 
 pub(crate) struct Peer {
@@ -74,7 +76,7 @@ impl Peer {
     pub fn expose(&mut self, env: &mut Env, bytes: Vec<u8>, allows: Allows) -> Remote {
         let address = env.random.below(1 << 54) << 9;
         self.last_key += 1;
-        self.exposed.insert(self.last_key, Exposed { address, bytes, allows, written: 0 });
+        self.exposed.insert(self.last_key, Exposed { address, bytes, allows, written: 0, revoked: false });
         Remote { address, key: self.last_key }
     }
 
@@ -109,7 +111,14 @@ impl Peer {
         }
     }
 
-    fn answers(&self) -> Result<(), Fault> {
+    pub(super) fn revoke(&mut self, key: u32) -> Result<(), Fault> {
+        self.answers()?;
+        let exposed = self.exposed.get_mut(&key).filter(|exposed| !exposed.revoked);
+        let refusal = || Fault::blame(status::REMOTE_ACCESS, format!("remote key {key} cannot be invalidated"));
+        exposed.map(|exposed| exposed.revoked = true).ok_or_else(refusal)
+    }
+
+    pub(super) fn answers(&self) -> Result<(), Fault> {
         match self.state {
             PeerState::Connected(_) => Ok(()),
             PeerState::Connecting => Err(Fault::blame(status::RETRIES_EXCEEDED, "the target sent before it accepted")),
@@ -133,7 +142,11 @@ impl Peer {
     fn reach(&mut self, remote: Remote, len: usize, access: Allows) -> Result<&mut [u8], Fault> {
         self.answers()?;
         let refuse = |why| Fault::blame(status::REMOTE_ACCESS, format!("remote key {} {why}", remote.key));
-        let exposed = self.exposed.get_mut(&remote.key).ok_or_else(|| refuse("is not valid"))?;
+        let exposed = self
+            .exposed
+            .get_mut(&remote.key)
+            .filter(|exposed| !exposed.revoked)
+            .ok_or_else(|| refuse("is not valid"))?;
         if exposed.allows != access {
             return Err(refuse("is for the other direction"));
         }

@@ -78,6 +78,7 @@ impl CardSpec {
         let info = DeviceInfo {
             name: format!("sim{number}"),
             iwarp: profile == Profile::Iwarp,
+            can_invalidate: true,
             numa_node: None,
             max_work_requests,
             max_completions,

@@ -221,8 +221,10 @@ impl Rdma {
                 Operation::Read(_) if state == State::In(QpState::ReadyToSend(0)) => {
                     return refuse(env, Errno::INVAL, "an RDMA READ was posted with a read depth of 0");
                 }
-                Operation::Send => self.gather(device, request.local).unwrap_or_default(),
-                Operation::Read(_) | Operation::Write(_) => Vec::new(),
+                Operation::Send | Operation::SendInvalidating(_) => {
+                    self.gather(device, request.local).unwrap_or_default()
+                }
+                Operation::Read(_) | Operation::Write(_) | Operation::Probe => Vec::new(),
             };
             let work = Work { request, signalled: position + 1 == chain.len(), bytes, status: status::SUCCESS };
             self.check_unheld(env, request.local.address, wide(request.local.len), is_read(&work));
@@ -288,6 +290,12 @@ impl Rdma {
         let result = match work.request.operation {
             _ if path != status::SUCCESS => Err(Fault { status: path, violation: None }),
             Operation::Send => self.gather(device, local).and_then(|bytes| self.peer(peer).deliver(env, bytes)),
+            Operation::SendInvalidating(key) => self.gather(device, local).and_then(|bytes| {
+                self.peer(peer).revoke(key)?;
+                env.note("send with invalidate");
+                self.peer(peer).deliver(env, bytes)
+            }),
+            Operation::Probe => self.peer(peer).answers(),
             Operation::Write(to) => self.gather(device, local).and_then(|bytes| self.peer(peer).write(to, &bytes)),
             Operation::Read(from) => self.peer(peer).read(from, local.len).map(|bytes| work.bytes = bytes),
         };
@@ -307,10 +315,10 @@ impl Rdma {
         let local = work.request.local;
         match work.request.operation {
             // Until now the card might have had to send it again.
-            Operation::Send if self.gather(device, local)? != work.bytes => {
+            Operation::Send | Operation::SendInvalidating(_) if self.gather(device, local)? != work.bytes => {
                 Err(Fault::blame(status::LOCAL_PROTECTION, "a message was changed while the card held it"))
             }
-            Operation::Send | Operation::Write(_) => Ok(()),
+            Operation::Send | Operation::SendInvalidating(_) | Operation::Probe | Operation::Write(_) => Ok(()),
             Operation::Read(_) => {
                 let access = if self.info(device).iwarp { Access::RemoteWrite } else { Access::Local };
                 self.resolve(device, local, access).map(|span| raw::place(&work.bytes, span))

@@ -3,7 +3,7 @@
 use super::World;
 use crate::env::Event;
 use crate::host::{Host, Session};
-use crate::{HostSpec, Io, Outcome, Workload};
+use crate::{Capsule, Completion, HostSpec, Io, Outcome, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostId(pub(super) usize);
@@ -110,6 +110,28 @@ impl World {
         self.submit(host, [io]);
         let [(_, outcome)] = self.finish(host)[..] else { panic!("the host had other I/O") };
         outcome
+    }
+
+    /// Sends an NVMe command on one of a host's queues. The ledger knows nothing of what it writes.
+    pub fn send(&mut self, host: HostId, queue: usize, capsule: Capsule) {
+        self.machine.with(|machine| self.hosts[host.0].send_raw(machine, queue, capsule));
+        self.target.wake();
+    }
+
+    /// The completions of such commands, and that of a Connect that was refused.
+    pub fn take_raw(&mut self, host: HostId) -> Vec<Completion> {
+        self.hosts[host.0].take_raw()
+    }
+
+    /// Sends such a command, and waits for the next completion.
+    pub fn ask(&mut self, host: HostId, queue: usize, capsule: Capsule) -> Completion {
+        let mut completions = Vec::new();
+        self.send(host, queue, capsule);
+        self.run_until("a completion", |world| {
+            completions = world.take_raw(host);
+            !completions.is_empty()
+        });
+        completions.remove(0)
     }
 
     /// The host drops its connection now, whatever it has in flight.

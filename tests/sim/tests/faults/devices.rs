@@ -25,7 +25,7 @@ fn the_only_device_is_let_go_at_once_and_served_again_when_it_returns() {
         world.run_within(seconds(2), "the removal", holds_no_device);
         let status = await_that(&mut world, seconds(1), |status| status.devices.is_empty());
         assert_eq!(status.listeners[0].state, if listener == BOUND { "waiting" } else { "listening" });
-        assert_eq!(status.closed_connections.values().sum::<u64>(), 1);
+        assert_eq!(status.closed_connections.values().sum::<u64>(), protocol.connections());
 
         world.inject(Fault::Return(0));
         finish_within(&mut world, seconds(2), host);
@@ -44,7 +44,7 @@ fn a_removal_is_noticed_though_every_event_is_lost() {
         world.inject(Fault::LoseEvents(100));
         world.inject(Fault::Remove(0));
         world.run_within(seconds(3), "the removal", holds_no_device);
-        assert_eq!(closed(&world.status(), "device_removed"), 1);
+        assert_eq!(closed(&world.status(), "device_removed"), protocol.connections());
     }
 }
 
@@ -155,7 +155,7 @@ fn a_cq_error_ends_only_the_connections_of_that_queue() {
         for host in hosts {
             assert_eq!(world.run(host, Io::read(DISK, 0, 512)), Outcome::Good);
         }
-        assert_eq!(closed(&leave(&mut world), "card_error"), 2);
+        assert_eq!(closed(&leave(&mut world), "card_error"), 2 * protocol.connections());
     }
 }
 

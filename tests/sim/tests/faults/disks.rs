@@ -37,13 +37,16 @@ fn the_same_initiator_logs_in_again_by_any_path_while_its_old_write_is_stuck() {
         world.inject(Fault::PowerLoss(host, Duration::ZERO));
         world.run_within(Duration::from_millis(100), "the new login", |world| world.is_logged_in(host));
         assert_eq!(world.status().connections.last().map(|connection| connection.core), Some(1));
+        if !protocol.replaces_sessions() {
+            world.run_for(seconds(6));
+        }
         assert_the_retry_waits_and_lands_last(&mut world, host);
     }
 }
 
 #[test]
 fn a_reset_is_answered_while_a_write_is_stuck_and_that_write_never_lands_on_a_newer() {
-    for (seed, protocol) in each(Protocol::ALL) {
+    for (seed, protocol) in each(Protocol::SCSI) {
         let mut world = world(seed, Profile::Rxe, 2);
         let host = world.log_in(patient(protocol));
         stick_a_write(&mut world, host);
@@ -106,7 +109,7 @@ fn a_stop_names_a_disk_that_holds_only_a_read_and_closes_the_others() {
 #[test]
 fn a_stuck_volume_leaves_window_places_for_the_same_sessions_other_luns() {
     let stuck = [Io::read(DISK, 0, 256 * KIB), Io::write(DISK, 0, 256 * KIB), Io::write(DISK, 0, 4 * KIB), FLUSH];
-    for ((seed, protocol), io) in each(Protocol::ALL).flat_map(|case| stuck.map(|io| (case, io))) {
+    for ((seed, protocol), io) in each(Protocol::SCSI).flat_map(|case| stuck.map(|io| (case, io))) {
         let port = "ports.p.queue_depth = 64\nports.p.listen";
         let mut world = World::new(seed, &config(BOUND, 1, "16MiB").replace("listen", port));
         let host = world.log_in(HostSpec::new(protocol, "t").depth(113));

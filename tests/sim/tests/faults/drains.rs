@@ -59,7 +59,7 @@ fn buffers_are_quarantined_while_a_destroy_hangs() {
 fn buffers_of_a_failed_destroy_are_quarantined_until_the_device_closes() {
     for (seed, profile, protocol) in over_rdma(Profile::ALL) {
         let mut world = world(seed, profile, 1);
-        world.inject(Fault::Call(Call::Destroy, Trouble::Fails));
+        (0..protocol.connections()).for_each(|_| world.inject(Fault::Call(Call::Destroy, Trouble::Fails)));
         close_with_buffers_in_the_card(&mut world, protocol);
         let status = world.await_rest(seconds(2));
         assert!(status.quarantined_buffers > 0 && status.quarantined_buffers == status.devices[0].quarantined_buffers);
@@ -138,7 +138,9 @@ fn sigterm_ends_on_time_though_the_driver_hangs() {
         load(&mut world, host);
         world.inject(Fault::StallWorkers(lane, FOREVER));
         assert_eq!(world.stop(), Ok(()));
-        assert!(world.is_closed(host) && world.disk("disk", |disk| disk.is_durable(0..1 << 20)));
+        // NVMe has no goodbye, so its host hears only of the end of the process.
+        assert!(world.is_closed(host) || (protocol, lane) == (Protocol::NvmeRdma, "rdma-stop"));
+        assert!(world.disk("disk", |disk| disk.is_durable(0..1 << 20)));
     }
 }
 

@@ -21,7 +21,10 @@ fn a_dead_idle_peer_is_freed_within_ten_seconds() {
     for (seed, (protocol, profile)) in paths() {
         let mut world = world(seed, profile, 1);
         let host = world.log_in(HostSpec::new(protocol, "t"));
-        assert_eq!(dies_and_is_freed(&mut world, host).closed_connections.values().sum::<u64>(), 1);
+        assert_eq!(
+            dies_and_is_freed(&mut world, host).closed_connections.values().sum::<u64>(),
+            protocol.connections()
+        );
         world.await_rest(Duration::ZERO);
     }
 }
@@ -32,7 +35,10 @@ fn a_dead_busy_peer_is_freed_within_ten_seconds() {
         let mut world = world(seed, profile, 1);
         let host = world.log_in(HostSpec::new(protocol, "t"));
         load(&mut world, host);
-        assert_eq!(dies_and_is_freed(&mut world, host).closed_connections.values().sum::<u64>(), 1);
+        assert_eq!(
+            dies_and_is_freed(&mut world, host).closed_connections.values().sum::<u64>(),
+            protocol.connections()
+        );
         world.await_rest(Duration::ZERO);
     }
 }
@@ -59,7 +65,11 @@ fn a_host_that_reboots_is_let_in_at_its_first_try() {
         world.inject(Fault::PowerLoss(host, seconds(1)));
         world.submit(host, writes(DISK, 0, 4));
         finish_within(&mut world, Duration::from_millis(1100), host);
-        assert_eq!((world.reconnects(host), closed(&leave(&mut world), "replaced")), (1, 1));
+        world.run_for(seconds(5));
+        assert_eq!(
+            (world.reconnects(host), closed(&leave(&mut world), "replaced")),
+            (1, protocol.replaces_sessions().into())
+        );
     }
 }
 

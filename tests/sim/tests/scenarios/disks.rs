@@ -17,7 +17,9 @@ fn with_two_hosts(scenario: impl Fn(&mut World, [HostId; 2])) {
         let mut world = World::new(seed, &config(2, 1));
         let before = world.resources();
         let hosts = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t")));
-        assert!(world.status().connections.iter().map(|connection| connection.core).eq([0, 1]));
+        let mut cores = Vec::from_iter(world.status().connections.iter().map(|connection| connection.core));
+        cores.dedup();
+        assert_eq!(cores, [0, 1]);
         scenario(&mut world, hosts);
         world.log_out_all();
         assert_all_is_back(&mut world, before);

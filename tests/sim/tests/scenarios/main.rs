@@ -1,6 +1,8 @@
 //! The real cores in the simulator. Hosts check every byte that they read, so a scenario need only see its I/O succeed.
 
 mod disks;
+mod nvme_admin;
+mod nvme_io;
 mod scheduling;
 mod sessions;
 mod srp;

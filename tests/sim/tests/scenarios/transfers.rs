@@ -19,12 +19,12 @@ const SIZES: [u32; 11] = [
     16 * MIB,
 ];
 
-fn every_size_verifies(protocol: Protocol) {
+fn every_size_verifies(protocol: Protocol, longest: u32) {
     for seed in seeds(1) {
         let mut world = World::new(seed, &config(2, 17));
         let before = world.resources();
         let [writer, reader] = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t")));
-        for (lun, len) in [RAM, DISK].into_iter().flat_map(|lun| SIZES.map(|len| (lun, len))) {
+        for (lun, len) in [RAM, DISK].into_iter().flat_map(|lun| SIZES.map(|len| (lun, len.min(longest)))) {
             assert_eq!(world.run(writer, Io::write(lun, 1536, len)), Outcome::Good);
             assert_eq!(world.run(reader, Io::read(lun, 1536, len)), Outcome::Good);
         }
@@ -35,17 +35,32 @@ fn every_size_verifies(protocol: Protocol) {
 
 #[test]
 fn iser_moves_512_bytes_to_16_mib() {
-    every_size_verifies(Protocol::Iser);
+    every_size_verifies(Protocol::Iser, 16 * MIB);
 }
 
 #[test]
 fn tcp_moves_512_bytes_to_16_mib() {
-    every_size_verifies(Protocol::IscsiTcp);
+    every_size_verifies(Protocol::IscsiTcp, 16 * MIB);
 }
 
 #[test]
 fn srp_moves_512_bytes_to_16_mib() {
-    every_size_verifies(Protocol::Srp);
+    every_size_verifies(Protocol::Srp, 16 * MIB);
+}
+
+#[test]
+fn nvme_moves_512_bytes_to_8_mib() {
+    Protocol::NVME.into_iter().for_each(|protocol| every_size_verifies(protocol, 8 * MIB));
+}
+
+#[test]
+fn what_one_protocol_writes_the_other_four_read() {
+    let mut world = World::new(seeds(1).start, &config(2, 1));
+    let hosts = Protocol::ALL.map(|protocol| world.log_in(HostSpec::new(protocol, "t")));
+    for (writer, lun) in hosts.into_iter().flat_map(|writer| [(writer, RAM), (writer, DISK)]) {
+        assert_eq!(world.run(writer, Io::write(lun, 512, 200 * KIB)), Outcome::Good);
+        assert_eq!(hosts.map(|reader| world.run(reader, Io::read(lun, 0, 256 * KIB))), [Outcome::Good; 5]);
+    }
 }
 
 /// Says how often a command waited for a buffer.
@@ -59,10 +74,9 @@ fn share(mut world: World, hosts: &[HostSpec], workload: &Workload) -> u64 {
     world.log_out_all();
     assert_all_is_back(&mut world, before);
     let status = world.status();
-    assert_eq!(
-        Vec::from_iter(status.closed_connections),
-        [("logged_out", hosts.iter().map(HostSpec::connections).sum())]
-    );
+    // NVMe has no logout.
+    let routine = ["logged_out", "peer_closed", "session_ended"].map(|cause| status.closed_connections.get(cause));
+    assert_eq!(routine.into_iter().flatten().sum::<u64>(), hosts.iter().map(HostSpec::connections).sum::<u64>());
     assert!(status.cores.iter().all(|core| core.counters.reads + core.counters.writes > 0));
     status.cores.iter().filter_map(|core| Some(core.pool.as_ref()?.waits)).sum()
 }
@@ -84,6 +98,16 @@ fn srp_hosts_on_several_cores_share_volumes_and_a_small_pool() {
 }
 
 #[test]
+fn nvme_hosts_on_several_cores_share_volumes_and_a_small_pool() {
+    for nvme in Protocol::NVME.map(|protocol| HostSpec::new(protocol, "t")) {
+        let unusual = HostSpec { digests: true, flow_control: false, ..nvme.clone() };
+        let hosts = [nvme.clone().depth(113).channels(3), unusual, nvme.without_immediate_data()];
+        let run = |seed| share(World::new(seed, &config(3, 1)), &hosts, &workload(40, 512 * KIB));
+        assert!(seeds(10).map(run).sum::<u64>() > 0);
+    }
+}
+
+#[test]
 fn tcp_hosts_on_several_cores_share_volumes_and_a_small_pool() {
     let hosts = [
         HostSpec::tcp("t").depth(113),
@@ -98,7 +122,7 @@ fn tcp_hosts_on_several_cores_share_volumes_and_a_small_pool() {
 #[test]
 fn transfers_far_larger_than_the_pool_run_side_by_side() {
     let hosts = Protocol::ALL.map(|protocol| [(); 2].map(|()| HostSpec::new(protocol, "t"))).concat();
-    let large = Workload { span: (17 * MIB).into(), unit: MIB, ..workload(6, 16 * MIB) };
+    let large = Workload { span: (17 * MIB).into(), unit: MIB, ..workload(6, 8 * MIB) };
     assert!(seeds(1).map(|seed| share(World::new(seed, &config(2, 17)), &hosts, &large)).sum::<u64>() > 0);
 }
 

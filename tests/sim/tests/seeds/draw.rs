@@ -99,7 +99,9 @@ impl Layout {
         let (protocol, address) = paths[1];
         let recovery = Some(Recovery { timeout: Duration::from_millis(one_of(random, &[300, 1500])), paths });
         let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(1 + random.index(8));
-        let spec = spec.channels(1 + random.index(3));
+        let (digests, flow_control) = (random.percent(30), random.percent(70));
+        let spec = HostSpec { keep_alive: Duration::from_secs(1), digests, flow_control, ..spec }
+            .channels(1 + random.index(3));
         if random.percent(30) { spec.without_immediate_data() } else { spec }
     }
 

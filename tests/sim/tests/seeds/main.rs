@@ -26,7 +26,7 @@ const EFFECTS: &[&str] = &[
     "Register failed", "Register was slow", "Register hung", "Destroy failed", "Destroy was slow", "Destroy hung",
     "worker stalled", "core stalled", "full mailbox",
     "power loss", "host stalled", "reconnect", "failover", "command ended by abort", "command ended by reset",
-    "SRP command ended by abort",
+    "SRP command ended by abort", "NVMe command ended by abort", "send with invalidate",
     "disk stuck", "disk error", "disk pulled", "disk out of order",
 ];
 

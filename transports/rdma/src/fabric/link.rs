@@ -329,8 +329,17 @@ impl<V: Verbs> Fabric<V> {
                 link.stage = Stage::Offered;
                 let (device, numa_node) = (opened.info.name.clone(), opened.info.numa_node);
                 let (private_data, max_work_requests) = (link.request.private_data.clone(), opened.max_work_requests);
-                let offer =
-                    Offer { link: id, listener, peer, local, private_data, device, numa_node, max_work_requests };
+                let offer = Offer {
+                    link: id,
+                    listener,
+                    peer,
+                    local,
+                    private_data,
+                    device,
+                    numa_node,
+                    max_work_requests,
+                    can_invalidate: opened.info.can_invalidate,
+                };
                 self.outputs.push_back(Output::Offer(offer));
             }
             (Stage::Planned, Some((device, opened))) => {

@@ -53,6 +53,7 @@ pub struct Offer {
     pub numa_node: Option<u32>,
     /// The longest that each of the connection's two queues can be.
     pub max_work_requests: u32,
+    pub can_invalidate: bool,
 }
 
 /// Where a connection will live.

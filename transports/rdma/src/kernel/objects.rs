@@ -139,6 +139,8 @@ impl Context {
         Ok(DeviceInfo {
             name,
             iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+            can_invalidate: attributes.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS.0
+                != 0,
             numa_node: numa_node.ok().and_then(|text| text.trim().parse().ok()),
             max_work_requests: attributes.max_qp_wr,
             max_completions: attributes.max_cqe,

@@ -206,6 +206,11 @@ impl Verbs for Kernel {
         for (place, request) in chain.iter_mut().zip(requests).rev() {
             let (opcode, remote) = match request.operation {
                 Operation::Send => (sys::ibv_wr_opcode::IBV_WR_SEND, Remote::default()),
+                // Software iWARP takes the key from where an RDMA WRITE has it.
+                Operation::SendInvalidating(key) => {
+                    (sys::ibv_wr_opcode::IBV_WR_SEND_WITH_INV, Remote { address: 0, key })
+                }
+                Operation::Probe => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, Remote::default()),
                 Operation::Write(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, remote),
                 Operation::Read(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_READ, remote),
             };
@@ -213,10 +218,13 @@ impl Verbs for Kernel {
                 wr_id: request.id,
                 next,
                 sg_list: ptr::null_mut(),
-                num_sge: 1,
+                // To some cards an element of no length is one of 2 GiB.
+                num_sge: (request.local.len > 0).into(),
                 opcode,
                 send_flags: if next.is_null() { sys::ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 },
-                imm_data_invalidated_rkey_union: sys::imm_data_invalidated_rkey_union_t { imm_data: 0 },
+                imm_data_invalidated_rkey_union: sys::imm_data_invalidated_rkey_union_t {
+                    invalidated_rkey: remote.key,
+                },
                 wr: sys::wr_t { rdma: sys::rdma_t { remote_addr: remote.address, rkey: remote.key } },
                 qp_type: sys::qp_type_t { xrc: sys::xrc_t { remote_srqn: 0 } },
                 bind_mw_tso_union: sys::bind_mw_tso_union_t {

@@ -1,0 +1,88 @@
+//! Asynchronous events. A controller has one kind: a change of its namespaces, or of its discovery log.
+
+use std::collections::BTreeSet;
+
+use tiderace_bdev::Ticket;
+
+use super::{Answer, Change, Controller, Reply};
+use crate::Status;
+
+pub(super) const MAX_REQUESTS: u8 = 4;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Notice {
+    #[default]
+    None,
+    Due,
+    /// Further changes go unreported until the host has read the log.
+    Sent,
+}
+
+#[derive(Default)]
+pub(super) struct Events {
+    /// With their command ids.
+    pub requests: Vec<(Ticket, u16)>,
+    pub enabled: u32,
+    pub changed_namespaces: BTreeSet<u32>,
+    notice: Notice,
+}
+
+impl Events {
+    pub fn log_was_read(&mut self) {
+        self.notice = Notice::None;
+        self.changed_namespaces.clear();
+    }
+}
+
+impl Controller {
+    /// The bit that enables this controller's event, and the result that reports it.
+    pub(super) fn event(&self) -> (u32, u32) {
+        if self.is_discovery() { (1 << 31, 0x0070_f002) } else { (1 << 8, 0x0004_0002) }
+    }
+
+    pub(super) fn request_event(&mut self, ticket: Ticket, id: u16) -> Answer {
+        if self.events.requests.len() == MAX_REQUESTS.into() {
+            return Answer::Now(Status::TOO_MANY_EVENT_REQUESTS.into());
+        }
+        self.events.requests.push((ticket, id));
+        self.report_event();
+        Answer::Later
+    }
+
+    pub(super) fn abort_event_request(&mut self, id: u16) -> bool {
+        let aborted = self.events.requests.extract_if(.., |(_, its)| *its == id).next();
+        self.changes.extend(aborted.map(|(ticket, _)| Change::Answer(ticket, Some(Status::ABORTED.into()))));
+        aborted.is_some()
+    }
+
+    pub(super) fn report_event(&mut self) {
+        let (bit, result) = self.event();
+        let is_due = self.events.notice == Notice::Due && self.events.enabled & bit != 0;
+        if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
+            self.events.notice = Notice::Sent;
+            self.changes.push(Change::Answer(ticket, Some(Reply::value(result))));
+        }
+    }
+
+    fn raise_event(&mut self) {
+        if self.events.notice == Notice::None {
+            self.events.notice = Notice::Due;
+            self.report_event();
+        }
+    }
+
+    /// The volume's size may have changed.
+    pub fn volume_changed(&mut self, volume: u16) {
+        let ids: Vec<u32> = self.namespaces.iter().filter(|its| its.volume == volume).map(|its| its.id).collect();
+        if !ids.is_empty() {
+            self.events.changed_namespaces.extend(ids);
+            self.raise_event();
+        }
+    }
+
+    pub fn listings_changed(&mut self) {
+        if self.is_discovery() {
+            self.raise_event();
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The Identify command's structures.
+
+use tiderace_bdev::VolumeInfo;
+
+use super::{Controller, Subsystem, Transport, VERSION, events};
+use crate::{
+    COMMAND_BYTES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_TRANSFER_BYTES, Namespace, Status, put, put_text,
+};
+
+const BYTES: usize = 4096;
+pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+
+impl Namespace {
+    /// Every controller reports this as its highest, so that masks give nothing away. Linux asks for a list.
+    pub const MAX_ID: u32 = 65_536;
+}
+
+fn exponent(power_of_two: u32) -> u8 {
+    power_of_two.trailing_zeros().to_le_bytes()[0]
+}
+
+fn describe_namespace(data: &mut [u8], namespace: Namespace, info: &VolumeInfo) {
+    const PREFERRED_SIZES_ARE_GIVEN: u8 = 0x10;
+    const SHARED: u8 = 0x01;
+    const ZEROES_AFTER_DEALLOCATE_OR_WRITE_ZEROES: u8 = 0x09;
+    let geometry = info.geometry;
+    [0, 8, 16].into_iter().for_each(|at| put(data, at, &geometry.blocks.to_le_bytes()));
+    (data[24], data[30], data[99]) = (PREFERRED_SIZES_ARE_GIVEN, SHARED, namespace.read_only.into());
+    data[33] = if info.can_discard { ZEROES_AFTER_DEALLOCATE_OR_WRITE_ZEROES } else { 0 };
+    put(data, 48, &geometry.bytes().to_le_bytes());
+    let physical = u16::try_from(geometry.physical_block_size / geometry.block_size - 1).unwrap_or(0);
+    [64, 66, 68, 70].into_iter().for_each(|at| put(data, at, &physical.to_le_bytes()));
+    put(data, 104, &info.identity.0);
+    data[130] = exponent(geometry.block_size);
+}
+
+impl Controller {
+    pub(super) fn identify(&self, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Result<Vec<u8>, Status> {
+        const NGUID: u8 = 2;
+        const UUID: u8 = 3;
+        let (mut data, nsid) = (vec![0; BYTES], command.nsid());
+        let namespace = self.namespaces.get(nsid).map(|namespace| (namespace, all.volume(namespace.volume)));
+        match (command.0[40], namespace) {
+            _ if tiderace_reactor::wide(host_bytes) != BYTES => return Err(Status::SGL_LENGTH_INVALID),
+            (0x01, _) => self.describe(&mut data, all),
+            _ if self.is_discovery() => return Err(Status::INVALID_FIELD),
+            // Its disk has not been seen since the start. A size of nothing would make a host drop the namespace.
+            (0x00, Some((_, info))) if info.geometry.blocks == 0 => return Err(Status::NOT_READY),
+            (0x00, Some((namespace, info))) => describe_namespace(&mut data, namespace, &info),
+            (0x00, None) if (1..=Namespace::MAX_ID).contains(&nsid) => {}
+            (0x02, _) if nsid < 0xffff_fffe => {
+                let above = self.namespaces.iter().filter(|namespace| namespace.id > nsid);
+                data.chunks_mut(4).zip(above).for_each(|(entry, namespace)| put(entry, 0, &namespace.id.to_le_bytes()));
+            }
+            (0x03, Some((_, info))) => {
+                for (entry, kind) in data.chunks_mut(20).zip([NGUID, UUID]) {
+                    put(entry, 0, &[kind, 16]);
+                    put(entry, 4, &info.identity.0);
+                }
+            }
+            (0x00 | 0x02 | 0x03, _) => return Err(Status::INVALID_NAMESPACE),
+            _ => return Err(Status::INVALID_FIELD),
+        }
+        Ok(data)
+    }
+
+    fn describe(&self, data: &mut [u8], all: &impl Subsystem) {
+        const LONG_HOST_IDS: u8 = 0x01;
+        const LOGS_HAVE_OFFSETS: u8 = 0x04;
+        const KEEP_ALIVE_IN_TENTHS: u8 = 1;
+        const IN_CAPSULE_OFFSETS: u32 = 1 << 20;
+        let sgls: u32 = match self.fabric.transport {
+            Transport::Rdma => 0x05 | IN_CAPSULE_OFFSETS,
+            Transport::Tcp => 0x01 | IN_CAPSULE_OFFSETS | 1 << 21,
+        };
+        put_text(data, 4, 20, &self.serial);
+        put_text(data, 24, 40, "Tiderace");
+        put_text(data, 64, 8, FIRMWARE);
+        put(data, 78, &self.id.to_le_bytes());
+        put(data, 80, &VERSION.to_le_bytes());
+        put(data, 92, &self.event().0.to_le_bytes());
+        put(data, 514, &self.fabric.max_entries.to_le_bytes());
+        put(data, 536, &sgls.to_le_bytes());
+        put(data, 768, self.nqn.as_bytes());
+        (data[77], data[96], data[111]) = (exponent(MAX_TRANSFER_BYTES / 4096), LONG_HOST_IDS, 2);
+        (data[259], data[261], data[320]) = (events::MAX_REQUESTS - 1, LOGS_HAVE_OFFSETS, KEEP_ALIVE_IN_TENTHS);
+        (data[512], data[513], data[1803]) = (0x66, 0x44, 1);
+        if !self.is_discovery() {
+            self.describe_io(data, all);
+        }
+    }
+
+    fn describe_io(&self, data: &mut [u8], all: &impl Subsystem) {
+        const SEVERAL_PORTS_AND_CONTROLLERS: u8 = 0x03;
+        const ONE_READ_ONLY_FIRMWARE_SLOT: u8 = 0x03;
+        const HEALTH_BY_NAMESPACE_AND_EFFECTS_LOG: u8 = 0x03;
+        const COMPARE_DEALLOCATE_AND_WRITE_ZEROES: u8 = 0x0d;
+        const FLUSH_NEEDS_A_NAMESPACE: u8 = 0x04;
+        let capsule_bytes = tiderace_reactor::narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES;
+        (data[76], data[111], data[258]) = (SEVERAL_PORTS_AND_CONTROLLERS, 1, Self::MAX_ABORTS - 1);
+        (data[260], data[262]) = (ONE_READ_ONLY_FIRMWARE_SLOT, ErrorLog::ENTRIES - 1);
+        data[261] |= HEALTH_BY_NAMESPACE_AND_EFFECTS_LOG;
+        data[520] = COMPARE_DEALLOCATE_AND_WRITE_ZEROES;
+        data[525] = FLUSH_NEEDS_A_NAMESPACE | u8::from(self.has_write_cache(all));
+        put(data, 516, &Namespace::MAX_ID.to_le_bytes());
+        put(data, 1792, &(capsule_bytes / 16).to_le_bytes());
+        data[1796] = 1;
+    }
+}

@@ -1,0 +1,99 @@
+//! Get Log Page.
+
+use tiderace_bdev::VolumeCounters;
+use tiderace_reactor::wide;
+
+use super::identify::FIRMWARE;
+use super::{Controller, Subsystem, discovery};
+use crate::{Command, MAX_TRANSFER_BYTES, Status, opcode, put, put_text};
+
+const ERRORS: u8 = 0x01;
+pub(super) const HEALTH: u8 = 0x02;
+const FIRMWARE_SLOTS: u8 = 0x03;
+const CHANGED_NAMESPACES: u8 = 0x04;
+const EFFECTS: u8 = 0x05;
+const DISCOVERY: u8 = 0x70;
+
+fn firmware_slots() -> Vec<u8> {
+    let mut page = vec![0; 512];
+    page[0] = 1;
+    put_text(&mut page, 8, 8, FIRMWARE);
+    page
+}
+
+fn effects() -> Vec<u8> {
+    use opcode::*;
+    const SUPPORTED: u8 = 0x01;
+    const CHANGES_BLOCKS: u8 = 0x02;
+    let mut page = vec![0; 4096];
+    for admin in [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, EVENT_REQUEST, KEEP_ALIVE] {
+        page[4 * usize::from(admin)] = SUPPORTED;
+    }
+    for (all, effect) in [([FLUSH, READ, COMPARE], 0), ([WRITE, WRITE_ZEROES, DATASET_MANAGEMENT], CHANGES_BLOCKS)] {
+        all.into_iter().for_each(|io| page[1024 + 4 * usize::from(io)] = SUPPORTED | effect);
+    }
+    page
+}
+
+impl Controller {
+    pub(super) fn log(&mut self, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Result<Vec<u8>, Status> {
+        const RETAIN_EVENT: u8 = 0x80;
+        let (kind, len) = (command.0[40], (u64::from(command.u32(42)) + 1) * 4);
+        let offset = usize::try_from(command.u64(48)).ok().filter(|offset| offset % 4 == 0);
+        let Some(offset) = offset.filter(|_| len <= MAX_TRANSFER_BYTES.into()) else {
+            return Err(Status::INVALID_FIELD);
+        };
+        if len != host_bytes.into() {
+            return Err(Status::SGL_LENGTH_INVALID);
+        }
+        let (page, start) = match (kind, self.is_discovery()) {
+            (DISCOVERY, true) => discovery::part_of_page(all, offset, wide(host_bytes)),
+            (ERRORS, false) => (self.errors.page(), 0),
+            (HEALTH, false) => (self.health(command.nsid(), all)?, 0),
+            (FIRMWARE_SLOTS, false) => (firmware_slots(), 0),
+            (CHANGED_NAMESPACES, false) => (self.changed_namespaces(), 0),
+            (EFFECTS, false) => (effects(), 0),
+            _ => return Err(Status::INVALID_LOG_PAGE),
+        };
+        let rest = page.get(offset - start..).ok_or(Status::INVALID_FIELD)?;
+        if matches!(kind, DISCOVERY | CHANGED_NAMESPACES) && command.0[41] & RETAIN_EVENT == 0 {
+            self.events.log_was_read();
+        }
+        Ok(rest[..rest.len().min(wide(host_bytes))].to_vec())
+    }
+
+    /// The counters are the volumes' own since the start, so they include other hosts' I/O. There is no thermometer.
+    fn health(&self, nsid: u32, all: &impl Subsystem) -> Result<Vec<u8>, Status> {
+        const DATA_UNIT_BYTES: u64 = 512_000;
+        let mut volumes: Vec<u16> = match nsid {
+            0 | u32::MAX => self.namespaces.iter().map(|namespace| namespace.volume).collect(),
+            _ => vec![self.namespaces.get(nsid).ok_or(Status::INVALID_NAMESPACE)?.volume],
+        };
+        volumes.sort_unstable();
+        volumes.dedup();
+        let (mut page, mut sum) = (vec![0; 512], VolumeCounters::default());
+        volumes.into_iter().for_each(|volume| sum += all.counters(volume));
+        // A spare capacity of nothing would read as a worn-out disk.
+        page[3] = 100;
+        for (at, value) in [
+            (32, sum.read_bytes.div_ceil(DATA_UNIT_BYTES)),
+            (48, sum.written_bytes.div_ceil(DATA_UNIT_BYTES)),
+            (64, sum.reads),
+            (80, sum.writes),
+            (128, all.uptime().as_secs() / 3600),
+            (160, sum.disk_errors),
+            (176, self.errors.count()),
+        ] {
+            put(&mut page, at, &value.to_le_bytes());
+        }
+        Ok(page)
+    }
+
+    fn changed_namespaces(&self) -> Vec<u8> {
+        let (changed, too_many) = (&self.events.changed_namespaces, u32::MAX.to_le_bytes().to_vec());
+        let mut page =
+            if changed.len() > 1024 { too_many } else { changed.iter().flat_map(|id| id.to_le_bytes()).collect() };
+        page.resize(4096, 0);
+        page
+    }
+}

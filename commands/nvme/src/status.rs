@@ -1,0 +1,61 @@
+//! How a command ended.
+
+use tiderace_bdev::Failure;
+
+/// The type and code, with the bit that tells a host not to retry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(u16);
+
+const fn for_good(code: u16) -> Status {
+    Status(0x4000 | code)
+}
+
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    pub const INVALID_OPCODE: Self = for_good(0x01);
+    pub const INVALID_FIELD: Self = for_good(0x02);
+    pub const ABORTED: Self = Self(0x07);
+    pub const INVALID_NAMESPACE: Self = for_good(0x0b);
+    pub const SEQUENCE_ERROR: Self = for_good(0x0c);
+    pub const SGL_LENGTH_INVALID: Self = for_good(0x0f);
+    pub const SGL_TYPE_INVALID: Self = for_good(0x11);
+    pub const SGL_OFFSET_INVALID: Self = for_good(0x16);
+    pub const WRITE_PROTECTED: Self = for_good(0x20);
+    pub const TRANSIENT_TRANSPORT_ERROR: Self = Self(0x22);
+    pub const OUT_OF_RANGE: Self = for_good(0x80);
+    pub const CAPACITY_EXCEEDED: Self = for_good(0x81);
+    pub const NOT_READY: Self = Self(0x82);
+    pub const TOO_MANY_ABORTS: Self = Self(0x103);
+    pub const TOO_MANY_EVENT_REQUESTS: Self = for_good(0x105);
+    pub const INVALID_LOG_PAGE: Self = for_good(0x109);
+    pub const FEATURE_NOT_SAVEABLE: Self = for_good(0x10d);
+    pub const FEATURE_NOT_CHANGEABLE: Self = for_good(0x10e);
+    pub const CONNECT_FORMAT: Self = for_good(0x180);
+    pub const CONNECT_BUSY: Self = Self(0x181);
+    pub const CONNECT_PARAMETER: Self = for_good(0x182);
+    /// For a parameter that may have been right a moment ago. Linux never reconnects after the other kind.
+    pub const CONNECT_PARAMETER_STALE: Self = Self(0x182);
+    pub const CONNECT_HOST: Self = for_good(0x184);
+    pub const WRITE_FAULT: Self = Self(0x280);
+    pub const READ_ERROR: Self = Self(0x281);
+    pub const COMPARE_FAILURE: Self = for_good(0x285);
+
+    /// As completions and the error log have it.
+    #[inline]
+    pub fn field(self) -> u16 {
+        self.0 << 1
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Read => Self::READ_ERROR,
+            Failure::Write | Failure::Unsupported => Self::WRITE_FAULT,
+            Failure::NoSpace => Self::CAPACITY_EXCEEDED,
+            Failure::WriteProtected => Self::WRITE_PROTECTED,
+            Failure::Offline => Self::NOT_READY,
+            Failure::Miscompare { .. } => Self::COMPARE_FAILURE,
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! How a connection becomes an NVMe queue, and who may have one.
+
+use std::net::IpAddr;
+
+use tiderace_bdev::Ticket;
+use tiderace_nvme::{
+    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Namespace, Namespaces, Reply, Status, Transport,
+};
+use tiderace_nvmf::rdma::{self, Rejection};
+use tiderace_nvmf::{Notice, Opening, Queue, Settings, tcp};
+use tiderace_rdma::Offer;
+use tiderace_reactor::Cause;
+
+use super::connections::{Arrival, ConnectionId, Login, Who};
+use super::nvme::{Association, ControllerId, NvmeLogin};
+use super::{Control, Platform};
+use crate::config::Lun;
+use crate::data::Protocol;
+
+/// Higher ids are reserved.
+const LAST_CONTROLLER_ID: ControllerId = 0xffef;
+
+type Refusal = (Reply, Cause);
+
+fn refusal(field: Field, status: Status, why: &'static str) -> Refusal {
+    (field.refusal(status), Cause::Refused(why))
+}
+
+impl<P: Platform> Control<P> {
+    fn new_queue(&self, slot: u16, fabric: Fabric) -> Result<Queue, Cause> {
+        let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.config.runtime.silence_limit());
+        let (max_entries, probes) = (fabric.max_entries, fabric.transport == Transport::Rdma);
+        Queue::new(Settings { slot, max_entries, login_timeout, silence_limit, probes }, self.now)
+            .map_err(|_| Cause::OUT_OF_MEMORY)
+    }
+
+    /// No queue has fewer than two entries.
+    fn max_entries(&self, arrival: &Arrival) -> u16 {
+        self.port(arrival).queue_depth.max(2)
+    }
+
+    pub(super) fn begin_nvme_tcp(&self, slot: u16, arrival: &Arrival) -> Result<(Login, Protocol), Cause> {
+        let fabric = Fabric { transport: Transport::Tcp, max_entries: self.max_entries(arrival) };
+        let login = NvmeLogin { fabric, requested_queue: None, member: None };
+        Ok((Login::Nvme(login), Protocol::NvmeTcp(self.new_queue(slot, fabric)?, tcp::Framing::default())))
+    }
+
+    pub(super) fn consider_nvme(&mut self, offer: &Offer, arrival: Arrival) {
+        let max_entries = self.max_entries(&arrival).min(offer.max_work_requests.try_into().unwrap_or(u16::MAX));
+        let fabric = Fabric { transport: Transport::Rdma, max_entries };
+        let accepted =
+            rdma::plan(&offer.private_data, max_entries, offer.max_work_requests).and_then(|(queue, plan)| {
+                let begin = |control: &Self, _, slot, _: &Arrival| {
+                    let login = Login::Nvme(NvmeLogin { fabric, requested_queue: Some(queue), member: None });
+                    Ok((
+                        login,
+                        Protocol::NvmeRdma(control.new_queue(slot, fabric)?, rdma::Framing::new(offer.can_invalidate)),
+                    ))
+                };
+                self.accept(offer, arrival, plan, begin).map_err(Rejection::no_resources)
+            });
+        if let Err(rejection) = accepted {
+            self.reject(offer, None, rejection.1, rejection.encode());
+        }
+    }
+
+    pub(super) fn connect_queue(&mut self, id: ConnectionId, ticket: Ticket, command: &Command, data: &[u8]) {
+        // Its controller has gone, and it is about to.
+        if self.record(id).ending.is_some() {
+            return;
+        }
+        match self.admit_queue(id, command, data) {
+            Ok(controller) if self.controllers.all[&controller].admin == id => self.fence_older(controller, ticket),
+            Ok(controller) => self.reply(id, ticket, Reply::value(controller)),
+            Err((reply, cause)) => {
+                self.tell_queue(id, Notice::Refused(cause));
+                self.reply(id, ticket, reply);
+            }
+        }
+    }
+
+    /// Answers an admin Connect, once no write is open on the controllers that its host had at this listener.
+    ///
+    /// They stay, since a host may have several. But if it has lost them, it is about to send those writes again.
+    fn fence_older(&mut self, id: ControllerId, ticket: Ticket) {
+        let (new, listener) =
+            (&self.controllers.all[&id], |it: &Association| self.connections[&it.admin].arrival.listener);
+        let is_older = |it: &&Association| {
+            it.host == new.host
+                && it.controller.shares_host_and_subsystem(&new.controller)
+                && listener(it) == listener(new)
+        };
+        let older = self.controllers.all.values().filter(is_older);
+        let (admin, queues) = (new.admin, Vec::from_iter(older.flat_map(|it| it.queues.values().copied())));
+        queues.iter().for_each(|&queue| self.tell_queue(queue, Notice::Fence(admin)));
+        self.controllers.all.entry(id).and_modify(|it| it.held_connect = Some((ticket, queues)));
+        self.release_connects(admin, |its| its == admin);
+    }
+
+    /// The Connects of the chosen admin queues wait no longer for `queue`.
+    pub(super) fn release_connects(&mut self, queue: ConnectionId, chosen: impl Fn(ConnectionId) -> bool) {
+        let mut released = Vec::new();
+        for (&id, it) in self.controllers.all.iter_mut().filter(|(_, it)| chosen(it.admin)) {
+            it.held_connect.iter_mut().for_each(|(_, queues)| queues.retain(|&other| other != queue));
+            released.extend(
+                it.held_connect.take_if(|(_, queues)| queues.is_empty()).map(|(ticket, _)| (it.admin, ticket, id)),
+            );
+        }
+        released.into_iter().for_each(|(admin, ticket, id)| self.reply(admin, ticket, Reply::value(id)));
+    }
+
+    /// Linux 6.1 opens all of its connections before it sends a Connect or a keep-alive, so each is a sign of life.
+    pub(super) fn nvme_host_arrived(&mut self, listener: usize, peer: IpAddr) {
+        let is_opening = |it: &&Association| {
+            let arrival = &self.connections[&it.admin].arrival;
+            it.controller.takes_queue(1)
+                && it.queues.is_empty()
+                && (arrival.listener, arrival.peer.ip()) == (listener, peer)
+        };
+        let opening = self.controllers.all.values().filter(is_opening).map(|it| (it.admin, it.controller.keep_alive()));
+        Vec::from_iter(opening).into_iter().for_each(|(admin, it)| self.tell_queue(admin, Notice::KeepAlive(it)));
+    }
+
+    fn nvme_login(&mut self, id: ConnectionId) -> &mut NvmeLogin {
+        let Login::Nvme(login) = &mut self.record(id).login else { unreachable!("only NVMe queues connect") };
+        login
+    }
+
+    fn admit_queue(&mut self, id: ConnectionId, command: &Command, data: &[u8]) -> Result<ControllerId, Refusal> {
+        let NvmeLogin { fabric, requested_queue, .. } = *self.nvme_login(id);
+        let connect = Connect::parse(command, data, fabric.max_entries)
+            .map_err(|(reply, what)| (reply, Cause::Protocol(what)))?;
+        let is_discovery = connect.subsystem == DISCOVERY_NQN;
+        let who = Who { initiator: connect.host.clone(), target: (!is_discovery).then(|| connect.subsystem.clone()) };
+        self.record(id).who = Some(who);
+        if requested_queue.is_some_and(|queue| queue != connect.queue) {
+            return Err(refusal(Field::Queue, Status::CONNECT_PARAMETER, "its request named another queue"));
+        }
+        let (target, namespaces) = if is_discovery { Default::default() } else { self.subsystem(id, &connect)? };
+        let controller = match connect.queue {
+            0 => self.create_controller(id, &connect, fabric, namespaces)?,
+            _ => self.join_controller(id, &connect)?,
+        };
+        self.nvme_login(id).member = Some((controller, connect.queue));
+        let Association { controller: its, admin, .. } = &self.controllers.all[&controller];
+        let (Connect { queue, entries, flow_control, .. }, admin, keep_alive) = (connect, *admin, its.keep_alive());
+        let (namespaces, errors) = (its.namespaces().clone(), Some(its.errors().clone()));
+        self.tell_queue(id, Notice::Open(Opening { queue, entries, flow_control, target, namespaces, errors }));
+        // A Connect counts as a keep-alive.
+        self.tell_queue(admin, Notice::KeepAlive(keep_alive));
+        if is_discovery {
+            self.record(id).active = true;
+        } else {
+            self.logged_in(id);
+        }
+        Ok(controller)
+    }
+
+    /// The target's index, and what the host sees of it.
+    fn subsystem(&self, id: ConnectionId, connect: &Connect) -> Result<(u16, Namespaces), Refusal> {
+        let arrival = &self.connections[&id].arrival;
+        let serves = !self.listeners.entries[arrival.listener].only_discovery;
+        let found = self.targets_at(arrival).find(|(_, target)| serves && target.nqn == connect.subsystem);
+        let unknown = || refusal(Field::Subsystem, Status::CONNECT_PARAMETER, "this listener serves no such NQN");
+        let (index, target) = found.ok_or_else(unknown)?;
+        let not_allowed = Cause::Refused("the target's `allow` does not admit this host's NQN and address");
+        let luns = arrival.luns(target, &connect.host).ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
+        let namespace =
+            |lun: &Lun| Some(Namespace { id: lun.nsid, volume: lun.volume.try_into().ok()?, read_only: lun.read_only });
+        Ok((index, Namespaces::new(luns.filter_map(namespace).collect())))
+    }
+
+    fn create_controller(
+        &mut self,
+        admin: ConnectionId,
+        connect: &Connect,
+        fabric: Fabric,
+        namespaces: Namespaces,
+    ) -> Result<ControllerId, Refusal> {
+        // In turn, so that a late Connect of a lost controller's queue finds nothing to join.
+        let controllers = &mut self.controllers;
+        let mut ids = (controllers.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=controllers.last_id);
+        let busy = (Status::CONNECT_BUSY.into(), Cause::Refused("there are 65519 NVMe controllers already"));
+        controllers.last_id = ids.find(|id| !controllers.all.contains_key(id)).ok_or(busy)?;
+        let (id, serial) = (controllers.last_id, crate::config::nvme_serial(&connect.subsystem));
+        let controller = Controller::new(id, connect, serial, fabric, namespaces);
+        controllers.all.insert(id, Association::new(controller, admin, connect.host.clone()));
+        self.unload(admin);
+        Ok(id)
+    }
+
+    fn join_controller(&mut self, id: ConnectionId, connect: &Connect) -> Result<ControllerId, Refusal> {
+        let origin = |id| self.connections.get(&id).map(|record| (record.arrival.listener, record.arrival.peer.ip()));
+        let is_its_own = |it: &&mut Association| {
+            it.host == connect.host && it.controller.belongs_to(connect) && origin(it.admin) == origin(id)
+        };
+        let stale = |field, why| refusal(field, Status::CONNECT_PARAMETER_STALE, why);
+        let Some(it) = self.controllers.all.get_mut(&connect.controller).filter(is_its_own) else {
+            return Err(stale(Field::Controller, "the controller that it would join is gone, or not this host's"));
+        };
+        if !it.controller.takes_queue(connect.queue) || it.queues.contains_key(&connect.queue) {
+            return Err(stale(Field::Queue, "its controller is not enabled, or has no such queue to spare"));
+        }
+        it.queues.insert(connect.queue, id);
+        it.controller.set_open_queues(it.queues.len());
+        Ok(connect.controller)
+    }
+}

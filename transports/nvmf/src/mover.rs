@@ -1,0 +1,74 @@
+//! What a queue needs of its transport.
+
+use tiderace_bdev::Ticket;
+use tiderace_nvme::{Command, Completion, Status};
+use tiderace_rdma::Remote;
+use tiderace_reactor::{Buffer, Data, Span, wide};
+
+/// Where a command's data comes from or goes, as its SGL says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Capsule,
+    /// By RDMA.
+    Keyed {
+        remote: Remote,
+        invalidate: bool,
+    },
+    /// In data PDUs.
+    Stream,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostBuffer {
+    pub place: Place,
+    pub len: u32,
+}
+
+impl HostBuffer {
+    pub const NONE: Self = Self { place: Place::Stream, len: 0 };
+
+    /// Also gives the part of `capsule`, the bytes behind the command, that is its data.
+    #[inline]
+    pub fn parse<'a, M: Mover>(command: &Command, capsule: &'a [u8]) -> Result<(Self, &'a [u8]), Status> {
+        let (address, len) = (command.u64(24), command.u32(32));
+        match (command.0[39], M::KEYED) {
+            (kind @ (0x40 | 0x4f), true) => {
+                let (remote, len) = (Remote { address, key: command.u32(35) }, len & 0xff_ffff);
+                Ok((Self { place: Place::Keyed { remote, invalidate: kind == 0x4f && len > 0 }, len }, &[]))
+            }
+            (0x5a, false) => Ok((Self { place: Place::Stream, len }, &[])),
+            // Hosts leave all sorts of things in the SGL of a command without data.
+            _ if len == 0 => Ok((Self::NONE, &[])),
+            (0x01, _) if command.sends_data() => {
+                let rest = usize::try_from(address).ok().and_then(|offset| capsule.get(offset..));
+                let data =
+                    rest.ok_or(Status::SGL_OFFSET_INVALID)?.get(..wide(len)).ok_or(Status::SGL_LENGTH_INVALID)?;
+                Ok((Self { place: Place::Capsule, len }, data))
+            }
+            _ => Err(Status::SGL_TYPE_INVALID),
+        }
+    }
+}
+
+/// A part of one command's data.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub id: u16,
+    pub host: HostBuffer,
+    pub offset: u32,
+}
+
+pub(crate) trait Mover {
+    /// Whether the host's buffers are reached by RDMA.
+    const KEYED: bool;
+
+    /// Whether some data and a completion can be sent.
+    fn has_room(&self) -> bool;
+    /// Whether data can be sent straight from this memory.
+    fn reaches(&self, span: Span) -> bool;
+    fn complete(&mut self, completion: Completion, host: HostBuffer);
+    /// The last data comes with the completion, which may be left out if it is `implied`.
+    fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool);
+    /// Asks for `len` bytes. Gives the buffer back if they will come in the stream.
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer>;
+}

@@ -1,0 +1,91 @@
+//! A command that the control core answers. Its data passes through the pool, like any other.
+
+use tiderace_bdev::{Owner, Storage};
+use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, Reply, Status, fabrics};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, wide};
+
+enum Stage {
+    Fetching,
+    /// With the command's data.
+    Complete(Vec<u8>),
+    Forwarded,
+    /// With the bytes that have been sent.
+    Replying(Reply, u32),
+}
+
+pub(super) struct Exchange {
+    pub command: Command,
+    stage: Stage,
+    buffer: Option<Buffer>,
+    waits_for_buffer: bool,
+}
+
+impl Exchange {
+    /// Only a Connect has data of the host's that we look at. `capsule` is its data, if that came with it.
+    pub fn new(command: &Command, host_bytes: u32, capsule: &[u8]) -> Box<Self> {
+        let stage = match command.fabrics_kind() {
+            Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => Stage::Fetching,
+            Some(fabrics::CONNECT) => Stage::Complete(capsule.to_vec()),
+            _ => Stage::Complete(Vec::new()),
+        };
+        Box::new(Self { command: *command, stage, buffer: None, waits_for_buffer: false })
+    }
+
+    /// Gives the command's data once, when all of it is here.
+    pub fn forward(&mut self) -> Option<Vec<u8>> {
+        let Stage::Complete(data) = &mut self.stage else { return None };
+        let data = std::mem::take(data);
+        self.stage = Stage::Forwarded;
+        Some(data)
+    }
+
+    pub fn reply(&mut self, reply: Reply) {
+        self.stage = Stage::Replying(reply, 0);
+    }
+
+    pub fn result(&self) -> u64 {
+        if let Stage::Replying(reply, _) = &self.stage { reply.result } else { 0 }
+    }
+
+    pub fn granted(&mut self, buffer: Buffer) {
+        (self.buffer, self.waits_for_buffer) = (Some(buffer), false);
+    }
+
+    pub fn fetched(&mut self, data: &[u8]) {
+        self.stage = Stage::Complete(data.to_vec());
+    }
+
+    pub fn abort(&mut self, status: Status, storage: &mut Storage, owner: Owner) {
+        if std::mem::take(&mut self.waits_for_buffer) {
+            storage.cancel_waits(|other| other == owner.ticket);
+        }
+        self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
+        self.reply(status.into());
+    }
+
+    pub fn step(&mut self, host_bytes: u32, storage: &mut Storage, owner: Owner) -> Action {
+        let len = match &self.stage {
+            Stage::Fetching => host_bytes,
+            Stage::Complete(_) | Stage::Forwarded => return Action::Wait,
+            Stage::Replying(reply, _) if reply.status != Status::SUCCESS => return Action::Done(reply.status),
+            // Linux takes a read that succeeds with fewer bytes than it asked for as a broken connection.
+            Stage::Replying(..) if host_bytes == 0 || self.command.sends_data() => {
+                return Action::Done(Status::SUCCESS);
+            }
+            Stage::Replying(_, sent) => (host_bytes - sent).min(CHUNK_BYTES),
+        };
+        if self.buffer.is_none() && !self.waits_for_buffer {
+            self.buffer =
+                storage.request_buffer(owner.ticket, Want { bytes: len, payer: owner.payer, arriving: false });
+            self.waits_for_buffer = self.buffer.is_none();
+        }
+        let Some(mut buffer) = self.buffer.take() else { return Action::Wait };
+        let Stage::Replying(reply, sent) = &mut self.stage else { return Action::Fetch { offset: 0, len, buffer } };
+        let (rest, bytes) = (reply.data.get(wide(*sent)..).unwrap_or_default(), &mut buffer.bytes_mut()[..wide(len)]);
+        let (known, beyond) = bytes.split_at_mut(rest.len().min(wide(len)));
+        known.copy_from_slice(&rest[..known.len()]);
+        beyond.fill(0);
+        *sent += len;
+        Action::Send { offset: *sent - len, data: Data::pooled(buffer, len), last: *sent == host_bytes }
+    }
+}

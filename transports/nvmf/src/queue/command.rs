@@ -1,0 +1,296 @@
+//! Commands, from their capsule to their completion.
+
+use tiderace_bdev::{AtOnce, Event, Owner, Storage, Ticket};
+use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, fabrics, opcode};
+use tiderace_reactor::{Buffer, Cause, Data, Payer, Time, narrow, wide};
+
+use super::admin::Exchange;
+use super::tasks::{Entry, Fetch, Work};
+use super::{Phase, Queue, Request};
+use crate::mover::{HostBuffer, Mover, Part, Place};
+
+impl Queue {
+    #[inline]
+    pub(super) fn owner(&self, ticket: Ticket) -> Owner {
+        Owner { ticket, payer: Payer { connection: self.settings.slot, target: self.opening.target, volume: None } }
+    }
+
+    /// `capsule` is what came behind the command, or the status for having come damaged.
+    #[inline]
+    pub(crate) fn command<M: Mover>(
+        &mut self,
+        command: &Command,
+        capsule: Result<&[u8], Status>,
+        mover: &mut M,
+        storage: &mut Storage,
+    ) -> Result<(), Cause> {
+        self.heard_at = storage.now();
+        self.head = if self.head + 1 >= self.opening.entries { 0 } else { self.head + 1 };
+        let parsed = capsule.and_then(|capsule| HostBuffer::parse::<M>(command, capsule));
+        let (host, data) = parsed.unwrap_or((HostBuffer::NONE, &[]));
+        let work = match self.phase {
+            // The host sends it again when it has connected to the next process.
+            Phase::Stopping | Phase::Ended(_) => return Ok(()),
+            _ if self.tasks.len() >= self.opening.entries.into() => {
+                return Err(Cause::Protocol("the host has more commands open than its queue has entries"));
+            }
+            Phase::Open if self.opening.queue != 0 && command.opcode() != opcode::FABRICS => {
+                let work = parsed.and_then(|_| self.opening.namespaces.decode(command, host.len, storage));
+                if work.is_ok_and(|work| self.serve_at_once(command.id(), work, host, data, mover, storage)) {
+                    return Ok(());
+                }
+                Work::Io(Task::new(work, storage.now()))
+            }
+            _ => self.admin_work(command, parsed.map(|_| host), data, storage.now()),
+        };
+        let (id, nsid, connection) = (command.id(), command.nsid(), self.settings.slot);
+        let entry = |slot| Entry {
+            ticket: storage.ticket(connection, slot),
+            id,
+            nsid,
+            host,
+            work,
+            fetch: None,
+            in_ready_queue: false,
+        };
+        let ticket = self.tasks.insert(entry);
+        // Data that finds a buffer at once is copied only once.
+        let is_used = !data.is_empty() && mover.has_room() && self.step(ticket.task, Some(data), mover, storage);
+        if !is_used {
+            self.stash.of(ticket.task)[..data.len()].copy_from_slice(data);
+        }
+        self.tasks.wake(ticket.task);
+        Ok(())
+    }
+
+    /// Says whether it has served a read or write of memory, which needs no task.
+    #[inline]
+    fn serve_at_once(
+        &mut self,
+        id: u16,
+        work: tiderace_nvme::Work,
+        host: HostBuffer,
+        data: &[u8],
+        mover: &mut impl Mover,
+        storage: &mut Storage,
+    ) -> bool {
+        let data = (host.place == Place::Capsule).then_some(data);
+        let op = work.op.filter(|_| mover.has_room());
+        let Some(done) = op.and_then(|op| storage.at_once(work.volume, op, data, |span| mover.reaches(span))) else {
+            return false;
+        };
+        let (completion, implied) = (self.completion(id, Status::SUCCESS, 0), !self.opening.flow_control);
+        match done {
+            AtOnce::Read(span) => {
+                mover.send(Part { id, host, offset: 0 }, Data::in_place(span), Some(completion), implied)
+            }
+            AtOnce::Written => mover.complete(completion, host),
+        }
+        true
+    }
+
+    #[cold]
+    fn admin_work(&mut self, command: &Command, host: Result<HostBuffer, Status>, data: &[u8], now: Time) -> Work {
+        self.kept_alive_at = now;
+        let (is_connect, is_open) = (command.fabrics_kind() == Some(fabrics::CONNECT), self.phase == Phase::Open);
+        let status = match host {
+            Err(status) => status,
+            Ok(host) if host.len > MAX_TRANSFER_BYTES => Status::INVALID_FIELD,
+            Ok(_) if is_connect == is_open || self.phase == Phase::Connecting => Status::SEQUENCE_ERROR,
+            Ok(_) if is_open && self.opening.queue != 0 => Status::INVALID_OPCODE,
+            Ok(_) if command.opcode() == opcode::KEEP_ALIVE => Status::SUCCESS,
+            Ok(host) => {
+                self.phase = if is_connect { Phase::Connecting } else { self.phase };
+                return Work::Admin(Exchange::new(command, host.len, data));
+            }
+        };
+        Work::Io(Task::new(Err(status), now))
+    }
+
+    #[inline]
+    fn completion(&self, id: u16, status: Status, result: u64) -> Completion {
+        let head = if self.opening.flow_control { self.head } else { u16::MAX };
+        Completion { result, head, queue: self.opening.queue, id, status }
+    }
+
+    /// Steps the tasks that can go on, as far as there is room.
+    #[inline]
+    pub(crate) fn run(&mut self, mover: &mut impl Mover, storage: &mut Storage) {
+        while mover.has_room()
+            && let Some(slot) = self.tasks.next_ready()
+        {
+            self.step(slot, None, mover, storage);
+        }
+        self.advance_flush(storage);
+        if self.phase == Phase::Stopping && self.tasks.len() == 0 {
+            self.phase = Phase::Ended(Cause::Shutdown);
+        }
+    }
+
+    /// Moves at most one chunk of a task. Says whether that used up `capsule`, its data that is not yet stashed.
+    #[inline]
+    fn step(&mut self, slot: u16, capsule: Option<&[u8]>, mover: &mut impl Mover, storage: &mut Storage) -> bool {
+        let Some(ticket) = self.tasks.get(slot).filter(|entry| entry.fetch.is_none()).map(|entry| entry.ticket) else {
+            return false;
+        };
+        let owner = self.owner(ticket);
+        let Some(Entry { id, host, work, fetch, .. }) = self.tasks.get(slot) else { return false };
+        let (id, host) = (*id, *host);
+        let action = match work {
+            Work::Io(task) => task.step(storage, owner, |span| mover.reaches(span)),
+            Work::Admin(exchange) => {
+                let (command, host_bytes) = (exchange.command, host.len);
+                self.requests.extend(exchange.forward().map(|data| Request::Command {
+                    ticket,
+                    command,
+                    host_bytes,
+                    data,
+                }));
+                exchange.step(host.len, storage, owner)
+            }
+        };
+        match action {
+            Action::Wait => {}
+            Action::Fetch { offset, len, mut buffer } if host.place == Place::Capsule => {
+                let data = capsule.unwrap_or_else(|| self.stash.of(slot));
+                buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
+                self.deliver(ticket, buffer, len, storage);
+                // A capsule's data is shorter than any job's chunk.
+                return true;
+            }
+            Action::Fetch { offset, len, buffer } => {
+                let buffer = mover.fetch(Part { id, host, offset }, len, buffer, ticket);
+                *fetch = Some(Fetch { offset, len, buffer, received: 0, failure: None });
+            }
+            Action::Send { offset, data, last } => {
+                let completion = last.then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
+                let implied = !self.opening.flow_control && completion.is_some_and(|completion| completion.result == 0);
+                mover.send(Part { id, host, offset }, data, completion, implied);
+                self.tasks.wake(slot);
+            }
+            Action::Done(status) => {
+                self.finish(slot, status, storage).into_iter().for_each(|it| mover.complete(it, host))
+            }
+        }
+        false
+    }
+
+    #[inline]
+    fn finish(&mut self, slot: u16, status: Status, storage: &mut Storage) -> Option<Completion> {
+        let Entry { id, nsid, work, .. } = self.tasks.remove(slot)?;
+        let result = if let Work::Admin(exchange) = &work { exchange.result() } else { 0 };
+        if status != Status::SUCCESS {
+            self.opening.errors.iter().for_each(|log| log.record(self.opening.queue, id, nsid, status));
+            match (self.phase, work, self.refusal) {
+                (Phase::Connecting, Work::Admin(_), Some(cause)) => self.end(cause, storage),
+                (Phase::Connecting, Work::Admin(_), None) => self.phase = Phase::New,
+                _ => {}
+            }
+        }
+        Some(self.completion(id, status, result))
+    }
+
+    /// Hands a task the data that it has asked for.
+    #[inline]
+    fn deliver(&mut self, ticket: Ticket, buffer: Buffer, len: u32, storage: &mut Storage) {
+        let owner = self.owner(ticket);
+        match self.tasks.by_ticket(ticket).map(|entry| &mut entry.work) {
+            Some(Work::Io(task)) => match task.job() {
+                Some(job) => job.fetched(storage, owner, buffer, len),
+                None => storage.pool.give(buffer),
+            },
+            Some(Work::Admin(exchange)) => {
+                exchange.fetched(&buffer.bytes()[..wide(len)]);
+                storage.pool.give(buffer);
+            }
+            _ => storage.pool.give(buffer),
+        }
+        self.tasks.wake(ticket.task);
+    }
+
+    /// Takes the buffer of a fetch whose data has all come.
+    pub(crate) fn fetched(&mut self, ticket: Ticket, buffer: Buffer, storage: &mut Storage) {
+        self.data_at = storage.now();
+        match self.tasks.by_ticket(ticket).and_then(|entry| entry.fetch.take()) {
+            Some(Fetch { len, failure: None, .. }) => self.deliver(ticket, buffer, len, storage),
+            fetch => {
+                storage.pool.give(buffer);
+                fetch.and_then(|fetch| fetch.failure).into_iter().for_each(|it| self.abort(ticket.task, it, storage));
+            }
+        }
+    }
+
+    /// The offset and length of what the host has yet to send in the stream for this task.
+    pub(crate) fn expected_data(&mut self, task: u16, id: u16) -> Option<(u32, u32)> {
+        let fetch = self.tasks.get(task).filter(|entry| entry.id == id)?.fetch.as_ref()?;
+        Some((fetch.offset + fetch.received, fetch.len - fetch.received))
+    }
+
+    /// `data` is no more than [`Self::expected_data`] has said.
+    pub(crate) fn take_data(&mut self, task: u16, data: &[u8], now: Time) {
+        let fetch = self.tasks.get(task).and_then(|entry| entry.fetch.as_mut()).filter(|_| !data.is_empty());
+        if let Some(Fetch { buffer: Some(buffer), received, .. }) = fetch {
+            buffer.bytes_mut()[wide(*received)..][..data.len()].copy_from_slice(data);
+            (*received, self.data_at) = (*received + narrow(data.len()), now);
+        }
+    }
+
+    /// The end of one data PDU.
+    pub(crate) fn end_data(&mut self, task: u16, intact: bool, storage: &mut Storage) {
+        let Some(Entry { ticket, fetch, .. }) = self.tasks.get(task) else { return };
+        let (ticket, Some(fetch)) = (*ticket, fetch) else { return };
+        fetch.failure = fetch.failure.or((!intact).then_some(Status::TRANSIENT_TRANSPORT_ERROR));
+        if let Some(buffer) = fetch.buffer.take_if(|_| fetch.received == fetch.len) {
+            self.fetched(ticket, buffer, storage);
+        }
+    }
+
+    /// Nothing more of them enters a disk. One whose data is on its way is answered when that has come.
+    pub(super) fn abort_writes(&mut self, storage: &mut Storage) {
+        for slot in self.tasks.slots() {
+            let Some(Entry { work: Work::Io(task), fetch, ticket, .. }) = self.tasks.get(slot) else { continue };
+            if task.writes() {
+                task.abort(Status::ABORTED, storage, *ticket);
+                fetch.iter_mut().for_each(|fetch| fetch.failure = Some(Status::ABORTED));
+                self.tasks.wake(slot);
+            }
+        }
+    }
+
+    /// Stops a task's work, and has it end with `status`. A write that is in a disk keeps its claim.
+    pub(super) fn abort(&mut self, slot: u16, status: Status, storage: &mut Storage) {
+        let Some(owner) = self.tasks.get(slot).map(|entry| entry.ticket).map(|ticket| self.owner(ticket)) else {
+            return;
+        };
+        let Some(entry) = self.tasks.get(slot) else { return };
+        entry.fetch.take().and_then(|fetch| fetch.buffer).into_iter().for_each(|buffer| storage.pool.give(buffer));
+        match &mut entry.work {
+            Work::Io(task) => task.abort(status, storage, owner.ticket),
+            Work::Admin(exchange) => exchange.abort(status, storage, owner),
+        }
+        self.tasks.wake(slot);
+    }
+
+    pub(super) fn reply(&mut self, ticket: Ticket, reply: Option<Reply>) {
+        match (self.tasks.by_ticket(ticket), reply) {
+            (Some(Entry { work: Work::Admin(exchange), .. }), Some(reply)) => exchange.reply(reply),
+            (Some(_), None) => drop(self.tasks.remove(ticket.task)),
+            _ => {}
+        }
+        self.tasks.wake(ticket.task);
+    }
+
+    /// Takes a buffer or a disk's answer for one of the queue's tasks.
+    #[inline]
+    pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
+        match (self.tasks.by_ticket(ticket).map(|entry| &mut entry.work), event) {
+            (Some(Work::Io(task)), event) => match task.job() {
+                Some(job) => job.handle(storage, event),
+                None => storage.pool.give(event.into_buffer()),
+            },
+            (Some(Work::Admin(exchange)), Event::Granted(buffer)) => exchange.granted(buffer),
+            (_, event) => return self.handle_flush(ticket, event, storage),
+        }
+        self.tasks.wake(ticket.task);
+    }
+}

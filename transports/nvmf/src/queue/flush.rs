@@ -1,0 +1,59 @@
+//! The flush of a controller's namespaces that its shutdown waits for. It runs beside the admin queue's commands.
+
+use tiderace_bdev::{Event, Storage, Ticket};
+use tiderace_nvme::{Action, Status, Task, Work};
+
+use super::{Queue, Request};
+
+#[derive(Default)]
+pub(super) struct Flush {
+    waiting: Vec<u16>,
+    running: Option<(Ticket, Task)>,
+    failed: bool,
+    round: u64,
+}
+
+impl Queue {
+    pub(super) fn begin_flush(&mut self, round: u64, storage: &mut Storage) {
+        self.cancel_flush(storage);
+        // One without a size has had no disk since the start.
+        let has_size = |volume| storage.volume(volume).info.geometry.blocks > 0;
+        let written =
+            self.opening.namespaces.iter().filter(|namespace| !namespace.read_only && has_size(namespace.volume));
+        self.flush =
+            Some(Flush { waiting: written.map(|namespace| namespace.volume).collect(), round, ..Flush::default() });
+    }
+
+    pub(super) fn cancel_flush(&mut self, storage: &mut Storage) {
+        if let Some((ticket, mut task)) = self.flush.take().and_then(|flush| flush.running) {
+            task.abort(Status::ABORTED, storage, ticket);
+        }
+    }
+
+    #[inline]
+    pub(super) fn advance_flush(&mut self, storage: &mut Storage) {
+        while let Some(mut flush) = self.flush.take() {
+            if let Some((ticket, task)) = &mut flush.running {
+                let Action::Done(status) = task.step(storage, self.owner(*ticket), |_| false) else {
+                    self.flush = Some(flush);
+                    return;
+                };
+                flush.failed |= status != Status::SUCCESS;
+            }
+            let Some(volume) = flush.waiting.pop() else {
+                return self.requests.push_back(Request::Flushed { round: flush.round, durable: !flush.failed });
+            };
+            let task = Task::new(Ok(Work::flush(volume)), storage.now());
+            self.flush = Some(Flush { running: Some((storage.ticket(self.settings.slot, u16::MAX), task)), ..flush });
+        }
+    }
+
+    /// Takes an event that is none of a command's.
+    pub(super) fn handle_flush(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
+        let running = self.flush.as_mut().and_then(|flush| flush.running.as_mut());
+        match running.filter(|(its, _)| *its == ticket).and_then(|(_, task)| task.job()) {
+            Some(job) => job.handle(storage, event),
+            None => storage.pool.give(event.into_buffer()),
+        }
+    }
+}

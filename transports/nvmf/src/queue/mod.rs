@@ -1,0 +1,227 @@
+//! One connection's queue, on its data core.
+
+mod admin;
+mod command;
+mod flush;
+mod tasks;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{Storage, Ticket};
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status};
+use tiderace_reactor::{Cause, Stash, Time, wide};
+
+use self::flush::Flush;
+use self::tasks::Tasks;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The connection's slot on its core.
+    pub slot: u16,
+    /// Of an I/O queue.
+    pub max_entries: u16,
+    pub login_timeout: Duration,
+    /// For a peer that owes us something.
+    pub silence_limit: Duration,
+    /// Whether the transport can probe a peer. One that has no keep-alive is then held to `silence_limit` too.
+    pub probes: bool,
+}
+
+/// The most tasks that a connection has at once, before it is known which kind of queue it is.
+pub fn max_tasks(max_entries: u16) -> u16 {
+    max_entries.max(ADMIN_QUEUE_ENTRIES) + 1
+}
+
+/// What a Connect has settled.
+#[derive(Clone)]
+pub struct Opening {
+    pub queue: u16,
+    pub entries: u16,
+    pub flow_control: bool,
+    /// The target's index.
+    pub target: u16,
+    pub namespaces: Namespaces,
+    pub errors: Option<Arc<ErrorLog>>,
+}
+
+/// What a queue wants of the control core, or has to tell it.
+pub enum Request {
+    /// To be answered with [`Notice::Reply`].
+    Command { ticket: Ticket, command: Command, host_bytes: u32, data: Vec<u8> },
+    /// Answers [`Notice::Abort`].
+    Aborted(Ticket, bool),
+    /// Answers [`Notice::Flush`].
+    Flushed { round: u64, durable: bool },
+    /// Answers [`Notice::Fence`].
+    Fenced(u64),
+}
+
+pub enum Notice {
+    /// Comes before the reply to a Connect that has succeeded.
+    Open(Opening),
+    /// Comes before the reply to one that has not.
+    Refused(Cause),
+    /// `None` drops the command without a completion.
+    Reply(Ticket, Option<Reply>),
+    /// Starts the keep-alive timer afresh, with this timeout. Zero is none.
+    KeepAlive(Duration),
+    /// Of the command with this id. The ticket is the Abort command's.
+    Abort(Ticket, u16),
+    /// Of every namespace. The number, here and below, comes back with the answer.
+    Flush(u64),
+    /// Its host has connected again, and may have given this queue up. Its open writes end, to be sent again if not.
+    Fence(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    New,
+    Connecting,
+    Open,
+    /// Takes no new command, and ends once the open ones have.
+    Stopping,
+    Ended(Cause),
+}
+
+pub struct Queue {
+    settings: Settings,
+    opening: Opening,
+    phase: Phase,
+    /// Why the connection ends, once its Connect has been answered.
+    refusal: Option<Cause>,
+    /// Of the host's submission queue.
+    head: u16,
+    tasks: Tasks,
+    stash: Stash,
+    /// Each belongs to a command of some admin queue, which bounds them.
+    requests: VecDeque<Request>,
+    flush: Option<Flush>,
+    keep_alive: Duration,
+    began_at: Time,
+    heard_at: Time,
+    kept_alive_at: Time,
+    /// When data last came that was asked for, or none was due.
+    data_at: Time,
+}
+
+impl Queue {
+    pub fn new(settings: Settings, now: Time) -> std::io::Result<Self> {
+        let (tasks, namespaces) = (max_tasks(settings.max_entries), Namespaces::default());
+        let entries = ADMIN_QUEUE_ENTRIES;
+        Ok(Self {
+            settings,
+            opening: Opening { queue: 0, entries, flow_control: true, target: 0, namespaces, errors: None },
+            phase: Phase::New,
+            refusal: None,
+            head: 0,
+            tasks: Tasks::new(tasks),
+            stash: Stash::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
+            requests: VecDeque::new(),
+            flush: None,
+            keep_alive: Duration::ZERO,
+            began_at: now,
+            heard_at: now,
+            kept_alive_at: now,
+            data_at: now,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self) -> u16 {
+        self.settings.slot
+    }
+
+    /// What the queue wants of the control core. Ask after each poll, until there is nothing.
+    #[inline]
+    pub fn take_request(&mut self) -> Option<Request> {
+        self.requests.pop_front()
+    }
+
+    pub fn notify(&mut self, notice: Notice, storage: &mut Storage) {
+        match notice {
+            Notice::Open(opening) if self.phase == Phase::Connecting => {
+                (self.head, self.heard_at) = (self.head % opening.entries, storage.now());
+                (self.opening, self.phase) = (opening, Phase::Open);
+            }
+            Notice::Open(_) => {}
+            Notice::Refused(cause) => self.refusal = Some(cause),
+            Notice::Reply(ticket, reply) => self.reply(ticket, reply),
+            Notice::KeepAlive(timeout) => (self.keep_alive, self.kept_alive_at) = (timeout, storage.now()),
+            Notice::Abort(ticket, id) => {
+                // One whose data is on its way must stay until that has come.
+                let chosen = self.tasks.iter().find(|entry| entry.id == id && entry.fetch.is_none());
+                let slot = chosen.map(|entry| entry.ticket.task);
+                slot.into_iter().for_each(|slot| self.abort(slot, Status::ABORTED, storage));
+                self.requests.push_back(Request::Aborted(ticket, slot.is_some()));
+            }
+            Notice::Flush(round) => self.begin_flush(round, storage),
+            Notice::Fence(round) => {
+                self.abort_writes(storage);
+                self.requests.push_back(Request::Fenced(round));
+            }
+        }
+    }
+
+    /// The peer has shown that it is alive, in some other way than by a command.
+    pub(crate) fn heard_peer(&mut self, now: Time) {
+        self.heard_at = now;
+    }
+
+    /// Only the admin queue watches its host: the I/O queues go with it.
+    #[inline]
+    pub(crate) fn wants_probe(&self, now: Time) -> bool {
+        let watches = self.opening.queue == 0 && self.phase == Phase::Open && self.settings.probes;
+        watches && now.since(self.heard_at) >= self.settings.silence_limit / 2
+    }
+
+    /// Checks the deadlines. An error ends the connection; `true` asks for a poll.
+    pub fn tick(&mut self, now: Time) -> Result<bool, Cause> {
+        let (limit, silence) = (self.settings.silence_limit, now.since(self.heard_at));
+        if !self.tasks.iter().any(|entry| entry.fetch.is_some()) {
+            self.data_at = now;
+        }
+        match self.phase {
+            Phase::New | Phase::Connecting if now.since(self.began_at) >= self.settings.login_timeout => {
+                Err(Cause::LoginTimeout)
+            }
+            _ if silence >= limit && (self.phase == Phase::New || self.wants_probe(now)) => Err(Cause::PeerSilent),
+            _ if !self.keep_alive.is_zero() && now.since(self.kept_alive_at) >= self.keep_alive => {
+                Err(Cause::KeepAliveExpired)
+            }
+            _ if now.since(self.data_at) >= limit => Err(Cause::TransferStalled),
+            _ => Ok(self.wants_probe(now)),
+        }
+    }
+
+    /// Finishes the open commands, and ends. An admin queue stays, or its host would give up the others at once.
+    pub fn stop(&mut self) {
+        self.phase = match self.phase {
+            Phase::Open if self.opening.queue == 0 => Phase::Open,
+            Phase::Open | Phase::Stopping => Phase::Stopping,
+            Phase::New | Phase::Connecting => Phase::Ended(Cause::Shutdown),
+            Phase::Ended(_) => self.phase,
+        };
+    }
+
+    pub(crate) fn end(&mut self, cause: Cause, storage: &mut Storage) {
+        self.close(storage);
+        self.phase = Phase::Ended(cause);
+    }
+
+    /// Why the queue has said its last. Close the connection once that has been sent.
+    #[inline]
+    pub fn ended(&self) -> Option<Cause> {
+        if let Phase::Ended(cause) = self.phase { Some(cause) } else { None }
+    }
+
+    /// The connection is closing: nothing of the queue's enters a disk after this.
+    pub fn close(&mut self, storage: &mut Storage) {
+        for slot in self.tasks.slots() {
+            self.abort(slot, Status::ABORTED, storage);
+            self.tasks.remove(slot);
+        }
+        self.cancel_flush(storage);
+    }
+}

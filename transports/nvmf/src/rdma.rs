@@ -1,0 +1,170 @@
+//! NVMe/RDMA: the connection request, and capsules in Sends.
+
+use tiderace_bdev::{Storage, Ticket};
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, MAX_CAPSULE_DATA_BYTES, MAX_IO_QUEUES};
+use tiderace_rdma::{Inbound, Outbound, Plan, Remote, Retired};
+use tiderace_reactor::{Buffer, Cause, Data, Span, narrow};
+
+use crate::Queue;
+use crate::mover::{HostBuffer, Mover, Part, Place};
+
+/// A status for the host, and what it means here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rejection(u8, pub Cause);
+
+impl Rejection {
+    pub fn no_resources(cause: Cause) -> Self {
+        Self(6, cause)
+    }
+
+    pub fn encode(self) -> Vec<u8> {
+        vec![0, 0, self.0, 0]
+    }
+}
+
+/// The queue that a connection request is for, and the shape of its connection. `max_entries` fits the device.
+pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<(u16, Plan), Rejection> {
+    let malformed = |status| Rejection(status, Cause::Protocol("its request is not NVMe's; check the port number"));
+    let request: &[u8; 32] = request.first_chunk().ok_or(malformed(1))?;
+    let [format, queue, receives, last_entry] =
+        [0, 2, 4, 6].map(|at| u16::from_le_bytes([request[at], request[at + 1]]));
+    let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { max_entries };
+    match () {
+        () if format != 0 => return Err(malformed(2)),
+        () if queue > MAX_IO_QUEUES => {
+            return Err(Rejection(3, Cause::Refused("it asks for more than 128 I/O queues")));
+        }
+        () if !(1..most).contains(&last_entry) => {
+            return Err(Rejection(
+                4,
+                Cause::Refused("its queue has under 2 entries, or more than the controller takes"),
+            ));
+        }
+        () if receives < last_entry => return Err(malformed(5)),
+        () => {}
+    }
+    let entries = u32::from(last_entry + 1).min(max_work_requests);
+    let mut reply = vec![0; 32];
+    reply[2..4].copy_from_slice(&entries.to_le_bytes()[..2]);
+    let plan = Plan {
+        receives: entries,
+        receive_bytes: narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES,
+        sends: (2 * entries + 32).min(max_work_requests),
+        send_bytes: narrow(Completion::BYTES),
+        long_send_bytes: 0,
+        reply,
+    };
+    Ok((queue, plan))
+}
+
+/// What an RDMA connection remembers between turns, beside its queue.
+pub struct Framing {
+    can_invalidate: bool,
+    /// The mark of a probe that has yet to be acknowledged.
+    probe: Option<u64>,
+}
+
+impl Framing {
+    pub fn new(can_invalidate: bool) -> Self {
+        Self { can_invalidate, probe: None }
+    }
+
+    /// Lets the queue take what has arrived and say what it has to say.
+    pub fn poll(
+        &mut self,
+        queue: &mut Queue,
+        inbound: &mut Inbound,
+        outbound: &mut Outbound,
+        storage: &mut Storage,
+    ) -> Result<(), Cause> {
+        while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
+            match fetched {
+                Some(tag) => queue.fetched(Ticket::from_tag(queue.slot(), tag), buffer, storage),
+                None => storage.pool.give(buffer),
+            }
+        }
+        let mover = &mut RdmaMover { outbound, can_invalidate: self.can_invalidate };
+        while let Some(message) = inbound.peek() {
+            let (command, capsule) = message.split_first_chunk().ok_or(Cause::Protocol("a capsule is too short"))?;
+            queue.command(&Command(*command), Ok(capsule), mover, storage)?;
+            inbound.consume();
+        }
+        queue.run(mover, storage);
+        if self.probe.take_if(|mark| outbound.has_passed(*mark)).is_some() {
+            queue.heard_peer(storage.now());
+        }
+        if self.probe.is_none() && queue.wants_probe(storage.now()) && outbound.has_room(1, 0) {
+            outbound.probe();
+            self.probe = Some(outbound.mark());
+        }
+        Ok(())
+    }
+}
+
+struct RdmaMover<'a> {
+    outbound: &'a mut Outbound,
+    can_invalidate: bool,
+}
+
+#[inline]
+fn remote(part: Part) -> Remote {
+    let Place::Keyed { remote, .. } = part.host.place else { unreachable!("other data moves without the mover") };
+    remote.at(part.offset)
+}
+
+impl Mover for RdmaMover<'_> {
+    const KEYED: bool = true;
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.outbound.has_room(2, 0)
+    }
+
+    #[inline]
+    fn reaches(&self, span: Span) -> bool {
+        self.outbound.reaches(span)
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: Completion, host: HostBuffer) {
+        let message = match host.place {
+            Place::Keyed { remote, invalidate: true } if self.can_invalidate => {
+                self.outbound.send_invalidating(Completion::BYTES, remote.key)
+            }
+            _ => self.outbound.send(Completion::BYTES),
+        };
+        message.copy_from_slice(&completion.encode());
+    }
+
+    #[inline]
+    fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, _: bool) {
+        self.outbound.write(data, remote(part));
+        completion.into_iter().for_each(|completion| self.complete(completion, part.host));
+    }
+
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer> {
+        self.outbound.read(buffer, 0, len, remote(part), ticket.tag());
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(fields: [u16; 4]) -> Vec<u8> {
+        fields.into_iter().flat_map(u16::to_le_bytes).chain([0; 24]).collect()
+    }
+
+    #[test]
+    fn each_entry_gets_a_receive_and_each_bad_request_its_status() {
+        for (fields, receives) in [([0, 0, 32, 31], 32), ([0, 3, 128, 127], 128)] {
+            let (queue, plan) = plan(&request(fields), 128, 1 << 20).unwrap();
+            assert_eq!((queue, plan.receives, plan.reply[2]), (fields[1], receives.into(), receives));
+        }
+        let refused = [[1, 0, 32, 31], [0, 129, 32, 31], [0, 1, 129, 128], [0, 1, 8, 31]].map(request);
+        for (request, status) in [vec![0; 31]].iter().chain(&refused).zip(1..) {
+            assert_eq!(plan(request, 128, 1 << 20).unwrap_err().encode(), [0, 0, status, 0]);
+        }
+    }
+}
