@@ -1,12 +1,15 @@
 #!/bin/bash
-# A host, which is peers/power.sh in a second guest, loses power. It has a session with each of four targets.
+# A host, which is peers/power.sh in a second guest, loses power. It has a session with each of six targets.
+# Runs alone: it has two guests, and little time to spare.
 source "${0%/*}/lib/harness.sh"
 
-serve_four_targets() {
+names=(iser-busy iser-idle tcp-busy tcp-idle nvme-rdma nvme-tcp)
+
+serve_targets() {
   local name
   {
-    echo "listen = [\"iser://$target_guest\", \"iscsi://$target_guest\"]"
-    for name in iser-busy iser-idle tcp-busy tcp-idle; do
+    echo "listen = [$(printf '"%s",' {iser,iscsi,nvme+rdma,nvme+tcp}"://$target_guest")]"
+    for name in "${names[@]}"; do
       printf '[volumes.%s]\nfile = "%s"\nsize = "16MiB"\n' "$name" "$work/store/$name.img"
       printf '[targets.%s]\nluns = { 0 = "%s" }\nallow = ["any"]\n' "$name" "$name"
     done
@@ -29,21 +32,20 @@ time_of_silence() {
 }
 
 dead_hosts_resources_are_freed() {
-  local before cut name pending=(iser-busy iser-idle tcp-busy tcp-idle) answer index
+  local before cut name pending=("${names[@]}") answer index
   plug_cable "$target_guest"
   # Keeps the host out until the resources have been counted.
   ip route add blackhole "$peer_guest"
   mount_store
-  serve_four_targets
+  serve_targets
   expect_status 'all(.listeners[]; .state == "listening") and .devices[0].state == "ready"'
   before=$(resources)
   ip route del blackhole "$peer_guest"
 
   expect_status '.connections | length > 0'
-  expect_status '[.volumes[].writes > 0] == [true, false, true, false]'
-  assert_status '[.connections[] | select(.state == "active") | [.target[-9:], .device]] | sort ==
-    [[":tcp-busy", null], [":tcp-idle", null], ["iser-busy", "rxe0"], ["iser-idle", "rxe0"]]'
-  [[ $(rdma_objects qp) == 2 ]] || fail "the target's two QPs are not seen"
+  expect_status '[.volumes[].writes > 0] == [true, false, true, false, true, false]'
+  assert_status '[.connections[] | select(.state == "active") | .device] | group_by(.) | map(length) == [4, 4]'
+  [[ $(rdma_objects qp) == 4 ]] || fail "the target's four QPs are not seen"
 
   cut=$(time_of_silence)
   while ((${#pending[@]})); do

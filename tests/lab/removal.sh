@@ -120,12 +120,12 @@ removing_one_device_leaves_the_other_serving() {
   stop_target
 }
 
-# Linux drops an SRP host whose own device goes, so this one has a device apart.
-only_device_is_removed_and_returns_under_srp() {
-  lay_cable 0
+# survive_removal_apart SCHEME DRIVER: Linux drops these hosts when their own device goes, so they have one apart.
+survive_removal_apart() {
+  [[ -e /sys/class/infiniband/host0 ]] || lay_cable 0
   add_rdma_device
-  serve srp /dev/ram1
-  host_device=host0 attach srp
+  serve "$1" /dev/ram1
+  host_device=host0 attach "$2"
   start_load
   remove_rdma_device 0
   within 5000 removal "$elapsed"
@@ -136,6 +136,12 @@ only_device_is_removed_and_returns_under_srp() {
   forgive_drops
   detach
   stop_target
+}
+
+only_device_is_removed_and_returns_under_srp() { survive_removal_apart srp srp; }
+
+only_device_is_removed_and_returns_under_nvme() {
+  attach_options='--reconnect-delay 1' survive_removal_apart nvme+rdma nvme-rdma
 }
 
 device_that_libibverbs_lacks_is_explained_once_and_served_later() {
@@ -158,4 +164,5 @@ run_scenarios \
   only_device_is_removed_and_returns_under_a_wildcard \
   removing_one_device_leaves_the_other_serving \
   device_that_libibverbs_lacks_is_explained_once_and_served_later \
-  only_device_is_removed_and_returns_under_srp
+  only_device_is_removed_and_returns_under_srp \
+  only_device_is_removed_and_returns_under_nvme

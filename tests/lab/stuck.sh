@@ -141,6 +141,40 @@ srp_host_logs_in_past_a_stuck_write() {
   stop_target
 }
 
+# connect_past_a_stuck_write tcp|rdma: the host sends the write again after the reset.
+connect_past_a_stuck_write() {
+  local writer
+  add_rdma_device
+  create_hanging_disk
+  configure "$hanging" "nvme+$1://$address"
+  start_target --config "$work/config.toml" --cores 0,1
+  connect_nvme "$1"
+  wait_for "2 disks" find_disks 2
+  # The kernel names namespaces in the order in which it finds them.
+  [[ $(<"/sys/block/${disk##*/}/nsid") == 1 ]] || disks=("${disks[1]}" "$disk")
+  disk=${disks[0]}
+  head -c 4096 /dev/urandom >"$work/old"
+  hang
+  dd if="$work/old" of="$disk" bs=4k seek=256 oflag=direct conv=nocreat status=none &
+  writer=$!
+  expect_hanging '.requests_in_disk == 1 and .stuck'
+  nvme reset "/dev/$(controller_over "$1")"
+  expect_hanging '.orphaned_writes == 1 and .held_writes == 1 and .requests_in_disk == 1'
+  disk=${disks[1]} write_pattern 1
+  holds_pattern "${disks[1]}" 1
+  if has_ended "$writer"; then fail "the write ended before the resume"; fi
+  resume
+  wait "$writer"
+  holds_block "$under" old
+  forgive_drops
+  detach
+  stop_target
+}
+
+nvme_tcp_host_connects_past_a_stuck_write() { connect_past_a_stuck_write tcp; }
+
+nvme_rdma_host_connects_past_a_stuck_write() { connect_past_a_stuck_write rdma; }
+
 stuck_write_holds_back_a_newer_one_from_another_path_and_core() {
   create_hanging_disk
   add_rdma_device 0
@@ -395,6 +429,8 @@ run_scenarios \
   iser_hosts_log_in_past_a_stuck_write \
   tcp_hosts_log_in_past_a_stuck_write \
   srp_host_logs_in_past_a_stuck_write \
+  nvme_tcp_host_connects_past_a_stuck_write \
+  nvme_rdma_host_connects_past_a_stuck_write \
   stuck_write_holds_back_a_newer_one_from_another_path_and_core \
   another_volume_flushes_while_64_flushes_are_stuck \
   another_volume_flushes_while_a_file_on_ext4_is_stuck \

@@ -83,9 +83,11 @@ verify_file_volume() {
 }
 
 writes_done() {
-  local writes
-  read -r _ _ _ _ writes _ <"/sys/block/${disk##*/}/stat"
-  echo "$writes"
+  local name=${disk##*/} counters
+  counters=("/sys/block/$name/stat")
+  # Linux 6.1 counts an NVMe disk's writes only on its paths.
+  if [[ $name =~ ^(nvme[0-9]+)(n[0-9]+)$ ]]; then counters=("/sys/block/${BASH_REMATCH[1]}"c*"${BASH_REMATCH[2]}/stat"); fi
+  awk '{writes += $5} END {print writes}' "${counters[@]}"
 }
 
 has_written_since() { (($(writes_done) > $1 + 50)); }

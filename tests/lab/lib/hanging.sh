@@ -36,7 +36,7 @@ file = "$(new_loop_device healthy)"
 ram = "8MiB"
 [targets.first]
 luns = { 0 = "hanging", 1 = "healthy" }
-allow = ["iqn.2026-12.local.test:guest", "$(srp_name)"]
+allow = ["iqn.2026-12.local.test:guest", "nqn.2026-12.local.test:guest", "$(srp_name)"]
 [targets.second]
 luns = { 0 = "spare" }
 allow = ["iqn.2026-12.local.test:other"]

@@ -21,6 +21,8 @@ source "${BASH_SOURCE[0]%/*}/target.sh"
 source "${BASH_SOURCE[0]%/*}/initiator.sh"
 # shellcheck source=tests/lab/lib/srp.sh
 source "${BASH_SOURCE[0]%/*}/srp.sh"
+# shellcheck source=tests/lab/lib/nvme.sh
+source "${BASH_SOURCE[0]%/*}/nvme.sh"
 # shellcheck source=tests/lab/lib/hanging.sh
 source "${BASH_SOURCE[0]%/*}/hanging.sh"
 # shellcheck source=tests/lab/lib/cables.sh
@@ -79,6 +81,7 @@ clean_up() {
   timeout 20 iscsiadm -m node -U all
   iscsiadm -m node -o delete
   (remove_srp_hosts)
+  remove_controllers
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
   umount "$work/store" || umount -l "$work/store"
   dmsetup remove_all

@@ -22,7 +22,7 @@ CONF
 find_disks() {
   local path
   disks=()
-  for path in /sys/class/{iscsi_session,srp_host}/*/device/target*/*/block/*; do
+  for path in /sys/class/{iscsi_session,srp_host}/*/device/target*/*/block/* /sys/class/nvme-subsystem/*/nvme*n*; do
     if [[ -b /dev/${path##*/} ]]; then disks+=("/dev/${path##*/}"); fi
   done
   disk=${disks[0]:-}
@@ -38,16 +38,22 @@ logged_in() {
   forgive_drops
 }
 
-# attach tcp|iser|srp: uses the very line that the target printed, and any $attach_options.
+# attach tcp|iser|srp|nvme-tcp|nvme-rdma: uses the very line that the target printed, and any $attach_options.
 attach() {
-  local command
-  if [[ $1 == srp ]]; then
-    attach_srp 1 "${attach_options:-}"
-    return
-  fi
-  command=$(grep -m1 '^iscsiadm ' "$work/stdout")
-  bash -c "$command"
-  logged_in "$1" 1
+  local ending='[0-9] -l'
+  case $1 in
+    srp) attach_srp 1 "${attach_options:-}" ;;
+    nvme-*)
+      connect_nvme "${1#nvme-}" "${attach_options:-}"
+      wait_for "the disk" find_disks 1
+      forgive_drops
+      ;;
+    *)
+      [[ $1 != iser ]] || ending='iser -l'
+      bash -c "$(grep -m1 "^iscsiadm .*$ending\$" "$work/stdout")"
+      logged_in "$1" 1
+      ;;
+  esac
 }
 
 discover() { iscsiadm -m discovery -t st -p "$address:3260" "$@"; }
@@ -91,9 +97,10 @@ forgive_drops() { kernel_log_at_login=$(dmesg | wc -l); }
 detach() {
   # The initiator reconnects and retries by itself, which would hide a dropped connection.
   dmesg | tail -n "+$((kernel_log_at_login + 1))" >"$work/attached.log"
-  if grep -E 'conn error|ping timeout|recovery timed out|ib_srp: (failed|reconnect|received DREQ)' "$work/attached.log"; then fail "the connection dropped"; fi
+  if grep -E 'conn error|ping timeout|recovery timed out|ib_srp: (failed|reconnect|received DREQ)|nvme.*(error recovery|Reconnecting|timeout)' "$work/attached.log"; then fail "the connection dropped"; fi
   if compgen -G '/sys/class/iscsi_session/*' >/dev/null; then iscsiadm -m node -u; fi
   remove_srp_hosts
+  remove_controllers
   expect_status '.connections == []'
 }
 

@@ -23,12 +23,14 @@ host_is_under_load() {
     log_in "iser-$name" iser
     log_in "tcp-$name" default
   done
-  wait_for "4 disks" find_disks 4
-  busy=("$(disk_of_target iser-busy)" "$(disk_of_target tcp-busy)")
+  load_nvme
+  for name in rdma tcp; do nvme connect -t "$name" -a "$target_guest" -s 4420 -n "nqn.2026-12.local.tiderace:nvme-$name"; done
+  wait_for "6 disks" find_disks 6
+  busy=("$(disk_of_target iser-busy)" "$(disk_of_target tcp-busy)" /dev/nvme0n1)
   for disk in "${busy[@]}"; do start_load; done
   # Longer than the target waits for a silent peer: a live one must keep its idle sessions.
   sleep 11
-  if dmesg | grep -E 'conn error|ping timeout'; then fail "a connection dropped before the power cut"; fi
+  if dmesg | grep -E 'conn error|ping timeout|error recovery'; then fail "a connection dropped before the power cut"; fi
   for disk in "${busy[@]}"; do expect_load_on "$disk"; done
 }
 

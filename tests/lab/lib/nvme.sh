@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # the other files set the variables
+# Attaches disks with the kernel's NVMe initiators.
+
+load_nvme() {
+  [[ ! -e /sys/module/nvme_rdma ]] || return 0
+  modprobe -a nvme_tcp nvme_rdma
+  mkdir -p /etc/nvme
+  echo nqn.2026-12.local.test:guest >/etc/nvme/hostnqn
+  echo 6f1f4b1c-2a10-4c57-9d41-0e2f0f6e8a3b >/etc/nvme/hostid
+}
+
+# connect_nvme tcp|rdma [OPTIONS]: runs the first such command that the target printed.
+connect_nvme() {
+  load_nvme
+  bash -c "$(grep -m1 "^nvme connect -t $1 " "$work/stdout") ${2:-}"
+}
+
+# controller_over tcp|rdma
+controller_over() { basename "$(dirname "$(grep -lx "$1" /sys/class/nvme/*/transport)")"; }
+
+has_controllers() { compgen -G '/sys/class/nvme/*' >/dev/null; }
+
+remove_controllers() { if has_controllers; then nvme disconnect-all; fi; }
+
+# The driver logs a reset that it was asked for as a warning.
+check_nvme_warnings() {
+  if dmesg --level=warn,err,crit | grep nvme | grep -v 'resetting controller$'; then fail "the NVMe driver warned"; fi
+}
