@@ -92,6 +92,12 @@ writes_done() {
 
 has_written_since() { (($(writes_done) > $1 + 50)); }
 
+# A load that starts quickly, for a guest that is about to lose power.
+keep_writing() {
+  while dd if=/dev/zero of="$disk" bs=16k count=1024 oflag=direct conv=nocreat status=none; do :; done &
+  wait_for "writes to $disk" has_written_since "$(writes_done)"
+}
+
 # start_load [fio's arguments]: writes to $disk and verifies, until `stop_load`. Needs 16 MiB.
 start_load() {
   # A write that a fault delays must not be overtaken by fio's next one to the same block.

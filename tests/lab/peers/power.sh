@@ -27,11 +27,11 @@ host_is_under_load() {
   for name in rdma tcp; do nvme connect -t "$name" -a "$target_guest" -s 4420 -n "nqn.2026-12.local.tiderace:nvme-$name"; done
   wait_for "6 disks" find_disks 6
   busy=("$(disk_of_target iser-busy)" "$(disk_of_target tcp-busy)" /dev/nvme0n1)
-  for disk in "${busy[@]}"; do start_load; done
+  for disk in "${busy[@]}"; do keep_writing; done
   # Longer than the target waits for a silent peer: a live one must keep its idle sessions.
   sleep 11
   if dmesg | grep -E 'conn error|ping timeout|error recovery'; then fail "a connection dropped before the power cut"; fi
-  for disk in "${busy[@]}"; do expect_load_on "$disk"; done
+  for disk in "${busy[@]}"; do wait_for "writes to $disk" has_written_since "$(writes_done)"; done
 }
 
 in_strict_shell host_is_under_load

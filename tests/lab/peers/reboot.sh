@@ -26,10 +26,7 @@ host_attaches_and_is_under_load() {
     remove_srp_hosts
     return
   fi
-  for disk in "${disks[@]}"; do
-    dd if=/dev/zero of="$disk" bs=32k oflag=direct conv=nocreat status=none &
-    wait_for "writes to $disk" has_written_since "$(writes_done)"
-  done
+  for disk in "${disks[@]}"; do keep_writing; done
   touch "$OUT/.boot-again"
 }
 
