@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
+use crate::bench::BenchArgs;
 use crate::config::{self, Config, ConfigError, Flags, Overrides};
 
 const SERVE_EXAMPLES: &str = "\
@@ -42,6 +43,8 @@ pub enum Command {
         #[arg(long, value_name = "PATH")]
         socket: Option<PathBuf>,
     },
+    /// Measure any iSCSI or NVMe/TCP target with random reads and writes
+    Bench(BenchArgs),
 }
 
 #[derive(Debug, Args)]

@@ -3,6 +3,7 @@
 //! [`control::Control`] and [`data::DataCore`] reach the outside only through traits, and each has a `turn` that a
 //! test can call. [`serve`] gives them threads and the real kernel.
 
+pub mod bench;
 pub mod cli;
 pub mod config;
 pub mod control;

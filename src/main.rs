@@ -7,7 +7,7 @@ use clap::Parser;
 use tiderace::cli::{Cli, Command, ServeArgs};
 use tiderace::logging::Log;
 use tiderace::serve::{self, Error};
-use tiderace::{config, paths, rpc, status};
+use tiderace::{bench, config, paths, rpc, status};
 
 fn main() -> ExitCode {
     tiderace_rdma::kernel::prepare_environment();
@@ -15,6 +15,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => return run_server(&args),
         Command::Check { file } => check(&file),
         Command::Status { json, socket } => show_status(json, socket),
+        Command::Bench(args) => run_bench(&args),
     };
     finish(result, std::io::stderr())
 }
@@ -58,6 +59,11 @@ fn check(file: &std::path::Path) -> Result<(), Error> {
         let _ = writeln!(std::io::stderr(), "warning: {warning}");
     }
     print(&report)
+}
+
+fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
+    let report = bench::run(args)?;
+    print(&if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })
 }
 
 fn show_status(json: bool, socket: Option<std::path::PathBuf>) -> Result<(), Error> {

@@ -28,6 +28,10 @@ impl Latency {
         self.0.saturating_record_n(nanos, count);
     }
 
+    pub fn add(&mut self, other: &Self) {
+        self.0.add(&other.0).expect("all have the same bounds");
+    }
+
     pub fn summary(&self) -> LatencySummary {
         let micros = |quantile| self.0.value_at_quantile(quantile) as f64 / 1000.0;
         LatencySummary { p50: micros(0.5), p99: micros(0.99), p999: micros(0.999), max: micros(1.0) }

@@ -113,7 +113,7 @@ fn read_scheme(scheme: &str) -> Result<Scheme, &'static str> {
     known.ok_or("has an unknown scheme; use iscsi://, iser://, srp://, nvme+tcp:// or nvme+rdma://")
 }
 
-fn split_authority(authority: &str) -> Result<(&str, Option<u16>), &'static str> {
+pub(crate) fn split_authority(authority: &str) -> Result<(&str, Option<u16>), &'static str> {
     if authority.contains(['/', '@', '?', '#']) {
         return Err("has more than an address and a port; remove the rest");
     }

@@ -27,10 +27,12 @@ use std::path::Path;
 pub use cpus::allowed_cpus;
 pub use error::ConfigError;
 pub use flags::Flags;
+pub(crate) use listen::split_authority;
 pub use model::*;
 pub use names::nvme_serial;
 pub use report::check_report;
 pub use units::format_size;
+pub(crate) use units::{parse_duration, parse_size};
 
 use access::Hosts;
 use node::Node;

@@ -29,7 +29,7 @@ pub fn format_size(bytes: u64) -> String {
 }
 
 /// Every spelling of a unit is binary: `4k`, `4kB` and `4 KiB` are all 4096.
-pub(super) fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit_bytes = size_unit(&unit.to_ascii_lowercase()).ok_or(NOT_A_SIZE)?;
     scale(number, unit_bytes).map_err(|problem| match problem {
@@ -52,7 +52,7 @@ fn size_unit(unit: &str) -> Option<u64> {
 }
 
 /// One or more numbers, each with its unit. A bare number is refused: it could be seconds or milliseconds.
-pub(super) fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let mut total_us: u64 = 0;
     let mut rest = text;
     loop {

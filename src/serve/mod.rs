@@ -4,7 +4,7 @@ mod announce;
 mod cores;
 mod disks;
 mod event_loop;
-mod limits;
+pub(crate) mod limits;
 mod volumes;
 
 use std::mem::ManuallyDrop;

@@ -1,6 +1,7 @@
 //! End-to-end tests: each runs the real program, without root, on a loopback port of its own.
 
 mod access;
+mod bench;
 mod clients;
 mod commands;
 mod conformance;

@@ -1,0 +1,155 @@
+//! One measurement: attaching, filling, warming up, and counting.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::ScopedJoinHandle;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::connection::Connection;
+use super::pattern::Ledger;
+use super::report::Tally;
+use super::{Attached, Report, Result, check_size};
+
+/// A thread that has nothing to do spins for this long, so that its own waking up is no part of a short latency.
+const SPIN: Duration = Duration::from_micros(100);
+/// Between looks at idle connections, and at the progress.
+const BEAT: Duration = Duration::from_millis(100);
+/// Each takes five bytes of memory.
+const MOST_VERIFIED_PIECES: u64 = 1 << 28;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub depth: u16,
+    pub size: u32,
+    pub write_percent: u8,
+    /// This many of the connections carry no load.
+    pub idle: u16,
+    pub time: Duration,
+    pub span: Option<u64>,
+    pub verify: bool,
+    pub shows_progress: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    commands: AtomicU64,
+    failed: AtomicBool,
+}
+
+/// Runs connections until `is_over`, and then until their commands have ended. Only what ends before that is counted.
+fn drive(connections: &mut [Connection], shared: &Shared, is_over: impl Fn(&Connection) -> bool) -> Result<Tally> {
+    let (mut tally, mut uncounted, mut moved_at) = (Tally::default(), Tally::default(), Instant::now());
+    while !shared.failed.load(Ordering::Relaxed) && connections.iter().any(|it| !is_over(it) || it.is_busy()) {
+        let (before, mut moved) = (tally.commands(), false);
+        for connection in connections.iter_mut() {
+            let goes_on = !is_over(connection);
+            moved |= connection.turn(goes_on, if goes_on { &mut tally } else { &mut uncounted })?;
+        }
+        if moved {
+            shared.commands.fetch_add(tally.commands() - before, Ordering::Relaxed);
+            moved_at = Instant::now();
+        } else if moved_at.elapsed() > SPIN {
+            let wanted = |it: &Connection| if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+            let mut sockets: Vec<_> = connections.iter().map(|it| PollFd::new(&it.stream, wanted(it))).collect();
+            // An interrupted wait is only a short one.
+            let _ = rustix::event::poll(&mut sockets, Timespec::try_from(BEAT).ok().as_ref());
+        }
+    }
+    Ok(tally)
+}
+
+struct Run {
+    busy: Vec<Connection>,
+    idle: Vec<Connection>,
+    bar: ProgressBar,
+}
+
+impl Run {
+    fn answer_pings(&mut self) -> Result<()> {
+        let mut sockets: Vec<_> =
+            self.busy.iter().chain(&self.idle).map(|it| PollFd::new(&it.stream, PollFlags::IN)).collect();
+        rustix::event::poll(&mut sockets, Some(&Timespec::default()))?;
+        let readable: Vec<bool> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
+        let mut uncounted = Tally::default();
+        for (connection, _) in
+            self.busy.iter_mut().chain(&mut self.idle).zip(readable).filter(|(_, readable)| *readable)
+        {
+            // The second turn sends what the first has called for.
+            (0..2).try_for_each(|_| connection.turn(false, &mut uncounted).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// `done` gives the share of the phase that is over, in hundredths, from the commands that have ended.
+    fn phase(
+        &mut self,
+        name: &'static str,
+        is_over: impl Fn(&Connection) -> bool + Sync,
+        done: impl Fn(u64) -> u64,
+    ) -> Result<Tally> {
+        let (shared, began, mut busy) = (Shared::default(), Instant::now(), std::mem::take(&mut self.busy));
+        let share = busy.len().div_ceil(std::thread::available_parallelism()?.get());
+        self.bar.set_prefix(name);
+        let outcome = std::thread::scope(|scope| {
+            let (fail, main) = (|_: &_| shared.failed.store(true, Ordering::Relaxed), std::thread::current());
+            let (shared, is_over) = (&shared, &is_over);
+            let spawn = |part| {
+                let main = main.clone();
+                scope.spawn(move || (drive(part, shared, is_over).inspect_err(fail), main.unpark()).0)
+            };
+            let (threads, mut pinged): (Vec<_>, _) = (busy.chunks_mut(share).map(spawn).collect(), Ok(()));
+            while pinged.is_ok() && !threads.iter().all(ScopedJoinHandle::is_finished) {
+                std::thread::park_timeout(BEAT);
+                let commands = shared.commands.load(Ordering::Relaxed);
+                self.bar.set_position(done(commands));
+                self.bar.set_message(format!("{:.0} IOPS", commands as f64 / began.elapsed().as_secs_f64()));
+                pinged = self.answer_pings().inspect_err(fail);
+            }
+            let tallies = threads.into_iter().map(|thread| thread.join().map_err(|_| "a thread failed")?);
+            pinged.and(tallies.collect::<Result<Vec<_>>>())
+        });
+        self.busy = busy;
+        Ok(outcome?.into_iter().fold(Tally::default(), Tally::merged))
+    }
+
+    fn timed_phase(&mut self, name: &'static str, time: Duration) -> Result<Tally> {
+        let began = Instant::now();
+        let done = |_| u64::try_from(began.elapsed().as_micros() * 100 / time.as_micros().max(1)).unwrap_or(100);
+        self.phase(name, |_| began.elapsed() >= time, done)
+    }
+}
+
+/// `attach` is given each connection's number, of `count`.
+pub fn measure(load: &Load, count: u16, attach: impl Fn(u16) -> Result<Attached>) -> Result<Report> {
+    let bar = if load.shows_progress { ProgressBar::new(100) } else { ProgressBar::hidden() };
+    bar.set_style(ProgressStyle::with_template("{prefix:10} {wide_bar} {msg:>14}")?);
+    let mut run = Run { busy: Vec::new(), idle: Vec::new(), bar: bar.with_finish(indicatif::ProgressFinish::AndClear) };
+    let (busy, mut pieces, mut depth, mut pinged_at) = (count - load.idle, 0, load.depth, Instant::now());
+    for number in 0..count {
+        let attached = attach(number)?;
+        check_size(load, &attached.disk)?;
+        pieces = attached.disk.bytes.min(load.span.unwrap_or(u64::MAX)) / u64::from(load.size);
+        let own = pieces / u64::from(busy);
+        if own == 0 {
+            return Err("the disk or --span is too small for --size on each connection; lower --size".into());
+        } else if load.verify && pieces > MOST_VERIFIED_PIECES {
+            return Err("the disk is too large to verify in pieces of this size; add --span".into());
+        } else if number < busy {
+            let ledger =
+                load.verify.then_some(usize::try_from(own)?).map(|len| Ledger::new(own * u64::from(number), len));
+            depth = depth.min(attached.depth);
+            run.busy.push(Connection::new(attached, load, pieces, ledger)?);
+        } else {
+            run.idle.push(Connection::new(Attached { depth: 0, ..attached }, load, pieces, None)?);
+        }
+        if pinged_at.elapsed() > BEAT {
+            run.answer_pings()?;
+            pinged_at = Instant::now();
+        }
+    }
+    run.phase("filling", |connection| !connection.is_filling(), |commands| commands * 100 / pieces)?;
+    run.timed_phase("warming up", load.time / 10)?;
+    Ok(Report::new(&Load { depth, ..*load }, busy, &run.timed_phase("measuring", load.time)?))
+}
