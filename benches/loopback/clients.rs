@@ -1,0 +1,89 @@
+//! The programs that make the load.
+
+use std::fmt;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Instant;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::process::{output, pin_this_thread};
+use crate::rows::Row;
+use crate::targets::{TIDERACE, Target};
+use crate::{Bench, Result, VOLUME_BYTES};
+
+/// One run.
+#[derive(Clone, Copy, Serialize)]
+pub struct Sample {
+    pub iops: f64,
+    /// Where the client gives it.
+    pub p99_us: Option<f64>,
+    /// The share of its CPU that the target used. Well below 1, it was not the limit.
+    pub target_busy: Option<f64>,
+}
+
+impl fmt::Display for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.0} IOPS", self.iops)?;
+        self.p99_us.map_or(Ok(()), |p99| write!(f, ", p99 {p99:.0} µs"))?;
+        self.target_busy.map_or(Ok(()), |busy| write!(f, ", at {:.0}% of its CPU", busy * 100.0))
+    }
+}
+
+fn run_bench(target: &Target, arguments: &str) -> Result<Value> {
+    let mut command = Command::new(TIDERACE);
+    command.args(["bench", &target.url, "--json", "--destroy-data"]).args(arguments.split_whitespace());
+    Ok(serde_json::from_str(&output(&mut command)?)?)
+}
+
+/// Writes all of the disk, and checks a little of it.
+pub fn fill(target: &Target) -> Result<()> {
+    run_bench(target, "--verify --size 64k --depth 8 --time 20ms").map(drop)
+}
+
+pub fn bench(bench: &Bench, row: &Row, target: &Target, more: &str) -> Result<Sample> {
+    let (load, before, began) = (row.load(bench), target.process.cpu_time()?, Instant::now());
+    let (size, depth, writes, seconds) = (load.size, load.depth, load.write_percent, load.time.as_secs());
+    let report =
+        run_bench(target, &format!("--size {size} --depth {depth} --writes {writes} --time {seconds}s {more}"))?;
+    if report["depth"] != depth {
+        return Err(format!("the target takes only {} commands at once", report["depth"]).into());
+    }
+    let target_busy = Some(target.process.cpu_time()?.saturating_sub(before).div_duration_f64(began.elapsed()));
+    Ok(Sample {
+        iops: report["iops"].as_f64().ok_or("no IOPS")?,
+        p99_us: report["latency_us"]["p99"].as_f64(),
+        target_busy,
+    })
+}
+
+/// A file without holes, which is made once.
+pub fn image(bench: &Bench) -> Result<PathBuf> {
+    let path = bench.folder.join("disk.img");
+    if !path.metadata().is_ok_and(|found| found.len() == u64::from(VOLUME_BYTES)) {
+        let mut file = std::fs::File::create(&path)?;
+        (0..VOLUME_BYTES >> 20).try_for_each(|_| file.write_all(&vec![0xa5; 1 << 20]))?;
+        file.sync_all()?;
+    }
+    Ok(path)
+}
+
+/// On the target's CPU.
+pub fn fio(bench: &Bench, row: &Row) -> Result<Sample> {
+    let mut command = Command::new("fio");
+    command
+        .args("--name=local --ioengine=io_uring --direct=1 --rw=randread --time_based --output-format=json".split(' '));
+    command.args([
+        format!("--bs={}", row.size),
+        format!("--iodepth={}", row.depth),
+        format!("--runtime={}", bench.time.as_secs()),
+    ]);
+    command.arg("--filename").arg(image(bench)?);
+    pin_this_thread(bench.target_cpu)?;
+    let report = output(&mut command);
+    pin_this_thread(bench.client_cpu)?;
+    let iops = serde_json::from_str::<Value>(&report?)?["jobs"][0]["read"]["iops"].as_f64().ok_or("no IOPS")?;
+    Ok(Sample { iops, p99_us: None, target_busy: None })
+}

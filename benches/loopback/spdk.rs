@@ -1,0 +1,82 @@
+//! SPDK's targets with a RAM disk on one reactor, and its NVMe client. They need hugepages.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::clients::Sample;
+use crate::process::{Process, free_address, output};
+use crate::rows::{Protocol, Row};
+use crate::targets::{IQN, NQN, Target};
+use crate::{Bench, Result, VOLUME_BYTES};
+
+fn program(bench: &Bench, name: &str) -> Result<Command> {
+    Ok(Command::new(bench.spdk.as_ref().ok_or("SPDK_BIN is not set")?.join(name)))
+}
+
+fn subsystem(name: &str, calls: &[(&str, Value)]) -> Value {
+    let calls: Vec<_> = calls.iter().map(|(method, params)| json!({ "method": method, "params": params })).collect();
+    json!({ "subsystem": name, "config": calls })
+}
+
+/// Its defaults, except that queues are deep enough for the rows.
+fn transport(protocol: Protocol, port: &str) -> Value {
+    let listener = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": port });
+    let maps = json!([{ "pg_tag": 1, "ig_tag": 1 }]);
+    let luns = json!([{ "bdev_name": "ram", "lun_id": 0 }]);
+    match protocol {
+        Protocol::Iscsi => subsystem(
+            "iscsi",
+            &[
+                ("iscsi_set_options", json!({ "max_queue_depth": 128 })),
+                ("iscsi_create_portal_group", json!({ "tag": 1, "portals": [{ "host": "127.0.0.1", "port": port }] })),
+                (
+                    "iscsi_create_initiator_group",
+                    json!({ "tag": 1, "initiators": ["ANY"], "netmasks": ["127.0.0.1/32"] }),
+                ),
+                (
+                    "iscsi_create_target_node",
+                    json!({
+                        "name": IQN, "alias_name": "disk0", "pg_ig_maps": maps, "luns": luns, "queue_depth": 128, "disable_chap": true,
+                    }),
+                ),
+            ],
+        ),
+        Protocol::Nvme => subsystem(
+            "nvmf",
+            &[
+                ("nvmf_create_transport", json!({ "trtype": "TCP", "max_queue_depth": 129 })),
+                ("nvmf_create_subsystem", json!({ "nqn": NQN, "allow_any_host": true })),
+                ("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": { "bdev_name": "ram" } })),
+                ("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": listener })),
+            ],
+        ),
+    }
+}
+
+pub fn start(bench: &Bench, protocol: Protocol) -> Result<Target> {
+    let (folder, address) = (tempfile::tempdir()?, free_address()?);
+    let disk = ("bdev_malloc_create", json!({ "name": "ram", "num_blocks": VOLUME_BYTES / 512, "block_size": 512 }));
+    let config =
+        json!({ "subsystems": [subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
+    std::fs::write(folder.path().join("config"), config.to_string())?;
+    let mut command = program(bench, if protocol == Protocol::Iscsi { "iscsi_tgt" } else { "nvmf_tgt" })?;
+    command.args(["--no-pci", "--huge-unlink", "--cpumask", &format!("[{}]", bench.target_cpu)]);
+    command.arg("--json").arg(folder.path().join("config")).arg("--rpc-socket").arg(folder.path().join("socket"));
+    let mut process = Process::spawn(bench.target_cpu, folder, &mut command)?;
+    process.wait_for_listener(address)?;
+    // It listens a moment before its target exists.
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    Ok(Target::new(process, address, protocol))
+}
+
+pub fn perf(bench: &Bench, row: &Row, target: &Target) -> Result<Sample> {
+    let mut command = program(bench, "spdk_nvme_perf")?;
+    let (cpu, seconds, port) = (bench.client_cpu, bench.time.as_secs(), target.address.port());
+    let work = if row.writes { "randwrite" } else { "randread" };
+    command.args(format!("-c [{cpu}] -q {} -o {} -w {work} -t {seconds}", row.depth, row.size).split(' '));
+    command.args(["-r", &format!("trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}")]);
+    let report = output(&mut command)?;
+    let total = report.lines().find_map(|line| line.strip_prefix("Total")?.split_whitespace().nth(1)?.parse().ok());
+    Ok(Sample { iops: total.ok_or(format!("no total in: {report}"))?, p99_us: None, target_busy: None })
+}
