@@ -1,4 +1,6 @@
 //! Counts a thread's calls to the heap. Only a program whose global allocator is [`CountingAllocator`] sees any.
+//!
+//! Callgrind counts instructions over the same stretches, by the names of the two functions at the end.
 
 use std::cell::Cell;
 
@@ -16,14 +18,25 @@ pub(crate) fn note_call() {
 /// Also says how often `work` allocated, reallocated or freed.
 pub fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
     let outer = CALLS.replace(Some(0));
-    let result = work();
+    let result = switch_on(work);
     (result, CALLS.replace(outer).unwrap_or(0))
 }
 
 /// Leaves `work` out of the count.
 pub fn exempt<T>(work: impl FnOnce() -> T) -> T {
     let outer = CALLS.take();
-    let result = work();
+    let result = if outer.is_some() { switch_off(work) } else { work() };
     CALLS.set(outer);
     result
+}
+
+/// The result passes through `black_box`, so that the call of `work` is not turned into a jump.
+#[inline(never)]
+fn switch_on<T>(work: impl FnOnce() -> T) -> T {
+    std::hint::black_box(work())
+}
+
+#[inline(never)]
+fn switch_off<T>(work: impl FnOnce() -> T) -> T {
+    std::hint::black_box(work())
 }

@@ -92,6 +92,8 @@ pub struct HostSpec {
     /// It keeps its iSCSI login going, and never ends it.
     pub dawdles: bool,
     pub garble: Option<Garble>,
+    /// Whether an SRP host takes any descriptor format for any command, or only those that Linux usually does.
+    pub scatters: bool,
     /// The rest are for NVMe.
     pub keep_alive: Duration,
     pub digests: bool,
@@ -112,6 +114,7 @@ impl HostSpec {
             recovery: None,
             dawdles: false,
             garble: None,
+            scatters: true,
             keep_alive: Duration::from_secs(5),
             digests: false,
             flow_control: true,

@@ -198,14 +198,15 @@ impl Srp {
             (len, _) => (vec![UNWRITTEN; len], Allows::Write, 0, 7),
         };
         let fits = self.channels[channel].immediate && allows == Allows::Read && bytes.len() <= MAX_IMMEDIATE_BYTES;
-        if fits && env.random.percent(80) {
+        if fits && (!self.spec.scatters || env.random.percent(80)) {
             unit[5] = 3 << shift;
             unit.extend(narrow(bytes.len()).to_be_bytes());
             unit.resize(IMMEDIATE_OFFSET.into(), UNWRITTEN);
             unit.extend(bytes);
             return Vec::new();
         }
-        let segments = if env.random.percent(60) { 1 } else { crate::index(env.random.scaled(40)) };
+        let segments =
+            if !self.spec.scatters || env.random.percent(60) { 1 } else { crate::index(env.random.scaled(40)) };
         let (mut keys, mut table, mut start) = (Vec::new(), Vec::new(), 0);
         for end in cut(bytes.len(), segments, &mut env.random) {
             let remote = peer.expose(env, bytes[start..end].to_vec(), allows);
