@@ -34,9 +34,9 @@ impl<P: Platform> Control<P> {
             .map_err(|_| Cause::OUT_OF_MEMORY)
     }
 
-    /// No queue has fewer than two entries.
+    /// A queue has one entry more than it can have commands.
     fn max_entries(&self, arrival: &Arrival) -> u16 {
-        self.port(arrival).queue_depth.max(2)
+        self.port(arrival).queue_depth + 1
     }
 
     pub(super) fn begin_nvme_tcp(&self, slot: u16, arrival: &Arrival) -> Result<(Login, Protocol), Cause> {

@@ -41,7 +41,7 @@ pub struct Connect {
 }
 
 fn nqn(field: &[u8]) -> Option<String> {
-    let len = field.iter().position(|&byte| byte == 0).filter(|len| (1..=MAX_NQN_BYTES).contains(len))?;
+    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= MAX_NQN_BYTES)?;
     String::from_utf8(field[..len].to_vec()).ok()
 }
 
@@ -71,9 +71,27 @@ impl Connect {
             host_id: std::array::from_fn(|index| data[index]),
             controller,
             subsystem: nqn(&data[256..512]).ok_or_else(|| bad(Field::Subsystem, "its subsystem NQN is malformed"))?,
+            // spdk_nvme_perf has no name unless it is given one.
             host: nqn(&data[512..768])
-                .filter(|host| host.starts_with("nqn."))
+                .filter(|host| host.is_empty() || host.starts_with("nqn."))
                 .ok_or_else(|| bad(Field::Host, "its host NQN is malformed"))?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::put;
+
+    #[test]
+    fn a_host_may_have_no_name_but_not_another_protocols_or_an_endless_one() {
+        for (host, is_taken) in [("nqn.a", true), ("", true), ("iqn.a", false), (&"nqn.".repeat(64), false)] {
+            let (mut command, mut data) = (Command([0; 64]), [0; 1024]);
+            command.0[44] = 31;
+            put(&mut data, 16, &[0xff; 2]);
+            put(&mut data, 512, host.as_bytes());
+            assert_eq!(Connect::parse(&command, &data, 2).is_ok(), is_taken, "{host}");
+        }
     }
 }
