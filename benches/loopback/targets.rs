@@ -33,12 +33,10 @@ impl Target {
         let scheme = if protocol == Protocol::Iscsi { "iscsi" } else { "nvme+tcp" };
         let disk =
             if on_file { format!("file = {:?}", clients::image(bench)?) } else { format!("ram = {VOLUME_BYTES}") };
-        // An NVMe queue has one entry more than it can have commands.
-        let port = format!("listen = '{scheme}://{address}', queue_depth = 129");
         let path = |name| folder.path().join(name);
         std::fs::write(
             path("config"),
-            format!("ports.p = {{ {port} }}\nvolumes.v.{disk}\ntargets.disk0.luns.0 = 'v'"),
+            format!("listen = '{scheme}://{address}'\nvolumes.v.{disk}\ntargets.disk0.luns.0 = 'v'"),
         )?;
         command.arg("serve").arg("--config").arg(path("config")).args(["--cores", &bench.target_cpu.to_string()]);
         command.arg("--socket").arg(path("socket")).arg("--state-dir").arg(path("state"));

@@ -124,8 +124,8 @@ impl Channel {
             self.accepted(storage.now());
             self.heard_at = storage.now();
             match (Unit::parse(message, self.immediate_offset)?, self.phase) {
-                // The host sends the command again when it has logged in to the next process.
-                (_, Phase::Ended(_)) | (Unit::Command(_), Phase::Stopping) => {}
+                // The host sends it again when it has logged in to the next process.
+                (_, Phase::Ended(_)) | (Unit::Command(_) | Unit::Management(_), Phase::Stopping) => {}
                 (Unit::Command(command), _) => {
                     self.credits.spend()?;
                     [command.data_out, command.data_in].iter().for_each(|descriptor| counts.count(descriptor));
