@@ -166,7 +166,8 @@ impl Session {
                 ([0x25, _, _, 0, ..], data) => return Ok([received, data].concat()),
                 ([0x21, _, 0, 0, ..], _) => return Ok(received),
                 (_, sense) if sense.get(4).is_some_and(|key| key & 0x0f == UNIT_ATTENTION) => {
-                    self.command(0, cdb, len, &[], &mut out)
+                    received.clear();
+                    self.command(0, cdb, len, &[], &mut out);
                 }
                 (header, sense) => return Err(describe_failure(header[3], &sense).into()),
             }
