@@ -126,7 +126,10 @@ impl Region {
 
     /// Plain pages that are faulted in when first used.
     pub fn on_demand(len: usize) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::obtain(len, Pages::Plain)?, len })
+        let region = Self { mapping: Mapping::obtain(len, Pages::Plain)?, len };
+        // A mapping's first fault takes the process's memory lock, and so must not be left to a data core.
+        region.zero(0, len.min(1));
+        Ok(region)
     }
 
     pub fn pages(&self) -> Pages {
