@@ -3,8 +3,10 @@
 source "${0%/*}/lib/harness.sh"
 
 cycles=${LAB_CYCLES:-4}
-# What the allocator and the stacks of worker threads may keep. A leak of one connection's rings is more.
-memory_margin_kib=1024
+# The allocator's heaps keep the most that they ever held, which rises early on. Rings of one connection are more than
+# the second margin, and a steady leak shows there.
+memory_margin_kib=2048
+second_half_margin_kib=512
 
 # path_is PATH A|F: active or failed, as dm-multipath sees it.
 path_is() { [[ $(dmsetup status paths) == *" $(<"/sys/block/${legs[$1]##*/}/dev") $2 "* ]]; }
@@ -42,7 +44,7 @@ reinstate() {
 }
 
 paths_fail_and_return_without_an_error_or_a_leak() {
-  local cycle faults=(link device) fault before memory growth slowest_removal=0
+  local cycle faults=(link device) fault before memory halfway growth late slowest_removal=0
   lay_cable 0
   lay_cable 1
   serve_two_paths /dev/ram1
@@ -60,6 +62,7 @@ paths_fail_and_return_without_an_error_or_a_leak() {
   # The pauses leave the emulated CPUs some time for the logins.
   start_load --bs=8k --thinktime=250ms --thinktime_blocks=32 --verify_backlog=16
   for ((cycle = 0; cycle < cycles; cycle++)); do
+    ((cycle != cycles / 2)) || halfway=$(resident_kib)
     fault=${faults[cycle / 2 % 2]}
     break_and_restore $((cycle % 2)) "$fault"
     progress "cycle $((cycle + 1)) of $cycles, at $SECONDS s: $fault $((cycle % 2)); $(descriptors) descriptors, $(resident_kib) KiB"
@@ -67,9 +70,10 @@ paths_fail_and_return_without_an_error_or_a_leak() {
   stop_load
 
   expect_resources "$before"
-  growth=$(($(resident_kib) - memory))
-  ((growth <= memory_margin_kib)) || fail "resident memory grew by $growth KiB from $memory"
-  note "$cycles cycles; as at the start: $before; resident memory grew by $growth KiB"
+  growth=$(($(resident_kib) - memory)) late=$((memory + growth - halfway))
+  ((growth <= memory_margin_kib && late <= second_half_margin_kib)) ||
+    fail "resident memory grew by $growth KiB from $memory, $late of them in the second half"
+  note "$cycles cycles; as at the start: $before; resident memory grew by $growth KiB, $late in the second half"
   if ((cycles > 2)); then within 5000 "slowest removal" "$slowest_removal"; fi
   note "closed: $(from_status .closed_connections)"
   read_direct "$disk" count=16 >"$work/pattern"
