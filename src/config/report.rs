@@ -67,11 +67,16 @@ pub fn check_report(config: &Config) -> Result<String> {
     }
     for target in &config.targets {
         let ports = joined(target.ports.iter().map(|&port| &config.ports[port].name), ", ");
-        lines.push(format!("target {} on [{ports}], for {}", target.iqn, describe_allow(&target.allow)));
+        let has_nvme =
+            target.ports.iter().flat_map(|&port| &config.ports[port].listeners).any(|it| it.scheme.is_nvme());
+        let for_nvme = |text: String| if has_nvme { text } else { String::new() };
+        let nqn = for_nvme(format!(" and {}", target.nqn));
+        lines.push(format!("target {}{nqn} on [{ports}], for {}", target.iqn, describe_allow(&target.allow)));
         for lun in &target.luns {
             let mask = lun.allow.as_ref().map(|allow| format!(", for {}", describe_allow(allow))).unwrap_or_default();
             let volume = &config.volumes[lun.volume].name;
-            lines.push(format!("  LUN {}: {volume}{}{mask}", lun.number, read_only_note(lun.read_only)));
+            let nsid = for_nvme(format!(" and NSID {}", lun.nsid));
+            lines.push(format!("  LUN {}{nsid}: {volume}{}{mask}", lun.number, read_only_note(lun.read_only)));
         }
     }
     Ok(lines.iter().map(|line| format!("{}\n", printable(line))).collect())

@@ -228,6 +228,8 @@ fn nvme_names_and_ids_have_defaults_and_may_not_clash() {
     let text = "volumes.v.ram = '1MiB'\n[targets.A]\nluns = { 0 = 'v', 2 = { volume = 'v', nsid = 7 } }\n";
     let target = &config(text).targets[0];
     assert_eq!((&*target.nqn, target.luns[0].nsid, target.luns[1].nsid), ("nqn.2026-12.local.tiderace:a", 1, 7));
+    assert!(check_report(&config(text)).unwrap().contains("nqn.2026-12.local.tiderace:a on [default]"));
+    assert!(check_report(&config(text)).unwrap().contains("LUN 2 and NSID 7: v"));
     assert_eq!(nvme_serial("nqn.2026-12.local.tiderace:disk0"), "90dad7a31b995b258e93");
     assert_eq!(config(&format!("{text}nqn = 'nqn.2026-12.com.Example:A'")).targets[0].nqn, "nqn.2026-12.com.Example:A");
     assert_refused(&[
