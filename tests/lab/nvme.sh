@@ -102,11 +102,13 @@ nvme_rdma_verifies() {
   check_nvme_warnings
 }
 
-# Linux deletes a controller whose own device goes.
+# The host has a device apart. With ours, Linux can hold the removal up for a minute while it shuts its controller down.
+# Last, since the cable stays.
 multipath_rides_out_the_removal_of_its_rdma_device() {
+  lay_cable 0
   add_rdma_device
   serve nvme+rdma /dev/ram1 --listen "nvme+tcp://$address"
-  attach nvme-rdma
+  attach_options='--reconnect-delay 1' attach nvme-rdma
   connect_nvme tcp
   echo round-robin | tee /sys/class/nvme-subsystem/*/iopolicy
   start_load
@@ -115,8 +117,7 @@ multipath_rides_out_the_removal_of_its_rdma_device() {
   expect_status '.devices == [] and all(.connections[]; .device == null)'
   expect_load_on "$disk"
   add_rdma_device
-  expect_status 'all(.listeners[]; .state == "listening")'
-  connect_nvme rdma
+  wait_for "the RDMA path" grep -qx live "/sys/class/nvme/$(controller_over rdma)/state"
   nvme disconnect -d "$(controller_over tcp)"
   expect_load_on "$disk"
   stop_load
@@ -151,5 +152,5 @@ run_scenarios \
   nvme_tcp_verifies \
   nvme_tcp_with_digests_verifies \
   nvme_rdma_verifies \
-  multipath_rides_out_the_removal_of_its_rdma_device \
-  what_one_protocol_writes_the_other_four_read
+  what_one_protocol_writes_the_other_four_read \
+  multipath_rides_out_the_removal_of_its_rdma_device

@@ -2,10 +2,11 @@
 # A host, which is peers/reboot.sh in a second guest, loses power under load five times.
 source "${0%/*}/lib/harness.sh"
 
-has_logins() { (($(grep -c "at $1://.* logged in" "$work/stderr") >= $2)); }
+has_logins() { (($(grep -c "at $1://.* logged in" "$work/stderr" || true) >= $2)); }
 
 rebooted_host_attaches_at_its_first_try() {
-  local boot
+  # Each wait spans a boot of the other guest.
+  local boot patience=240
   plug_cable "$target_guest"
   address=$target_guest serve iser /dev/ram1 --listen "srp://$target_guest" --listen "iscsi://$target_guest"
   for boot in {1..6}; do

@@ -41,7 +41,7 @@ fail() {
 
 # wait_for WHAT COMMAND...: the deadline only catches a hang.
 wait_for() {
-  local what=$1 deadline=$((SECONDS + 60))
+  local what=$1 deadline=$((SECONDS + ${patience:-60}))
   shift
   until "$@"; do
     ((SECONDS < deadline)) || fail "timed out waiting for $what"
