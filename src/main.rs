@@ -9,6 +9,9 @@ use tiderace::logging::Log;
 use tiderace::serve::{self, Error};
 use tiderace::{bench, config, paths, rpc, status};
 
+#[global_allocator]
+static HEAP: tiderace_reactor::Spaced = tiderace_reactor::Spaced;
+
 fn main() -> ExitCode {
     tiderace_rdma::kernel::prepare_environment();
     let result = match Cli::parse().command {
@@ -69,4 +72,13 @@ fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
 fn show_status(json: bool, socket: Option<std::path::PathBuf>) -> Result<(), Error> {
     let status = rpc::call(paths::socket(socket), "status", None)?;
     print(&if json { format!("{status:#}\n") } else { status::render(&status) })
+}
+
+#[test]
+fn no_two_allocations_share_a_cache_line() {
+    let mut blocks: Vec<Vec<u8>> = (1..500).map(|len| vec![u8::from(len % 2 == 0); len % 70 + 1]).collect();
+    blocks.iter_mut().step_by(3).for_each(|block| block.extend([1; 40]));
+    blocks.sort_by_key(|block| block.as_ptr());
+    let line = |block: &Vec<u8>, offset| (block.as_ptr().addr() + offset) / tiderace_reactor::Spaced::LINE_BYTES;
+    assert!(blocks.windows(2).all(|pair| line(&pair[0], pair[0].capacity() - 1) < line(&pair[1], 0)));
 }

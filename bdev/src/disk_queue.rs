@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Time};
+use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Route, Time};
 
 use crate::claims::{CLAIMS_PER_CORE, Claim};
 use crate::requests::{List, Requests};
@@ -15,6 +15,8 @@ use crate::{Failure, Kind, VolumeCounters};
 const MAX_READS: usize = 256;
 /// Each of these occupies a kernel worker thread.
 const MAX_ZEROINGS: u32 = 4;
+/// Longer reads of a file in RAM are left to workers, which keeps a turn short.
+const MAX_COPIED_BYTES: u32 = 8 << 10;
 const MAX_RETRIES: u8 = 3;
 /// Another core's release wakes nobody, so a fenced write looks again: soon at first, then ever less often.
 const FENCE_RETRY: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(10);
@@ -277,14 +279,21 @@ impl DiskQueue {
 
 fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
     let request = &mut cx.requests[index];
-    // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
-    let may_block = request.retries > 0 || cx.kind == Kind::File;
+    let route = match request.op {
+        DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if cx.disk.in_ram => Route::Copied,
+        // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
+        _ if request.retries > 0 || cx.kind == Kind::File => Route::Worker,
+        DiskOp::Read { .. } | DiskOp::Write { durable: false, .. } if cx.disk.polled.load(Ordering::Relaxed) => {
+            Route::Polled
+        }
+        _ => Route::Direct,
+    };
     let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
     let mut rest = request.op;
     if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut rest {
         (*offset, *skip, *len) = (*offset + u64::from(request.moved), *skip + request.moved, *len - request.moved);
     }
-    disks.start(&cx.disk.handle, rest, may_block, buffer);
+    disks.start(&cx.disk.handle, rest, route, buffer);
 }
 
 /// The request's result, or `None` if it must go to the disk again.
@@ -292,6 +301,12 @@ fn advance(cx: &mut Context, buffer: Buffer, result: Result<u32, Errno>) -> Opti
     let request = &mut cx.requests[buffer.index()];
     let outcome = match (request.op, result) {
         (_, Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) if request.retries < MAX_RETRIES => {
+            request.retries += 1;
+            None
+        }
+        // The device cannot be polled after all.
+        (DiskOp::Read { .. } | DiskOp::Write { .. }, Err(Errno::OPNOTSUPP)) if request.retries == 0 => {
+            cx.disk.polled.store(false, Ordering::Relaxed);
             request.retries += 1;
             None
         }

@@ -193,6 +193,8 @@ fn measure_file(
         geometry,
         read_only: options.read_only,
         direct: false,
+        pollable: false,
+        in_ram: rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC),
         can_discard,
         rotational: false,
     })
@@ -217,6 +219,8 @@ fn measure_device(
         geometry: geometry(bytes, physical, options, notes)?,
         read_only: options.read_only,
         direct: false,
+        pollable: sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),
+        in_ram: false,
         can_discard: !options.read_only && zeroes_itself && logical <= options.block_size,
         rotational: sysfs.of_disk("queue/rotational").as_deref() == Some("1"),
     })

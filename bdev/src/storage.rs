@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Disks, Errno, Pool, Span, Time, Want, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Disks, Errno, Pool, Span, Time, Want, resident, wide};
 
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::Requests;
@@ -132,7 +132,7 @@ impl Storage {
             requests: Requests::new(buffers),
             to_dispatch: Vec::with_capacity(volumes.len()),
             waiters: VecDeque::with_capacity(commands),
-            events: VecDeque::with_capacity(wide(buffers)),
+            events: resident(wide(buffers)).into(),
             fault: None,
             leaving: Vec::with_capacity(volumes.len()),
             generation: 0,

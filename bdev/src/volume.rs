@@ -1,7 +1,7 @@
 //! A volume: its shape, and what backs it.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use tiderace_reactor::{CHUNK_BYTES, Handle, Pages, Region, Span, wide};
@@ -72,6 +72,10 @@ pub struct DiskTraits {
     pub geometry: Geometry,
     pub read_only: bool,
     pub direct: bool,
+    /// The device has queues that can be asked for completions, without an interrupt.
+    pub pollable: bool,
+    /// It is a file on tmpfs.
+    pub in_ram: bool,
     pub can_discard: bool,
     pub rotational: bool,
 }
@@ -95,6 +99,9 @@ pub enum Failure {
 pub(crate) struct Disk {
     pub handle: Handle,
     pub direct: bool,
+    /// Until the kernel refuses.
+    pub polled: AtomicBool,
+    pub in_ram: bool,
     pub claims: Claims,
     /// The kernel reports lost writes once and then forgets them, so we remember.
     pub flush_failed: AtomicBool,
@@ -127,8 +134,9 @@ impl Volume {
 
     /// A file or device that `cores` data cores will share.
     pub fn disk(identity: Identity, handle: Handle, traits: DiskTraits, cores: usize) -> Self {
-        let DiskTraits { kind, geometry, read_only, direct, can_discard, rotational } = traits;
-        let disk = Disk { handle, direct, claims: Claims::new(cores), flush_failed: AtomicBool::new(false) };
+        let DiskTraits { kind, geometry, read_only, direct, pollable, in_ram, can_discard, rotational } = traits;
+        let (polled, flush_failed) = ((direct && pollable).into(), false.into());
+        let disk = Disk { handle, direct, polled, in_ram, claims: Claims::new(cores), flush_failed };
         let info = VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard, rotational };
         Self { info, backend: Backend::Disk(Box::new(disk)) }
     }
@@ -148,6 +156,10 @@ impl Volume {
 
     pub fn is_direct(&self) -> bool {
         matches!(&self.backend, Backend::Disk(disk) if disk.direct)
+    }
+
+    pub fn is_polled(&self) -> bool {
+        matches!(&self.backend, Backend::Disk(disk) if disk.polled.load(Ordering::Relaxed))
     }
 
     /// Where up to a chunk of the volume can be read without a copy. The range must lie inside the volume.

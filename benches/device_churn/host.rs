@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tiderace_rdma::{Local, Operation, Receive, SendRequest, WorkCompletion};
+use tiderace_reactor::resident;
 use tiderace_test_initiator::cdb;
 use tiderace_test_initiator::pdu::{Pdu, field, flag, stage};
 
@@ -55,8 +56,8 @@ impl Host {
             "InitiatorName=iqn.2026-12.local.test:host{number}\0TargetName=iqn.2026-12.local.tiderace:t\0RDMAExtensions=Yes\0"
         );
         let state = State {
-            receives: VecDeque::with_capacity(1024),
-            signalled: VecDeque::with_capacity(1024),
+            receives: resident(1024).into(),
+            signalled: resident(1024).into(),
             login: Pdu::login([0x80; 6], stage::OPERATIONAL, Some(stage::FULL_FEATURE), keys.as_bytes()),
             read: Pdu::command(0, 0, flag::FINAL | flag::READ, 4096, cdb::read10(0, 8)),
             logged_in: false,

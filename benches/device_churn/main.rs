@@ -60,15 +60,23 @@ struct Measured {
     longest: Duration,
     /// Times that the thread gave up its CPU of its own accord.
     blocked: u64,
+    page_faults: u64,
 }
 
 fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
 }
 
-fn voluntary_switches() -> u64 {
-    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-    status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")).unwrap().trim().parse().unwrap()
+/// The thread's voluntary switches and page faults. Reading them from /proc would itself allocate, and so could block.
+#[allow(unsafe_code)]
+fn switches_and_faults() -> (u64, u64) {
+    // SAFETY: `rusage` is plain data, and the call only fills it in.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+        usage
+    };
+    (usage.ru_nvcsw.cast_unsigned(), (usage.ru_minflt + usage.ru_majflt).cast_unsigned())
 }
 
 /// Runs the core, and measures each of its turns for as long as `measuring` is set.
@@ -86,11 +94,12 @@ fn data_core(
     started.send(pool.span()).unwrap();
     let ring = Uring::new(data::ring_operations(&pool)).unwrap();
     let mut core = DataCore::new(0, config, ring, pool, &[volume], mail);
+    let mut measured =
+        Measured { turns: 0, cpu_time: Latency::default(), longest: Duration::ZERO, blocked: 0, page_faults: 0 };
     while !measuring.load(Ordering::Relaxed) {
         core.turn(clock.now());
     }
-    let mut measured =
-        Measured { turns: 0, cpu_time: Latency::default(), longest: Duration::ZERO, blocked: voluntary_switches() };
+    let before = switches_and_faults();
     while measuring.load(Ordering::Relaxed) {
         let began = thread_cpu_time();
         core.turn(clock.now());
@@ -98,7 +107,8 @@ fn data_core(
         measured.cpu_time.record(took.as_nanos().try_into().unwrap(), 1);
         (measured.turns, measured.longest) = (measured.turns + 1, measured.longest.max(took));
     }
-    Measured { blocked: voluntary_switches() - measured.blocked, ..measured }
+    let after = switches_and_faults();
+    Measured { blocked: after.0 - before.0, page_faults: after.1 - before.1, ..measured }
 }
 
 struct Rig {
@@ -174,7 +184,7 @@ fn main() -> ExitCode {
     rig.churn();
     measuring.store(false, Ordering::Relaxed);
 
-    let Measured { turns, cpu_time, longest, blocked } = core.join().unwrap();
+    let Measured { turns, cpu_time, longest, blocked, page_faults } = core.join().unwrap();
     let summary = cpu_time.summary();
     println!(
         "{turns} turns, in the thread's CPU time: median {:.1} us, p99.9 {:.1} us, longest {} us",
@@ -182,6 +192,6 @@ fn main() -> ExitCode {
         summary.p999,
         longest.as_micros()
     );
-    println!("the thread blocked {blocked} times");
+    println!("the thread blocked {blocked} times, and took {page_faults} page faults");
     if longest < LIMIT && blocked == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

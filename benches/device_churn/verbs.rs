@@ -196,7 +196,10 @@ impl Verbs for SlowVerbs {
         Vec::new()
     }
 
-    fn register(_: &Device, _: Span, _: Access) -> Result<(Slow, u32), Errno> {
+    fn register(_: &Device, memory: Span, _: Access) -> Result<(Slow, u32), Errno> {
+        // A card pins what it registers, which faults it in.
+        // SAFETY: a span stays mapped for ever, and populating changes no byte.
+        assert_eq!(unsafe { libc::madvise(memory.as_ptr().cast(), memory.len(), libc::MADV_POPULATE_WRITE) }, 0);
         std::thread::sleep(SLOW_CALL);
         Ok((Slow, 1))
     }

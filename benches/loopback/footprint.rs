@@ -28,6 +28,22 @@ fn pool_bytes(target: &Target) -> Result<u64> {
         .ok_or("no pool size")?)
 }
 
+/// The client's connections have an admin queue each, so each counts twice.
+fn idle_nvme_bytes(bench: &Bench) -> Result<u64> {
+    let target = Target::tiderace(bench, Protocol::Nvme, false)?;
+    let (before, mut most) = (target.process.resident_bytes()?, 0);
+    std::thread::scope(|scope| {
+        let client =
+            scope.spawn(|| clients::bench(bench, &ROWS[0], &target, &format!("--idle {}", IDLE_CONNECTIONS / 2)));
+        while !client.is_finished() {
+            most = most.max(target.process.resident_bytes()?);
+            std::thread::sleep(bench.time / 10);
+        }
+        client.join().map_err(|_| "the client failed")?
+    })?;
+    Ok(most.saturating_sub(before) / u64::from(IDLE_CONNECTIONS))
+}
+
 pub fn measure(bench: &Bench) -> Result<()> {
     let start = || Target::tiderace(bench, Protocol::Iscsi, false);
     let time_start = |_| {
@@ -60,5 +76,6 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let _sessions: Vec<_> = (0..IDLE_CONNECTIONS).map(|_| attach(&target)).collect::<Result<_>>()?;
     let each = target.process.resident_bytes()?.saturating_sub(resident) / u64::from(IDLE_CONNECTIONS);
     println!("KiB for each idle iSCSI connection, without the kernel's socket: {}", each >> 10);
+    println!("KiB for each idle NVMe/TCP connection, likewise: {}", idle_nvme_bytes(bench)? >> 10);
     Ok(())
 }

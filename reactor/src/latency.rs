@@ -18,7 +18,10 @@ pub struct LatencySummary {
 
 impl Default for Latency {
     fn default() -> Self {
-        Self(Histogram::new_with_bounds(1, LONGEST_NANOS, 2).expect("constant, valid bounds"))
+        let mut histogram = Histogram::new_with_bounds(1, LONGEST_NANOS, 2).expect("constant, valid bounds");
+        // Faults its pages in.
+        std::hint::black_box(&mut histogram).clear();
+        Self(histogram)
     }
 }
 

@@ -57,7 +57,10 @@ impl AsFd for Doorbell {
 ///
 /// `outstanding` is the most messages that the two sides' protocol lets be under way.
 pub fn mailbox<T>(capacity: usize, outstanding: usize, bell: Arc<Doorbell>) -> (Sender<T>, Receiver<T>) {
-    let (producer, consumer) = rtrb::RingBuffer::new(capacity);
+    let (mut producer, consumer) = rtrb::RingBuffer::new(capacity);
+    if let Ok(mut whole) = producer.write_chunk_uninit(capacity) {
+        crate::touch(whole.as_mut_slices().0);
+    }
     (Sender { producer, held: VecDeque::with_capacity(outstanding), bell }, Receiver { consumer })
 }
 

@@ -73,12 +73,29 @@ pub enum Completion {
     Readable(Watched),
 }
 
+/// How an operation gets into its disk, and how its end is learnt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// From the core, and by an interrupt.
+    Direct,
+    /// From another thread, because starting it can itself wait.
+    Worker,
+    /// From the core, which then asks the device. Only for a plain read or write, which may fail with `AGAIN`.
+    Polled,
+    /// A short read of a file in RAM, which the core makes itself. io_uring would wake a worker for it.
+    Copied,
+}
+
 pub trait Disks {
-    /// `may_block` says that starting the operation can itself wait, which must then happen on another thread.
-    fn start(&mut self, disk: &Handle, op: DiskOp, may_block: bool, buffer: Buffer);
+    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, buffer: Buffer);
 }
 
 pub trait Sockets {
+    /// For how long after a socket's last data it pays to go on trying [`Self::receive_now`].
+    const SPIN: Duration;
+
+    /// Fails with `AGAIN` instead of waiting. No other receive may be in flight.
+    fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno>;
     /// Receives into `inbox` from its byte `skip`.
     fn receive(&mut self, socket: &Handle, owner: u16, inbox: Box<[u8]>, skip: usize);
     /// Sends some or all of the batch's unsent bytes.
@@ -90,7 +107,7 @@ pub trait Ring: Disks + Sockets {
     fn watch(&mut self, descriptor: RawFd, watched: Watched);
     /// Ends all that waits on a socket or watched descriptor. Keep it open until those completions have come.
     fn cancel(&mut self, descriptor: RawFd);
-    /// Hands over all that was started, with at most one system call, and does not wait.
+    /// Hands over all that was started, and does not wait.
     fn submit(&mut self);
     /// Like [`Self::submit`], then waits for a completion.
     fn sleep(&mut self, at_most: Duration);

@@ -12,7 +12,7 @@ const SPIN: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Polling {
-    /// Spin while there is work and shortly after, then sleep.
+    /// Spin while there is work and shortly after, then sleep. Gives way to other threads meanwhile.
     Adaptive,
     Always,
 }
@@ -65,6 +65,9 @@ impl Pace {
             stats.sleeps += 1;
             core.sleep(self.now);
             self.now = clock.now();
+        } else if self.polling == Polling::Adaptive {
+            // Whatever else waits for this CPU may be what brings the next work: a software card, or a disk's worker.
+            std::thread::yield_now();
         } else {
             std::hint::spin_loop();
         }

@@ -16,7 +16,7 @@ pub struct Timers {
 
 impl Timers {
     pub fn new(keys: usize) -> Self {
-        let deadlines = Vec::with_capacity(keys);
+        let deadlines = crate::resident(keys);
         Self { deadlines, earliest: Time::NEVER, cursor: 0, earliest_passed: Time::NEVER, limit: keys }
     }
 

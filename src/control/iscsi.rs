@@ -21,11 +21,18 @@ pub(super) struct IscsiLogin {
 }
 
 impl<P: Platform> Control<P> {
-    pub(super) fn begin_iscsi(&self, id: ConnectionId, slot: u16, arrival: &Arrival, window: u16) -> (Login, Protocol) {
+    pub(super) fn begin_iscsi(
+        &self,
+        id: ConnectionId,
+        slot: u16,
+        arrival: &Arrival,
+        window: u16,
+        iser: Option<iser::Framing>,
+    ) -> (Login, Protocol) {
         let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.config.runtime.silence_limit());
         let session = Session::new(iscsi::Settings { slot, window, login_timeout, silence_limit }, self.now);
-        let (transport, protocol) = match arrival.rdma {
-            Some(_) => (iscsi::Transport::Iser, Protocol::Iser(session, iser::Framing::default())),
+        let (transport, protocol) = match iser {
+            Some(framing) => (iscsi::Transport::Iser, Protocol::Iser(session, framing)),
             None => (iscsi::Transport::Tcp, Protocol::Iscsi(session, iscsi::tcp::Framing::default())),
         };
         // A handle only has to tell apart one host's sessions with one target.

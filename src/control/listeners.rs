@@ -157,7 +157,7 @@ impl<P: Platform> Control<P> {
         let begin =
             |control: &Self, id, slot, arrival: &Arrival| match control.listeners.entries[listener].listener.scheme {
                 Scheme::NvmeTcp => control.begin_nvme_tcp(slot, arrival),
-                _ => Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth)),
+                _ => Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth, None)),
             };
         match self.place(Arrival { listener, peer, local, rdma: None }, None, begin) {
             Ok((id, placement)) => self.attach(id, Link::Tcp(Stream::new(socket, placement.slot))),

@@ -52,8 +52,10 @@ impl<P: Platform> Control<P> {
             Scheme::Srp => self.consider_srp(offer, arrival),
             Scheme::NvmeRdma | Scheme::NvmeTcp => self.consider_nvme(offer, arrival),
             Scheme::Iser | Scheme::Iscsi => {
-                let (plan, window) = iser::plan(self.port(&arrival).queue_depth, offer.max_work_requests);
-                let begin = |control: &Self, id, slot, it: &Arrival| Ok(control.begin_iscsi(id, slot, it, window));
+                let (plan, window, framing) = iser::plan(self.port(&arrival).queue_depth, offer);
+                let begin = |control: &Self, id, slot, it: &Arrival| {
+                    Ok(control.begin_iscsi(id, slot, it, window, Some(framing)))
+                };
                 if let Err(cause) = self.accept(offer, arrival, plan, begin) {
                     self.reject(offer, None, cause, Vec::new());
                 }

@@ -87,6 +87,7 @@ impl<P: Platform> Control<P> {
             reason: setup.offline_reason.clone(),
             waits_for: setup.waits_for(),
             direct: setup.volume.is_direct(),
+            polled: setup.volume.is_polled(),
             counters,
         }
     }

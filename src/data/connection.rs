@@ -9,6 +9,7 @@ use tiderace_srp::DescriptorCounts;
 use tiderace_tcp::Stream;
 
 use super::Protocol;
+use super::eager::Eager;
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
@@ -45,9 +46,10 @@ pub struct Connection<V: Verbs> {
     pub(super) listed: bool,
 }
 
-/// What a poll has to tell the control core.
+/// What has come of a poll.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
+    pub eager: bool,
     pub began_closing: Option<Cause>,
     pub closed: bool,
 }
@@ -87,20 +89,21 @@ impl<V: Verbs> Connection<V> {
         &mut self,
         storage: &mut Storage,
         ring: &mut impl Ring,
+        eager: &mut Eager,
         descriptors: &mut DescriptorCounts,
     ) -> Progress {
         let (now, mut progress) = (storage.now(), Progress::default());
         if !matches!(self.phase, Phase::Closing(_)) {
             if self.failure.is_none() {
-                let result = self.serve(storage, ring, descriptors);
-                self.note(result);
+                let result = self.serve(storage, ring, eager, descriptors);
+                self.note(result.map(|is_eager| progress.eager = is_eager));
             }
             let Some(cause) = self.reason_to_close(now) else { return progress };
             progress.began_closing = Some(cause);
             self.phase = Phase::Closing(now + self.deadlines.drain);
             self.protocol.close(storage);
             match &mut self.link {
-                Link::Tcp(stream) => stream.cancel(ring),
+                Link::Tcp(stream) => stream.cancel(ring, &mut eager.spares),
                 Link::Rdma(endpoint) => endpoint.unstage(),
             }
         }
@@ -108,22 +111,24 @@ impl<V: Verbs> Connection<V> {
         progress
     }
 
+    /// Says whether the connection has become eager.
     #[inline]
     fn serve(
         &mut self,
         storage: &mut Storage,
         ring: &mut impl Ring,
+        eager: &mut Eager,
         descriptors: &mut DescriptorCounts,
-    ) -> Result<(), Cause> {
+    ) -> Result<bool, Cause> {
         match &mut self.link {
             Link::Tcp(stream) => {
                 self.protocol.poll_stream(stream, storage)?;
-                stream.flush(ring, storage.now());
-                Ok(())
+                let admit = eager.admit();
+                Ok(stream.flush(ring, &mut eager.spares, admit, storage.now()))
             }
             Link::Rdma(endpoint) => {
                 self.protocol.poll_endpoint(endpoint, storage, descriptors)?;
-                endpoint.flush(storage.now())
+                endpoint.flush(storage.now()).map(|()| false)
             }
         }
     }

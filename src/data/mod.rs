@@ -4,6 +4,7 @@
 //! once for all of it, which is what gathers many commands into one system call or one chain of work requests.
 
 mod connection;
+mod eager;
 mod flusher;
 mod message;
 mod protocol;
@@ -22,6 +23,7 @@ use tiderace_reactor::{
 use tiderace_srp::DescriptorCounts;
 
 pub use self::connection::{Connection, Deadlines, Link};
+use self::eager::Eager;
 use self::flusher::{FLUSHER, Flusher};
 pub use self::message::{FromCore, Report, ToCore};
 pub use self::protocol::{Notice, Protocol, Request};
@@ -94,6 +96,7 @@ pub struct DataCore<R: Ring, V: Verbs> {
     queues: Queues<V>,
     storage: Storage,
     connections: Table<V>,
+    eager: Eager,
     flusher: Flusher,
     timers: Timers,
     /// When the storage wants its next dispatch, if nothing happens sooner.
@@ -121,6 +124,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             queues: Queues::new(MAX_CONNECTIONS.into()),
             storage: Storage::new(index, pool, volumes, commands),
             connections: Table::new(),
+            eager: Eager::new(),
             flusher: Flusher::new(volumes.len()),
             timers: Timers::new(MAX_CONNECTIONS.into()),
             storage_due: Time::NEVER,
@@ -134,7 +138,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     /// When the core next has something to do, if nothing arrives.
     pub fn next_deadline(&self) -> Time {
         let mailbox = if self.mail.outbox.is_pushed_back() { self.storage.now() + MAILBOX_RETRY } else { Time::NEVER };
-        self.timers.next_deadline().min(self.storage_due).min(mailbox)
+        let sockets = if self.eager.is_empty() { Time::NEVER } else { self.storage.now() };
+        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets)
     }
 
     #[inline]
@@ -225,7 +230,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             };
             let connection = self.connections.wake(owner).expect("a stream outlives its operations");
             let result = match (&mut connection.link, completion) {
-                (Link::Tcp(stream), Completion::Received { inbox, .. }) => stream.received(inbox, result),
+                (Link::Tcp(stream), Completion::Received { inbox, .. }) => stream.received(inbox, result, now),
                 (Link::Tcp(stream), Completion::Sent { batch, .. }) => {
                     // A send that had to wait went on because the peer took data.
                     if stream.stalled_for(now) >= TICK / 10 {
@@ -298,7 +303,10 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     fn poll_connections(&mut self) -> bool {
         for handled in 0..budget::CONNECTIONS {
             let Some((slot, connection)) = self.connections.next_to_poll() else { return handled > 0 };
-            let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.descriptors);
+            let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.eager, &mut self.descriptors);
+            if progress.eager {
+                self.eager.add(slot);
+            }
             while let Some(request) = connection.protocol.take_request() {
                 self.mail.outbox.send(FromCore::Request(slot, request));
             }
@@ -322,6 +330,7 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         self.storage.begin_turn(now);
         let mut busy = self.poll_messages() | self.poll_ring() | self.poll_queues() | self.poll_storage();
         self.poll_timers(now);
+        self.eager.poll(&mut self.connections, &mut self.ring, now);
         busy |= self.poll_connections();
         self.storage_due = self.storage.dispatch(&mut self.ring);
         self.ring.submit();

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use tiderace_rdma::Verbs;
+use tiderace_reactor::resident;
 
 use super::{Connection, MAX_CONNECTIONS};
 
@@ -13,10 +14,7 @@ pub(super) struct Table<V: Verbs> {
 
 impl<V: Verbs> Table<V> {
     pub fn new() -> Self {
-        Self {
-            slots: Vec::with_capacity(MAX_CONNECTIONS.into()),
-            to_poll: VecDeque::with_capacity(MAX_CONNECTIONS.into()),
-        }
+        Self { slots: resident(MAX_CONNECTIONS.into()), to_poll: resident(MAX_CONNECTIONS.into()).into() }
     }
 
     pub fn insert(&mut self, slot: u16, connection: Box<Connection<V>>) {
@@ -57,6 +55,12 @@ impl<V: Verbs> Table<V> {
         let connection = self.get(slot)?;
         connection.listed = false;
         Some((slot, connection))
+    }
+
+    /// How many are still to be polled.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.to_poll.len()
     }
 
     #[inline]

@@ -14,6 +14,8 @@ use crate::control::CoreSetup;
 use crate::data::{self, DataCore};
 
 const MAILBOX_MESSAGES: usize = 256;
+/// Each that is busy costs a system call in every turn.
+const POLLED_RINGS: usize = 8;
 /// Faulting in the largest pool takes seconds.
 const START_WITHIN: Duration = Duration::from_secs(120);
 
@@ -49,7 +51,7 @@ fn explain_no_ring(error: &io::Error) -> String {
     format!("cannot use io_uring: {error}; {fix}")
 }
 
-fn prepare(index: usize, config: &Config, has_disks: bool) -> Result<(Uring, Pool, Started), String> {
+fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Uring, Pool, Started), String> {
     let (runtime, cpu) = (&config.runtime, config.runtime.cores[index]);
     cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
     let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, worst_pages(config))
@@ -60,6 +62,10 @@ fn prepare(index: usize, config: &Config, has_disks: bool) -> Result<(Uring, Poo
     let mut ring = Uring::new(operations).map_err(|error| explain_no_ring(&error))?;
     // A thread for every request that can be in a disk, so that stuck ones never hold up others. They come on demand.
     ring.size_kernel_workers(narrow(operations), &runtime.control_cores).map_err(|error| explain_no_ring(&error))?;
+    for _ in volumes.iter().filter(|volume| volume.is_polled()).take(POLLED_RINGS) {
+        ring.add_polled_ring().map_err(|error| explain_no_ring(&error))?;
+    }
+    let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
     let unregistered = has_disks.then(|| ring.register_pool(pool.span()).err()).flatten();
     let started = Started { pool: pool.span(), pages, unregistered };
     Ok((ring, pool, started))
@@ -73,7 +79,6 @@ pub fn start_cores<V: Verbs>(
     control_bell: &Arc<Doorbell>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<CoreSetup<V>>, Error> {
-    let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
     let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
     let shared_config = Arc::new(config.clone());
     let mut starting = Vec::new();
@@ -82,7 +87,7 @@ pub fn start_cores<V: Verbs>(
         let (report, outcome) = mpsc::sync_channel(1);
         let (config, volumes) = (shared_config.clone(), volumes.to_vec());
         std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
-            match prepare(index, &config, has_disks) {
+            match prepare(index, &config, &volumes) {
                 Ok((ring, pool, started)) => {
                     let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail);
                     drop((config, volumes, report.send(Ok(started))));

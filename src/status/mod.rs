@@ -54,6 +54,7 @@ pub struct Volume {
     pub reason: Option<String>,
     pub waits_for: Option<&'static str>,
     pub direct: bool,
+    pub polled: bool,
     #[serde(flatten)]
     pub counters: VolumeCounters,
 }

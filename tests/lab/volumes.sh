@@ -27,6 +27,32 @@ block_device_volume_verifies() {
   holds_pattern /dev/ram1 4
 }
 
+nvme_interrupts() { awk '/nvme[0-9]+q[1-9]/ {sum += $2 + $3} END {print sum + 0}' /proc/interrupts; }
+
+# serve_nvme_disk POLL_QUEUES: sets $interrupts to those of 400 writes and as many reads.
+serve_nvme_disk() {
+  modprobe nvme poll_queues="$1"
+  wait_for "the NVMe disk" test -b /dev/nvme0n1
+  serve iscsi /dev/nvme0n1
+  attach tcp
+  interrupts=$(nvme_interrupts)
+  run_fio --name=small --bs=4k --size=1600k
+  interrupts=$(($(nvme_interrupts) - interrupts))
+  assert_status ".volumes[0].polled == ($1 > 0)"
+  write_pattern 4
+  detach
+  stop_target
+  holds_pattern /dev/nvme0n1 4
+  modprobe -r nvme
+}
+
+disk_is_polled_where_it_can_be_and_interrupts_elsewhere() {
+  serve_nvme_disk 1
+  ((interrupts < 10)) || fail "a polled disk raised $interrupts interrupts"
+  serve_nvme_disk 0
+  ((interrupts >= 10)) || fail "a disk without polled queues raised only $interrupts interrupts"
+}
+
 mounted_device_is_refused() {
   mount_store
   expect_refusal '/dev/ram0.*mounted' /dev/ram0
@@ -93,6 +119,7 @@ TABLE
 run_scenarios \
   volume_with_4096_byte_blocks_verifies \
   block_device_volume_verifies \
+  disk_is_polled_where_it_can_be_and_interrupts_elsewhere \
   mounted_device_is_refused \
   discarded_blocks_read_as_zeroes \
   full_file_system_fails_only_that_write \

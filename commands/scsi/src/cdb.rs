@@ -30,7 +30,7 @@ impl Cdb {
 
     #[inline]
     pub(crate) fn u32(&self, at: usize) -> u32 {
-        u32::from(self.u16(at)) << 16 | u32::from(self.u16(at + 2))
+        self.0[at..].first_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes))
     }
 
     /// Refuses the command if any of these bits, for something that we lack, is set.

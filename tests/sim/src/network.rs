@@ -74,9 +74,6 @@ impl Net {
     }
 
     pub fn start_receive(&mut self, env: &mut Env, socket: RawFd, receive: PendingReceive) {
-        if receive.skip >= receive.inbox.len() {
-            env.flag("a receive has no room, and would look like the end of its stream");
-        }
         if self.stream(socket).receive.replace(receive).is_some() {
             env.flag("two receives are in flight on one socket");
         }
@@ -98,17 +95,28 @@ impl Net {
         }
     }
 
+    pub fn receive_now(&mut self, env: &mut Env, socket: RawFd, into: &mut [u8]) -> Result<u32, Errno> {
+        let stream = self.stream(socket);
+        if into.is_empty() {
+            env.flag("a receive has no room, and would look like the end of its stream");
+        }
+        if stream.receive.is_some() {
+            env.flag("two receives are in flight on one socket");
+        }
+        if stream.to_target.is_empty() && !stream.host_closed {
+            return Err(Errno::AGAIN);
+        }
+        let len = some_of(stream.to_target.len().min(into.len()), env);
+        io::Read::read_exact(&mut stream.to_target, &mut into[..len]).expect("that much has arrived");
+        Ok(narrow(len))
+    }
+
     pub fn finish_receive(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
         let stream = self.streams.get_mut(&socket)?;
         let ready = stream.cancelled || stream.host_closed || !stream.to_target.is_empty();
         let PendingReceive { core, owner, mut inbox, skip } = stream.receive.take_if(|_| ready)?;
-        let result = if stream.cancelled {
-            Err(Errno::CANCELED)
-        } else {
-            let len = some_of(stream.to_target.len().min(inbox.len() - skip), env);
-            io::Read::read_exact(&mut stream.to_target, &mut inbox[skip..][..len]).expect("that much has arrived");
-            Ok(narrow(len))
-        };
+        let result =
+            if stream.cancelled { Err(Errno::CANCELED) } else { self.receive_now(env, socket, &mut inbox[skip..]) };
         Some(Ended { core, completion: Completion::Received { owner, inbox }, result })
     }
 

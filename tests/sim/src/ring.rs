@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiderace_reactor::{
-    Buffer, Completion, DiskOp, Disks, Doorbell, Errno, Gather, Handle, Ring, Sockets, Time, Watched,
+    Buffer, Completion, DiskOp, Disks, Doorbell, Errno, Gather, Handle, Ring, Route, Sockets, Time, Watched,
 };
 
 use crate::env::Event;
@@ -103,12 +103,19 @@ impl SimRing {
 }
 
 impl Disks for SimRing {
-    fn start(&mut self, disk: &Handle, op: DiskOp, _may_block: bool, buffer: Buffer) {
+    fn start(&mut self, disk: &Handle, op: DiskOp, _: Route, buffer: Buffer) {
         self.push(disk.descriptor(), Entry::Disk(op, buffer));
     }
 }
 
 impl Sockets for SimRing {
+    /// Short, since each try is a step of the world.
+    const SPIN: Duration = Duration::from_micros(2);
+
+    fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno> {
+        self.machine.with(|machine| machine.net.receive_now(&mut machine.env, socket.descriptor(), into))
+    }
+
     fn receive(&mut self, socket: &Handle, owner: u16, inbox: Box<[u8]>, skip: usize) {
         self.push(socket.descriptor(), Entry::Receive(PendingReceive { core: self.core, owner, inbox, skip }));
     }

@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, Cause, Data, Region, Span, Time, narrow, wide};
+use tiderace_reactor::{Buffer, Cause, Data, Region, Span, Time, narrow, resident, wide};
 
 use crate::{Local, Operation, Receive, Remote, SendRequest, Verbs, WorkCompletion};
 
@@ -350,7 +350,7 @@ pub(crate) struct Remains {
 impl<V: Verbs> Endpoint<V> {
     /// `sends` has room for the long message behind its slots.
     pub(crate) fn new(qp: Arc<V::Qp>, id: WorkId, receives: Slots, sends: Slots, long_bytes: u32, keys: Keys) -> Self {
-        let (lengths, depth) = (VecDeque::with_capacity(wide(receives.count)), wide(sends.count));
+        let (lengths, depth) = (resident(wide(receives.count)).into(), wide(sends.count));
         let inbound = Inbound {
             slots: receives,
             posted: 0,
@@ -365,13 +365,13 @@ impl<V: Verbs> Endpoint<V> {
             slots: sends,
             long_bytes,
             keys,
-            staged: Vec::with_capacity(depth),
+            staged: resident(depth),
             issued: 0,
             retired: 0,
             next_slot: 0,
             long_slot_until: 0,
             in_place_until: 0,
-            held: VecDeque::with_capacity(depth),
+            held: resident(depth).into(),
             scattered: None,
             progress_at: Time::ZERO,
         };

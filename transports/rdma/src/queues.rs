@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tiderace_reactor::{Ring, Watched};
+use tiderace_reactor::{Ring, Watched, resident};
 
 use crate::{Verbs, WorkCompletion};
 
@@ -38,7 +38,7 @@ pub struct Queues<V: Verbs> {
 impl<V: Verbs> Queues<V> {
     /// Room for `expected` queues is set aside.
     pub fn new(expected: usize) -> Self {
-        Self { queues: Vec::with_capacity(expected), batch: [WorkCompletion::default(); BATCH] }
+        Self { queues: resident(expected), batch: [WorkCompletion::default(); BATCH] }
     }
 
     /// The control core keeps its own reference until [`Self::take_detached`], so the queue is never destroyed here.

@@ -1,7 +1,9 @@
 //! TCP listeners and byte streams. No storage protocol.
 
+mod inbound;
 mod network;
 mod stream;
 
+pub use inbound::{Admit, Inbound, Spares};
 pub use network::{Accepted, KernelNetwork, ListenOptions, Network};
-pub use stream::{Inbound, Outbound, Stream};
+pub use stream::{Outbound, Stream};

@@ -7,43 +7,14 @@ use std::time::Duration;
 
 use tiderace_reactor::{Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
 
-const INBOX_BYTES: usize = 32 << 10;
+use crate::{Admit, Inbound, Spares};
+
 /// A batch's headers and small messages.
 const COPIED_BYTES: usize = 12 << 10;
 /// Enough for the answers to a full window of 128 reads.
 const PIECES: usize = 260;
 /// A send copies its batch on the core, so this bounds a turn.
 const BATCH_BYTES: usize = 512 << 10;
-
-pub struct Inbound {
-    /// `None` while the kernel has it.
-    inbox: Option<Box<[u8]>>,
-    start: usize,
-    end: usize,
-    wants_more: bool,
-}
-
-impl Inbound {
-    /// A protocol may wait for this many bytes to be unread at once, and no more.
-    pub const LONGEST_WAIT: usize = INBOX_BYTES / 2;
-
-    #[inline]
-    pub fn unread(&self) -> &[u8] {
-        self.inbox.as_ref().map_or(&[], |inbox| &inbox[self.start..self.end])
-    }
-
-    #[inline]
-    pub fn consume(&mut self, bytes: usize) {
-        assert!(bytes <= self.end - self.start);
-        self.start += bytes;
-    }
-
-    /// Nothing is received until this is called, which is how a protocol pushes back.
-    #[inline]
-    pub fn want_more(&mut self) {
-        self.wants_more = self.inbox.is_some();
-    }
-}
 
 pub struct Outbound {
     filling: Box<Gather>,
@@ -92,7 +63,7 @@ impl Stream {
         Self {
             socket,
             owner,
-            inbound: Inbound { inbox: Some(vec![0; INBOX_BYTES].into()), start: 0, end: 0, wants_more: false },
+            inbound: Inbound::new(),
             outbound: Outbound {
                 filling: batch(),
                 draining: Some(batch()),
@@ -102,16 +73,15 @@ impl Stream {
         }
     }
 
-    pub fn received(&mut self, inbox: Box<[u8]>, result: Result<u32, Errno>) -> Result<(), Cause> {
-        self.inbound.inbox = Some(inbox);
-        match result {
-            Ok(0) => Err(Cause::PeerClosed),
-            Ok(bytes) => {
-                self.inbound.end += wide(bytes);
-                Ok(())
-            }
-            Err(errno) => failure(errno),
-        }
+    pub fn received(&mut self, inbox: Box<[u8]>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
+        self.inbound.received(inbox, result.unwrap_or(0), now);
+        judge_receive(result)
+    }
+
+    /// Tries an eager connection's socket. `None` while it stays eager; otherwise it needs a poll.
+    #[inline]
+    pub fn try_socket(&mut self, sockets: &mut impl Sockets, may_spin: bool, now: Time) -> Option<Result<(), Cause>> {
+        self.inbound.try_socket(sockets, &self.socket, may_spin, now).map(judge_receive)
     }
 
     pub fn sent(
@@ -131,10 +101,10 @@ impl Stream {
         result.map(drop).or_else(failure)
     }
 
-    /// Starts the send and the receive that are due.
+    /// Starts the send and the receive that are due. Says whether the connection has become eager instead.
     #[inline]
-    pub fn flush(&mut self, sockets: &mut impl Sockets, now: Time) {
-        let (inbound, outbound) = (&mut self.inbound, &mut self.outbound);
+    pub fn flush(&mut self, sockets: &mut impl Sockets, spares: &mut Spares, admit: Admit, now: Time) -> bool {
+        let outbound = &mut self.outbound;
         if let Some(mut batch) = outbound.draining.take_if(|batch| batch.unsent() + outbound.filling.unsent() > 0) {
             if batch.unsent() == 0 {
                 std::mem::swap(&mut batch, &mut outbound.filling);
@@ -142,12 +112,7 @@ impl Stream {
             (outbound.draining_in_place, outbound.progress_at) = (batch.reads_in_place(), now);
             sockets.send(&self.socket, self.owner, batch);
         }
-        if let Some(mut inbox) = inbound.inbox.take_if(|_| std::mem::take(&mut inbound.wants_more)) {
-            inbox.copy_within(inbound.start..inbound.end, 0);
-            (inbound.start, inbound.end) = (0, inbound.end - inbound.start);
-            debug_assert!(inbound.end <= Inbound::LONGEST_WAIT);
-            sockets.receive(&self.socket, self.owner, inbox, inbound.end);
-        }
+        self.inbound.flush(sockets, (&self.socket, self.owner), spares, admit, now)
     }
 
     /// How long a send has been waiting for the peer to take any of it.
@@ -156,13 +121,14 @@ impl Stream {
     }
 
     /// Ends the receive and send in flight. Do not flush after this.
-    pub fn cancel(&mut self, ring: &mut impl Ring) {
+    pub fn cancel(&mut self, ring: &mut impl Ring, spares: &mut Spares) {
+        self.inbound.discard(spares);
         ring.cancel(self.socket.descriptor());
     }
 
     /// Whether the kernel has given back all that it was lent.
     pub fn is_drained(&self) -> bool {
-        self.inbound.inbox.is_some() && self.outbound.draining.is_some()
+        self.inbound.is_home() && self.outbound.draining.is_some()
     }
 
     /// Gives back the buffers of messages that will never be sent.
@@ -170,6 +136,10 @@ impl Stream {
         self.outbound.filling.clear(pool);
         self.outbound.draining.iter_mut().for_each(|batch| batch.clear(pool));
     }
+}
+
+fn judge_receive(result: Result<u32, Errno>) -> Result<(), Cause> {
+    if result == Ok(0) { Err(Cause::PeerClosed) } else { result.map(drop).or_else(failure) }
 }
 
 fn failure(errno: Errno) -> Result<(), Cause> {

@@ -69,7 +69,16 @@ fn open_volumes(machine: &Shared, config: &Config, direct: bool) -> (Vec<Arc<Vol
     let geometry = |volume: &config::Volume| Geometry::new(volume_bytes(volume), volume.block_size);
     let add = |(index, volume): (u16, &config::Volume)| {
         let (geometry, read_only) = (geometry(volume), volume.read_only);
-        let traits = DiskTraits { kind: Kind::File, geometry, read_only, direct, can_discard: true, rotational: false };
+        let traits = DiskTraits {
+            kind: Kind::File,
+            geometry,
+            read_only,
+            direct,
+            pollable: false,
+            in_ram: false,
+            can_discard: true,
+            rotational: false,
+        };
         (index, (machine.with(|machine| machine.disks.add(&mut machine.env, geometry)), identity(index), traits))
     };
     let volumes = Arc::new((0..).zip(&config.volumes).filter(|(_, volume)| volume.path().is_some()).map(add).collect());

@@ -75,14 +75,19 @@ fn each_of_a_storm_of_aborts_is_answered_and_the_session_lives() {
         let mut world = world(seed, Profile::Rxe, 1);
         let host = world.log_in(HostSpec::new(protocol, "t"));
         for round in 0..100 {
+            // Under some timings an abort would otherwise always come too late.
+            world.disk("disk", |disk| disk.stuck = round % 10 == 1);
             world.submit(host, [Io::write(DISK, 0, 160 * KIB), Io::read(round % 2, 0, 160 * KIB)]);
             let steps = world.random(|random| random.below(40));
             world.run_steps(steps, Duration::from_millis(10));
             (0..5).for_each(|_| world.inject(Fault::Manage(host, Manage::Abort)));
+            world.run_for(Duration::from_millis(5));
+            world.disk("disk", |disk| disk.stuck = false);
             world.run_until("the aborts", |world| world.is_idle(host));
         }
         let outcomes = Vec::from_iter(world.take_results(host).into_iter().map(|(_, outcome)| outcome));
-        assert!(outcomes.contains(&Outcome::Aborted) && !outcomes.contains(&Outcome::Lost));
+        assert!(!outcomes.contains(&Outcome::Lost), "{protocol:?}");
+        assert!(outcomes.contains(&Outcome::Aborted), "{protocol:?}");
         assert_eq!(world.managed(host), 500);
         assert_eq!(world.run(host, Io::read(DISK, 0, 160 * KIB)), Outcome::Good);
         leave(&mut world);

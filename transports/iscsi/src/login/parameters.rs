@@ -79,6 +79,8 @@ impl Parameters {
             // These answer us, or tell us what we have no use for.
             _ if matches!(value, "NotUnderstood" | "Irrelevant" | REJECT) => return None,
             "InitiatorAlias" | "MaxOutstandingUnexpectedPDUs" | "MaxAHSLength" | "X#NodeArchitecture" => return None,
+            // A Hello is answered whether or not it was announced.
+            "iSERHelloRequired" => return None,
             "MaxRecvDataSegmentLength" => match number(value).filter(|bytes| LENGTHS.contains(bytes)) {
                 Some(bytes) => {
                     self.max_send_segment = bytes;

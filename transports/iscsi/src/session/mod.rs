@@ -373,6 +373,11 @@ impl Session {
         };
     }
 
+    /// Its mover has said the last word.
+    pub(crate) fn end(&mut self, cause: Cause) {
+        self.phase = Phase::Ended(cause);
+    }
+
     /// Why the session has said its last. Close the connection once that has been sent.
     #[inline]
     pub fn ended(&self) -> Option<Cause> {

@@ -339,6 +339,7 @@ impl<V: Verbs> Fabric<V> {
                     numa_node,
                     max_work_requests,
                     can_invalidate: opened.info.can_invalidate,
+                    reads: link.request.reads.min(opened.max_reads),
                 };
                 self.outputs.push_back(Output::Offer(offer));
             }

@@ -54,6 +54,8 @@ pub struct Offer {
     /// The longest that each of the connection's two queues can be.
     pub max_work_requests: u32,
     pub can_invalidate: bool,
+    /// RDMA READs that the connection can have in flight.
+    pub reads: u8,
 }
 
 /// Where a connection will live.

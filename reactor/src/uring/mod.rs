@@ -1,0 +1,247 @@
+//! [`Ring`] on the kernel's io_uring.
+
+#![allow(unsafe_code)]
+
+mod queue;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
+
+use io_uring::types::{CancelBuilder, Fd};
+use io_uring::{IoUring, opcode};
+use rustix::net::{RecvFlags, recv};
+
+use self::queue::{Queue, SUBMISSION_ENTRIES};
+use crate::{
+    Buffer, Completion, DiskOp, Disks, Errno, Gather, Handle, Ring, Route, Sockets, Span, Watched, narrow, wide,
+};
+
+/// More completions than this wait in the kernel's overflow list; none is lost.
+const COMPLETION_ENTRIES: u32 = 4096;
+/// Further operations of a polled disk end by interrupt.
+const POLLED_OPERATIONS: usize = 512;
+/// Nothing wakes a core for a polled disk.
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
+
+/// The kernel hands a polled ring's completions over in order, so a stuck disk would hold up any other in it.
+/// Each therefore serves one disk at a time.
+struct Polled {
+    queue: Queue,
+    disk: RawFd,
+}
+
+/// Belongs to the thread that made it.
+pub struct Uring {
+    main: Queue,
+    polled: Vec<Polled>,
+    /// Reads that have ended without entering a ring. Each holds a buffer, which bounds them.
+    copied: VecDeque<(Completion, Result<u32, Errno>)>,
+    /// The kernel's workers may run on this thread's CPU.
+    shares_cpu: bool,
+    /// Since the last submission.
+    started_worker: bool,
+}
+
+impl Uring {
+    /// `operations` is the most that will be in flight at once.
+    pub fn new(operations: usize) -> io::Result<Self> {
+        let ring = IoUring::builder()
+            .setup_cqsize(COMPLETION_ENTRIES)
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .build(SUBMISSION_ENTRIES)?;
+        Ok(Self {
+            main: Queue::new(ring, operations),
+            polled: Vec::new(),
+            copied: VecDeque::with_capacity(operations),
+            shares_cpu: false,
+            started_worker: false,
+        })
+    }
+
+    /// Lets one more disk at a time take [`Route::Polled`]. Without such a ring it gets [`Route::Direct`].
+    pub fn add_polled_ring(&mut self) -> io::Result<()> {
+        let ring = IoUring::builder()
+            .setup_iopoll()
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_coop_taskrun()
+            .build(SUBMISSION_ENTRIES)?;
+        self.polled.push(Polled { queue: Queue::new(ring, POLLED_OPERATIONS), disk: -1 });
+        Ok(())
+    }
+
+    /// Pins the pool for disk I/O once, instead of for each operation. Each ring counts against the memlock limit.
+    pub fn register_pool(&mut self, pool: Span) -> io::Result<()> {
+        self.main.register_pool(pool)?;
+        self.polled.iter_mut().try_for_each(|polled| polled.queue.register_pool(pool))
+    }
+
+    /// Lets the kernel start `count` threads for blocking disk work, and keeps them on `cpus` if any are given.
+    pub fn size_kernel_workers(&mut self, count: u32, cpus: &[usize]) -> io::Result<()> {
+        self.shares_cpu = cpus.contains(&rustix::thread::sched_getcpu());
+        self.main.submitter().register_iowq_max_workers(&mut [count, 0])?;
+        if cpus.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: `cpu_set_t` is a plain bit mask, and all zeroes is the empty set.
+        let mut set: libc::cpu_set_t = unsafe { std::mem::zeroed() };
+        for &cpu in cpus.iter().filter(|&&cpu| cpu < 8 * size_of::<libc::cpu_set_t>()) {
+            // SAFETY: the filter keeps the bit inside the set.
+            unsafe { libc::CPU_SET(cpu, &mut set) };
+        }
+        self.main.submitter().register_iowq_aff(&set)
+    }
+
+    fn polled_queue(&mut self, disk: RawFd) -> Option<&mut Queue> {
+        let serving = self.polled.iter().position(|polled| polled.disk == disk);
+        let index = serving.or_else(|| self.polled.iter().position(|polled| polled.queue.in_flight() == 0))?;
+        let polled = &mut self.polled[index];
+        polled.disk = disk;
+        Some(&mut polled.queue).filter(|queue| queue.in_flight() < POLLED_OPERATIONS)
+    }
+}
+
+fn borrowed(handle: &Handle) -> BorrowedFd<'_> {
+    // SAFETY: a handle keeps its descriptor open.
+    unsafe { BorrowedFd::borrow_raw(handle.descriptor()) }
+}
+
+impl Disks for Uring {
+    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, mut buffer: Buffer) {
+        if let (Route::Copied, DiskOp::Read { offset, skip, len }) = (route, op) {
+            let read = rustix::io::pread(borrowed(disk), &mut buffer.bytes_mut()[wide(skip)..][..wide(len)], offset);
+            return self.copied.push_back((Completion::Disk(buffer), read.map(narrow)));
+        }
+        self.started_worker |= route == Route::Worker;
+        if route != Route::Polled {
+            return self.main.start(disk, op, route, buffer);
+        }
+        match self.polled_queue(disk.descriptor()) {
+            Some(queue) => queue.start(disk, op, route, buffer),
+            None => self.main.start(disk, op, Route::Direct, buffer),
+        }
+    }
+}
+
+impl Sockets for Uring {
+    const SPIN: Duration = Duration::from_micros(100);
+
+    #[inline]
+    fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno> {
+        recv(borrowed(socket), into, RecvFlags::DONTWAIT).map(|(bytes, _)| narrow(bytes))
+    }
+
+    fn receive(&mut self, socket: &Handle, owner: u16, mut inbox: Box<[u8]>, skip: usize) {
+        let room = &mut inbox[skip..];
+        let entry = opcode::Recv::new(Fd(socket.descriptor()), room.as_mut_ptr(), narrow(room.len())).build();
+        // SAFETY: the entry points into `inbox`, whose bytes stay where they are when the box moves.
+        unsafe { self.main.push(entry, Some(Completion::Received { owner, inbox })) }
+    }
+
+    fn send(&mut self, socket: &Handle, owner: u16, mut batch: Box<Gather>) {
+        let send = opcode::SendMsg::new(Fd(socket.descriptor()), batch.message());
+        // SAFETY: the message points into the boxed `batch` and at spans, and the kernel only reads it.
+        unsafe {
+            self.main
+                .push(send.flags(libc::MSG_NOSIGNAL.cast_unsigned()).build(), Some(Completion::Sent { owner, batch }))
+        }
+    }
+}
+
+impl Ring for Uring {
+    fn watch(&mut self, descriptor: RawFd, watched: Watched) {
+        let entry = opcode::PollAdd::new(Fd(descriptor), libc::POLLIN.cast_unsigned().into()).build();
+        // SAFETY: the entry points at no memory.
+        unsafe { self.main.push(entry, Some(Completion::Readable(watched))) }
+    }
+
+    fn cancel(&mut self, descriptor: RawFd) {
+        // SAFETY: the entry points at no memory.
+        unsafe { self.main.push(opcode::AsyncCancel2::new(CancelBuilder::fd(Fd(descriptor)).all()).build(), None) }
+    }
+
+    #[inline]
+    fn submit(&mut self) {
+        self.main.submit(false);
+        // A core that went on spinning would keep the CPU from the worker that it has just woken.
+        if std::mem::take(&mut self.started_worker) && self.shares_cpu {
+            std::thread::yield_now();
+        }
+        for polled in &mut self.polled {
+            polled.queue.submit(polled.queue.in_flight() > 0);
+        }
+    }
+
+    fn sleep(&mut self, at_most: Duration) {
+        if !self.copied.is_empty() {
+            return;
+        }
+        let polls = self.polled.iter().any(|polled| polled.queue.in_flight() > 0);
+        self.main.sleep(if polls { at_most.min(POLL_INTERVAL) } else { at_most });
+    }
+
+    #[inline]
+    fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {
+        let unpolled = self.copied.pop_front().or_else(|| self.main.next_completion());
+        unpolled.or_else(|| self.polled.iter_mut().find_map(|polled| polled.queue.next_completion()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::{Data, Region};
+
+    fn wait(ring: &mut Uring) -> (Completion, Result<u32, Errno>) {
+        (0..1000)
+            .find_map(|_| {
+                ring.next_completion().or_else(|| {
+                    ring.sleep(Duration::from_millis(30));
+                    None
+                })
+            })
+            .expect("a completion")
+    }
+
+    #[test]
+    fn a_partly_sent_batch_goes_on_where_it_stopped() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let socket = Handle::from(OwnedFd::from(ours));
+        let region = Region::on_demand(4).unwrap();
+        region.write(0, b"data");
+        let mut ring = Uring::new(4).unwrap();
+        for skip in 0..12 {
+            let mut batch = Box::new(Gather::new(64, 8));
+            batch.push_bytes(b"he");
+            batch.push_bytes(b"ad");
+            batch.push_data(Data::in_place(region.whole()));
+            batch.push_bytes(b"tail");
+            batch.mark_sent(skip);
+            assert_eq!(batch.unsent_bytes(), b"headdatatail"[skip..]);
+            ring.send(&socket, 0, batch);
+            assert_eq!(wait(&mut ring).1, Ok(narrow(12 - skip)));
+            let mut received = vec![0; 12 - skip];
+            theirs.read_exact(&mut received).unwrap();
+            assert_eq!(received, b"headdatatail"[skip..]);
+        }
+    }
+
+    #[test]
+    fn more_operations_than_the_queue_holds_all_end_when_cancelled() {
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        let socket = Handle::from(OwnedFd::from(ours));
+        let mut ring = Uring::new(1000).unwrap();
+        (0..1000).for_each(|owner| ring.receive(&socket, owner, Box::new([0; 8]), 0));
+        ring.cancel(socket.descriptor());
+        assert!((0..1000).all(|_| wait(&mut ring).1 == Err(Errno::CANCELED)));
+    }
+}

@@ -1,0 +1,173 @@
+//! One io_uring, and the memory that its operations hold.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
+use io_uring::{IoUring, Submitter, opcode, squeue};
+
+use crate::{Buffer, Completion, DiskOp, Errno, Handle, Route, Span, wide};
+
+pub(super) const SUBMISSION_ENTRIES: u32 = 256;
+/// The kernel's limit for one registered buffer. Pool buffers never straddle a multiple of it.
+const REGISTERED_PIECE_BYTES: usize = 1 << 30;
+/// Marks a cancellation, whose own completion says nothing that its targets' will not.
+const UNTRACKED: u64 = u64::MAX;
+
+pub(super) struct Queue {
+    ring: IoUring,
+    /// What each operation in flight holds, by its user data.
+    pending: Vec<Option<Completion>>,
+    vacant: Vec<usize>,
+    /// Entries that found the submission queue full.
+    backlog: VecDeque<squeue::Entry>,
+    registered: Option<Span>,
+}
+
+impl Queue {
+    /// `operations` is the most that will be in flight at once.
+    pub fn new(ring: IoUring, operations: usize) -> Self {
+        Self {
+            ring,
+            pending: Vec::with_capacity(operations),
+            vacant: Vec::with_capacity(operations),
+            backlog: VecDeque::with_capacity(operations),
+            registered: None,
+        }
+    }
+
+    pub fn submitter(&self) -> Submitter<'_> {
+        self.ring.submitter()
+    }
+
+    pub fn register_pool(&mut self, pool: Span) -> io::Result<()> {
+        let piece = |offset| pool.part(offset, REGISTERED_PIECE_BYTES.min(pool.len() - offset));
+        let pieces: Vec<libc::iovec> = (0..pool.len())
+            .step_by(REGISTERED_PIECE_BYTES)
+            .map(piece)
+            .map(|span| libc::iovec { iov_base: span.as_ptr().cast(), iov_len: span.len() })
+            .collect();
+        // SAFETY: a span stays mapped for ever, so it outlives the registration.
+        unsafe { self.ring.submitter().register_buffers(&pieces) }?;
+        self.registered = Some(pool);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.pending.len() - self.vacant.len()
+    }
+
+    /// # Safety
+    /// `entry` may point only at memory that `holds` owns on the heap or in a region, or that is never unmapped.
+    #[inline]
+    pub unsafe fn push(&mut self, entry: squeue::Entry, holds: Option<Completion>) {
+        let user_data = holds.map_or(UNTRACKED, |holds| {
+            let index = self.vacant.pop().unwrap_or_else(|| {
+                self.pending.push(None);
+                self.pending.len() - 1
+            });
+            self.pending[index] = Some(holds);
+            index as u64
+        });
+        let entry = entry.user_data(user_data);
+        // SAFETY: `pending` keeps the entry's memory until its completion is reaped, and `drop` leaks it.
+        if !self.backlog.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
+            self.backlog.push_back(entry);
+        }
+    }
+
+    fn refill(&mut self) {
+        let mut queue = self.ring.submission();
+        while let Some(entry) = self.backlog.front() {
+            // SAFETY: the entry came through `push`, so `pending` keeps its memory.
+            if unsafe { queue.push(entry) }.is_err() {
+                break;
+            }
+            self.backlog.pop_front();
+        }
+    }
+
+    fn registered_piece(&self, span: Span) -> Option<u16> {
+        let pool = self.registered.filter(|pool| pool.region() == span.region())?;
+        u16::try_from((span.as_ptr().addr() - pool.as_ptr().addr()) / REGISTERED_PIECE_BYTES).ok()
+    }
+
+    pub fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, buffer: Buffer) {
+        let fd = Fd(disk.descriptor());
+        let piece = self.registered_piece(buffer.span());
+        let part = |skip, len| buffer.span().part(wide(skip), wide(len)).as_ptr();
+        // Otherwise a kernel worker would spin on a polled device that is full.
+        let flags = if route == Route::Polled { libc::RWF_NOWAIT } else { 0 };
+        let entry = match op {
+            DiskOp::Read { offset, skip, len } => {
+                let to = part(skip, len);
+                match piece {
+                    Some(piece) => opcode::ReadFixed::new(fd, to, len, piece).offset(offset).rw_flags(flags).build(),
+                    None => opcode::Read::new(fd, to, len).offset(offset).rw_flags(flags).build(),
+                }
+            }
+            DiskOp::Write { offset, skip, len, durable } => {
+                let (from, flags) = (part(skip, len), if durable { libc::RWF_DSYNC } else { flags });
+                match piece {
+                    Some(piece) => opcode::WriteFixed::new(fd, from, len, piece).offset(offset).rw_flags(flags).build(),
+                    None => opcode::Write::new(fd, from, len).offset(offset).rw_flags(flags).build(),
+                }
+            }
+            DiskOp::Flush => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+            DiskOp::Zero { offset, len, deallocate } => {
+                let how = if deallocate { libc::FALLOC_FL_PUNCH_HOLE } else { libc::FALLOC_FL_ZERO_RANGE };
+                opcode::Fallocate::new(fd, len.into()).offset(offset).mode(how | libc::FALLOC_FL_KEEP_SIZE).build()
+            }
+        };
+        let entry = if route == Route::Worker { entry.flags(squeue::Flags::ASYNC) } else { entry };
+        // SAFETY: the entry points at most at a checked part of `buffer`.
+        unsafe { self.push(entry, Some(Completion::Disk(buffer))) }
+    }
+
+    /// Enters the kernel if it has something to take or give, or else if `anyway`.
+    #[inline]
+    pub fn submit(&mut self, anyway: bool) {
+        self.refill();
+        let queue = self.ring.submission();
+        let needed = anyway || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if needed {
+            // Every failure here is passing (a signal, no memory), and leaves the entries queued for the next turn.
+            let _ = self.ring.submit();
+        }
+    }
+
+    pub fn sleep(&mut self, at_most: Duration) {
+        self.refill();
+        if !self.backlog.is_empty() {
+            return self.submit(false);
+        }
+        let timeout = Timespec::from(at_most);
+        // The timeout is reported as an error too.
+        let _ = self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout));
+    }
+
+    #[inline]
+    pub fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {
+        loop {
+            let entry = self.ring.completion().next()?;
+            let index = usize::try_from(entry.user_data()).unwrap_or(usize::MAX);
+            if let Some(held) = self.pending.get_mut(index).and_then(Option::take) {
+                self.vacant.push(index);
+                let result = u32::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()));
+                return Some((held, result));
+            }
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // The kernel ends operations in its own time after the ring is closed.
+        self.pending.drain(..).flatten().for_each(std::mem::forget);
+    }
+}

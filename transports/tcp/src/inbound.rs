@@ -1,0 +1,172 @@
+//! A connection's received bytes.
+//!
+//! A receive normally waits in the core's ring, on the connection's own small inbox. A connection is *eager* instead
+//! while more is likely to be there at once: the core then tries its socket in each turn, with a wide inbox on loan.
+
+use tiderace_reactor::{Errno, Handle, Sockets, Time, resident, wide};
+
+const OWN_BYTES: usize = 20 << 10;
+/// A wider one was no faster.
+const WIDE_BYTES: usize = 128 << 10;
+
+/// A core's wide inboxes.
+pub struct Spares(Vec<Box<[u8]>>);
+
+impl Spares {
+    pub const COUNT: usize = 4;
+
+    pub fn new() -> Self {
+        let inbox = |_| {
+            let mut bytes = resident(WIDE_BYTES);
+            bytes.resize(WIDE_BYTES, 0);
+            bytes.into()
+        };
+        Self((0..Self::COUNT).map(inbox).collect())
+    }
+}
+
+impl Default for Spares {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Which connections the core has room to try in each turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Admit {
+    None,
+    /// Those whose last receive would have filled their own inbox.
+    Backlogged,
+    /// Also those that have only just received.
+    Recent,
+}
+
+pub struct Inbound {
+    /// `None` while the kernel has it.
+    inbox: Option<Box<[u8]>>,
+    /// The connection's own, while `inbox` is on loan.
+    set_aside: Option<Box<[u8]>>,
+    start: usize,
+    end: usize,
+    wants_more: bool,
+    eager: bool,
+    backlogged: bool,
+    received_at: Time,
+}
+
+impl Inbound {
+    /// A protocol may wait for this many bytes to be unread at once, and no more.
+    pub const LONGEST_WAIT: usize = OWN_BYTES / 2;
+
+    pub(crate) fn new() -> Self {
+        Self {
+            inbox: Some(vec![0; OWN_BYTES].into()),
+            set_aside: None,
+            start: 0,
+            end: 0,
+            wants_more: false,
+            eager: false,
+            backlogged: false,
+            received_at: Time::ZERO,
+        }
+    }
+
+    #[inline]
+    pub fn unread(&self) -> &[u8] {
+        self.inbox.as_ref().map_or(&[], |inbox| &inbox[self.start..self.end])
+    }
+
+    #[inline]
+    pub fn consume(&mut self, bytes: usize) {
+        assert!(bytes <= self.end - self.start);
+        self.start += bytes;
+    }
+
+    /// Nothing is received until this is called, which is how a protocol pushes back.
+    #[inline]
+    pub fn want_more(&mut self) {
+        self.wants_more = self.inbox.is_some() && !self.eager;
+    }
+
+    #[inline]
+    pub(crate) fn received(&mut self, inbox: Box<[u8]>, bytes: u32, now: Time) {
+        self.end += wide(bytes);
+        (self.inbox, self.backlogged, self.received_at) = (Some(inbox), self.end >= OWN_BYTES, now);
+    }
+
+    /// Moves the unread bytes to the start of `other`, and gives the inbox that they were in.
+    fn exchange(&mut self, mut other: Box<[u8]>) -> Option<Box<[u8]>> {
+        let unread = self.unread();
+        other[..unread.len()].copy_from_slice(unread);
+        (self.start, self.end) = (0, unread.len());
+        self.inbox.replace(other)
+    }
+
+    fn end_loan(&mut self, spares: &mut Spares) {
+        if let Some(own) = self.set_aside.take() {
+            spares.0.extend(self.exchange(own));
+        }
+    }
+
+    /// Starts the receive that is due, or says that the connection has become eager.
+    #[inline]
+    pub(crate) fn flush<S: Sockets>(
+        &mut self,
+        sockets: &mut S,
+        (socket, owner): (&Handle, u16),
+        spares: &mut Spares,
+        admit: Admit,
+        now: Time,
+    ) -> bool {
+        if !std::mem::take(&mut self.wants_more) {
+            return false;
+        }
+        debug_assert!(self.end - self.start <= Self::LONGEST_WAIT);
+        self.eager = match admit {
+            Admit::None => false,
+            Admit::Backlogged => self.backlogged,
+            Admit::Recent => self.backlogged || now.since(self.received_at) < S::SPIN,
+        };
+        if !self.eager {
+            self.end_loan(spares);
+        } else if self.set_aside.is_none() {
+            self.set_aside = spares.0.pop().and_then(|spare| self.exchange(spare));
+        }
+        self.inbox.iter_mut().for_each(|inbox| inbox.copy_within(self.start..self.end, 0));
+        (self.start, self.end) = (0, self.end - self.start);
+        if let Some(inbox) = self.inbox.take_if(|_| !self.eager) {
+            sockets.receive(socket, owner, inbox, self.end);
+        }
+        self.eager
+    }
+
+    /// `None` while the connection stays eager. Otherwise it needs a poll.
+    #[inline]
+    pub(crate) fn try_socket<S: Sockets>(
+        &mut self,
+        sockets: &mut S,
+        socket: &Handle,
+        may_spin: bool,
+        now: Time,
+    ) -> Option<Result<u32, Errno>> {
+        let Some(inbox) = self.inbox.as_mut().filter(|_| self.eager) else { return Some(Err(Errno::AGAIN)) };
+        let result = sockets.receive_now(socket, &mut inbox[self.end..]);
+        if result == Err(Errno::AGAIN) && may_spin && now.since(self.received_at) < S::SPIN {
+            return None;
+        }
+        self.end += wide(result.unwrap_or(0));
+        (self.eager, self.backlogged) = (false, self.end >= OWN_BYTES);
+        self.received_at = if result.is_ok() { now } else { Time::ZERO };
+        Some(result)
+    }
+
+    pub(crate) fn is_home(&self) -> bool {
+        self.inbox.is_some()
+    }
+
+    /// Nothing more is read.
+    pub(crate) fn discard(&mut self, spares: &mut Spares) {
+        (self.start, self.eager) = (self.end, false);
+        self.end_loan(spares);
+    }
+}
