@@ -7,7 +7,8 @@ use std::time::Duration;
 use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Route, Time};
 
 use crate::claims::{CLAIMS_PER_CORE, Claim};
-use crate::requests::{List, Requests};
+use crate::merge::read_stored;
+use crate::requests::{List, Request, Requests};
 use crate::volume::Disk;
 use crate::{Failure, Kind, VolumeCounters};
 
@@ -94,15 +95,19 @@ impl DiskQueue {
         &self.in_disk
     }
 
-    /// `counters`, with the figures of this moment filled in.
-    pub fn with_gauges(&self, counters: VolumeCounters, requests: &Requests) -> VolumeCounters {
+    pub fn orphaned_writes(&self, requests: &Requests) -> usize {
         let is_orphan = |&&index: &&u32| {
             requests[index].ticket.is_none() && matches!(requests[index].op, DiskOp::Write { .. } | DiskOp::Zero { .. })
         };
+        self.in_disk.iter().filter(is_orphan).count()
+    }
+
+    /// `counters`, with the figures of this moment filled in.
+    pub fn with_gauges(&self, counters: VolumeCounters, requests: &Requests) -> VolumeCounters {
         VolumeCounters {
             held_writes: self.fenced.len(requests) as u64,
             requests_in_disk: self.in_disk.len() as u64,
-            orphaned_writes: self.in_disk.iter().filter(is_orphan).count() as u64,
+            orphaned_writes: self.orphaned_writes(requests) as u64,
             ..counters
         }
     }
@@ -228,7 +233,7 @@ impl DiskQueue {
         };
         let is_flush = cx.requests[index].op == DiskOp::Flush;
         // Writes that a failed sync has lost stay lost, whatever later flushes say.
-        if result.is_err() && (is_flush || syncs_page_cache(cx, index)) {
+        if result.is_err() && (is_flush || (syncs_page_cache(cx, index) && cx.requests[index].merge.is_none())) {
             cx.disk.flush_failed.store(true, Ordering::SeqCst);
         } else if is_flush && cx.disk.flush_failed.load(Ordering::SeqCst) {
             result = Err(Errno::IO);
@@ -277,9 +282,18 @@ impl DiskQueue {
     }
 }
 
+/// What the disk is asked next. A merging write keeps its claim from its read to its end.
+fn present_op(request: &Request) -> DiskOp {
+    match (request.op, request.merge) {
+        (DiskOp::Write { offset, len, .. }, Some(_)) => read_stored(offset, len),
+        (op, _) => op,
+    }
+}
+
 fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
     let request = &mut cx.requests[index];
-    let route = match request.op {
+    let mut rest = present_op(request);
+    let route = match rest {
         DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if cx.disk.in_ram => Route::Copied,
         // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
         _ if request.retries > 0 || cx.kind == Kind::File => Route::Worker,
@@ -289,7 +303,6 @@ fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
         _ => Route::Direct,
     };
     let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
-    let mut rest = request.op;
     if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut rest {
         (*offset, *skip, *len) = (*offset + u64::from(request.moved), *skip + request.moved, *len - request.moved);
     }
@@ -297,7 +310,7 @@ fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
 }
 
 /// The request's result, or `None` if it must go to the disk again.
-fn advance(cx: &mut Context, buffer: Buffer, result: Result<u32, Errno>) -> Option<Result<(), Errno>> {
+fn advance(cx: &mut Context, mut buffer: Buffer, result: Result<u32, Errno>) -> Option<Result<(), Errno>> {
     let request = &mut cx.requests[buffer.index()];
     let outcome = match (request.op, result) {
         (_, Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) if request.retries < MAX_RETRIES => {
@@ -316,7 +329,14 @@ fn advance(cx: &mut Context, buffer: Buffer, result: Result<u32, Errno>) -> Opti
         (_, Ok(0)) => Some(Err(Errno::NODATA)),
         (DiskOp::Read { len, .. } | DiskOp::Write { len, .. }, Ok(moved)) => {
             request.moved += moved;
-            (request.moved >= len).then_some(Ok(()))
+            match request.merge.take_if(|_| request.moved >= len) {
+                // One whose command has gone meanwhile writes nothing.
+                Some(merge) if request.ticket.is_some() && merge.apply(buffer.bytes_mut(), len) => {
+                    request.moved = 0;
+                    None
+                }
+                _ => (request.moved >= len).then_some(Ok(())),
+            }
         }
     };
     request.buffer = Some(buffer);

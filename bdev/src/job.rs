@@ -7,90 +7,16 @@
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Span, Want, narrow, wide};
 
 use crate::disk_queue::failure;
-use crate::{Activity, Event, Failure, Kind, Storage, Ticket};
+use crate::merge::{Merge, STORED_AT, first_difference, read_stored};
+use crate::{Activity, CopySegment, DiscardRange, Event, Extent, Failure, Kind, Op, Plea, Storage, Ticket};
 
 /// How much one request zeroes. In RAM that is work for the core itself; on a disk it fences other writes.
 const RAM_ZERO_SLICE: u32 = 64 << 10;
 const DISK_ZERO_SLICE: u32 = 64 << 20;
-/// A comparison keeps the peer's bytes in one half of its buffer and the volume's in the other.
-const COMPARE_SLICE: u32 = CHUNK_BYTES / 2;
+/// For jobs that need the other half of their buffer for something else.
+const HALF_SLICE: u32 = STORED_AT;
 /// The most that a peer may send unasked, which must fit any job's first fetch.
-pub const MAX_UNSOLICITED_BYTES: u32 = COMPARE_SLICE;
-
-/// Offsets and lengths are in bytes, and have been checked against the volume.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    /// `len` may end inside a block, where the peer has no room for more.
-    Read {
-        offset: u64,
-        len: u32,
-        flush_first: bool,
-    },
-    Write {
-        offset: u64,
-        len: u32,
-        durable: bool,
-    },
-    Flush,
-    /// Checks that the range can be read.
-    Verify {
-        offset: u64,
-        len: u32,
-    },
-    /// Fetches data, writes it durably if `write_first`, and compares it with what the volume then holds.
-    Compare {
-        offset: u64,
-        len: u32,
-        write_first: bool,
-    },
-    Zero {
-        offset: u64,
-        len: u64,
-        deallocate: bool,
-    },
-    /// Repeats the contents of the job's buffer.
-    Fill {
-        offset: u64,
-        len: u64,
-    },
-    /// Deallocates this many [`DiscardRange`]s, found in the job's buffer.
-    Discard {
-        ranges: u32,
-    },
-    /// Fetches a command's `len` bytes of parameters into a buffer of at least `room`.
-    Parameters {
-        len: u32,
-        room: u32,
-    },
-    /// Gets a buffer of at least `room` for a command's reply.
-    Reply {
-        room: u32,
-    },
-}
-
-/// How a command set hands a checked list of ranges to a job, in the buffer that the peer's list came in.
-pub struct DiscardRange {
-    pub offset: u64,
-    pub len: u64,
-}
-
-impl DiscardRange {
-    const BYTES: usize = 16;
-
-    pub fn store(&self, list: &mut [u8], index: usize) {
-        let packed = u128::from(self.offset) << 64 | u128::from(self.len);
-        list[index * Self::BYTES..][..Self::BYTES].copy_from_slice(&packed.to_be_bytes());
-    }
-
-    pub fn load(list: &[u8], index: usize) -> Self {
-        let (words, _) = list[index * Self::BYTES..].as_chunks();
-        Self { offset: u64::from_be_bytes(words[0]), len: u64::from_be_bytes(words[1]) }
-    }
-}
-
-fn read_back(offset: u64, len: u32) -> DiskOp {
-    DiskOp::Read { offset, skip: COMPARE_SLICE, len }
-}
+pub const MAX_UNSOLICITED_BYTES: u32 = HALF_SLICE;
 
 /// Whose job it is.
 #[derive(Clone, Copy, Debug)]
@@ -116,8 +42,10 @@ pub enum Step {
         len: u32,
         buffer: Buffer,
     },
-    /// The end of [`Op::Parameters`] and [`Op::Reply`].
+    /// The end of [`Op::Parameters`], [`Op::Reply`] and [`Op::Scratch`].
     Buffer(Buffer),
+    /// The answer to [`Plea::Extent`].
+    Extent(Buffer, Extent),
     Done(Result<(), Failure>),
 }
 
@@ -127,6 +55,14 @@ enum Waiting {
     Buffer,
     Peer,
     Disk,
+    Verdict,
+}
+
+#[derive(Clone, Copy)]
+enum FollowUp {
+    /// The next request of a comparison that has fetched its data.
+    Request(DiskOp),
+    Extent(Extent),
 }
 
 pub struct Job {
@@ -134,15 +70,14 @@ pub struct Job {
     volume: u16,
     /// Bytes that have been sent, fetched or zeroed.
     position: u64,
-    /// The range of a discard that `position` is in.
+    /// The range of a discard, or the segment of a copy, that `position` is in.
     range: u32,
     in_disk: u16,
     waiting: Waiting,
     buffer: Option<Buffer>,
-    /// The flush is over, or `buffer` holds the next chunk to send, or the parameters.
+    /// The flush is over, or `buffer` holds the next chunk to send or copy, or the parameters.
     filled: bool,
-    /// The next request of a comparison that has fetched its data.
-    follow_up: Option<DiskOp>,
+    follow_up: Option<FollowUp>,
     failure: Option<Failure>,
 }
 
@@ -164,6 +99,12 @@ impl Job {
         }
     }
 
+    /// A job that waits for the control core's verdict.
+    pub fn petition(storage: &mut Storage, ticket: Ticket, volume: u16, buffer: Buffer, plea: Plea) -> Self {
+        storage.petition(ticket, volume, buffer, plea);
+        Self { waiting: Waiting::Verdict, ..Self::new(Op::Petition, volume, None) }
+    }
+
     pub fn volume(&self) -> u16 {
         self.volume
     }
@@ -180,7 +121,7 @@ impl Job {
     pub fn first_fetch(&self) -> Option<(u32, u32)> {
         match self.op {
             Op::Write { len, .. } if len > 0 => Some((len.min(CHUNK_BYTES), len.min(CHUNK_BYTES))),
-            Op::Compare { len, .. } if len > 0 => Some((len.min(COMPARE_SLICE), CHUNK_BYTES)),
+            Op::Compare { len, .. } | Op::Or { len, .. } if len > 0 => Some((len.min(HALF_SLICE), CHUNK_BYTES)),
             Op::Parameters { len, room } => Some((len, room)),
             _ => None,
         }
@@ -226,14 +167,35 @@ impl Job {
                     job.run(storage, owner, read, buffer)
                 }),
             },
-            Op::Compare { len, .. } => match (self.follow_up.take(), self.next_slice(len.into(), COMPARE_SLICE)) {
-                (Some(op), _) => {
+            Op::Compare { len, .. } => match (self.follow_up.take(), self.next_slice(len.into(), HALF_SLICE)) {
+                (Some(FollowUp::Request(op)), _) => {
                     self.with_buffer(storage, owner, 0, |job, storage, buffer| job.run(storage, owner, op, buffer))
                 }
-                (None, 0) => self.finish(storage),
-                (None, len) => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
+                (_, 0) => self.finish(storage),
+                (_, len) => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
             },
+            Op::Swap { .. } if self.position > 0 => self.finish(storage),
+            Op::Swap { offset, len, durable } => {
+                self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
+                    (job.position, job.in_disk) = (len.into(), 1);
+                    let write = DiskOp::Write { offset, skip: len, len, durable };
+                    storage.submit(owner.ticket, job.volume, write, Some(Merge::IfEqual), buffer);
+                    job.wait(Waiting::Disk)
+                })
+            }
+            Op::Or { len, .. } => match self.next_slice(len.into(), HALF_SLICE) {
+                0 => self.finish(storage),
+                len => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
+            },
+            Op::Copy { segments } => self.copy(storage, owner, segments),
             Op::Zero { .. } | Op::Fill { .. } | Op::Discard { .. } => self.overwrite(storage, owner),
+            Op::Scratch => self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Buffer(buffer)),
+            Op::Petition => match self.follow_up.take() {
+                Some(FollowUp::Extent(extent)) => {
+                    self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Extent(buffer, extent))
+                }
+                _ => self.finish(storage),
+            },
             Op::Parameters { len, room } if !self.filled => {
                 self.with_buffer(storage, owner, room, |job, _, buffer| job.fetch(len, buffer))
             }
@@ -253,16 +215,21 @@ impl Job {
         self.position += u64::from(len);
         let write = |start, durable| DiskOp::Write { offset: start + position, skip: 0, len, durable };
         match self.op {
-            Op::Write { offset, durable, .. } => {
-                let volume = storage.volume(self.volume);
-                if self.failure.is_some() || volume.write_at_once(offset + position, &buffer.bytes()[..wide(len)]) {
+            Op::Write { offset, durable, .. } | Op::Or { offset, durable, .. } => {
+                let (merge, data) =
+                    (matches!(self.op, Op::Or { .. }).then_some(Merge::Or), &buffer.bytes()[..wide(len)]);
+                if self.failure.is_some()
+                    || (merge.is_none() && storage.write_at_once(self.volume, offset + position, data))
+                {
                     return storage.pool.give(buffer);
                 }
                 self.in_disk += 1;
-                return storage.submit(owner.ticket, self.volume, write(offset, durable), buffer);
+                return storage.submit(owner.ticket, self.volume, write(offset, durable), merge, buffer);
             }
-            Op::Compare { offset, write_first: true, .. } => self.follow_up = Some(write(offset, true)),
-            Op::Compare { offset, .. } => self.follow_up = Some(read_back(offset + position, len)),
+            Op::Compare { offset, write_first: true, .. } => {
+                self.follow_up = Some(FollowUp::Request(write(offset, true)))
+            }
+            Op::Compare { offset, .. } => self.follow_up = Some(FollowUp::Request(read_stored(offset + position, len))),
             _ => self.filled = true,
         }
         self.buffer = Some(buffer);
@@ -271,6 +238,10 @@ impl Job {
     pub fn handle(&mut self, storage: &mut Storage, event: Event) {
         let (mut buffer, result, op) = match event {
             Event::Granted(buffer) => return self.provide(buffer),
+            Event::Decided(buffer, verdict) => {
+                (self.failure, self.follow_up) = (verdict.err(), verdict.ok().flatten().map(FollowUp::Extent));
+                return self.provide(buffer);
+            }
             Event::Done(buffer, result, op) => (buffer, result, op),
         };
         self.in_disk -= 1;
@@ -288,19 +259,19 @@ impl Job {
                 self.op = Op::Read { offset, len, flush_first: false };
                 return storage.pool.give(buffer);
             }
-            (Op::Read { .. } | Op::Flush, ..) => self.filled = true,
-            (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => self.follow_up = Some(read_back(offset, len)),
-            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) => {
-                let (sent, stored) = buffer.bytes().split_at(wide(COMPARE_SLICE));
-                let differs = sent[..wide(len)].iter().zip(stored).position(|(sent, stored)| sent != stored);
+            (Op::Read { .. } | Op::Flush, ..) | (Op::Copy { .. }, DiskOp::Read { .. }, _) => self.filled = true,
+            (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => {
+                self.follow_up = Some(FollowUp::Request(read_stored(offset, len)))
+            }
+            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) | (Op::Swap { len, .. }, ..) => {
                 let first = self.offset_in_command() - len;
-                self.failure = differs.map(|index| Failure::Miscompare { at: first + narrow(index) });
+                self.failure = first_difference(buffer.bytes(), len).map(|at| Failure::Miscompare { at: first + at });
                 return storage.pool.give(buffer);
             }
             _ => {}
         }
         match self.op {
-            Op::Write { .. } => storage.pool.give(buffer),
+            Op::Write { .. } | Op::Or { .. } => storage.pool.give(buffer),
             _ => self.buffer = Some(buffer),
         }
     }
@@ -357,7 +328,7 @@ impl Job {
 
     fn run(&mut self, storage: &mut Storage, owner: Owner, op: DiskOp, buffer: Buffer) -> Step {
         self.in_disk += 1;
-        storage.submit(owner.ticket, self.volume, op, buffer);
+        storage.submit(owner.ticket, self.volume, op, None, buffer);
         self.wait(Waiting::Disk)
     }
 
@@ -426,6 +397,35 @@ impl Job {
             }
             job.position += u64::from(len);
             job.run(storage, owner, op, buffer)
+        })
+    }
+
+    /// Reads a slice and then writes it, with `volume` as whichever of the two is being asked.
+    fn copy(&mut self, storage: &mut Storage, owner: Owner, segments: u32) -> Step {
+        self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
+            while job.range < segments {
+                let segment = CopySegment::load(buffer.bytes(), wide(job.range));
+                let len = job.next_slice(segment.len.into(), HALF_SLICE);
+                if len == 0 {
+                    (job.range, job.position) = (job.range + 1, 0);
+                    continue;
+                }
+                let at = if segment.must_run_backwards() {
+                    u64::from(segment.len - len) - job.position
+                } else {
+                    job.position
+                };
+                let op = if std::mem::take(&mut job.filled) {
+                    (job.volume, job.position) = (segment.to.0, job.position + u64::from(len));
+                    DiskOp::Write { offset: segment.to.1 + at, skip: 0, len, durable: false }
+                } else {
+                    job.volume = segment.from.0;
+                    DiskOp::Read { offset: segment.from.1 + at, skip: 0, len }
+                };
+                return job.run(storage, owner, op, buffer);
+            }
+            job.buffer = Some(buffer);
+            job.finish(storage)
         })
     }
 

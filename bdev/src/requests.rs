@@ -9,12 +9,15 @@ use tiderace_reactor::{Buffer, DiskOp, wide};
 
 use crate::Ticket;
 use crate::claims::Claim;
+use crate::merge::Merge;
 
 pub(crate) struct Request {
     /// `None` once its command is gone: the request is then an orphan, which only the disk can end.
     pub ticket: Option<Ticket>,
     pub volume: u16,
     pub op: DiskOp,
+    /// For a write that has yet to read what it replaces.
+    pub merge: Option<Merge>,
     /// Bytes that the disk has read or written so far.
     pub moved: u32,
     /// `None` while the disk has it.
@@ -34,6 +37,7 @@ impl Requests {
             ticket: None,
             volume: 0,
             op: DiskOp::Flush,
+            merge: None,
             moved: 0,
             buffer: None,
             claim: None,
@@ -44,12 +48,13 @@ impl Requests {
         Self((0..buffers).map(|_| vacant()).collect())
     }
 
-    pub fn insert(&mut self, ticket: Ticket, volume: u16, op: DiskOp, buffer: Buffer) -> u32 {
+    pub fn insert(&mut self, ticket: Ticket, volume: u16, op: DiskOp, merge: Option<Merge>, buffer: Buffer) -> u32 {
         let index = buffer.index();
         self[index] = Request {
             ticket: Some(ticket),
             volume,
             op,
+            merge,
             moved: 0,
             buffer: Some(buffer),
             claim: None,

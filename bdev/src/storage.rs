@@ -7,10 +7,14 @@ use std::time::Duration;
 use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Disks, Errno, Pool, Span, Time, Want, resident, wide};
 
 use crate::disk_queue::{Context, DiskQueue};
-use crate::requests::Requests;
+use crate::merge::Merge;
+use crate::requests::{List, Requests};
 use crate::stats::Latencies;
 use crate::volume::Backend;
-use crate::{Activity, Op, StorageStats, Volume, VolumeCounters};
+use crate::{
+    Access, Activity, Caller, Failure, Op, Petition, Plea, Policy, StorageStats, Verdict, Volume, VolumeCounters,
+    memory,
+};
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -49,12 +53,13 @@ pub enum Event {
     /// The buffer that a command was waiting for.
     Granted(Buffer),
     Done(Buffer, Result<(), Errno>, DiskOp),
+    Decided(Buffer, Verdict),
 }
 
 impl Event {
     pub fn into_buffer(self) -> Buffer {
         match self {
-            Self::Granted(buffer) | Self::Done(buffer, ..) => buffer,
+            Self::Granted(buffer) | Self::Done(buffer, ..) | Self::Decided(buffer, _) => buffer,
         }
     }
 }
@@ -72,6 +77,11 @@ struct Slot {
     /// What the volume was, until this core's requests have left that disk.
     leaving: Option<Arc<Volume>>,
     queue: DiskQueue,
+    /// Writes to RAM that have met another core at the turnstile.
+    parked: List,
+    policy: Arc<Policy>,
+    /// Whether the policy needs to be asked.
+    restricted: bool,
     counters: VolumeCounters,
     /// Whether it is in [`Storage::to_dispatch`].
     listed: bool,
@@ -79,6 +89,21 @@ struct Slot {
 }
 
 impl Slot {
+    /// Says whether none is left.
+    fn retry_parked(&mut self, requests: &mut Requests, core: usize, events: &mut VecDeque<(Ticket, Event)>) -> bool {
+        self.parked.retain(requests, |requests, index| {
+            let request = &mut requests[index];
+            let (ticket, mut buffer) = request.ticket.zip(request.buffer.take()).expect("a parked request is whole");
+            let result = memory::attempt(&self.volume, core, request.op, request.merge, buffer.bytes_mut());
+            match result {
+                Some(result) => events.push_back((ticket, Event::Done(buffer, result, request.op))),
+                None => request.buffer = Some(buffer),
+            }
+            result.is_none()
+        });
+        self.parked.is_empty()
+    }
+
     fn queue<'a>(
         &'a mut self,
         requests: &'a mut Requests,
@@ -104,6 +129,8 @@ pub struct Storage {
     waiters: VecDeque<(Ticket, Want)>,
     /// Each holds a buffer, which bounds them.
     events: VecDeque<(Ticket, Event)>,
+    /// Those that have yet to be taken. They are filed among the requests.
+    petitions: VecDeque<Petition>,
     fault: Option<DiskFault>,
     /// Volumes whose `leaving` is set.
     leaving: Vec<u16>,
@@ -115,11 +142,14 @@ pub struct Storage {
 impl Storage {
     /// `core` is this core's index, and `commands` the most that it will have at once.
     pub fn new(core: usize, pool: Pool, volumes: &[Arc<Volume>], commands: usize) -> Self {
-        let buffers = pool.stats().buffers;
+        let (buffers, policy) = (pool.stats().buffers, Arc::<Policy>::default());
         let slot = |volume: &Arc<Volume>| Slot {
             volume: volume.clone(),
             leaving: None,
             queue: if volume.info.has_write_cache() { DiskQueue::for_disk() } else { DiskQueue::default() },
+            parked: List::default(),
+            policy: policy.clone(),
+            restricted: false,
             counters: VolumeCounters::default(),
             listed: false,
             next_fault_report: Time::ZERO,
@@ -133,6 +163,7 @@ impl Storage {
             to_dispatch: Vec::with_capacity(volumes.len()),
             waiters: VecDeque::with_capacity(commands),
             events: resident(wide(buffers)).into(),
+            petitions: VecDeque::with_capacity(wide(buffers)),
             fault: None,
             leaving: Vec::with_capacity(volumes.len()),
             generation: 0,
@@ -156,6 +187,27 @@ impl Storage {
     #[inline]
     pub fn volume(&self, index: u16) -> &Volume {
         &self.slots[usize::from(index)].volume
+    }
+
+    pub fn policy(&self, volume: u16) -> &Policy {
+        &self.slots[usize::from(volume)].policy
+    }
+
+    /// The caller's side must keep the old policy for a while, so that it is not freed on this core.
+    pub fn set_policy(&mut self, volume: u16, policy: Arc<Policy>) {
+        let slot = &mut self.slots[usize::from(volume)];
+        (slot.restricted, slot.policy) = (policy.restricts(), policy);
+    }
+
+    /// `access` is called only where something could be refused.
+    #[inline]
+    pub fn admits(&self, volume: u16, caller: &Caller, access: impl FnOnce() -> Access) -> Result<(), Failure> {
+        let slot = &self.slots[usize::from(volume)];
+        if slot.restricted { slot.policy.admits(caller, access()) } else { Ok(()) }
+    }
+
+    pub fn has_orphaned_writes(&self, volume: u16) -> bool {
+        self.slots[usize::from(volume)].queue.orphaned_writes(&self.requests) > 0
     }
 
     pub fn is_stuck(&self, volume: u16) -> bool {
@@ -183,7 +235,7 @@ impl Storage {
                 (AtOnce::Read(span), Activity::Read, len)
             }
             (Op::Write { offset, len, .. }, Some(data))
-                if data.len() == wide(len) && self.volume(volume).write_at_once(offset, data) =>
+                if data.len() == wide(len) && self.write_at_once(volume, offset, data) =>
             {
                 (AtOnce::Written, Activity::Write, len)
             }
@@ -191,6 +243,29 @@ impl Storage {
         };
         self.count(volume, activity, len, self.now);
         Some(done)
+    }
+
+    #[inline]
+    pub(crate) fn write_at_once(&self, volume: u16, offset: u64, data: &[u8]) -> bool {
+        self.volume(volume).write_at_once(self.core, offset, data)
+    }
+
+    /// [`Event::Decided`] follows.
+    pub(crate) fn petition(&mut self, ticket: Ticket, volume: u16, buffer: Buffer, plea: Plea) {
+        let number = self.requests.insert(ticket, volume, DiskOp::Flush, None, buffer);
+        self.petitions.push_back(Petition { number, volume, plea });
+    }
+
+    /// Ask after each connection's poll. Each must get one call of [`Self::decide`].
+    #[inline]
+    pub fn take_petition(&mut self) -> Option<Petition> {
+        self.petitions.pop_front()
+    }
+
+    pub fn decide(&mut self, number: u32, verdict: Verdict) {
+        let request = &mut self.requests[number];
+        let (ticket, buffer) = request.ticket.take().zip(request.buffer.take()).expect("a petition has one verdict");
+        self.events.push_back((ticket, Event::Decided(buffer, verdict)));
     }
 
     /// A buffer now, or [`Event::Granted`] when the command's turn has come.
@@ -207,28 +282,18 @@ impl Storage {
     }
 
     /// Queues a disk operation. [`Event::Done`] follows, never from inside this call.
-    pub(crate) fn submit(&mut self, ticket: Ticket, volume: u16, op: DiskOp, mut buffer: Buffer) {
+    pub(crate) fn submit(&mut self, ticket: Ticket, volume: u16, op: DiskOp, merge: Option<Merge>, mut buffer: Buffer) {
         let slot = &mut self.slots[usize::from(volume)];
-        let result = match (&slot.volume.backend, op) {
-            (Backend::Disk(_), _) => {
-                let index = self.requests.insert(ticket, volume, op, buffer);
-                slot.queue.push(&mut self.requests, index);
-                return self.list(volume);
-            }
-            (Backend::Offline, _) => Err(Errno::NODEV),
-            (Backend::Ram(region), DiskOp::Zero { offset, len, .. }) => {
-                usize::try_from(offset).map(|offset| region.zero(offset, wide(len))).map_err(|_| Errno::RANGE)
-            }
-            (_, DiskOp::Write { offset, len, .. }) => {
-                slot.volume.write_at_once(offset, &buffer.bytes()[..wide(len)]).then_some(()).ok_or(Errno::RANGE)
-            }
-            (_, DiskOp::Zero { .. } | DiskOp::Flush) => Ok(()),
-            (_, DiskOp::Read { offset, skip, len }) => {
-                let to = &mut buffer.bytes_mut()[wide(skip)..][..wide(len)];
-                slot.volume.in_place(offset, len).map(|from| from.copy_to(to)).ok_or(Errno::RANGE)
-            }
-        };
-        self.events.push_back((ticket, Event::Done(buffer, result, op)));
+        if let Backend::Disk(_) = slot.volume.backend {
+            let index = self.requests.insert(ticket, volume, op, merge, buffer);
+            slot.queue.push(&mut self.requests, index);
+        } else if let Some(result) = memory::attempt(&slot.volume, self.core, op, merge, buffer.bytes_mut()) {
+            return self.events.push_back((ticket, Event::Done(buffer, result, op)));
+        } else {
+            let index = self.requests.insert(ticket, volume, op, merge, buffer);
+            slot.parked.push(&mut self.requests, index);
+        }
+        self.list(volume);
     }
 
     fn list(&mut self, volume: u16) {
@@ -249,8 +314,12 @@ impl Storage {
         let mut retry_at = Time::NEVER;
         self.to_dispatch.retain(|&volume| {
             let slot = &mut self.slots[usize::from(volume)];
+            let is_parked =
+                !slot.parked.is_empty() && !slot.retry_parked(&mut self.requests, self.core, &mut self.events);
             let queue = slot.queue(&mut self.requests, self.core, self.now);
-            let next = queue.map_or(Time::NEVER, |(queue, mut cx)| queue.dispatch(&mut cx, disks));
+            let next = queue.map_or(if is_parked { self.now } else { Time::NEVER }, |(queue, mut cx)| {
+                queue.dispatch(&mut cx, disks)
+            });
             retry_at = retry_at.min(next);
             slot.listed = next != Time::NEVER;
             slot.listed
@@ -313,18 +382,23 @@ impl Storage {
     /// Drops what the chosen commands have queued for a volume. What is in the disk stays there, with its claim.
     pub fn cancel_requests(&mut self, volume: u16, chosen: impl Fn(Ticket) -> bool) {
         let slot = &mut self.slots[usize::from(volume)];
-        let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) else { return };
-        for &index in queue.in_disk() {
-            cx.requests[index].ticket.take_if(|ticket| chosen(*ticket));
-        }
-        queue.withdraw(&mut cx, |requests, index| {
+        let mut take = |requests: &mut Requests, index| {
             let request = &mut requests[index];
             let taken = request.ticket.take_if(|ticket| chosen(*ticket)).is_some();
             if let Some(buffer) = request.buffer.take_if(|_| taken) {
                 self.pool.give(buffer);
             }
             taken
-        });
+        };
+        if let Backend::Ram(ram) = &slot.volume.backend {
+            ram.turnstile.let_go(self.core);
+            return slot.parked.retain(&mut self.requests, |requests, index| !take(requests, index));
+        }
+        let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) else { return };
+        for &index in queue.in_disk() {
+            cx.requests[index].ticket.take_if(|ticket| chosen(*ticket));
+        }
+        queue.withdraw(&mut cx, take);
         self.list(volume);
     }
 

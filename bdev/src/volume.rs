@@ -3,11 +3,13 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::fs::SeekFrom;
 use serde::Serialize;
-use tiderace_reactor::{CHUNK_BYTES, Handle, Pages, Region, Span, wide};
+use tiderace_reactor::{CHUNK_BYTES, Errno, Handle, Pages, Region, Span, wide};
 
-use crate::Identity;
 use crate::claims::Claims;
+use crate::turnstile::Turnstile;
+use crate::{Extent, Identity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
@@ -94,6 +96,20 @@ pub enum Failure {
     Miscompare {
         at: u32,
     },
+    /// With a reservation.
+    Conflict,
+    ReservationsLost,
+    /// A change of reservations makes no sense as they stand.
+    InvalidRequest,
+    /// Of a reservation of another type.
+    InvalidRelease,
+    TooManyRegistrations,
+    /// The state folder has failed to store a change.
+    NotSaved,
+    /// Too much is waiting for the state folder, or has waited too long.
+    Busy,
+    PathStandby,
+    PathUnavailable,
 }
 
 pub(crate) struct Disk {
@@ -107,8 +123,13 @@ pub(crate) struct Disk {
     pub flush_failed: AtomicBool,
 }
 
+pub(crate) struct Ram {
+    pub region: Region,
+    pub turnstile: Turnstile,
+}
+
 pub(crate) enum Backend {
-    Ram(Region),
+    Ram(Box<Ram>),
     /// Holds one chunk of zeroes, to be read in place.
     Null(Region),
     Disk(Box<Disk>),
@@ -121,9 +142,16 @@ pub struct Volume {
 }
 
 impl Volume {
-    pub fn ram(identity: Identity, geometry: Geometry, read_only: bool, worst: Pages) -> io::Result<Self> {
+    pub fn ram(
+        identity: Identity,
+        geometry: Geometry,
+        read_only: bool,
+        worst: Pages,
+        cores: usize,
+    ) -> io::Result<Self> {
         let bytes = usize::try_from(geometry.bytes()).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let backend = Backend::Ram(Region::reserve(bytes, Pages::Hugetlb, worst)?);
+        let region = Region::reserve(bytes, Pages::Hugetlb, worst)?;
+        let backend = Backend::Ram(Box::new(Ram { region, turnstile: Turnstile::new(cores) }));
         Ok(Self { info: in_memory(identity, Kind::Ram, geometry, read_only), backend })
     }
 
@@ -148,10 +176,12 @@ impl Volume {
 
     /// The memory that reads are sent from in place, for registering it with a card.
     pub fn memory(&self) -> Option<(Span, Pages)> {
-        match &self.backend {
-            Backend::Ram(region) | Backend::Null(region) => Some((region.whole(), region.pages())),
-            Backend::Disk(_) | Backend::Offline => None,
-        }
+        let region = match &self.backend {
+            Backend::Ram(ram) => &ram.region,
+            Backend::Null(zeroes) => zeroes,
+            Backend::Disk(_) | Backend::Offline => return None,
+        };
+        Some((region.whole(), region.pages()))
     }
 
     pub fn is_direct(&self) -> bool {
@@ -166,21 +196,38 @@ impl Volume {
     #[inline]
     pub fn in_place(&self, offset: u64, len: u32) -> Option<Span> {
         match &self.backend {
-            Backend::Ram(region) => Some(region.span(usize::try_from(offset).ok()?, wide(len))),
+            Backend::Ram(ram) => Some(ram.region.span(usize::try_from(offset).ok()?, wide(len))),
             Backend::Null(zeroes) => Some(zeroes.span(0, wide(len))),
             Backend::Disk(_) | Backend::Offline => None,
         }
     }
 
-    /// Does a write here and now if the volume needs no disk for it. The range must lie inside the volume.
+    /// Does a write here and now, if it has nothing to wait for. The range must lie inside the volume.
     #[inline]
-    pub fn write_at_once(&self, offset: u64, bytes: &[u8]) -> bool {
+    pub(crate) fn write_at_once(&self, core: usize, offset: u64, bytes: &[u8]) -> bool {
         match (&self.backend, usize::try_from(offset)) {
-            (Backend::Ram(region), Ok(offset)) => region.write(offset, bytes),
-            (Backend::Null(_), _) => {}
-            _ => return false,
+            (Backend::Ram(ram), Ok(offset)) => ram.turnstile.alongside(core, || ram.region.write(offset, bytes)),
+            (backend, _) => matches!(backend, Backend::Null(_)),
         }
-        true
+    }
+
+    /// The extent that starts at a block of the volume. What is not known to be a hole counts as allocated.
+    ///
+    /// This may wait on the disk.
+    pub fn extent(&self, offset: u64) -> Extent {
+        let (end, block) = (self.info.geometry.bytes(), u64::from(self.info.geometry.block_size));
+        let extent = |until: u64, allocated| Extent { bytes: until.min(end).saturating_sub(offset), allocated };
+        let (Backend::Disk(disk), Kind::File) = (&self.backend, self.info.kind) else { return extent(end, true) };
+        let hole_end = match rustix::fs::seek(&disk.handle, SeekFrom::Data(offset)) {
+            Ok(data) => data - data % block,
+            Err(Errno::NXIO) => end,
+            Err(_) => return extent(end, true),
+        };
+        if hole_end > offset {
+            return extent(hole_end, false);
+        }
+        let data_end = rustix::fs::seek(&disk.handle, SeekFrom::Hole(offset)).unwrap_or(end);
+        extent(data_end.max(offset + 1).next_multiple_of(block), true)
     }
 }
 

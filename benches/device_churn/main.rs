@@ -15,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tiderace::config::{self, Config, Overrides};
 use tiderace::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
 use tiderace::data::{self, DataCore, Mailboxes};
-use tiderace_bdev::{Geometry, Identity, Volume};
+use tiderace_bdev::{Geometry, Identity, Reservations, Volume};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::{
     Clock, Doorbell, Latency, MonotonicClock, Pages, Region, Span, ThreadWorkers, Turn, Uring, cpu,
@@ -47,6 +47,10 @@ struct NoDisks;
 impl DiskFinder for NoDisks {
     fn gone(&self, _: &[u16]) -> Vec<u16> {
         Vec::new()
+    }
+
+    fn save_reservations(&self, _: Identity, _: &Reservations) -> Result<(), String> {
+        unreachable!("its hosts only read")
     }
 
     fn reopen(&self, _: u16) -> Result<Volume, String> {
@@ -156,8 +160,10 @@ impl Rig {
 }
 
 fn main() -> ExitCode {
+    tiderace_reactor::lock_code();
     let config = config::parse(CONFIG, ".".as_ref(), &Overrides::default(), &cpu::allowed().unwrap()).unwrap();
-    let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(16 << 20, 512), false, Pages::Plain).unwrap());
+    let volume =
+        Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(16 << 20, 512), false, Pages::Plain, 1).unwrap());
     let (clock, bell, verbs) = (MonotonicClock::start(), Doorbell::new().unwrap(), SlowVerbs::default());
     let (handle, mail) = data::connect(256, bell.clone()).unwrap();
     let (measuring, (started, pool)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
@@ -169,7 +175,7 @@ fn main() -> ExitCode {
     verbs.plug_in(2);
     let control = Control::new(Setup {
         port_ids: vec![1],
-        volumes: vec![VolumeSetup { volume, offline_reason: None }],
+        volumes: vec![VolumeSetup::new(volume)],
         listeners: Listeners::bind(KernelNetwork, &config).unwrap(),
         cores: vec![CoreSetup { handle, numa_node: None, pool: pool.recv().unwrap() }],
         verbs: verbs.clone(),

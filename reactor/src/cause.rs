@@ -12,6 +12,7 @@ pub enum Cause {
     /// With another connection that served the same host.
     SessionEnded,
     Shutdown,
+    ColdReset,
     Refused(&'static str),
     /// The peer broke its protocol in this way.
     Protocol(&'static str),
@@ -46,6 +47,7 @@ impl Cause {
             Self::Replaced => "replaced",
             Self::SessionEnded => "session_ended",
             Self::Shutdown => "shutdown",
+            Self::ColdReset => "cold_reset",
             Self::Refused(_) => "refused",
             Self::Protocol(_) => "protocol_error",
             Self::LoginTimeout => "login_timeout",
@@ -106,6 +108,7 @@ impl fmt::Display for Cause {
             Self::Replaced => f.write_str("the host logged in again; if this repeats, two hosts may share one name"),
             Self::SessionEnded => f.write_str("another connection of its session has ended"),
             Self::Shutdown => f.write_str("the target is stopping"),
+            Self::ColdReset => f.write_str("a host has sent its target a cold reset"),
             Self::Refused(why) => write!(f, "refused: {why}"),
             Self::Protocol(what) => write!(f, "protocol error: {what}"),
             Self::LoginTimeout => f.write_str("the host did not finish its login within login_timeout"),

@@ -28,7 +28,7 @@ pub use latency::{Latency, LatencySummary};
 pub use mailbox::{Doorbell, Receiver, Sender, mailbox};
 pub use memory::{Pages, Region, RegionId, Span};
 pub use pool::{Buffer, CHUNK_BYTES, Data, Pool, PoolStats, Want};
-pub use resident::{resident, touch};
+pub use resident::{lock_code, resident, touch};
 pub use ring::{Completion, DiskOp, Disks, Errno, Handle, Ring, Route, Sockets, Watched};
 pub use run::{LoopStats, Polling, Turn, run};
 pub use shares::{Accounts, Payer};

@@ -68,7 +68,7 @@ pub enum Watched {
 
 pub enum Completion {
     Disk(Buffer),
-    Received { owner: u16, inbox: Box<[u8]> },
+    Received { owner: u16, inbox: Vec<u8> },
     Sent { owner: u16, batch: Box<Gather> },
     Readable(Watched),
 }
@@ -97,7 +97,7 @@ pub trait Sockets {
     /// Fails with `AGAIN` instead of waiting. No other receive may be in flight.
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno>;
     /// Receives into `inbox` from its byte `skip`.
-    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Box<[u8]>, skip: usize);
+    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Vec<u8>, skip: usize);
     /// Sends some or all of the batch's unsent bytes.
     fn send(&mut self, socket: &Handle, owner: u16, batch: Box<Gather>);
 }

@@ -78,7 +78,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
 
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
-    let volumes = volumes::read(root.get("volumes"), base_dir)?;
+    let volumes = volumes::read(root.get("volumes"), &ports, base_dir)?;
     let hosts = Hosts::read(root.get("hosts"))?;
     let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, hosts).read(root.get("targets"))?;
 

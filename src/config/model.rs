@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use tiderace_bdev::PathState;
 use tiderace_srp::PortId;
 use uuid::Uuid;
 
@@ -131,6 +132,8 @@ pub struct Volume {
     pub block_size: u32,
     pub read_only: bool,
     pub uuid: Option<Uuid>,
+    /// One for each of the config's ports, or none if all are optimized.
+    pub paths: Vec<PathState>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -135,7 +135,6 @@ impl Node {
         let key = quoted(self.key());
         let nearest = quoted(nearest(self.key(), known.iter().copied()).unwrap_or_default());
         self.key_error(match self.key() {
-            "paths" => format!("this version does not serve path states; remove {key}"),
             // TOML files a key under the last header above it, which is easy to overlook.
             "version" | "node" | "listen" => {
                 format!("unknown key {key} in this table; move it above the first [header], or use {nearest}")

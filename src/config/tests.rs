@@ -114,8 +114,34 @@ fn an_unknown_key_gives_its_line_and_the_nearest_known_key() {
 }
 
 #[test]
-fn what_this_version_does_not_serve_is_refused() {
-    assert_refused(&[("volumes.a.paths = {}", "does not serve path states"), ("future = 1\nversion = 2", "upgrade")]);
+fn a_later_format_is_refused() {
+    assert_refused(&[("future = 1\nversion = 2", "upgrade")]);
+}
+
+#[test]
+fn a_port_without_a_path_state_is_optimized_unless_another_is_said_to_be() {
+    use tiderace_bdev::PathState::{NonOptimized, Optimized, Standby};
+    let with = |paths| {
+        format!(
+            "ports.a.listen = 'iscsi://127.0.0.1:1'\nports.b.listen = 'iscsi://127.0.0.1:2'\nvolumes.v = {{ ram = '1M', paths = {paths} }}"
+        )
+    };
+    for (paths, states) in [
+        ("{ b = 'optimized' }", [NonOptimized, Optimized]),
+        ("{ A = 'Standby' }", [Standby, Optimized]),
+        ("{ a = 'Non_Optimised', b = 'non optimized' }", [NonOptimized; 2]),
+    ] {
+        assert_eq!(
+            super::parse(&with(paths), "/".as_ref(), &Overrides::default(), &[0]).unwrap().volumes[0].paths,
+            states
+        );
+    }
+    assert_refused(&[
+        (&with("{ c = 'standby' }"), "there is no port"),
+        (&with("{ a = 'fast' }"), "write optimized, non-optimized"),
+        (&with("{ a = 'standby', A = 'optimized' }"), "given twice"),
+        (&with("'optimized'"), "needs its port"),
+    ]);
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use tiderace_bdev::PathState;
 use uuid::Uuid;
 
 use super::error::quoted;
-use super::names::named_tables;
+use super::names::{Index, named_tables};
 use super::node::{Fields, Node, Value};
 use super::units::parse_size;
-use super::{Backing, Result, Volume, format_size};
+use super::{Backing, Port, Result, Volume, format_size};
 
 const MAX_VOLUMES: usize = 4096;
 const DEFAULT_BLOCK_SIZE: u32 = 512;
@@ -24,12 +25,12 @@ impl Volume {
     }
 }
 
-pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<Vec<Volume>> {
+pub(super) fn read(section: Option<&Node>, ports: &[Port], base_dir: &Path) -> Result<Vec<Volume>> {
     let mut volumes = Vec::new();
     let mut uuid_owners = HashMap::new();
     let mut path_owners = HashMap::new();
     for table in named_tables(section, "volume", MAX_VOLUMES)? {
-        let fields = table.fields(&["file", "ram", "null", "size", "block_size", "read_only", "uuid"])?;
+        let fields = table.fields(&["file", "ram", "null", "size", "block_size", "read_only", "uuid", "paths"])?;
         let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
         let volume = Volume {
             name: table.key().to_owned(),
@@ -37,6 +38,7 @@ pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<Vec<Volume
             block_size,
             read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false),
             uuid: fields.read("uuid", uuid)?,
+            paths: fields.read("paths", |table| paths(table, ports))?.unwrap_or_default(),
         };
         let at = |key| fields.get(key).unwrap_or(table);
         if let Some(other) = volume.uuid.and_then(|uuid| uuid_owners.insert(uuid, table.key())) {
@@ -73,6 +75,37 @@ fn backing(table: &Node, fields: Fields, block_size: u32, base_dir: &Path) -> Re
         ("ram", None) => Ok(Backing::Ram { bytes: size(source)? }),
         (_, None) => Ok(Backing::Null { bytes: size(source)? }),
     }
+}
+
+/// Naming one port as optimized says that the others are not.
+fn paths(table: &Node, ports: &[Port]) -> Result<Vec<PathState>> {
+    use PathState::{NonOptimized, Optimized, Standby, Unavailable};
+    let entries =
+        table.entries().map_err(|_| table.error("each state needs its port; write { PORT = \"optimized\" }"))?;
+    let (index, mut states) =
+        (Index::new("port", ports.iter().map(|port| port.name.as_str())), vec![None; ports.len()]);
+    for entry in entries {
+        let port = index.position(entry.key()).ok_or_else(|| {
+            let fix = index
+                .nearest(entry.key())
+                .map_or("add it under [ports]".into(), |name| format!("did you mean \"{name}\"?"));
+            entry.key_error(format!("there is no port {}; {fix}", quoted(entry.key())))
+        })?;
+        let state = entry.parse(|text| {
+            match text.to_ascii_lowercase().replace(['-', '_', ' '], "").replace("ised", "ized").as_str() {
+                "optimized" => Ok(Optimized),
+                "nonoptimized" => Ok(NonOptimized),
+                "standby" => Ok(Standby),
+                "unavailable" | "inaccessible" => Ok(Unavailable),
+                _ => Err("is not a path's state; write optimized, non-optimized, standby or unavailable"),
+            }
+        })?;
+        if states[port].replace(state).is_some() {
+            return Err(entry.key_error("this port is given twice; keep one"));
+        }
+    }
+    let unnamed = if states.contains(&Some(Optimized)) { NonOptimized } else { Optimized };
+    Ok(states.into_iter().map(|state| state.unwrap_or(unnamed)).collect())
 }
 
 fn block_size(node: &Node) -> Result<u32> {

@@ -22,6 +22,10 @@ impl<P: Platform> Control<P> {
         self.port_ids[self.port_index(arrival)]
     }
 
+    pub(super) fn port_ids_of(&self, target: &Target) -> Vec<u16> {
+        target.ports.iter().map(|&port| self.port_ids[port]).collect()
+    }
+
     /// That port's targets, with their indices.
     pub(super) fn targets_at(&self, arrival: &Arrival) -> impl Iterator<Item = (u16, &Target)> {
         let port = self.port_index(arrival);

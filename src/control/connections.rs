@@ -190,6 +190,7 @@ impl<P: Platform> Control<P> {
         self.log_end(id);
         self.close_family(id, cause);
         self.leave_controller(id, cause);
+        self.leave_policies(id);
     }
 
     pub(super) fn closed(&mut self, id: ConnectionId, link: Link<P::Verbs>) {

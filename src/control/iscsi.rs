@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use tiderace_iscsi::{
     self as iscsi, Admission, Advert, Directory, Negotiation, Portal, Refusal, Request, Session, iser,
 };
-use tiderace_reactor::Time;
+use tiderace_reactor::{Cause, Time};
 
-use super::connections::{Arrival, ConnectionId, Login, Who};
+use super::connections::{Arrival, ConnectionId, Login, Record, Who};
 use super::listeners::Entry;
 use super::sessions::SessionKey;
 use super::{Control, Platform};
@@ -49,8 +49,21 @@ impl<P: Platform> Control<P> {
                 let volumes = volumes.collect();
                 self.reset(id, volumes, Default::default());
             }
+            (Request::ColdReset, _) => self.cold_reset(id),
             (Request::Reset(_), _) => {}
         }
+    }
+
+    /// The asking session ends by itself, once it has been answered.
+    fn cold_reset(&mut self, id: ConnectionId) {
+        let target =
+            |record: &Record| record.who.as_ref().filter(|_| matches!(record.login, Login::Iscsi(_)))?.target.clone();
+        let its = target(&self.connections[&id]);
+        let others = self.connections.iter().filter(|&(&other, record)| other != id && target(record) == its);
+        Vec::from_iter(others.map(|(&other, _)| other))
+            .into_iter()
+            .for_each(|other| self.close(other, Cause::ColdReset));
+        self.iscsi_request(id, Request::Reset(None));
     }
 
     fn negotiate(&mut self, id: ConnectionId, negotiation: Negotiation) {
@@ -104,7 +117,8 @@ impl<P: Platform> Directory for Catalog<'_, P> {
     fn admit(&self, initiator: &str, name: &str) -> Result<Admission, Refusal> {
         let mut targets = self.control.targets_at(self.arrival);
         let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
-        Ok(Admission { target: index, units: self.arrival.units(target, initiator).ok_or(Refusal::NotAllowed)? })
+        let units = self.arrival.units(target, initiator).ok_or(Refusal::NotAllowed)?;
+        Ok(Admission { target: index, units, ports: self.control.port_ids_of(target) })
     }
 
     fn discover(&self, initiator: &str) -> Vec<Advert> {

@@ -11,6 +11,7 @@ mod listeners;
 mod nvme;
 mod nvme_connect;
 mod nvme_view;
+mod policies;
 mod rdma;
 mod report;
 mod resets;
@@ -33,6 +34,7 @@ pub use self::cores::CoreSetup;
 use self::journal::Journal;
 pub use self::listeners::Listeners;
 use self::nvme::Controllers;
+use self::policies::Policies;
 use self::resets::Reset;
 use self::sessions::Sessions;
 use self::shutdown::Shutdown;
@@ -87,7 +89,8 @@ pub struct Control<P: Platform> {
     sessions: Sessions,
     controllers: Controllers,
     resets: BTreeMap<u64, Reset>,
-    /// Numbers connections and resets.
+    policies: Policies,
+    /// Numbers connections, resets and rounds of policy.
     last_id: u64,
     journal: Journal,
     status_due: Option<Time>,
@@ -104,7 +107,9 @@ impl<P: Platform> Control<P> {
             pools: cores.iter().map(|core| core.pool).collect(),
             volumes: volumes.iter().zip(&config.volumes).filter_map(in_place).collect(),
         };
-        Self {
+        let reservations: Vec<_> = volumes.iter().map(|setup| setup.reservations.clone()).collect();
+        let mut control = Self {
+            policies: Policies::new(volumes.len()),
             fabric: Fabric::new(verbs, listeners.rdma_specs(&config), memory),
             cores: cores.into_iter().map(|core| Core::new(core, volumes.len())).collect(),
             config,
@@ -124,7 +129,9 @@ impl<P: Platform> Control<P> {
             status_due: None,
             shutdown: None,
             now: Time::ZERO,
-        }
+        };
+        (0..).zip(reservations).for_each(|(volume, reservations)| control.start_policy(volume, reservations));
+        control
     }
 
     pub fn config(&self) -> &Config {
@@ -145,7 +152,8 @@ impl<P: Platform> Control<P> {
         for core in 0..self.cores.len() {
             more |= self.poll_core(core);
         }
-        let next = self.accept_tcp().min(self.advance_shutdown()).min(self.advance_volumes());
+        let next =
+            self.accept_tcp().min(self.advance_shutdown()).min(self.advance_volumes()).min(self.advance_policies());
         self.fabric.poll_events(now);
         let next = next.min(self.advance_fabric()).min(self.advance_controllers());
         let next = next.min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
@@ -182,6 +190,8 @@ impl<P: Platform> Control<P> {
                 FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(self, slot), request),
+                FromCore::Petition(slot, petition) => self.petition(core, id(self, slot), petition),
+                FromCore::InForce(round) => self.in_force(round),
                 FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
                 FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
                 FromCore::Reset { round } => self.reset_acknowledged(round),

@@ -9,6 +9,7 @@ use tiderace_reactor::{Cause, Time};
 
 use super::connections::{ConnectionId, Login};
 use super::nvme_view::View;
+use super::policies::Asker;
 use super::report::CORES_ANSWER_WITHIN;
 use super::{Control, Platform};
 use crate::data::Notice;
@@ -130,6 +131,11 @@ impl<P: Platform> Control<P> {
         let view = View { control: self, arrival: &self.connections[&from].arrival, host: &it.host };
         match it.controller.execute(ticket, command, host_bytes, &view) {
             Answer::Now(reply) => self.reply(from, ticket, reply),
+            Answer::Persist { volume, persists } => {
+                let change = tiderace_bdev::Change::Reservations(tiderace_bdev::Request::Persist(persists));
+                let caller = it.controller.namespaces().caller().clone();
+                self.change_policy(volume, from, caller, change, Asker::Admin { queue: from, ticket });
+            }
             Answer::Later => {}
             Answer::Abort { queue, id } => match it.queues.get(&queue) {
                 None => self.reply(from, ticket, Controller::abort_reply(false)),

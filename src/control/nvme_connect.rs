@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use tiderace_bdev::Ticket;
+use tiderace_bdev::{Caller, Party, Ticket};
 use tiderace_nvme::{
     Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Namespace, Namespaces, Reply, Status, Transport,
 };
@@ -167,7 +167,9 @@ impl<P: Platform> Control<P> {
         let luns = arrival.luns(target, &connect.host).ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
         let namespace =
             |lun: &Lun| Some(Namespace { id: lun.nsid, volume: lun.volume.try_into().ok()?, read_only: lun.read_only });
-        Ok((index, Namespaces::new(luns.filter_map(namespace).collect())))
+        let party = Party::Nvme { id: connect.host_id, nqn: connect.host.clone() };
+        let caller = Caller { party, port: self.port_id(arrival), ports: Vec::new() };
+        Ok((index, Namespaces::new(caller, luns.filter_map(namespace).collect())))
     }
 
     fn create_controller(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{VolumeCounters, VolumeInfo};
+use tiderace_bdev::{Policy, VolumeCounters, VolumeInfo};
 use tiderace_nvme::{Listing, Subsystem, Transport};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::Time;
@@ -28,6 +28,10 @@ impl<P: Platform> Control<P> {
 impl<P: Platform> Subsystem for View<'_, P> {
     fn volume(&self, index: u16) -> VolumeInfo {
         self.control.volumes[usize::from(index)].volume.info
+    }
+
+    fn policy(&self, index: u16) -> &Policy {
+        self.control.policies.of(index)
     }
 
     fn counters(&self, index: u16) -> VolumeCounters {

@@ -75,6 +75,7 @@ impl<P: Platform> Control<P> {
     fn volume_status(&self, index: usize) -> status::Volume {
         let (setup, settings) = (&self.volumes[index], &self.config.volumes[index]);
         let (info, counters) = (setup.volume.info, self.volume_counters(index));
+        let policy = self.policies.of(index.try_into().expect("a config has few volumes"));
         status::Volume {
             name: settings.name.clone(),
             kind: info.kind,
@@ -88,6 +89,15 @@ impl<P: Platform> Control<P> {
             waits_for: setup.waits_for(),
             direct: setup.volume.is_direct(),
             polled: setup.volume.is_polled(),
+            paths: self
+                .config
+                .ports
+                .iter()
+                .zip(&self.port_ids)
+                .map(|(port, &id)| (port.name.clone(), policy.path(id)))
+                .collect(),
+            write_protected: policy.write_protected,
+            reservation: status::Reservation::of(policy),
             counters,
         }
     }

@@ -26,6 +26,7 @@ impl<P: Platform> Control<P> {
             [volume] => Some(format!("volume {}", self.config.volumes[usize::from(volume)].name)),
             _ => Some("all its volumes".into()),
         };
+        volumes.iter().for_each(|&volume| self.reset_policy(volume));
         let (volumes, placement) = (Arc::<[u16]>::from(volumes), self.record(by).placement);
         self.last_id += 1;
         let round = self.last_id;

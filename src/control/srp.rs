@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use tiderace_bdev::{Caller, Party};
 use tiderace_rdma::Offer;
 use tiderace_reactor::Cause;
 use tiderace_scsi::{Nexus, Unit};
@@ -54,7 +55,10 @@ impl<P: Platform> Control<P> {
             (_, true) => OldChannels::Kept,
         };
         let shared = self.living(&key).filter(|_| login.joins_others).find_map(|(_, its)| nexus(its, &units));
-        let nexus = shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), units));
+        let party = Party::Srp { id: login.initiator.0.to_be_bytes(), target: target_name.clone(), port: port_id };
+        let caller = Caller { party, port: port_id, ports: self.port_ids_of(target) };
+        let nexus =
+            shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), caller, units));
         let (plan, credits) = login.plan(self.port(&arrival).queue_depth, offer.max_work_requests, old);
         let begin = |control: &Self, _, slot, _: &Arrival| {
             let (login_timeout, silence_limit) =

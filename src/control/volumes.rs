@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{DiskFault, Volume};
+use tiderace_bdev::{DiskFault, Extent, Identity, Reservations, Volume};
 use tiderace_reactor::{DiskOp, Lane, Time, Workers};
 
+use super::policies::Asker;
 use super::{Control, Done, Platform};
 use crate::data::ToCore;
 
@@ -13,21 +14,37 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 const CLOSING: &str = "its disk to be closed";
 
-/// Finds the disks behind volumes. Its calls run on workers.
+/// Finds the disks behind volumes, and stores what belongs to them. Its calls run on workers.
 pub trait DiskFinder: Clone + Send + 'static {
     /// Those of these open volumes whose disks have left the system. Must not wait on any disk.
     fn gone(&self, volumes: &[u16]) -> Vec<u16>;
     /// Opens an offline volume, if the very disk that it stands for is there and free. Otherwise says why not.
     fn reopen(&self, volume: u16) -> Result<Volume, String>;
+    /// Returns once they would survive a loss of power.
+    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String>;
+
+    fn extent(&self, volume: &Volume, offset: u64) -> Extent {
+        volume.extent(offset)
+    }
 }
 
 /// A volume, as the start has left it.
 pub struct VolumeSetup {
     pub volume: Arc<Volume>,
     pub offline_reason: Option<String>,
+    pub reservations: Reservations,
+}
+
+impl VolumeSetup {
+    /// Online, and without reservations.
+    pub fn new(volume: Arc<Volume>) -> Self {
+        Self { volume, offline_reason: None, reservations: Reservations::default() }
+    }
 }
 
 pub enum DiskDone {
+    Mapped(Asker, Extent),
+    Saved(u16, Result<(), String>),
     Checked(Vec<u16>),
     Closed(u16),
     Reopened(u16, Result<Volume, String>),
@@ -53,7 +70,7 @@ pub(super) struct VolumeState {
 }
 
 impl VolumeState {
-    pub fn new(VolumeSetup { volume, offline_reason }: VolumeSetup) -> Self {
+    pub fn new(VolumeSetup { volume, offline_reason, .. }: VolumeSetup) -> Self {
         let stage = if volume.info.online { Stage::Online } else { Stage::Offline(Time::ZERO + REOPEN_EVERY) };
         Self { volume, offline_reason, stage }
     }
@@ -145,6 +162,8 @@ impl<P: Platform> Control<P> {
                     self.close_disk(index, "its disk has gone; it is served again when that disk is back");
                 }
             }
+            DiskDone::Mapped(asker, extent) => self.answer(asker, Ok(Some(extent))),
+            DiskDone::Saved(index, outcome) => self.saved(index, outcome),
             DiskDone::Closed(index) => self.wait_to_reopen(index),
             DiskDone::Reopened(index, Ok(volume)) => self.replace(index, volume, None),
             DiskDone::Reopened(index, Err(reason)) => {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tiderace_bdev::{DiskFault, StorageStats, Volume, VolumeCounters};
+use tiderace_bdev::{DiskFault, News, Petition, Policy, StorageStats, Verdict, Volume, VolumeCounters};
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
 use tiderace_srp::DescriptorCounts;
@@ -29,6 +29,15 @@ pub enum ToCore<V: Verbs> {
     Release(Vec<Buffer>),
     /// The volume has gone offline, or is back.
     Replace(u16, Arc<Volume>),
+    /// To be answered with [`FromCore::InForce`].
+    Policy {
+        round: u64,
+        volume: u16,
+        policy: Arc<Policy>,
+        news: Arc<News>,
+    },
+    /// For the petition with this number.
+    Verdict(u32, Verdict),
     Flush(u16),
     /// To be filled in and sent back.
     Report(Box<Report>),
@@ -38,6 +47,9 @@ pub enum FromCore<V: Verbs> {
     /// An RDMA connection's receives are posted.
     Attached(u16),
     Request(u16, Request),
+    Petition(u16, Petition),
+    /// The policy of this round holds on the core.
+    InForce(u64),
     /// The connection's commands are dropped, and it posts nothing more.
     Closing(u16, Cause),
     /// It has drained, or its deadline has passed. It is freed off the data core.

@@ -8,6 +8,7 @@ mod eager;
 mod flusher;
 mod message;
 mod protocol;
+mod settling;
 mod table;
 
 use std::os::fd::{AsFd, AsRawFd};
@@ -27,6 +28,7 @@ use self::eager::Eager;
 use self::flusher::{FLUSHER, Flusher};
 pub use self::message::{FromCore, Report, ToCore};
 pub use self::protocol::{Notice, Protocol, Request};
+use self::settling::Settling;
 use self::table::Table;
 use crate::config::Config;
 
@@ -98,6 +100,7 @@ pub struct DataCore<R: Ring, V: Verbs> {
     connections: Table<V>,
     eager: Eager,
     flusher: Flusher,
+    settling: Settling,
     timers: Timers,
     /// When the storage wants its next dispatch, if nothing happens sooner.
     storage_due: Time,
@@ -126,6 +129,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             connections: Table::new(),
             eager: Eager::new(),
             flusher: Flusher::new(volumes.len()),
+            settling: Settling::default(),
             timers: Timers::new(MAX_CONNECTIONS.into()),
             storage_due: Time::NEVER,
             mail,
@@ -139,7 +143,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     pub fn next_deadline(&self) -> Time {
         let mailbox = if self.mail.outbox.is_pushed_back() { self.storage.now() + MAILBOX_RETRY } else { Time::NEVER };
         let sockets = if self.eager.is_empty() { Time::NEVER } else { self.storage.now() };
-        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets)
+        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets).min(self.settling.next_deadline())
     }
 
     #[inline]
@@ -193,6 +197,20 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 }
                 storage.replace(index, volume);
             }
+            ToCore::Policy { round, volume, policy, news } => {
+                storage.set_policy(volume, policy);
+                if !news.is_empty() {
+                    connections.wake_all(|_, connection| connection.protocol.hear(volume, &news, storage));
+                }
+                let aborts = news.aborts;
+                drop(news);
+                if aborts {
+                    self.settling.add(round, volume, storage.now())
+                } else {
+                    outbox.send(FromCore::InForce(round))
+                }
+            }
+            ToCore::Verdict(number, verdict) => storage.decide(number, verdict),
             ToCore::Flush(volume) => {
                 self.flusher
                     .advance(volume, None, storage)
@@ -275,6 +293,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         while let Some(volume) = self.storage.take_replaced() {
             self.mail.outbox.send(FromCore::Replaced(volume));
         }
+        while let Some(round) = self.settling.take_settled(&self.storage) {
+            self.mail.outbox.send(FromCore::InForce(round));
+        }
         for handled in 0..budget::STORAGE_EVENTS {
             let Some((ticket, event)) = self.storage.next_event() else { return handled > 0 };
             if let Some(connection) = self.connections.wake(ticket.connection) {
@@ -309,6 +330,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             }
             while let Some(request) = connection.protocol.take_request() {
                 self.mail.outbox.send(FromCore::Request(slot, request));
+            }
+            while let Some(petition) = self.storage.take_petition() {
+                self.mail.outbox.send(FromCore::Petition(slot, petition));
             }
             if let Some(cause) = progress.began_closing {
                 self.mail.outbox.send(FromCore::Closing(slot, cause));

@@ -1,6 +1,6 @@
 //! The protocol that a connection speaks, behind the few calls that its core makes of any of them.
 
-use tiderace_bdev::{Event, Storage, Ticket};
+use tiderace_bdev::{Event, News, Storage, Ticket};
 use tiderace_iscsi::{self as iscsi, Session, iser};
 use tiderace_nvmf::{self as nvmf, Queue};
 use tiderace_rdma::{Endpoint, Verbs};
@@ -150,6 +150,11 @@ impl Protocol {
             // The controller tells the host.
             Self::NvmeTcp(..) | Self::NvmeRdma(..) => {}
         }
+    }
+
+    /// The volume's policy has changed.
+    pub(super) fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
+        any!(self, it => it.hear(volume, news, storage))
     }
 
     pub(super) fn stop(&mut self) {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tiderace_bdev::{Identity, OpenError, OpenOptions, Origin, Presence, Volume};
+use tiderace_bdev::{Identity, OpenError, OpenOptions, Origin, Presence, Reservations, Volume};
 use uuid::Uuid;
 
 use crate::config::{self, Backing, Config};
 use crate::control::DiskFinder;
-use crate::state::{self, Found, State};
+use crate::state::{self, Found, ReservationFiles, State};
 
 /// What is known of one volume's disk.
 #[derive(Clone)]
@@ -18,11 +18,12 @@ pub(super) struct Known {
     pub presence: Option<Presence>,
 }
 
-/// The locks are never held while a disk is asked anything.
+/// Only the lock of the reservations is held while a disk is asked anything.
 #[derive(Clone)]
 pub struct KernelDisks {
     config: Arc<Config>,
     state: Arc<Mutex<State>>,
+    reservations: Arc<Mutex<ReservationFiles>>,
     known: Arc<Mutex<Vec<Known>>>,
 }
 
@@ -46,6 +47,7 @@ impl KernelDisks {
     pub(super) fn new(config: &Config, state: State, known: Vec<Known>) -> Self {
         Self {
             config: Arc::new(config.clone()),
+            reservations: Arc::new(Mutex::new(state.reservation_files())),
             state: Arc::new(Mutex::new(state)),
             known: Arc::new(Mutex::new(known)),
         }
@@ -53,10 +55,10 @@ impl KernelDisks {
 
     /// Lets the next process have the state folder, even if a stuck disk keeps this one's descriptors open.
     pub(super) fn give_up_state(&self) {
-        if let Ok(state) = self.state.try_lock() {
+        if let (Ok(state), Ok(reservations)) = (self.state.try_lock(), self.reservations.try_lock()) {
             state.unlock();
             // No worker may write to the folder after this.
-            std::mem::forget(state);
+            std::mem::forget((state, reservations));
         }
     }
 
@@ -83,6 +85,10 @@ impl DiskFinder for KernelDisks {
         }
         drop(known);
         by_device.into_iter().filter(|(presence, _)| presence.is_gone()).flat_map(|(_, volumes)| volumes).collect()
+    }
+
+    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String> {
+        lock(&self.reservations).save(volume, reservations).map_err(|error| error.to_string())
     }
 
     fn reopen(&self, index: u16) -> Result<Volume, String> {

@@ -40,6 +40,7 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     let (clock, bell) = (MonotonicClock::start(), Doorbell::new()?);
     let mut notes = config.warnings.clone();
     limits::raise();
+    tiderace_reactor::lock_code();
     limits::check_memory(&config)?;
     let mut listeners = Listeners::bind(KernelNetwork, &config)?;
     notes.append(&mut listeners.warnings);

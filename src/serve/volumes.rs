@@ -3,7 +3,9 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use tiderace_bdev::{Geometry, Identity, Kind, OpenError, OpenOptions, OpenedDisk, Origin, Volume, VolumeInfo};
+use tiderace_bdev::{
+    Geometry, Identity, Kind, OpenError, OpenOptions, OpenedDisk, Origin, Reservations, Volume, VolumeInfo,
+};
 use uuid::Uuid;
 
 use super::Error;
@@ -43,7 +45,7 @@ fn offline(volume: &config::Volume, uuid: Uuid, reason: String) -> (VolumeSetup,
         rotational: false,
     };
     (
-        VolumeSetup { volume: Arc::new(Volume::offline(info)), offline_reason: Some(reason) },
+        VolumeSetup { offline_reason: Some(reason), ..VolumeSetup::new(Arc::new(Volume::offline(info))) },
         Known { uuid, presence: None },
     )
 }
@@ -65,7 +67,7 @@ impl Start<'_> {
     ) -> Outcome {
         match self.state.identify(self.config, volume, found) {
             state::Identity::Serve(uuid) => {
-                let setup = VolumeSetup { volume: Arc::new(make(Identity(uuid.into_bytes()))?), offline_reason: None };
+                let setup = VolumeSetup::new(Arc::new(make(Identity(uuid.into_bytes()))?));
                 Ok((setup, Known { uuid, presence: None }))
             }
             state::Identity::Offline { uuid, reason } => Ok(offline(volume, uuid, reason)),
@@ -76,7 +78,9 @@ impl Start<'_> {
         let (config, geometry) = (self.config, Geometry::new(bytes, volume.block_size));
         self.identify(volume, Found::Memory, |identity| {
             let made = match volume.backing {
-                Backing::Ram { .. } => Volume::ram(identity, geometry, volume.read_only, worst_pages(config)),
+                Backing::Ram { .. } => {
+                    Volume::ram(identity, geometry, volume.read_only, worst_pages(config), config.runtime.cores.len())
+                }
                 _ => Volume::null(identity, geometry, volume.read_only),
             };
             made.map_err(|error| explain_no_memory(&format!("volume {}", volume.name), bytes, &error, config))
@@ -152,8 +156,13 @@ pub fn open_all(
     let outcomes: Vec<Outcome> = config.volumes.iter().zip(opening).map(open_one).collect();
     // Even if another volume has failed: a file that was just made must keep its identity.
     state.save()?;
-    let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
-    for (setup, volume) in volumes.iter().zip(&config.volumes) {
+    let (mut volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
+    let files = state.reservation_files();
+    for (setup, volume) in volumes.iter_mut().zip(&config.volumes) {
+        setup.reservations = files.load(setup.volume.info.identity).unwrap_or_else(|error| {
+            notes.push(format!("volume {}: {error}", volume.name));
+            Reservations { lost: true, ..Reservations::default() }
+        });
         notes
             .extend(setup.offline_reason.as_ref().map(|reason| format!("volume {} is offline: {reason}", volume.name)));
     }

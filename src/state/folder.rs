@@ -1,4 +1,4 @@
-//! The folder on disk: its lock, and atomic replacement of its one data file.
+//! The folder on disk: its lock, and atomic replacement of its files.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
@@ -36,29 +36,32 @@ impl Folder {
         self.path.join("state.json")
     }
 
-    /// `None` if nothing was ever saved here. A link that leads nowhere is an error.
-    pub fn read(&self) -> Result<Option<Vec<u8>>, StateError> {
-        let path = self.state_file();
-        match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
-            result => result.map(Some).map_err(failed("read", &path)),
-        }
+    pub fn path(&self) -> &Path {
+        &self.path
     }
+}
 
-    /// A crash at any point leaves the old file or the new one, whole.
-    pub fn replace(&self, bytes: &[u8]) -> Result<(), StateError> {
-        let (path, draft_path) = (self.state_file(), self.path.join("state.json.new"));
-        let replace = || {
-            // A crash may have left one. If it cannot be removed, creating it fails too.
-            let _ = fs::remove_file(&draft_path);
-            let mut draft = private_file().create_new(true).open(&draft_path)?;
-            draft.write_all(bytes)?;
-            draft.sync_all()?;
-            fs::rename(&draft_path, &path)?;
-            File::open(&self.path)?.sync_all()
-        };
-        replace().map_err(failed("write", &path))
+/// `None` if nothing was ever saved there. A link that leads nowhere is an error.
+pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        result => result.map(Some),
     }
+}
+
+/// A crash at any point leaves the old file or the new one, whole.
+pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), StateError> {
+    let draft_path = path.with_added_extension("new");
+    let replace = || {
+        // A crash may have left one. If it cannot be removed, creating it fails too.
+        let _ = fs::remove_file(&draft_path);
+        let mut draft = private_file().create_new(true).open(&draft_path)?;
+        draft.write_all(bytes)?;
+        draft.sync_all()?;
+        fs::rename(&draft_path, path)?;
+        File::open(path.parent().unwrap_or(path))?.sync_all()
+    };
+    replace().map_err(failed("write", path))
 }
 
 fn private_file() -> OpenOptions {
@@ -74,6 +77,6 @@ fn create_durably(dir: &Path) -> io::Result<()> {
     dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
+pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
     move |cause| StateError::Io { action, path: path.to_owned(), cause }
 }

@@ -4,6 +4,7 @@ mod disks;
 mod folder;
 mod format;
 mod identity;
+mod reservations;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use identity::{Found, Identity};
+pub use reservations::{ReservationFiles, decode_reservations, encode_reservations};
 
 use crate::config::Config;
 use crate::text::{printable, printable_path};
@@ -43,6 +45,13 @@ pub enum StateError {
         printable_path(.path)
     )]
     Newer { path: PathBuf, version: u64 },
+    #[error(
+        "cannot read {} ({}), so no host may use the volume; restore the file, or remove it once no host relies on its \
+         reservations, and restart",
+        printable_path(.path),
+        printable(.cause)
+    )]
+    ReservationsLost { path: PathBuf, cause: String },
     #[error("every port id has been given out; set id in [ports.{0}]")]
     NoPortId(String),
 }
@@ -63,11 +72,16 @@ pub struct State {
 impl State {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
         let folder = Folder::open(dir.as_ref())?;
-        let (port_ids, disks) = match folder.read()? {
-            Some(bytes) => format::decode(&bytes, &folder.state_file())?,
-            None => Default::default(),
-        };
+        let (port_ids, disks) =
+            match folder::read(&folder.state_file()).map_err(folder::failed("read", &folder.state_file()))? {
+                Some(bytes) => format::decode(&bytes, &folder.state_file())?,
+                None => Default::default(),
+            };
         Ok(Self { saved: format::encode(&port_ids, &disks), folder, port_ids, disks })
+    }
+
+    pub fn reservation_files(&self) -> ReservationFiles {
+        ReservationFiles::new(self.folder.path())
     }
 
     /// Nothing may be saved after this.
@@ -100,7 +114,7 @@ impl State {
         if bytes != self.saved {
             // After a failure either version may be on disk, so the next save must write whatever it holds.
             self.saved.clear();
-            self.folder.replace(&bytes)?;
+            folder::replace(&self.folder.state_file(), &bytes)?;
             self.saved = bytes;
         }
         Ok(())

@@ -1,18 +1,20 @@
 //! The result of the `status` method. Its field names are promised to users.
 
 mod render;
+mod reservation;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use tiderace_bdev::{Kind, VolumeCounters};
+use tiderace_bdev::{Kind, PathState, VolumeCounters};
 use tiderace_rdma::DeviceStatus;
 use tiderace_reactor::{LatencySummary, LoopStats, PoolStats};
 use tiderace_srp::DescriptorCounts;
 use uuid::Uuid;
 
 pub use self::render::render;
+pub use self::reservation::{Registration, Reservation};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
@@ -55,6 +57,11 @@ pub struct Volume {
     pub waits_for: Option<&'static str>,
     pub direct: bool,
     pub polled: bool,
+    /// By port.
+    pub paths: BTreeMap<String, PathState>,
+    /// By a host.
+    pub write_protected: bool,
+    pub reservation: Reservation,
     #[serde(flatten)]
     pub counters: VolumeCounters,
 }

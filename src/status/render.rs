@@ -36,6 +36,7 @@ const TABLES: &[(&str, &[Column])] = &[
             ("STUCK", "/stuck"),
             ("HELD", "/held_writes"),
             ("ORPHANED", "/orphaned_writes"),
+            ("RESERVATION", "/reservation/kind"),
             ("", "/reason"),
         ],
     ),

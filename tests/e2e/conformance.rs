@@ -1,19 +1,30 @@
-//! libiscsi's test suites. Its own summary counts a skipped test as passed; these tests do not.
+//! All of libiscsi's tests. Its own summary counts a skipped test as passed; these tests do not.
+
+use std::collections::BTreeMap;
 
 use crate::support::process::{finish, tool};
 use crate::support::{FILE, RAM, Server, one_disk};
 
-/// Skips on every volume: the test, and the reason that it must print. Each must still occur.
-const EXPECTED_SKIPS: &[(&str, &str)] = &[
-    // There is no MODE SELECT, so no mode page can be changed.
-    ("ModeSense6.Control-SWP", "SWP is not changeable"),
-    // A length of zero would mean "to the end of the volume". We refuse it, which the test checks before it skips.
+/// The start of a test's name, and what it must print. Each must still occur.
+type Exception = (&'static str, &'static str);
+
+const SKIPS: &[Exception] = &[
+    ("NoMedia.", "not removable"),
+    ("PreventAllow.", "not removable"),
+    ("StartStopUnit.", "not removable"),
+    ("Sanitize.", "--allow-sanitize"),
+    ("WriteAtomic16.", "WRITEATOMIC16 is not implemented"),
+    // It has a run of its own, on a read-only LUN.
+    ("ReadOnly.", "not write-protected"),
+    // These check that a length of zero is refused, and then call that a skip. Serving it would fail
+    // WriteSame10.UnmapUntilEnd, which writes ones and expects zeroes.
     ("WriteSame10.ZeroBlocks", "does not support 0-blocks"),
     ("WriteSame16.ZeroBlocks", "does not support 0-blocks"),
 ];
 
-/// These need several blocks to a physical block. They skip on RAM, and must pass on the file volume.
-const SKIPS_ON_RAM: &[(&str, &str)] = &[
+/// These need several blocks to a physical block.
+const SKIPS_WITHOUT_PHYSICAL_BLOCKS: &[Exception] = &[
+    ("CompareAndWrite.InvalidDataOutSize", "LBPPB < 2"),
     ("WriteSame10.UnmapUnaligned", "LBPPB < 2"),
     ("WriteSame10.InvalidDataOutSize", "LBPPB < 2"),
     ("WriteSame16.UnmapUnaligned", "LBPPB < 2"),
@@ -26,96 +37,103 @@ const SKIP_MARKS: [&str; 2] = ["[SKIPP", "SWP is not changeable"];
 /// In libiscsi 1.19 this reports a pass without sending anything. `management` covers LUN reset.
 const PROVES_NOTHING: &str = "iSCSITMF.LUNResetSimpleAsync";
 
-fn tests_in(suite: &str) -> Vec<String> {
-    let list = finish(tool("iscsi-test-cu").arg("--list")).success();
-    let tests: Vec<_> = list.lines().filter_map(|line| line.trim().strip_prefix(&format!("{suite}."))).collect();
-    assert!(!tests.is_empty(), "libiscsi has no suite {suite}");
-    tests.into_iter().map(str::to_owned).collect()
+/// It asks about block i + 1, and wants the answer to start at the next physical block. SBC-3 has it start where it was
+/// asked to. With one block to a physical block the two agree, and it must pass.
+const WANTS_THE_WRONG_BLOCK: Exception = ("GetLBAStatus.UnmapSingle", "lba offset in first descriptor");
+
+/// These write 512 bytes whatever the block size, which is no whole block of 4096.
+const WRITE_PART_OF_A_BLOCK: Exception = ("ProutReserve.Access", "(0x0e03)");
+
+fn suites() -> BTreeMap<String, Vec<String>> {
+    let (list, mut suites) = (finish(tool("iscsi-test-cu").arg("--list")).success(), BTreeMap::<_, Vec<_>>::new());
+    for line in list.split_whitespace() {
+        if let [family @ ("SCSI" | "iSCSI"), suite, test] = line.split('.').collect::<Vec<_>>()[..] {
+            suites.entry(format!("{family}.{suite}")).or_default().push(test.to_owned());
+        }
+    }
+    suites
 }
 
-/// `log` is what one test printed, up to the next test.
-fn judge(name: &str, log: &str, expected_skips: &[(&str, &str)]) -> Result<(), String> {
-    let verdict = log.lines().position(|line| line.starts_with("passed") || line.starts_with("FAILED"));
+/// `log` is what one test printed, up to the next test. Says whether it passed without a skip.
+fn judge(name: &str, log: &str, skips: &[Exception], failure: Option<Exception>) -> Result<bool, String> {
     let lines: Vec<_> = log.lines().collect();
-    let Some(verdict) = verdict.filter(|&index| lines[index].starts_with("passed")) else {
-        return Err("failed".into());
-    };
-    let skips: Vec<_> =
+    let verdict = lines.iter().position(|line| line.starts_with("passed") || line.starts_with("FAILED"));
+    let verdict =
+        match (verdict.filter(|&at| lines[at].starts_with("passed")), failure.filter(|it| name.starts_with(it.0))) {
+            (None, Some((_, reason))) if log.contains(reason) => return Ok(false),
+            (None, _) => return Err("failed".into()),
+            (Some(_), Some(_)) => return Err("passes now: it is no exception".into()),
+            (Some(verdict), None) => verdict,
+        };
+    let marked: Vec<_> =
         lines[..verdict].iter().filter(|line| SKIP_MARKS.iter().any(|mark| line.contains(mark))).collect();
-    match expected_skips.iter().find(|(test, _)| *test == name) {
-        None if skips.is_empty() => Ok(()),
-        Some(_) if skips.is_empty() => Err("passes now: take it off the list of skips".into()),
-        Some((_, reason)) if skips.iter().all(|line| line.contains(reason)) => Ok(()),
-        _ => Err(format!("skipped: {skips:?}")),
+    match skips.iter().find(|(start, _)| name.starts_with(start)) {
+        None if marked.is_empty() => Ok(true),
+        Some(_) if marked.is_empty() => Err("passes now: take it off the list of skips".into()),
+        Some((_, reason)) if marked.iter().all(|line| line.contains(reason)) => Ok(false),
+        _ => Err(format!("skipped: {marked:?}")),
     }
 }
 
-fn check_suite(suite: &str) {
-    let (_family, short) = suite.split_once('.').unwrap();
-    let tests = tests_in(suite);
-    let mut problems = Vec::new();
-    for (kind, volume, own_skips) in [("RAM", RAM, SKIPS_ON_RAM), ("file", FILE, &[])] {
-        let skips = [EXPECTED_SKIPS, own_skips].concat();
-        let server = Server::start(&one_disk(volume));
-        let log = finish(tool("iscsi-test-cu").args(["--dataloss", "-V", "-t", suite, &server.disk_url()])).stdout;
-        for test in &tests {
-            let name = format!("{short}.{test}");
+/// Gives the number of tests that have passed without a skip.
+fn run(volume: &str, chosen: impl Fn(&str) -> bool, skips: &[Exception], failure: Option<Exception>) -> usize {
+    let (mut passed, mut problems) = (0, Vec::new());
+    for (suite, tests) in suites().iter().filter(|(suite, _)| chosen(suite)) {
+        // MultipathIO.CompareAndWrite zeroes one block fewer than it expects to be zero.
+        let server = Server::start_on_cores(&one_disk(volume), 2);
+        let paths = vec![server.disk_url(); if suite.ends_with("MultipathIO") { 2 } else { 1 }];
+        let log = finish(tool("iscsi-test-cu").args(["--dataloss", "-V", "-t", suite]).args(paths)).stdout;
+        for test in tests {
+            let name = format!("{}.{test}", suite.split_once('.').unwrap().1);
             let own = log.split("\n  Test: ").find_map(|part| part.strip_prefix(&format!("{test} ...")));
-            let outcome = own.map_or(Err("did not run".into()), |own| judge(&name, own, &skips));
-            if let Some(problem) = outcome.err().filter(|_| name != PROVES_NOTHING) {
-                let lines: Vec<_> = own.unwrap_or(&log).lines().collect();
-                eprintln!("{name} on {kind}:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
-                problems.push(format!("{name} on {kind} {problem}"));
+            match own.map_or(Err("did not run".into()), |own| judge(&name, own, skips, failure)) {
+                _ if name == PROVES_NOTHING => {}
+                Ok(cleanly) => passed += usize::from(cleanly),
+                Err(problem) => {
+                    let lines: Vec<_> = own.unwrap_or(&log).lines().collect();
+                    eprintln!("{name}:\n{}", lines[lines.len().saturating_sub(12)..].join("\n"));
+                    problems.push(format!("{name} {problem}"));
+                }
             }
         }
-        assert!(problems.is_empty(), "{problems:#?}");
     }
+    assert!(problems.is_empty(), "{problems:#?}");
+    passed
 }
 
-macro_rules! suites {
-    ($($test:ident: $suite:literal,)*) => {$(
-        #[test]
-        fn $test() {
-            check_suite($suite);
-        }
-    )*};
+#[test]
+fn a_file_with_512_byte_blocks_passes() {
+    assert!(run(FILE, |_| true, SKIPS, Some(WANTS_THE_WRONG_BLOCK)) >= 196);
 }
 
-suites! {
-    inquiry_passes: "SCSI.Inquiry",
-    mode_sense6_passes: "SCSI.ModeSense6",
-    read6_passes: "SCSI.Read6",
-    read10_passes: "SCSI.Read10",
-    read12_passes: "SCSI.Read12",
-    read16_passes: "SCSI.Read16",
-    read_capacity10_passes: "SCSI.ReadCapacity10",
-    read_capacity16_passes: "SCSI.ReadCapacity16",
-    test_unit_ready_passes: "SCSI.TestUnitReady",
-    unmap_passes: "SCSI.Unmap",
-    report_supported_opcodes_passes: "SCSI.ReportSupportedOpcodes",
-    verify10_passes: "SCSI.Verify10",
-    verify12_passes: "SCSI.Verify12",
-    verify16_passes: "SCSI.Verify16",
-    write_verify10_passes: "SCSI.WriteVerify10",
-    write_verify12_passes: "SCSI.WriteVerify12",
-    write_verify16_passes: "SCSI.WriteVerify16",
-    write10_passes: "SCSI.Write10",
-    write12_passes: "SCSI.Write12",
-    write16_passes: "SCSI.Write16",
-    write_same10_passes: "SCSI.WriteSame10",
-    write_same16_passes: "SCSI.WriteSame16",
-    iscsi_cmd_sn_passes: "iSCSI.iSCSIcmdsn",
-    iscsi_data_sn_passes: "iSCSI.iSCSIdatasn",
-    iscsi_residuals_pass: "iSCSI.iSCSIResiduals",
-    iscsi_task_management_passes: "iSCSI.iSCSITMF",
+#[test]
+fn a_file_with_4096_byte_blocks_passes() {
+    let skips = [SKIPS, SKIPS_WITHOUT_PHYSICAL_BLOCKS].concat();
+    assert!(run(&format!("{FILE}\nblock_size = 4096"), |_| true, &skips, Some(WRITE_PART_OF_A_BLOCK)) >= 186);
+}
+
+#[test]
+fn a_ram_volume_passes() {
+    // These mostly sleep, and know nothing of the kind of volume.
+    let is_about_blocks = |suite: &str| !suite.contains("Reserve");
+    assert!(run(RAM, is_about_blocks, &[SKIPS, SKIPS_WITHOUT_PHYSICAL_BLOCKS].concat(), None) >= 172);
+}
+
+#[test]
+fn a_read_only_volume_passes() {
+    assert_eq!(run(&format!("{RAM}\nread_only = true"), |suite| suite == "SCSI.ReadOnly", &[], None), 1);
 }
 
 #[test]
 fn a_skip_or_a_missing_verdict_is_not_a_pass() {
-    let judge = |name, log| judge(name, log, EXPECTED_SKIPS);
-    assert_eq!(judge("Read6.Simple", "\n    [OK] READ6\npassed    [SKIPPED] the clean-up\n"), Ok(()));
+    let judge = |name, log| judge(name, log, SKIPS, Some(WANTS_THE_WRONG_BLOCK));
+    assert_eq!(judge("Read6.Simple", "\n    [OK] READ6\npassed    [SKIPPED] the clean-up\n"), Ok(true));
     for log in ["\n    [SKIPPED] READ6 is not implemented.\npassed", "\nFAILED\n", "\n    Send READ6\n"] {
-        assert!(judge("Read6.Simple", log).is_err(), "{log}");
+        assert!(
+            ["Read6.Simple", "NoMedia.NoMediaSBC", "GetLBAStatus.UnmapSingle"]
+                .iter()
+                .all(|name| judge(name, log).is_err()),
+            "{log}"
+        );
     }
-    assert!(judge("ModeSense6.Control-SWP", "\n    [SKIPPED] MODESENSE6 is not implemented.\npassed").is_err());
 }

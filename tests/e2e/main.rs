@@ -3,13 +3,16 @@
 mod access;
 mod bench;
 mod clients;
+mod clusters;
 mod commands;
 mod conformance;
+mod counter;
 mod damage;
 mod faults;
 mod load;
 mod login;
 mod management;
+mod offload;
 mod program;
 mod session;
 mod start_errors;

@@ -103,6 +103,6 @@ need_guest() {
 
 need_guest_programs() {
   install_packages jq procps
-  unpack guest-programs "dmsetup e2fsprogs fio nvme-cli open-iscsi sg3-utils" \
-    "dmsetup e2fsck mke2fs fio iscsiadm iscsid nvme sg_raw sg_reset"
+  unpack guest-programs "dmsetup e2fsprogs fio multipath-tools nvme-cli open-iscsi sg3-utils" \
+    "dmsetup e2fsck mke2fs fio iscsiadm iscsid multipath nvme $(echo sg_{compare_and_write,copy_results,get_lba_status,persist,raw,reset,rtpg,xcopy})"
 }

@@ -11,6 +11,11 @@ pub mod opcode {
     pub const COMPARE: u8 = 0x05;
     pub const WRITE_ZEROES: u8 = 0x08;
     pub const DATASET_MANAGEMENT: u8 = 0x09;
+    pub const RESERVATION_REGISTER: u8 = 0x0d;
+    pub const RESERVATION_REPORT: u8 = 0x0e;
+    pub const RESERVATION_ACQUIRE: u8 = 0x11;
+    pub const RESERVATION_RELEASE: u8 = 0x15;
+    pub const COPY: u8 = 0x19;
 
     pub const GET_LOG_PAGE: u8 = 0x02;
     pub const IDENTIFY: u8 = 0x06;
@@ -73,6 +78,11 @@ impl Command {
     #[inline]
     pub fn is_fused(&self) -> bool {
         self.0[1] & 0x03 != 0
+    }
+
+    #[inline]
+    pub fn ends_fused_pair(&self) -> bool {
+        self.0[1] & 0x03 == 0x02
     }
 
     #[inline]

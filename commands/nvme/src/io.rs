@@ -1,16 +1,15 @@
-//! I/O commands, from their checks to their status.
+//! A host's namespaces, and the checks of its I/O commands.
 
 use std::sync::Arc;
 
-use tiderace_bdev::{DiscardRange, Job, Op, Owner, Step, Storage, Ticket};
-use tiderace_reactor::{Buffer, Data, Span, Time, wide};
+use tiderace_bdev::{Access, Caller, News, Op, Storage, VolumeInfo};
+use tiderace_reactor::CHUNK_BYTES;
 
-use crate::{Command, MAX_TRANSFER_BYTES, Status, opcode};
+use crate::{Command, MAX_FUSED_BYTES, MAX_TRANSFER_BYTES, Status, opcode, ranges, reservations};
 
 const FORCE_UNIT_ACCESS: u16 = 0x4000;
 const ZEROES_MAY_DEALLOCATE: u16 = 0x0200;
 const RANGES_ARE_TO_BE_DEALLOCATED: u8 = 0x04;
-const RANGE_BYTES: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Namespace {
@@ -21,7 +20,26 @@ pub struct Namespace {
 
 /// Those that one host sees, in the order of their ids.
 #[derive(Clone, Debug, Default)]
-pub struct Namespaces(Arc<[Namespace]>);
+pub struct Namespaces {
+    all: Arc<[Namespace]>,
+    caller: Arc<Caller>,
+}
+
+/// What a command does once it has its buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Then {
+    Nothing,
+    Deallocate,
+    /// At this block.
+    CopyTo(u64),
+    /// At this offset.
+    Fuse(u64),
+    Report,
+    Reserve {
+        opcode: u8,
+        control: u32,
+    },
+}
 
 /// A command that has passed its checks.
 #[derive(Clone, Copy, Debug)]
@@ -29,171 +47,133 @@ pub struct Work {
     pub volume: u16,
     /// `None` if there is nothing to do.
     pub op: Option<Op>,
-    then_flush: bool,
+    pub(crate) then: Then,
+    pub(crate) then_flush: bool,
 }
 
 impl Work {
     pub fn flush(volume: u16) -> Self {
-        Self { volume, op: Some(Op::Flush), then_flush: false }
+        Self { volume, op: Some(Op::Flush), then: Then::Nothing, then_flush: false }
     }
 }
 
 impl Namespaces {
-    pub fn new(mut all: Vec<Namespace>) -> Self {
+    pub fn new(caller: Caller, mut all: Vec<Namespace>) -> Self {
         all.sort_by_key(|namespace| namespace.id);
-        Self(all.into())
+        Self { all: all.into(), caller: caller.into() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Namespace> + Clone {
-        self.0.iter().copied()
+        self.all.iter().copied()
     }
 
     #[inline]
     pub fn get(&self, id: u32) -> Option<Namespace> {
-        self.0.binary_search_by_key(&id, |namespace| namespace.id).ok().map(|index| self.0[index])
+        self.all.binary_search_by_key(&id, |namespace| namespace.id).ok().map(|index| self.all[index])
+    }
+
+    pub fn caller(&self) -> &Arc<Caller> {
+        &self.caller
+    }
+
+    pub fn loses_commands(&self, news: &News) -> bool {
+        news.aborts_commands_of(&self.caller.party)
     }
 
     /// `host_bytes` is the length of the command's SGL.
     #[inline]
     pub fn decode(&self, command: &Command, host_bytes: u32, storage: &Storage) -> Result<Work, Status> {
-        use opcode::{COMPARE, DATASET_MANAGEMENT, FLUSH, READ, WRITE, WRITE_ZEROES};
-        let writes = match command.opcode() {
-            READ | COMPARE | FLUSH => false,
-            WRITE | WRITE_ZEROES | DATASET_MANAGEMENT => true,
+        use opcode::*;
+        let access = match command.opcode() {
+            READ | COMPARE => Access::Read,
+            WRITE | WRITE_ZEROES | DATASET_MANAGEMENT | COPY => Access::Write,
+            FLUSH => Access::Flush,
+            RESERVATION_REPORT => Access::ReadReservations,
+            RESERVATION_REGISTER | RESERVATION_ACQUIRE | RESERVATION_RELEASE => Access::Inspect,
             _ => return Err(Status::INVALID_OPCODE),
         };
         let namespace = self.get(command.nsid()).ok_or(Status::INVALID_NAMESPACE)?;
-        let (info, control) = (&storage.volume(namespace.volume).info, command.u16(50));
-        let durable = control & FORCE_UNIT_ACCESS != 0;
-        let range = || info.geometry.range(command.u64(40), u64::from(command.u16(48)) + 1).ok_or(Status::OUT_OF_RANGE);
-        let transfer = || match range()? {
-            (_, len) if len > MAX_TRANSFER_BYTES.into() => Err(Status::INVALID_FIELD),
-            (_, len) if len != host_bytes.into() => Err(Status::SGL_LENGTH_INVALID),
-            (offset, _) => Ok(offset),
-        };
-        let (len, list_bytes) = (host_bytes, (u32::from(command.0[40]) + 1) * RANGE_BYTES);
+        let (volume, info) = (namespace.volume, &storage.volume(namespace.volume).info);
+        storage.admits(volume, &self.caller, || access)?;
+        let (len, durable) = (host_bytes, command.u16(50) & FORCE_UNIT_ACCESS != 0);
         let op = match command.opcode() {
-            _ if command.is_fused() => return Err(Status::INVALID_FIELD),
-            _ if !info.online => return Err(Status::NOT_READY),
-            _ if writes && namespace.read_only => return Err(Status::WRITE_PROTECTED),
-            READ => Some(Op::Read { offset: transfer()?, len, flush_first: durable }),
-            WRITE => Some(Op::Write { offset: transfer()?, len, durable }),
-            COMPARE => Some(Op::Compare { offset: transfer()?, len, write_first: false }),
-            WRITE_ZEROES => {
-                let ((offset, len), deallocate) = (range()?, control & ZEROES_MAY_DEALLOCATE != 0 && info.can_discard);
-                Some(Op::Zero { offset, len, deallocate })
+            _ if !info.online && !matches!(access, Access::Inspect | Access::ReadReservations) => {
+                return Err(Status::NOT_READY);
             }
-            // Some hosts describe a buffer for all 256 ranges.
-            DATASET_MANAGEMENT if !(list_bytes..=256 * RANGE_BYTES).contains(&host_bytes) => {
-                return Err(Status::SGL_LENGTH_INVALID);
+            _ if access == Access::Write && namespace.read_only => return Err(Status::WRITE_PROTECTED),
+            READ if !command.is_fused() => {
+                Op::Read { offset: transfer(command, info, len)?, len, flush_first: durable }
             }
-            // All of its attributes are advice.
-            DATASET_MANAGEMENT => (command.0[44] & RANGES_ARE_TO_BE_DEALLOCATED != 0 && info.can_discard)
-                .then_some(Op::Parameters { len: list_bytes, room: list_bytes }),
-            _ => Some(Op::Flush),
+            WRITE if !command.is_fused() => Op::Write { offset: transfer(command, info, len)?, len, durable },
+            _ => return other_work(command, namespace, info, host_bytes),
         };
-        Ok(Work { volume: namespace.volume, op, then_flush: durable && command.opcode() == WRITE_ZEROES })
+        Ok(Work { volume, op: Some(op), then: Then::Nothing, then_flush: false })
     }
 }
 
-/// What the transport must do next.
-#[must_use]
-pub enum Action {
-    Wait,
-    /// After the `last`, the command has succeeded.
-    Send {
-        offset: u32,
-        data: Data,
-        last: bool,
-    },
-    /// Fill the start of `buffer` with these bytes of the host's data, and hand it to the task's job.
-    Fetch {
-        offset: u32,
-        len: u32,
-        buffer: Buffer,
-    },
-    Done(Status),
+#[inline]
+fn range(command: &Command, info: &VolumeInfo) -> Result<(u64, u64), Status> {
+    info.geometry.range(command.u64(40), u64::from(command.u16(48)) + 1).ok_or(Status::OUT_OF_RANGE)
 }
 
-pub struct Task {
-    /// The job, or the status that the task ends with in its place.
-    state: Result<Job, Status>,
-    work: Option<Work>,
-    arrived: Time,
+/// The offset of a command whose data is its blocks.
+#[inline]
+fn transfer(command: &Command, info: &VolumeInfo, host_bytes: u32) -> Result<u64, Status> {
+    match range(command, info)? {
+        (_, len) if len > MAX_TRANSFER_BYTES.into() => Err(Status::INVALID_FIELD),
+        (_, len) if len != host_bytes.into() => Err(Status::SGL_LENGTH_INVALID),
+        (offset, _) => Ok(offset),
+    }
 }
 
-impl Task {
-    #[inline]
-    pub fn new(work: Result<Work, Status>, arrived: Time) -> Self {
-        let state = work.and_then(|work| work.op.map(|op| Job::new(op, work.volume, None)).ok_or(Status::SUCCESS));
-        Self { state, work: work.ok(), arrived }
-    }
-
-    /// `None` if the task's status is settled.
-    #[inline]
-    pub fn job(&mut self) -> Option<&mut Job> {
-        self.state.as_mut().ok()
-    }
-
-    pub fn writes(&self) -> bool {
-        matches!(self.op(), Some(Op::Write { .. } | Op::Zero { .. } | Op::Parameters { .. }))
-    }
-
-    /// Drops the task's work. If it is stepped again, it ends with `status`.
-    pub fn abort(&mut self, status: Status, storage: &mut Storage, ticket: Ticket) {
-        if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
-            job.abort(storage, ticket);
+/// All but a plain read or write.
+#[inline(never)]
+fn other_work(command: &Command, namespace: Namespace, info: &VolumeInfo, len: u32) -> Result<Work, Status> {
+    use opcode::*;
+    const EXTENDED_REPORT: u8 = 0x01;
+    // Some hosts describe a buffer for the most entries that there can be.
+    let list = |last: u8, each: u32, room| match (u32::from(last) + 1) * each {
+        needed if (needed..=256 * each).contains(&len) => Ok(Some(Op::Parameters { len: needed, room })),
+        _ => Err(Status::SGL_LENGTH_INVALID),
+    };
+    let (opcode, control) = (command.opcode(), command.u16(50));
+    let (op, then) = match (opcode, command.0[1] & 0x03) {
+        (COMPARE, 1) | (WRITE, 2) => match transfer(command, info, len)? {
+            _ if len > MAX_FUSED_BYTES => return Err(Status::ATOMIC_UNIT_EXCEEDED),
+            offset => (
+                Some(Op::Parameters { len, room: if opcode == WRITE { CHUNK_BYTES } else { len } }),
+                Then::Fuse(offset),
+            ),
+        },
+        (_, 1..) => return Err(Status::INVALID_FIELD),
+        (COMPARE, _) => {
+            (Some(Op::Compare { offset: transfer(command, info, len)?, len, write_first: false }), Then::Nothing)
         }
-    }
-
-    /// `reaches` says whether the transport can send straight from a volume's memory.
-    #[inline]
-    pub fn step(&mut self, storage: &mut Storage, owner: Owner, reaches: impl Fn(Span) -> bool) -> Action {
-        loop {
-            let job = match &mut self.state {
-                Ok(job) => job,
-                Err(status) => return Action::Done(*status),
-            };
-            let (volume, activity) = (job.volume(), job.activity());
-            let action = match job.step(storage, owner, &reaches) {
-                Step::Wait => return Action::Wait,
-                Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
-                Step::Send { offset, data, last: false } => return Action::Send { offset, data, last: false },
-                Step::Send { offset, data, last } => Action::Send { offset, data, last },
-                Step::Done(Err(failure)) => return Action::Done(failure.into()),
-                Step::Done(Ok(())) if self.work.take_if(|work| work.then_flush).is_some() => {
-                    self.state = Ok(Job::new(Op::Flush, volume, None));
-                    continue;
-                }
-                Step::Done(Ok(())) => Action::Done(Status::SUCCESS),
-                Step::Buffer(list) => {
-                    self.state = self.deallocation(volume, list, storage);
-                    continue;
-                }
-            };
-            if let (Some(activity), Some(Op::Read { len, .. } | Op::Write { len, .. })) = (activity, self.op()) {
-                storage.count(volume, activity, len, self.arrived);
-            }
-            return action;
+        (WRITE_ZEROES, _) => {
+            let ((offset, len), deallocate) =
+                (range(command, info)?, control & ZEROES_MAY_DEALLOCATE != 0 && info.can_discard);
+            (Some(Op::Zero { offset, len, deallocate }), Then::Nothing)
         }
-    }
-
-    fn op(&self) -> Option<Op> {
-        self.work?.op
-    }
-
-    /// Checks every range before any is deallocated.
-    fn deallocation(&self, volume: u16, mut list: Buffer, storage: &mut Storage) -> Result<Job, Status> {
-        let ranges = if let Some(Op::Parameters { len, .. }) = self.op() { len / RANGE_BYTES } else { 0 };
-        let geometry = storage.volume(volume).info.geometry;
-        for index in 0..wide(ranges) {
-            let entry = u128::from_le_bytes(list.bytes().as_chunks().0[index]);
-            let Some((offset, len)) = geometry.range((entry >> 64) as u64, (entry >> 32 & 0xffff_ffff) as u64) else {
-                storage.pool.give(list);
-                return Err(Status::OUT_OF_RANGE);
-            };
-            DiscardRange { offset, len }.store(list.bytes_mut(), index);
+        // All of its attributes are advice.
+        (DATASET_MANAGEMENT, _) => {
+            let deallocates = command.0[44] & RANGES_ARE_TO_BE_DEALLOCATED != 0 && info.can_discard;
+            (list(command.0[40], ranges::DEALLOCATION_BYTES, len)?.filter(|_| deallocates), Then::Deallocate)
         }
-        Ok(Job::new(Op::Discard { ranges }, volume, Some(list)))
-    }
+        (COPY, _) if command.0[49] & 0x0f != 0 => return Err(Status::INVALID_FIELD),
+        (COPY, _) if command.0[48] >= ranges::MAX_SOURCES => return Err(Status::SIZE_LIMIT_EXCEEDED),
+        (COPY, _) => (list(command.0[48], ranges::SOURCE_BYTES, CHUNK_BYTES)?, Then::CopyTo(command.u64(40))),
+        (FLUSH, _) => (Some(Op::Flush), Then::Nothing),
+        (RESERVATION_REPORT, _) => match (u64::from(command.u32(40)) + 1) * 4 {
+            _ if command.0[44] & EXTENDED_REPORT == 0 => return Err(Status::HOST_ID_FORMAT),
+            asked if asked != len.into() => return Err(Status::SGL_LENGTH_INVALID),
+            _ if len > CHUNK_BYTES => return Err(Status::INVALID_FIELD),
+            _ => (Some(Op::Reply { room: len }), Then::Report),
+        },
+        // A host that may only read a volume must not be able to keep its writers out.
+        _ if namespace.read_only && !info.read_only => return Err(Status::WRITE_PROTECTED),
+        _ if len != reservations::data_bytes(opcode) => return Err(Status::SGL_LENGTH_INVALID),
+        _ => (Some(Op::Parameters { len, room: len }), Then::Reserve { opcode, control: command.u32(40) }),
+    };
+    let then_flush = control & FORCE_UNIT_ACCESS != 0 && matches!(opcode, WRITE | WRITE_ZEROES | COPY);
+    Ok(Work { volume: namespace.volume, op, then, then_flush })
 }

@@ -7,17 +7,23 @@ mod connect;
 mod controller;
 mod error_log;
 mod io;
+mod ranges;
+mod reservations;
 mod status;
+mod task;
 
 pub use command::{COMMAND_BYTES, Command, Completion, fabrics, opcode};
 pub use connect::{CONNECT_DATA_BYTES, Connect, DISCOVERY_NQN, Field};
 pub use controller::{Answer, Change, Controller, Fabric, Listing, Reply, Subsystem, Transport};
 pub use error_log::ErrorLog;
-pub use io::{Action, Namespace, Namespaces, Task, Work};
+pub use io::{Namespace, Namespaces, Work};
 pub use status::Status;
+pub use task::{Action, Task};
 
 /// The most data that comes in a command's own capsule.
 pub const MAX_CAPSULE_DATA_BYTES: u32 = 8192;
+/// Of a fused Compare and Write. The first waits where a capsule's data would.
+pub const MAX_FUSED_BYTES: u32 = MAX_CAPSULE_DATA_BYTES;
 /// A keyed SGL cannot describe twice this.
 pub const MAX_TRANSFER_BYTES: u32 = 8 << 20;
 /// The least that the standard allows, and all that hosts ask for.

@@ -14,17 +14,24 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const INVALID_OPCODE: Self = for_good(0x01);
     pub const INVALID_FIELD: Self = for_good(0x02);
+    pub const INTERNAL_ERROR: Self = for_good(0x06);
     pub const ABORTED: Self = Self(0x07);
+    pub const FAILED_FUSED: Self = for_good(0x09);
+    pub const MISSING_FUSED: Self = for_good(0x0a);
     pub const INVALID_NAMESPACE: Self = for_good(0x0b);
     pub const SEQUENCE_ERROR: Self = for_good(0x0c);
     pub const SGL_LENGTH_INVALID: Self = for_good(0x0f);
     pub const SGL_TYPE_INVALID: Self = for_good(0x11);
+    pub const ATOMIC_UNIT_EXCEEDED: Self = for_good(0x14);
     pub const SGL_OFFSET_INVALID: Self = for_good(0x16);
+    pub const HOST_ID_FORMAT: Self = for_good(0x18);
+    pub const PREEMPTED: Self = Self(0x1b);
     pub const WRITE_PROTECTED: Self = for_good(0x20);
     pub const TRANSIENT_TRANSPORT_ERROR: Self = Self(0x22);
     pub const OUT_OF_RANGE: Self = for_good(0x80);
     pub const CAPACITY_EXCEEDED: Self = for_good(0x81);
     pub const NOT_READY: Self = Self(0x82);
+    pub const RESERVATION_CONFLICT: Self = for_good(0x83);
     pub const TOO_MANY_ABORTS: Self = Self(0x103);
     pub const TOO_MANY_EVENT_REQUESTS: Self = for_good(0x105);
     pub const INVALID_LOG_PAGE: Self = for_good(0x109);
@@ -36,9 +43,11 @@ impl Status {
     /// For a parameter that may have been right a moment ago. Linux never reconnects after the other kind.
     pub const CONNECT_PARAMETER_STALE: Self = Self(0x182);
     pub const CONNECT_HOST: Self = for_good(0x184);
+    pub const SIZE_LIMIT_EXCEEDED: Self = for_good(0x183);
     pub const WRITE_FAULT: Self = Self(0x280);
     pub const READ_ERROR: Self = Self(0x281);
     pub const COMPARE_FAILURE: Self = for_good(0x285);
+    pub const PATH_INACCESSIBLE: Self = Self(0x302);
 
     /// As completions and the error log have it.
     #[inline]
@@ -54,7 +63,11 @@ impl From<Failure> for Status {
             Failure::Write | Failure::Unsupported => Self::WRITE_FAULT,
             Failure::NoSpace => Self::CAPACITY_EXCEEDED,
             Failure::WriteProtected => Self::WRITE_PROTECTED,
-            Failure::Offline => Self::NOT_READY,
+            Failure::Offline | Failure::Busy => Self::NOT_READY,
+            Failure::Conflict => Self::RESERVATION_CONFLICT,
+            Failure::InvalidRequest | Failure::InvalidRelease => Self::INVALID_FIELD,
+            Failure::ReservationsLost | Failure::TooManyRegistrations | Failure::NotSaved => Self::INTERNAL_ERROR,
+            Failure::PathStandby | Failure::PathUnavailable => Self::PATH_INACCESSIBLE,
             Failure::Miscompare { .. } => Self::COMPARE_FAILURE,
         }
     }

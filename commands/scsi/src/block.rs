@@ -1,8 +1,9 @@
 //! Commands that read, write, verify and flush blocks (SBC-3).
 
-use tiderace_bdev::{Op, VolumeInfo};
+use tiderace_bdev::{MAX_SWAP_BYTES, Op, VolumeInfo};
+use tiderace_reactor::CHUNK_BYTES;
 
-use crate::nexus::{Direction, Work};
+use crate::command::{Direction, Work};
 use crate::{Cdb, MAX_TRANSFER_BYTES, Sense};
 
 const PROTECTION: u8 = 0xe0;
@@ -12,7 +13,7 @@ const BYTE_CHECK: u8 = 0x02;
 const BYTE_CHECK_ONE_BLOCK: u8 = 0x04;
 
 /// The command's offset and length in bytes, for at most `limit` of them.
-#[inline]
+#[inline(always)]
 pub(crate) fn range(cdb: &Cdb, info: &VolumeInfo, limit: u32) -> Result<(u64, u32), Sense> {
     if cdb.len() > 6 {
         cdb.forbid(1, PROTECTION)?;
@@ -41,7 +42,7 @@ fn with_blocks(cdb: &Cdb, info: &VolumeInfo, offered: u32, op: impl FnOnce(u64, 
     let (offset, len) = range(cdb, info, MAX_TRANSFER_BYTES)?;
     let usable = len.min(offered);
     let whole_blocks = usable & (info.geometry.block_size - 1) == 0;
-    let op = if whole_blocks { Ok(Some(op(offset, usable))) } else { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT) };
+    let op = if whole_blocks { Ok(Some(op(offset, usable))) } else { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT.into()) };
     Ok(Work { op, direction: Direction::Out, wanted: len })
 }
 
@@ -56,6 +57,34 @@ pub(crate) fn write_and_verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Re
     with_blocks(cdb, info, offered, |offset, len| Op::Compare { offset, len, write_first: true })
 }
 
+pub(crate) fn or_write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    with_blocks(cdb, info, offered, |offset, len| Op::Or { offset, len, durable: forces_unit_access(cdb) })
+}
+
+pub(crate) fn compare_and_write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    match range(cdb, info, MAX_SWAP_BYTES)? {
+        // With any other length there is no telling where the data to be written begins.
+        (_, len) if offered != 2 * len => Err(Sense::invalid_field(13)),
+        (_, 0) => Ok(Work::without_data(None)),
+        _ => Ok(Work::parameters(offered, CHUNK_BYTES, offered)),
+    }
+}
+
+/// What COMPARE AND WRITE does once its data has come.
+pub(crate) fn swap(cdb: &Cdb, info: &VolumeInfo) -> Result<Op, Sense> {
+    range(cdb, info, MAX_SWAP_BYTES).map(|(offset, len)| Op::Swap { offset, len, durable: forces_unit_access(cdb) })
+}
+
+fn check_range(cdb: &Cdb, info: &VolumeInfo) -> Result<(), Sense> {
+    let (first, count, _) = cdb.blocks();
+    info.geometry.range(first, count.into()).map(drop).ok_or(Sense::BLOCK_OUT_OF_RANGE)
+}
+
+/// GOOD says that the blocks did not fit a cache, which is so: we have none.
+pub(crate) fn pre_fetch(cdb: &Cdb, info: &VolumeInfo) -> Result<Work, Sense> {
+    check_range(cdb, info).map(|()| Work::without_data(None))
+}
+
 pub(crate) fn verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
     cdb.forbid(1, BYTE_CHECK_ONE_BLOCK)?;
     if cdb.flag(1, BYTE_CHECK) {
@@ -67,9 +96,7 @@ pub(crate) fn verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work,
 
 /// Flushes the whole volume, and answers afterwards even if the host would not wait.
 pub(crate) fn synchronize_cache(cdb: &Cdb, info: &VolumeInfo) -> Result<Work, Sense> {
-    let (first, count, _) = cdb.blocks();
-    info.geometry.range(first, count.into()).ok_or(Sense::BLOCK_OUT_OF_RANGE)?;
-    Ok(Work::without_data(Some(Op::Flush)))
+    check_range(cdb, info).map(|()| Work::without_data(Some(Op::Flush)))
 }
 
 /// A volume is shared with other hosts, so stopping it only flushes it.

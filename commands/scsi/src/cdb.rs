@@ -12,6 +12,10 @@ impl Cdb {
         self.0[0]
     }
 
+    pub(crate) fn service_action(&self) -> u8 {
+        self.0[1] & 0x1f
+    }
+
     /// By the opcode's group (SPC-4, 4.2.5.1). Groups that hold none of our commands count as 16.
     #[inline]
     pub(crate) fn len(&self) -> u8 {
@@ -37,6 +41,12 @@ impl Cdb {
     #[inline]
     pub(crate) fn forbid(&self, byte: u8, mask: u8) -> Result<(), Sense> {
         if self.flag(byte.into(), mask) { Err(Sense::invalid_field(byte)) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn check_control(&self) -> Result<(), Sense> {
+        const AUTO_CONTINGENT_ALLEGIANCE_OR_LINK: u8 = 0x05;
+        self.forbid(self.len() - 1, AUTO_CONTINGENT_ALLEGIANCE_OR_LINK)
     }
 
     /// The first block, the number of blocks, and the byte at which that number starts.

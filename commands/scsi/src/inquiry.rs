@@ -1,6 +1,6 @@
 //! INQUIRY and its vital product data (SPC-4, 6.6 and 7.8; SBC-3, 6.6).
 
-use tiderace_bdev::{Kind, VolumeInfo};
+use tiderace_bdev::{Kind, MAX_SWAP_BYTES, VolumeInfo};
 
 use crate::provisioning::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, MAX_WRITE_SAME_BYTES};
 use crate::reply::Reply;
@@ -43,10 +43,16 @@ pub(crate) fn inquiry(cdb: &Cdb, info: Option<&VolumeInfo>, port: &TargetPort, r
 
 fn standard(present: bool, port: &TargetPort, reply: &mut Reply) {
     const HIERARCHICAL_LUNS_FORMAT_2: u8 = 0x12;
+    const IMPLICIT_PATH_STATES_AND_COPYING: u8 = 0x18;
     const MULTIPLE_PORTS: u8 = 0x10;
     const COMMAND_QUEUING: u8 = 0x02;
     reply.put(&[if present { DISK } else { NO_UNIT }, 0, 0x06, HIERARCHICAL_LUNS_FORMAT_2]).counted::<1>(|reply| {
-        reply.put(&[0, MULTIPLE_PORTS, COMMAND_QUEUING]).put(VENDOR).put(PRODUCT).put(REVISION).zeroes(22);
+        reply
+            .put(&[IMPLICIT_PATH_STATES_AND_COPYING, MULTIPLE_PORTS, COMMAND_QUEUING])
+            .put(VENDOR)
+            .put(PRODUCT)
+            .put(REVISION)
+            .zeroes(22);
         reply.u16(SAM_5).u16(port.version_descriptor).u16(SPC_4).u16(SBC_3).zeroes(30);
     });
 }
@@ -70,7 +76,10 @@ fn identification(info: &VolumeInfo, port: &TargetPort, reply: &mut Reply) {
     reply.put(&[BINARY, 0x03, 0, 16]).put(&info.identity.naa());
     reply.put(&[ASCII, 0x01, 0, 40]).put(VENDOR).put(&info.identity.serial());
     let protocol = port.protocol << 4;
-    reply.put(&[protocol | BINARY, OF_PORT | 0x04, 0, 4]).u32(port.relative_id.into());
+    // Each port is a group of its own, under the same number.
+    for port_or_group in [0x04, 0x05] {
+        reply.put(&[protocol | BINARY, OF_PORT | port_or_group, 0, 4]).u32(port.relative_id.into());
+    }
     for (association, name) in [(OF_PORT, &port.port_name), (OF_DEVICE, &port.device_name)] {
         reply.put(&[protocol | UTF_8, association | 0x08, 0]).counted::<1>(|reply| {
             reply.put(name.as_bytes()).zeroes(4 - name.len() % 4);
@@ -87,7 +96,9 @@ fn block_limits(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
     const WRITE_SAME_NEEDS_A_LENGTH: u8 = 0x01;
     let block_size = info.geometry.block_size;
     let granularity = info.geometry.physical_block_size / block_size;
-    reply.put(&[WRITE_SAME_NEEDS_A_LENGTH, 0]).u16(granularity.try_into().unwrap_or(0));
+    reply
+        .put(&[WRITE_SAME_NEEDS_A_LENGTH, (MAX_SWAP_BYTES / block_size).to_le_bytes()[0]])
+        .u16(granularity.try_into().unwrap_or(0));
     reply.u32(MAX_TRANSFER_BYTES / block_size).zeroes(8);
     if info.can_discard {
         reply.u32(MAX_UNMAP_BLOCKS).u32(MAX_UNMAP_RANGES).u32(granularity).zeroes(4);

@@ -5,6 +5,8 @@
 
 mod block;
 mod cdb;
+mod command;
+mod copy;
 mod inquiry;
 mod mode;
 mod nexus;
@@ -12,6 +14,7 @@ mod opcodes;
 mod provisioning;
 mod reply;
 mod reports;
+mod reservations;
 mod sense;
 mod task;
 mod task_set;
@@ -19,7 +22,8 @@ mod task_set;
 mod tests;
 
 pub use cdb::Cdb;
-pub use nexus::{Attention, Buffers, Command, Lun, Nexus, TargetPort, Unit};
+pub use command::{Buffers, Command};
+pub use nexus::{Attention, Lun, Nexus, TargetPort, Unit};
 pub use sense::{Sense, Status};
 pub use task::{Action, Outcome, Residual, Task};
 pub use task_set::{Attribute, Entry, TaskSet};

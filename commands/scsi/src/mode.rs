@@ -1,7 +1,8 @@
-//! MODE SENSE (SPC-4, 6.13 and 7.5). No parameter can be changed.
+//! MODE SENSE and MODE SELECT (SPC-4, 6.11 to 6.14 and 7.5). Only the software write protection can be changed.
 
 use tiderace_bdev::VolumeInfo;
 
+use crate::command::Work;
 use crate::reply::Reply;
 use crate::{Cdb, Sense};
 
@@ -10,6 +11,8 @@ const ERROR_RECOVERY: u8 = 0x01;
 const CACHING: u8 = 0x08;
 const CONTROL: u8 = 0x0a;
 const EXCEPTIONS: u8 = 0x1c;
+/// In the third byte of the control page's values.
+const SOFTWARE_PROTECTED: u8 = 0x08;
 /// Each page's code, and its length after the two bytes of its header.
 const PAGES: [(u8, u8); 4] = [(ERROR_RECOVERY, 10), (CACHING, 18), (CONTROL, 10), (EXCEPTIONS, 10)];
 
@@ -29,13 +32,62 @@ fn values(code: u8, info: &VolumeInfo) -> [u8; 4] {
     }
 }
 
-pub(crate) fn sense(cdb: &Cdb, info: &VolumeInfo, read_only: bool, reply: &mut Reply) -> Result<(), Sense> {
+pub(crate) fn list_length(cdb: &Cdb) -> u32 {
+    if cdb.len() == 6 { cdb.0[4].into() } else { cdb.u16(7).into() }
+}
+
+pub(crate) fn select(cdb: &Cdb, offered: u32) -> Result<Work, Sense> {
+    const SAVE_OR_REVERT: u8 = 0x03;
+    cdb.forbid(1, SAVE_OR_REVERT)?;
+    Ok(match list_length(cdb) {
+        0 => Work::without_data(None),
+        len => Work::parameters(len, len, offered),
+    })
+}
+
+/// Checks that the list changes nothing else, and gives the write protection that it asks for, if it has that page.
+pub(crate) fn selected_protection(cdb: &Cdb, info: &VolumeInfo, buffer: &[u8]) -> Result<Option<bool>, Sense> {
+    let cut = |bytes, len| <[u8]>::split_at_checked(bytes, len).ok_or(Sense::PARAMETER_LIST_LENGTH);
+    let (header, rest) = cut(&buffer[..tiderace_reactor::wide(list_length(cdb))], if cdb.len() == 6 { 4 } else { 8 })?;
+    let descriptor_bytes = if cdb.len() == 6 { header[3].into() } else { u16::from_be_bytes([header[6], header[7]]) };
+    let (descriptor, mut pages) = cut(rest, descriptor_bytes.into())?;
+    if !descriptor.is_empty() && !descriptor.ends_with(&info.geometry.block_size.to_be_bytes()) {
+        return Err(Sense::INVALID_PARAMETER);
+    }
+    let mut protected = None;
+    while !pages.is_empty() {
+        let (head, rest) = cut(pages, 2)?;
+        let (code, (given, rest)) = (head[0] & 0x7f, cut(rest, head[1].into())?);
+        let mut allowed = values(code, info);
+        if !PAGES.contains(&(code, head[1])) {
+            return Err(Sense::INVALID_PARAMETER);
+        } else if code == CONTROL {
+            allowed[2] |= given[2] & SOFTWARE_PROTECTED;
+            protected = Some(given[2] & SOFTWARE_PROTECTED != 0);
+        }
+        if !given.starts_with(&allowed) || given[allowed.len()..].iter().any(|&byte| byte != 0) {
+            return Err(Sense::INVALID_PARAMETER);
+        }
+        pages = rest;
+    }
+    Ok(protected)
+}
+
+pub(crate) fn sense(
+    cdb: &Cdb,
+    info: &VolumeInfo,
+    read_only: bool,
+    protected: bool,
+    reply: &mut Reply,
+) -> Result<(), Sense> {
     const WRITE_PROTECTED: u8 = 0x80;
     const DPO_AND_FUA: u8 = 0x10;
     let wanted = cdb.0[2] & ALL_PAGES;
-    let changeable = match cdb.0[2] >> 6 {
-        3 => return Err(Sense::SAVING_NOT_SUPPORTED),
-        control => control == 1,
+    let (changeable, shows_protection) = match cdb.0[2] >> 6 {
+        0 => (false, protected),
+        1 => (true, true),
+        2 => (false, false),
+        _ => return Err(Sense::SAVING_NOT_SUPPORTED),
     };
     if wanted != ALL_PAGES && PAGES.iter().all(|(code, _)| *code != wanted) {
         return Err(Sense::invalid_field(2));
@@ -43,7 +95,7 @@ pub(crate) fn sense(cdb: &Cdb, info: &VolumeInfo, read_only: bool, reply: &mut R
     if !matches!(cdb.0[3], 0x00 | 0xff) {
         return Err(Sense::invalid_field(3));
     }
-    let header = [0, if read_only { WRITE_PROTECTED | DPO_AND_FUA } else { DPO_AND_FUA }];
+    let header = [0, if read_only || protected { WRITE_PROTECTED | DPO_AND_FUA } else { DPO_AND_FUA }];
     let with_descriptor = !cdb.flag(1, 0x08);
     let long = with_descriptor && cdb.len() == 10 && cdb.flag(1, 0x10);
     let descriptor = |reply: &mut Reply| {
@@ -56,7 +108,8 @@ pub(crate) fn sense(cdb: &Cdb, info: &VolumeInfo, read_only: bool, reply: &mut R
     };
     let pages = |reply: &mut Reply| {
         for (code, len) in PAGES.into_iter().filter(|(code, _)| wanted == ALL_PAGES || wanted == *code) {
-            let values = if changeable { [0; 4] } else { values(code, info) };
+            let mut values = if changeable { [0; 4] } else { values(code, info) };
+            values[2] |= if code == CONTROL && shows_protection { SOFTWARE_PROTECTED } else { 0 };
             reply.put(&[code, len]).put(&values).zeroes(usize::from(len) - values.len());
         }
     };

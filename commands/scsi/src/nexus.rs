@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tiderace_bdev::{Op, Storage, VolumeInfo};
-use tiderace_reactor::{narrow, wide};
+use tiderace_bdev::{Access, Caller, Change, News, Notice, Op, Plea, Storage, VolumeInfo};
+use tiderace_reactor::{CHUNK_BYTES, narrow, wide};
 
+use crate::command::{Direction, Work};
 use crate::opcodes::{self, Kind};
 use crate::reply::Reply;
-use crate::{Cdb, Sense, block, inquiry, mode, provisioning, reports};
+use crate::{Buffers, Cdb, Command, Sense, Status, block, copy, inquiry, mode, provisioning, reports, reservations};
 
 /// Holds any reply but a long list of LUNs.
 const REPLY_BYTES: u32 = 4096;
@@ -58,109 +59,45 @@ pub struct Unit {
 pub enum Attention {
     PowerOn,
     Reset,
+    RegistrationPreempted,
+    ReservationPreempted,
+    ReservationReleased,
+    SettingsChanged,
 }
 
-const ATTENTIONS: [Sense; 2] = [Sense::POWER_ON_OR_RESET, Sense::DEVICE_RESET];
-
-/// The sizes of the host's buffers, as the transport states them.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Buffers {
-    pub data_in: u32,
-    pub data_out: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    In,
-    Out,
-}
-
-/// What a CDB asks for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Work {
-    /// `None` succeeds at once.
-    pub op: Result<Option<Op>, Sense>,
-    pub direction: Direction,
-    /// The bytes that the command would move if the host's buffer allowed.
-    pub wanted: u32,
-}
-
-impl Work {
-    pub fn without_data(op: Option<Op>) -> Self {
-        Self { op: Ok(op), direction: Direction::In, wanted: 0 }
-    }
-
-    fn refused(sense: Sense) -> Self {
-        Self { op: Err(sense), ..Self::without_data(None) }
-    }
-}
-
-/// A checked command that has not begun.
-#[derive(Clone, Copy, Debug)]
-pub struct Command {
-    pub(crate) cdb: Cdb,
-    pub(crate) unit: Option<Unit>,
-    pub(crate) buffers: Buffers,
-    pub(crate) work: Work,
-}
-
-impl Command {
-    pub fn unit(&self) -> Option<Unit> {
-        self.unit
-    }
-
-    /// The volume and operation of a read or write that fills the host's buffer exactly.
-    #[inline]
-    pub fn plain_io(&self) -> Option<(u16, Op)> {
-        match self.work.op {
-            Ok(Some(op @ (Op::Read { .. } | Op::Write { .. }))) if self.work.wanted == self.host_buffer() => {
-                Some((self.unit?.volume, op))
-            }
-            _ => None,
-        }
-    }
-
-    /// Whether the buffer that counts is the host's data-out buffer.
-    #[inline]
-    pub fn writes(&self) -> bool {
-        match self.work.wanted {
-            0 => self.buffers.data_out > self.buffers.data_in,
-            _ => self.work.direction == Direction::Out,
-        }
-    }
-
-    /// The size of the buffer that residuals are counted against.
-    #[inline]
-    pub(crate) fn host_buffer(&self) -> u32 {
-        if self.writes() { self.buffers.data_out } else { self.buffers.data_in }
-    }
-
-    /// The volume whose disk can hold the command up, if any can.
-    pub fn disk_volume(&self) -> Option<u16> {
-        self.unit
-            .filter(|_| !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. }))))
-            .map(|unit| unit.volume)
-    }
-
-    /// For a fault that the transport has found.
-    pub fn refuse(&mut self, sense: Sense) {
-        self.work = Work::refused(sense);
-    }
-}
+const ATTENTIONS: [Sense; 6] = [
+    Sense::POWER_ON_OR_RESET,
+    Sense::DEVICE_RESET,
+    Sense::REGISTRATIONS_PREEMPTED,
+    Sense::RESERVATIONS_PREEMPTED,
+    Sense::RESERVATIONS_RELEASED,
+    Sense::MODE_PARAMETERS_CHANGED,
+];
 
 /// Clones are for further connections of the same nexus, on any core: each unit attention is reported by only one.
 #[derive(Clone)]
 pub struct Nexus {
     port: TargetPort,
+    caller: Arc<Caller>,
+    copies: Arc<copy::Results>,
     /// In order of number, each with a bit for every pending [`Attention`].
     units: Arc<[(Unit, AtomicU8)]>,
 }
 
+impl Default for Nexus {
+    /// One that reaches nothing.
+    fn default() -> Self {
+        Self::new(TargetPort::default(), Caller::default(), [])
+    }
+}
+
 impl Nexus {
     /// `units` are those that the host may use, in order of number.
-    pub fn new(port: TargetPort, units: impl IntoIterator<Item = Unit>) -> Self {
+    pub fn new(port: TargetPort, caller: Caller, units: impl IntoIterator<Item = Unit>) -> Self {
         Self {
             port,
+            caller: caller.into(),
+            copies: Arc::default(),
             units: units.into_iter().map(|unit| (unit, AtomicU8::new(1 << Attention::PowerOn as u8))).collect(),
         }
     }
@@ -179,6 +116,27 @@ impl Nexus {
 
     pub fn units(&self) -> impl Iterator<Item = Unit> {
         self.units.iter().map(|(unit, _)| *unit)
+    }
+
+    pub(crate) fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub(crate) fn copies(&self) -> &Arc<copy::Results> {
+        &self.copies
+    }
+
+    /// Raises what a change of the volume's policy means for this host. Says whether its commands are to be aborted.
+    pub fn hear(&mut self, volume: u16, news: &News) -> bool {
+        let attention = match news.notice_for(&self.caller.party) {
+            Some(Notice::RegistrationPreempted) => Attention::RegistrationPreempted,
+            Some(Notice::ReservationPreempted) => Attention::ReservationPreempted,
+            Some(Notice::ReservationReleased) => Attention::ReservationReleased,
+            Some(Notice::SettingsChanged) => Attention::SettingsChanged,
+            None => return false,
+        };
+        self.raise(attention, |other| other == volume);
+        news.aborts_commands_of(&self.caller.party)
     }
 
     pub fn has_several_units(&self) -> bool {
@@ -201,6 +159,27 @@ impl Nexus {
         ATTENTIONS.get(wide(pending.trailing_zeros())).copied()
     }
 
+    /// The volume and operation of a read or write of memory that fills the host's buffer exactly, and that
+    /// [`Self::decode`] would find nothing to say about.
+    #[inline]
+    pub fn plain_io(&self, lun: Lun, cdb: &Cdb, buffers: Buffers, storage: &Storage) -> Option<(u16, Op)> {
+        let (unit, attentions) = &self.units[self.position(lun.number()?)?];
+        let info = &storage.volume(unit.volume).info;
+        if info.has_write_cache() || !info.online || attentions.load(Relaxed) != 0 || cdb.check_control().is_err() {
+            return None;
+        }
+        let (offset, len) = block::range(cdb, info, CHUNK_BYTES).ok()?;
+        // Memory has no cache for FUA to get past.
+        let (op, access) = match (opcodes::kind(cdb).ok()?, buffers.data_in, buffers.data_out) {
+            (Kind::Read, room, 0) if room == len => (Op::Read { offset, len, flush_first: false }, Access::Read),
+            (Kind::Write, 0, offered) if offered == len && !unit.read_only && !info.read_only => {
+                (Op::Write { offset, len, durable: false }, Access::Write)
+            }
+            _ => return None,
+        };
+        storage.admits(unit.volume, &self.caller, || access).ok().map(|()| (unit.volume, op))
+    }
+
     /// Checks a command as it arrives. This uses up a pending unit attention.
     #[inline]
     pub fn decode(&mut self, lun: Lun, cdb: Cdb, buffers: Buffers, storage: &Storage) -> Command {
@@ -208,72 +187,82 @@ impl Nexus {
         let mut work = self.work(position, &cdb, buffers, storage).unwrap_or_else(Work::refused);
         // A write that came with a read buffer must not pass for one with no data.
         if buffers.data_in > 0 && (buffers.data_out > 0 || (work.direction == Direction::Out && work.wanted > 0)) {
-            work = Work::refused(Sense::INVALID_FIELD_IN_COMMAND_UNIT);
+            work = Work::refused(Sense::INVALID_FIELD_IN_COMMAND_UNIT.into());
         }
         Command { cdb, unit: position.map(|position| self.units[position].0), buffers, work }
     }
 
     #[inline]
-    fn work(&mut self, position: Option<usize>, cdb: &Cdb, buffers: Buffers, storage: &Storage) -> Result<Work, Sense> {
-        const AUTO_CONTINGENT_ALLEGIANCE_OR_LINK: u8 = 0x05;
+    fn work(
+        &mut self,
+        position: Option<usize>,
+        cdb: &Cdb,
+        buffers: Buffers,
+        storage: &Storage,
+    ) -> Result<Work, Status> {
         let kind = opcodes::kind(cdb);
-        let reply = |allocation: u32, room| Work {
-            op: Ok(Some(Op::Reply { room })),
-            direction: Direction::In,
-            wanted: allocation,
-        };
         // These three are how a host finds out what is there, so they work on any LUN in any state.
         match kind {
-            Ok(Kind::Inquiry) => return Ok(reply(cdb.u16(3).into(), REPLY_BYTES)),
-            Ok(Kind::RequestSense) => return Ok(reply(cdb.0[4].into(), REPLY_BYTES)),
-            Ok(Kind::ReportLuns) => return Ok(reply(cdb.u32(6), 8 + 8 * narrow(self.units.len()))),
+            Ok(Kind::Inquiry) => return Ok(Work::reply(cdb.u16(3).into(), REPLY_BYTES)),
+            Ok(Kind::RequestSense) => return Ok(Work::reply(cdb.0[4].into(), REPLY_BYTES)),
+            Ok(Kind::ReportLuns) => return Ok(Work::reply(cdb.u32(6), 8 + 8 * narrow(self.units.len()))),
             _ => {}
         }
         let position = position.ok_or(Sense::LUN_NOT_SUPPORTED)?;
         if let Some(attention) = self.take_attention(position) {
-            return Err(attention);
+            return Err(attention.into());
         }
         let (kind, unit) = (kind?, self.units[position].0);
         let info = &storage.volume(unit.volume).info;
-        cdb.forbid(cdb.len() - 1, AUTO_CONTINGENT_ALLEGIANCE_OR_LINK)?;
-        match kind {
-            Kind::ModeSense => {
-                return Ok(reply(if cdb.len() == 6 { cdb.0[4].into() } else { cdb.u16(7).into() }, REPLY_BYTES));
-            }
-            Kind::ReportOpcodes => return Ok(reply(cdb.u32(6), REPLY_BYTES)),
-            _ if !info.online => return Err(Sense::OFFLINE),
-            Kind::Write | Kind::WriteAndVerify | Kind::WriteSame | Kind::Unmap if unit.read_only || info.read_only => {
-                return Err(Sense::WRITE_PROTECTED);
-            }
-            _ => {}
+        cdb.check_control()?;
+        if kind == Kind::ReportPortGroups {
+            return Ok(Work::reply(cdb.u32(6), 8 + 12 * narrow(self.caller.ports.len())));
         }
-        match kind {
-            Kind::Read => block::read(cdb, info, buffers.data_in),
-            Kind::Write => block::write(cdb, info, buffers.data_out),
-            Kind::WriteAndVerify => block::write_and_verify(cdb, info, buffers.data_out),
-            Kind::Verify => block::verify(cdb, info, buffers.data_out),
-            Kind::SynchronizeCache => block::synchronize_cache(cdb, info),
-            Kind::StartStopUnit => block::start_stop_unit(cdb),
-            Kind::WriteSame => provisioning::write_same(cdb, info, buffers.data_out),
-            Kind::Unmap => provisioning::unmap(cdb, info, buffers.data_out),
-            Kind::ReadCapacity => Ok(reply(if cdb.len() == 10 { 8 } else { cdb.u32(10) }, REPLY_BYTES)),
-            _ => Ok(Work::without_data(None)),
-        }
+        storage.admits(unit.volume, &self.caller, || kind.access(cdb))?;
+        Ok(match kind {
+            Kind::Read if info.online => block::read(cdb, info, buffers.data_in)?,
+            Kind::Write if info.online && !unit.read_only && !info.read_only => {
+                block::write(cdb, info, buffers.data_out)?
+            }
+            _ => other_work(kind, cdb, unit, info, buffers.data_out)?,
+        })
     }
 
-    /// Writes the whole reply of a command whose operation is [`Op::Reply`], and gives its length.
-    pub(crate) fn reply(
-        &mut self,
-        command: &Command,
-        info: Option<&VolumeInfo>,
-        buffer: &mut [u8],
-    ) -> Result<u32, Sense> {
+    /// Goes on with a command that has got its buffer, and any parameters in it.
+    pub(crate) fn proceed(&mut self, command: &Command, storage: &Storage, buffer: &mut [u8]) -> Result<Next, Status> {
+        let (cdb, kind) = (&command.cdb, opcodes::kind(&command.cdb)?);
+        let Some(unit) = command.unit else { return Ok(Next::Reply(self.reply(kind, command, storage, buffer)?)) };
+        let (info, policy) = (&storage.volume(unit.volume).info, storage.policy(unit.volume));
+        let change = |change| Next::Petition(Plea::Change(self.caller.clone(), change));
+        Ok(match kind {
+            Kind::Unmap => Next::Run(provisioning::unmap_list(cdb, info, buffer)?, None),
+            Kind::WriteSame => Next::Run(provisioning::write_same_block(cdb, info, buffer)?, None),
+            Kind::CompareAndWrite => Next::Run(block::swap(cdb, info)?, None),
+            Kind::ExtendedCopy => copy::plan(cdb, self, storage, buffer).map(|(op, record)| Next::Run(op, record))?,
+            Kind::GetBlockStatus => Next::Petition(Plea::Extent(provisioning::status_offset(cdb, info)?)),
+            Kind::ReserveUnit => change(Change::ReserveUnit),
+            Kind::ReleaseUnit => change(Change::ReleaseUnit),
+            Kind::ReserveOut => change(Change::Reservations(reservations::request(cdb, &self.caller.party, buffer)?)),
+            Kind::ModeSelect => match mode::selected_protection(cdb, info, buffer)? {
+                Some(protected) if protected != policy.write_protected => {
+                    may_bind_others(unit, info)?;
+                    change(Change::WriteProtect(protected))
+                }
+                _ => Next::Reply(0),
+            },
+            _ => Next::Reply(self.reply(kind, command, storage, buffer)?),
+        })
+    }
+
+    /// Writes the reply, as far as it fits, and gives its length.
+    fn reply(&mut self, kind: Kind, command: &Command, storage: &Storage, buffer: &mut [u8]) -> Result<u32, Sense> {
         let (cdb, reply) = (&command.cdb, &mut Reply::new(buffer));
-        match (opcodes::kind(cdb)?, command.unit.zip(info)) {
-            (Kind::Inquiry, _) => inquiry::inquiry(cdb, info, &self.port, reply)?,
+        let found = command.unit.map(|unit| (unit, &storage.volume(unit.volume).info, storage.policy(unit.volume)));
+        match (kind, found) {
+            (Kind::Inquiry, _) => inquiry::inquiry(cdb, found.map(|(_, info, _)| info), &self.port, reply)?,
             (Kind::ReportLuns, _) => reports::luns(cdb, self.units.iter().map(|(unit, _)| unit.number), reply)?,
-            (Kind::RequestSense, found) => {
-                let sense = found.map_or(Sense::LUN_NOT_SUPPORTED, |(unit, info)| {
+            (Kind::RequestSense, _) => {
+                let sense = found.map_or(Sense::LUN_NOT_SUPPORTED, |(unit, info, _)| {
                     let attention = self.position(unit.number).and_then(|position| self.take_attention(position));
                     attention.unwrap_or(if info.online { Sense::NONE } else { Sense::OFFLINE })
                 });
@@ -283,20 +272,67 @@ impl Nexus {
                     reply.put(&sense.fixed_format())
                 };
             }
-            (Kind::ModeSense, Some((unit, info))) => mode::sense(cdb, info, unit.read_only || info.read_only, reply)?,
-            (Kind::ReadCapacity, Some((_, info))) => reports::capacity(cdb, info, reply),
-            (Kind::ReportOpcodes, Some((_, info))) => opcodes::report(cdb, info, reply)?,
+            (Kind::ModeSense, Some((unit, info, policy))) => {
+                mode::sense(cdb, info, unit.read_only || info.read_only, policy.write_protected, reply)?
+            }
+            (Kind::ReadCapacity, Some((_, info, _))) => reports::capacity(cdb, info, reply),
+            (Kind::ReadDefects, _) => reports::defects(cdb, reply),
+            (Kind::ReportOpcodes, Some((_, info, _))) => opcodes::report(cdb, info, reply)?,
+            (Kind::ReportPortGroups, Some((.., policy))) => {
+                reports::port_groups(cdb, &self.caller.ports, policy, reply)?
+            }
+            (Kind::ReserveIn, Some((.., policy))) => reservations::report(cdb, &policy.reservations, reply),
+            (Kind::CopyStatus, _) => copy::status(cdb, &self.copies, reply)?,
+            (Kind::CopyParameters, Some((_, info, _))) => copy::parameters(info.geometry.block_size, reply),
             _ => return Err(Sense::INVALID_OPCODE),
         }
         Ok(narrow(reply.len()))
     }
 }
 
-/// The operation of a command whose [`Op::Parameters`] have arrived in `buffer`.
-pub(crate) fn with_parameters(cdb: &Cdb, info: &VolumeInfo, buffer: &mut [u8]) -> Result<Op, Sense> {
-    match opcodes::kind(cdb)? {
-        Kind::Unmap => provisioning::unmap_list(cdb, info, buffer),
-        Kind::WriteSame => provisioning::write_same_block(cdb, info, buffer),
-        _ => Err(Sense::INVALID_OPCODE),
+/// What a command does once it has its buffer.
+pub(crate) enum Next {
+    /// Sends this much of the buffer.
+    Reply(u32),
+    Run(Op, Option<copy::Record>),
+    Petition(Plea),
+}
+
+/// A host that may only read a volume must not be able to keep its writers out.
+fn may_bind_others(unit: Unit, info: &VolumeInfo) -> Result<(), Sense> {
+    if unit.read_only && !info.read_only { Err(Sense::WRITE_PROTECTED) } else { Ok(()) }
+}
+
+/// All but a read or write that may go ahead.
+#[inline(never)]
+fn other_work(kind: Kind, cdb: &Cdb, unit: Unit, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
+    let reply = |allocation: u32| Ok(Work::reply(allocation, REPLY_BYTES));
+    match kind {
+        Kind::ModeSense => reply(mode::list_length(cdb)),
+        Kind::ModeSelect => mode::select(cdb, offered),
+        Kind::ReportOpcodes => reply(cdb.u32(6)),
+        Kind::ReserveIn => Ok(Work::reply(cdb.u16(7).into(), cdb.u16(7).into())),
+        Kind::ReserveOut => may_bind_others(unit, info).and_then(|()| reservations::out(cdb, offered)),
+        Kind::ReserveUnit | Kind::ReleaseUnit => may_bind_others(unit, info).and_then(|()| reservations::of_unit(cdb)),
+        _ if !info.online => Err(Sense::OFFLINE),
+        _ if kind.access(cdb) == Access::Write && (unit.read_only || info.read_only) => Err(Sense::WRITE_PROTECTED),
+        Kind::WriteAndVerify => block::write_and_verify(cdb, info, offered),
+        Kind::CompareAndWrite => block::compare_and_write(cdb, info, offered),
+        Kind::OrWrite => block::or_write(cdb, info, offered),
+        Kind::Verify => block::verify(cdb, info, offered),
+        Kind::PreFetch => block::pre_fetch(cdb, info),
+        Kind::SynchronizeCache => block::synchronize_cache(cdb, info),
+        Kind::StartStopUnit => block::start_stop_unit(cdb),
+        Kind::WriteSame => provisioning::write_same(cdb, info, offered),
+        Kind::Unmap => provisioning::unmap(cdb, info, offered),
+        Kind::GetBlockStatus => Ok(Work { op: Ok(Some(Op::Scratch)), direction: Direction::In, wanted: cdb.u32(10) }),
+        Kind::ExtendedCopy => copy::extended_copy(cdb, offered),
+        Kind::CopyStatus | Kind::CopyParameters => reply(cdb.u32(10)),
+        Kind::ReadCapacity => reply(if cdb.len() == 10 { 8 } else { cdb.u32(10) }),
+        Kind::ReadDefects => reply(if cdb.len() == 10 { cdb.u16(7).into() } else { cdb.u32(6) }),
+        Kind::TestUnitReady => Ok(Work::without_data(None)),
+        Kind::Read | Kind::Write | Kind::Inquiry | Kind::RequestSense | Kind::ReportLuns | Kind::ReportPortGroups => {
+            unreachable!("`work` has dealt with these")
+        }
     }
 }

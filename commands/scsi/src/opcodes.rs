@@ -1,6 +1,6 @@
 //! The one list of the commands that we serve: it drives both decoding and REPORT SUPPORTED OPERATION CODES.
 
-use tiderace_bdev::VolumeInfo;
+use tiderace_bdev::{Access, VolumeInfo};
 
 use crate::reply::Reply;
 use crate::{Cdb, Sense};
@@ -22,8 +22,51 @@ pub(crate) enum Kind {
     Unmap,
     ReportLuns,
     ReportOpcodes,
+    ReportPortGroups,
+    ModeSelect,
+    CompareAndWrite,
+    OrWrite,
+    PreFetch,
+    ReadDefects,
+    GetBlockStatus,
+    ReserveUnit,
+    ReleaseUnit,
+    ReserveIn,
+    ReserveOut,
+    ExtendedCopy,
+    CopyStatus,
+    CopyParameters,
 }
 
+impl Kind {
+    pub fn access(self, cdb: &Cdb) -> Access {
+        const START: u8 = 0x01;
+        match self {
+            Self::Inquiry | Self::RequestSense | Self::ReportLuns | Self::ReportPortGroups => Access::Inspect,
+            Self::ReadCapacity | Self::ReserveUnit | Self::ReleaseUnit | Self::ReserveOut => Access::Inspect,
+            Self::TestUnitReady => Access::Probe,
+            Self::StartStopUnit if cdb.flag(4, START) => Access::Probe,
+            Self::ReserveIn => Access::ReadReservations,
+            Self::ModeSense | Self::ReportOpcodes => Access::ReadSettings,
+            Self::ModeSelect => Access::ChangeSettings,
+            Self::Read | Self::Verify | Self::PreFetch | Self::ReadDefects | Self::GetBlockStatus => Access::Read,
+            // Each unit that a copy names is checked as well.
+            Self::ExtendedCopy | Self::CopyStatus | Self::CopyParameters => Access::Read,
+            Self::SynchronizeCache | Self::StartStopUnit => Access::Flush,
+            Self::Write
+            | Self::WriteAndVerify
+            | Self::CompareAndWrite
+            | Self::OrWrite
+            | Self::WriteSame
+            | Self::Unmap => Access::Write,
+        }
+    }
+}
+
+const RESERVE_IN: u8 = 0x5e;
+const RESERVE_OUT: u8 = 0x5f;
+const COPY_OUT: u8 = 0x83;
+const COPY_IN: u8 = 0x84;
 const SERVICE_ACTION_IN: u8 = 0x9e;
 const MAINTENANCE_IN: u8 = 0xa3;
 const F: u8 = 0xff;
@@ -35,6 +78,9 @@ const COMMANDS: &[(Kind, &[u8])] = &[
     (Kind::Read, &[0x08, 0x1f, F, F, F, 0]),
     (Kind::Write, &[0x0a, 0x1f, F, F, F, 0]),
     (Kind::Inquiry, &[0x12, 0x01, F, F, F, 0]),
+    (Kind::ModeSelect, &[0x15, 0x10, 0, 0, F, 0]),
+    (Kind::ReserveUnit, &[0x16, 0, 0, 0, 0, 0]),
+    (Kind::ReleaseUnit, &[0x17, 0, 0, 0, 0, 0]),
     (Kind::ModeSense, &[0x1a, 0x08, F, F, F, 0]),
     (Kind::StartStopUnit, &[0x1b, 0x01, 0, 0, 0x05, 0]),
     (Kind::ReadCapacity, &[0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
@@ -42,27 +88,54 @@ const COMMANDS: &[(Kind, &[u8])] = &[
     (Kind::Write, &[0x2a, 0x18, F, F, F, F, 0, F, F, 0]),
     (Kind::WriteAndVerify, &[0x2e, 0x12, F, F, F, F, 0, F, F, 0]),
     (Kind::Verify, &[0x2f, 0x12, F, F, F, F, 0, F, F, 0]),
+    (Kind::PreFetch, &[0x34, 0x02, F, F, F, F, 0, F, F, 0]),
     (Kind::SynchronizeCache, &[0x35, 0, F, F, F, F, 0, F, F, 0]),
+    (Kind::ReadDefects, &[0x37, 0, 0x1f, 0, 0, 0, 0, F, F, 0]),
     (Kind::WriteSame, &[0x41, 0x08, F, F, F, F, 0, F, F, 0]),
     (Kind::Unmap, &[0x42, 0, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ModeSelect, &[0x55, 0x10, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveUnit, &[0x56, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+    (Kind::ReleaseUnit, &[0x57, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
     (Kind::ModeSense, &[0x5a, 0x18, F, F, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveIn, &[RESERVE_IN, 0, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveIn, &[RESERVE_IN, 1, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveIn, &[RESERVE_IN, 2, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveIn, &[RESERVE_IN, 3, 0, 0, 0, 0, 0, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 0, 0, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 1, F, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 2, F, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 3, 0, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 4, F, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 5, F, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 6, 0, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 7, 0, 0, 0, F, F, F, F, 0]),
+    (Kind::ReserveOut, &[RESERVE_OUT, 8, F, 0, 0, F, F, F, F, 0]),
+    (Kind::ExtendedCopy, &[COPY_OUT, 0, 0, 0, 0, 0, 0, 0, 0, 0, F, F, F, F, 0, 0]),
+    (Kind::CopyStatus, &[COPY_IN, 0, F, 0, 0, 0, 0, 0, 0, 0, F, F, F, F, 0, 0]),
+    (Kind::CopyParameters, &[COPY_IN, 3, 0, 0, 0, 0, 0, 0, 0, 0, F, F, F, F, 0, 0]),
     (Kind::Read, &[0x88, 0x18, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
+    (Kind::CompareAndWrite, &[0x89, 0x18, F, F, F, F, F, F, F, F, 0, 0, 0, F, 0, 0]),
     (Kind::Write, &[0x8a, 0x18, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
+    (Kind::OrWrite, &[0x8b, 0x18, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::WriteAndVerify, &[0x8e, 0x12, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::Verify, &[0x8f, 0x12, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
+    (Kind::PreFetch, &[0x90, 0x02, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::SynchronizeCache, &[0x91, 0, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::WriteSame, &[0x93, 0x09, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::ReadCapacity, &[SERVICE_ACTION_IN, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, F, F, F, F, 0, 0]),
+    (Kind::GetBlockStatus, &[SERVICE_ACTION_IN, 0x12, F, F, F, F, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::ReportLuns, &[0xa0, 0, F, 0, 0, 0, F, F, F, F, 0, 0]),
+    (Kind::ReportPortGroups, &[MAINTENANCE_IN, 0x0a, 0, 0, 0, 0, F, F, F, F, 0, 0]),
     (Kind::ReportOpcodes, &[MAINTENANCE_IN, 0x0c, 0x87, F, F, F, F, F, F, F, 0, 0]),
     (Kind::Read, &[0xa8, 0x18, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::Write, &[0xaa, 0x18, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::WriteAndVerify, &[0xae, 0x12, F, F, F, F, F, F, F, F, 0, 0]),
     (Kind::Verify, &[0xaf, 0x12, F, F, F, F, F, F, F, F, 0, 0]),
+    (Kind::ReadDefects, &[0xb7, 0x1f, 0, 0, 0, 0, F, F, F, F, 0, 0]),
 ];
 
 const fn has_service_actions(opcode: u8) -> bool {
-    matches!(opcode, SERVICE_ACTION_IN | MAINTENANCE_IN)
+    matches!(opcode, RESERVE_IN | RESERVE_OUT | COPY_OUT | COPY_IN | SERVICE_ACTION_IN | MAINTENANCE_IN)
 }
 
 /// The commands that their opcode alone names.
@@ -91,7 +164,7 @@ pub(crate) fn kind(cdb: &Cdb) -> Result<Kind, Sense> {
     match BY_OPCODE[usize::from(cdb.opcode())] {
         Some(kind) => Ok(kind),
         None if has_service_actions(cdb.opcode()) => {
-            find(cdb.opcode(), Some((cdb.0[1] & 0x1f).into())).map(|(kind, _)| *kind).ok_or(Sense::invalid_field(1))
+            find(cdb.opcode(), Some(cdb.service_action().into())).map(|(kind, _)| *kind).ok_or(Sense::invalid_field(1))
         }
         None => Err(Sense::INVALID_OPCODE),
     }

@@ -1,9 +1,10 @@
-//! UNMAP and WRITE SAME (SBC-3, 5.28 and 5.41).
+//! UNMAP, WRITE SAME and GET LBA STATUS (SBC-3, 5.28, 5.41 and 5.6).
 
-use tiderace_bdev::{DiscardRange, Op, VolumeInfo};
+use tiderace_bdev::{DiscardRange, Extent, Op, VolumeInfo};
 use tiderace_reactor::{CHUNK_BYTES, narrow, wide};
 
-use crate::nexus::{Direction, Work};
+use crate::command::Work;
+use crate::reply::Reply;
 use crate::{Cdb, Sense, block};
 
 /// These keep one command well inside a host's usual timeout.
@@ -14,12 +15,6 @@ pub(crate) const MAX_WRITE_SAME_BYTES: u32 = crate::MAX_TRANSFER_BYTES;
 const UNMAP_HEADER_BYTES: usize = 8;
 const UNMAP_DESCRIPTOR_BYTES: usize = 16;
 
-fn parameters(len: u32, room: u32, offered: u32) -> Work {
-    let op =
-        if offered < len { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT) } else { Ok(Some(Op::Parameters { len, room })) };
-    Work { op, direction: Direction::Out, wanted: len }
-}
-
 pub(crate) fn unmap(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
     const ANCHOR: u8 = 0x01;
     if !info.can_discard {
@@ -29,7 +24,7 @@ pub(crate) fn unmap(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, 
     match cdb.u16(7) {
         0 => Ok(Work::without_data(None)),
         len if usize::from(len) < UNMAP_HEADER_BYTES => Err(Sense::PARAMETER_LIST_LENGTH),
-        len => Ok(parameters(len.into(), len.into(), offered)),
+        len => Ok(Work::parameters(len.into(), len.into(), offered)),
     }
 }
 
@@ -75,7 +70,7 @@ pub(crate) fn write_same(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<W
     } else if offered > block_size {
         Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT)
     } else {
-        Ok(parameters(block_size, CHUNK_BYTES, offered))
+        Ok(Work::parameters(block_size, CHUNK_BYTES, offered))
     }
 }
 
@@ -86,6 +81,19 @@ pub(crate) fn write_same_block(cdb: &Cdb, info: &VolumeInfo, buffer: &mut [u8]) 
         return zero(cdb, info);
     }
     rest.chunks_exact_mut(pattern.len()).for_each(|copy| copy.copy_from_slice(pattern));
-    let (offset, len) = block::range(cdb, info, MAX_WRITE_SAME_BYTES)?;
-    Ok(Op::Fill { offset, len: len.into() })
+    block::range(cdb, info, MAX_WRITE_SAME_BYTES).map(|(offset, len)| Op::Fill { offset, len: len.into() })
+}
+
+pub(crate) fn status_offset(cdb: &Cdb, info: &VolumeInfo) -> Result<u64, Sense> {
+    info.geometry.range(cdb.blocks().0, 1).map(|(offset, _)| offset).ok_or(Sense::BLOCK_OUT_OF_RANGE)
+}
+
+/// Writes the reply of GET LBA STATUS, which has one descriptor, and gives its length.
+pub(crate) fn status(cdb: &Cdb, extent: Extent, block_size: u32, buffer: &mut [u8]) -> u32 {
+    let blocks = u32::try_from(extent.bytes / u64::from(block_size)).unwrap_or(1 << 31);
+    let mut reply = Reply::new(buffer);
+    reply.counted::<4>(|reply| {
+        _ = reply.zeroes(4).u64(cdb.blocks().0).u32(blocks).put(&[(!extent.allocated).into(), 0, 0, 0])
+    });
+    narrow(reply.len())
 }

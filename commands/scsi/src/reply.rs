@@ -7,24 +7,31 @@ pub(crate) struct Reply<'a> {
 }
 
 impl<'a> Reply<'a> {
-    /// The buffer must hold the command's longest reply.
+    /// What does not fit the buffer is cut off, and still counted in the length fields.
     pub fn new(buffer: &'a mut [u8]) -> Self {
         Self { buffer, len: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.len.min(self.buffer.len())
+    }
+
+    /// Counts so many bytes, and gives those of them that fit.
+    fn room(&mut self, count: usize) -> &mut [u8] {
+        let start = self.len();
+        self.len += count;
+        let end = self.len();
+        &mut self.buffer[start..end]
     }
 
     pub fn put(&mut self, bytes: &[u8]) -> &mut Self {
-        self.buffer[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
+        let room = self.room(bytes.len());
+        room.copy_from_slice(&bytes[..room.len()]);
         self
     }
 
     pub fn zeroes(&mut self, count: usize) -> &mut Self {
-        self.buffer[self.len..][..count].fill(0);
-        self.len += count;
+        self.room(count).fill(0);
         self
     }
 

@@ -1,6 +1,6 @@
-//! READ CAPACITY (SBC-3, 5.15 and 5.16) and REPORT LUNS (SPC-4, 6.33).
+//! READ CAPACITY and READ DEFECT DATA (SBC-3, 5.15 to 5.18), REPORT LUNS and TARGET PORT GROUPS (SPC-4, 6.33 and 6.37).
 
-use tiderace_bdev::VolumeInfo;
+use tiderace_bdev::{PathState, Policy, VolumeInfo};
 
 use crate::reply::Reply;
 use crate::{Cdb, Lun, Sense};
@@ -17,6 +17,33 @@ pub(crate) fn capacity(cdb: &Cdb, info: &VolumeInfo, reply: &mut Reply) {
     let exponent = u8::try_from((geometry.physical_block_size / geometry.block_size).ilog2().min(15)).unwrap_or(0);
     let provisioning = if info.can_discard { THIN_AND_READS_ZEROES } else { 0 };
     reply.u64(last).u32(geometry.block_size).put(&[0, exponent, provisioning]).zeroes(17);
+}
+
+/// Whichever lists are asked for are empty, in whichever format.
+pub(crate) fn defects(cdb: &Cdb, reply: &mut Reply) {
+    let (asked, rest) = if cdb.len() == 10 { (cdb.0[2], 2) } else { (cdb.0[1], 6) };
+    reply.put(&[0, asked & 0x1f]).zeroes(rest);
+}
+
+pub(crate) fn port_groups(cdb: &Cdb, ports: &[u16], policy: &Policy, reply: &mut Reply) -> Result<(), Sense> {
+    const EXTENDED_HEADER: u8 = 0x20;
+    const ALL_FOUR_STATES: u8 = 0x0f;
+    cdb.forbid(1, 0xc0)?;
+    reply.counted::<4>(|reply| {
+        if cdb.flag(1, EXTENDED_HEADER) {
+            reply.put(&[0x10, 0, 0, 0]);
+        }
+        for &port in ports {
+            let state = match policy.path(port) {
+                PathState::Optimized => 0,
+                PathState::NonOptimized => 1,
+                PathState::Standby => 2,
+                PathState::Unavailable => 3,
+            };
+            reply.put(&[state, ALL_FOUR_STATES]).u16(port).u32(1).u32(port.into());
+        }
+    });
+    Ok(())
 }
 
 pub(crate) fn luns(cdb: &Cdb, numbers: impl ExactSizeIterator<Item = u16>, reply: &mut Reply) -> Result<(), Sense> {

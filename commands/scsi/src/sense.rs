@@ -6,8 +6,10 @@ use tiderace_bdev::Failure;
 pub enum Status {
     Good,
     CheckCondition(Sense),
+    Busy,
+    ReservationConflict,
     TaskSetFull,
-    /// By another host's reset.
+    /// By another host's reset or preemption.
     TaskAborted,
 }
 
@@ -17,7 +19,8 @@ impl Status {
         match self {
             Self::Good => 0x00,
             Self::CheckCondition(_) => 0x02,
-
+            Self::Busy => 0x08,
+            Self::ReservationConflict => 0x18,
             Self::TaskSetFull => 0x28,
             Self::TaskAborted => 0x40,
         }
@@ -40,9 +43,11 @@ pub struct Sense {
 
 const NOT_READY: u8 = 0x2;
 const MEDIUM_ERROR: u8 = 0x3;
+const HARDWARE_ERROR: u8 = 0x4;
 const ILLEGAL_REQUEST: u8 = 0x5;
 const UNIT_ATTENTION: u8 = 0x6;
 const DATA_PROTECT: u8 = 0x7;
+const COPY_ABORTED: u8 = 0xa;
 const ABORTED_COMMAND: u8 = 0xb;
 const MISCOMPARE: u8 = 0xe;
 
@@ -63,6 +68,21 @@ impl Sense {
     pub const INVALID_TASK_ATTRIBUTE: Self = Self::new(ILLEGAL_REQUEST, 0x49, 0x00);
     pub const POWER_ON_OR_RESET: Self = Self::new(UNIT_ATTENTION, 0x29, 0x00);
     pub const DEVICE_RESET: Self = Self::new(UNIT_ATTENTION, 0x29, 0x03);
+    pub const MODE_PARAMETERS_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x01);
+    pub const RESERVATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x03);
+    pub const RESERVATIONS_RELEASED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x04);
+    pub const REGISTRATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x05);
+
+    pub const OPERATION_IN_PROGRESS: Self = Self::new(ILLEGAL_REQUEST, 0x00, 0x16);
+    pub const COPY_TOO_MANY_UNITS: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x06);
+    pub const COPY_UNIT_TYPE: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x07);
+    pub const COPY_TOO_MANY_SEGMENTS: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x08);
+    pub const COPY_SEGMENT_TYPE: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x09);
+    pub const COPY_INLINE_DATA: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x0b);
+    pub const COPY_ABORTED: Self = Self::new(COPY_ABORTED, 0x00, 0x00);
+    pub const COPY_UNIT_UNKNOWN: Self = Self::new(COPY_ABORTED, 0x08, 0x04);
+    /// Which makes ESXi copy the data itself.
+    pub const COPY_UNIT_UNREACHABLE: Self = Self::new(COPY_ABORTED, 0x0d, 0x02);
 
     pub const WRITE_PROTECTED: Self = Self::new(DATA_PROTECT, 0x27, 0x00);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x27, 0x07);
@@ -98,17 +118,35 @@ impl Sense {
     }
 }
 
-impl From<Failure> for Sense {
+impl From<Sense> for Status {
+    #[inline]
+    fn from(sense: Sense) -> Self {
+        Self::CheckCondition(sense)
+    }
+}
+
+impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Read => Self::READ_ERROR,
-            Failure::Write => Self::WRITE_ERROR,
-            Failure::NoSpace => Self::SPACE_ALLOCATION_FAILED,
-            Failure::WriteProtected => Self::WRITE_PROTECTED,
+        Self::CheckCondition(match failure {
+            Failure::Conflict => return Self::ReservationConflict,
+            Failure::Busy => return Self::Busy,
+            Failure::Read => Sense::READ_ERROR,
+            Failure::Write => Sense::WRITE_ERROR,
+            Failure::NoSpace => Sense::SPACE_ALLOCATION_FAILED,
+            Failure::WriteProtected => Sense::WRITE_PROTECTED,
             // Which makes a host stop sending them.
-            Failure::Unsupported => Self::INVALID_OPCODE,
-            Failure::Offline => Self::OFFLINE,
-            Failure::Miscompare { at } => Self { detail: Detail::Information(at), ..Self::new(MISCOMPARE, 0x1d, 0x00) },
-        }
+            Failure::Unsupported => Sense::INVALID_OPCODE,
+            Failure::Offline => Sense::OFFLINE,
+            Failure::Miscompare { at } => {
+                Sense { detail: Detail::Information(at), ..Sense::new(MISCOMPARE, 0x1d, 0x00) }
+            }
+            Failure::ReservationsLost => Sense::new(DATA_PROTECT, 0x44, 0x01),
+            Failure::InvalidRequest => Sense::INVALID_PARAMETER,
+            Failure::InvalidRelease => Sense::new(ILLEGAL_REQUEST, 0x26, 0x04),
+            Failure::TooManyRegistrations => Sense::new(ILLEGAL_REQUEST, 0x55, 0x04),
+            Failure::NotSaved => Sense::new(HARDWARE_ERROR, 0x44, 0x00),
+            Failure::PathStandby => Sense::new(NOT_READY, 0x04, 0x0b),
+            Failure::PathUnavailable => Sense::new(NOT_READY, 0x04, 0x0c),
+        })
     }
 }

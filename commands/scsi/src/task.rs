@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{Job, Op, Owner, Step, Storage, Ticket};
+use tiderace_bdev::{Job, Owner, Step, Storage, Ticket};
 use tiderace_reactor::{Buffer, Data, Span, Time};
 
-use crate::nexus::{Direction, with_parameters};
-use crate::{Command, Nexus, Status};
+use crate::command::Direction;
+use crate::nexus::Next;
+use crate::{Command, Nexus, Status, copy, provisioning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residual {
@@ -51,6 +52,7 @@ pub struct Task {
     /// The job, or the status that the task ends with in its place.
     state: Result<Job, Status>,
     sent: u32,
+    copy: Option<copy::Record>,
     arrived: Time,
 }
 
@@ -59,9 +61,9 @@ impl Task {
         let state = match command.work.op {
             Ok(Some(op)) => Ok(Job::new(op, command.unit.map_or(0, |unit| unit.volume), None)),
             Ok(None) => Err(Status::Good),
-            Err(sense) => Err(Status::CheckCondition(sense)),
+            Err(status) => Err(status),
         };
-        Self { command, state, sent: 0, arrived }
+        Self { command, state, sent: 0, copy: None, arrived }
     }
 
     pub fn command(&self) -> &Command {
@@ -115,43 +117,61 @@ impl Task {
                     return Action::Send { offset, data, outcome: last.then(|| self.succeed(storage)) };
                 }
                 Step::Done(Ok(())) => return Action::Done(self.succeed(storage)),
-                Step::Done(Err(failure)) => self.state = Err(Status::CheckCondition(failure.into())),
+                Step::Done(Err(failure)) => self.state = Err(failure.into()),
                 Step::Buffer(buffer) => {
-                    if let Some(data) = self.use_buffer(nexus, storage, buffer) {
-                        return Action::Send { offset: 0, data, outcome: Some(self.outcome(Status::Good)) };
+                    if let Some(action) = self.use_buffer(nexus, storage, owner.ticket, buffer) {
+                        return action;
                     }
+                }
+                Step::Extent(mut buffer, extent) => {
+                    let block_size = storage.volume(job.volume()).info.geometry.block_size;
+                    let len = provisioning::status(&self.command.cdb, extent, block_size, buffer.bytes_mut());
+                    return self.reply(storage, buffer, len);
                 }
             }
         }
     }
 
-    /// Builds the reply in the buffer, or acts on the parameters in it. Gives the data to send, if there is any.
-    fn use_buffer(&mut self, nexus: &mut Nexus, storage: &mut Storage, mut buffer: Buffer) -> Option<Data> {
-        let command = &mut self.command;
-        let volume = command.unit.map(|unit| (unit.volume, &storage.volume(unit.volume).info));
-        let result = match (command.work.op, volume) {
-            (Ok(Some(Op::Parameters { .. })), Some((volume, info))) => {
-                match with_parameters(&command.cdb, info, buffer.bytes_mut()) {
-                    Ok(op) => {
-                        self.state = Ok(Job::new(op, volume, Some(buffer)));
-                        return None;
-                    }
-                    Err(sense) => Err(sense),
-                }
+    /// Builds the reply in the buffer, or acts on the parameters in it.
+    fn use_buffer(
+        &mut self,
+        nexus: &mut Nexus,
+        storage: &mut Storage,
+        ticket: Ticket,
+        mut buffer: Buffer,
+    ) -> Option<Action> {
+        let volume = self.command.unit.map_or(0, |unit| unit.volume);
+        self.state = match nexus.proceed(&self.command, storage, buffer.bytes_mut()) {
+            Ok(Next::Reply(len)) => return Some(self.reply(storage, buffer, len)),
+            Ok(Next::Run(op, record)) => {
+                self.copy = record;
+                Ok(Job::new(op, volume, Some(buffer)))
             }
-            _ => nexus.reply(command, volume.map(|(_, info)| info), buffer.bytes_mut()),
+            Ok(Next::Petition(plea)) => Ok(Job::petition(storage, ticket, volume, buffer, plea)),
+            Err(status) => {
+                storage.pool.give(buffer);
+                Err(status)
+            }
         };
-        self.state = Err(result.map_or_else(Status::CheckCondition, |_| Status::Good));
-        command.work.wanted = command.work.wanted.min(result.unwrap_or(0));
-        self.sent = command.work.wanted.min(command.buffers.data_in);
+        None
+    }
+
+    fn reply(&mut self, storage: &mut Storage, buffer: Buffer, len: u32) -> Action {
+        let Command { work, buffers, .. } = &mut self.command;
+        if work.direction == Direction::In {
+            work.wanted = work.wanted.min(len);
+            self.sent = work.wanted.min(buffers.data_in);
+        }
+        self.state = Err(Status::Good);
         if self.sent == 0 {
             storage.pool.give(buffer);
-            return None;
+            return Action::Done(self.outcome(Status::Good));
         }
-        Some(Data::pooled(buffer, self.sent))
+        Action::Send { offset: 0, data: Data::pooled(buffer, self.sent), outcome: Some(self.outcome(Status::Good)) }
     }
 
     fn succeed(&mut self, storage: &mut Storage) -> Outcome {
+        self.copy.iter().for_each(copy::Record::succeed);
         if let Ok(job) = &self.state
             && let Some(activity) = job.activity()
         {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use proptest::prelude::*;
-use tiderace_bdev::{Geometry, Identity, Owner, Storage, Volume};
+use tiderace_bdev::{Caller, Geometry, Identity, Owner, Storage, Volume};
 use tiderace_reactor::{Accounts, Pages, Payer, Pool, Region, Time, narrow, wide};
 
 use crate::*;
@@ -27,7 +27,7 @@ fn check(sense: Sense) -> Status {
 impl Rig {
     /// LUN 0 is RAM, 1 the same read-only, 2 is offline, and 300 a null volume of 4 TiB.
     fn new() -> Self {
-        let ram = Volume::ram(Identity([1; 16]), Geometry::new(BLOCKS * 512, 512), false, Pages::Plain).unwrap();
+        let ram = Volume::ram(Identity([1; 16]), Geometry::new(BLOCKS * 512, 512), false, Pages::Plain, 1).unwrap();
         let null = Volume::null(Identity([2; 16]), Geometry::new(4 << 40, 512), false).unwrap();
         let offline = Volume::offline(null.info);
         let mut region = Region::on_demand(Pool::MIN_BYTES).unwrap();
@@ -36,7 +36,7 @@ impl Rig {
         let units = [(0, 0, false), (1, 0, true), (2, 2, false), (300, 1, false)];
         let units = units.map(|(number, volume, read_only)| Unit { number, volume, read_only });
         let storage = Storage::new(0, pool, &[ram, null, offline].map(Arc::new), 1);
-        let mut rig = Self { nexus: Nexus::new(TargetPort::default(), units), storage };
+        let mut rig = Self { nexus: Nexus::new(TargetPort::default(), Caller::default(), units), storage };
         for unit in units {
             assert_eq!(rig.status(unit.number, &[0], &[]), check(Sense::POWER_ON_OR_RESET));
         }
@@ -54,6 +54,9 @@ impl Rig {
         let outcome = loop {
             match task.step(&mut self.nexus, &mut self.storage, owner, |_| false) {
                 Action::Wait => {
+                    if let Some(petition) = self.storage.take_petition() {
+                        self.storage.decide(petition.number, Err(tiderace_bdev::Failure::Busy));
+                    }
                     let (_, event) = self.storage.next_event().expect("a waiting task is owed an event");
                     task.job().unwrap().handle(&mut self.storage, event);
                 }
@@ -96,7 +99,7 @@ fn a_transfer_of_several_chunks_reads_back_and_verifies() {
     assert_eq!(rig.status(0, &[0x2f, 2, 0, 0, 0, 3, 0, 2, 88], &data), Status::Good);
     data[200_000] ^= 1;
     let miscompare = tiderace_bdev::Failure::Miscompare { at: 200_000 }.into();
-    assert_eq!(rig.status(0, &[0x2f, 2, 0, 0, 0, 3, 0, 2, 88], &data), check(miscompare));
+    assert_eq!(rig.status(0, &[0x2f, 2, 0, 0, 0, 3, 0, 2, 88], &data), miscompare);
 }
 
 #[test]
@@ -196,7 +199,7 @@ proptest! {
         let mut rig = Rig::new();
         for (lun, mut bytes, len, writes) in commands {
             let out = if writes { bytes.iter().copied().cycle().take(wide(len)).collect() } else { Vec::new() };
-            for opcode in 0..=0xafu8 {
+            for opcode in 0..=0xb7u8 {
                 bytes[0] = opcode;
                 let room = if writes { 0 } else { len };
                 let (_, data) = rig.run(lun, &bytes, room, &out);

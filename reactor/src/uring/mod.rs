@@ -6,7 +6,7 @@ mod queue;
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use io_uring::types::{CancelBuilder, Fd};
@@ -106,15 +106,18 @@ impl Uring {
     }
 }
 
-fn borrowed(handle: &Handle) -> BorrowedFd<'_> {
-    // SAFETY: a handle keeps its descriptor open.
-    unsafe { BorrowedFd::borrow_raw(handle.descriptor()) }
+/// Only for handles of the kernel's.
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: a handle keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor()) }
+    }
 }
 
 impl Disks for Uring {
     fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, mut buffer: Buffer) {
         if let (Route::Copied, DiskOp::Read { offset, skip, len }) = (route, op) {
-            let read = rustix::io::pread(borrowed(disk), &mut buffer.bytes_mut()[wide(skip)..][..wide(len)], offset);
+            let read = rustix::io::pread(disk, &mut buffer.bytes_mut()[wide(skip)..][..wide(len)], offset);
             return self.copied.push_back((Completion::Disk(buffer), read.map(narrow)));
         }
         self.started_worker |= route == Route::Worker;
@@ -133,10 +136,10 @@ impl Sockets for Uring {
 
     #[inline]
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno> {
-        recv(borrowed(socket), into, RecvFlags::DONTWAIT).map(|(bytes, _)| narrow(bytes))
+        recv(socket, into, RecvFlags::DONTWAIT).map(|(bytes, _)| narrow(bytes))
     }
 
-    fn receive(&mut self, socket: &Handle, owner: u16, mut inbox: Box<[u8]>, skip: usize) {
+    fn receive(&mut self, socket: &Handle, owner: u16, mut inbox: Vec<u8>, skip: usize) {
         let room = &mut inbox[skip..];
         let entry = opcode::Recv::new(Fd(socket.descriptor()), room.as_mut_ptr(), narrow(room.len())).build();
         // SAFETY: the entry points into `inbox`, whose bytes stay where they are when the box moves.
@@ -240,7 +243,7 @@ mod tests {
         let (ours, _theirs) = UnixStream::pair().unwrap();
         let socket = Handle::from(OwnedFd::from(ours));
         let mut ring = Uring::new(1000).unwrap();
-        (0..1000).for_each(|owner| ring.receive(&socket, owner, Box::new([0; 8]), 0));
+        (0..1000).for_each(|owner| ring.receive(&socket, owner, vec![0; 8], 0));
         ring.cancel(socket.descriptor());
         assert!((0..1000).all(|_| wait(&mut ring).1 == Err(Errno::CANCELED)));
     }

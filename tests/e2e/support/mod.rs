@@ -2,6 +2,7 @@
 
 mod disk;
 mod home;
+mod nvme;
 pub mod process;
 mod server;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use disk::{Disk, Random, solicited_only};
 pub use home::Home;
+pub use nvme::NvmeHost;
 pub use server::Server;
 use tiderace_test_initiator::PATIENCE;
 
@@ -67,4 +69,9 @@ pub fn assert_same(actual: &[u8], expected: &[u8]) {
         let offset = actual.iter().zip(expected).take_while(|(a, b)| a == b).count();
         panic!("byte {offset} is {:#04x} instead of {:#04x}", actual[offset], expected[offset]);
     }
+}
+
+/// [`one_disk`], also over NVMe/TCP on the port `nvme`.
+pub fn with_nvme(volume: &str) -> String {
+    one_disk(volume) + "[ports.nvme]\nlisten = [\"nvme+tcp://127.0.0.1:0\"]\n"
 }

@@ -132,5 +132,5 @@ impl Drop for Server {
 
 fn address_of(listener: &Value) -> SocketAddr {
     let url = listener["url"].as_str().expect("a listener has a url");
-    url.strip_prefix("iscsi://").expect(url).parse().expect(url)
+    url.split_once("://").expect(url).1.parse().expect(url)
 }

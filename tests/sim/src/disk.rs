@@ -6,7 +6,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use tiderace::control::DiskFinder;
-use tiderace_bdev::{DiskTraits, Geometry, Identity, Volume};
+use tiderace::state::{decode_reservations, encode_reservations};
+use tiderace_bdev::{DiskTraits, Extent, Geometry, Identity, Reservations, Volume};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
 use crate::env::{Env, Event};
@@ -39,6 +40,8 @@ pub struct Disk {
     pub stuck: bool,
     /// The chance that a read or write moves only some of its blocks.
     pub short_percent: u8,
+    /// Whether it keeps track of what a loss of power would leave.
+    pub volatile: bool,
     pub counters: DiskCounters,
     failures: VecDeque<(OpKind, Errno)>,
     present: bool,
@@ -49,6 +52,8 @@ pub struct Disk {
     contents: Vec<u8>,
     /// For each block, the number of the write that left it in the cache, or 0.
     cached_by: Vec<u64>,
+    /// For each block that is only in the cache: the first write that left it there, and what the medium holds.
+    beneath: BTreeMap<usize, (u64, Vec<u8>)>,
     last_write: u64,
     flushed_through: u64,
 }
@@ -116,6 +121,16 @@ impl Disk {
         self.cached_by[self.blocks(bytes)].iter().all(|&write| write <= self.flushed_through)
     }
 
+    /// Takes on what a loss of power leaves of `other`, which is most of its cache lost. Says how many blocks that is.
+    pub(crate) fn inherit(&mut self, other: &Self, random: &mut Random) -> usize {
+        assert!(other.volatile, "the disk has not kept track of its cache");
+        self.contents.clone_from(&other.contents);
+        let lost: Vec<_> = other.beneath.iter().filter(|_| random.percent(80)).collect();
+        lost.iter()
+            .for_each(|(block, (_, held))| self.contents[*block * held.len()..][..held.len()].copy_from_slice(held));
+        lost.len()
+    }
+
     fn blocks(&self, bytes: Range<u64>) -> Range<usize> {
         let size = u64::from(self.block_size);
         index(bytes.start / size)..index(bytes.end.div_ceil(size))
@@ -142,6 +157,14 @@ impl Disk {
     fn overwrite(&mut self, offset: u64, len: usize, durable: bool) -> &mut [u8] {
         self.last_write += 1;
         let blocks = self.blocks(offset..offset + len as u64);
+        for block in blocks.clone().filter(|_| self.volatile) {
+            let held = &self.contents[block * wide(self.block_size)..][..wide(self.block_size)];
+            if durable {
+                self.beneath.remove(&block);
+            } else {
+                self.beneath.entry(block).or_insert_with(|| (self.last_write, held.to_vec()));
+            }
+        }
         self.cached_by[blocks].fill(if durable { 0 } else { self.last_write });
         &mut self.contents[index(offset)..][..len]
     }
@@ -177,14 +200,32 @@ impl Disk {
             }
             DiskOp::Flush => {
                 self.flushed_through = self.flushed_through.max(pending.writes_before);
+                self.beneath.retain(|_, (write, _)| *write > pending.writes_before);
                 0
             }
         }))
     }
 }
 
+/// Each file is replaced whole, or not at all.
+#[derive(Clone, Default)]
+pub(crate) struct StateFolder {
+    files: BTreeMap<[u8; 16], Vec<u8>>,
+    pub boot: u32,
+    pub fails: bool,
+}
+
+impl StateFolder {
+    pub fn load(&self, volume: Identity) -> Reservations {
+        let decode =
+            |bytes: &Vec<u8>| decode_reservations(volume, bytes, &self.boot.to_string()).expect("a whole file");
+        self.files.get(&volume.0).map(decode).unwrap_or_default()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Disks {
+    pub state: StateFolder,
     disks: BTreeMap<RawFd, Disk>,
     pending: BTreeMap<u64, Pending>,
     last_number: u64,
@@ -195,6 +236,8 @@ impl Disks {
         let disk = Disk {
             stuck: false,
             short_percent: 0,
+            volatile: false,
+            beneath: BTreeMap::new(),
             counters: DiskCounters::default(),
             failures: VecDeque::new(),
             present: true,
@@ -315,6 +358,23 @@ impl DiskFinder for SimFinder {
         })
     }
 
+    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String> {
+        self.machine.with(|machine| {
+            machine.env.may_block("a write to the state folder");
+            let state = &mut machine.disks.state;
+            if state.fails {
+                return Err("the state folder is full".into());
+            }
+            state.files.insert(volume.0, encode_reservations(volume, reservations, &state.boot.to_string()));
+            Ok(())
+        })
+    }
+
+    /// These disks have no holes.
+    fn extent(&self, volume: &Volume, offset: u64) -> Extent {
+        Extent { bytes: volume.info.geometry.bytes() - offset, allocated: true }
+    }
+
     fn reopen(&self, volume: u16) -> Result<Volume, String> {
         let (descriptor, identity, traits) = self.volumes[&volume];
         self.machine.with(|machine| {
@@ -339,6 +399,10 @@ pub struct FixedDisks;
 impl DiskFinder for FixedDisks {
     fn gone(&self, _: &[u16]) -> Vec<u16> {
         Vec::new()
+    }
+
+    fn save_reservations(&self, _: Identity, _: &Reservations) -> Result<(), String> {
+        Err("there is no state folder".into())
     }
 
     fn reopen(&self, volume: u16) -> Result<Volume, String> {

@@ -19,7 +19,7 @@ const SHORT_PERCENT: u8 = 25;
 pub(crate) struct PendingReceive {
     pub core: usize,
     pub owner: u16,
-    pub inbox: Box<[u8]>,
+    pub inbox: Vec<u8>,
     pub skip: usize,
 }
 

@@ -116,7 +116,7 @@ impl Sockets for SimRing {
         self.machine.with(|machine| machine.net.receive_now(&mut machine.env, socket.descriptor(), into))
     }
 
-    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Box<[u8]>, skip: usize) {
+    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Vec<u8>, skip: usize) {
         self.push(socket.descriptor(), Entry::Receive(PendingReceive { core: self.core, owner, inbox, skip }));
     }
 

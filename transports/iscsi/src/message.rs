@@ -13,6 +13,8 @@ pub enum Request {
     Negotiation(Negotiation),
     /// Reset one volume, or all of the session's, for every host; then call [`crate::Session::reset_done`].
     Reset(Option<u16>),
+    /// Like a reset of all, and also close the target's other sessions.
+    ColdReset,
 }
 
 pub struct Negotiation {

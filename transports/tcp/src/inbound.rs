@@ -6,11 +6,13 @@
 use tiderace_reactor::{Errno, Handle, Sockets, Time, resident, wide};
 
 const OWN_BYTES: usize = 20 << 10;
+/// An inbox grows from this into its capacity, so that an idle connection touches little memory.
+const FIRST_BYTES: usize = 2 << 10;
 /// A wider one was no faster.
 const WIDE_BYTES: usize = 128 << 10;
 
 /// A core's wide inboxes.
-pub struct Spares(Vec<Box<[u8]>>);
+pub struct Spares(Vec<Vec<u8>>);
 
 impl Spares {
     pub const COUNT: usize = 4;
@@ -19,7 +21,7 @@ impl Spares {
         let inbox = |_| {
             let mut bytes = resident(WIDE_BYTES);
             bytes.resize(WIDE_BYTES, 0);
-            bytes.into()
+            bytes
         };
         Self((0..Self::COUNT).map(inbox).collect())
     }
@@ -43,9 +45,9 @@ pub enum Admit {
 
 pub struct Inbound {
     /// `None` while the kernel has it.
-    inbox: Option<Box<[u8]>>,
+    inbox: Option<Vec<u8>>,
     /// The connection's own, while `inbox` is on loan.
-    set_aside: Option<Box<[u8]>>,
+    set_aside: Option<Vec<u8>>,
     start: usize,
     end: usize,
     wants_more: bool,
@@ -59,8 +61,10 @@ impl Inbound {
     pub const LONGEST_WAIT: usize = OWN_BYTES / 2;
 
     pub(crate) fn new() -> Self {
+        let mut inbox = Vec::with_capacity(OWN_BYTES);
+        inbox.resize(FIRST_BYTES, 0);
         Self {
-            inbox: Some(vec![0; OWN_BYTES].into()),
+            inbox: Some(inbox),
             set_aside: None,
             start: 0,
             end: 0,
@@ -89,13 +93,23 @@ impl Inbound {
     }
 
     #[inline]
-    pub(crate) fn received(&mut self, inbox: Box<[u8]>, bytes: u32, now: Time) {
+    pub(crate) fn received(&mut self, inbox: Vec<u8>, bytes: u32, now: Time) {
+        (self.inbox, self.received_at) = (Some(inbox), now);
+        self.count(bytes);
+    }
+
+    #[inline]
+    fn count(&mut self, bytes: u32) {
         self.end += wide(bytes);
-        (self.inbox, self.backlogged, self.received_at) = (Some(inbox), self.end >= OWN_BYTES, now);
+        self.backlogged = self.end >= OWN_BYTES;
+        if self.end >= FIRST_BYTES {
+            let own = self.set_aside.as_mut().or(self.inbox.as_mut());
+            own.into_iter().for_each(|own| own.resize(OWN_BYTES, 0));
+        }
     }
 
     /// Moves the unread bytes to the start of `other`, and gives the inbox that they were in.
-    fn exchange(&mut self, mut other: Box<[u8]>) -> Option<Box<[u8]>> {
+    fn exchange(&mut self, mut other: Vec<u8>) -> Option<Vec<u8>> {
         let unread = self.unread();
         other[..unread.len()].copy_from_slice(unread);
         (self.start, self.end) = (0, unread.len());
@@ -154,8 +168,8 @@ impl Inbound {
         if result == Err(Errno::AGAIN) && may_spin && now.since(self.received_at) < S::SPIN {
             return None;
         }
-        self.end += wide(result.unwrap_or(0));
-        (self.eager, self.backlogged) = (false, self.end >= OWN_BYTES);
+        self.count(result.unwrap_or(0));
+        self.eager = false;
         self.received_at = if result.is_ok() { now } else { Time::ZERO };
         Some(result)
     }

@@ -73,7 +73,7 @@ impl Stream {
         }
     }
 
-    pub fn received(&mut self, inbox: Box<[u8]>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
+    pub fn received(&mut self, inbox: Vec<u8>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
         self.inbound.received(inbox, result.unwrap_or(0), now);
         judge_receive(result)
     }

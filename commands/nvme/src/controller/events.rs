@@ -1,4 +1,4 @@
-//! Asynchronous events. A controller has one kind: a change of its namespaces, or of its discovery log.
+//! Asynchronous events. A controller has two kinds: a change of its namespaces or discovery log, and of reservations.
 
 use std::collections::BTreeSet;
 
@@ -25,6 +25,8 @@ pub(super) struct Events {
     pub enabled: u32,
     pub changed_namespaces: BTreeSet<u32>,
     notice: Notice,
+    /// Further changes of reservations go unreported until the host has read their log.
+    pub reservations_reported: bool,
 }
 
 impl Events {
@@ -61,6 +63,12 @@ impl Controller {
         if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
             self.events.notice = Notice::Sent;
             self.changes.push(Change::Answer(ticket, Some(Reply::value(result))));
+        }
+        const RESERVATION_LOG_HAS_NEWS: u32 = 0x0080_0006;
+        let is_due = !self.reservation_log.is_empty() && !self.events.reservations_reported;
+        if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
+            self.events.reservations_reported = true;
+            self.changes.push(Change::Answer(ticket, Some(Reply::value(RESERVATION_LOG_HAS_NEWS))));
         }
     }
 

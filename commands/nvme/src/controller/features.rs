@@ -1,9 +1,9 @@
-//! Get Features and Set Features. None can be saved, and only three can be changed.
+//! Get Features and Set Features. None can be saved, and few can be changed.
 
 use std::time::Duration;
 
-use super::{Change, Controller, Reply, Subsystem};
-use crate::{Command, MAX_IO_QUEUES, Status};
+use super::{Answer, Change, Controller, Reply, Subsystem};
+use crate::{Command, MAX_IO_QUEUES, Namespace, Status};
 
 const ARBITRATION: u8 = 0x01;
 const POWER_MANAGEMENT: u8 = 0x02;
@@ -15,6 +15,10 @@ const WRITE_ATOMICITY: u8 = 0x0a;
 const EVENTS: u8 = 0x0b;
 const KEEP_ALIVE: u8 = 0x0f;
 const HOST_ID: u8 = 0x81;
+const RESERVATION_MASK: u8 = 0x82;
+pub(super) const PERSISTENCE: u8 = 0x83;
+
+const SAVE: u8 = 0x80;
 
 impl Controller {
     fn feature_value(&self, feature: u8, all: &impl Subsystem) -> Result<u32, Status> {
@@ -31,10 +35,28 @@ impl Controller {
         }
     }
 
+    fn named_namespace(&self, command: &Command) -> Result<Namespace, Status> {
+        self.namespaces.get(command.nsid()).ok_or(Status::INVALID_NAMESPACE)
+    }
+
+    pub(super) fn set_persistence(&self, command: &Command, all: &impl Subsystem) -> Result<Answer, Status> {
+        match self.named_namespace(command)? {
+            _ if command.0[43] & SAVE != 0 => Err(Status::FEATURE_NOT_SAVEABLE),
+            Namespace { volume, read_only: true, .. } if !all.volume(volume).read_only => Err(Status::WRITE_PROTECTED),
+            Namespace { volume, .. } => Ok(Answer::Persist { volume, persists: command.0[44] & 1 == 1 }),
+        }
+    }
+
     pub(super) fn feature(&self, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Result<Reply, Status> {
         match (command.0[40], command.0[41] & 0x07, host_bytes) {
             (_, 1.., _) => Err(Status::INVALID_FIELD),
             (HOST_ID, _, 16) if command.0[44] & 1 == 1 => Ok(Reply::data(self.host_id.into())),
+            (RESERVATION_MASK, ..) => Ok(Reply::value(
+                self.reservation_log.masks.get(&self.named_namespace(command)?.id).map_or(0, |mask| *mask),
+            )),
+            (PERSISTENCE, ..) => {
+                Ok(Reply::value(all.policy(self.named_namespace(command)?.volume).reservations.persists))
+            }
             (feature, ..) => self.feature_value(feature, all).map(Reply::value),
         }
     }
@@ -42,12 +64,17 @@ impl Controller {
     /// Gives the command's result.
     pub(super) fn set_feature(&mut self, command: &Command, all: &impl Subsystem) -> Result<u32, Status> {
         let (feature, value) = (command.0[40], command.u32(44));
-        let before = self.feature_value(feature, all)?;
+        let before = if feature == RESERVATION_MASK { 0 } else { self.feature_value(feature, all)? };
         match feature {
-            _ if command.0[43] & 0x80 != 0 => return Err(Status::FEATURE_NOT_SAVEABLE),
+            _ if command.0[43] & SAVE != 0 => return Err(Status::FEATURE_NOT_SAVEABLE),
             EVENTS => {
                 self.events.enabled = value & self.event().0;
                 self.report_event();
+            }
+            RESERVATION_MASK => {
+                let one = if command.nsid() == u32::MAX { None } else { Some(self.named_namespace(command)?) };
+                let named = self.namespaces.iter().filter(|namespace| one.is_none_or(|one| one == *namespace));
+                self.reservation_log.masks.extend(named.map(|namespace| (namespace.id, value & 0x0e)));
             }
             KEEP_ALIVE => {
                 self.keep_alive = Duration::from_millis(value.into());

@@ -4,7 +4,8 @@ use tiderace_bdev::VolumeInfo;
 
 use super::{Controller, Subsystem, Transport, VERSION, events};
 use crate::{
-    COMMAND_BYTES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_TRANSFER_BYTES, Namespace, Status, put, put_text,
+    COMMAND_BYTES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_FUSED_BYTES, MAX_TRANSFER_BYTES, Namespace, Status,
+    put, put_text, ranges,
 };
 
 const BYTES: usize = 4096;
@@ -20,16 +21,22 @@ fn exponent(power_of_two: u32) -> u8 {
 }
 
 fn describe_namespace(data: &mut [u8], namespace: Namespace, info: &VolumeInfo) {
-    const PREFERRED_SIZES_ARE_GIVEN: u8 = 0x10;
+    const ATOMIC_AND_PREFERRED_SIZES_ARE_GIVEN: u8 = 0x12;
+    const EVERY_RESERVATION_AND_PERSISTENCE: u8 = 0xff;
     const SHARED: u8 = 0x01;
     const ZEROES_AFTER_DEALLOCATE_OR_WRITE_ZEROES: u8 = 0x09;
     let geometry = info.geometry;
     [0, 8, 16].into_iter().for_each(|at| put(data, at, &geometry.blocks.to_le_bytes()));
-    (data[24], data[30], data[99]) = (PREFERRED_SIZES_ARE_GIVEN, SHARED, namespace.read_only.into());
+    (data[24], data[30], data[99]) = (ATOMIC_AND_PREFERRED_SIZES_ARE_GIVEN, SHARED, namespace.read_only.into());
     data[33] = if info.can_discard { ZEROES_AFTER_DEALLOCATE_OR_WRITE_ZEROES } else { 0 };
     put(data, 48, &geometry.bytes().to_le_bytes());
     let physical = u16::try_from(geometry.physical_block_size / geometry.block_size - 1).unwrap_or(0);
     [64, 66, 68, 70].into_iter().for_each(|at| put(data, at, &physical.to_le_bytes()));
+    (data[31], data[80]) = (EVERY_RESERVATION_AND_PERSISTENCE, ranges::MAX_SOURCES - 1);
+    put(data, 38, &(MAX_FUSED_BYTES / geometry.block_size - 1).to_le_bytes()[..2]);
+    put(data, 74, &ranges::longest_source(geometry).to_le_bytes());
+    put(data, 76, &(ranges::MAX_COPY_BYTES / geometry.block_size).to_le_bytes());
+    put(data, 92, &namespace.id.to_le_bytes());
     put(data, 104, &info.identity.0);
     data[130] = exponent(geometry.block_size);
 }
@@ -91,16 +98,24 @@ impl Controller {
     }
 
     fn describe_io(&self, data: &mut [u8], all: &impl Subsystem) {
-        const SEVERAL_PORTS_AND_CONTROLLERS: u8 = 0x03;
+        const SEVERAL_PORTS_AND_CONTROLLERS_AND_PATH_STATES: u8 = 0x0b;
+        const THREE_PATH_STATES_AND_FIXED_GROUPS: u8 = 0x47;
+        const PATH_CHANGE_SECONDS: u8 = 10;
         const ONE_READ_ONLY_FIRMWARE_SLOT: u8 = 0x03;
         const HEALTH_BY_NAMESPACE_AND_EFFECTS_LOG: u8 = 0x03;
-        const COMPARE_DEALLOCATE_AND_WRITE_ZEROES: u8 = 0x0d;
+        const COMPARE_DEALLOCATE_WRITE_ZEROES_RESERVATIONS_AND_COPY: u16 = 0x012d;
+        const FUSED_COMPARE_AND_WRITE: u8 = 0x01;
+        const FIRST_COPY_FORMAT: u8 = 0x01;
         const FLUSH_NEEDS_A_NAMESPACE: u8 = 0x04;
         let capsule_bytes = tiderace_reactor::narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES;
-        (data[76], data[111], data[258]) = (SEVERAL_PORTS_AND_CONTROLLERS, 1, Self::MAX_ABORTS - 1);
+        (data[76], data[111], data[258]) = (SEVERAL_PORTS_AND_CONTROLLERS_AND_PATH_STATES, 1, Self::MAX_ABORTS - 1);
         (data[260], data[262]) = (ONE_READ_ONLY_FIRMWARE_SLOT, ErrorLog::ENTRIES - 1);
         data[261] |= HEALTH_BY_NAMESPACE_AND_EFFECTS_LOG;
-        data[520] = COMPARE_DEALLOCATE_AND_WRITE_ZEROES;
+        put(data, 520, &COMPARE_DEALLOCATE_WRITE_ZEROES_RESERVATIONS_AND_COPY.to_le_bytes());
+        (data[522], data[534]) = (FUSED_COMPARE_AND_WRITE, FIRST_COPY_FORMAT);
+        (data[342], data[343]) = (PATH_CHANGE_SECONDS, THREE_PATH_STATES_AND_FIXED_GROUPS);
+        put(data, 344, &Namespace::MAX_ID.to_le_bytes());
+        [348, 540].into_iter().for_each(|at| put(data, at, &self.most_namespaces().to_le_bytes()));
         data[525] = FLUSH_NEEDS_A_NAMESPACE | u8::from(self.has_write_cache(all));
         put(data, 516, &Namespace::MAX_ID.to_le_bytes());
         put(data, 1792, &(capsule_bytes / 16).to_le_bytes());

@@ -12,7 +12,9 @@ pub(super) const HEALTH: u8 = 0x02;
 const FIRMWARE_SLOTS: u8 = 0x03;
 const CHANGED_NAMESPACES: u8 = 0x04;
 const EFFECTS: u8 = 0x05;
+const PATHS: u8 = 0x0c;
 const DISCOVERY: u8 = 0x70;
+const RESERVATIONS: u8 = 0x80;
 
 fn firmware_slots() -> Vec<u8> {
     let mut page = vec![0; 512];
@@ -29,8 +31,10 @@ fn effects() -> Vec<u8> {
     for admin in [GET_LOG_PAGE, IDENTIFY, ABORT, SET_FEATURES, GET_FEATURES, EVENT_REQUEST, KEEP_ALIVE] {
         page[4 * usize::from(admin)] = SUPPORTED;
     }
-    for (all, effect) in [([FLUSH, READ, COMPARE], 0), ([WRITE, WRITE_ZEROES, DATASET_MANAGEMENT], CHANGES_BLOCKS)] {
-        all.into_iter().for_each(|io| page[1024 + 4 * usize::from(io)] = SUPPORTED | effect);
+    let others =
+        [FLUSH, READ, COMPARE, RESERVATION_REGISTER, RESERVATION_REPORT, RESERVATION_ACQUIRE, RESERVATION_RELEASE];
+    for (all, effect) in [(&others[..], 0), (&[WRITE, WRITE_ZEROES, DATASET_MANAGEMENT, COPY], CHANGES_BLOCKS)] {
+        all.iter().for_each(|&io| page[1024 + 4 * usize::from(io)] = SUPPORTED | effect);
     }
     page
 }
@@ -38,6 +42,7 @@ fn effects() -> Vec<u8> {
 impl Controller {
     pub(super) fn log(&mut self, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Result<Vec<u8>, Status> {
         const RETAIN_EVENT: u8 = 0x80;
+        const GROUPS_ONLY: u8 = 0x01;
         let (kind, len) = (command.0[40], (u64::from(command.u32(42)) + 1) * 4);
         let offset = usize::try_from(command.u64(48)).ok().filter(|offset| offset % 4 == 0);
         let Some(offset) = offset.filter(|_| len <= MAX_TRANSFER_BYTES.into()) else {
@@ -53,11 +58,16 @@ impl Controller {
             (FIRMWARE_SLOTS, false) => (firmware_slots(), 0),
             (CHANGED_NAMESPACES, false) => (self.changed_namespaces(), 0),
             (EFFECTS, false) => (effects(), 0),
+            (PATHS, false) => (self.path_log(command.0[41] & GROUPS_ONLY != 0, all), 0),
+            (RESERVATIONS, false) => (self.reservation_log.take_page(), 0),
             _ => return Err(Status::INVALID_LOG_PAGE),
         };
         let rest = page.get(offset - start..).ok_or(Status::INVALID_FIELD)?;
         if matches!(kind, DISCOVERY | CHANGED_NAMESPACES) && command.0[41] & RETAIN_EVENT == 0 {
             self.events.log_was_read();
+        } else if kind == RESERVATIONS && command.0[41] & RETAIN_EVENT == 0 {
+            self.events.reservations_reported = false;
+            self.report_event();
         }
         Ok(rest[..rest.len().min(wide(host_bytes))].to_vec())
     }

@@ -5,14 +5,17 @@ mod events;
 mod features;
 mod identify;
 mod logs;
+mod paths;
+mod reservation_log;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Ticket, VolumeCounters, VolumeInfo};
+use tiderace_bdev::{Policy, Ticket, VolumeCounters, VolumeInfo};
 
 pub use self::discovery::Listing;
 use self::events::Events;
+use self::reservation_log::ReservationLog;
 use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Namespaces, Status, fabrics, opcode};
 
 const VERSION: u32 = 0x0001_0400;
@@ -38,6 +41,7 @@ pub struct Fabric {
 /// The rest of the target, as far as this controller's host may see it.
 pub trait Subsystem {
     fn volume(&self, index: u16) -> VolumeInfo;
+    fn policy(&self, index: u16) -> &Policy;
     fn counters(&self, index: u16) -> VolumeCounters;
     fn uptime(&self) -> Duration;
     /// The discovery log's generation and entries.
@@ -77,6 +81,11 @@ pub enum Answer {
         queue: u16,
         id: u16,
     },
+    /// Set whether this volume's reservations outlive a restart of the machine, and answer with the outcome.
+    Persist {
+        volume: u16,
+        persists: bool,
+    },
 }
 
 /// What a controller needs done beyond its own state.
@@ -115,6 +124,7 @@ pub struct Controller {
     open_queues: usize,
     keep_alive: Duration,
     events: Events,
+    reservation_log: ReservationLog,
     changes: Vec<Change>,
 }
 
@@ -137,6 +147,7 @@ impl Controller {
             open_queues: 0,
             keep_alive: connect.keep_alive,
             events: Events::default(),
+            reservation_log: ReservationLog::default(),
             changes: Vec::new(),
         }
     }
@@ -209,6 +220,9 @@ impl Controller {
             (_, opcode::IDENTIFY) => self.identify(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
             (_, opcode::GET_LOG_PAGE) => self.log(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
             (_, opcode::GET_FEATURES) => self.feature(command, host_bytes, all).unwrap_or_else(Reply::from),
+            (_, opcode::SET_FEATURES) if command.0[40] == features::PERSISTENCE => {
+                return self.set_persistence(command, all).unwrap_or_else(|status| Answer::Now(status.into()));
+            }
             (_, opcode::SET_FEATURES) => self.set_feature(command, all).map_or_else(Reply::from, Reply::value),
             (_, opcode::EVENT_REQUEST) => return self.request_event(ticket, command.id()),
             (_, opcode::ABORT) if !self.is_discovery() => match (command.u16(40), command.u16(42)) {
@@ -264,6 +278,7 @@ impl Controller {
         let dropped = std::mem::take(&mut self.events).requests.into_iter();
         self.changes.extend(dropped.map(|(ticket, _)| Change::Answer(ticket, None)).chain([Change::Reset]));
         (self.state, self.granted_queues) = (State::Disabled, MAX_IO_QUEUES);
+        self.reservation_log.masks.clear();
     }
 
     fn has_write_cache(&self, all: &impl Subsystem) -> bool {

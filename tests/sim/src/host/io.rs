@@ -44,6 +44,8 @@ pub enum Outcome {
     Aborted,
     /// TASK SET FULL.
     Busy,
+    /// With a reservation.
+    Conflict,
     /// The connection ended first.
     Lost,
 }

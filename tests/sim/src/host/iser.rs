@@ -10,7 +10,7 @@ use tiderace_test_initiator::pdu::{HEADER_BYTES, Pdu, field, opcode};
 use tiderace_test_initiator::{Command, Digests};
 
 use super::iscsi::{Link, Mover};
-use super::{Result, UNWRITTEN};
+use super::{HostSpec, Result, UNWRITTEN};
 use crate::machine::Machine;
 use crate::rdma::{Allows, Connect, PeerId, PeerState};
 
@@ -33,12 +33,15 @@ pub(super) struct IserMover {
     normal: bool,
     /// The remote key of each task that has one.
     keys: BTreeMap<u32, u32>,
+    /// It will send a Hello, or has sent one and been told nothing since.
+    greets: bool,
 }
 
 impl IserMover {
-    pub fn connect(machine: &mut Machine, host: usize, from: SocketAddr, to: SocketAddr, normal: bool) -> Self {
+    pub fn connect(machine: &mut Machine, host: usize, from: SocketAddr, spec: &HostSpec, normal: bool) -> Self {
+        let (to, greets) = (spec.to(), spec.greets);
         let connect = Connect { host, from, to, private_data: vec![NO_ZERO_BASED_ADDRESSES, 0, 0, 0], reads: READS };
-        Self { peer: machine.rdma.connect(&mut machine.env, connect), normal, keys: BTreeMap::new() }
+        Self { peer: machine.rdma.connect(&mut machine.env, connect), normal, keys: BTreeMap::new(), greets }
     }
 
     fn post(&mut self, machine: &mut Machine, pdu: &Pdu, buffer: Option<((u8, usize), Remote)>) {
@@ -53,6 +56,11 @@ impl IserMover {
         // Linux does not pad the data.
         machine.rdma.send(&mut machine.env, self.peer, [&header[..], &pdu.header, &pdu.data].concat());
     }
+}
+
+/// A Hello or its reply, for one RDMA READ at a time.
+fn greeting(opcode: u8, versions: u8) -> Vec<u8> {
+    [&[opcode, versions, 0, 1], &[0; ISER_HEADER_BYTES - 4][..]].concat()
 }
 
 fn parse(message: &[u8]) -> Result<Pdu> {
@@ -103,6 +111,9 @@ impl Mover for IserMover {
             }
             peer.post_receive(SESSION_RECEIVE_BYTES);
         }
+        if self.greets {
+            machine.rdma.send(&mut machine.env, self.peer, greeting(0x20, 0xa1));
+        }
         Ok(())
     }
 
@@ -135,6 +146,10 @@ impl Mover for IserMover {
         let Some((message, room)) = peer.take_message() else { return Ok(None) };
         if room == SESSION_RECEIVE_BYTES {
             peer.post_receive(room);
+        }
+        if room == SESSION_RECEIVE_BYTES && std::mem::take(&mut self.greets) {
+            let is_right = message == greeting(0x30, 0xaa);
+            return if is_right { self.receive(machine) } else { Err(format!("a Hello got {message:02x?}").into()) };
         }
         parse(&message).map(Some)
     }

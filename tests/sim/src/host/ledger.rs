@@ -28,10 +28,15 @@ pub(crate) struct Read {
     floors: Vec<u64>,
 }
 
+/// The floors when a flush began.
+pub(crate) struct Flush(Vec<u64>);
+
 pub(crate) struct Ledger {
     writes: Vec<Write>,
     /// For each sector, the latest beginning of an acknowledged write.
     floors: Vec<u64>,
+    /// The same, of writes that were also made durable.
+    durable_floors: Vec<u64>,
     /// Orders beginnings and ends.
     tick: u64,
 }
@@ -53,7 +58,8 @@ fn fill(bytes: &mut [u8], write: usize, offset: u64) {
 impl Ledger {
     pub fn new(bytes: u64) -> Self {
         let zeroes = Write { bytes: 0..bytes, began: 0, ended: 0 };
-        Self { floors: vec![0; sectors(&zeroes.bytes).end], writes: vec![zeroes], tick: 0 }
+        let floors = vec![0; sectors(&zeroes.bytes).end];
+        Self { durable_floors: floors.clone(), floors, writes: vec![zeroes], tick: 0 }
     }
 
     fn tick(&mut self) -> u64 {
@@ -76,6 +82,27 @@ impl Ledger {
             let Write { bytes, began, .. } = &self.writes[id];
             self.floors[sectors(bytes)].iter_mut().for_each(|floor| *floor = (*floor).max(*began));
         }
+    }
+
+    /// The write was acknowledged with FUA.
+    pub fn secure(&mut self, WriteId(id): WriteId) {
+        let Write { bytes, began, .. } = &self.writes[id];
+        self.durable_floors[sectors(bytes)].iter_mut().for_each(|floor| *floor = (*floor).max(*began));
+    }
+
+    pub fn begin_flush(&self) -> Flush {
+        Flush(self.floors.clone())
+    }
+
+    /// For one that has succeeded.
+    pub fn end_flush(&mut self, Flush(floors): Flush) {
+        self.durable_floors.iter_mut().zip(floors).for_each(|(durable, floor)| *durable = floor.max(*durable));
+    }
+
+    pub fn lose_power(&mut self) {
+        let now = self.tick();
+        self.writes.iter_mut().for_each(|write| write.ended = write.ended.min(now));
+        self.floors.clone_from(&self.durable_floors);
     }
 
     /// Whether a sector holds the last write that was begun there.

@@ -23,7 +23,7 @@ pub use self::io::{Io, Outcome, Workload};
 use self::iscsi::Iscsi;
 use self::iser::IserMover;
 pub(crate) use self::ledger::Ledger;
-use self::ledger::{Read, WriteId};
+use self::ledger::{Flush, Read, WriteId};
 use self::nvme::Nvme;
 pub use self::nvme_wire::{Capsule, Completion, field};
 pub use self::recovery::Recovery;
@@ -99,7 +99,7 @@ trait Initiator {
 enum Check {
     Read(Read),
     Write(WriteId),
-    Nothing,
+    Flush(Flush),
 }
 
 struct Lun {
@@ -145,7 +145,7 @@ fn dial(
     let iqn = target.map(|target| target.iqn.as_str());
     match spec.protocol {
         Protocol::Iser => {
-            let mover = IserMover::connect(machine, number, from, spec.to(), iqn.is_some());
+            let mover = IserMover::connect(machine, number, from, spec, iqn.is_some());
             Box::new(Iscsi::new(mover, number, iqn, scan, spec))
         }
         Protocol::IscsiTcp => {
@@ -248,8 +248,14 @@ impl Host {
                 Check::Read(read) if outcome == Outcome::Good => {
                     ledger.check(&read, &data).map_err(|wrong| format!("{io:?}: {wrong}"))?;
                 }
-                Check::Write(id) => ledger.end_write(id, outcome == Outcome::Good),
-                Check::Read(_) | Check::Nothing => {}
+                Check::Write(id) => {
+                    ledger.end_write(id, outcome == Outcome::Good);
+                    if matches!((io, outcome), (Io::Write { fua: true, .. }, Outcome::Good)) {
+                        ledger.secure(id);
+                    }
+                }
+                Check::Flush(flush) if outcome == Outcome::Good => ledger.end_flush(flush),
+                Check::Read(_) | Check::Flush(_) => {}
             }
             // Flushes fail for good once one has.
             if self.spec.recovery.is_some() && outcome != Outcome::Good && !matches!(io, Io::Flush { .. }) {
@@ -297,7 +303,7 @@ impl Host {
                     let (id, data) = ledgers[volume].begin_write(io.bytes());
                     (Check::Write(id), data)
                 }
-                Io::Flush { .. } => (Check::Nothing, Vec::new()),
+                Io::Flush { .. } => (Check::Flush(ledgers[volume].begin_flush()), Vec::new()),
             };
             self.submitted += 1;
             self.in_flight.insert(self.submitted, (io, check));

@@ -55,12 +55,14 @@ pub(super) struct Nvme {
 fn outcome(status: u16) -> Result<Outcome> {
     let sense = match status {
         0 => return Ok(Outcome::Good),
-        0x07 => return Ok(Outcome::Aborted),
+        0x07 | 0x1b => return Ok(Outcome::Aborted),
+        0x83 => return Ok(Outcome::Conflict),
         0x22 => Sense(0x0b, 0x47, 0x00),
         0x81 => Sense(0x07, 0x27, 0x07),
         0x82 => Sense(0x02, 0x04, 0x00),
         0x280 => Sense(0x03, 0x0c, 0x00),
         0x281 => Sense(0x03, 0x11, 0x00),
+        0x302 => Sense(0x02, 0x04, 0x0b),
         _ => return Err(format!("a command ended with status {status:#x}").into()),
     };
     Ok(Outcome::CheckCondition(sense))

@@ -98,6 +98,8 @@ pub struct HostSpec {
     pub keep_alive: Duration,
     pub digests: bool,
     pub flow_control: bool,
+    /// iSER: it sends a Hello after its login.
+    pub greets: bool,
 }
 
 impl HostSpec {
@@ -118,6 +120,7 @@ impl HostSpec {
             keep_alive: Duration::from_secs(5),
             digests: false,
             flow_control: true,
+            greets: false,
         }
     }
 

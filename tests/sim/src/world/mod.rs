@@ -3,6 +3,7 @@
 mod audit;
 mod faults;
 mod hosts;
+mod power;
 mod target;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ use tiderace_reactor::Time;
 
 pub use self::hosts::HostId;
 use self::target::{Target, volume_bytes};
+use crate::disk::StateFolder;
 use crate::env::Event;
 use crate::host::{Host, Ledger};
 use crate::machine::Shared;
@@ -69,10 +71,15 @@ impl World {
     }
 
     pub fn with_options(seed: u64, config: &str, options: Options) -> Self {
+        Self::start(seed, config, &options, StateFolder::default())
+    }
+
+    fn start(seed: u64, config: &str, options: &Options, state: StateFolder) -> Self {
         let cpus: Vec<usize> = (0..CPUS).collect();
         let config = config::parse(config, Path::new("/simulated"), &Overrides::default(), &cpus);
         let (config, machine) = (config.unwrap_or_else(|error| panic!("{error}")), Shared::new(seed));
         machine.with(|machine| {
+            machine.disks.state = state;
             machine.env.timing = options.timing.unwrap_or(machine.env.timing);
             for card in &options.cards {
                 machine.rdma.add_card(&mut machine.env, card.clone());
@@ -82,7 +89,7 @@ impl World {
             patience: Duration::from_millis(50),
             seed,
             ledgers: config.volumes.iter().map(|volume| Ledger::new(volume_bytes(volume))).collect(),
-            target: Target::new(&machine, config, &options),
+            target: Target::new(&machine, config, options),
             machine,
             hosts: Vec::new(),
             moved_at: Time::ZERO,

@@ -85,7 +85,8 @@ fn open_volumes(machine: &Shared, config: &Config, direct: bool) -> (Vec<Arc<Vol
     let finder = SimFinder { machine: machine.clone(), volumes, cores: config.runtime.cores.len() };
     let open = |(index, volume): (u16, &config::Volume)| match volume.path() {
         Some(_) => finder.reopen(index).expect("a new disk can be opened"),
-        None => Volume::ram(identity(index), geometry(volume), volume.read_only, Pages::Plain).expect("memory"),
+        None => Volume::ram(identity(index), geometry(volume), volume.read_only, Pages::Plain, finder.cores)
+            .expect("memory"),
     };
     ((0..).zip(&config.volumes).map(open).map(Arc::new).collect(), finder)
 }
@@ -106,9 +107,13 @@ impl Target {
         };
         let (cores, core_setups) = (0..config.runtime.cores.len()).map(start_core).unzip();
         let [workers, controls_workers] = SimWorkers::pair(machine, &control_bell);
+        let setup = |volume: Arc<Volume>| {
+            let reservations = machine.with(|machine| machine.disks.state.load(volume.info.identity));
+            VolumeSetup { reservations, ..VolumeSetup::new(volume) }
+        };
         let control = Control::new(Setup {
             port_ids: (1..).zip(&config.ports).map(|(number, port)| port.id.unwrap_or(number)).collect(),
-            volumes: volumes.into_iter().map(|volume| VolumeSetup { volume, offline_reason: None }).collect(),
+            volumes: volumes.into_iter().map(setup).collect(),
             listeners: Listeners::bind(SimNetwork(machine.clone()), &config).expect("the listeners do not clash"),
             cores: core_setups,
             verbs: SimVerbs(machine.clone()),

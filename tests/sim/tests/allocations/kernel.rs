@@ -83,7 +83,7 @@ fn open_volumes(config: &Config) -> Vec<Arc<Volume>> {
     let open = |(number, volume): (u8, &config::Volume)| {
         let identity = Identity([number; 16]);
         let Some(path) = volume.path().map(Path::to_owned) else {
-            return Volume::ram(identity, Geometry::new(VOLUME_BYTES, BLOCK_BYTES), false, Pages::Plain).unwrap();
+            return Volume::ram(identity, Geometry::new(VOLUME_BYTES, BLOCK_BYTES), false, Pages::Plain, 1).unwrap();
         };
         let options =
             OpenOptions { path, block_size: BLOCK_BYTES, read_only: false, bytes: Some(VOLUME_BYTES), create: true };
@@ -101,7 +101,7 @@ fn serve(config: Config) -> SocketAddr {
     let mut control = Control::<Linux>::new(Setup {
         config: config.clone(),
         port_ids: vec![1],
-        volumes: volumes.iter().map(|volume| VolumeSetup { volume: volume.clone(), offline_reason: None }).collect(),
+        volumes: volumes.iter().cloned().map(VolumeSetup::new).collect(),
         listeners: Listeners::bind(KernelNetwork, &config).unwrap(),
         cores: vec![CoreSetup { handle, numa_node: None, pool: pool.span() }],
         verbs: Kernel::default(),

@@ -1,8 +1,12 @@
 //! The real cores in the simulator. Hosts check every byte that they read, so a scenario need only see its I/O succeed.
 
+mod atomics;
 mod disks;
 mod nvme_admin;
 mod nvme_io;
+mod paths;
+mod power;
+mod reservations;
 mod scheduling;
 mod sessions;
 mod srp;

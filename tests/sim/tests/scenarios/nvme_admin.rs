@@ -28,7 +28,7 @@ pub fn log(page: u64, offset: u64, len: usize) -> Capsule {
     Capsule::new(0x02, &[(4, u32::MAX.into()), (40, page), (42, len as u64 / 4 - 1), (48, offset)]).reading(len)
 }
 
-fn identify(structure: u64, nsid: u64) -> Capsule {
+pub fn identify(structure: u64, nsid: u64) -> Capsule {
     Capsule::new(0x06, &[(4, nsid), (40, structure)]).reading(4096)
 }
 

@@ -8,7 +8,7 @@ use crate::nvme_admin::with_controller;
 use crate::{DISK, KIB, RAM, assert_all_is_back, config, workload};
 
 /// For `blocks` of 512 bytes.
-fn command(opcode: u8, nsid: u64, first: u64, blocks: u64) -> Capsule {
+pub fn command(opcode: u8, nsid: u64, first: u64, blocks: u64) -> Capsule {
     Capsule::new(opcode, &[(4, nsid), (40, first), (48, blocks - 1)])
 }
 
@@ -52,7 +52,7 @@ fn write_zeroes_with_fua_is_durable_when_answered() {
 #[test]
 fn a_bad_command_fails_alone_with_its_status() {
     with_controller(|world, host| {
-        let mut fused = command(0x05, 1, 0, 1).writing(vec![0; 512]);
+        let mut fused = command(0x02, 1, 0, 1).reading(512);
         fused.command[1] |= 1;
         for (capsule, status) in [
             (Capsule::new(0x55, &[(4, 1)]), 0x01),

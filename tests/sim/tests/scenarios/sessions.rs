@@ -76,3 +76,11 @@ fn a_stop_under_load_flushes_and_gives_everything_back() {
         assert!(world.disk("disk", |disk| disk.is_durable(0..MIB.into())));
     }
 }
+
+#[test]
+fn an_iser_host_that_says_hello_is_answered_and_served() {
+    let mut world = World::new(0, &config(1, 1));
+    let host = world.log_in(HostSpec { greets: true, ..HostSpec::iser("t") });
+    world.submit_workload(host, &crate::workload(50, 64 * KIB));
+    assert_eq!(world.finish_all(), 50);
+}

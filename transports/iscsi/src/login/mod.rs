@@ -6,6 +6,7 @@ mod parameters;
 mod tests;
 mod text;
 
+use tiderace_bdev::{Caller, Party};
 use tiderace_reactor::{Cause, wide};
 use tiderace_scsi::{Nexus, TargetPort, TaskSet, Unit};
 
@@ -37,6 +38,8 @@ pub struct Admission {
     /// The target's index.
     pub target: u16,
     pub units: Vec<Unit>,
+    /// The ids of all of its ports.
+    pub ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -254,14 +257,16 @@ impl Login {
         const ISCSI_PROTOCOL: u8 = 0x5;
         const ISCSI_VERSION: u16 = 0x0960;
         let parameters = self.parameters;
-        let Some(device_name) = self.id.as_ref().and_then(|id| id.target.clone()) else {
-            let (nexus, tasks) = (Nexus::new(TargetPort::default(), []), TaskSet::new(0));
+        let Some(SessionId { initiator: name, isid, target: Some(device_name), group }) = self.id.clone() else {
+            let (nexus, tasks) = (Nexus::default(), TaskSet::new(0));
             return Ok(Box::new(FullFeature { parameters, target: None, nexus, tasks, tails: Tails::default() }));
         };
         let admission = self.admission.as_ref().ok_or(MALFORMED)?;
         if self.portal.transport == Transport::Iser && !parameters.rdma_extensions {
             return Err(Failure(0x0200, "it connects over RDMA without offering RDMAExtensions=Yes"));
         }
+        let party = Party::Iscsi { name, isid, target: device_name.clone(), port: group };
+        let caller = Caller { party, port: group, ports: admission.ports.clone() };
         let port = TargetPort {
             protocol: ISCSI_PROTOCOL,
             version_descriptor: ISCSI_VERSION,
@@ -271,7 +276,7 @@ impl Login {
         };
         let capacity = max_tasks(self.portal.window);
         let tails = Tails::new(capacity).map_err(|_| Failure(0x0302, "the target is out of memory"))?;
-        let (nexus, tasks) = (Nexus::new(port, admission.units.iter().copied()), TaskSet::new(capacity));
+        let (nexus, tasks) = (Nexus::new(port, caller, admission.units.iter().copied()), TaskSet::new(capacity));
         Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks, tails }))
     }
 }

@@ -15,7 +15,7 @@ impl Directory for OneTarget {
         match (target == TARGET, initiator.ends_with("good")) {
             (false, _) => Err(Refusal::NoSuchTarget),
             (true, false) => Err(Refusal::NotAllowed),
-            (true, true) => Ok(Admission { target: 0, units: Vec::new() }),
+            (true, true) => Ok(Admission { ports: vec![1], target: 0, units: Vec::new() }),
         }
     }
 

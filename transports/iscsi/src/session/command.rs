@@ -1,8 +1,8 @@
 //! SCSI commands, from their PDU to their status.
 
-use tiderace_bdev::{AtOnce, Owner, Storage, Ticket};
+use tiderace_bdev::{AtOnce, Op, Owner, Storage, Ticket};
 use tiderace_reactor::{Cause, Data, Payer, Time};
-use tiderace_scsi::{Action, Attribute, Buffers, Command, Entry, Lun, Outcome, Sense, Status, Task};
+use tiderace_scsi::{Action, Attribute, Buffers, Entry, Lun, Outcome, Sense, Status, Task};
 
 use super::data_out::{Incoming, Sink};
 use super::window::Place;
@@ -71,8 +71,15 @@ impl Session {
         {
             return Err(Cause::Protocol("an iSER command names no buffer for its data"));
         }
-        let mut command = self.nexus.decode(header.lun(), header.cdb(), buffers, storage);
-        let attribute = match header.0[1] & 0x07 {
+        let (lun, cdb, attribute) = (header.lun(), header.cdb(), header.0[1] & 0x07);
+        if attribute <= 1
+            && let Some(io) = self.nexus.plain_io(lun, &cdb, buffers, storage)
+            && self.answer_at_once(tag, io, data, remote, mover, storage)
+        {
+            return Ok(Opened::Done);
+        }
+        let mut command = self.nexus.decode(lun, cdb, buffers, storage);
+        let attribute = match attribute {
             0 | 1 => Attribute::Simple,
             2 => Attribute::Ordered,
             3 => Attribute::HeadOfQueue,
@@ -81,9 +88,6 @@ impl Session {
                 Attribute::Simple
             }
         };
-        if attribute == Attribute::Simple && self.answer_at_once(tag, &command, data, remote, mover, storage) {
-            return Ok(Opened::Done);
-        }
         let place = if numbered { Place::Window } else { Place::Immediate };
         let more_follows = !header.has(flag::FINAL) && !self.parameters.initial_r2t;
         let unsolicited = if more_follows { first_burst } else { immediate };
@@ -121,15 +125,15 @@ impl Session {
     fn answer_at_once(
         &mut self,
         task_tag: u32,
-        command: &Command,
+        (volume, op): (u16, Op),
         data: Option<&[u8]>,
         remote: RemoteBuffers,
         mover: &mut impl Mover,
         storage: &mut Storage,
     ) -> bool {
-        let Some((volume, op)) = command.plain_io().filter(|_| !self.tasks.has_barrier() && mover.has_room(0)) else {
+        if self.tasks.has_barrier() || !mover.has_room(0) {
             return false;
-        };
+        }
         match storage.at_once(volume, op, data, |span| mover.reaches(span)) {
             Some(AtOnce::Read(span)) => {
                 let (remote, numbers) = (remote.data_in.unwrap_or_default(), self.window.next_status());

@@ -2,7 +2,7 @@
 //!
 //! None of these waits for a disk. A write that is already in one keeps its claim, so it cannot land on a later write.
 
-use tiderace_bdev::Storage;
+use tiderace_bdev::{News, Storage};
 use tiderace_reactor::Cause;
 use tiderace_scsi::{Attention, Entry, Status};
 
@@ -16,6 +16,7 @@ const ABORT_TASK_SET: u8 = 2;
 const CLEAR_TASK_SET: u8 = 4;
 const LOGICAL_UNIT_RESET: u8 = 5;
 const TARGET_WARM_RESET: u8 = 6;
+const TARGET_COLD_RESET: u8 = 7;
 const TASK_REASSIGN: u8 = 8;
 
 const COMPLETE: u8 = 0;
@@ -41,6 +42,8 @@ struct Answer {
 pub(super) struct Pending {
     answers: [Option<Answer>; 8],
     resetting: bool,
+    /// The session ends with the last of them.
+    ends_cold: bool,
 }
 
 impl Pending {
@@ -85,6 +88,12 @@ impl Session {
                 (self.request, self.pending.resetting) = (Some(Request::Reset(unit.map(|unit| unit.volume))), true);
                 COMPLETE
             }
+            (TARGET_COLD_RESET, _) => {
+                self.drop_tasks(storage, |_| true);
+                (self.request, self.pending.resetting, self.phase) = (Some(Request::ColdReset), true, Phase::Stopping);
+                self.pending.ends_cold = true;
+                COMPLETE
+            }
             (TASK_REASSIGN, _) => NO_REASSIGNMENT,
             _ => NOT_SUPPORTED,
         };
@@ -123,6 +132,8 @@ impl Session {
                 .send(self.window.next_status().stamp(Header::new(opcode, flag::FINAL, task_tag).with_code(code)), &[]);
             if (opcode, code) == (opcode::LOGOUT_RESPONSE, COMPLETE) {
                 self.phase = Phase::Ended(Cause::LoggedOut);
+            } else if self.pending.ends_cold && self.pending.is_empty() {
+                self.phase = Phase::Ended(Cause::ColdReset);
             }
         }
     }
@@ -162,6 +173,17 @@ impl Session {
             );
         }
         self.nexus.raise(Attention::Reset, is_reset);
+    }
+
+    /// The volume's policy has changed.
+    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
+        if self.nexus.hear(volume, news) {
+            self.abort(
+                storage,
+                |entry| entry.task.command().may_reach(volume),
+                |session, slot| session.tasks.wake(slot),
+            );
+        }
     }
 
     /// A volume's disk is back. It may have lost its cache or changed its size, as after a power cut.

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tiderace_bdev::{Event, Storage, Ticket};
 use tiderace_reactor::{Cause, Time, wide};
-use tiderace_scsi::{Nexus, TargetPort, TaskSet};
+use tiderace_scsi::{Nexus, TaskSet};
 
 pub(crate) use self::command::Transfer;
 use self::data_out::Sink;
@@ -119,7 +119,7 @@ impl Session {
             window: Window::new(settings.window, 0, 0),
             parameters: Parameters::default(),
             target: None,
-            nexus: Nexus::new(TargetPort::default(), []),
+            nexus: Nexus::default(),
             tasks: TaskSet::new(0),
             tails: Tails::default(),
             connection_id: [0; 2],

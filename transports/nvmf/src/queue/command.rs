@@ -5,6 +5,7 @@ use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Stat
 use tiderace_reactor::{Buffer, Cause, Data, Payer, Time, narrow, wide};
 
 use super::admin::Exchange;
+use super::fused::Fuse;
 use super::tasks::{Entry, Fetch, Work};
 use super::{Phase, Queue, Request};
 use crate::mover::{HostBuffer, Mover, Part, Place};
@@ -26,6 +27,9 @@ impl Queue {
     ) -> Result<(), Cause> {
         self.heard_at = storage.now();
         self.head = if self.head + 1 >= self.opening.entries { 0 } else { self.head + 1 };
+        if let Some(first) = self.fusing.take_if(|_| !command.ends_fused_pair()) {
+            self.settle_half(first, Status::MISSING_FUSED, storage);
+        }
         let parsed = capsule.and_then(|capsule| HostBuffer::parse::<M>(command, capsule));
         let (host, data) = parsed.unwrap_or((HostBuffer::NONE, &[]));
         let work = match self.phase {
@@ -51,9 +55,13 @@ impl Queue {
             host,
             work,
             fetch: None,
+            fuse: Fuse::None,
             in_ready_queue: false,
         };
         let ticket = self.tasks.insert(entry);
+        if command.is_fused() && self.opening.queue != 0 {
+            self.fuse(command, ticket, storage);
+        }
         // Data that finds a buffer at once is copied only once.
         let is_used = !data.is_empty() && mover.has_room() && self.step(ticket.task, Some(data), mover, storage);
         if !is_used {
@@ -130,14 +138,15 @@ impl Queue {
     /// Moves at most one chunk of a task. Says whether that used up `capsule`, its data that is not yet stashed.
     #[inline]
     fn step(&mut self, slot: u16, capsule: Option<&[u8]>, mover: &mut impl Mover, storage: &mut Storage) -> bool {
-        let Some(ticket) = self.tasks.get(slot).filter(|entry| entry.fetch.is_none()).map(|entry| entry.ticket) else {
+        let Some(&mut Entry { ticket, fuse, fetch: None, .. }) = self.tasks.get(slot) else { return false };
+        if fuse != Fuse::None && self.waits_for_other_half(ticket, fuse) {
             return false;
-        };
+        }
         let owner = self.owner(ticket);
         let Some(Entry { id, host, work, fetch, .. }) = self.tasks.get(slot) else { return false };
         let (id, host) = (*id, *host);
         let action = match work {
-            Work::Io(task) => task.step(storage, owner, |span| mover.reaches(span)),
+            Work::Io(task) => task.step(&self.opening.namespaces, storage, owner, |span| mover.reaches(span)),
             Work::Admin(exchange) => {
                 let (command, host_bytes) = (exchange.command, host.len);
                 self.requests.extend(exchange.forward().map(|data| Request::Command {
@@ -168,6 +177,7 @@ impl Queue {
                 mover.send(Part { id, host, offset }, data, completion, implied);
                 self.tasks.wake(slot);
             }
+            Action::Fused { len, buffer } => self.take_fused_data(slot, len, buffer, storage),
             Action::Done(status) => {
                 self.finish(slot, status, storage).into_iter().for_each(|it| mover.complete(it, host))
             }
@@ -177,7 +187,8 @@ impl Queue {
 
     #[inline]
     fn finish(&mut self, slot: u16, status: Status, storage: &mut Storage) -> Option<Completion> {
-        let Entry { id, nsid, work, .. } = self.tasks.remove(slot)?;
+        let Entry { id, nsid, work, fuse, .. } = self.tasks.remove(slot)?;
+        let status = if fuse == Fuse::None { status } else { self.end_half(fuse, status, storage) };
         let result = if let Work::Admin(exchange) = &work { exchange.result() } else { 0 };
         if status != Status::SUCCESS {
             self.opening.errors.iter().for_each(|log| log.record(self.opening.queue, id, nsid, status));
@@ -245,14 +256,18 @@ impl Queue {
         }
     }
 
-    /// Nothing more of them enters a disk. One whose data is on its way is answered when that has come.
-    pub(super) fn abort_writes(&mut self, storage: &mut Storage) {
+    /// Nothing more of it enters a disk. If its data is on its way, it is answered when that has come.
+    pub(super) fn give_up(&mut self, slot: u16, status: Status, storage: &mut Storage) {
+        let Some(Entry { work: Work::Io(task), fetch, ticket, .. }) = self.tasks.get(slot) else { return };
+        task.abort(status, storage, *ticket);
+        fetch.iter_mut().for_each(|fetch| fetch.failure = Some(status));
+        self.tasks.wake(slot);
+    }
+
+    pub(super) fn give_up_all(&mut self, chosen: impl Fn(&Task) -> bool, status: Status, storage: &mut Storage) {
         for slot in self.tasks.slots() {
-            let Some(Entry { work: Work::Io(task), fetch, ticket, .. }) = self.tasks.get(slot) else { continue };
-            if task.writes() {
-                task.abort(Status::ABORTED, storage, *ticket);
-                fetch.iter_mut().for_each(|fetch| fetch.failure = Some(Status::ABORTED));
-                self.tasks.wake(slot);
+            if self.tasks.get(slot).is_some_and(|entry| matches!(&entry.work, Work::Io(task) if chosen(task))) {
+                self.give_up(slot, status, storage);
             }
         }
     }

@@ -3,14 +3,15 @@
 mod admin;
 mod command;
 mod flush;
+mod fused;
 mod tasks;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Storage, Ticket};
-use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status};
+use tiderace_bdev::{News, Storage, Ticket};
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status, Task};
 use tiderace_reactor::{Cause, Stash, Time, wide};
 
 use self::flush::Flush;
@@ -95,6 +96,8 @@ pub struct Queue {
     head: u16,
     tasks: Tasks,
     stash: Stash,
+    /// The last command, if it began a fused pair.
+    fusing: Option<Ticket>,
     /// Each belongs to a command of some admin queue, which bounds them.
     requests: VecDeque<Request>,
     flush: Option<Flush>,
@@ -118,6 +121,7 @@ impl Queue {
             head: 0,
             tasks: Tasks::new(tasks),
             stash: Stash::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
+            fusing: None,
             requests: VecDeque::new(),
             flush: None,
             keep_alive: Duration::ZERO,
@@ -158,9 +162,16 @@ impl Queue {
             }
             Notice::Flush(round) => self.begin_flush(round, storage),
             Notice::Fence(round) => {
-                self.abort_writes(storage);
+                self.give_up_all(Task::writes, Status::ABORTED, storage);
                 self.requests.push_back(Request::Fenced(round));
             }
+        }
+    }
+
+    /// The volume's policy has changed. The controller tells the host.
+    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
+        if self.opening.queue != 0 && self.opening.namespaces.loses_commands(news) {
+            self.give_up_all(|task| task.volume() == Some(volume), Status::PREEMPTED, storage);
         }
     }
 

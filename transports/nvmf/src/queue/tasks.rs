@@ -7,6 +7,7 @@ use tiderace_nvme::Status;
 use tiderace_reactor::Buffer;
 
 use super::admin::Exchange;
+use super::fused::Fuse;
 use crate::mover::HostBuffer;
 
 pub(super) enum Work {
@@ -32,6 +33,7 @@ pub(super) struct Entry {
     pub host: HostBuffer,
     pub work: Work,
     pub fetch: Option<Fetch>,
+    pub fuse: Fuse,
     pub in_ready_queue: bool,
 }
 

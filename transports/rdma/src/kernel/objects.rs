@@ -106,6 +106,8 @@ impl Context {
         set_nonblocking(opened.async_descriptor())?;
         let info = opened.query()?;
         opened.iwarp = info.iwarp;
+        // Its provider has been loaded since the start.
+        tiderace_reactor::lock_code();
         Ok((Arc::new(opened), info))
     }
 

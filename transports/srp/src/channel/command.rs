@@ -53,24 +53,27 @@ impl Channel {
     #[inline]
     pub(super) fn command(&mut self, request: Command, outbound: &mut Outbound, storage: &mut Storage) {
         let buffers = Buffers { data_in: request.data_in.len(), data_out: request.data_out.len() };
-        let mut command = self.nexus.decode(request.lun, request.cdb, buffers, storage);
-        if request.attribute.is_none() {
-            command.refuse(Sense::INVALID_TASK_ATTRIBUTE);
-        }
         let (tag, attribute) = (request.tag, request.attribute.unwrap_or(Attribute::Simple));
-        let descriptor = if command.writes() { request.data_out } else { request.data_in };
-        let immediate = if let Descriptor::Immediate(data) = descriptor { Some(data) } else { None };
         let runs_now = attribute == Attribute::Simple && !self.tasks.has_barrier() && self.has_room(outbound);
-        let direct = matches!(descriptor, Descriptor::Direct(_));
-        if let Some((volume, op)) = command.plain_io().filter(|_| runs_now)
+        let direct = matches!(request.data_in, Descriptor::Direct(_));
+        let immediate = if let Descriptor::Immediate(data) = request.data_out { Some(data) } else { None };
+        if runs_now
+            && request.attribute.is_some()
+            && let Some((volume, op)) = self.nexus.plain_io(request.lun, &request.cdb, buffers, storage)
             && let Some(done) = storage.at_once(volume, op, immediate, |span| direct && outbound.reaches(span))
         {
-            if let (AtOnce::Read(span), Descriptor::Direct(segment)) = (done, descriptor) {
+            if let (AtOnce::Read(span), Descriptor::Direct(segment)) = (done, request.data_in) {
                 outbound.write(Data::in_place(span), segment.remote);
             }
             self.credits.release(false);
             return unit::send_response(outbound, tag, self.credits.grant(), Outcome::GOOD, false);
         }
+        let mut command = self.nexus.decode(request.lun, request.cdb, buffers, storage);
+        if request.attribute.is_none() {
+            command.refuse(Sense::INVALID_TASK_ATTRIBUTE);
+        }
+        let (descriptor, immediate) =
+            if command.writes() { (request.data_out, immediate) } else { (request.data_in, None) };
         let (host, mut kept) = match descriptor {
             Descriptor::None => (HostBuffer::Remote(Cursor::default()), &[][..]),
             Descriptor::Direct(segment) => (HostBuffer::Remote(Cursor::direct(segment)), &[][..]),

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use tiderace_bdev::Storage;
+use tiderace_bdev::{News, Storage};
 use tiderace_rdma::Outbound;
 use tiderace_scsi::{Attention, Entry, Status, Unit};
 
@@ -136,6 +136,13 @@ impl Channel {
     pub fn reset(&mut self, is_reset: impl Fn(u16) -> bool, storage: &mut Storage) {
         self.abort(storage, |entry| entry.task.command().unit().is_some_and(|unit| is_reset(unit.volume)), true);
         self.nexus.raise(Attention::Reset, is_reset);
+    }
+
+    /// The volume's policy has changed.
+    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
+        if self.nexus.hear(volume, news) {
+            self.abort(storage, |entry| entry.task.command().may_reach(volume), true);
+        }
     }
 
     /// The control core has carried out this channel's [`Request::Clear`].

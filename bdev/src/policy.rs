@@ -1,0 +1,148 @@
+//! Who may do what to a volume at the moment, and by which path. The control core changes it, and each core has a copy.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{Caller, Failure, Party, Request, Reservations};
+
+/// How a port leads to a volume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PathState {
+    #[default]
+    Optimized,
+    NonOptimized,
+    /// It serves settings and reservations, and no data.
+    Standby,
+    Unavailable,
+}
+
+/// What a command does, as far as reservations and paths care (SPC-4, 5.13.1 and 5.15.2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Reads the volume's size, or changes a reservation, which has rules of its own.
+    Inspect,
+    /// Asks whether the volume is ready.
+    Probe,
+    ReadReservations,
+    ReadSettings,
+    ChangeSettings,
+    Read,
+    Flush,
+    Write,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Reservations(Request),
+    /// SCSI's older kind of reservation, which lasts until its host leaves or anyone resets the volume.
+    ReserveUnit,
+    ReleaseUnit,
+    WriteProtect(bool),
+}
+
+/// What a change has done to a party.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    RegistrationPreempted,
+    ReservationReleased,
+    ReservationPreempted,
+    SettingsChanged,
+}
+
+/// What hosts are to be told of a change.
+#[derive(Clone, Debug, Default)]
+pub struct News {
+    pub(crate) notices: BTreeMap<Party, Notice>,
+    /// All others are told that settings have changed.
+    settings_changed_by: Option<Party>,
+    /// Those whose registration was preempted also lose their commands.
+    pub aborts: bool,
+}
+
+impl News {
+    pub fn notice_for(&self, party: &Party) -> Option<Notice> {
+        let settings = self.settings_changed_by.as_ref().is_some_and(|other| other != party);
+        self.notices.get(party).copied().or(settings.then_some(Notice::SettingsChanged))
+    }
+
+    pub fn aborts_commands_of(&self, party: &Party) -> bool {
+        self.aborts && self.notice_for(party) == Some(Notice::RegistrationPreempted)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.notices.is_empty() && self.settings_changed_by.is_none()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub reservations: Reservations,
+    /// By [`Change::ReserveUnit`].
+    pub reserved_by: Option<Party>,
+    pub write_protected: bool,
+    /// By port id. Any other port is optimized.
+    pub paths: BTreeMap<u16, PathState>,
+}
+
+impl Policy {
+    pub fn path(&self, port: u16) -> PathState {
+        self.paths.get(&port).copied().unwrap_or_default()
+    }
+
+    /// Whether [`Self::admits`] can say no.
+    pub(crate) fn restricts(&self) -> bool {
+        self.reservations.reservation.is_some()
+            || self.reservations.lost
+            || self.reserved_by.is_some()
+            || self.write_protected
+            || self.paths.values().any(|state| matches!(state, PathState::Standby | PathState::Unavailable))
+    }
+
+    pub fn admits(&self, caller: &Caller, access: Access) -> Result<(), Failure> {
+        use Access::{ChangeSettings, Flush, Inspect, Probe, Read, ReadReservations, ReadSettings, Write};
+        let is_shut_out = |writes: bool| {
+            let reservation = self.reservations.reservation.as_ref();
+            reservation.is_some_and(|it| writes || it.terms.exclusive) && !self.reservations.favours(&caller.party)
+        };
+        Err(match (self.path(caller.port), access) {
+            (PathState::Unavailable, _) => Failure::PathUnavailable,
+            (PathState::Standby, Probe | Read | Flush | Write) => Failure::PathStandby,
+            (_, Inspect) => return Ok(()),
+            (_, ReadReservations) if self.reserved_by.is_some() => Failure::Conflict,
+            _ if self.reserved_by.as_ref().is_some_and(|holder| *holder != caller.party) => Failure::Conflict,
+            (_, ReadReservations | ChangeSettings | Read | Flush | Write) if self.reservations.lost => {
+                Failure::ReservationsLost
+            }
+            (_, ReadSettings | Read) if is_shut_out(false) => Failure::Conflict,
+            (_, ChangeSettings | Flush | Write) if is_shut_out(true) => Failure::Conflict,
+            (_, Write) if self.write_protected => Failure::WriteProtected,
+            _ => return Ok(()),
+        })
+    }
+
+    /// The policy after a change.
+    pub fn changed(&self, caller: &Caller, change: Change) -> Result<(Self, News), Failure> {
+        let (mut next, mut news, party) = (self.clone(), News::default(), &caller.party);
+        let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != party);
+        match change {
+            Change::Reservations(_) if self.reserved_by.is_some() => return Err(Failure::Conflict),
+            Change::Reservations(request) => news = next.reservations.apply(caller, request)?,
+            Change::WriteProtect(protected) => {
+                self.admits(caller, Access::ChangeSettings)?;
+                next.write_protected = protected;
+                news.settings_changed_by = (protected != self.write_protected).then(|| party.clone());
+            }
+            // These two succeed and do nothing for a host that a persistent reservation favours (SPC-4, 5.13.3).
+            _ if self.reservations.favours(party) => {}
+            _ if self.reservations.lost => return Err(Failure::ReservationsLost),
+            _ if !self.reservations.keys.is_empty() => return Err(Failure::Conflict),
+            Change::ReserveUnit if is_anothers => return Err(Failure::Conflict),
+            Change::ReserveUnit => next.reserved_by = Some(party.clone()),
+            Change::ReleaseUnit if is_anothers => {}
+            Change::ReleaseUnit => next.reserved_by = None,
+        }
+        Ok((next, news))
+    }
+}

@@ -1,0 +1,291 @@
+//! Persistent reservations (SPC-4, 5.13), whose rules NVMe's follow too.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use crate::{Caller, Failure, News, Notice, Party};
+
+/// Of one volume: 128 hosts with 8 paths each.
+pub const MAX_REGISTRATIONS: usize = 1024;
+
+/// What a reservation keeps from others, and who shares in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// Others may not read either.
+    pub exclusive: bool,
+    pub sharing: Sharing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    None,
+    /// They have access, but one party holds it.
+    RegistrantsOnly,
+    /// Each of them holds it.
+    AllRegistrants,
+}
+
+impl Terms {
+    /// In the order in which both SCSI and NVMe number them.
+    pub const ALL: [Self; 6] = [
+        Self { exclusive: false, sharing: Sharing::None },
+        Self { exclusive: true, sharing: Sharing::None },
+        Self { exclusive: false, sharing: Sharing::RegistrantsOnly },
+        Self { exclusive: true, sharing: Sharing::RegistrantsOnly },
+        Self { exclusive: false, sharing: Sharing::AllRegistrants },
+        Self { exclusive: true, sharing: Sharing::AllRegistrants },
+    ];
+
+    /// Its number, out of those that a protocol gives to [`Self::ALL`].
+    pub fn code(self, codes: [u8; 6]) -> u8 {
+        Self::ALL.into_iter().zip(codes).find_map(|(terms, code)| (terms == self).then_some(code)).unwrap_or(0)
+    }
+
+    pub fn from_code(wanted: u8, codes: [u8; 6]) -> Option<Self> {
+        Self::ALL.into_iter().zip(codes).find_map(|(terms, code)| (code == wanted).then_some(terms))
+    }
+
+    /// As state files and `status` have it.
+    pub fn name(self) -> &'static str {
+        const NAMES: [&str; 6] = [
+            "write_exclusive",
+            "exclusive_access",
+            "write_exclusive_registrants_only",
+            "exclusive_access_registrants_only",
+            "write_exclusive_all_registrants",
+            "exclusive_access_all_registrants",
+        ];
+        NAMES[usize::from(self.code([0, 1, 2, 3, 4, 5]))]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub terms: Terms,
+    /// `None` if all registrants hold it.
+    pub holder: Option<Party>,
+}
+
+impl Reservation {
+    fn new(terms: Terms, party: &Party) -> Self {
+        Self { terms, holder: (terms.sharing != Sharing::AllRegistrants).then(|| party.clone()) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reservations {
+    pub generation: u32,
+    /// Whether they outlive a restart of the machine.
+    pub persists: bool,
+    /// No key is zero.
+    pub keys: BTreeMap<Party, u64>,
+    pub reservation: Option<Reservation>,
+    /// What was stored cannot be read, so nobody is known to be allowed.
+    pub lost: bool,
+}
+
+/// What must hold of a party's present key for it to register another.
+#[derive(Clone, Copy, Debug)]
+pub enum Expected {
+    /// Zero stands for none.
+    Key(u64),
+    Anything,
+    Registered,
+    /// Or else that it has the new key already.
+    Unregistered,
+}
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// A new key of zero unregisters.
+    Register {
+        expected: Expected,
+        new_key: u64,
+        persists: Option<bool>,
+        all_ports: bool,
+    },
+    Reserve {
+        key: u64,
+        terms: Terms,
+    },
+    Release {
+        key: u64,
+        terms: Terms,
+    },
+    Clear {
+        key: u64,
+    },
+    /// The terms matter only if the reservation is what is preempted.
+    Preempt {
+        key: u64,
+        victim: u64,
+        terms: Option<Terms>,
+        aborts: bool,
+    },
+    Move {
+        key: u64,
+        to: Party,
+        new_key: u64,
+        unregisters: bool,
+        persists: bool,
+    },
+    ReplaceLost {
+        new_key: u64,
+        terms: Terms,
+        persists: bool,
+    },
+    Persist(bool),
+}
+
+impl Reservations {
+    pub fn holds(&self, party: &Party) -> bool {
+        let holder = self.reservation.as_ref().map(|reservation| reservation.holder.as_ref());
+        holder.is_some_and(|holder| holder.map_or_else(|| self.keys.contains_key(party), |holder| holder == party))
+    }
+
+    /// Whether there is a reservation, and it leaves this party all access.
+    pub(crate) fn favours(&self, party: &Party) -> bool {
+        self.reservation.as_ref().is_some_and(|reservation| match reservation.terms.sharing {
+            Sharing::None => self.holds(party),
+            _ => self.keys.contains_key(party),
+        })
+    }
+
+    /// After an error, `self` is to be thrown away.
+    pub(crate) fn apply(&mut self, caller: &Caller, request: Request) -> Result<News, Failure> {
+        let (party, mut news) = (&caller.party, News::default());
+        match request {
+            Request::ReplaceLost { new_key, terms, persists } if self.lost && new_key != 0 => {
+                let (keys, reservation) = ([(party.clone(), new_key)].into(), Some(Reservation::new(terms, party)));
+                *self = Self { generation: 0, persists, keys, reservation, lost: false };
+            }
+            Request::ReplaceLost { .. } => return Err(Failure::InvalidRequest),
+            _ if self.lost => return Err(Failure::ReservationsLost),
+            Request::Register { expected, new_key, persists, all_ports } => {
+                if self.register(caller, expected, new_key, all_ports, &mut news)? {
+                    self.persists = persists.unwrap_or(self.persists);
+                    self.generation = self.generation.wrapping_add(1);
+                }
+            }
+            Request::Reserve { key, .. }
+            | Request::Release { key, .. }
+            | Request::Clear { key }
+            | Request::Preempt { key, .. }
+            | Request::Move { key, .. }
+                if self.keys.get(party) != Some(&key) =>
+            {
+                return Err(Failure::Conflict);
+            }
+            Request::Reserve { terms, .. } => match &self.reservation {
+                None => self.reservation = Some(Reservation::new(terms, party)),
+                Some(held) if held.terms == terms && self.holds(party) => {}
+                Some(_) => return Err(Failure::Conflict),
+            },
+            Request::Release { terms, .. } => match &self.reservation {
+                _ if !self.holds(party) => {}
+                Some(held) if held.terms != terms => return Err(Failure::InvalidRelease),
+                _ => self.release(party, &mut news),
+            },
+            Request::Clear { .. } => {
+                self.tell_others(party, Notice::ReservationPreempted, &mut news);
+                (self.keys, self.reservation, self.generation) =
+                    (BTreeMap::new(), None, self.generation.wrapping_add(1));
+            }
+            Request::Preempt { victim, terms, aborts, .. } => {
+                self.preempt(party, victim, terms, &mut news)?;
+                (news.aborts, self.generation) = (aborts, self.generation.wrapping_add(1));
+            }
+            Request::Move { to, new_key, unregisters, persists, .. } => {
+                self.hand_over(caller, to, new_key)?;
+                self.keys.retain(|other, _| !unregisters || other != party);
+                (self.persists, self.generation) = (persists, self.generation.wrapping_add(1));
+            }
+            Request::Persist(persists) => self.persists = persists,
+        }
+        if self.keys.len() > MAX_REGISTRATIONS { Err(Failure::TooManyRegistrations) } else { Ok(news) }
+    }
+
+    fn tell_others(&self, party: &Party, notice: Notice, news: &mut News) {
+        news.notices.extend(self.keys.keys().filter(|&other| other != party).map(|other| (other.clone(), notice)));
+    }
+
+    fn release(&mut self, party: &Party, news: &mut News) {
+        if self.reservation.take().is_some_and(|released| released.terms.sharing != Sharing::None) {
+            self.tell_others(party, Notice::ReservationReleased, news);
+        }
+    }
+
+    /// Ends a reservation that has lost its holder's registration.
+    fn release_if_orphaned(&mut self, party: &Party, news: &mut News) {
+        let holder = self.reservation.as_ref().and_then(|reservation| reservation.holder.as_ref());
+        if holder.map_or(self.keys.is_empty(), |holder| !self.keys.contains_key(holder)) {
+            self.release(party, news);
+        }
+    }
+
+    /// Says whether there was anything to do.
+    fn register(
+        &mut self,
+        caller: &Caller,
+        expected: Expected,
+        new_key: u64,
+        all_ports: bool,
+        news: &mut News,
+    ) -> Result<bool, Failure> {
+        let present = self.keys.get(&caller.party).copied();
+        let as_expected = match expected {
+            Expected::Key(key) => present.unwrap_or(0) == key,
+            Expected::Anything => true,
+            Expected::Registered => present.is_some(),
+            Expected::Unregistered => present.is_none_or(|key| key == new_key),
+        };
+        if !as_expected {
+            return Err(Failure::Conflict);
+        }
+        let elsewhere = caller.ports.iter().filter(|_| all_ports).map(|&port| caller.party.at(port));
+        for party in elsewhere.chain([caller.party.clone()]) {
+            _ = if new_key == 0 { self.keys.remove(&party) } else { self.keys.insert(party, new_key) };
+        }
+        self.release_if_orphaned(&caller.party, news);
+        Ok(present.is_some() || new_key != 0 || all_ports)
+    }
+
+    fn preempt(&mut self, party: &Party, victim: u64, terms: Option<Terms>, news: &mut News) -> Result<(), Failure> {
+        let holders_key =
+            |held: &Reservation| held.holder.as_ref().and_then(|it| self.keys.get(it)).map_or(0, |key| *key);
+        let preempted = self.reservation.as_ref().filter(|held| holders_key(held) == victim).map(|held| held.terms);
+        if victim == 0 && preempted.is_none() {
+            return Err(Failure::InvalidRequest);
+        }
+        let goes =
+            |other: &Party, key: &mut u64| (victim == 0 || *key == victim) && (preempted.is_none() || other != party);
+        let losers: Vec<_> = self.keys.extract_if(.., goes).map(|(loser, _)| loser).collect();
+        match preempted {
+            None if losers.is_empty() => return Err(Failure::Conflict),
+            None => self.release_if_orphaned(party, news),
+            Some(before) => {
+                let terms = terms.ok_or(Failure::InvalidRequest)?;
+                self.reservation = Some(Reservation::new(terms, party));
+                if terms != before {
+                    self.tell_others(party, Notice::ReservationReleased, news);
+                }
+            }
+        }
+        let others = losers.into_iter().filter(|loser| loser != party);
+        news.notices.extend(others.map(|loser| (loser, Notice::RegistrationPreempted)));
+        Ok(())
+    }
+
+    fn hand_over(&mut self, caller: &Caller, to: Party, new_key: u64) -> Result<(), Failure> {
+        let holder = self.reservation.as_mut().and_then(|reservation| reservation.holder.as_mut());
+        let holder = holder.filter(|holder| **holder == caller.party).ok_or(Failure::Conflict)?;
+        if new_key == 0 || to == caller.party || to.port().is_none_or(|port| !caller.ports.contains(&port)) {
+            return Err(Failure::InvalidRequest);
+        }
+        self.keys.entry(to.clone()).or_insert(new_key);
+        *holder = to;
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! An I/O command from its start to its status.
+
+use tiderace_bdev::{Change, Job, Op, Owner, Plea, Step, Storage, Ticket};
+use tiderace_reactor::{Buffer, Data, Span, Time, wide};
+
+use crate::io::Then;
+use crate::{Namespaces, Status, Work, ranges, reservations};
+
+/// What the transport must do next.
+#[must_use]
+pub enum Action {
+    Wait,
+    /// After the `last`, the command has succeeded.
+    Send {
+        offset: u32,
+        data: Data,
+        last: bool,
+    },
+    /// Fill the start of `buffer` with these bytes of the host's data, and hand it to the task's job.
+    Fetch {
+        offset: u32,
+        len: u32,
+        buffer: Buffer,
+    },
+    /// The data of one half of a fused pair. Keep the first's, and give both to the second's [`Task::swap`].
+    Fused {
+        len: u32,
+        buffer: Buffer,
+    },
+    Done(Status),
+}
+
+pub struct Task {
+    /// The job, or the status that the task ends with in its place.
+    state: Result<Job, Status>,
+    work: Option<Work>,
+    arrived: Time,
+}
+
+impl Task {
+    #[inline]
+    pub fn new(work: Result<Work, Status>, arrived: Time) -> Self {
+        let state = work.and_then(|work| work.op.map(|op| Job::new(op, work.volume, None)).ok_or(Status::SUCCESS));
+        Self { state, work: work.ok(), arrived }
+    }
+
+    /// `None` if the task's status is settled.
+    #[inline]
+    pub fn job(&mut self) -> Option<&mut Job> {
+        self.state.as_mut().ok()
+    }
+
+    pub fn volume(&self) -> Option<u16> {
+        Some(self.work?.volume)
+    }
+
+    pub fn writes(&self) -> bool {
+        matches!(self.work.and_then(|work| work.op), Some(Op::Write { .. } | Op::Zero { .. } | Op::Parameters { .. }))
+    }
+
+    /// The volume, offset and length of one half of a fused pair, unless it has failed.
+    pub fn fused_range(&self) -> Option<(u16, u64, u32)> {
+        match (self.work?, &self.state) {
+            (Work { volume, op: Some(Op::Parameters { len, .. }), then: Then::Fuse(offset), .. }, Ok(_)) => {
+                Some((volume, offset, len))
+            }
+            _ => None,
+        }
+    }
+
+    /// Writes what `buffer` starts with, if the volume holds `expected`.
+    pub fn swap(&mut self, expected: &[u8], mut buffer: Buffer) {
+        let (volume, offset, len) = self.fused_range().expect("only a fused command swaps");
+        let durable = self.work.as_mut().is_some_and(|work| std::mem::take(&mut work.then_flush));
+        buffer.bytes_mut().copy_within(..wide(len), wide(len));
+        buffer.bytes_mut()[..wide(len)].copy_from_slice(expected);
+        self.state = Ok(Job::new(Op::Swap { offset, len, durable }, volume, Some(buffer)));
+    }
+
+    /// Drops the task's work. If it is stepped again, it ends with `status`.
+    pub fn abort(&mut self, status: Status, storage: &mut Storage, ticket: Ticket) {
+        if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
+            job.abort(storage, ticket);
+        }
+    }
+
+    /// `reaches` says whether the transport can send straight from a volume's memory.
+    #[inline]
+    pub fn step(
+        &mut self,
+        host: &Namespaces,
+        storage: &mut Storage,
+        owner: Owner,
+        reaches: impl Fn(Span) -> bool,
+    ) -> Action {
+        loop {
+            let job = match &mut self.state {
+                Ok(job) => job,
+                Err(status) => return Action::Done(*status),
+            };
+            let (volume, activity) = (job.volume(), job.activity());
+            let action = match job.step(storage, owner, &reaches) {
+                Step::Wait => return Action::Wait,
+                Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
+                Step::Send { offset, data, last: false } => return Action::Send { offset, data, last: false },
+                Step::Send { offset, data, last } => Action::Send { offset, data, last },
+                Step::Done(Err(failure)) => return Action::Done(failure.into()),
+                Step::Done(Ok(())) if self.work.take_if(|work| work.then_flush).is_some() => {
+                    self.state = Ok(Job::new(Op::Flush, volume, None));
+                    continue;
+                }
+                Step::Done(Ok(())) => Action::Done(Status::SUCCESS),
+                Step::Buffer(buffer) | Step::Extent(buffer, _) => {
+                    match self.use_buffer(host, storage, owner.ticket, buffer) {
+                        Some(action) => return action,
+                        None => continue,
+                    }
+                }
+            };
+            if let (Some(activity), Some(Op::Read { len, .. } | Op::Write { len, .. })) =
+                (activity, self.work.and_then(|work| work.op))
+            {
+                storage.count(volume, activity, len, self.arrived);
+            }
+            return action;
+        }
+    }
+
+    /// Builds the reply in the buffer, or acts on the parameters in it.
+    #[inline(never)]
+    fn use_buffer(
+        &mut self,
+        host: &Namespaces,
+        storage: &mut Storage,
+        ticket: Ticket,
+        mut buffer: Buffer,
+    ) -> Option<Action> {
+        let Some(Work { volume, op: Some(Op::Parameters { len, .. } | Op::Reply { room: len }), then, .. }) = self.work
+        else {
+            unreachable!("only these ask for a buffer")
+        };
+        let geometry = storage.volume(volume).info.geometry;
+        let planned = match then {
+            Then::Fuse(_) => return Some(Action::Fused { len, buffer }),
+            Then::Report => {
+                reservations::report(&storage.policy(volume).reservations, &mut buffer.bytes_mut()[..wide(len)]);
+                return Some(Action::Send { offset: 0, data: Data::pooled(buffer, len), last: true });
+            }
+            Then::Reserve { opcode, control } => match reservations::request(opcode, control, buffer.bytes()) {
+                Ok(request) => {
+                    let plea = Plea::Change(host.caller().clone(), Change::Reservations(request));
+                    self.state = Ok(Job::petition(storage, ticket, volume, buffer, plea));
+                    return None;
+                }
+                Err(status) => Err(status),
+            },
+            Then::CopyTo(first_block) => ranges::copy(volume, geometry, first_block, len, buffer.bytes_mut()),
+            Then::Deallocate | Then::Nothing => ranges::deallocation(geometry, len, buffer.bytes_mut()),
+        };
+        self.state = match planned {
+            Ok(op) => Ok(Job::new(op, volume, Some(buffer))),
+            Err(status) => {
+                storage.pool.give(buffer);
+                Err(status)
+            }
+        };
+        None
+    }
+}

@@ -1,0 +1,97 @@
+//! A command that has been checked, and what it asks for.
+
+use tiderace_bdev::Op;
+
+use crate::opcodes::{self, Kind};
+use crate::{Cdb, Sense, Status, Unit};
+
+/// The sizes of the host's buffers, as the transport states them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffers {
+    pub data_in: u32,
+    pub data_out: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    In,
+    Out,
+}
+
+/// What a CDB asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    /// `None` succeeds at once.
+    pub op: Result<Option<Op>, Status>,
+    pub direction: Direction,
+    /// The bytes that the command would move if the host's buffer allowed.
+    pub wanted: u32,
+}
+
+impl Work {
+    pub fn without_data(op: Option<Op>) -> Self {
+        Self { op: Ok(op), direction: Direction::In, wanted: 0 }
+    }
+
+    /// At most `allocation` bytes of a reply that is built in `room`.
+    pub fn reply(allocation: u32, room: u32) -> Self {
+        Self { op: Ok(Some(Op::Reply { room })), direction: Direction::In, wanted: allocation }
+    }
+
+    pub fn parameters(len: u32, room: u32, offered: u32) -> Self {
+        let op = Some(Op::Parameters { len, room });
+        let op = if offered < len { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT.into()) } else { Ok(op) };
+        Self { op, direction: Direction::Out, wanted: len }
+    }
+
+    pub fn refused(status: Status) -> Self {
+        Self { op: Err(status), ..Self::without_data(None) }
+    }
+}
+
+/// A checked command that has not begun.
+#[derive(Clone, Copy, Debug)]
+pub struct Command {
+    pub(crate) cdb: Cdb,
+    pub(crate) unit: Option<Unit>,
+    pub(crate) buffers: Buffers,
+    pub(crate) work: Work,
+}
+
+impl Command {
+    pub fn unit(&self) -> Option<Unit> {
+        self.unit
+    }
+
+    /// Whether the buffer that counts is the host's data-out buffer.
+    #[inline]
+    pub fn writes(&self) -> bool {
+        match self.work.wanted {
+            0 => self.buffers.data_out > self.buffers.data_in,
+            _ => self.work.direction == Direction::Out,
+        }
+    }
+
+    /// The size of the buffer that residuals are counted against.
+    #[inline]
+    pub(crate) fn host_buffer(&self) -> u32 {
+        if self.writes() { self.buffers.data_out } else { self.buffers.data_in }
+    }
+
+    /// The volume whose disk can hold the command up, if any can.
+    pub fn disk_volume(&self) -> Option<u16> {
+        self.unit
+            .filter(|_| !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. }))))
+            .map(|unit| unit.volume)
+    }
+
+    /// Whether it may read or write this volume. A copy may reach any.
+    pub fn may_reach(&self, volume: u16) -> bool {
+        self.unit.is_some_and(|unit| unit.volume == volume) || opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
+    }
+
+    /// For a fault that the transport has found.
+    pub fn refuse(&mut self, sense: Sense) {
+        self.work = Work::refused(sense.into());
+    }
+}

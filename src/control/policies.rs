@@ -1,0 +1,258 @@
+//! Changes of a volume's policy: decided here one at a time, stored, put in force on every core, and only then answered.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{Caller, Change, Failure, News, Petition, Plea, Policy, Reservations, Ticket, Verdict};
+use tiderace_nvme::{Reply, Status};
+use tiderace_reactor::{Lane, Time, Workers};
+
+use super::connections::ConnectionId;
+use super::{Control, DiskDone, DiskFinder, Done, Platform};
+use crate::data::ToCore;
+use crate::text::printable;
+
+/// From a change's arrival until it is stored. Hosts give a command 30 s.
+const STORED_WITHIN: Duration = Duration::from_secs(10);
+const MAX_WAITING: usize = 1024;
+
+/// Where a verdict goes.
+#[derive(Clone, Copy)]
+pub enum Asker {
+    Core { core: usize, number: u32 },
+    Admin { queue: ConnectionId, ticket: Ticket },
+}
+
+struct Waiting {
+    asker: Asker,
+    from: ConnectionId,
+    caller: Arc<Caller>,
+    change: Change,
+    deadline: Time,
+}
+
+struct Saving {
+    /// `None` once it has been told that this takes too long. The change still takes effect if it is stored.
+    asker: Option<Asker>,
+    deadline: Time,
+    reservations: Reservations,
+    news: News,
+}
+
+#[derive(Default)]
+struct Keeper {
+    policy: Arc<Policy>,
+    waiting: VecDeque<Waiting>,
+    saving: Option<Saving>,
+}
+
+struct Round {
+    asker: Option<Asker>,
+    unanswered_cores: usize,
+    /// Kept until all cores have answered, so that none of them frees these.
+    _shared: (Arc<Policy>, Arc<News>),
+}
+
+pub(super) struct Policies {
+    keepers: Vec<Keeper>,
+    /// Volumes with a change that is being stored.
+    busy: BTreeSet<u16>,
+    /// Volumes that have [`Policy::reserved_by`], with the connection that it goes with.
+    reserved: BTreeMap<u16, ConnectionId>,
+    rounds: BTreeMap<u64, Round>,
+}
+
+impl Policies {
+    pub fn new(volumes: usize) -> Self {
+        let keepers = (0..volumes).map(|_| Keeper::default()).collect();
+        Self { keepers, busy: BTreeSet::new(), reserved: BTreeMap::new(), rounds: BTreeMap::new() }
+    }
+
+    pub fn of(&self, volume: u16) -> &Policy {
+        &self.keepers[usize::from(volume)].policy
+    }
+
+    fn keeper(&mut self, volume: u16) -> &mut Keeper {
+        &mut self.keepers[usize::from(volume)]
+    }
+}
+
+impl<P: Platform> Control<P> {
+    /// Call before any connection goes to a core.
+    pub(super) fn start_policy(&mut self, volume: u16, reservations: Reservations) {
+        let states = self.config.volumes[usize::from(volume)].paths.iter().copied();
+        let paths: BTreeMap<_, _> = self.port_ids.iter().copied().zip(states).collect();
+        if !paths.is_empty() || reservations != Reservations::default() {
+            self.publish(volume, Policy { reservations, paths, ..Policy::default() }, News::default(), None);
+        }
+    }
+
+    pub(super) fn petition(&mut self, core: usize, from: ConnectionId, Petition { number, volume, plea }: Petition) {
+        let asker = Asker::Core { core, number };
+        match plea {
+            Plea::Change(caller, change) => self.change_policy(volume, from, caller, change, asker),
+            Plea::Extent(offset) => {
+                // In the lane that closes the disk, so that this is over before that.
+                let (disks, disk) = (self.disks.clone(), self.volumes[usize::from(volume)].volume.clone());
+                self.workers.run(Lane("volume", volume.into()), move || {
+                    Done::Disk(DiskDone::Mapped(asker, disks.extent(&disk, offset)))
+                });
+            }
+        }
+    }
+
+    pub(super) fn answer(&mut self, asker: Asker, verdict: Verdict) {
+        match asker {
+            Asker::Core { core, number } => self.cores[core].send(ToCore::Verdict(number, verdict)),
+            Asker::Admin { queue, ticket } => {
+                self.reply(queue, ticket, Reply::from(verdict.map_or_else(Status::from, |_| Status::SUCCESS)))
+            }
+        }
+    }
+
+    pub(super) fn change_policy(
+        &mut self,
+        volume: u16,
+        from: ConnectionId,
+        caller: Arc<Caller>,
+        change: Change,
+        asker: Asker,
+    ) {
+        let waiting = &mut self.policies.keeper(volume).waiting;
+        if waiting.len() == MAX_WAITING {
+            return self.answer(asker, Err(Failure::Busy));
+        }
+        waiting.push_back(Waiting { asker, from, caller, change, deadline: self.now + STORED_WITHIN });
+        self.decide(volume);
+    }
+
+    fn decide(&mut self, volume: u16) {
+        while let Keeper { policy, waiting, saving: saving @ None } = self.policies.keeper(volume)
+            && let Some(Waiting { asker, from, caller, change, deadline }) = waiting.pop_front()
+        {
+            match policy.changed(&caller, change) {
+                Err(failure) => self.answer(asker, Err(failure)),
+                Ok((Policy { reservations, .. }, news)) if reservations != policy.reservations => {
+                    *saving = Some(Saving { asker: Some(asker), deadline, reservations: reservations.clone(), news });
+                    self.policies.busy.insert(volume);
+                    let (disks, identity) =
+                        (self.disks.clone(), self.volumes[usize::from(volume)].volume.info.identity);
+                    self.workers.run(Lane("state", 0), move || {
+                        Done::Disk(DiskDone::Saved(volume, disks.save_reservations(identity, &reservations)))
+                    });
+                }
+                Ok((next, news)) => {
+                    if next.reserved_by.is_some() {
+                        self.policies.reserved.entry(volume).or_insert(from);
+                    }
+                    self.publish(volume, next, news, Some(asker));
+                }
+            }
+        }
+    }
+
+    pub(super) fn saved(&mut self, volume: u16, outcome: Result<(), String>) {
+        let Some(Saving { asker, reservations, news, .. }) = self.policies.keeper(volume).saving.take() else { return };
+        let (before, name) = (self.policies.of(volume).clone(), &self.config.volumes[usize::from(volume)].name);
+        self.policies.busy.remove(&volume);
+        if let Err(why) = outcome {
+            self.journal.record(
+                "reservation_error",
+                true,
+                format!("volume {name}: a reservation was refused: {why}"),
+                self.now,
+            );
+            asker.into_iter().for_each(|asker| self.answer(asker, Err(Failure::NotSaved)));
+            return self.decide(volume);
+        }
+        if reservations.reservation != before.reservations.reservation {
+            let line = reservations.reservation.as_ref().map_or(format!("volume {name} is no longer reserved"), |it| {
+                let holder = it.holder.as_ref().map_or("all registrants".into(), ToString::to_string);
+                format!("volume {name} is reserved for {} ({})", printable(&holder), it.terms.name())
+            });
+            self.journal.record("reservation", false, line, self.now);
+        }
+        self.publish(volume, Policy { reservations, ..before }, news, asker);
+        self.decide(volume);
+    }
+
+    fn publish(&mut self, volume: u16, policy: Policy, news: News, asker: Option<Asker>) {
+        if policy.reserved_by.is_none() {
+            self.policies.reserved.remove(&volume);
+        }
+        self.last_id += 1;
+        let (round, policy, news) = (self.last_id, Arc::new(policy), Arc::new(news));
+        for core in &mut self.cores {
+            core.send(ToCore::Policy { round, volume, policy: policy.clone(), news: news.clone() });
+        }
+        let old = std::mem::replace(&mut self.policies.keeper(volume).policy, policy);
+        if !news.is_empty() {
+            self.tell_controllers(|controller| controller.hear(volume, &news));
+        }
+        self.policies.rounds.insert(round, Round { asker, unanswered_cores: self.cores.len(), _shared: (old, news) });
+    }
+
+    pub(super) fn in_force(&mut self, round: u64) {
+        let Some(its) = self.policies.rounds.get_mut(&round) else { return };
+        its.unanswered_cores -= 1;
+        if its.unanswered_cores == 0 {
+            let asker = self.policies.rounds.remove(&round).and_then(|round| round.asker);
+            asker.into_iter().for_each(|asker| self.answer(asker, Ok(None)));
+        }
+    }
+
+    /// Ends what a reset of the volume ends.
+    pub(super) fn reset_policy(&mut self, volume: u16) {
+        let policy = self.policies.of(volume);
+        if policy.reserved_by.is_some() || policy.write_protected {
+            self.publish(
+                volume,
+                Policy { reserved_by: None, write_protected: false, ..policy.clone() },
+                News::default(),
+                None,
+            );
+        }
+    }
+
+    fn refuse_waiting(&mut self, chosen: impl Fn(&Waiting) -> bool) {
+        for volume in self.policies.busy.clone() {
+            let waiting = &mut self.policies.keeper(volume).waiting;
+            let refused: Vec<_> = waiting.iter().filter(|it| chosen(it)).map(|it| it.asker).collect();
+            waiting.retain(|it| !chosen(it));
+            refused.into_iter().for_each(|asker| self.answer(asker, Err(Failure::Busy)));
+        }
+    }
+
+    /// A connection's core has dropped its commands.
+    pub(super) fn leave_policies(&mut self, id: ConnectionId) {
+        self.refuse_waiting(|waiting| waiting.from == id);
+        let its: Vec<_> = self.policies.reserved.extract_if(.., |_, by| *by == id).map(|(volume, _)| volume).collect();
+        for volume in its {
+            self.publish(
+                volume,
+                Policy { reserved_by: None, ..self.policies.of(volume).clone() },
+                News::default(),
+                None,
+            );
+        }
+    }
+
+    /// Says when to call again if nothing else happens.
+    pub(super) fn advance_policies(&mut self) -> Time {
+        let (now, mut next) = (self.now, Time::NEVER);
+        self.refuse_waiting(|waiting| waiting.deadline <= now);
+        for volume in self.policies.busy.clone() {
+            let Keeper { waiting, saving: Some(saving), .. } = self.policies.keeper(volume) else { continue };
+            let late = saving.asker.take_if(|_| saving.deadline <= now);
+            let first = saving.asker.map(|_| saving.deadline).or(waiting.front().map(|waiting| waiting.deadline));
+            next = next.min(first.unwrap_or(Time::NEVER));
+            if let Some(asker) = late {
+                let line = "the state folder has not stored a reservation within 10 s; check its disk";
+                self.journal.record("reservation_error", true, line.into(), now);
+                self.answer(asker, Err(Failure::Busy));
+            }
+        }
+        next
+    }
+}

@@ -1,0 +1,103 @@
+//! A Compare and the Write behind it, as one atomic command.
+//!
+//! The first keeps its data in its stash and no buffer. The second then does the work, and settles both.
+
+use tiderace_bdev::{Storage, Ticket};
+use tiderace_nvme::{Command, Status};
+use tiderace_reactor::{Buffer, wide};
+
+use super::Queue;
+use super::tasks::{Entry, Work};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fuse {
+    None,
+    First { second: Option<Ticket>, has_data: bool },
+    Second { first: Ticket },
+}
+
+impl Queue {
+    fn fused_range(&mut self, ticket: Ticket) -> Option<(u16, u64, u32)> {
+        let Work::Io(task) = &self.tasks.by_ticket(ticket)?.work else { return None };
+        task.fused_range()
+    }
+
+    fn set_fuse(&mut self, ticket: Ticket, change: impl FnOnce(&mut Fuse)) {
+        if let Some(entry) = self.tasks.by_ticket(ticket) {
+            change(&mut entry.fuse);
+        }
+    }
+
+    /// Settles one half, unless it has failed by itself.
+    pub(super) fn settle_half(&mut self, ticket: Ticket, status: Status, storage: &mut Storage) {
+        if self.fused_range(ticket).is_some() {
+            self.give_up(ticket.task, status, storage);
+        }
+    }
+
+    /// Takes a fused command that has just become a task.
+    #[cold]
+    pub(super) fn fuse(&mut self, command: &Command, ticket: Ticket, storage: &mut Storage) {
+        if !command.ends_fused_pair() {
+            self.fusing = Some(ticket);
+            return self.set_fuse(ticket, |fuse| *fuse = Fuse::First { second: None, has_data: false });
+        }
+        let Some(first) = self.fusing.take() else { return self.settle_half(ticket, Status::MISSING_FUSED, storage) };
+        self.set_fuse(ticket, |fuse| *fuse = Fuse::Second { first });
+        self.set_fuse(first, |fuse| {
+            if let Fuse::First { second, .. } = fuse {
+                *second = Some(ticket);
+            }
+        });
+        match self.fused_range(first) {
+            None => self.settle_half(ticket, Status::FAILED_FUSED, storage),
+            range if range != self.fused_range(ticket) => self.settle_half(ticket, Status::INVALID_FIELD, storage),
+            _ => {}
+        }
+    }
+
+    /// Whether a task has nothing to do until the other half has gone on.
+    #[cold]
+    pub(super) fn waits_for_other_half(&mut self, ticket: Ticket, fuse: Fuse) -> bool {
+        let lacks_data = |entry: &mut Entry| matches!(entry.fuse, Fuse::First { has_data: false, .. });
+        self.fused_range(ticket).is_some()
+            && match fuse {
+                Fuse::None => false,
+                Fuse::First { has_data, .. } => has_data,
+                Fuse::Second { first } => self.tasks.by_ticket(first).is_some_and(lacks_data),
+            }
+    }
+
+    #[cold]
+    pub(super) fn take_fused_data(&mut self, slot: u16, len: u32, buffer: Buffer, storage: &mut Storage) {
+        match self.tasks.get(slot) {
+            Some(Entry { fuse: Fuse::Second { first }, work: Work::Io(task), .. }) => {
+                task.swap(&self.stash.of(first.task)[..wide(len)], buffer);
+                return self.tasks.wake(slot);
+            }
+            Some(Entry { fuse: Fuse::First { second, has_data }, .. }) => {
+                self.stash.of(slot)[..wide(len)].copy_from_slice(&buffer.bytes()[..wide(len)]);
+                *has_data = true;
+                if let Some(second) = *second {
+                    self.tasks.wake(second.task);
+                }
+            }
+            _ => {}
+        }
+        storage.pool.give(buffer);
+    }
+
+    /// One half has ended. Settles the other, and gives this one's status as the host is told it.
+    #[cold]
+    pub(super) fn end_half(&mut self, fuse: Fuse, status: Status, storage: &mut Storage) -> Status {
+        let (other, its_status, own_status) = match (fuse, status) {
+            (Fuse::Second { first }, Status::SUCCESS) => (Some(first), status, status),
+            (Fuse::Second { first }, Status::COMPARE_FAILURE) => (Some(first), status, Status::FAILED_FUSED),
+            (Fuse::Second { first }, _) => (Some(first), Status::FAILED_FUSED, status),
+            (Fuse::First { second, .. }, _) => (second, Status::FAILED_FUSED, status),
+            (Fuse::None, _) => (None, status, status),
+        };
+        other.into_iter().for_each(|other| self.settle_half(other, its_status, storage));
+        own_status
+    }
+}
