@@ -55,6 +55,8 @@ pub(crate) struct DiskQueue {
 pub(crate) struct Context<'a> {
     pub disk: &'a Disk,
     pub kind: Kind,
+    /// Only what is in the disk already may go on.
+    pub held: bool,
     pub core: usize,
     pub requests: &'a mut Requests,
     pub counters: &'a mut VolumeCounters,
@@ -124,6 +126,9 @@ impl DiskQueue {
         }
         while let Some(index) = self.again.pop(cx.requests) {
             start(cx, disks, index);
+        }
+        if cx.held {
+            return Time::NEVER;
         }
         while self.reads_in_disk < MAX_READS
             && let Some(index) = self.reads.pop(cx.requests)
@@ -233,7 +238,12 @@ impl DiskQueue {
         };
         let is_flush = cx.requests[index].op == DiskOp::Flush;
         // Writes that a failed sync has lost stay lost, whatever later flushes say.
-        if result.is_err() && (is_flush || (syncs_page_cache(cx, index) && cx.requests[index].merge.is_none())) {
+        // Even with direct I/O, a durable write may end in a flush of the whole cache.
+        let Request { op, merge, .. } = cx.requests[index];
+        let may_have_synced = matches!(op, DiskOp::Write { durable: true, .. })
+            && merge.is_none()
+            && (!cx.disk.direct || result == Err(Errno::IO));
+        if result.is_err() && (is_flush || may_have_synced) {
             cx.disk.flush_failed.store(true, Ordering::SeqCst);
         } else if is_flush && cx.disk.flush_failed.load(Ordering::SeqCst) {
             result = Err(Errno::IO);

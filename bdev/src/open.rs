@@ -194,10 +194,15 @@ fn measure_file(
         read_only: options.read_only,
         direct: false,
         pollable: false,
-        in_ram: rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC),
+        in_ram: rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) && !has_swap(),
         can_discard,
         rotational: false,
     })
+}
+
+/// A page of tmpfs may then be on a disk.
+fn has_swap() -> bool {
+    fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1)
 }
 
 fn measure_device(

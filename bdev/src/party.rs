@@ -1,13 +1,28 @@
 //! Who a command comes from, in terms that hold for every protocol and across logins.
 
 use std::fmt;
+use std::net::IpAddr;
 
 /// What a reservation belongs to: an I_T nexus of SCSI, or a host of NVMe on all of its controllers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Party {
-    Iscsi { name: String, isid: [u8; 6], target: String, port: u16 },
-    Srp { id: [u8; 16], target: String, port: u16 },
-    Nvme { id: [u8; 16], nqn: String },
+    Iscsi {
+        name: String,
+        isid: [u8; 6],
+        target: String,
+        port: u16,
+    },
+    /// With an address only where the id has no GUID to tell hosts apart, as on software iWARP.
+    Srp {
+        id: [u8; 16],
+        address: Option<IpAddr>,
+        target: String,
+        port: u16,
+    },
+    Nvme {
+        id: [u8; 16],
+        nqn: String,
+    },
 }
 
 impl Party {

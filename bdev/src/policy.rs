@@ -82,6 +82,8 @@ pub struct Policy {
     /// By [`Change::ReserveUnit`].
     pub reserved_by: Option<Party>,
     pub write_protected: bool,
+    /// A preempted host's writes are still in the disk, so nothing else may enter it.
+    pub unsettled: bool,
     /// By port id. Any other port is optimized.
     pub paths: BTreeMap<u16, PathState>,
 }

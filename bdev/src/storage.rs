@@ -112,8 +112,8 @@ impl Slot {
     ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
         let volume = self.leaving.as_ref().unwrap_or(&self.volume);
         let Backend::Disk(disk) = &volume.backend else { return None };
-        let kind = volume.info.kind;
-        Some((&mut self.queue, Context { disk, kind, core, requests, counters: &mut self.counters, now }))
+        let (kind, held) = (volume.info.kind, self.policy.unsettled);
+        Some((&mut self.queue, Context { disk, kind, held, core, requests, counters: &mut self.counters, now }))
     }
 }
 
@@ -197,6 +197,7 @@ impl Storage {
     pub fn set_policy(&mut self, volume: u16, policy: Arc<Policy>) {
         let slot = &mut self.slots[usize::from(volume)];
         (slot.restricted, slot.policy) = (policy.restricts(), policy);
+        self.list(volume);
     }
 
     /// `access` is called only where something could be refused.

@@ -155,9 +155,15 @@ impl Rig {
             println!(
                 "closed after {closed_after:.1} s, serving again after {seconds:.1} s; meanwhile {reads} reads on the other device"
             );
+            let now = self.reads(0);
+            self.run_until("the other device's host to go on", |rig| rig.reads(0) > now + 100_000);
+            assert!(reads > 100_000, "the core was not kept busy");
         }
     }
 }
+
+#[global_allocator]
+static HEAP: tiderace_reactor::Spaced = tiderace_reactor::Spaced;
 
 fn main() -> ExitCode {
     tiderace_reactor::lock_code();

@@ -107,6 +107,8 @@ start_lio_iscsi() {
 start_lio_srp() {
   local gids=(/sys/class/infiniband/*/ports/1/gids/0) group guid
   modprobe ib_srpt
+  # All of its targets share one id, so another's disk would be taken for ours.
+  [[ ! -e target/srpt ]] || die "the kernel's SRP target is in use here; remove its config, or leave out --against kernel"
   group=$(cut -d: -f5- "${gids[0]}")
   group=target/srpt/$group/$group
   make_folder target/srpt "${group%/*}" "$group" "$group/lun/lun_0" "$group/acls/$host" "$group/acls/$host/lun_0"

@@ -35,7 +35,8 @@ fn simulate((protocol, work): (Protocol, Work), commands: u64) {
     let listen = tiderace_sim::listeners(&[CardSpec::USUAL_ADDRESS]);
     let mut config = format!("listen = {listen}\nruntime = {{ cores = '1-{cores}', pool = '1MiB' }}\n");
     config.extend((0..volumes).map(|number| format!("volumes.v{number}.ram = '1MiB'\n")));
-    config += "targets.t = { luns.0 = 'v0', allow = 'any' }";
+    config.extend((0..volumes).map(|number| format!("targets.t.luns.{number} = 'v{number}'\n")));
+    config += "targets.t.allow = 'any'";
     // A busy core is the slowest party, and finds many commands in each turn.
     let quick = Duration::from_nanos(10);
     let timing =
@@ -44,7 +45,7 @@ fn simulate((protocol, work): (Protocol, Work), commands: u64) {
     let spec = HostSpec { scatters: false, ..HostSpec::new(protocol, "t").depth(DEPTH) };
     let hosts: Vec<_> = (0..=idle).map(|_| world.log_in(spec.clone())).collect();
     let io = if work == Work::Write { Io::write } else { Io::read };
-    world.submit(hosts[0], (0..commands).map(|number| io(0, number % 256 * 4096, 4096)));
+    world.submit(hosts[0], (0..commands).map(|number| io(volumes - 1, number % 256 * 4096, 4096)));
     world.finish_all();
 }
 

@@ -10,7 +10,8 @@ use std::mem::MaybeUninit;
 /// Keeps the code of the program and its libraries in memory, as far as the memlock limit allows.
 pub fn lock_code() {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    for line in String::from_utf8_lossy(&maps).lines().filter(|line| line.contains(" r-xp ")) {
+    let is_code_or_constants = |line: &&str| line.contains(" r-xp ") || (line.contains(" r--p ") && line.contains('/'));
+    for line in String::from_utf8_lossy(&maps).lines().filter(is_code_or_constants) {
         let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).ok());
         if let Some((start, end)) = bounds.next().flatten().zip(bounds.next().flatten()) {
             // SAFETY: locking changes no byte, and fails where nothing is mapped.

@@ -91,6 +91,9 @@ impl Connection {
     /// Says whether anything has come or gone.
     pub fn turn(&mut self, submits: bool, tally: &mut Tally) -> Result<bool> {
         if submits {
+            if !self.is_busy() && self.wire.has_room() {
+                self.heard_at = Instant::now();
+            }
             self.submit();
         }
         let sent = if self.has_unsent() { moved(self.stream.write(&self.outbox[self.sent..]))? } else { 0 };

@@ -206,6 +206,8 @@ pub(super) fn attach(url: &Url, host: &str, number: u16, depth: u16) -> Result<A
     session.block_size = word(capacity, 8);
     let bytes = u64::from_be_bytes(get(capacity, 0)).saturating_add(1).saturating_mul(session.block_size.into());
     let disk = Disk { bytes, block_size: session.block_size, largest_bytes: LARGEST_BYTES };
+    let window = session.max_cmd_sn.wrapping_sub(session.cmd_sn).wrapping_add(1);
+    let depth = u16::try_from(window).map_or(depth, |window| depth.min(window.max(1)));
     Ok(Attached { stream, wire: Box::new(session), disk, depth })
 }
 

@@ -15,6 +15,8 @@ use crate::text::printable;
 
 /// From a change's arrival until it is stored. Hosts give a command 30 s.
 const STORED_WITHIN: Duration = Duration::from_secs(10);
+/// How long a preemption waits for the loser's writes. Then it is answered, and the volume's I/O waits in its place.
+const SETTLED_WITHIN: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 1024;
 
 /// Where a verdict goes.
@@ -45,6 +47,8 @@ struct Keeper {
     policy: Arc<Policy>,
     waiting: VecDeque<Waiting>,
     saving: Option<Saving>,
+    /// A save has failed, so the file may hold either state.
+    in_doubt: bool,
 }
 
 struct Round {
@@ -54,6 +58,15 @@ struct Round {
     _shared: (Arc<Policy>, Arc<News>),
 }
 
+/// A round that ends only when the losers' writes have left the disk.
+struct Preemption {
+    volume: u16,
+    news: Arc<News>,
+    /// `None` once it has passed.
+    deadline: Option<Time>,
+}
+
+#[derive(Default)]
 pub(super) struct Policies {
     keepers: Vec<Keeper>,
     /// Volumes with a change that is being stored.
@@ -61,16 +74,21 @@ pub(super) struct Policies {
     /// Volumes that have [`Policy::reserved_by`], with the connection that it goes with.
     reserved: BTreeMap<u16, ConnectionId>,
     rounds: BTreeMap<u64, Round>,
+    preemptions: BTreeMap<u64, Preemption>,
 }
 
 impl Policies {
     pub fn new(volumes: usize) -> Self {
         let keepers = (0..volumes).map(|_| Keeper::default()).collect();
-        Self { keepers, busy: BTreeSet::new(), reserved: BTreeMap::new(), rounds: BTreeMap::new() }
+        Self { keepers, ..Self::default() }
     }
 
     pub fn of(&self, volume: u16) -> &Policy {
         &self.keepers[usize::from(volume)].policy
+    }
+
+    fn preemptions_of(&self, volume: u16) -> impl Iterator<Item = &Preemption> {
+        self.preemptions.values().filter(move |it| it.volume == volume)
     }
 
     fn keeper(&mut self, volume: u16) -> &mut Keeper {
@@ -119,8 +137,9 @@ impl<P: Platform> Control<P> {
         change: Change,
         asker: Asker,
     ) {
+        let unsettled = self.policies.preemptions_of(volume).count();
         let waiting = &mut self.policies.keeper(volume).waiting;
-        if waiting.len() == MAX_WAITING {
+        if waiting.len() + unsettled >= MAX_WAITING {
             return self.answer(asker, Err(Failure::Busy));
         }
         waiting.push_back(Waiting { asker, from, caller, change, deadline: self.now + STORED_WITHIN });
@@ -128,12 +147,19 @@ impl<P: Platform> Control<P> {
     }
 
     fn decide(&mut self, volume: u16) {
-        while let Keeper { policy, waiting, saving: saving @ None } = self.policies.keeper(volume)
+        while let Keeper { waiting, saving: None, .. } = self.policies.keeper(volume)
             && let Some(Waiting { asker, from, caller, change, deadline }) = waiting.pop_front()
         {
+            // Its command has been aborted, or is about to be.
+            if self.policies.preemptions_of(volume).any(|it| it.news.aborts_commands_of(&caller.party)) {
+                self.answer(asker, Err(Failure::Busy));
+                continue;
+            }
+            let Keeper { policy, saving, in_doubt, .. } = self.policies.keeper(volume);
+            let must_save = *in_doubt && matches!(change, Change::Reservations(_));
             match policy.changed(&caller, change) {
                 Err(failure) => self.answer(asker, Err(failure)),
-                Ok((Policy { reservations, .. }, news)) if reservations != policy.reservations => {
+                Ok((Policy { reservations, .. }, news)) if must_save || reservations != policy.reservations => {
                     *saving = Some(Saving { asker: Some(asker), deadline, reservations: reservations.clone(), news });
                     self.policies.busy.insert(volume);
                     let (disks, identity) =
@@ -154,6 +180,7 @@ impl<P: Platform> Control<P> {
 
     pub(super) fn saved(&mut self, volume: u16, outcome: Result<(), String>) {
         let Some(Saving { asker, reservations, news, .. }) = self.policies.keeper(volume).saving.take() else { return };
+        self.policies.keeper(volume).in_doubt = outcome.is_err();
         let (before, name) = (self.policies.of(volume).clone(), &self.config.volumes[usize::from(volume)].name);
         self.policies.busy.remove(&volume);
         if let Err(why) = outcome {
@@ -186,6 +213,10 @@ impl<P: Platform> Control<P> {
         for core in &mut self.cores {
             core.send(ToCore::Policy { round, volume, policy: policy.clone(), news: news.clone() });
         }
+        if news.aborts {
+            let deadline = Some(self.now + SETTLED_WITHIN);
+            self.policies.preemptions.insert(round, Preemption { volume, news: news.clone(), deadline });
+        }
         let old = std::mem::replace(&mut self.policies.keeper(volume).policy, policy);
         if !news.is_empty() {
             self.tell_controllers(|controller| controller.hear(volume, &news));
@@ -199,11 +230,33 @@ impl<P: Platform> Control<P> {
         if its.unanswered_cores == 0 {
             let asker = self.policies.rounds.remove(&round).and_then(|round| round.asker);
             asker.into_iter().for_each(|asker| self.answer(asker, Ok(None)));
+            if let Some(Preemption { volume, deadline: None, .. }) = self.policies.preemptions.remove(&round) {
+                self.hold_or_release(volume, None);
+            }
         }
+    }
+
+    fn hold_or_release(&mut self, volume: u16, asker: Option<Asker>) {
+        let unsettled = self.policies.preemptions_of(volume).any(|it| it.deadline.is_none());
+        self.publish(volume, Policy { unsettled, ..self.policies.of(volume).clone() }, News::default(), asker);
+    }
+
+    fn advance_preemptions(&mut self) -> Time {
+        let now = self.now;
+        let is_late =
+            |(&round, it): (&u64, &mut Preemption)| it.deadline.take_if(|at| *at <= now).map(|_| (round, it.volume));
+        for (round, volume) in Vec::from_iter(self.policies.preemptions.iter_mut().filter_map(is_late)) {
+            let asker = self.policies.rounds.get_mut(&round).and_then(|round| round.asker.take());
+            self.hold_or_release(volume, asker);
+        }
+        self.policies.preemptions.values().filter_map(|it| it.deadline).min().unwrap_or(Time::NEVER)
     }
 
     /// Ends what a reset of the volume ends.
     pub(super) fn reset_policy(&mut self, volume: u16) {
+        for Waiting { asker, .. } in std::mem::take(&mut self.policies.keeper(volume).waiting) {
+            self.answer(asker, Err(Failure::Busy));
+        }
         let policy = self.policies.of(volume);
         if policy.reserved_by.is_some() || policy.write_protected {
             self.publish(
@@ -240,7 +293,7 @@ impl<P: Platform> Control<P> {
 
     /// Says when to call again if nothing else happens.
     pub(super) fn advance_policies(&mut self) -> Time {
-        let (now, mut next) = (self.now, Time::NEVER);
+        let (now, mut next) = (self.now, self.advance_preemptions());
         self.refuse_waiting(|waiting| waiting.deadline <= now);
         for volume in self.policies.busy.clone() {
             let Keeper { waiting, saving: Some(saving), .. } = self.policies.keeper(volume) else { continue };

@@ -55,7 +55,8 @@ impl<P: Platform> Control<P> {
             (_, true) => OldChannels::Kept,
         };
         let shared = self.living(&key).filter(|_| login.joins_others).find_map(|(_, its)| nexus(its, &units));
-        let party = Party::Srp { id: login.initiator.0.to_be_bytes(), target: target_name.clone(), port: port_id };
+        let party =
+            Party::Srp { id: login.initiator.0.to_be_bytes(), address, target: target_name.clone(), port: port_id };
         let caller = Caller { party, port: port_id, ports: self.port_ids_of(target) };
         let nexus =
             shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), caller, units));

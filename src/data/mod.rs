@@ -143,7 +143,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     pub fn next_deadline(&self) -> Time {
         let mailbox = if self.mail.outbox.is_pushed_back() { self.storage.now() + MAILBOX_RETRY } else { Time::NEVER };
         let sockets = if self.eager.is_empty() { Time::NEVER } else { self.storage.now() };
-        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets).min(self.settling.next_deadline())
+        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets)
     }
 
     #[inline]
@@ -204,11 +204,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 }
                 let aborts = news.aborts;
                 drop(news);
-                if aborts {
-                    self.settling.add(round, volume, storage.now())
-                } else {
-                    outbox.send(FromCore::InForce(round))
-                }
+                if aborts { self.settling.add(round, volume) } else { outbox.send(FromCore::InForce(round)) }
             }
             ToCore::Verdict(number, verdict) => storage.decide(number, verdict),
             ToCore::Flush(volume) => {

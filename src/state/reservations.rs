@@ -42,9 +42,23 @@ struct Registration {
 #[derive(Deserialize, Serialize)]
 #[serde(remote = "Party", rename_all = "snake_case", deny_unknown_fields)]
 enum StoredParty {
-    Iscsi { name: String, isid: [u8; 6], target: String, port: u16 },
-    Srp { id: [u8; 16], target: String, port: u16 },
-    Nvme { id: [u8; 16], nqn: String },
+    Iscsi {
+        name: String,
+        isid: [u8; 6],
+        target: String,
+        port: u16,
+    },
+    Srp {
+        id: [u8; 16],
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        address: Option<std::net::IpAddr>,
+        target: String,
+        port: u16,
+    },
+    Nvme {
+        id: [u8; 16],
+        nqn: String,
+    },
 }
 
 /// `boot` names this boot of the machine.
@@ -131,7 +145,7 @@ mod tests {
     fn example(persists: bool) -> Reservations {
         let iscsi = Party::Iscsi { name: "iqn.a".into(), isid: [0x80, 0, 0, 0, 0, 1], target: "iqn.t".into(), port: 2 };
         let (srp, nvme) = (
-            Party::Srp { id: [3; 16], target: "iqn.t".into(), port: 1 },
+            Party::Srp { id: [3; 16], address: None, target: "iqn.t".into(), port: 1 },
             Party::Nvme { id: [4; 16], nqn: "nqn.b".into() },
         );
         let reservation = Some(Reservation { terms: Terms::ALL[2], holder: Some(srp.clone()) });

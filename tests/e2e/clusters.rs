@@ -150,5 +150,9 @@ fn a_cold_reset_closes_the_targets_sessions_and_ends_only_the_older_kind_of_rese
     a.good(Command::plain(LUN, cdb::from_fields(&[&[0x56]])));
     assert_eq!((write(b), b.manage(7, LUN).unwrap()), (CONFLICT, management::COMPLETE));
     [a, b].into_iter().for_each(|session| session.wait_closed().unwrap());
-    assert_eq!(write(&mut node(&server, "b", 1)), 0);
+    let b = &mut node(&server, "b", 1);
+    assert_eq!([write(b), out(b, REGISTER, 0, 1), out(b, RESERVE, 1, 0)], [0; 3]);
+    assert_eq!(b.manage(7, LUN).unwrap(), management::COMPLETE);
+    b.wait_closed().unwrap();
+    assert_eq!(write(&mut node(&server, "a", 1)), CONFLICT);
 }

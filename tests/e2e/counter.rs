@@ -96,3 +96,21 @@ fn eight_hosts_on_four_cores_lose_no_step_in_ram() {
 fn eight_hosts_on_four_cores_lose_no_step_in_a_file() {
     race(FILE, 5_000);
 }
+
+#[test]
+fn a_compare_and_write_never_undoes_a_plain_write_inside_its_range() {
+    let server = Server::start_on_cores(&with_nvme(RAM), 2);
+    let (mut swapper, mut writer) = (server.attach(), Host::attach(&server, 1));
+    std::thread::scope(|scope| {
+        let writing = scope.spawn(|| {
+            for data in (1..10_000).map(holding) {
+                writer.write(0, &data);
+                assert!(writer.read(0) == data);
+            }
+        });
+        while !writing.is_finished() {
+            let seen = swapper.read_at(0, 32 << 10);
+            compare_and_write(&mut swapper, 0, &seen, &seen);
+        }
+    });
+}

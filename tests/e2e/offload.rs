@@ -10,7 +10,8 @@ const WRITE_PROTECTED: Sense = Sense(0x07, 0x27, 0x00);
 
 /// Says whether the block was as expected, and so has been written.
 pub fn compare_and_write(session: &mut Session, lba: u64, expected: &[u8], new: &[u8]) -> bool {
-    let cdb = cdb::from_fields(&[&[0x89, 0], &lba.to_be_bytes(), &[0, 0, 0, 1]]);
+    let cdb =
+        cdb::from_fields(&[&[0x89, 0], &lba.to_be_bytes(), &u32::try_from(new.len() / 512).unwrap().to_be_bytes()]);
     let response = session.run(Command::write(LUN, cdb, [expected, new].concat())).unwrap();
     response.sense != Some(Sense(0x0e, 0x1d, 0x00)) && response.good().map(|_| true).unwrap()
 }

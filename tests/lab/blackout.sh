@@ -48,7 +48,8 @@ keep_promises() {
     fi
     # The key is the last that was answered, or one that was sent since.
     if keys=$(sg_persist -n -r "$disk"); then
-      [[ $keys =~ Key=0x([0-9a-f]+) ]] && ((16#${BASH_REMATCH[1]} >= key)) || fail "key $key was lost: $keys"
+      [[ $keys =~ Key=0x([0-9a-f]+) ]] || fail "the reservation was lost: $keys"
+      ((16#${BASH_REMATCH[1]} >= key)) || fail "key $key was lost: $keys"
     fi
     if sg_persist -n --out --register-ignore --param-sark="$(printf %x "$number")" --param-aptpl "$disk"; then key=$number; fi
     echo >>"$work/rounds"
@@ -72,7 +73,7 @@ power_cuts_lose_no_flushed_or_fua_write_and_no_reservation() {
   mkdir "$work/store/state"
   umount "$work/store"
   power_on
-  discover
+  discover -I default
   set_node node.session.iscsi.DefaultTime2Wait 0 node.session.timeo.replacement_timeout 120
   iscsiadm -m node -l
   logged_in tcp 1

@@ -129,7 +129,7 @@ run_multipath() {
 dm_multipath_prefers_the_optimized_path() {
   modprobe -a scsi_dh_alua dm_multipath dm_service_time
   serve_two_ports iscsi
-  discover
+  discover -I default
   iscsiadm -m node -l
   logged_in tcp 2
   says 'id : 0x1 .*state : 0x01 \(active/non optimized.*id : 0x2 .*state : 0x00 \(active/optimized' sg_rtpg -d "$disk"

@@ -69,7 +69,8 @@ impl Namespaces {
 
     #[inline]
     pub fn get(&self, id: u32) -> Option<Namespace> {
-        self.all.binary_search_by_key(&id, |namespace| namespace.id).ok().map(|index| self.all[index])
+        let in_its_place = self.all.get(tiderace_reactor::wide(id.wrapping_sub(1))).filter(|it| it.id == id).copied();
+        in_its_place.or_else(|| self.all.binary_search_by_key(&id, |it| it.id).ok().map(|index| self.all[index]))
     }
 
     pub fn caller(&self) -> &Arc<Caller> {

@@ -27,10 +27,12 @@ pub(crate) fn request(opcode: u8, control: u32, data: &[u8]) -> Result<Request, 
     let present = if ignores_key { Expected::Registered } else { Expected::Key(key) };
     match (opcode, action) {
         // To a SCSI host, which shares these, a key of zero is no registration.
-        (opcode::RESERVATION_REGISTER, 0 | 2) if other_key == 0 => Err(Status::INVALID_FIELD),
+        (opcode::RESERVATION_REGISTER, 0) if other_key == 0 => Err(Status::INVALID_FIELD),
         (opcode::RESERVATION_REGISTER, 1 | 2) if key == 0 && !ignores_key => Err(Status::RESERVATION_CONFLICT),
         (opcode::RESERVATION_REGISTER, 0) => register(Expected::Unregistered, other_key),
         (opcode::RESERVATION_REGISTER, 1) => register(present, 0),
+        (opcode::RESERVATION_REGISTER, 2) if ignores_key => register(Expected::Anything, other_key),
+        // Linux unregisters by replacing its key with zero.
         (opcode::RESERVATION_REGISTER, 2) => register(present, other_key),
         _ if ignores_key => Err(Status::INVALID_FIELD),
         (opcode::RESERVATION_ACQUIRE, 0) => Ok(Request::Reserve { key, terms: terms.ok_or(Status::INVALID_FIELD)? }),

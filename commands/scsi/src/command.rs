@@ -85,9 +85,9 @@ impl Command {
             .map(|unit| unit.volume)
     }
 
-    /// Whether it may read or write this volume. A copy may reach any.
-    pub fn may_reach(&self, volume: u16) -> bool {
-        self.unit.is_some_and(|unit| unit.volume == volume) || opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
+    /// Whether it may read or write one of these volumes. A copy may reach any.
+    pub fn may_reach(&self, chosen: impl Fn(u16) -> bool) -> bool {
+        self.unit.is_some_and(|unit| chosen(unit.volume)) || opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
     }
 
     /// For a fault that the transport has found.

@@ -88,7 +88,11 @@ fn destination(from: &Party, list: &[u8]) -> Option<Party> {
     let (port, len) = (u16::from_be_bytes([list[18], list[19]]), u32::from_be_bytes(*list[20..].first_chunk()?));
     let id = list[24..].get(..tiderace_reactor::wide(len))?;
     match *id.first()? {
-        SRP => Some(Party::Srp { id: *id.get(8..)?.first_chunk()?, target: target.clone(), port }),
+        SRP => {
+            // Without a GUID it names no one host.
+            let id = *id.get(8..)?.first_chunk().filter(|id| id[8..] != [0; 8])?;
+            Some(Party::Srp { id, address: None, target: target.clone(), port })
+        }
         ISCSI_WITH_ISID => {
             let text = str::from_utf8(id.get(4..)?.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
             let (name, isid) =

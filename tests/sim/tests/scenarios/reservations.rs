@@ -89,10 +89,11 @@ fn preempt_and_abort_lets_no_write_of_the_loser_land_after_the_winners() {
         world.run_within(2 * SECOND, "the preemption", |world| world.take_raw(winner).iter().any(|it| it.status == 0));
         assert!(world.finish(loser).iter().all(|(_, outcome)| *outcome == Outcome::Aborted));
         assert_eq!(world.run(loser, Io::write(DISK, 0, 4 * KIB)), Outcome::Conflict);
-        world.submit(winner, [Io::write(DISK, 0, 4 * KIB)]);
+        world.submit(winner, [Io::write(DISK, 0, 4 * KIB), Io::read(DISK, 64 << 10, 4 * KIB)]);
         world.settle();
+        assert_eq!(world.resources().disk_operations, 1, "not even another range is read meanwhile");
         world.heal();
-        assert_eq!(world.finish(winner)[0].1, Outcome::Good);
+        assert!(world.finish(winner).iter().all(|(_, outcome)| *outcome == Outcome::Good));
         world.settle();
         assert_eq!(world.run(winner, Io::read(DISK, 0, 4 * KIB)), Outcome::Good);
         assert_eq!(world.disk("disk", |disk| disk.counters.writes), 2);
@@ -138,6 +139,41 @@ fn a_change_that_cannot_be_stored_is_refused_and_changes_nothing() {
     assert_eq!(report(&mut world, host), (0, vec![(1, false)]));
     world.fail_state_folder(false);
     good(&mut world, host, acquire(1, WRITE_EXCLUSIVE));
+}
+
+#[test]
+fn after_a_failed_save_even_a_change_that_changes_nothing_is_stored() {
+    let mut world = World::new(0, &config(1, 1));
+    let host = world.log_in(HostSpec::new(Protocol::NvmeTcp, "t"));
+    [register(1), acquire(1, WRITE_EXCLUSIVE)].into_iter().for_each(|capsule| good(&mut world, host, capsule));
+    world.fail_state_folder(true);
+    let clear = with_keys(0x15, 1, &[1]);
+    assert_eq!([clear, acquire(1, WRITE_EXCLUSIVE)].map(|capsule| world.ask(host, 1, capsule).status), [0x06; 2]);
+}
+
+#[test]
+fn a_key_is_replaced_whatever_it_was_and_by_zero_to_unregister() {
+    let mut world = World::new(0, &config(1, 1));
+    let host = world.log_in(HostSpec::new(Protocol::NvmeTcp, "t"));
+    good(&mut world, host, with_keys(0x0d, 0x0a, &[9, 1]));
+    assert_eq!(report(&mut world, host), (0, vec![(1, false)]));
+    good(&mut world, host, with_keys(0x0d, 2, &[1, 0]));
+    assert_eq!(report(&mut world, host), (0, vec![]));
+}
+
+#[test]
+fn a_losers_change_that_waited_behind_its_preemption_is_not_made() {
+    let mut world = World::new(0, &config(2, 1));
+    let [winner, loser] = Protocol::NVME.map(|protocol| world.log_in(HostSpec::new(protocol, "t")));
+    [(loser, register(1)), (winner, register(2))].into_iter().for_each(|(host, it)| good(&mut world, host, it));
+    world.hang_state_folder(SECOND);
+    for (host, capsule) in [(winner, preempt_and_abort(2, 1)), (loser, register(3))] {
+        world.send(host, 1, capsule);
+        world.settle();
+    }
+    world.run_for(2 * SECOND);
+    assert_eq!(world.take_raw(winner)[0].status, 0);
+    assert_eq!(report(&mut world, winner), (0, vec![(2, false)]));
 }
 
 #[test]

@@ -68,10 +68,6 @@ impl Pending {
     }
 }
 
-fn volume_of(entry: &Entry<Transfer>) -> Option<u16> {
-    entry.task.command().unit().map(|unit| unit.volume)
-}
-
 impl Session {
     pub(super) fn manage_tasks(&mut self, header: &Header, storage: &mut Storage) {
         let code = match (header.function(), self.nexus.unit(header.lun())) {
@@ -85,6 +81,10 @@ impl Session {
             (function @ (LOGICAL_UNIT_RESET | TARGET_WARM_RESET), unit) => {
                 let unit = unit.filter(|_| function == LOGICAL_UNIT_RESET);
                 self.drop_tasks(storage, |entry| unit.is_none() || entry.task.command().unit() == unit);
+                let reaches_it = |entry: &Entry<Transfer>| {
+                    entry.task.command().may_reach(|volume| unit.is_some_and(|unit| unit.volume == volume))
+                };
+                self.abort(storage, reaches_it, |session, slot| session.tasks.wake(slot));
                 (self.request, self.pending.resetting) = (Some(Request::Reset(unit.map(|unit| unit.volume))), true);
                 COMPLETE
             }
@@ -165,10 +165,10 @@ impl Session {
 
     /// Some host has reset these volumes. If it is another, this one's commands end with TASK ABORTED.
     pub fn reset(&mut self, is_reset: impl Fn(u16) -> bool, by_this_host: bool, storage: &mut Storage) {
-        if !by_this_host {
+        if !by_this_host && self.nexus.units().any(|unit| is_reset(unit.volume)) {
             self.abort(
                 storage,
-                |entry| volume_of(entry).is_some_and(&is_reset),
+                |entry| entry.task.command().may_reach(&is_reset),
                 |session, slot| session.tasks.wake(slot),
             );
         }
@@ -180,7 +180,7 @@ impl Session {
         if self.nexus.hear(volume, news) {
             self.abort(
                 storage,
-                |entry| entry.task.command().may_reach(volume),
+                |entry| entry.task.command().may_reach(|other| other == volume),
                 |session, slot| session.tasks.wake(slot),
             );
         }

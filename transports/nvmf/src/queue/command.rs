@@ -27,7 +27,9 @@ impl Queue {
     ) -> Result<(), Cause> {
         self.heard_at = storage.now();
         self.head = if self.head + 1 >= self.opening.entries { 0 } else { self.head + 1 };
-        if let Some(first) = self.fusing.take_if(|_| !command.ends_fused_pair()) {
+        if let Some(first) = self.fusing.take_if(|_| self.phase == Phase::Stopping) {
+            self.settle_half(first, Status::ABORTED, storage);
+        } else if let Some(first) = self.fusing.take_if(|_| !command.ends_fused_pair()) {
             self.settle_half(first, Status::MISSING_FUSED, storage);
         }
         let parsed = capsule.and_then(|capsule| HostBuffer::parse::<M>(command, capsule));

@@ -134,14 +134,16 @@ impl Channel {
 
     /// Some host, which may be this one, has reset these volumes.
     pub fn reset(&mut self, is_reset: impl Fn(u16) -> bool, storage: &mut Storage) {
-        self.abort(storage, |entry| entry.task.command().unit().is_some_and(|unit| is_reset(unit.volume)), true);
+        if self.nexus.units().any(|unit| is_reset(unit.volume)) {
+            self.abort(storage, |entry| entry.task.command().may_reach(&is_reset), true);
+        }
         self.nexus.raise(Attention::Reset, is_reset);
     }
 
     /// The volume's policy has changed.
     pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
         if self.nexus.hear(volume, news) {
-            self.abort(storage, |entry| entry.task.command().may_reach(volume), true);
+            self.abort(storage, |entry| entry.task.command().may_reach(|other| other == volume), true);
         }
     }
 
