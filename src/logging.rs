@@ -6,6 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, fmt, reload};
+
 const QUEUED_LINES: usize = 4096;
 /// Short, because it comes after a shutdown that may have used up its time.
 const FLUSH_WITHIN: Duration = Duration::from_millis(200);
@@ -19,22 +23,22 @@ enum Item {
 pub struct Log {
     queue: SyncSender<Item>,
     dropped: Arc<AtomicU64>,
+    level: reload::Handle<LevelFilter, Registry>,
+    json: bool,
 }
 
 impl Log {
     /// Sends `tracing`'s events to standard error from here on.
-    pub fn start(level: tracing::Level) -> io::Result<Self> {
+    pub fn start(level: tracing::Level, json: bool) -> io::Result<Self> {
         let (queue, items) = mpsc::sync_channel(QUEUED_LINES);
-        let log = Self { queue, dropped: Arc::default() };
+        let (filter, level) = reload::Layer::new(LevelFilter::from_level(level));
+        let log = Self { queue, dropped: Arc::default(), level, json };
         let dropped = log.dropped.clone();
         std::thread::Builder::new().name("log".into()).spawn(move || {
             // There is nowhere to report that standard error has failed.
             for item in items {
                 if let count @ 1.. = dropped.swap(0, Ordering::Relaxed) {
-                    let _ = writeln!(
-                        io::stderr(),
-                        "{count} log lines were dropped because standard error was not being read"
-                    );
+                    tracing::warn!("{count} log lines were dropped because standard error was not being read");
                 }
                 match item {
                     Item::Line(line) => drop(io::stderr().write_all(&line)),
@@ -43,8 +47,21 @@ impl Log {
             }
         })?;
         let writer = log.clone();
-        tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(move || writer.clone()).init();
+        let lines = fmt::layer().with_target(false).with_writer(move || writer.clone());
+        let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+        tracing_subscriber::registry().with(filter).with(lines).init();
         Ok(log)
+    }
+
+    /// Gives the level that is then in force.
+    pub fn set_level(&self, level: Option<tracing::Level>) -> String {
+        level.into_iter().for_each(|level| drop(self.level.reload(level)));
+        self.level.clone_current().map(|level| level.to_string()).unwrap_or_default()
+    }
+
+    /// The error that ends the process.
+    pub fn last_words(&mut self, error: &dyn std::fmt::Display) {
+        if self.json { tracing::error!("{error}") } else { drop(self.write(format!("tiderace: {error}\n").as_bytes())) }
     }
 
     /// Waits briefly for the lines so far to be written.

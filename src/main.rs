@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-use tiderace::cli::{Cli, Command, ServeArgs};
+use clap::{CommandFactory, Parser};
+use tiderace::cli::{self, Cli, Command, ServeArgs};
 use tiderace::logging::Log;
 use tiderace::serve::{self, Error};
-use tiderace::{bench, config, paths, rpc, status};
+use tiderace::{bench, config, doctor, import, paths, top};
 
 #[global_allocator]
 static HEAP: tiderace_reactor::Spaced = tiderace_reactor::Spaced;
@@ -17,31 +17,40 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(args) => return run_server(&args),
         Command::Check { file } => check(&file),
-        Command::Status { json, socket } => show_status(json, socket),
+        Command::Ask(question) => cli::ask(&question).and_then(|text| print(&text)),
+        Command::Top { once, socket } => top::run(&paths::socket(socket.socket), once).and_then(|text| print(&text)),
+        Command::Doctor { file, json } => run_doctor(file.as_deref(), json),
+        Command::Import { files } => run_import(&files),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tiderace", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder).map_err(Error::from),
         Command::Bench(args) => run_bench(&args),
     };
-    finish(result, std::io::stderr())
+    finish(result)
 }
 
-fn finish(result: Result<(), Error>, mut errors: impl Write) -> ExitCode {
+fn finish(result: Result<(), Error>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
-    let _ = errors.write_all(format!("tiderace: {error}\n").as_bytes());
+    let _ = std::io::stderr().write_all(format!("tiderace: {error}\n").as_bytes());
     ExitCode::FAILURE
 }
 
 fn run_server(args: &ServeArgs) -> ExitCode {
     let prepare = || -> Result<_, Error> {
-        let config = args.config()?;
+        let (config, origin) = args.config()?;
         serve::keep_off_data_cpus(&config)?;
-        Ok((config, Log::start(args.log_level)?))
+        Ok((config, origin, Log::start(args.log_level, args.log_format == "json")?))
     };
     match prepare() {
-        Ok((config, log)) => {
-            let code = finish(serve::serve(args, config, &log), log.clone());
+        Ok((config, origin, mut log)) => {
+            let outcome = serve::serve(args, config, origin, &log).inspect_err(|error| log.last_words(error));
             log.settle();
-            code
+            outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
-        Err(error) => finish(Err(error), std::io::stderr()),
+        Err(error) => finish(Err(error)),
     }
 }
 
@@ -56,7 +65,7 @@ fn print(text: &str) -> Result<(), Error> {
 }
 
 fn check(file: &std::path::Path) -> Result<(), Error> {
-    let config = config::load(file, &config::Overrides::default())?;
+    let (config, _) = config::load(file, &config::Overrides::default())?;
     let report = config::check_report(&config).map_err(|error| error.in_file(file))?;
     for warning in &config.warnings {
         let _ = writeln!(std::io::stderr(), "warning: {warning}");
@@ -69,9 +78,23 @@ fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
     print(&if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })
 }
 
-fn show_status(json: bool, socket: Option<std::path::PathBuf>) -> Result<(), Error> {
-    let status = rpc::call(paths::socket(socket), "status", None)?;
-    print(&if json { format!("{status:#}\n") } else { status::render(&status) })
+fn run_doctor(file: Option<&std::path::Path>, json: bool) -> Result<(), Error> {
+    let findings = doctor::examine(file)?;
+    print(&if json {
+        serde_json::to_string_pretty(&findings)? + "\n"
+    } else {
+        findings.iter().map(ToString::to_string).collect()
+    })?;
+    match findings.iter().any(|finding| finding.verdict == doctor::Verdict::Fail) {
+        true => Err("this machine cannot serve that as it is; run the commands under each `fail`".into()),
+        false => Ok(()),
+    }
+}
+
+fn run_import(files: &[std::path::PathBuf]) -> Result<(), Error> {
+    let (text, notes) = import::import(files)?;
+    notes.iter().for_each(|note| _ = writeln!(std::io::stderr(), "warning: {note}"));
+    print(&text)
 }
 
 #[test]

@@ -220,6 +220,7 @@ impl DiskQueue {
 
     fn enter(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32) {
         self.in_disk.push(index);
+        cx.requests[index].queued.end = cx.now;
         start(cx, disks, index);
     }
 

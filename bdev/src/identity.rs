@@ -22,6 +22,19 @@ impl Identity {
     }
 }
 
+/// What the config sets in place of the usual identifiers, for a disk that hosts know from another target.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Labels {
+    pub vendor: Option<String>,
+    pub product: Option<String>,
+    pub serial: Option<String>,
+    /// Of 8 or 16 bytes.
+    pub naa: Option<Vec<u8>>,
+    /// All zeroes is none.
+    pub nguid: Option<[u8; 16]>,
+    pub eui64: Option<[u8; 8]>,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

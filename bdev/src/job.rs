@@ -4,10 +4,14 @@
 //! itself. Reads go to the disk a chunk at a time, so that they reach the peer in order; a write fetches its next chunk
 //! while earlier ones are in the disk.
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Span, Want, narrow, wide};
+use std::time::Duration;
+
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Span, Time, Want, narrow, wide};
 
 use crate::disk_queue::failure;
+use crate::limits::Demand;
 use crate::merge::{Merge, STORED_AT, first_difference, read_stored};
+use crate::stopwatch::{Stopwatch, Wait};
 use crate::{Activity, CopySegment, DiscardRange, Event, Extent, Failure, Kind, Op, Plea, Storage, Ticket};
 
 /// How much one request zeroes. In RAM that is work for the core itself; on a disk it fences other writes.
@@ -58,6 +62,14 @@ enum Waiting {
     Verdict,
 }
 
+/// Where a job stands with the limits of its volume and target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Gate {
+    Ahead,
+    Shut,
+    Passed,
+}
+
 #[derive(Clone, Copy)]
 enum FollowUp {
     /// The next request of a comparison that has fetched its data.
@@ -79,6 +91,8 @@ pub struct Job {
     filled: bool,
     follow_up: Option<FollowUp>,
     failure: Option<Failure>,
+    gate: Gate,
+    stopwatch: Stopwatch,
 }
 
 impl Job {
@@ -96,7 +110,52 @@ impl Job {
             filled: false,
             follow_up: None,
             failure: None,
+            gate: Gate::Ahead,
+            stopwatch: Stopwatch::new(Time::NEVER),
         }
+    }
+
+    /// For a host's command, which is reported if it is slow.
+    #[inline]
+    pub fn timed_from(self, arrived: Time) -> Self {
+        Self { stopwatch: Stopwatch::new(arrived), ..self }
+    }
+
+    /// Its transport has had to wait for the buffer that it provides.
+    pub fn waited_for_buffer(&mut self, time: Duration) {
+        self.stopwatch.add(Wait::Buffer, time);
+    }
+
+    #[inline]
+    fn lap(&mut self, now: Time) {
+        self.stopwatch.lap(now, || match self.waiting {
+            _ if self.gate == Gate::Shut => Some(Wait::Held),
+            Waiting::Buffer => Some(Wait::Buffer),
+            Waiting::Disk | Waiting::Verdict => Some(Wait::Disk),
+            Waiting::Nothing | Waiting::Peer => None,
+        });
+    }
+
+    /// The bytes that count against a limit. `None` if the job moves no blocks, and is not counted at all.
+    fn demand(&self) -> Option<u64> {
+        match (self.op, &self.buffer) {
+            (Op::Copy { segments }, Some(list)) => {
+                Some((0..wide(segments)).map(|index| u64::from(CopySegment::load(list.bytes(), index).len)).sum())
+            }
+            (Op::Zero { .. } | Op::Discard { .. }, _) => Some(0),
+            (op, _) => op.describe().1.map(|(_, len)| len),
+        }
+    }
+
+    #[inline]
+    fn passes_gate(&mut self, storage: &mut Storage, owner: Owner) -> bool {
+        if self.gate == Gate::Ahead {
+            let (volume, target) = (self.volume, owner.payer.target);
+            let demand = storage.throttle.applies(volume, target).then(|| self.demand()).flatten();
+            let passes = demand.is_none_or(|bytes| storage.pass_limits(owner.ticket, Demand { volume, target, bytes }));
+            self.gate = if passes { Gate::Passed } else { Gate::Shut };
+        }
+        self.gate == Gate::Passed
     }
 
     /// A job that waits for the control core's verdict.
@@ -140,10 +199,20 @@ impl Job {
     }
 
     /// `reaches` says whether the peer's connection can send straight from a volume's memory.
+    #[inline]
     pub fn step(&mut self, storage: &mut Storage, owner: Owner, reaches: impl Fn(Span) -> bool) -> Step {
-        if self.waiting != Waiting::Nothing {
+        self.lap(storage.now());
+        if self.waiting != Waiting::Nothing || !self.passes_gate(storage, owner) {
             return Step::Wait;
         }
+        let step = self.advance(storage, owner, reaches);
+        if matches!(step, Step::Done(_) | Step::Send { last: true, .. }) && self.stopwatch.is_slow(storage.now()) {
+            storage.note_slow(owner.ticket.connection, self.stopwatch.result(self.op, self.volume, false));
+        }
+        step
+    }
+
+    fn advance(&mut self, storage: &mut Storage, owner: Owner, reaches: impl Fn(Span) -> bool) -> Step {
         if self.failure.is_some() {
             return self.finish(storage);
         }
@@ -236,7 +305,9 @@ impl Job {
     }
 
     pub fn handle(&mut self, storage: &mut Storage, event: Event) {
+        self.lap(storage.now());
         let (mut buffer, result, op) = match event {
+            Event::Admitted => return self.gate = Gate::Passed,
             Event::Granted(buffer) => return self.provide(buffer),
             Event::Decided(buffer, verdict) => {
                 (self.failure, self.follow_up) = (verdict.err(), verdict.ok().flatten().map(FollowUp::Extent));
@@ -245,6 +316,7 @@ impl Job {
             Event::Done(buffer, result, op) => (buffer, result, op),
         };
         self.in_disk -= 1;
+        self.stopwatch.was_held(storage.time_queued(&buffer));
         if self.waiting == Waiting::Disk {
             self.waiting = Waiting::Nothing;
         }
@@ -278,6 +350,13 @@ impl Job {
 
     /// Ends the job early. Nothing of it enters a disk after this, and what is in one is left to finish.
     pub fn abort(mut self, storage: &mut Storage, ticket: Ticket) {
+        if self.stopwatch.is_slow(storage.now()) {
+            self.lap(storage.now());
+            storage.note_slow(ticket.connection, self.stopwatch.result(self.op, self.volume, true));
+        }
+        if self.gate == Gate::Shut {
+            storage.throttle.cancel(ticket);
+        }
         if self.waiting == Waiting::Buffer {
             storage.cancel_waits(|other| other == ticket);
         }

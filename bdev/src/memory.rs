@@ -7,7 +7,14 @@ use crate::merge::{Merge, STORED_AT};
 use crate::volume::Backend;
 
 fn read(volume: &Volume, offset: u64, len: u32, to: &mut [u8]) {
-    volume.in_place(offset, len).into_iter().for_each(|from| from.copy_to(&mut to[..wide(len)]));
+    match &volume.backend {
+        Backend::Ram(ram) => ram.read(place(offset), &mut to[..wide(len)]),
+        _ => to[..wide(len)].fill(0),
+    }
+}
+
+fn place(offset: u64) -> usize {
+    usize::try_from(offset).expect("a RAM volume fits the address space")
 }
 
 /// `None` if it must be tried again in the next turn. The range must lie inside the volume.
@@ -23,7 +30,6 @@ pub(crate) fn attempt(
         Backend::Null(_) => None,
         Backend::Disk(_) | Backend::Offline => return Some(Err(Errno::NODEV)),
     };
-    let place = |offset: u64| usize::try_from(offset).expect("a RAM volume fits the address space");
     let done = match (op, merge, ram) {
         (DiskOp::Read { offset, skip, len }, ..) => {
             read(volume, offset, len, &mut buffer[wide(skip)..]);
@@ -32,7 +38,7 @@ pub(crate) fn attempt(
         (DiskOp::Write { offset, skip, len, .. }, Some(merge), Some(ram)) => ram.turnstile.alone(core, || {
             read(volume, offset, len, &mut buffer[wide(STORED_AT)..]);
             if merge.apply(buffer, len) {
-                ram.region.write(place(offset), &buffer[wide(skip)..][..wide(len)]);
+                ram.write(place(offset), &buffer[wide(skip)..][..wide(len)]);
             }
         }),
         (DiskOp::Write { offset, len, .. }, Some(_), None) => {
@@ -43,7 +49,7 @@ pub(crate) fn attempt(
             volume.write_at_once(core, offset, &buffer[wide(skip)..][..wide(len)])
         }
         (DiskOp::Zero { offset, len, .. }, _, Some(ram)) => {
-            ram.turnstile.alongside(core, || ram.region.zero(place(offset), wide(len)))
+            ram.turnstile.alongside(core, || ram.zero(place(offset), wide(len)))
         }
         (DiskOp::Zero { .. } | DiskOp::Flush, ..) => true,
     };

@@ -78,6 +78,23 @@ pub enum Op {
     Petition,
 }
 
+impl Op {
+    /// The name that an operator sees, with the offset and length if there are any.
+    pub fn describe(self) -> (&'static str, Option<(u64, u64)>) {
+        match self {
+            Self::Read { offset, len, .. } => ("read", Some((offset, len.into()))),
+            Self::Write { offset, len, .. } | Self::Or { offset, len, .. } => ("write", Some((offset, len.into()))),
+            Self::Verify { offset, len } | Self::Compare { offset, len, .. } => ("verify", Some((offset, len.into()))),
+            Self::Swap { offset, len, .. } => ("compare_and_write", Some((offset, len.into()))),
+            Self::Zero { offset, len, .. } | Self::Fill { offset, len } => ("write_same", Some((offset, len))),
+            Self::Flush => ("flush", None),
+            Self::Copy { .. } => ("copy", None),
+            Self::Discard { .. } => ("discard", None),
+            Self::Parameters { .. } | Self::Reply { .. } | Self::Scratch | Self::Petition => ("other", None),
+        }
+    }
+}
+
 /// How a command set hands a checked list of ranges to a job, in the buffer that the peer's list came in.
 pub struct DiscardRange {
     pub offset: u64,

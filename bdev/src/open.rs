@@ -11,7 +11,8 @@ use rustix::io::Errno;
 use tiderace_reactor::{Handle, Region, wide};
 
 use crate::sysfs::Sysfs;
-use crate::{DiskTraits, Geometry, Kind, Presence};
+use crate::volume::Backend;
+use crate::{DiskTraits, Geometry, Kind, Presence, Volume};
 
 /// Partial writes of a page cost a file system a read, so hosts are told to align to this.
 const FILE_PHYSICAL_BLOCK: u32 = 4096;
@@ -74,7 +75,7 @@ pub enum OpenError {
     WrongType,
     #[error("it is smaller than one block; give a size to grow it")]
     Empty,
-    #[error("it has {found} bytes and cannot be grown to the size asked for; leave the size out")]
+    #[error("it has {found} bytes and cannot be grown to the size asked for; grow it first, or leave the size out")]
     CannotGrow { found: u64 },
     #[error("{0}; run as a user who may write to it, or export it read-only")]
     NotWritable(io::Error),
@@ -116,6 +117,23 @@ pub fn open(options: &OpenOptions) -> Result<OpenedDisk, OpenError> {
     }
     let (origin, presence) = (Origin::new(canonical_path, &metadata, created), Presence::of(device));
     Ok(OpenedDisk { handle: OwnedFd::from(file).into(), traits, origin, presence, notes })
+}
+
+impl Volume {
+    /// Grows an open file to `bytes`, or finds that a device has grown to that. Gives the size that it then has.
+    pub fn grow_disk(&self, bytes: u64) -> Result<u64, OpenError> {
+        let Backend::Disk(disk) = &self.backend else { return Ok(bytes) };
+        let found = rustix::fs::seek(&disk.handle, rustix::fs::SeekFrom::End(0)).map_err(failed("measure it"))?;
+        if found < bytes {
+            if self.info.kind == Kind::Device || self.info.read_only {
+                return Err(OpenError::CannotGrow { found });
+            }
+            rustix::fs::ftruncate(&disk.handle, bytes).map_err(failed("grow it"))?;
+        }
+        // Nothing is synced here, which would take a lost write's report from the flush that it is meant for. A host's
+        // flush stores the length, and so does the next start.
+        Ok(found.max(bytes))
+    }
 }
 
 fn open_or_create(options: &OpenOptions) -> Result<(File, bool), OpenError> {

@@ -1,10 +1,11 @@
-//! Who may do what to a volume at the moment, and by which path. The control core changes it, and each core has a copy.
+//! Who may do what to a volume, by which path and name. The control core changes it, and each core has a copy.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{Caller, Failure, Party, Request, Reservations};
+use crate::{Caller, Failure, Labels, Party, Request, Reservations};
 
 /// How a port leads to a volume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -49,6 +50,8 @@ pub enum Notice {
     ReservationReleased,
     ReservationPreempted,
     SettingsChanged,
+    Resized,
+    PathsChanged,
 }
 
 /// What hosts are to be told of a change.
@@ -57,14 +60,19 @@ pub struct News {
     pub(crate) notices: BTreeMap<Party, Notice>,
     /// All others are told that settings have changed.
     settings_changed_by: Option<Party>,
+    for_all: Option<Notice>,
     /// Those whose registration was preempted also lose their commands.
     pub aborts: bool,
 }
 
 impl News {
+    pub fn for_all(notice: Notice) -> Self {
+        Self { for_all: Some(notice), ..Self::default() }
+    }
+
     pub fn notice_for(&self, party: &Party) -> Option<Notice> {
         let settings = self.settings_changed_by.as_ref().is_some_and(|other| other != party);
-        self.notices.get(party).copied().or(settings.then_some(Notice::SettingsChanged))
+        self.notices.get(party).copied().or(settings.then_some(Notice::SettingsChanged)).or(self.for_all)
     }
 
     pub fn aborts_commands_of(&self, party: &Party) -> bool {
@@ -72,7 +80,7 @@ impl News {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.notices.is_empty() && self.settings_changed_by.is_none()
+        self.notices.is_empty() && self.settings_changed_by.is_none() && self.for_all.is_none()
     }
 }
 
@@ -86,6 +94,7 @@ pub struct Policy {
     pub unsettled: bool,
     /// By port id. Any other port is optimized.
     pub paths: BTreeMap<u16, PathState>,
+    pub labels: Arc<Labels>,
 }
 
 impl Policy {

@@ -5,7 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use tiderace_reactor::{Buffer, DiskOp, wide};
+use tiderace_reactor::{Buffer, DiskOp, Time, wide};
 
 use crate::Ticket;
 use crate::claims::Claim;
@@ -26,6 +26,8 @@ pub(crate) struct Request {
     /// Its place in the order of writes, drawn while it had to wait for a claim.
     pub number: u64,
     pub retries: u8,
+    /// When it was queued, and when it entered the disk.
+    pub queued: std::ops::Range<Time>,
     next: Option<u32>,
 }
 
@@ -43,6 +45,7 @@ impl Requests {
             claim: None,
             number: 0,
             retries: 0,
+            queued: Time::ZERO..Time::ZERO,
             next: None,
         };
         Self((0..buffers).map(|_| vacant()).collect())
@@ -60,6 +63,7 @@ impl Requests {
             claim: None,
             number: 0,
             retries: 0,
+            queued: Time::ZERO..Time::ZERO,
             next: None,
         };
         index

@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 
 use serde::Serialize;
-use tiderace_reactor::{Latency, LatencySummary, PoolStats, Time};
+use tiderace_reactor::{Latency, LatencySummary, PoolStats, resident};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
@@ -13,10 +13,8 @@ pub enum Activity {
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct VolumeCounters {
-    pub reads: u64,
-    pub writes: u64,
-    pub read_bytes: u64,
-    pub written_bytes: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     /// Flushes that a disk has completed.
     pub flushes: u64,
     pub disk_errors: u64,
@@ -33,10 +31,7 @@ pub struct VolumeCounters {
 
 impl AddAssign for VolumeCounters {
     fn add_assign(&mut self, other: Self) {
-        self.reads += other.reads;
-        self.writes += other.writes;
-        self.read_bytes += other.read_bytes;
-        self.written_bytes += other.written_bytes;
+        self.traffic += other.traffic;
         self.flushes += other.flushes;
         self.disk_errors += other.disk_errors;
         self.fenced_writes += other.fenced_writes;
@@ -50,35 +45,125 @@ impl AddAssign for VolumeCounters {
 #[derive(Clone, Copy, Debug)]
 pub struct StorageStats {
     pub pool: PoolStats,
+    pub traffic: Traffic,
     /// Times that a command had to wait for a buffer.
     pub buffer_waits: u64,
     pub read_latency: LatencySummary,
     pub write_latency: LatencySummary,
 }
 
-/// From the turn in which a command came to the turn in which its answer was queued.
-#[derive(Default)]
-pub(crate) struct Latencies {
-    histograms: [Latency; 2],
-    /// Commands that came and went in this turn. They share one latency, known when the turn ends.
+/// Reads and writes that have succeeded.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Traffic {
+    pub reads: u64,
+    pub writes: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    /// Of all of them together.
+    pub latency_ns: u64,
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.reads += other.reads;
+        self.writes += other.writes;
+        self.read_bytes = self.read_bytes.wrapping_add(other.read_bytes);
+        self.written_bytes = self.written_bytes.wrapping_add(other.written_bytes);
+        self.latency_ns = self.latency_ns.wrapping_add(other.latency_ns);
+    }
+}
+
+/// Commands in a row of one connection and one volume.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    volume: u16,
+    connection: u16,
+    traffic: Traffic,
+    /// Reads and writes that came and went in this turn. They share one latency, known when the turn ends.
     within_turn: [u64; 2],
 }
 
-impl Latencies {
-    #[inline]
-    pub fn record(&mut self, activity: Activity, arrived: Time, turn_began: Time) {
-        match turn_began.nanos_since(arrived) {
-            0 => self.within_turn[activity as usize] += 1,
-            nanos => self.histograms[activity as usize].record(nanos, 1),
+/// Counts commands by volume and by connection. A latency runs from the turn in which a command came to the turn in
+/// which its answer was queued.
+pub(crate) struct Meter {
+    pub volumes: Vec<Traffic>,
+    pub connections: Vec<Traffic>,
+    /// Also has what volumes did that are gone.
+    pub total: Traffic,
+    histograms: [Latency; 2],
+    run: Run,
+    /// Those of this turn that have ended.
+    runs: Vec<Run>,
+}
+
+impl Meter {
+    const RUNS: usize = 256;
+
+    pub fn new(volumes: usize, connections: usize) -> Self {
+        Self {
+            volumes: Vec::with_capacity(volumes),
+            connections: vec![Traffic::default(); connections],
+            total: Traffic::default(),
+            histograms: Default::default(),
+            run: Run::default(),
+            runs: resident(Self::RUNS),
         }
     }
 
     #[inline]
+    pub fn record(&mut self, volume: u16, activity: Activity, bytes: u32, nanos: u64) {
+        if volume != self.run.volume {
+            self.begin_run(volume, self.run.connection);
+        }
+        let Run { traffic, within_turn, .. } = &mut self.run;
+        let (commands, total) = match activity {
+            Activity::Read => (&mut traffic.reads, &mut traffic.read_bytes),
+            Activity::Write => (&mut traffic.writes, &mut traffic.written_bytes),
+        };
+        *commands += 1;
+        *total += u64::from(bytes);
+        if nanos == 0 {
+            within_turn[activity as usize] += 1;
+        } else {
+            traffic.latency_ns += nanos;
+            self.histograms[activity as usize].record(nanos, 1);
+        }
+    }
+
+    /// What is recorded from here on is this connection's.
+    #[inline]
+    pub fn serve(&mut self, connection: u16) {
+        self.begin_run(self.run.volume, connection);
+    }
+
+    fn begin_run(&mut self, volume: u16, connection: u16) {
+        let run = std::mem::replace(&mut self.run, Run { volume, connection, ..Run::default() });
+        match run.traffic.reads + run.traffic.writes {
+            0 => {}
+            _ if self.runs.len() < Self::RUNS => self.runs.push(run),
+            _ => self.add(run, 0),
+        }
+    }
+
+    fn add(&mut self, Run { volume, connection, mut traffic, within_turn }: Run, turn_nanos: u64) {
+        for (histogram, count) in self.histograms.iter_mut().zip(within_turn).filter(|(_, count)| *count > 0) {
+            histogram.record(turn_nanos, count);
+            traffic.latency_ns += turn_nanos * count;
+        }
+        self.volumes[usize::from(volume)] += traffic;
+        self.connections[usize::from(connection)] += traffic;
+        self.total += traffic;
+    }
+
+    #[inline]
     pub fn end_turn(&mut self, nanos: u64) {
-        for (histogram, count) in self.histograms.iter_mut().zip(&mut self.within_turn) {
-            if *count > 0 {
-                histogram.record(nanos, std::mem::take(count));
-            }
+        if self.run.traffic.reads + self.run.traffic.writes > 0 {
+            let run = self.run;
+            self.run = Run { volume: run.volume, ..Run::default() };
+            self.add(run, nanos);
+        }
+        while let Some(run) = self.runs.pop() {
+            self.add(run, nanos);
         }
     }
 

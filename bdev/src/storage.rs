@@ -6,19 +6,23 @@ use std::time::Duration;
 
 use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Disks, Errno, Pool, Span, Time, Want, resident, wide};
 
-use crate::disk_queue::{Context, DiskQueue};
+use crate::limits::{self, Demand, Throttle};
 use crate::merge::Merge;
-use crate::requests::{List, Requests};
-use crate::stats::Latencies;
+use crate::requests::Requests;
+use crate::stats::Meter;
 use crate::volume::Backend;
 use crate::{
-    Access, Activity, Caller, Failure, Op, Petition, Plea, Policy, StorageStats, Verdict, Volume, VolumeCounters,
-    memory,
+    Access, Activity, Caller, Failure, Limits, Op, Petition, Plea, Policy, Slot, SlowCommand, StorageStats, Traffic,
+    Verdict, Volume, VolumeCounters, memory,
 };
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const FAULT_REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Twice the volumes of a config, since those that a change removes are slow to leave.
+pub const MAX_VOLUME_SLOTS: usize = 8192;
+const SLOW_COMMANDS_IN_A_TURN: usize = 64;
 
 /// Names one command. No two commands on a core have the same, so a late event finds nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +58,16 @@ pub enum Event {
     Granted(Buffer),
     Done(Buffer, Result<(), Errno>, DiskOp),
     Decided(Buffer, Verdict),
+    /// A limit has let the command go.
+    Admitted,
 }
 
 impl Event {
-    pub fn into_buffer(self) -> Buffer {
+    /// For one whose command is gone.
+    pub fn discard(self, pool: &mut Pool) {
         match self {
-            Self::Granted(buffer) | Self::Done(buffer, ..) | Self::Decided(buffer, _) => buffer,
+            Self::Granted(buffer) | Self::Done(buffer, ..) | Self::Decided(buffer, _) => pool.give(buffer),
+            Self::Admitted => {}
         }
     }
 }
@@ -72,51 +80,6 @@ pub struct DiskFault {
     pub errno: Errno,
 }
 
-struct Slot {
-    volume: Arc<Volume>,
-    /// What the volume was, until this core's requests have left that disk.
-    leaving: Option<Arc<Volume>>,
-    queue: DiskQueue,
-    /// Writes to RAM that have met another core at the turnstile.
-    parked: List,
-    policy: Arc<Policy>,
-    /// Whether the policy needs to be asked.
-    restricted: bool,
-    counters: VolumeCounters,
-    /// Whether it is in [`Storage::to_dispatch`].
-    listed: bool,
-    next_fault_report: Time,
-}
-
-impl Slot {
-    /// Says whether none is left.
-    fn retry_parked(&mut self, requests: &mut Requests, core: usize, events: &mut VecDeque<(Ticket, Event)>) -> bool {
-        self.parked.retain(requests, |requests, index| {
-            let request = &mut requests[index];
-            let (ticket, mut buffer) = request.ticket.zip(request.buffer.take()).expect("a parked request is whole");
-            let result = memory::attempt(&self.volume, core, request.op, request.merge, buffer.bytes_mut());
-            match result {
-                Some(result) => events.push_back((ticket, Event::Done(buffer, result, request.op))),
-                None => request.buffer = Some(buffer),
-            }
-            result.is_none()
-        });
-        self.parked.is_empty()
-    }
-
-    fn queue<'a>(
-        &'a mut self,
-        requests: &'a mut Requests,
-        core: usize,
-        now: Time,
-    ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
-        let volume = self.leaving.as_ref().unwrap_or(&self.volume);
-        let Backend::Disk(disk) = &volume.backend else { return None };
-        let (kind, held) = (volume.info.kind, self.policy.unsettled);
-        Some((&mut self.queue, Context { disk, kind, held, core, requests, counters: &mut self.counters, now }))
-    }
-}
-
 /// In each turn: [`Self::begin_turn`], completions, [`Self::next_event`] and commands, then [`Self::dispatch`].
 pub struct Storage {
     pub pool: Pool,
@@ -127,7 +90,7 @@ pub struct Storage {
     to_dispatch: Vec<u16>,
     /// At most one for each command, oldest first.
     waiters: VecDeque<(Ticket, Want)>,
-    /// Each holds a buffer, which bounds them.
+    /// Each holds a buffer, but for one batch that limits have let go.
     events: VecDeque<(Ticket, Event)>,
     /// Those that have yet to be taken. They are filed among the requests.
     petitions: VecDeque<Petition>,
@@ -136,45 +99,73 @@ pub struct Storage {
     leaving: Vec<u16>,
     generation: u32,
     buffer_waits: u64,
-    latencies: Latencies,
+    meter: Meter,
+    pub(crate) throttle: Throttle,
+    /// Each with its connection.
+    slow: Vec<(u16, SlowCommand)>,
 }
 
 impl Storage {
     /// `core` is this core's index, and `commands` the most that it will have at once.
     pub fn new(core: usize, pool: Pool, volumes: &[Arc<Volume>], commands: usize) -> Self {
-        let (buffers, policy) = (pool.stats().buffers, Arc::<Policy>::default());
-        let slot = |volume: &Arc<Volume>| Slot {
-            volume: volume.clone(),
-            leaving: None,
-            queue: if volume.info.has_write_cache() { DiskQueue::for_disk() } else { DiskQueue::default() },
-            parked: List::default(),
-            policy: policy.clone(),
-            restricted: false,
-            counters: VolumeCounters::default(),
-            listed: false,
-            next_fault_report: Time::ZERO,
-        };
-        Self {
+        let buffers = pool.stats().buffers;
+        let mut storage = Self {
+            meter: Meter::new(MAX_VOLUME_SLOTS, pool.connections()),
             pool,
             core,
             now: Time::ZERO,
-            slots: volumes.iter().map(slot).collect(),
+            slots: Vec::with_capacity(MAX_VOLUME_SLOTS),
             requests: Requests::new(buffers),
-            to_dispatch: Vec::with_capacity(volumes.len()),
+            to_dispatch: Vec::with_capacity(MAX_VOLUME_SLOTS),
             waiters: VecDeque::with_capacity(commands),
-            events: resident(wide(buffers)).into(),
+            events: resident(wide(buffers) + limits::BATCH).into(),
             petitions: VecDeque::with_capacity(wide(buffers)),
             fault: None,
-            leaving: Vec::with_capacity(volumes.len()),
+            leaving: Vec::with_capacity(MAX_VOLUME_SLOTS),
             generation: 0,
             buffer_waits: 0,
-            latencies: Latencies::default(),
+            throttle: Throttle::new(commands),
+            slow: resident(SLOW_COMMANDS_IN_A_TURN),
+        };
+        (0..).zip(volumes).for_each(|(index, volume)| storage.install(index, Slot::new(volume.clone())));
+        storage
+    }
+
+    /// At the next index, or at one whose volume has been replaced by an offline one and has no command left.
+    pub fn install(&mut self, index: u16, slot: Slot) {
+        match self.slots.get_mut(usize::from(index)) {
+            Some(old) => (*old, self.meter.volumes[usize::from(index)]) = (slot, Traffic::default()),
+            None => {
+                self.slots.push(slot);
+                self.meter.volumes.push(Traffic::default());
+            }
         }
+    }
+
+    /// For [`Volume::reshaped`]. Commands go on. The caller's side must keep the old volume for a while.
+    pub fn reshape(&mut self, index: u16, volume: Arc<Volume>) {
+        self.slots[usize::from(index)].volume = volume;
+    }
+
+    pub fn set_limits(&mut self, limits: Option<Arc<Limits>>) {
+        self.throttle.set(limits);
+    }
+
+    /// Starts a connection slot's accounts afresh.
+    pub fn begin_connection(&mut self, connection: u16) {
+        self.pool.forget_connection(connection);
+        self.meter.connections[usize::from(connection)] = Traffic::default();
+    }
+
+    /// The commands that end from here on are this connection's.
+    #[inline]
+    pub fn serve(&mut self, connection: u16) {
+        self.meter.serve(connection);
     }
 
     #[inline]
     pub fn begin_turn(&mut self, now: Time) {
-        self.latencies.end_turn(now.nanos_since(self.now));
+        self.meter.end_turn(now.nanos_since(self.now));
         self.now = now;
     }
 
@@ -225,11 +216,14 @@ impl Storage {
     #[inline]
     pub fn at_once(
         &mut self,
-        volume: u16,
+        (volume, target): (u16, u16),
         op: Op,
         data: Option<&[u8]>,
         reaches: impl Fn(Span) -> bool,
     ) -> Option<AtOnce> {
+        if self.throttle.applies(volume, target) {
+            return None;
+        }
         let (done, activity, len) = match (op, data) {
             (Op::Read { offset, len: len @ 1..=CHUNK_BYTES, .. }, _) => {
                 let span = self.volume(volume).in_place(offset, len).filter(|&span| reaches(span))?;
@@ -287,6 +281,7 @@ impl Storage {
         let slot = &mut self.slots[usize::from(volume)];
         if let Backend::Disk(_) = slot.volume.backend {
             let index = self.requests.insert(ticket, volume, op, merge, buffer);
+            self.requests[index].queued.start = self.now;
             slot.queue.push(&mut self.requests, index);
         } else if let Some(result) = memory::attempt(&slot.volume, self.core, op, merge, buffer.bytes_mut()) {
             return self.events.push_back((ticket, Event::Done(buffer, result, op)));
@@ -295,6 +290,27 @@ impl Storage {
             slot.parked.push(&mut self.requests, index);
         }
         self.list(volume);
+    }
+
+    /// After `false`, [`Event::Admitted`] follows.
+    pub(crate) fn pass_limits(&mut self, ticket: Ticket, demand: Demand) -> bool {
+        self.throttle.admit(ticket, demand, self.now)
+    }
+
+    /// How long the request that has given this buffer back waited to enter its disk.
+    pub(crate) fn time_queued(&self, buffer: &Buffer) -> Duration {
+        let queued = &self.requests[buffer.index()].queued;
+        queued.end.since(queued.start)
+    }
+
+    #[cold]
+    pub(crate) fn note_slow(&mut self, connection: u16, command: SlowCommand) {
+        self.slow.extend((self.slow.len() < SLOW_COMMANDS_IN_A_TURN).then_some((connection, command)));
+    }
+
+    #[inline]
+    pub fn take_slow(&mut self) -> Option<(u16, SlowCommand)> {
+        self.slow.pop()
     }
 
     fn list(&mut self, volume: u16) {
@@ -312,7 +328,7 @@ impl Storage {
                 self.pool.take(want).map(|buffer| self.events.push_back((ticket, Event::Granted(buffer)))).is_none()
             });
         }
-        let mut retry_at = Time::NEVER;
+        let mut retry_at = self.throttle.advance(&mut self.events, self.now);
         self.to_dispatch.retain(|&volume| {
             let slot = &mut self.slots[usize::from(volume)];
             let is_parked =
@@ -358,7 +374,6 @@ impl Storage {
         self.list(volume);
     }
 
-    /// Give the event's buffer back to the pool if its command is gone.
     #[inline]
     pub fn next_event(&mut self) -> Option<(Ticket, Event)> {
         self.events.pop_front()
@@ -417,6 +432,9 @@ impl Storage {
                 true
             });
         }
+        if let Backend::Ram(ram) = &slot.volume.backend {
+            ram.turnstile.let_go(self.core);
+        }
         assert!(slot.leaving.replace(std::mem::replace(&mut slot.volume, volume)).is_none());
         self.leaving.push(index);
     }
@@ -434,29 +452,29 @@ impl Storage {
     /// Counts a read or write that has been answered with success.
     #[inline]
     pub fn count(&mut self, volume: u16, activity: Activity, bytes: u32, arrived: Time) {
-        let counters = &mut self.slots[usize::from(volume)].counters;
-        let (commands, total) = match activity {
-            Activity::Read => (&mut counters.reads, &mut counters.read_bytes),
-            Activity::Write => (&mut counters.writes, &mut counters.written_bytes),
-        };
-        *commands += 1;
-        *total = total.wrapping_add(bytes.into());
-        self.latencies.record(activity, arrived, self.now);
+        self.meter.record(volume, activity, bytes, self.now.nanos_since(arrived));
+    }
+
+    pub fn connection_traffic(&self, connection: u16) -> Traffic {
+        self.meter.connections[usize::from(connection)]
     }
 
     pub fn volume_counters(&self) -> impl Iterator<Item = VolumeCounters> {
         let with_gauges = |slot: &Slot| slot.queue.with_gauges(slot.counters, &self.requests);
-        (0..)
-            .zip(&self.slots)
-            .map(move |(index, slot)| VolumeCounters { stuck: self.is_stuck(index), ..with_gauges(slot) })
+        (0..).zip(&self.slots).map(move |(index, slot)| VolumeCounters {
+            stuck: self.is_stuck(index),
+            traffic: self.meter.volumes[usize::from(index)],
+            ..with_gauges(slot)
+        })
     }
 
     pub fn stats(&self) -> StorageStats {
         StorageStats {
             pool: self.pool.stats(),
+            traffic: self.meter.total,
             buffer_waits: self.buffer_waits,
-            read_latency: self.latencies.summary(Activity::Read),
-            write_latency: self.latencies.summary(Activity::Write),
+            read_latency: self.meter.summary(Activity::Read),
+            write_latency: self.meter.summary(Activity::Write),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A volume: its shape, and what backs it.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::SeekFrom;
@@ -8,7 +9,7 @@ use serde::Serialize;
 use tiderace_reactor::{CHUNK_BYTES, Errno, Handle, Pages, Region, Span, wide};
 
 use crate::claims::Claims;
-use crate::turnstile::Turnstile;
+use crate::ram::Ram;
 use crate::{Extent, Identity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,16 +124,12 @@ pub(crate) struct Disk {
     pub flush_failed: AtomicBool,
 }
 
-pub(crate) struct Ram {
-    pub region: Region,
-    pub turnstile: Turnstile,
-}
-
+#[derive(Clone)]
 pub(crate) enum Backend {
-    Ram(Box<Ram>),
+    Ram(Ram),
     /// Holds one chunk of zeroes, to be read in place.
-    Null(Region),
-    Disk(Box<Disk>),
+    Null(Arc<Region>),
+    Disk(Arc<Disk>),
     Offline,
 }
 
@@ -149,14 +146,12 @@ impl Volume {
         worst: Pages,
         cores: usize,
     ) -> io::Result<Self> {
-        let bytes = usize::try_from(geometry.bytes()).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let region = Region::reserve(bytes, Pages::Hugetlb, worst)?;
-        let backend = Backend::Ram(Box::new(Ram { region, turnstile: Turnstile::new(cores) }));
+        let backend = Backend::Ram(Ram::new(geometry.bytes(), worst, cores)?);
         Ok(Self { info: in_memory(identity, Kind::Ram, geometry, read_only), backend })
     }
 
     pub fn null(identity: Identity, geometry: Geometry, read_only: bool) -> io::Result<Self> {
-        let backend = Backend::Null(Region::on_demand(wide(CHUNK_BYTES))?);
+        let backend = Backend::Null(Region::on_demand(wide(CHUNK_BYTES))?.into());
         Ok(Self { info: in_memory(identity, Kind::Null, geometry, read_only), backend })
     }
 
@@ -166,7 +161,7 @@ impl Volume {
         let (polled, flush_failed) = ((direct && pollable).into(), false.into());
         let disk = Disk { handle, direct, polled, in_ram, claims: Claims::new(cores), flush_failed };
         let info = VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard, rotational };
-        Self { info, backend: Backend::Disk(Box::new(disk)) }
+        Self { info, backend: Backend::Disk(disk.into()) }
     }
 
     /// Stands in for a volume whose disk cannot be used: it has its identity, and fails all I/O.
@@ -175,13 +170,29 @@ impl Volume {
     }
 
     /// The memory that reads are sent from in place, for registering it with a card.
-    pub fn memory(&self) -> Option<(Span, Pages)> {
-        let region = match &self.backend {
-            Backend::Ram(ram) => &ram.region,
-            Backend::Null(zeroes) => zeroes,
-            Backend::Disk(_) | Backend::Offline => return None,
+    pub fn memory(&self) -> Vec<&Region> {
+        match &self.backend {
+            Backend::Ram(ram) => ram.segments().collect(),
+            Backend::Null(zeroes) => vec![zeroes],
+            Backend::Disk(_) | Backend::Offline => Vec::new(),
+        }
+    }
+
+    /// The same data under another description. RAM is added as needed; a disk must be long enough already.
+    pub fn reshaped(&self, info: VolumeInfo, worst: Pages) -> io::Result<Self> {
+        let backend = match (&self.backend, info.geometry.bytes().saturating_sub(self.info.geometry.bytes())) {
+            (Backend::Ram(ram), more @ 1..) => Backend::Ram(ram.grown_by(more, worst)?),
+            (backend, _) => backend.clone(),
         };
-        Some((region.whole(), region.pages()))
+        Ok(Self { info, backend })
+    }
+
+    /// Whether `other` is this volume reshaped, and not its disk closed or opened afresh.
+    pub fn shares_data_with(&self, other: &Self) -> bool {
+        match (&self.backend, &other.backend) {
+            (Backend::Disk(ours), Backend::Disk(theirs)) => Arc::ptr_eq(ours, theirs),
+            _ => !self.info.has_write_cache(),
+        }
     }
 
     pub fn is_direct(&self) -> bool {
@@ -192,11 +203,11 @@ impl Volume {
         matches!(&self.backend, Backend::Disk(disk) if disk.polled.load(Ordering::Relaxed))
     }
 
-    /// Where up to a chunk of the volume can be read without a copy. The range must lie inside the volume.
+    /// Where up to a chunk of the volume can be read without a copy, if anywhere. The range must lie inside the volume.
     #[inline]
     pub fn in_place(&self, offset: u64, len: u32) -> Option<Span> {
         match &self.backend {
-            Backend::Ram(ram) => Some(ram.region.span(usize::try_from(offset).ok()?, wide(len))),
+            Backend::Ram(ram) => ram.span(usize::try_from(offset).ok()?, wide(len)),
             Backend::Null(zeroes) => Some(zeroes.span(0, wide(len))),
             Backend::Disk(_) | Backend::Offline => None,
         }
@@ -206,7 +217,7 @@ impl Volume {
     #[inline]
     pub(crate) fn write_at_once(&self, core: usize, offset: u64, bytes: &[u8]) -> bool {
         match (&self.backend, usize::try_from(offset)) {
-            (Backend::Ram(ram), Ok(offset)) => ram.turnstile.alongside(core, || ram.region.write(offset, bytes)),
+            (Backend::Ram(ram), Ok(offset)) => ram.turnstile.alongside(core, || ram.write(offset, bytes)),
             (backend, _) => matches!(backend, Backend::Null(_)),
         }
     }

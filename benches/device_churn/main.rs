@@ -93,8 +93,7 @@ fn data_core(
     measuring: &AtomicBool,
 ) -> Measured {
     cpu::pin(&config.runtime.cores).unwrap();
-    let pool =
-        data::new_pool(Region::reserve(config.runtime.pool_bytes, Pages::Hugetlb, Pages::Plain).unwrap(), config);
+    let pool = data::new_pool(Region::reserve(config.runtime.pool_bytes, Pages::Hugetlb, Pages::Plain).unwrap());
     started.send(pool.span()).unwrap();
     let ring = Uring::new(data::ring_operations(&pool)).unwrap();
     let mut core = DataCore::new(0, config, ring, pool, &[volume], mail);

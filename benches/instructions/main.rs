@@ -63,7 +63,11 @@ fn count(case: usize, commands: u64) -> Result<u64> {
 fn compare() -> Result<()> {
     let (mut risen, mut uncrowded) = (Vec::new(), 0);
     for (index, (protocol, work)) in cases().into_iter().enumerate() {
-        let each = (count(index, COMMANDS[1])? - count(index, COMMANDS[0])?) / (COMMANDS[1] - COMMANDS[0]);
+        let [fewer, more] = std::thread::scope(|scope| {
+            let runs = COMMANDS.map(|commands| scope.spawn(move || count(index, commands).map_err(|it| it.to_string())));
+            runs.map(|run| run.join().expect("counting does not panic"))
+        });
+        let each = (more? - fewer?) / (COMMANDS[1] - COMMANDS[0]);
         let name = format!("{protocol:?} {work:?}");
         println!("{name} {each}");
         let recorded = RECORDED.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());

@@ -13,6 +13,9 @@ pub enum Cause {
     SessionEnded,
     Shutdown,
     ColdReset,
+    /// By a change of the config, for this reason.
+    Reconfigured(&'static str),
+    Dropped,
     Refused(&'static str),
     /// The peer broke its protocol in this way.
     Protocol(&'static str),
@@ -37,6 +40,7 @@ const RETRIES_EXCEEDED: u32 = 12;
 const RECEIVER_NOT_READY: u32 = 13;
 
 impl Cause {
+    pub const WHY_DRAINED: &str = "its target, port or host is being drained";
     pub const OUT_OF_MEMORY: Self = Self::Refused("the target is out of memory");
 
     /// The name that it is counted under.
@@ -48,6 +52,8 @@ impl Cause {
             Self::SessionEnded => "session_ended",
             Self::Shutdown => "shutdown",
             Self::ColdReset => "cold_reset",
+            Self::Reconfigured(_) => "reconfigured",
+            Self::Dropped => "dropped",
             Self::Refused(_) => "refused",
             Self::Protocol(_) => "protocol_error",
             Self::LoginTimeout => "login_timeout",
@@ -109,6 +115,8 @@ impl fmt::Display for Cause {
             Self::SessionEnded => f.write_str("another connection of its session has ended"),
             Self::Shutdown => f.write_str("the target is stopping"),
             Self::ColdReset => f.write_str("a host has sent its target a cold reset"),
+            Self::Reconfigured(why) => write!(f, "the config has changed: {why}"),
+            Self::Dropped => f.write_str("an operator has dropped it"),
             Self::Refused(why) => write!(f, "refused: {why}"),
             Self::Protocol(what) => write!(f, "protocol error: {what}"),
             Self::LoginTimeout => f.write_str("the host did not finish its login within login_timeout"),

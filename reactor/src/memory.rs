@@ -7,10 +7,11 @@
 
 use std::io;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use memmap2::MmapOptions;
-use rustix::mm::{Advice, madvise};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use serde::Serialize;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -106,6 +107,7 @@ impl Mapping {
 pub struct Region {
     mapping: Mapping,
     len: usize,
+    retired: AtomicBool,
 }
 
 impl Region {
@@ -115,7 +117,7 @@ impl Region {
         for pages in [Pages::Hugetlb, Pages::Transparent, Pages::Plain] {
             if outcome.is_err() && (best..=worst).contains(&pages) {
                 outcome = Mapping::obtain(len, pages).and_then(|mapping| {
-                    let region = Self { mapping, len };
+                    let region = Self { mapping, len, retired: false.into() };
                     // Unlike touching them, this reports capped hugepages as an error and not as SIGBUS.
                     mapping.advise(Advice::LinuxPopulateWrite).map(|()| region)
                 });
@@ -126,10 +128,15 @@ impl Region {
 
     /// Plain pages that are faulted in when first used.
     pub fn on_demand(len: usize) -> io::Result<Self> {
-        let region = Self { mapping: Mapping::obtain(len, Pages::Plain)?, len };
+        let region = Self { mapping: Mapping::obtain(len, Pages::Plain)?, len, retired: false.into() };
         // A mapping's first fault takes the process's memory lock, and so must not be left to a data core.
         region.zero(0, len.min(1));
         Ok(region)
+    }
+
+    /// Keeps its addresses from any later region, for memory that a card or socket may still read after the drop.
+    pub fn retire(&self) {
+        self.retired.store(true, Ordering::Relaxed);
     }
 
     pub fn pages(&self) -> Pages {
@@ -166,6 +173,14 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if *self.retired.get_mut() {
+            let (Mapping { start, bytes, .. }, flags) =
+                (self.mapping, MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE);
+            // SAFETY: the range is this region's alone, no slice of it is alive, and it stays mapped, now as zeroes.
+            // Unlike dropping the pages, this also ends a reservation of hugepages.
+            _ = unsafe { mmap_anonymous(start.as_ptr().cast(), bytes, ProtFlags::READ, flags) };
+            return;
+        }
         // Pages that could not be dropped still hold data, and must not be handed to another owner.
         if self.mapping.advise(Advice::LinuxDontNeed).is_ok() {
             MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner).spare.push(self.mapping);

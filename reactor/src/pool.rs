@@ -176,6 +176,11 @@ impl Pool {
         self.refilled = false;
     }
 
+    /// How many connections it tells apart.
+    pub fn connections(&self) -> usize {
+        self.shares.connections()
+    }
+
     /// Starts a connection slot's account afresh, whatever its last connection left in a disk.
     pub fn forget_connection(&mut self, connection: u16) {
         self.shares.forget_connection(connection);

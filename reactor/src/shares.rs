@@ -102,6 +102,10 @@ impl Shares {
         self.targets[usize::from(payer.target)][column] -= 1;
     }
 
+    pub fn connections(&self) -> usize {
+        self.connections.len()
+    }
+
     pub fn forget_connection(&mut self, connection: u16) {
         let account = &mut self.connections[usize::from(connection)];
         *account = ConnectionAccount { held: [0; COLUMNS], epoch: account.epoch.wrapping_add(1) };

@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::names::{Index, has_initiator_prefix, initiator_name, named_tables};
 use super::node::Node;
-use super::{Allow, Result, Rule};
+use super::{Allow, Host, Result, Rule};
 
 const ANY: &str = "any";
 const MAX_HOSTS: usize = 16_384;
@@ -18,13 +18,13 @@ impl Allow {
     pub(super) fn loopback() -> Self {
         let v4 = Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8);
         let v6 = Ipv6Net::from(Ipv6Addr::LOCALHOST);
-        Self(vec![Rule { names: None, subnets: Some(vec![v4.into(), v6.into()]) }])
+        Self(vec![Rule { subnets: Some(vec![v4.into(), v6.into()]), ..Rule::default() }])
     }
 }
 
 pub(super) struct Hosts<'a> {
     index: Index<'a>,
-    rules: Vec<Rule>,
+    pub all: Vec<Host>,
     expanded_entries: usize,
 }
 
@@ -33,7 +33,10 @@ impl<'a> Hosts<'a> {
         let tables = named_tables(section, "host", MAX_HOSTS)?;
         Ok(Self {
             index: Index::new("host", tables.iter().map(Node::key)),
-            rules: tables.iter().map(host).collect::<Result<_>>()?,
+            all: tables
+                .iter()
+                .map(|table| Ok(Host { name: table.key().into(), rule: host(table)? }))
+                .collect::<Result<_>>()?,
             expanded_entries: 0,
         })
     }
@@ -56,13 +59,13 @@ impl<'a> Hosts<'a> {
 
     fn rule(&self, text: &str, is_flag: bool) -> std::result::Result<Rule, String> {
         if let Some(position) = self.index.position(text) {
-            Ok(self.rules[position].clone())
+            Ok(self.all[position].rule.clone())
         } else if text.eq_ignore_ascii_case(ANY) {
-            Ok(Rule { names: None, subnets: None })
+            Ok(Rule::default())
         } else if has_initiator_prefix(text) {
-            Ok(Rule { names: Some(vec![initiator_name(text)?]), subnets: None })
+            Ok(Rule { names: Some(vec![initiator_name(text)?]), ..Rule::default() })
         } else if looks_like_address(text) {
-            Ok(Rule { names: None, subnets: Some(vec![subnet(text)?]) })
+            Ok(Rule { subnets: Some(vec![subnet(text)?]), ..Rule::default() })
         } else if let Some(nearest) = self.index.nearest(text) {
             Err(format!("is not a [hosts] key, an iqn. name, a subnet or \"{ANY}\"; the nearest host is \"{nearest}\""))
         } else {
@@ -77,10 +80,11 @@ fn host(table: &Node) -> Result<Rule> {
     if key.eq_ignore_ascii_case(ANY) || has_initiator_prefix(key) || looks_like_address(key) {
         return Err(table.error("in an allow list this would read as a name, an address or \"any\"; rename the host"));
     }
-    let fields = table.fields(&["names", "from"])?;
+    let fields = table.fields(&["names", "from", "drain"])?;
     let rule = Rule {
         names: fields.read("names", |list| list.items()?.iter().map(|item| item.parse(initiator_name)).collect())?,
         subnets: fields.read("from", |list| list.items()?.iter().map(|item| item.parse(subnet)).collect())?,
+        drain: fields.is_on("drain")?,
     };
     if rule.names.is_none() && rule.subnets.is_none() {
         return Err(table.error("this host would match everyone; give it names, from, or both"));

@@ -51,7 +51,7 @@ fn append(text: &str, cpus: &mut Vec<usize>) -> std::result::Result<(), String> 
     Ok(())
 }
 
-pub(super) fn format(cpus: &[usize]) -> String {
+pub fn format(cpus: &[usize]) -> String {
     let runs = cpus.chunk_by(|&cpu, &next| cpu.checked_add(1) == Some(next)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),

@@ -29,6 +29,11 @@ impl ConfigError {
         Self { file: None, place, message: message.into() }
     }
 
+    /// For a text that no user has seen.
+    pub fn without_place(&self) -> &str {
+        &self.message
+    }
+
     /// Names the config file in the message, unless a flag is at fault.
     pub fn in_file(self, file: &Path) -> Self {
         Self { file: Some(file.to_owned()), ..self }

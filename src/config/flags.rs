@@ -45,6 +45,12 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// The document as TOML, with its path made absolute.
+    pub fn text(&self) -> String {
+        let file = self.file.as_ref().map(|path| std::path::absolute(path).unwrap_or_else(|_| path.clone()));
+        super::edit::render(&to_json(&Self { file, ..self.clone() }.document()))
+    }
+
     pub(super) fn document(&self) -> Node {
         let name = self.name.as_deref().unwrap_or(DEFAULT_NAME);
         let luns = table("luns", [Some(Node::flag("0", "--name", name))]);
@@ -73,6 +79,15 @@ impl Flags {
                 single("read_only", "--read-only", self.read_only.then_some("true")),
             ],
         )
+    }
+}
+
+fn to_json(node: &Node) -> serde_json::Value {
+    match node.value() {
+        Value::Text(text) | Value::Number(text) => text.as_str().into(),
+        Value::Path(path) => path.to_string_lossy().into(),
+        Value::List(items) => items.iter().map(to_json).collect(),
+        Value::Table(entries) => entries.iter().map(|entry| (entry.key(), to_json(entry))).collect(),
     }
 }
 

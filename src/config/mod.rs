@@ -5,13 +5,16 @@
 
 mod access;
 mod cpus;
+pub mod edit;
 mod encoding;
 mod error;
 mod flags;
+mod labels;
 mod listen;
 mod model;
 mod names;
 mod node;
+mod plan;
 mod ports;
 mod report;
 mod runtime;
@@ -24,13 +27,15 @@ mod volumes;
 
 use std::path::Path;
 
-pub use cpus::allowed_cpus;
+pub use cpus::{allowed_cpus, format as format_cpus};
 pub use error::ConfigError;
 pub use flags::Flags;
 pub(crate) use listen::split_authority;
 pub use model::*;
 pub use names::nvme_serial;
+pub use plan::{Facts, Plan, Source, Step, plan};
 pub use report::check_report;
+pub use targets::MAX_TARGETS;
 pub use units::format_size;
 pub(crate) use units::{parse_duration, parse_size};
 
@@ -49,13 +54,15 @@ pub struct Overrides {
     pub poll: Option<String>,
 }
 
-/// Reads a config file. Its relative paths start from its own folder.
-pub fn load(path: &Path, overrides: &Overrides) -> Result<Config> {
-    let load = || {
-        let text = encoding::read(path)?;
-        parse(&text, path.parent().unwrap_or(path), overrides, &allowed_cpus()?)
-    };
-    load().map_err(|error| error.in_file(path))
+/// Reads a config file, and gives its text too. Its relative paths start from its own folder.
+pub fn load(path: &Path, overrides: &Overrides) -> Result<(Config, String)> {
+    let text = read_text(path)?;
+    let config = parse(&text, path.parent().unwrap_or(path), overrides, &allowed_cpus()?);
+    Ok((config.map_err(|error| error.in_file(path))?, text))
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    encoding::read(path).map_err(|error| error.in_file(path))
 }
 
 /// Reads a TOML document. `cpus` are those that the process may use.
@@ -79,13 +86,14 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
     let volumes = volumes::read(root.get("volumes"), &ports, base_dir)?;
-    let hosts = Hosts::read(root.get("hosts"))?;
-    let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, hosts).read(root.get("targets"))?;
+    let mut hosts = Hosts::read(root.get("hosts"))?;
+    let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, &mut hosts).read(root.get("targets"))?;
 
     let mut config = Config {
         node: node.unwrap_or_else(|| DEFAULT_NODE.to_owned()),
         runtime,
         ports,
+        hosts: hosts.all,
         volumes,
         targets,
         from_flags: document.is_flag(),

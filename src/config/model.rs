@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use tiderace_bdev::PathState;
+use tiderace_bdev::{Labels, PathState, Rates};
+use tiderace_nvme::Nameplate;
 use tiderace_srp::PortId;
 use uuid::Uuid;
 
@@ -14,6 +15,7 @@ pub struct Config {
     pub node: String,
     pub runtime: Runtime,
     pub ports: Vec<Port>,
+    pub hosts: Vec<Host>,
     pub volumes: Vec<Volume>,
     pub targets: Vec<Target>,
     /// Whether this came from `serve`'s flags, which decides how errors word their fix.
@@ -37,6 +39,8 @@ pub struct Runtime {
     pub login_timeout: Duration,
     /// How long a closing connection waits for its flushed work requests.
     pub drain_timeout: Duration,
+    /// Where Prometheus is answered.
+    pub metrics: Option<SocketAddr>,
 }
 
 impl Runtime {
@@ -70,6 +74,14 @@ pub struct Port {
     pub tos: Option<u8>,
     /// Commands that one connection may have in flight.
     pub queue_depth: u16,
+    /// It takes no new login.
+    pub drain: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    pub rule: Rule,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,6 +146,8 @@ pub struct Volume {
     pub uuid: Option<Uuid>,
     /// One for each of the config's ports, or none if all are optimized.
     pub paths: Vec<PathState>,
+    pub labels: Labels,
+    pub rates: Rates,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -161,8 +175,12 @@ pub struct Target {
     /// Indices into [`Config::ports`].
     pub ports: Vec<usize>,
     pub allow: Allow,
-    /// In ascending order of number.
+    /// In ascending order of number. Of several with one number, a host sees the first that admits it.
     pub luns: Vec<Lun>,
+    pub nameplate: Nameplate,
+    pub rates: Rates,
+    /// It takes no new login.
+    pub drain: bool,
 }
 
 impl Target {
@@ -198,18 +216,24 @@ pub struct Lun {
 pub struct Allow(pub Vec<Rule>);
 
 /// A host matches if it has one of the names and comes from one of the subnets. `None` is any.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {
     pub names: Option<Vec<String>>,
     pub subnets: Option<Vec<IpNet>>,
+    /// It lets no new login in.
+    pub drain: bool,
 }
 
 impl Allow {
     pub fn admits(&self, name: &str, address: IpAddr) -> bool {
+        self.0.iter().any(|rule| rule.matches(name, address))
+    }
+}
+
+impl Rule {
+    pub fn matches(&self, name: &str, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        self.0.iter().any(|rule| {
-            rule.names.as_ref().is_none_or(|names| names.iter().any(|known| known.eq_ignore_ascii_case(name)))
-                && rule.subnets.as_ref().is_none_or(|subnets| subnets.iter().any(|subnet| subnet.contains(&address)))
-        })
+        self.names.as_ref().is_none_or(|names| names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+            && self.subnets.as_ref().is_none_or(|subnets| subnets.iter().any(|subnet| subnet.contains(&address)))
     }
 }

@@ -66,8 +66,12 @@ impl Node {
 
     /// A single value, without the spaces around it.
     pub fn text(&self) -> Result<&str> {
+        self.untrimmed_text().map(str::trim)
+    }
+
+    pub fn untrimmed_text(&self) -> Result<&str> {
         match &self.value {
-            Value::Text(text) | Value::Number(text) => Ok(text.trim()),
+            Value::Text(text) | Value::Number(text) => Ok(text),
             _ => Err(self.error("this takes a single value, not a list or a table; write it as \"value\"")),
         }
     }
@@ -150,6 +154,10 @@ pub(super) struct Fields<'a>(&'a [Node]);
 impl<'a> Fields<'a> {
     pub fn get(&self, key: &str) -> Option<&'a Node> {
         self.0.iter().find(|entry| entry.key() == key)
+    }
+
+    pub fn is_on(&self, key: &str) -> Result<bool> {
+        Ok(self.read(key, Node::boolean)?.unwrap_or(false))
     }
 
     pub fn read<T>(&self, key: &str, reader: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {

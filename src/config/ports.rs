@@ -6,7 +6,7 @@ use super::names::named_tables;
 use super::node::{Fields, Node, Value};
 use super::{Listener, Overrides, Port, Result, cpus};
 
-const DEFAULT_PORT_NAME: &str = "default";
+pub(super) const DEFAULT_PORT_NAME: &str = "default";
 const DEFAULT_QUEUE_DEPTH: u16 = 128;
 const MAX_QUEUE_DEPTH: u16 = 512;
 const MAX_PORTS: usize = 256;
@@ -31,7 +31,7 @@ pub(super) fn read(
         reader.add_port(DEFAULT_PORT_NAME, listen, Fields::default())?;
     }
     for table in tables {
-        let fields = table.fields(&["listen", "id", "cores", "tos", "queue_depth"])?;
+        let fields = table.fields(&["listen", "id", "cores", "tos", "queue_depth", "drain"])?;
         let missing = || table.error(format!("this port has no listener; add listen = [\"{DEFAULT_URL}\"]"));
         reader.add_port(table.key(), fields.get("listen").ok_or_else(missing)?, fields)?;
     }
@@ -56,6 +56,7 @@ impl Reader<'_> {
             cores: fields.read("cores", |node| self.core_indices(node))?,
             tos: fields.read("tos", |node| node.integer(0..=u8::MAX))?,
             queue_depth: queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH),
+            drain: fields.is_on("drain")?,
         };
         self.ports.push(port);
         Ok(())

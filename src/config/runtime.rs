@@ -8,8 +8,17 @@ use super::node::Node;
 use super::units::{parse_duration, parse_size};
 use super::{ConfigError, Hugepages, Overrides, Poll, Result, Runtime, cpus, format_size};
 
-const KEYS: [&str; 8] =
-    ["cores", "control_cores", "poll", "pool", "hugepages", "peer_timeout", "login_timeout", "drain_timeout"];
+const KEYS: [&str; 9] = [
+    "cores",
+    "control_cores",
+    "poll",
+    "pool",
+    "hugepages",
+    "peer_timeout",
+    "login_timeout",
+    "drain_timeout",
+    "metrics",
+];
 
 const MAX_DATA_CORES: usize = 256;
 const DEFAULT_POOL_BYTES: usize = 32 << 20;
@@ -44,6 +53,11 @@ pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize
         peer_timeout: timeout("peer_timeout", 10_000, 1_000..=3_600_000)?,
         login_timeout: timeout("login_timeout", 15_000, 100..=600_000)?,
         drain_timeout: timeout("drain_timeout", 1_000, 10..=60_000)?,
+        metrics: fields.read("metrics", |node| {
+            node.parse(|text| {
+                text.parse().map_err(|_| "is not an address with a port; write one such as 127.0.0.1:9464")
+            })
+        })?,
     })
 }
 

@@ -2,30 +2,30 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use tiderace_nvme::Namespace;
+use tiderace_nvme::{Nameplate, Namespace};
 
 use super::access::Hosts;
 use super::error::quoted;
-use super::names::{Index, default_iqn, default_nqn, named_tables, srp_id, subsystem_name, target_name};
+use super::names::{Index, default_iqn, default_nqn, named_tables, nvme_serial, srp_id, subsystem_name, target_name};
 use super::node::{Fields, Node, Value};
-use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume};
+use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume, labels};
 
-const MAX_TARGETS: usize = 1024;
+pub const MAX_TARGETS: usize = 1024;
 const MAX_LUNS_PER_TARGET: usize = 4096;
 /// The most that SAM's flat addressing can express.
 const MAX_LUN_NUMBER: u16 = 16_383;
 
-pub(super) struct Reader<'a> {
+pub(super) struct Reader<'a, 'b> {
     node: &'a str,
     ports: &'a [Port],
     port_index: Index<'a>,
     volumes: &'a [Volume],
     volume_index: Index<'a>,
-    hosts: Hosts<'a>,
+    hosts: &'a mut Hosts<'b>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(node: Option<&'a str>, ports: &'a [Port], volumes: &'a [Volume], hosts: Hosts<'a>) -> Self {
+impl<'a, 'b> Reader<'a, 'b> {
+    pub fn new(node: Option<&'a str>, ports: &'a [Port], volumes: &'a [Volume], hosts: &'a mut Hosts<'b>) -> Self {
         Self {
             node: node.unwrap_or(DEFAULT_NODE),
             ports,
@@ -40,7 +40,18 @@ impl<'a> Reader<'a> {
         let mut targets = Vec::new();
         let mut name_owners = HashMap::new();
         for table in named_tables(section, "target", MAX_TARGETS)? {
-            let fields = table.fields(&["luns", "allow", "ports", "iqn", "nqn"])?;
+            let fields = table.fields(&[
+                "luns",
+                "allow",
+                "ports",
+                "iqn",
+                "nqn",
+                "drain",
+                "max_iops",
+                "max_bandwidth",
+                "serial",
+                "model",
+            ])?;
             let iqn = self.iqn(table, fields)?;
             let nqn = fields.read("nqn", |nqn| nqn.parse(subsystem_name))?;
             let nqn = nqn.unwrap_or_else(|| default_nqn(self.node, table.key()));
@@ -59,17 +70,22 @@ impl<'a> Reader<'a> {
                 None => self.default_allow(table, &ports)?,
             };
             let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
-            targets.push(Target { name: table.key().to_owned(), srp_id: srp_id(&iqn), iqn, nqn, ports, allow, luns });
+            let nameplate = Nameplate {
+                serial: fields.read("serial", |node| labels::text(node, 20))?.unwrap_or_else(|| nvme_serial(&nqn)),
+                model: fields.read("model", |node| labels::text(node, 40))?.unwrap_or_else(|| "Tiderace".into()),
+            };
+            let (name, rates, drain) = (table.key().to_owned(), labels::rates(fields)?, fields.is_on("drain")?);
+            targets.push(Target { name, srp_id: srp_id(&iqn), iqn, nqn, ports, allow, luns, nameplate, rates, drain });
         }
         Ok(targets)
     }
 
     fn iqn(&self, table: &Node, fields: Fields) -> Result<String> {
         if let Some(iqn) = fields.get("iqn") {
-            return iqn.parse(target_name);
+            return iqn.parse(|text| target_name(text, "_"));
         }
         let iqn = default_iqn(self.node, table.key());
-        target_name(&iqn).map_err(|problem| {
+        target_name(&iqn, "").map_err(|problem| {
             table.error(format!("the iSCSI name {iqn} {problem}{}", table.wording(", or set iqn", "")))
         })
     }
@@ -101,17 +117,25 @@ impl<'a> Reader<'a> {
         }
         let (mut luns, mut nsid_owners) = (BTreeMap::new(), HashMap::new());
         for entry in entries {
-            let lun = self.lun(entry)?;
-            if let Some(other) = nsid_owners.insert(lun.nsid, lun.number).filter(|&other| other != lun.number) {
+            let items = if let Value::List(items) = entry.value() { items } else { std::slice::from_ref(entry) };
+            let choices = items.iter().map(|item| self.lun(item)).collect::<Result<Vec<_>>>()?;
+            for lun in &choices {
+                if let Some(other) = nsid_owners.insert(lun.nsid, lun.number).filter(|&other| other != lun.number) {
+                    return Err(entry
+                        .key_error(format!("LUN {other} also has NSID {}; give one of them another nsid", lun.nsid)));
+                }
+            }
+            let Some((&Lun { number, .. }, earlier)) = choices.split_last() else { continue };
+            if earlier.iter().any(|lun| lun.allow.is_none()) {
                 return Err(
-                    entry.key_error(format!("LUN {other} also has NSID {}; give one of them another nsid", lun.nsid))
+                    entry.key_error(format!("LUN {number} has several volumes; give each but the last an allow list"))
                 );
             }
-            if let Some(earlier) = luns.insert(lun.number, lun) {
-                return Err(entry.key_error(format!("LUN {} is given twice; renumber one", earlier.number)));
+            if luns.insert(number, choices).is_some() {
+                return Err(entry.key_error(format!("LUN {number} is given twice; renumber one")));
             }
         }
-        Ok(luns.into_values().collect())
+        Ok(luns.into_values().flatten().collect())
     }
 
     fn lun(&mut self, entry: &Node) -> Result<Lun> {
@@ -135,7 +159,7 @@ impl<'a> Reader<'a> {
             nsid: fields.read("nsid", |nsid| nsid.integer(1..=Namespace::MAX_ID))?.unwrap_or(u32::from(number) + 1),
             volume,
             allow: fields.read("allow", |list| self.hosts.allow(list))?,
-            read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false) || self.volumes[volume].read_only,
+            read_only: fields.is_on("read_only")? || self.volumes[volume].read_only,
         })
     }
 }

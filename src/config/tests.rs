@@ -42,6 +42,7 @@ fn defaults_are_filled_in() {
         peer_timeout: Duration::from_secs(10),
         login_timeout: Duration::from_secs(15),
         drain_timeout: Duration::from_secs(1),
+        metrics: None,
     };
     assert_eq!(config.runtime, expected);
     assert_eq!((config.ports[0].name.as_str(), config.ports[0].queue_depth), ("default", 128));
@@ -66,7 +67,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let dir = tempfile::tempdir().unwrap();
     let load_bytes = |bytes: &[u8]| {
         fs::write(dir.path().join("a.toml"), bytes).unwrap();
-        load(&dir.path().join("a.toml"), &Overrides::default())
+        load(&dir.path().join("a.toml"), &Overrides::default()).map(|(config, _)| config)
     };
     let clean = load_bytes(TWO_TENANTS.as_bytes()).unwrap();
     assert_eq!(clean.volumes[0].path(), Some(dir.path().join("db.img").as_path()));

@@ -3,16 +3,35 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use tiderace_bdev::PathState;
+use tiderace_bdev::{Labels, PathState};
 use uuid::Uuid;
 
 use super::error::quoted;
 use super::names::{Index, named_tables};
 use super::node::{Fields, Node, Value};
 use super::units::parse_size;
-use super::{Backing, Port, Result, Volume, format_size};
+use super::{Backing, Port, Result, Volume, format_size, labels};
 
 const MAX_VOLUMES: usize = 4096;
+const KEYS: [&str; 17] = [
+    "file",
+    "ram",
+    "null",
+    "size",
+    "block_size",
+    "read_only",
+    "uuid",
+    "paths",
+    "drain",
+    "max_iops",
+    "max_bandwidth",
+    "vendor",
+    "product",
+    "serial",
+    "naa",
+    "nguid",
+    "eui64",
+];
 const DEFAULT_BLOCK_SIZE: u32 = 512;
 
 impl Volume {
@@ -28,21 +47,38 @@ impl Volume {
 pub(super) fn read(section: Option<&Node>, ports: &[Port], base_dir: &Path) -> Result<Vec<Volume>> {
     let mut volumes = Vec::new();
     let mut uuid_owners = HashMap::new();
+    let mut label_owners = HashMap::new();
     let mut path_owners = HashMap::new();
     for table in named_tables(section, "volume", MAX_VOLUMES)? {
-        let fields = table.fields(&["file", "ram", "null", "size", "block_size", "read_only", "uuid", "paths"])?;
+        let fields = table.fields(&KEYS)?;
         let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
         let volume = Volume {
             name: table.key().to_owned(),
             backing: backing(table, fields, block_size, base_dir)?,
             block_size,
-            read_only: fields.read("read_only", Node::boolean)?.unwrap_or(false),
+            read_only: fields.is_on("read_only")?,
             uuid: fields.read("uuid", uuid)?,
-            paths: fields.read("paths", |table| paths(table, ports))?.unwrap_or_default(),
+            paths: with_drains(fields.read("paths", |table| paths(table, ports))?, fields.is_on("drain")?, ports),
+            labels: labels::labels(fields)?,
+            rates: labels::rates(fields)?,
         };
         let at = |key| fields.get(key).unwrap_or(table);
         if let Some(other) = volume.uuid.and_then(|uuid| uuid_owners.insert(uuid, table.key())) {
             return Err(at("uuid").error(format!("volume \"{other}\" has the same uuid; give each its own")));
+        }
+        let Labels { serial, naa, nguid, eui64, .. } = volume.labels.clone();
+        let ids = [
+            ("serial", serial.map(Vec::from)),
+            ("naa", naa),
+            ("nguid", nguid.map(Vec::from)),
+            ("eui64", eui64.map(Vec::from)),
+        ];
+        for (key, id) in ids.into_iter().filter_map(|(key, id)| Some((key, id?))) {
+            if id.iter().any(|&byte| byte != 0)
+                && let Some(other) = label_owners.insert((key, id), table.key())
+            {
+                return Err(at(key).error(format!("volume \"{other}\" has the same {key}; give each its own")));
+            }
         }
         if let Some(other) = volume.path().and_then(|path| path_owners.insert(path.to_owned(), table.key())) {
             return Err(at("file").error(same_file(other)));
@@ -106,6 +142,17 @@ fn paths(table: &Node, ports: &[Port]) -> Result<Vec<PathState>> {
     }
     let unnamed = if states.contains(&Some(Optimized)) { NonOptimized } else { Optimized };
     Ok(states.into_iter().map(|state| state.unwrap_or(unnamed)).collect())
+}
+
+/// Hosts are to leave a drained port's paths if they have others, and a drained volume altogether.
+fn with_drains(states: Option<Vec<PathState>>, is_drained: bool, ports: &[Port]) -> Vec<PathState> {
+    let state = |(index, port): (usize, &Port)| match states.as_ref().map_or(PathState::Optimized, |all| all[index]) {
+        PathState::Optimized | PathState::NonOptimized if is_drained => PathState::Standby,
+        PathState::Optimized if port.drain => PathState::NonOptimized,
+        state => state,
+    };
+    let states: Vec<_> = ports.iter().enumerate().map(state).collect();
+    if states.iter().all(|&state| state == PathState::Optimized) { Vec::new() } else { states }
 }
 
 fn block_size(node: &Node) -> Result<u32> {

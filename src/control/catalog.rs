@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 
+use tiderace_nvme::Namespace;
 use tiderace_scsi::Unit;
 
 use super::connections::Arrival;
 use super::{Control, Platform};
-use crate::config::{Lun, Port, Target};
+use crate::config::{Lun, Port, Rule, Target};
 
 impl<P: Platform> Control<P> {
     fn port_index(&self, arrival: &Arrival) -> usize {
@@ -18,18 +19,47 @@ impl<P: Platform> Control<P> {
         &self.config.ports[self.port_index(arrival)]
     }
 
-    pub(super) fn port_id(&self, arrival: &Arrival) -> u16 {
-        self.port_ids[self.port_index(arrival)]
+    pub(super) fn arrival(&self, listener: usize, peer: SocketAddr, local: SocketAddr) -> Arrival {
+        Arrival { listener, port_id: self.port_ids[self.listeners.entries[listener].port], peer, local, rdma: None }
+    }
+
+    /// Whether a login that would otherwise get in is to come back later.
+    pub(super) fn is_drained(&self, arrival: &Arrival, target: &Target, name: &str) -> bool {
+        let is_its_own = |rule: &Rule| rule.drain && rule.matches(name, arrival.peer.ip());
+        target.drain || self.port(arrival).drain || self.config.hosts.iter().any(|host| is_its_own(&host.rule))
+    }
+
+    /// The LUNs that a host of this name sees, if the target admits it. Each comes with its volume's slot.
+    fn luns<'a>(&'a self, arrival: &Arrival, target: &'a Target, name: &str) -> Option<Vec<(&'a Lun, u16)>> {
+        let peer = arrival.peer.ip();
+        let choices = target.luns.chunk_by(|one, other| one.number == other.number);
+        let visible = |lun: &&Lun| lun.allow.as_ref().is_none_or(|allow| allow.admits(name, peer));
+        let luns = choices.filter_map(|choices| choices.iter().find(visible));
+        target.allow.admits(name, peer).then(|| luns.map(|lun| (lun, self.volume_slots[lun.volume])).collect())
+    }
+
+    pub(super) fn units(&self, arrival: &Arrival, target: &Target, name: &str) -> Option<Vec<Unit>> {
+        let unit = |(lun, volume): (&Lun, u16)| Unit { number: lun.number, volume, read_only: lun.read_only };
+        Some(self.luns(arrival, target, name)?.into_iter().map(unit).collect())
+    }
+
+    pub(super) fn namespaces(&self, arrival: &Arrival, target: &Target, name: &str) -> Option<Vec<Namespace>> {
+        let namespace = |(lun, volume): (&Lun, u16)| Namespace { id: lun.nsid, volume, read_only: lun.read_only };
+        Some(self.luns(arrival, target, name)?.into_iter().map(namespace).collect())
     }
 
     pub(super) fn port_ids_of(&self, target: &Target) -> Vec<u16> {
         target.ports.iter().map(|&port| self.port_ids[port]).collect()
     }
 
-    /// That port's targets, with their indices.
+    /// That port's targets, with their slots.
     pub(super) fn targets_at(&self, arrival: &Arrival) -> impl Iterator<Item = (u16, &Target)> {
         let port = self.port_index(arrival);
-        (0..).zip(&self.config.targets).filter(move |(_, target)| target.ports.contains(&port))
+        self.target_slots
+            .iter()
+            .copied()
+            .zip(&self.config.targets)
+            .filter(move |(_, target)| target.ports.contains(&port))
     }
 }
 
@@ -41,19 +71,5 @@ impl Arrival {
             address.set_ip(local);
         }
         (!address.ip().is_unspecified() && (local.is_loopback() || !address.ip().is_loopback())).then_some(address)
-    }
-
-    /// The LUNs that a host of this name sees, if the target admits it.
-    pub fn luns<'a>(&self, target: &'a Target, name: &'a str) -> Option<impl Iterator<Item = &'a Lun> + use<'a>> {
-        let peer = self.peer.ip();
-        let visible = move |lun: &&Lun| lun.allow.as_ref().is_none_or(|allow| allow.admits(name, peer));
-        target.allow.admits(name, peer).then(|| target.luns.iter().filter(visible))
-    }
-
-    pub fn units(&self, target: &Target, name: &str) -> Option<Vec<Unit>> {
-        let unit = |lun: &Lun| {
-            Some(Unit { number: lun.number, volume: lun.volume.try_into().ok()?, read_only: lun.read_only })
-        };
-        Some(self.luns(target, name)?.filter_map(unit).collect())
     }
 }

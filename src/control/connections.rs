@@ -1,7 +1,9 @@
 //! Every connection's way from a listener to a core, and back out.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
+use tiderace_bdev::{SlowCommand, Traffic};
 use tiderace_rdma::{LinkId, Placement};
 use tiderace_reactor::{Cause, Time};
 
@@ -18,6 +20,7 @@ pub(super) type ConnectionId = u64;
 
 pub(super) struct Arrival {
     pub listener: usize,
+    pub port_id: u16,
     pub peer: SocketAddr,
     pub local: SocketAddr,
     /// With its device's name.
@@ -71,6 +74,14 @@ pub(super) struct Record {
     pub active: bool,
     /// Why it is closing, and since when.
     pub ending: Option<(Cause, Time)>,
+    /// The slot of the target that has admitted it.
+    pub target: Option<u16>,
+    /// For protocols other than iSCSI, whose login keeps this.
+    pub negotiated: Vec<(&'static str, String)>,
+    /// As its core last reported it.
+    pub traffic: Traffic,
+    /// The last few, each with when it ended and its volume's name.
+    pub slow: VecDeque<(Time, String, SlowCommand)>,
     /// Whether it counts towards its core's load.
     loads_core: bool,
 }
@@ -125,6 +136,10 @@ impl<P: Platform> Control<P> {
             can_receive: false,
             active: false,
             ending: None,
+            target: None,
+            negotiated: Vec::new(),
+            traffic: Traffic::default(),
+            slow: VecDeque::new(),
             loads_core: true,
         };
         self.connections.insert(id, record);
@@ -176,6 +191,12 @@ impl<P: Platform> Control<P> {
             self.tell(id, |slot| ToCore::Close(slot, cause));
             self.link_of(id).into_iter().for_each(|link| self.fabric.close(link, cause));
         }
+    }
+
+    /// Says whether there is such a connection.
+    pub fn drop_connection(&mut self, id: u64, now: Time) -> bool {
+        self.now = now;
+        self.connections.contains_key(&id).then(|| self.close(id, Cause::Dropped)).is_some()
     }
 
     pub(super) fn closing(&mut self, id: ConnectionId, cause: Cause) {

@@ -25,8 +25,8 @@ pub(super) struct Core<V: Verbs> {
 }
 
 impl<V: Verbs> Core<V> {
-    pub fn new(CoreSetup { handle, numa_node, .. }: CoreSetup<V>, volumes: usize) -> Self {
-        let report = Report::blank(volumes);
+    pub fn new(CoreSetup { handle, numa_node, .. }: CoreSetup<V>) -> Self {
+        let report = Report::blank(0, 0);
         Self { handle, numa_node, slots: Vec::new(), vacant: Vec::new(), load: 0, report, report_pending: false }
     }
 
@@ -59,7 +59,7 @@ impl<V: Verbs> Core<V> {
     /// A core that has not answered the last request is not sent another.
     pub fn ask_for_report(&mut self, volumes: usize) {
         if !std::mem::replace(&mut self.report_pending, true) {
-            self.send(ToCore::Report(Report::blank(volumes)));
+            self.send(ToCore::Report(Report::blank(volumes, self.slots.len())));
         }
     }
 

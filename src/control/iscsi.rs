@@ -15,7 +15,7 @@ use crate::config::{Scheme, Target};
 use crate::data::{Notice, Protocol};
 
 pub(super) struct IscsiLogin {
-    login: iscsi::Login,
+    pub login: iscsi::Login,
     /// The end of the login, while the session that it replaces is still closing.
     held_reply: Option<iscsi::Reply>,
 }
@@ -37,7 +37,7 @@ impl<P: Platform> Control<P> {
         };
         // A handle only has to tell apart one host's sessions with one target.
         let handle = u16::try_from(id % u64::from(u16::MAX)).unwrap_or(0) + 1;
-        let login = iscsi::Login::new(Portal { transport, group: self.port_id(arrival), window }, handle);
+        let login = iscsi::Login::new(Portal { transport, group: arrival.port_id, window }, handle);
         (Login::Iscsi(Box::new(IscsiLogin { login, held_reply: None })), protocol)
     }
 
@@ -67,11 +67,16 @@ impl<P: Platform> Control<P> {
     }
 
     fn negotiate(&mut self, id: ConnectionId, negotiation: Negotiation) {
+        // Its port may be gone.
+        if self.record(id).ending.is_some() {
+            return;
+        }
         let Some(mut record) = self.connections.remove(&id) else { return };
         let Login::Iscsi(state) = &mut record.login else { unreachable!("only iSCSI negotiates") };
         let was_complete = state.login.is_complete();
         let mut reply = Some(state.login.handle(negotiation, &Catalog { control: self, arrival: &record.arrival }));
         record.who = state.login.id().map(|id| Who { initiator: id.initiator.clone(), target: id.target.clone() });
+        record.target = state.login.admission().map(|admission| admission.target);
         let begun = state.login.id().filter(|_| state.login.is_complete() && !was_complete).cloned();
         state.held_reply = reply.take_if(|_| begun.as_ref().is_some_and(|session| session.target.is_some()));
         self.connections.insert(id, record);
@@ -117,14 +122,17 @@ impl<P: Platform> Directory for Catalog<'_, P> {
     fn admit(&self, initiator: &str, name: &str) -> Result<Admission, Refusal> {
         let mut targets = self.control.targets_at(self.arrival);
         let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
-        let units = self.arrival.units(target, initiator).ok_or(Refusal::NotAllowed)?;
+        let units = self.control.units(self.arrival, target, initiator).ok_or(Refusal::NotAllowed)?;
+        if self.control.is_drained(self.arrival, target, initiator) {
+            return Err(Refusal::Drained);
+        }
         Ok(Admission { target: index, units, ports: self.control.port_ids_of(target) })
     }
 
     fn discover(&self, initiator: &str) -> Vec<Advert> {
         let advert = |(_, target): (u16, &Target)| {
             let mut addresses = Vec::new();
-            for entry in self.control.listeners.entries.iter().filter(|entry| target.ports.contains(&entry.port)) {
+            for entry in self.control.listeners.open().filter(|entry| target.ports.contains(&entry.port)) {
                 let portal = self.address(entry).map(|address| (address, self.control.port_ids[entry.port]));
                 addresses.extend(portal.filter(|portal| !addresses.contains(portal)));
             }

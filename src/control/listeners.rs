@@ -1,10 +1,12 @@
 //! The configured listeners, and accepting on those that are TCP's.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use tiderace_rdma::{ListenerSpec, ListenerState};
+use tiderace_rdma::{Fabric, ListenerSpec, ListenerState, Verbs};
 use tiderace_reactor::Time;
 use tiderace_tcp::{Accepted, ListenOptions, Network, Stream};
 
@@ -19,8 +21,19 @@ const ACCEPT_BUDGET: usize = 32;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const DISCOVERY_PORT: u16 = 8009;
 
+/// A listener as a config asks for it.
+#[derive(Clone)]
+struct Wanted {
+    port: usize,
+    port_name: String,
+    listener: config::Listener,
+    options: ListenOptions,
+    only_discovery: bool,
+}
+
+/// Keeps its index for as long as a connection refers to it.
 pub(super) struct Entry {
-    /// An index into the config's ports.
+    /// An index into the config's ports, while it is open.
     pub port: usize,
     /// With the port number that was bound.
     pub listener: config::Listener,
@@ -28,6 +41,22 @@ pub(super) struct Entry {
     pub rdma: Option<usize>,
     /// It is not in the config, and serves only the NVMe discovery controller.
     pub only_discovery: bool,
+    /// `None` once it has been removed.
+    wanted: Option<Wanted>,
+}
+
+impl Entry {
+    pub fn is_open(&self) -> bool {
+        self.wanted.is_some()
+    }
+}
+
+/// A listener of the config that is about to be in force.
+struct Staged<N: Network> {
+    wanted: Wanted,
+    /// The entry that it continues.
+    entry: Option<usize>,
+    bound: Option<(N::Listener, SocketAddr)>,
 }
 
 pub struct Listeners<N: Network> {
@@ -35,9 +64,33 @@ pub struct Listeners<N: Network> {
     pub(super) entries: Vec<Entry>,
     /// Each with its index in `entries`.
     sockets: Vec<(usize, N::Listener)>,
+    staged: Vec<Staged<N>>,
+    /// Entries whose sockets were closed to make way for staged ones.
+    displaced: Vec<usize>,
     paused_until: Time,
     /// For the log.
     pub warnings: Vec<String>,
+}
+
+fn wanted(config: &Config) -> Vec<Wanted> {
+    let of_port = |(port, it): (usize, &config::Port)| {
+        Vec::from_iter(it.listeners.iter().map(|&listener| {
+            let silence_limit = listener.scheme.is_nvme().then(|| config.runtime.silence_limit());
+            let options = ListenOptions { tos: it.tos, silence_limit };
+            Wanted { port, port_name: it.name.to_ascii_lowercase(), listener, options, only_discovery: false }
+        }))
+    };
+    let mut all: Vec<Wanted> = config.ports.iter().enumerate().flat_map(of_port).collect();
+    for index in 0..all.len() {
+        let mut discovery = Wanted { only_discovery: true, ..all[index].clone() };
+        // One that takes any free port is for a test, and must not take the one that all targets want.
+        let has_one = discovery.listener.scheme == Scheme::NvmeTcp && discovery.listener.address.port() != 0;
+        discovery.listener.address.set_port(DISCOVERY_PORT);
+        if has_one && !all.iter().any(|other| other.listener.overlaps(&discovery.listener)) {
+            all.push(discovery);
+        }
+    }
+    all
 }
 
 fn explain(listener: config::Listener, error: &std::io::Error, config: &Config) -> String {
@@ -58,49 +111,112 @@ fn explain(listener: config::Listener, error: &std::io::Error, config: &Config) 
 impl<N: Network> Listeners<N> {
     /// Binds the TCP listeners. Nothing is accepted until the control core runs.
     pub fn bind(network: N, config: &Config) -> Result<Self, String> {
-        let mut all =
-            Self { network, entries: Vec::new(), sockets: Vec::new(), paused_until: Time::ZERO, warnings: Vec::new() };
-        let configured =
-            || (0..).zip(&config.ports).flat_map(|(port, it)| it.listeners.iter().map(move |&it| (port, it)));
-        for (port, listener) in configured() {
-            all.add(port, listener, false, config).map_err(|error| explain(listener, &error, config))?;
-        }
-        // One that takes any free port is for a test, and must not take the one that all targets want.
-        for (port, mut listener) in
-            configured().filter(|(_, it)| it.scheme == Scheme::NvmeTcp && it.address.port() != 0)
-        {
-            listener.address.set_port(DISCOVERY_PORT);
-            if !all.entries.iter().any(|entry| entry.listener.overlaps(&listener))
-                && let Err(error) = all.add(port, listener, true, config)
-            {
-                all.warnings.push(format!("no discovery at {listener}: {error}; discover at the target's own port"));
-            }
-        }
-        Ok(all)
+        let (entries, sockets, staged, displaced, warnings) = Default::default();
+        let mut all = Self { network, entries, sockets, staged, displaced, paused_until: Time::ZERO, warnings };
+        all.stage(config).map(|()| all)
     }
 
-    fn add(
-        &mut self,
-        port: usize,
-        mut listener: config::Listener,
-        only_discovery: bool,
-        config: &Config,
-    ) -> std::io::Result<()> {
-        let rdma = listener.scheme.is_rdma().then_some(self.entries.len() - self.sockets.len());
-        if rdma.is_none() {
-            let silence_limit = listener.scheme.is_nvme().then(|| config.runtime.silence_limit());
-            let (socket, address) =
-                self.network.listen(listener.address, ListenOptions { tos: config.ports[port].tos, silence_limit })?;
-            listener.address = address;
-            self.sockets.push((self.entries.len(), socket));
+    /// Binds what another config adds. After an error, all is as it was.
+    pub(super) fn stage(&mut self, config: &Config) -> Result<(), String> {
+        let mut leaving: Vec<usize> = (0..self.entries.len()).filter(|&index| self.entries[index].is_open()).collect();
+        let mut staged =
+            Vec::from_iter(wanted(config).into_iter().map(|wanted| Staged { wanted, entry: None, bound: None }));
+        for any_port in [false, true] {
+            for Staged { wanted: new, entry, .. } in staged.iter_mut().filter(|it| it.entry.is_none()) {
+                let is_same = |old: &Wanted| {
+                    (old.listener, old.only_discovery) == (new.listener, new.only_discovery)
+                        && (any_port || old.port_name == new.port_name)
+                };
+                let found = leaving.iter().position(|&index| self.entries[index].wanted.as_ref().is_some_and(is_same));
+                *entry = found.map(|position| leaving.remove(position));
+            }
         }
-        self.entries.push(Entry { port, listener, rdma, only_discovery });
+        for mut it in staged {
+            let old = it.entry.map(|index| &self.entries[index]);
+            let listener = old.map_or(it.wanted.listener, |old| old.listener);
+            let stays = old.and_then(|old| old.wanted.as_ref()).is_some_and(|old| old.options == it.wanted.options);
+            if !stays && !listener.scheme.is_rdma() {
+                let is_in_the_way = |(index, _): &mut (usize, _)| {
+                    it.entry == Some(*index)
+                        || (leaving.contains(index) && self.entries[*index].listener.overlaps(&listener))
+                };
+                self.displaced.extend(self.sockets.extract_if(.., is_in_the_way).map(|(index, _)| index));
+                match self.network.listen(listener.address, it.wanted.options) {
+                    Ok(bound) => it.bound = Some(bound),
+                    Err(error) if it.wanted.only_discovery => {
+                        self.warnings
+                            .push(format!("no discovery at {listener}: {error}; discover at the target's own port"));
+                        continue;
+                    }
+                    Err(error) => {
+                        self.abandon();
+                        return Err(explain(listener, &error, config));
+                    }
+                }
+            }
+            self.staged.push(it);
+        }
         Ok(())
     }
 
-    pub(super) fn rdma_specs(&self, config: &Config) -> Vec<ListenerSpec> {
-        let spec = |entry: &Entry| ListenerSpec { address: entry.listener.address, tos: config.ports[entry.port].tos };
-        self.entries.iter().filter(|entry| entry.rdma.is_some()).map(spec).collect()
+    pub(super) fn abandon(&mut self) {
+        self.staged.clear();
+        for index in std::mem::take(&mut self.displaced) {
+            let Entry { listener, wanted: Some(Wanted { options, .. }), .. } = self.entries[index] else { continue };
+            match self.network.listen(listener.address, options) {
+                Ok((socket, _)) => self.sockets.push((index, socket)),
+                Err(error) => {
+                    tracing::warn!("cannot listen on {listener} again: {error}; apply the config once more");
+                    self.entries[index].wanted = None;
+                }
+            }
+        }
+    }
+
+    /// Puts what was staged in force. `in_use` are the entries that connections refer to.
+    pub(super) fn commit<V: Verbs>(&mut self, fabric: &mut Fabric<V>, in_use: &BTreeSet<usize>) {
+        let kept: BTreeSet<usize> = self.staged.iter().filter_map(|it| it.entry).collect();
+        self.displaced.clear();
+        self.sockets.retain(|(index, _)| kept.contains(index));
+        let mut free = Vec::new();
+        for (index, entry) in self.entries.iter_mut().enumerate().filter(|(index, _)| !kept.contains(index)) {
+            entry.wanted = None;
+            entry.rdma.into_iter().for_each(|rdma| fabric.remove_listener(rdma));
+            if !in_use.contains(&index) && entry.rdma.is_none_or(|rdma| fabric.is_listener_free(rdma)) {
+                free.push(index);
+            }
+        }
+        for Staged { wanted, entry, bound } in std::mem::take(&mut self.staged) {
+            let is_rdma = wanted.listener.scheme.is_rdma();
+            let mut listener = entry.map_or(wanted.listener, |index| self.entries[index].listener);
+            let reused =
+                entry.or_else(|| free.extract_if(.., |index| self.entries[*index].rdma.is_some() == is_rdma).next());
+            let next_rdma = || is_rdma.then(|| self.entries.iter().filter(|entry| entry.rdma.is_some()).count());
+            let (index, rdma) =
+                reused.map_or_else(|| (self.entries.len(), next_rdma()), |index| (index, self.entries[index].rdma));
+            if let Some((socket, address)) = bound {
+                listener.address = address;
+                self.sockets.push((index, socket));
+            }
+            if let Some(rdma) = rdma {
+                fabric.set_listener(rdma, ListenerSpec { address: listener.address, tos: wanted.options.tos });
+            }
+            let entry = Entry {
+                port: wanted.port,
+                listener,
+                rdma,
+                only_discovery: wanted.only_discovery,
+                wanted: Some(wanted),
+            };
+            match reused {
+                Some(index) => self.entries[index] = entry,
+                None => self.entries.push(entry),
+            }
+        }
+    }
+
+    pub(super) fn open(&self) -> impl Iterator<Item = &Entry> + Clone {
+        self.entries.iter().filter(|entry| entry.is_open())
     }
 
     pub(super) fn of_fabric(&self, rdma: usize) -> usize {
@@ -113,13 +229,15 @@ impl<N: Network> Listeners<N> {
 
     pub(super) fn close_sockets(&mut self) {
         self.sockets.clear();
+        self.staged.clear();
+        self.displaced.clear();
     }
 }
 
 impl<P: Platform> Control<P> {
     /// Each listener of the config, with its port's index and its state.
     pub fn listeners(&self) -> impl Iterator<Item = (config::Listener, usize, ListenerState)> {
-        self.listeners.entries.iter().filter(|entry| !entry.only_discovery).map(|entry| self.describe_listener(entry))
+        self.listeners.open().filter(|entry| !entry.only_discovery).map(|entry| self.describe_listener(entry))
     }
 
     pub(super) fn describe_listener(&self, entry: &Entry) -> (config::Listener, usize, ListenerState) {
@@ -159,7 +277,7 @@ impl<P: Platform> Control<P> {
                 Scheme::NvmeTcp => control.begin_nvme_tcp(slot, arrival),
                 _ => Ok(control.begin_iscsi(id, slot, arrival, control.port(arrival).queue_depth, None)),
             };
-        match self.place(Arrival { listener, peer, local, rdma: None }, None, begin) {
+        match self.place(self.arrival(listener, peer, local), None, begin) {
             Ok((id, placement)) => self.attach(id, Link::Tcp(Stream::new(socket, placement.slot))),
             Err(cause) => self.refused(listener, Some(peer), None, cause),
         }

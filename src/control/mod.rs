@@ -15,6 +15,8 @@ mod policies;
 mod rdma;
 mod report;
 mod resets;
+mod review;
+mod revision;
 mod sessions;
 mod shutdown;
 mod srp;
@@ -22,8 +24,10 @@ mod volumes;
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tiderace_bdev::Limits;
 use tiderace_rdma::{Fabric, FabricMemory, LinkId, Verbs};
 use tiderace_reactor::{Time, Workers};
 use tiderace_tcp::Network;
@@ -36,6 +40,8 @@ pub use self::listeners::Listeners;
 use self::nvme::Controllers;
 use self::policies::Policies;
 use self::resets::Reset;
+use self::revision::Unconfirmed;
+pub use self::revision::{Inventory, NextVolume, Revision};
 use self::sessions::Sessions;
 use self::shutdown::Shutdown;
 pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
@@ -77,7 +83,13 @@ pub struct Setup<P: Platform> {
 pub struct Control<P: Platform> {
     config: Config,
     port_ids: Vec<u16>,
+    /// By slot.
     volumes: Vec<VolumeState>,
+    /// For each of the config's volumes, and targets.
+    volume_slots: Vec<u16>,
+    target_slots: Vec<u16>,
+    limits: Arc<Limits>,
+    unconfirmed: BTreeMap<u64, Unconfirmed>,
     disks: P::Disks,
     disk_watch: DiskWatch,
     listeners: Listeners<P::Network>,
@@ -100,21 +112,21 @@ pub struct Control<P: Platform> {
 
 impl<P: Platform> Control<P> {
     pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers }: Setup<P>) -> Self {
-        let in_place = |(setup, volume): (&VolumeSetup, &crate::config::Volume)| {
-            Some((volume.name.clone(), setup.volume.memory()?.0))
-        };
         let memory = FabricMemory {
             pools: cores.iter().map(|core| core.pool).collect(),
-            volumes: volumes.iter().zip(&config.volumes).filter_map(in_place).collect(),
+            volumes: revision::in_place(config.volumes.iter().zip(volumes.iter().map(|setup| &setup.volume))),
         };
-        let reservations: Vec<_> = volumes.iter().map(|setup| setup.reservations.clone()).collect();
         let mut control = Self {
-            policies: Policies::new(volumes.len()),
-            fabric: Fabric::new(verbs, listeners.rdma_specs(&config), memory),
-            cores: cores.into_iter().map(|core| Core::new(core, volumes.len())).collect(),
+            policies: Policies::default(),
+            fabric: Fabric::new(verbs, memory),
+            cores: cores.into_iter().map(Core::new).collect(),
+            volume_slots: (0..).take(volumes.len()).collect(),
+            target_slots: (0..).take(config.targets.len()).collect(),
+            limits: Arc::default(),
+            unconfirmed: BTreeMap::new(),
             config,
             port_ids,
-            volumes: volumes.into_iter().map(VolumeState::new).collect(),
+            volumes: Vec::new(),
             disks,
             disk_watch: DiskWatch::new(),
             listeners,
@@ -130,7 +142,11 @@ impl<P: Platform> Control<P> {
             shutdown: None,
             now: Time::ZERO,
         };
-        (0..).zip(reservations).for_each(|(volume, reservations)| control.start_policy(volume, reservations));
+        for (slot, setup) in (0..).zip(volumes) {
+            control.add_volume(slot, setup, control.config.volumes[usize::from(slot)].clone());
+        }
+        control.revise_limits(&Default::default());
+        control.listeners.commit(&mut control.fabric, &Default::default());
         control
     }
 
@@ -191,7 +207,9 @@ impl<P: Platform> Control<P> {
                 FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(self, slot), request),
                 FromCore::Petition(slot, petition) => self.petition(core, id(self, slot), petition),
+                FromCore::InForce(round) if self.unconfirmed.contains_key(&round) => self.confirmed(round),
                 FromCore::InForce(round) => self.in_force(round),
+                FromCore::Slow(slot, command) => self.note_slow(id(self, slot), command),
                 FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
                 FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
                 FromCore::Reset { round } => self.reset_acknowledged(round),
@@ -200,7 +218,7 @@ impl<P: Platform> Control<P> {
                 FromCore::Replaced(volume) => self.replaced(volume),
                 FromCore::DiskFault(fault) => self.disk_fault(fault),
                 FromCore::Flushed { volume, durable } => self.flushed(volume, durable),
-                FromCore::Report(report) => self.cores[core].take_report(report),
+                FromCore::Report(report) => self.take_report(core, report),
             }
         }
         true

@@ -76,7 +76,7 @@ pub(super) struct Controllers {
 }
 
 impl<P: Platform> Control<P> {
-    fn membership(&self, id: ConnectionId) -> Option<(ControllerId, u16)> {
+    pub(super) fn membership(&self, id: ConnectionId) -> Option<(ControllerId, u16)> {
         let Login::Nvme(login) = &self.connections.get(&id)?.login else { return None };
         // A controller's id may have been given out again since.
         login.member.filter(|(controller, queue)| {
@@ -119,6 +119,11 @@ impl<P: Platform> Control<P> {
                 }
             }
             (Request::Fenced(admin), _) => self.release_connects(id, |its| its == admin),
+            (Request::Digests { header, data }, _) => {
+                self.record(id)
+                    .negotiated
+                    .extend([("header_digest", header.to_string()), ("data_digest", data.to_string())]);
+            }
             (_, None) => {}
         }
     }
@@ -162,7 +167,7 @@ impl<P: Platform> Control<P> {
         queues.into_iter().for_each(|queue| self.close(queue, Cause::SessionEnded));
     }
 
-    fn carry_out_changes(&mut self, id: ControllerId) {
+    pub(super) fn carry_out_changes(&mut self, id: ControllerId) {
         let admin = self.association(id).admin;
         for change in self.association(id).controller.take_changes() {
             match change {
@@ -220,13 +225,17 @@ impl<P: Platform> Control<P> {
         }
     }
 
+    pub(super) fn listings_changed(&mut self) {
+        self.controllers.generation += 1;
+        self.tell_controllers(Controller::listings_changed);
+    }
+
     /// Says when to call again if nothing else happens.
     pub(super) fn advance_controllers(&mut self) -> Time {
         let listening = self.listeners.entries.iter().map(|entry| self.lists(entry));
         if !listening.clone().eq(self.controllers.listening.iter().copied()) {
             self.controllers.listening = listening.collect();
-            self.controllers.generation += 1;
-            self.tell_controllers(Controller::listings_changed);
+            self.listings_changed();
         }
         let have_answered = self.cores.iter().all(|core| !core.report_pending);
         if self.controllers.counters_due.take_if(|due| have_answered || self.now >= *due).is_some() {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tiderace_bdev::{Caller, Party, Ticket};
 use tiderace_nvme::{
-    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Namespace, Namespaces, Reply, Status, Transport,
+    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Nameplate, Namespaces, Reply, Status, Transport,
 };
 use tiderace_nvmf::rdma::{self, Rejection};
 use tiderace_nvmf::{Notice, Opening, Queue, Settings, tcp};
@@ -14,7 +14,6 @@ use tiderace_reactor::Cause;
 use super::connections::{Arrival, ConnectionId, Login, Who};
 use super::nvme::{Association, ControllerId, NvmeLogin};
 use super::{Control, Platform};
-use crate::config::Lun;
 use crate::data::Protocol;
 
 /// Higher ids are reserved.
@@ -136,15 +135,33 @@ impl<P: Platform> Control<P> {
         if requested_queue.is_some_and(|queue| queue != connect.queue) {
             return Err(refusal(Field::Queue, Status::CONNECT_PARAMETER, "its request named another queue"));
         }
-        let (target, namespaces) = if is_discovery { Default::default() } else { self.subsystem(id, &connect)? };
+        let (target, nameplate, namespaces) = if is_discovery {
+            (
+                None,
+                Nameplate { serial: crate::config::nvme_serial(DISCOVERY_NQN), model: "Tiderace".into() },
+                Namespaces::default(),
+            )
+        } else {
+            self.subsystem(id, &connect)?
+        };
         let controller = match connect.queue {
-            0 => self.create_controller(id, &connect, fabric, namespaces)?,
+            0 => self.create_controller(id, &connect, fabric, nameplate, namespaces)?,
             _ => self.join_controller(id, &connect)?,
         };
         self.nvme_login(id).member = Some((controller, connect.queue));
         let Association { controller: its, admin, .. } = &self.controllers.all[&controller];
         let (Connect { queue, entries, flow_control, .. }, admin, keep_alive) = (connect, *admin, its.keep_alive());
         let (namespaces, errors) = (its.namespaces().clone(), Some(its.errors().clone()));
+        let record = self.record(id);
+        record.target = target;
+        record.negotiated.extend([
+            ("controller", controller.to_string()),
+            ("queue", queue.to_string()),
+            ("entries", entries.to_string()),
+            ("flow_control", flow_control.to_string()),
+            ("keep_alive_ms", keep_alive.as_millis().to_string()),
+        ]);
+        let target = target.unwrap_or(0);
         self.tell_queue(id, Notice::Open(Opening { queue, entries, flow_control, target, namespaces, errors }));
         // A Connect counts as a keep-alive.
         self.tell_queue(admin, Notice::KeepAlive(keep_alive));
@@ -156,20 +173,22 @@ impl<P: Platform> Control<P> {
         Ok(controller)
     }
 
-    /// The target's index, and what the host sees of it.
-    fn subsystem(&self, id: ConnectionId, connect: &Connect) -> Result<(u16, Namespaces), Refusal> {
+    /// The target's slot and nameplate, and what the host sees of it.
+    fn subsystem(&self, id: ConnectionId, connect: &Connect) -> Result<(Option<u16>, Nameplate, Namespaces), Refusal> {
         let arrival = &self.connections[&id].arrival;
         let serves = !self.listeners.entries[arrival.listener].only_discovery;
         let found = self.targets_at(arrival).find(|(_, target)| serves && target.nqn == connect.subsystem);
         let unknown = || refusal(Field::Subsystem, Status::CONNECT_PARAMETER, "this listener serves no such NQN");
         let (index, target) = found.ok_or_else(unknown)?;
         let not_allowed = Cause::Refused("the target's `allow` does not admit this host's NQN and address");
-        let luns = arrival.luns(target, &connect.host).ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
-        let namespace =
-            |lun: &Lun| Some(Namespace { id: lun.nsid, volume: lun.volume.try_into().ok()?, read_only: lun.read_only });
+        let namespaces =
+            self.namespaces(arrival, target, &connect.host).ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
+        if connect.queue == 0 && self.is_drained(arrival, target, &connect.host) {
+            return Err((Status::CONNECT_BUSY.into(), Cause::Refused(Cause::WHY_DRAINED)));
+        }
         let party = Party::Nvme { id: connect.host_id, nqn: connect.host.clone() };
-        let caller = Caller { party, port: self.port_id(arrival), ports: Vec::new() };
-        Ok((index, Namespaces::new(caller, luns.filter_map(namespace).collect())))
+        let caller = Caller { party, port: arrival.port_id, ports: Vec::new() };
+        Ok((Some(index), target.nameplate.clone(), Namespaces::new(caller, namespaces)))
     }
 
     fn create_controller(
@@ -177,6 +196,7 @@ impl<P: Platform> Control<P> {
         admin: ConnectionId,
         connect: &Connect,
         fabric: Fabric,
+        nameplate: Nameplate,
         namespaces: Namespaces,
     ) -> Result<ControllerId, Refusal> {
         // In turn, so that a late Connect of a lost controller's queue finds nothing to join.
@@ -184,8 +204,8 @@ impl<P: Platform> Control<P> {
         let mut ids = (controllers.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=controllers.last_id);
         let busy = (Status::CONNECT_BUSY.into(), Cause::Refused("there are 65519 NVMe controllers already"));
         controllers.last_id = ids.find(|id| !controllers.all.contains_key(id)).ok_or(busy)?;
-        let (id, serial) = (controllers.last_id, crate::config::nvme_serial(&connect.subsystem));
-        let controller = Controller::new(id, connect, serial, fabric, namespaces);
+        let id = controllers.last_id;
+        let controller = Controller::new(id, connect, nameplate, fabric, namespaces);
         controllers.all.insert(id, Association::new(controller, admin, connect.host.clone()));
         self.unload(admin);
         Ok(id)

@@ -21,7 +21,7 @@ impl<P: Platform> Control<P> {
     /// Whether the discovery log shows this listener.
     pub(super) fn lists(&self, entry: &Entry) -> bool {
         let listens = |rdma| self.fabric.listener_state(rdma) == ListenerState::Listening;
-        entry.listener.scheme.is_nvme() && !entry.only_discovery && entry.rdma.is_none_or(listens)
+        entry.is_open() && entry.listener.scheme.is_nvme() && !entry.only_discovery && entry.rdma.is_none_or(listens)
     }
 }
 
@@ -46,7 +46,7 @@ impl<P: Platform> Subsystem for View<'_, P> {
         let Self { control, arrival, host } = *self;
         let mut listings = Vec::new();
         for (_, target) in control.targets_at(arrival).filter(|(_, it)| it.allow.admits(host, arrival.peer.ip())) {
-            let entries = control.listeners.entries.iter().filter(|entry| target.ports.contains(&entry.port));
+            let entries = control.listeners.open().filter(|entry| target.ports.contains(&entry.port));
             listings.extend(entries.filter(|entry| control.lists(entry)).filter_map(|entry| {
                 let transport = if entry.rdma.is_some() { Transport::Rdma } else { Transport::Tcp };
                 let (address, port_id) = (arrival.reaches(entry.listener.address)?, control.port_ids[entry.port]);

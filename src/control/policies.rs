@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Caller, Change, Failure, News, Petition, Plea, Policy, Reservations, Ticket, Verdict};
+use tiderace_bdev::{Caller, Change, Failure, News, Notice, Petition, Plea, Policy, Reservations, Ticket, Verdict};
 use tiderace_nvme::{Reply, Status};
 use tiderace_reactor::{Lane, Time, Workers};
 
@@ -78,9 +78,8 @@ pub(super) struct Policies {
 }
 
 impl Policies {
-    pub fn new(volumes: usize) -> Self {
-        let keepers = (0..volumes).map(|_| Keeper::default()).collect();
-        Self { keepers, ..Self::default() }
+    pub fn is_idle(&self, volume: u16) -> bool {
+        !self.busy.contains(&volume) && self.preemptions_of(volume).next().is_none()
     }
 
     pub fn of(&self, volume: u16) -> &Policy {
@@ -97,12 +96,33 @@ impl Policies {
 }
 
 impl<P: Platform> Control<P> {
-    /// Call before any connection goes to a core.
+    /// For a volume that has just got its slot, before any host is shown it.
     pub(super) fn start_policy(&mut self, volume: u16, reservations: Reservations) {
-        let states = self.config.volumes[usize::from(volume)].paths.iter().copied();
-        let paths: BTreeMap<_, _> = self.port_ids.iter().copied().zip(states).collect();
-        if !paths.is_empty() || reservations != Reservations::default() {
-            self.publish(volume, Policy { reservations, paths, ..Policy::default() }, News::default(), None);
+        let keepers = &mut self.policies.keepers;
+        keepers.resize_with(keepers.len().max(usize::from(volume) + 1), Keeper::default);
+        keepers[usize::from(volume)] = Keeper::default();
+        self.policies.reserved.remove(&volume);
+        let policy = self.configured(volume, Policy { reservations, ..Policy::default() });
+        if !policy.paths.is_empty() || policy.reservations != Reservations::default() || policy.labels != Arc::default()
+        {
+            self.publish(volume, policy, News::default(), None);
+        }
+    }
+
+    fn configured(&self, volume: u16, policy: Policy) -> Policy {
+        let settings = &self.volumes[usize::from(volume)].settings;
+        let paths = self.port_ids.iter().copied().zip(settings.paths.iter().copied()).collect();
+        Policy { paths, labels: settings.labels.clone().into(), ..policy }
+    }
+
+    /// After a change of the config. Hosts are told what has changed.
+    pub(super) fn revise_policy(&mut self, volume: u16, is_resized: bool) {
+        let old = self.policies.of(volume);
+        let new = self.configured(volume, old.clone());
+        let paths_differ = self.port_ids.iter().any(|&port| old.path(port) != new.path(port));
+        let news = [(Notice::Resized, is_resized || old.labels != new.labels), (Notice::PathsChanged, paths_differ)];
+        for (notice, _) in news.into_iter().filter(|(_, is_due)| *is_due) {
+            self.publish(volume, new.clone(), News::for_all(notice), None);
         }
     }
 
@@ -181,7 +201,7 @@ impl<P: Platform> Control<P> {
     pub(super) fn saved(&mut self, volume: u16, outcome: Result<(), String>) {
         let Some(Saving { asker, reservations, news, .. }) = self.policies.keeper(volume).saving.take() else { return };
         self.policies.keeper(volume).in_doubt = outcome.is_err();
-        let (before, name) = (self.policies.of(volume).clone(), &self.config.volumes[usize::from(volume)].name);
+        let (before, name) = (self.policies.of(volume).clone(), &self.volumes[usize::from(volume)].settings.name);
         self.policies.busy.remove(&volume);
         if let Err(why) = outcome {
             self.journal.record(

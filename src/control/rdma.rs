@@ -47,7 +47,10 @@ impl<P: Platform> Control<P> {
 
     fn consider(&mut self, offer: &Offer) {
         let (listener, rdma) = (self.listeners.of_fabric(offer.listener), Some((offer.link, offer.device.clone())));
-        let arrival = Arrival { listener, peer: offer.peer, local: offer.local, rdma };
+        if !self.listeners.entries[listener].is_open() {
+            return self.reject(offer, None, Cause::Reconfigured("its listener is gone"), Vec::new());
+        }
+        let arrival = Arrival { rdma, ..self.arrival(listener, offer.peer, offer.local) };
         match self.listeners.entries[listener].listener.scheme {
             Scheme::Srp => self.consider_srp(offer, arrival),
             Scheme::NvmeRdma | Scheme::NvmeTcp => self.consider_nvme(offer, arrival),

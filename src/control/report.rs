@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::VolumeCounters;
+use tiderace_bdev::{SlowCommand, VolumeCounters};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::Time;
 use tiderace_srp::DescriptorCounts;
 
-use super::connections::{Record, Stage};
+use super::connections::{ConnectionId, Login, Record, Stage};
 use super::{Control, Platform};
 use crate::config::Scheme;
+use crate::data::Report;
 use crate::status::{self, Status};
 
 /// After this, a core that has not answered is shown with its last figures.
@@ -27,6 +28,49 @@ impl<P: Platform> Control<P> {
         self.cores.iter_mut().for_each(|core| core.ask_for_report(volumes));
     }
 
+    pub(super) fn take_report(&mut self, core: usize, report: Box<Report>) {
+        for &(slot, traffic) in &report.connections {
+            self.record(self.cores[core].occupant(slot)).traffic = traffic;
+        }
+        self.cores[core].take_report(report);
+    }
+
+    pub(super) fn note_slow(&mut self, id: ConnectionId, command: SlowCommand) {
+        const KEPT: usize = 16;
+        let volume = self.volumes.get(usize::from(command.volume)).map(|it| it.settings.name.clone());
+        let entry = (self.now, volume.unwrap_or_default(), command);
+        let slow = &mut self.record(id).slow;
+        slow.push_front(entry);
+        slow.truncate(KEPT);
+    }
+
+    /// Its traffic is as of the last status.
+    pub fn connection_detail(&self, id: u64, now: Time) -> Option<status::ConnectionDetail> {
+        let record = self.connections.get(&id)?;
+        let slow = |(at, volume, it): &(Time, String, SlowCommand)| {
+            let (command, range) = it.op.describe();
+            status::SlowCommand {
+                seconds_ago: now.since(*at).as_secs_f64(),
+                command,
+                volume: volume.clone(),
+                offset: range.map(|(offset, _)| offset),
+                bytes: range.map(|(_, bytes)| bytes),
+                aborted: it.aborted,
+                buffer_us: it.buffer_us,
+                fence_or_limit_us: it.held_us,
+                disk_us: it.disk_us,
+                fabric_us: it.fabric_us,
+            }
+        };
+        let negotiated =
+            if let Login::Iscsi(it) = &record.login { it.login.negotiated() } else { record.negotiated.clone() };
+        Some(status::ConnectionDetail {
+            connection: self.connection_status(id, record),
+            negotiated: negotiated.into_iter().collect(),
+            slow_commands: record.slow.iter().map(slow).collect(),
+        })
+    }
+
     pub fn take_status(&mut self) -> Option<Status> {
         self.status_due.take_if(|due| self.now >= *due || self.cores.iter().all(|core| !core.report_pending))?;
         let event = |event: &super::journal::Event| status::Event {
@@ -36,13 +80,14 @@ impl<P: Platform> Control<P> {
         };
         let mut srp_descriptors = DescriptorCounts::default();
         self.cores.iter().for_each(|core| srp_descriptors += core.report.descriptors);
+        let leaving = (0..).zip(&self.volumes).filter(|(_, it)| it.removed && !it.is_vacant()).map(|(slot, _)| slot);
         Some(Status {
             version: env!("CARGO_PKG_VERSION"),
             node: self.config.node.clone(),
             uptime_seconds: self.now.since(Time::ZERO).as_secs(),
             listeners: self.listener_statuses(),
             devices: self.fabric.devices(),
-            volumes: (0..self.volumes.len()).map(|index| self.volume_status(index)).collect(),
+            volumes: self.volume_slots.iter().copied().chain(leaving).map(|slot| self.volume_status(slot)).collect(),
             targets: self.config.targets.iter().map(|target| self.target_status(target)).collect(),
             connections: self.connections.iter().map(|(&id, record)| self.connection_status(id, record)).collect(),
             cores: (0..self.cores.len()).map(|index| self.core_status(index)).collect(),
@@ -62,7 +107,7 @@ impl<P: Platform> Control<P> {
             let (port, port_id) = (self.config.ports[port].name.clone(), self.port_ids[port]);
             status::Listener { url: listener.to_string(), port, port_id, state, reason }
         };
-        self.listeners.entries.iter().map(|entry| status(self.describe_listener(entry))).collect()
+        self.listeners.open().map(|entry| status(self.describe_listener(entry))).collect()
     }
 
     /// As the cores last reported them.
@@ -72,10 +117,9 @@ impl<P: Platform> Control<P> {
         counters
     }
 
-    fn volume_status(&self, index: usize) -> status::Volume {
-        let (setup, settings) = (&self.volumes[index], &self.config.volumes[index]);
-        let (info, counters) = (setup.volume.info, self.volume_counters(index));
-        let policy = self.policies.of(index.try_into().expect("a config has few volumes"));
+    fn volume_status(&self, slot: u16) -> status::Volume {
+        let (setup, policy) = (&self.volumes[usize::from(slot)], self.policies.of(slot));
+        let (settings, info, counters) = (&setup.settings, setup.volume.info, self.volume_counters(slot.into()));
         status::Volume {
             name: settings.name.clone(),
             kind: info.kind,
@@ -84,8 +128,14 @@ impl<P: Platform> Control<P> {
             block_size: info.geometry.block_size,
             read_only: info.read_only,
             uuid: uuid::Uuid::from_bytes(info.identity.0),
-            state: if info.online { "online" } else { "offline" },
-            reason: setup.offline_reason.clone(),
+            state: match (setup.removed, info.online) {
+                (true, _) => "removed",
+                (_, true) => "online",
+                (_, false) => "offline",
+            },
+            max_iops: settings.rates.iops,
+            max_bytes_per_second: settings.rates.bytes_per_second,
+            reason: setup.offline_reason.clone().filter(|_| !setup.removed),
             waits_for: setup.waits_for(),
             direct: setup.volume.is_direct(),
             polled: setup.volume.is_polled(),
@@ -118,6 +168,9 @@ impl<P: Platform> Control<P> {
                 .filter(|(listener, port, _)| listener.scheme == Scheme::Srp && target.ports.contains(port))
                 .map(|(listener, port, _)| target.add_target_line(listener.address, &self.config.ports[port]))
                 .collect(),
+            drain: target.drain,
+            max_iops: target.rates.iops,
+            max_bytes_per_second: target.rates.bytes_per_second,
             luns: target.luns.iter().map(lun).collect(),
         }
     }
@@ -149,6 +202,7 @@ impl<P: Platform> Control<P> {
             target: who.as_ref().and_then(|who| who.target.clone()),
             waits_for,
             cause: ending.map(|(cause, _)| cause.to_string()),
+            traffic: record.traffic,
             closing_seconds: ending.map(|(_, since)| self.now.since(since).as_secs_f64()),
         }
     }
@@ -157,6 +211,7 @@ impl<P: Platform> Control<P> {
         let (core, mut counters) = (&self.cores[index], VolumeCounters::default());
         core.report.volumes.iter().for_each(|of_volume| counters += *of_volume);
         let storage = core.report.storage;
+        counters.traffic = storage.map(|storage| storage.traffic).unwrap_or_default();
         status::Core {
             index,
             cpu: self.config.runtime.cores[index],

@@ -23,7 +23,7 @@ impl<P: Platform> Control<P> {
         volumes.dedup();
         let what = match volumes[..] {
             [] => None,
-            [volume] => Some(format!("volume {}", self.config.volumes[usize::from(volume)].name)),
+            [volume] => Some(format!("volume {}", self.volumes[usize::from(volume)].settings.name)),
             _ => Some("all its volumes".into()),
         };
         volumes.iter().for_each(|&volume| self.reset_policy(volume));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tiderace_reactor::{Cause, Time};
 
 use super::connections::Stage;
-use super::volumes::VolumeState;
+use super::volumes::{RECONFIGURED, VolumeState};
 use super::{Control, Platform};
 use crate::data::ToCore;
 
@@ -53,7 +53,7 @@ impl<P: Platform> Control<P> {
     pub fn stopped(&self) -> Option<Result<(), String>> {
         let shutdown = self.shutdown.as_ref().filter(|shutdown| shutdown.step == Step::Stopped)?;
         let name = |&index: &u16| {
-            let volume = &self.config.volumes[usize::from(index)];
+            let volume = &self.volumes[usize::from(index)].settings;
             format!("volume {} ({})", volume.name, volume.path().map(crate::text::printable_path).unwrap_or_default())
         };
         let leaving = (0..).zip(&self.volumes).filter(|(_, state)| state.is_leaving()).map(|(index, _)| index);
@@ -131,6 +131,6 @@ impl<P: Platform> Control<P> {
             shutdown.unanswered.remove(&volume);
             shutdown.failed.extend((!durable).then_some(volume));
         }
-        self.close_disk(volume, "the target is stopping");
+        self.close_disk(volume, if self.shutdown.is_some() { "the target is stopping" } else { RECONFIGURED });
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct NexusId {
 }
 
 pub(super) struct SrpLogin {
-    nexus: Nexus,
+    pub nexus: Nexus,
 }
 
 impl<P: Platform> Control<P> {
@@ -44,9 +44,9 @@ impl<P: Platform> Control<P> {
         let target_name = found.map_or(login.target.to_string(), |(_, target)| target.iqn.clone());
         let who = who.insert(Who { initiator: login.initiator.to_string(), target: Some(target_name.clone()) }).clone();
         let (index, target) = found.ok_or(Rejection::NO_SUCH_TARGET)?;
-        let units = arrival.units(target, &who.initiator).ok_or(Rejection::NOT_ALLOWED)?;
+        let units = self.units(&arrival, target, &who.initiator).ok_or(Rejection::NOT_ALLOWED)?;
         let address = (login.initiator.guid() == 0).then(|| arrival.peer.ip());
-        let port_id = self.port_id(&arrival);
+        let port_id = arrival.port_id;
         let key = SessionKey::Srp(NexusId { initiator: login.initiator, target: index, port_id, address });
         let old = match (self.living(&key).count(), login.joins_others) {
             (0, _) => OldChannels::None,
@@ -54,6 +54,9 @@ impl<P: Platform> Control<P> {
             (srp::Login::MAX_CHANNELS.., true) => return Err(Rejection::TOO_MANY_CHANNELS),
             (_, true) => OldChannels::Kept,
         };
+        if !matches!(old, OldChannels::Kept) && self.is_drained(&arrival, target, &who.initiator) {
+            return Err(Rejection::no_resources(Cause::Refused(Cause::WHY_DRAINED)));
+        }
         let shared = self.living(&key).filter(|_| login.joins_others).find_map(|(_, its)| nexus(its, &units));
         let party =
             Party::Srp { id: login.initiator.0.to_be_bytes(), address, target: target_name.clone(), port: port_id };
@@ -75,7 +78,8 @@ impl<P: Platform> Control<P> {
             self.replace_session(&key);
         }
         let id = accepted.map_err(Rejection::no_resources)?;
-        self.record(id).who = Some(who);
+        let record = self.record(id);
+        (record.who, record.target, record.negotiated) = (Some(who), Some(index), login.negotiated(credits));
         self.join_session(id, key, self.now + PATIENCE);
         Ok(())
     }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiderace_bdev::{DiskFault, Extent, Identity, Reservations, Volume};
-use tiderace_reactor::{DiskOp, Lane, Time, Workers};
+use tiderace_reactor::{DiskOp, Lane, Region, Time, Workers};
 
 use super::policies::Asker;
 use super::{Control, Done, Platform};
+use crate::config;
 use crate::data::ToCore;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
+pub(super) const RECONFIGURED: &str = "its settings have changed, so it is being opened afresh";
 const CLOSING: &str = "its disk to be closed";
 
 /// Finds the disks behind volumes, and stores what belongs to them. Its calls run on workers.
@@ -47,6 +49,7 @@ pub enum DiskDone {
     Saved(u16, Result<(), String>),
     Checked(Vec<u16>),
     Closed(u16),
+    Freed,
     Reopened(u16, Result<Volume, String>),
 }
 
@@ -61,24 +64,34 @@ enum Stage {
     Offline(Time),
     /// A worker is doing this.
     Waiting(&'static str),
+    /// It has been removed, and nothing of it is left.
+    Vacant,
 }
 
 pub(super) struct VolumeState {
+    pub settings: config::Volume,
+    /// It is no longer in the config, and gives up its slot once it is closed.
+    pub removed: bool,
     pub volume: Arc<Volume>,
     pub offline_reason: Option<String>,
     stage: Stage,
 }
 
 impl VolumeState {
-    pub fn new(VolumeSetup { volume, offline_reason, .. }: VolumeSetup) -> Self {
+    pub fn new(VolumeSetup { volume, offline_reason, .. }: VolumeSetup, settings: config::Volume) -> Self {
         let stage = if volume.info.online { Stage::Online } else { Stage::Offline(Time::ZERO + REOPEN_EVERY) };
-        Self { volume, offline_reason, stage }
+        Self { settings, removed: false, volume, offline_reason, stage }
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        matches!(self.stage, Stage::Vacant)
     }
 
     pub fn waits_for(&self) -> Option<&'static str> {
         match self.stage {
             Stage::Replacing { .. } if !self.volume.info.online => Some("its requests to leave the disk"),
             Stage::Waiting(what) => Some(what),
+            Stage::Online if self.removed => Some("its disk to be flushed"),
             _ => None,
         }
     }
@@ -125,7 +138,7 @@ impl<P: Platform> Control<P> {
     }
 
     fn check_disks(&mut self) {
-        let on_disk = |state: &VolumeState| state.volume.info.has_write_cache();
+        let on_disk = |state: &VolumeState| !state.is_vacant() && state.volume.info.has_write_cache();
         if !self.volumes.iter().any(on_disk) {
             self.disk_watch.check_at = Some(Time::NEVER);
             return;
@@ -165,6 +178,10 @@ impl<P: Platform> Control<P> {
             DiskDone::Mapped(asker, extent) => self.answer(asker, Ok(Some(extent))),
             DiskDone::Saved(index, outcome) => self.saved(index, outcome),
             DiskDone::Closed(index) => self.wait_to_reopen(index),
+            DiskDone::Freed => {}
+            DiskDone::Reopened(index, Ok(volume)) if self.volumes[usize::from(index)].removed => {
+                self.drop_disk(index, volume.into())
+            }
             DiskDone::Reopened(index, Ok(volume)) => self.replace(index, volume, None),
             DiskDone::Reopened(index, Err(reason)) => {
                 self.volumes[usize::from(index)].offline_reason = Some(reason);
@@ -181,7 +198,39 @@ impl<P: Platform> Control<P> {
         }
     }
 
+    /// Flushes and closes a volume's disk, to be opened afresh. A removed volume is let go of instead.
+    pub(super) fn cycle_volume(&mut self, index: u16) {
+        let state = &self.volumes[usize::from(index)];
+        match state.stage {
+            // A flush covers the writes of all cores.
+            _ if state.has_open_disk() && !state.volume.info.read_only => self.cores[0].send(ToCore::Flush(index)),
+            _ if state.has_open_disk() => self.close_disk(index, RECONFIGURED),
+            Stage::Online if state.removed => {
+                self.replace(index, Volume::offline(state.volume.info), Some(RECONFIGURED.into()))
+            }
+            Stage::Offline(_) => self.wait_to_reopen(index),
+            _ => {}
+        }
+    }
+
+    /// Has new volumes looked at.
+    pub(super) fn watch_disks(&mut self) {
+        self.disk_watch = DiskWatch { check_at: self.disk_watch.check_at.map(|_| self.now), reopen_at: self.now };
+    }
+
+    fn drop_disk(&mut self, index: u16, old: Arc<Volume>) {
+        self.volumes[usize::from(index)].stage = Stage::Waiting(CLOSING);
+        self.workers.run(Lane("volume", index.into()), move || {
+            old.memory().into_iter().for_each(Region::retire);
+            drop(old);
+            Done::Disk(DiskDone::Closed(index))
+        });
+    }
+
     fn wait_to_reopen(&mut self, index: u16) {
+        if self.volumes[usize::from(index)].removed {
+            return self.volumes[usize::from(index)].stage = Stage::Vacant;
+        }
         // On a common beat, so that many offline volumes cost one pass over the list.
         let at = self.now.next_multiple(REOPEN_EVERY);
         self.volumes[usize::from(index)].stage = Stage::Offline(at);
@@ -189,9 +238,9 @@ impl<P: Platform> Control<P> {
     }
 
     fn replace(&mut self, index: u16, volume: Volume, offline_reason: Option<String>) {
-        let name = &self.config.volumes[usize::from(index)].name;
+        let VolumeState { settings: config::Volume { name, .. }, removed, .. } = &self.volumes[usize::from(index)];
         match &offline_reason {
-            _ if self.shutdown.is_some() => {}
+            _ if *removed || self.shutdown.is_some() => {}
             Some(reason) => {
                 self.journal.record("volume_offline", true, format!("volume {name} is offline: {reason}"), self.now)
             }
@@ -209,17 +258,12 @@ impl<P: Platform> Control<P> {
     /// One core has let go of what the volume was.
     pub(super) fn replaced(&mut self, index: u16) {
         let state = &mut self.volumes[usize::from(index)];
-        state.stage = match std::mem::replace(&mut state.stage, Stage::Online) {
-            Stage::Replacing { old, cores: cores @ 2.. } => Stage::Replacing { old, cores: cores - 1 },
-            Stage::Replacing { old, .. } if old.info.online => {
-                self.workers.run(Lane("volume", index.into()), move || {
-                    drop(old);
-                    Done::Disk(DiskDone::Closed(index))
-                });
-                Stage::Waiting(CLOSING)
-            }
-            _ => Stage::Online,
-        };
+        match std::mem::replace(&mut state.stage, Stage::Online) {
+            Stage::Replacing { old, cores: cores @ 2.. } => state.stage = Stage::Replacing { old, cores: cores - 1 },
+            Stage::Replacing { old, .. } if old.info.online => self.drop_disk(index, old),
+            _ if state.removed => self.cycle_volume(index),
+            _ => {}
+        }
     }
 
     pub(super) fn disk_fault(&mut self, DiskFault { volume, op, errno }: DiskFault) {
@@ -232,7 +276,7 @@ impl<P: Platform> Control<P> {
                 format!("a flush failed: {errno}; writes may be lost, so flushes fail until it is opened afresh")
             }
         };
-        let line = format!("volume {}: {what}", self.config.volumes[usize::from(volume)].name);
+        let line = format!("volume {}: {what}", self.volumes[usize::from(volume)].settings.name);
         self.journal.record("disk_error", true, line, self.now);
         // The disk may have been pulled.
         self.disk_watch.check_at = self.disk_watch.check_at.map(|_| self.now);

@@ -44,6 +44,8 @@ pub struct Connection<V: Verbs> {
     failure: Option<Cause>,
     /// Whether it is in the core's list of connections to poll.
     pub(super) listed: bool,
+    /// Slow commands that have been reported since the last tick.
+    slow_reports: u8,
 }
 
 /// What has come of a poll.
@@ -56,7 +58,7 @@ pub(super) struct Progress {
 
 impl<V: Verbs> Connection<V> {
     pub fn new(protocol: Protocol, link: Link<V>, deadlines: Deadlines) -> Box<Self> {
-        Box::new(Self { protocol, link, deadlines, phase: Phase::Open, failure: None, listed: false })
+        Box::new(Self { protocol, link, deadlines, phase: Phase::Open, failure: None, listed: false, slow_reports: 0 })
     }
 
     /// An error closes the connection at its next poll.
@@ -67,8 +69,16 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
+    /// Keeps a connection on which all is slow from flooding the control core.
+    pub(super) fn may_report_slow(&mut self) -> bool {
+        const IN_A_TICK: u8 = 4;
+        self.slow_reports = self.slow_reports.saturating_add(1);
+        self.slow_reports <= IN_A_TICK
+    }
+
     /// Checks the deadlines, and says whether the connection needs a poll.
     pub(super) fn tick(&mut self, now: Time) -> bool {
+        self.slow_reports = 0;
         if !matches!(self.phase, Phase::Open) {
             return true;
         }

@@ -5,7 +5,10 @@
 
 use std::sync::Arc;
 
-use tiderace_bdev::{DiskFault, News, Petition, Policy, StorageStats, Verdict, Volume, VolumeCounters};
+use tiderace_bdev::{
+    DiskFault, Limits, News, Petition, Policy, Slot, SlowCommand, StorageStats, Traffic, Verdict, Volume,
+    VolumeCounters,
+};
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
 use tiderace_srp::DescriptorCounts;
@@ -29,6 +32,12 @@ pub enum ToCore<V: Verbs> {
     Release(Vec<Buffer>),
     /// The volume has gone offline, or is back.
     Replace(u16, Arc<Volume>),
+    Install(u16, Box<Slot>),
+    /// The same data, in another size.
+    Reshape(u16, Arc<Volume>),
+    Limits(Option<Arc<Limits>>),
+    /// Asks for [`FromCore::InForce`], to learn that all before this is.
+    Confirm(u64),
     /// To be answered with [`FromCore::InForce`].
     Policy {
         round: u64,
@@ -48,6 +57,7 @@ pub enum FromCore<V: Verbs> {
     Attached(u16),
     Request(u16, Request),
     Petition(u16, Petition),
+    Slow(u16, SlowCommand),
     /// The policy of this round holds on the core.
     InForce(u64),
     /// The connection's commands are dropped, and it posts nothing more.
@@ -76,15 +86,18 @@ pub struct Report {
     pub descriptors: DescriptorCounts,
     /// Has room for every volume.
     pub volumes: Vec<VolumeCounters>,
+    /// By slot, with room for every one.
+    pub connections: Vec<(u16, Traffic)>,
 }
 
 impl Report {
-    pub fn blank(volumes: usize) -> Box<Self> {
+    pub fn blank(volumes: usize, connections: usize) -> Box<Self> {
         Box::new(Self {
             turns: LoopStats::default(),
             storage: None,
             descriptors: DescriptorCounts::default(),
             volumes: Vec::with_capacity(volumes),
+            connections: Vec::with_capacity(connections),
         })
     }
 }

@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Storage, Volume};
+use tiderace_bdev::{MAX_VOLUME_SLOTS, Storage, Volume};
 use tiderace_rdma::{Queues, Verbs, WorkId};
 use tiderace_reactor::{
     Accounts, Completion, Doorbell, LoopStats, Pool, Receiver, Region, Ring, Sender, Time, Timers, Turn, Watched,
@@ -30,7 +30,7 @@ pub use self::message::{FromCore, Report, ToCore};
 pub use self::protocol::{Notice, Protocol, Request};
 use self::settling::Settling;
 use self::table::Table;
-use crate::config::Config;
+use crate::config::{Config, MAX_TARGETS};
 
 /// On one core.
 pub const MAX_CONNECTIONS: u16 = 4096;
@@ -83,9 +83,9 @@ pub fn connect<V: Verbs>(
     Ok((CoreHandle { to_core, from_core }, Mailboxes { inbox, outbox, bell }))
 }
 
-pub fn new_pool(region: Region, config: &Config) -> Pool {
+pub fn new_pool(region: Region) -> Pool {
     let connections = usize::from(FLUSHER) + 1;
-    Pool::new(region, Accounts { connections, volumes: config.volumes.len(), targets: config.targets.len().max(1) })
+    Pool::new(region, Accounts { connections, volumes: MAX_VOLUME_SLOTS, targets: MAX_TARGETS })
 }
 
 /// The most operations that a core with this pool has in its ring at once.
@@ -169,7 +169,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                     let posted = endpoint.flush(storage.now()).inspect(|()| outbox.send(FromCore::Attached(slot)));
                     connection.note(posted);
                 }
-                storage.pool.forget_connection(slot);
+                storage.begin_connection(slot);
                 connections.insert(slot, connection);
                 self.timers.set(slot.into(), storage.now().next_multiple(TICK));
             }
@@ -206,6 +206,10 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 drop(news);
                 if aborts { self.settling.add(round, volume) } else { outbox.send(FromCore::InForce(round)) }
             }
+            ToCore::Install(index, slot) => storage.install(index, *slot),
+            ToCore::Reshape(index, volume) => storage.reshape(index, volume),
+            ToCore::Limits(limits) => storage.set_limits(limits),
+            ToCore::Confirm(round) => outbox.send(FromCore::InForce(round)),
             ToCore::Verdict(number, verdict) => storage.decide(number, verdict),
             ToCore::Flush(volume) => {
                 self.flusher
@@ -217,6 +221,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 (report.turns, report.storage, report.descriptors) =
                     (self.stats, Some(storage.stats()), self.descriptors);
                 report.volumes.extend(storage.volume_counters());
+                report.connections.extend(connections.occupied().map(|slot| (slot, storage.connection_traffic(slot))));
                 outbox.send(FromCore::Report(report));
             }
         }
@@ -297,7 +302,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             if let Some(connection) = self.connections.wake(ticket.connection) {
                 connection.protocol.handle(ticket, event, &mut self.storage);
             } else if ticket.connection != FLUSHER {
-                self.storage.pool.give(event.into_buffer());
+                event.discard(&mut self.storage.pool);
             } else if let Some(durable) = self.flusher.advance(ticket.task, Some(event), &mut self.storage) {
                 self.mail.outbox.send(FromCore::Flushed { volume: ticket.task, durable });
             }
@@ -320,6 +325,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     fn poll_connections(&mut self) -> bool {
         for handled in 0..budget::CONNECTIONS {
             let Some((slot, connection)) = self.connections.next_to_poll() else { return handled > 0 };
+            self.storage.serve(slot);
             let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.eager, &mut self.descriptors);
             if progress.eager {
                 self.eager.add(slot);
@@ -329,6 +335,11 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             }
             while let Some(petition) = self.storage.take_petition() {
                 self.mail.outbox.send(FromCore::Petition(slot, petition));
+            }
+            while let Some((its, command)) = self.storage.take_slow() {
+                if its == slot && connection.may_report_slow() && !self.mail.outbox.is_pushed_back() {
+                    self.mail.outbox.send(FromCore::Slow(slot, command));
+                }
             }
             if let Some(cause) = progress.began_closing {
                 self.mail.outbox.send(FromCore::Closing(slot, cause));

@@ -5,7 +5,7 @@ use tiderace_iscsi::{self as iscsi, Session, iser};
 use tiderace_nvmf::{self as nvmf, Queue};
 use tiderace_rdma::{Endpoint, Verbs};
 use tiderace_reactor::{Buffer, Cause, Time};
-use tiderace_scsi::Unit;
+use tiderace_scsi::{Nexus, Unit};
 use tiderace_srp::{self as srp, Channel, DescriptorCounts};
 use tiderace_tcp::Stream;
 
@@ -28,6 +28,8 @@ pub enum Request {
 pub enum Notice {
     Iscsi(iscsi::Reply),
     Nvme(Box<nvmf::Notice>),
+    /// The config has changed what its host sees.
+    Nexus(Box<Nexus>),
     /// Its RDMA connection has been accepted.
     Accepted,
     /// Its host has aborted all commands for a logical unit, on this connection or another.
@@ -92,6 +94,10 @@ impl Protocol {
                 session.reply(reply, storage.now())
             }
             (Self::Iscsi(session, _) | Self::Iser(session, _), Notice::ResetDone) => session.reset_done(),
+            (Self::Iscsi(session, _) | Self::Iser(session, _), Notice::Nexus(nexus)) => {
+                session.succeed(*nexus, storage)
+            }
+            (Self::Srp(channel), Notice::Nexus(nexus)) => channel.succeed(*nexus, storage),
             (Self::Srp(channel), Notice::Accepted) => channel.accepted(storage.now()),
             (Self::Srp(channel), Notice::Clear { round, unit }) => channel.clear(round, unit, storage),
             (Self::Srp(channel), Notice::ResetDone) => channel.reset_done(),

@@ -43,6 +43,10 @@ impl<V: Verbs> Table<V> {
         Some(connection)
     }
 
+    pub fn occupied(&self) -> impl Iterator<Item = u16> {
+        (0..).zip(&self.slots).filter(|(_, it)| it.is_some()).map(|(slot, _)| slot)
+    }
+
     pub fn wake_all(&mut self, mut visit: impl FnMut(u16, &mut Connection<V>)) {
         for slot in (0..).take(self.slots.len()) {
             self.wake(slot).into_iter().for_each(|connection| visit(slot, connection));

@@ -11,6 +11,8 @@ use super::{RpcError, SocketError, protocol, socket};
 use crate::text::printable_path;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the target takes to answer a change, however that goes.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Far above the status of a target at every limit.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
@@ -39,6 +41,11 @@ pub enum CallError {
 /// Calls a method and returns its result, within 10 seconds.
 pub fn call(path: impl AsRef<Path>, method: &str, params: Option<Value>) -> Result<Value, CallError> {
     call_within(path.as_ref(), &protocol::request(method, params), CALL_TIMEOUT)
+}
+
+/// The same for a method that changes the config, within 30 seconds.
+pub fn call_to_change(path: impl AsRef<Path>, method: &str, params: Value) -> Result<Value, CallError> {
+    call_within(path.as_ref(), &protocol::request(method, Some(params)), CHANGE_TIMEOUT)
 }
 
 pub(super) fn call_within(path: &Path, request: &Value, timeout: Duration) -> Result<Value, CallError> {

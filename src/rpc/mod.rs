@@ -8,7 +8,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub use client::{CallError, call};
+pub use client::{CallError, call, call_to_change};
 pub use protocol::RpcError;
 pub use server::Server;
 pub use socket::SocketError;

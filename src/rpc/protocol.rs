@@ -31,6 +31,24 @@ impl RpcError {
         Self { code: -32603, message: message.to_owned() }
     }
 
+    /// The change was not made.
+    pub fn refused(message: impl ToString) -> Self {
+        Self { code: -32001, message: message.to_string() }
+    }
+
+    pub fn needs_force(message: String) -> Self {
+        Self { code: -32002, message }
+    }
+
+    pub fn stale(message: String) -> Self {
+        Self { code: -32003, message }
+    }
+
+    /// The change may yet be made.
+    pub fn unfinished(message: &str) -> Self {
+        Self { code: -32004, message: message.to_owned() }
+    }
+
     pub(super) fn invalid_request(message: &str) -> Self {
         Self { code: -32600, message: message.to_owned() }
     }

@@ -17,7 +17,8 @@ use super::stream::LineStream;
 use super::{RpcError, SocketError};
 
 pub(super) const MAX_CLIENTS: usize = 16;
-pub(super) const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// Holds the largest config, with its quotes and line ends escaped.
+pub(super) const MAX_REQUEST_BYTES: usize = 17 << 20;
 /// For a client to send its next request, and to take a response.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Out of descriptors, the listener stays readable; without a pause the thread would spin.

@@ -45,9 +45,9 @@ fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
     format!("iscsiadm -m discovery -t st -p {portal}{interface} && iscsiadm -m node -T {iqn}{known_as}{interface} -l\n")
 }
 
-pub fn ready<P: Platform>(control: &Control<P>) {
+pub fn ready<P: Platform>(control: &Control<P>, metrics: Option<std::net::SocketAddr>) {
     let config = control.config();
-    let mut text = String::new();
+    let mut text = metrics.map(|address| format!("metrics: http://{address}/metrics\n")).unwrap_or_default();
     for (listener, port, _) in control.listeners() {
         text.extend(
             config

@@ -26,11 +26,11 @@ struct Started {
 }
 
 /// The worst pages that the config accepts.
-pub(super) fn worst_pages(config: &Config) -> Pages {
+pub(crate) fn worst_pages(config: &Config) -> Pages {
     if config.runtime.hugepages == Hugepages::Require { Pages::Hugetlb } else { Pages::Plain }
 }
 
-pub(super) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, config: &Config) -> String {
+pub(crate) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, config: &Config) -> String {
     let fix = match config.runtime.hugepages {
         Hugepages::Require => "add 2 MiB hugepages (sysctl vm.nr_hugepages), or set hugepages = \"try\"",
         Hugepages::Try => "make it smaller",
@@ -57,7 +57,7 @@ fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Ur
     let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, worst_pages(config))
         .map_err(|error| explain_no_memory("a buffer pool", runtime.pool_bytes as u64, &error, config))?;
     let pages = region.pages();
-    let pool = data::new_pool(region, config);
+    let pool = data::new_pool(region);
     let operations = data::ring_operations(&pool);
     let mut ring = Uring::new(operations).map_err(|error| explain_no_ring(&error))?;
     // A thread for every request that can be in a disk, so that stuck ones never hold up others. They come on demand.
@@ -101,7 +101,7 @@ pub fn start_cores<V: Verbs>(
     let mut pages = volumes
         .iter()
         .filter(|volume| volume.info.kind == tiderace_bdev::Kind::Ram)
-        .filter_map(|volume| Some(volume.memory()?.1))
+        .flat_map(|volume| volume.memory().into_iter().map(Region::pages))
         .max();
     let (mut cores, mut unregistered) = (Vec::new(), None);
     for ((handle, outcome), &cpu) in starting.into_iter().zip(&config.runtime.cores) {

@@ -12,22 +12,32 @@ use crate::state::{self, Found, ReservationFiles, State};
 
 /// What is known of one volume's disk.
 #[derive(Clone)]
-pub(super) struct Known {
+pub(crate) struct Known {
+    pub settings: config::Volume,
     pub uuid: Uuid,
+    /// Its file has never been seen, so the state folder does not have its uuid yet.
+    pub is_awaited: bool,
     /// From when it was last open.
     pub presence: Option<Presence>,
 }
 
-/// Only the lock of the reservations is held while a disk is asked anything.
-#[derive(Clone)]
-pub struct KernelDisks {
+struct Served {
     config: Arc<Config>,
-    state: Arc<Mutex<State>>,
-    reservations: Arc<Mutex<ReservationFiles>>,
-    known: Arc<Mutex<Vec<Known>>>,
+    /// By slot.
+    known: BTreeMap<u16, Known>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// The lock of what is served is never held while a disk is asked anything.
+#[derive(Clone)]
+pub struct KernelDisks {
+    /// Whether the cores have rings for polled disks, which only the start makes.
+    pub(crate) polls: bool,
+    state: Arc<Mutex<State>>,
+    reservations: Arc<Mutex<ReservationFiles>>,
+    served: Arc<Mutex<Served>>,
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -44,13 +54,29 @@ pub(super) fn open_options(volume: &config::Volume, create: bool) -> Option<Open
 }
 
 impl KernelDisks {
-    pub(super) fn new(config: &Config, state: State, known: Vec<Known>) -> Self {
+    pub(super) fn new(config: &Config, state: State, known: Vec<Known>, polls: bool) -> Self {
         Self {
-            config: Arc::new(config.clone()),
+            polls,
             reservations: Arc::new(Mutex::new(state.reservation_files())),
             state: Arc::new(Mutex::new(state)),
-            known: Arc::new(Mutex::new(known)),
+            served: Arc::new(Mutex::new(Served { config: config.clone().into(), known: (0..).zip(known).collect() })),
         }
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// `volumes` has the slot of each of the config's, and what is known of it if it is new.
+    pub(crate) fn revise(&self, config: Arc<Config>, volumes: Vec<(u16, Option<Known>)>) {
+        let mut served = lock(&self.served);
+        let mut old = std::mem::take(&mut served.known);
+        for ((slot, new), settings) in volumes.into_iter().zip(&config.volumes) {
+            served
+                .known
+                .extend(new.or_else(|| old.remove(&slot)).map(|it| (slot, Known { settings: settings.clone(), ..it })));
+        }
+        served.config = config;
     }
 
     /// Lets the next process have the state folder, even if a stuck disk keeps this one's descriptors open.
@@ -62,9 +88,14 @@ impl KernelDisks {
         }
     }
 
-    fn check_identity(&self, volume: &config::Volume, found: Found, uuid: Uuid) -> Result<(), String> {
-        match lock(&self.state).identify(&self.config, volume, found) {
-            state::Identity::Serve(same) if same == uuid => Ok(()),
+    fn check_identity(&self, known: &Known, found: Found) -> Result<(), String> {
+        let (mut state, mut volume) = (self.state(), known.settings.clone());
+        let config = lock(&self.served).config.clone();
+        if known.is_awaited && state.remembered(&volume, found.clone()).is_none() {
+            volume.uuid = Some(known.uuid);
+        }
+        match state.identify(&config, &volume, found) {
+            state::Identity::Serve(same) if same == known.uuid => state.save().map_err(|error| error.to_string()),
             state::Identity::Serve(_) => {
                 Err("another disk is in its place; put the right one back, or restart to serve this one".into())
             }
@@ -77,13 +108,13 @@ impl DiskFinder for KernelDisks {
     fn gone(&self, volumes: &[u16]) -> Vec<u16> {
         // Many files share one device.
         let mut by_device: BTreeMap<Presence, Vec<u16>> = BTreeMap::new();
-        let known = lock(&self.known);
+        let served = lock(&self.served);
         for &volume in volumes {
-            if let Some(presence) = &known[usize::from(volume)].presence {
+            if let Some(presence) = served.known.get(&volume).and_then(|known| known.presence.as_ref()) {
                 by_device.entry(presence.clone()).or_default().push(volume);
             }
         }
-        drop(known);
+        drop(served);
         by_device.into_iter().filter(|(presence, _)| presence.is_gone()).flat_map(|(_, volumes)| volumes).collect()
     }
 
@@ -92,17 +123,18 @@ impl DiskFinder for KernelDisks {
     }
 
     fn reopen(&self, index: u16) -> Result<Volume, String> {
-        let (volume, Known { uuid, presence }) =
-            (&self.config.volumes[usize::from(index)], lock(&self.known)[usize::from(index)].clone());
-        let options = open_options(volume, false).ok_or("it has no disk")?;
+        let known = lock(&self.served).known.get(&index).ok_or("it has been removed")?.clone();
+        let options = open_options(&known.settings, false).ok_or("it has no disk")?;
         // Looking first keeps us from locking a stranger's disk every second.
-        self.check_identity(volume, Origin::of(&options.path).map_or(Found::Missing, found), uuid)?;
-        let disk = tiderace_bdev::open(&options).map_err(|error: OpenError| error.to_string())?;
-        if presence.is_some() && disk.presence.as_ref().is_none_or(Presence::is_gone) {
+        self.check_identity(&known, Origin::of(&options.path).map_or(Found::Missing, found))?;
+        let mut disk = tiderace_bdev::open(&options).map_err(|error: OpenError| error.to_string())?;
+        if known.presence.is_some() && disk.presence.as_ref().is_none_or(Presence::is_gone) {
             return Err("its file system is still mounted from the disk that has gone; mount it afresh".into());
         }
-        self.check_identity(volume, found(disk.origin), uuid)?;
-        lock(&self.known)[usize::from(index)].presence = disk.presence;
-        Ok(Volume::disk(Identity(uuid.into_bytes()), disk.handle, disk.traits, self.config.runtime.cores.len()))
+        self.check_identity(&known, found(disk.origin))?;
+        let mut served = lock(&self.served);
+        served.known.entry(index).and_modify(|it| (it.presence, it.is_awaited) = (disk.presence, false));
+        disk.traits.pollable &= self.polls;
+        Ok(Volume::disk(Identity(known.uuid.into_bytes()), disk.handle, disk.traits, served.config.runtime.cores.len()))
     }
 }

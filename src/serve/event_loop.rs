@@ -1,20 +1,17 @@
-//! Runs the control core: sleeps until it has something to do, and feeds it signals and RPC calls.
+//! Runs the control core: sleeps until it has something to do, and feeds it signals and other threads' calls.
 
 use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
-use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tiderace_reactor::{Clock, Doorbell, MonotonicClock, Time, wait_until_readable};
 
-use super::Error;
-use crate::control::{Control, Platform};
-use crate::rpc::{RpcError, Server};
+use super::{Error, Linux, systemd};
+use crate::rpc::RpcError;
 use crate::status::Status;
 
 /// An RDMA driver that takes longer leaves its listener waiting, and does not hold up the others.
@@ -22,7 +19,42 @@ const START_WITHIN: Duration = Duration::from_secs(5);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const WAITING_CALLS: usize = 64;
 
+type Control = crate::control::Control<Linux>;
 type Caller = SyncSender<Arc<Status>>;
+type Visit = Box<dyn FnOnce(&mut Control, Time) + Send>;
+
+/// How other threads reach the control core.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    callers: SyncSender<Caller>,
+    visits: SyncSender<Visit>,
+    bell: Arc<Doorbell>,
+}
+
+impl Remote {
+    fn exchange<M, T>(&self, queue: &SyncSender<M>, message: impl FnOnce(SyncSender<T>) -> M) -> Result<T, RpcError> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        queue.try_send(message(reply)).map_err(|_| RpcError::internal("too many calls are waiting; try again"))?;
+        self.bell.ring();
+        answer
+            .recv_timeout(ANSWER_WITHIN)
+            .map_err(|_| RpcError::internal("the target is starting or stopping; try again"))
+    }
+
+    pub fn status(&self) -> Result<Arc<Status>, RpcError> {
+        self.exchange(&self.callers, |reply| reply)
+    }
+
+    /// Visits run in order. One that has timed out may still run.
+    pub fn visit<T: Send + 'static>(
+        &self,
+        visit: impl FnOnce(&mut Control, Time) -> T + Send + 'static,
+    ) -> Result<T, RpcError> {
+        self.exchange(&self.visits, |reply| {
+            Box::new(move |control: &mut Control, now| drop(reply.try_send(visit(control, now)))) as Visit
+        })
+    }
+}
 
 pub struct EventLoop {
     clock: MonotonicClock,
@@ -30,32 +62,20 @@ pub struct EventLoop {
     /// Readable once a signal to stop has come. Until then such a signal just ends the process.
     signals: Option<UnixStream>,
     calls: Receiver<Caller>,
+    visits: Receiver<Visit>,
     /// Those for whom the cores have been asked.
     callers: Vec<Caller>,
-    _server: Server,
-}
-
-fn status(calls: &SyncSender<Caller>, bell: &Doorbell) -> Result<Value, RpcError> {
-    let (caller, answer) = mpsc::sync_channel(1);
-    calls.try_send(caller).map_err(|_| RpcError::internal("too many calls are waiting; try again"))?;
-    bell.ring();
-    let status = answer
-        .recv_timeout(ANSWER_WITHIN)
-        .map_err(|_| RpcError::internal("the target is starting or stopping; try again"))?;
-    serde_json::to_value(&*status).map_err(|error| RpcError::internal(&error.to_string()))
 }
 
 impl EventLoop {
-    pub fn new(socket: &Path, clock: MonotonicClock, bell: Arc<Doorbell>) -> Result<Self, Error> {
-        let ((call, calls), ringer) = (mpsc::sync_channel(WAITING_CALLS), bell.clone());
-        let server = Server::start(socket, move |method, _| match method {
-            "status" => status(&call, &ringer),
-            _ => Err(RpcError::method_not_found(method)),
-        })?;
-        Ok(Self { clock, bell, signals: None, calls, callers: Vec::new(), _server: server })
+    pub fn new(clock: MonotonicClock, bell: Arc<Doorbell>) -> (Self, Remote) {
+        let ((callers, calls), (visitors, visits)) =
+            (mpsc::sync_channel(WAITING_CALLS), mpsc::sync_channel(WAITING_CALLS));
+        let remote = Remote { callers, visits: visitors, bell: bell.clone() };
+        (Self { clock, bell, signals: None, calls, visits, callers: Vec::new() }, remote)
     }
 
-    pub fn run_until_started<P: Platform>(&mut self, control: &mut Control<P>) -> Result<(), Error> {
+    pub fn run_until_started(&mut self, control: &mut Control) -> Result<(), Error> {
         let (signals, handler) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;
         for signal in [SIGTERM, SIGINT] {
@@ -67,16 +87,11 @@ impl EventLoop {
         Ok(())
     }
 
-    pub fn run_until_stopped<P: Platform>(&mut self, control: &mut Control<P>) -> Result<(), Error> {
+    pub fn run_until_stopped(&mut self, control: &mut Control) -> Result<(), Error> {
         Ok(self.run(control, Time::NEVER, Control::stopped).unwrap_or(Ok(()))?)
     }
 
-    fn run<P: Platform, T>(
-        &mut self,
-        control: &mut Control<P>,
-        deadline: Time,
-        outcome: impl Fn(&Control<P>) -> Option<T>,
-    ) -> Option<T> {
+    fn run<T>(&mut self, control: &mut Control, deadline: Time, outcome: impl Fn(&Control) -> Option<T>) -> Option<T> {
         loop {
             // Whatever is sent from here on rings the bell, so the turn cannot miss it.
             self.bell.set_asleep(true);
@@ -94,11 +109,13 @@ impl EventLoop {
         }
     }
 
-    fn turn<P: Platform>(&mut self, control: &mut Control<P>, now: Time) -> Time {
+    fn turn(&mut self, control: &mut Control, now: Time) -> Time {
         if self.signals.as_mut().is_some_and(|signals| signals.read(&mut [0; 64]).is_ok()) {
             tracing::info!("stopping");
+            systemd::stopping();
             control.stop(now);
         }
+        self.visits.try_iter().take(WAITING_CALLS).for_each(|visit| visit(control, now));
         // A call that comes while the cores are being asked waits for the next round, so that its figures are fresh.
         if self.callers.is_empty() {
             self.callers.extend(self.calls.try_iter().take(WAITING_CALLS));

@@ -2,7 +2,7 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::config::{Backing, Config, format_size};
+use crate::config::{Config, format_size};
 
 /// Takes all the descriptors and locked memory that the administrator allows.
 pub fn raise() {
@@ -33,14 +33,14 @@ fn available_bytes() -> Option<u64> {
     Some(plain.min(group.unwrap_or(u64::MAX)).saturating_add(huge))
 }
 
-/// Faulting in more than there is would end in the out-of-memory killer, which may choose another process.
-pub fn check_memory(config: &Config) -> Result<(), String> {
+/// For its pools and RAM volumes.
+pub fn memory_needed(config: &Config) -> u64 {
     let pools = (config.runtime.pool_bytes as u64).saturating_mul(config.runtime.cores.len() as u64);
-    let ram = config
-        .volumes
-        .iter()
-        .filter_map(|volume| if let Backing::Ram { bytes } = volume.backing { Some(bytes) } else { None });
-    let needed = ram.fold(pools, u64::saturating_add);
+    config.volumes.iter().filter(|it| it.is_ram()).filter_map(|it| it.bytes()).fold(pools, u64::saturating_add)
+}
+
+/// Faulting in more than there is would end in the out-of-memory killer, which may choose another process.
+pub fn check_memory(needed: u64) -> Result<(), String> {
     match available_bytes().filter(|&available| available < needed) {
         Some(available) => Err(format!(
             "RAM volumes and buffer pools need {}, but only {} is available; make them smaller, or use a file",

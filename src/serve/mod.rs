@@ -1,14 +1,16 @@
 //! `tiderace serve`: the cores on real threads and the real kernel.
 
 mod announce;
-mod cores;
-mod disks;
-mod event_loop;
+pub(crate) mod cores;
+pub(crate) mod disks;
+pub(crate) mod event_loop;
+mod exporter;
 pub(crate) mod limits;
-mod volumes;
+mod systemd;
+pub(crate) mod volumes;
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tiderace_rdma::kernel::Kernel;
 use tiderace_reactor::{Doorbell, MonotonicClock, ThreadWorkers, cpu};
@@ -20,13 +22,14 @@ use crate::cli::ServeArgs;
 use crate::config::Config;
 use crate::control::{Control, Done, Listeners, Platform, Setup};
 use crate::logging::Log;
-use crate::paths;
+use crate::manage::{Manager, Origin};
 use crate::state::State;
+use crate::{paths, rpc};
 
 /// One line, with the cause and the fix.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
-struct Linux;
+pub(crate) struct Linux;
 
 impl Platform for Linux {
     type Verbs = Kernel;
@@ -36,26 +39,33 @@ impl Platform for Linux {
 }
 
 /// Serves until it is told to stop. Nothing is logged before the start has succeeded, so an error stands alone.
-pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
+pub fn serve(args: &ServeArgs, config: Config, origin: Origin, log: &Log) -> Result<(), Error> {
     let (clock, bell) = (MonotonicClock::start(), Doorbell::new()?);
     let mut notes = config.warnings.clone();
     limits::raise();
     tiderace_reactor::lock_code();
-    limits::check_memory(&config)?;
+    limits::check_memory(limits::memory_needed(&config))?;
     let mut listeners = Listeners::bind(KernelNetwork, &config)?;
     notes.append(&mut listeners.warnings);
     let (state_dir, fallback) = paths::state_dir(args.state_dir.clone());
     notes.extend(fallback);
     let mut state = State::open(state_dir)?;
-    let mut event_loop = EventLoop::new(&paths::socket(args.socket.clone()), clock, bell.clone())?;
+    let ((mut event_loop, remote), manager) =
+        (EventLoop::new(clock, bell.clone()), Arc::new(OnceLock::<Manager>::new()));
+    let _server = rpc::Server::start(paths::socket(args.socket.clone()), {
+        let manager = manager.clone();
+        move |method, params| {
+            manager.get().ok_or(rpc::RpcError::internal("the target is starting; try again"))?.call(method, params)
+        }
+    })?;
+    let metrics = config.runtime.metrics.map(|address| exporter::start(address, remote.clone())).transpose()?;
     let port_ids = state.port_ids(&config)?;
     let (volumes, disks) = volumes::open_all(&config, state, &mut notes)?;
     let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
     let cores = start_cores(&config, &shared, clock, &bell, &mut notes)?;
     drop(shared);
-    let uses_rdma = config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme.is_rdma());
-    let verbs = if uses_rdma { Kernel::with_hotplug() } else { Kernel::default() };
-    let workers = ThreadWorkers::new(bell);
+    let (verbs, workers) = (Kernel::with_hotplug(), ThreadWorkers::new(bell));
+    _ = manager.set(Manager::start(origin, config.clone(), remote.clone(), disks.clone(), log.clone())?);
     // Never dropped: what a shutdown has left in it is what a driver or disk would not let go of in time.
     let mut control = ManuallyDrop::new(Control::<Linux>::new(Setup {
         config,
@@ -72,7 +82,8 @@ pub fn serve(args: &ServeArgs, config: Config, log: &Log) -> Result<(), Error> {
     notes.extend(announce::waiting_listeners(&control)?);
     notes.iter().for_each(|note| tracing::warn!("{note}"));
     log.settle();
-    announce::ready(&control);
+    announce::ready(&control, metrics);
+    systemd::ready(remote)?;
     let outcome = event_loop.run_until_stopped(&mut control);
     disks.give_up_state();
     outcome

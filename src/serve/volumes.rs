@@ -1,5 +1,6 @@
-//! Opens the volumes at the start, each disk on a thread of its own, and gives them their identities.
+//! Opens volumes, each disk on a thread of its own, and gives them their identities.
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -46,19 +47,24 @@ fn offline(volume: &config::Volume, uuid: Uuid, reason: String) -> (VolumeSetup,
     };
     (
         VolumeSetup { offline_reason: Some(reason), ..VolumeSetup::new(Arc::new(Volume::offline(info))) },
-        Known { uuid, presence: None },
+        Known { settings: volume.clone(), uuid, is_awaited: false, presence: None },
     )
 }
 
-struct Start<'a> {
-    config: &'a Config,
-    state: &'a mut State,
-    notes: &'a mut Vec<String>,
+pub(crate) struct Opener<'a> {
+    pub config: &'a Config,
+    pub state: &'a mut State,
+    pub notes: &'a mut Vec<String>,
+    /// A missing file is then waited for. In a change it is taken for a mistake.
+    pub is_start: bool,
+    pub polls: bool,
+    /// The files that it has made.
+    pub created: Vec<PathBuf>,
 }
 
 type Outcome = Result<(VolumeSetup, Known), String>;
 
-impl Start<'_> {
+impl Opener<'_> {
     fn identify(
         &mut self,
         volume: &config::Volume,
@@ -68,20 +74,24 @@ impl Start<'_> {
         match self.state.identify(self.config, volume, found) {
             state::Identity::Serve(uuid) => {
                 let setup = VolumeSetup::new(Arc::new(make(Identity(uuid.into_bytes()))?));
-                Ok((setup, Known { uuid, presence: None }))
+                Ok((setup, Known { settings: volume.clone(), uuid, is_awaited: false, presence: None }))
             }
             state::Identity::Offline { uuid, reason } => Ok(offline(volume, uuid, reason)),
         }
     }
 
-    fn memory(&mut self, volume: &config::Volume, bytes: u64) -> Outcome {
+    fn memory(&mut self, volume: &config::Volume, bytes: u64, old: Option<&Volume>) -> Outcome {
         let (config, geometry) = (self.config, Geometry::new(bytes, volume.block_size));
         self.identify(volume, Found::Memory, |identity| {
-            let made = match volume.backing {
-                Backing::Ram { .. } => {
+            let made = match old {
+                Some(old) => old.reshaped(
+                    VolumeInfo { identity, geometry, read_only: volume.read_only, ..old.info },
+                    worst_pages(config),
+                ),
+                None if volume.is_ram() => {
                     Volume::ram(identity, geometry, volume.read_only, worst_pages(config), config.runtime.cores.len())
                 }
-                _ => Volume::null(identity, geometry, volume.read_only),
+                None => Volume::null(identity, geometry, volume.read_only),
             };
             made.map_err(|error| explain_no_memory(&format!("volume {}", volume.name), bytes, &error, config))
         })
@@ -90,9 +100,13 @@ impl Start<'_> {
     fn disk(
         &mut self,
         volume: &config::Volume,
-        OpenedDisk { handle, traits, origin, presence, notes }: OpenedDisk,
+        OpenedDisk { handle, mut traits, origin, presence, notes }: OpenedDisk,
     ) -> Outcome {
         self.notes.extend(notes.into_iter().map(|note| format!("volume {}: {note}", volume.name)));
+        if let Origin::File { canonical_path, created: true } = &origin {
+            self.created.push(canonical_path.clone());
+        }
+        traits.pollable &= self.polls;
         let cores = self.config.runtime.cores.len();
         let (setup, known) =
             self.identify(volume, found(origin), |identity| Ok(Volume::disk(identity, handle, traits, cores)))?;
@@ -119,6 +133,14 @@ impl Start<'_> {
         if let Some(uuid) = ours {
             return Ok(offline(volume, volume.uuid.unwrap_or(uuid), why));
         }
+        if self.is_start
+            && !config.from_flags
+            && matches!(error, Some(OpenError::Missing))
+            && let state::Identity::Offline { uuid, reason } = self.state.identify(config, volume, Found::Missing)
+        {
+            let (setup, known) = offline(volume, uuid, reason);
+            return Ok((setup, Known { is_awaited: true, ..known }));
+        }
         let fix = match (error, config.from_flags) {
             (Some(OpenError::Missing), true) => "; check the path, or give --size to create a file",
             (Some(OpenError::Missing), false) => "; check the path, or set `size` to create a file",
@@ -129,42 +151,55 @@ impl Start<'_> {
     }
 }
 
+impl Opener<'_> {
+    /// Each of these comes with the RAM or null volume whose data it takes over, if any.
+    pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
+        let mut opening = Vec::new();
+        for (volume, _) in volumes {
+            let (report, outcome) = mpsc::sync_channel(1);
+            if let Some(options) = open_options(volume, !self.state.knows(self.config, volume)) {
+                // Without a thread, it is like a disk that does not answer.
+                _ = std::thread::Builder::new()
+                    .name("open".into())
+                    .spawn(move || drop(report.send(open_patiently(&options))));
+            }
+            opening.push(outcome);
+        }
+        let (deadline, files) = (Instant::now() + OPEN_WITHIN, self.state.reservation_files());
+        let open_one = |(&(volume, old), outcome): (&(&config::Volume, _), mpsc::Receiver<Opening>)| {
+            let (mut setup, known) = match volume.backing {
+                Backing::Ram { bytes } | Backing::Null { bytes } => self.memory(volume, bytes, old),
+                Backing::File { .. } => {
+                    match outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                        Ok(Ok(disk)) => self.disk(volume, disk),
+                        Ok(Err((error, origin))) => self.unopened(volume, Some(error), origin),
+                        Err(_) => self.unopened(volume, None, None),
+                    }
+                }
+            }?;
+            setup.reservations = files.load(setup.volume.info.identity).unwrap_or_else(|error| {
+                self.notes.push(format!("volume {}: {error}", volume.name));
+                Reservations { lost: true, ..Reservations::default() }
+            });
+            self.notes.extend(
+                setup.offline_reason.as_ref().map(|reason| format!("volume {} is offline: {reason}", volume.name)),
+            );
+            Ok((setup, known))
+        };
+        volumes.iter().zip(opening).map(open_one).collect()
+    }
+}
+
 pub fn open_all(
     config: &Config,
     mut state: State,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<VolumeSetup>, KernelDisks), Error> {
-    let mut opening = Vec::new();
-    for volume in &config.volumes {
-        let (report, outcome) = mpsc::sync_channel(1);
-        if let Some(options) = open_options(volume, !state.knows(config, volume)) {
-            std::thread::Builder::new()
-                .name("open".into())
-                .spawn(move || drop(report.send(open_patiently(&options))))?;
-        }
-        opening.push(outcome);
-    }
-    let (deadline, mut start) = (Instant::now() + OPEN_WITHIN, Start { config, state: &mut state, notes });
-    let open_one = |(volume, outcome): (&config::Volume, mpsc::Receiver<Opening>)| match volume.backing {
-        Backing::Ram { bytes } | Backing::Null { bytes } => start.memory(volume, bytes),
-        Backing::File { .. } => match outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Ok(disk)) => start.disk(volume, disk),
-            Ok(Err((error, origin))) => start.unopened(volume, Some(error), origin),
-            Err(_) => start.unopened(volume, None, None),
-        },
-    };
-    let outcomes: Vec<Outcome> = config.volumes.iter().zip(opening).map(open_one).collect();
+    let mut opener = Opener { config, state: &mut state, notes, is_start: true, polls: true, created: Vec::new() };
+    let outcomes = opener.open(&Vec::from_iter(config.volumes.iter().map(|volume| (volume, None))));
     // Even if another volume has failed: a file that was just made must keep its identity.
     state.save()?;
-    let (mut volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
-    let files = state.reservation_files();
-    for (setup, volume) in volumes.iter_mut().zip(&config.volumes) {
-        setup.reservations = files.load(setup.volume.info.identity).unwrap_or_else(|error| {
-            notes.push(format!("volume {}: {error}", volume.name));
-            Reservations { lost: true, ..Reservations::default() }
-        });
-        notes
-            .extend(setup.offline_reason.as_ref().map(|reason| format!("volume {} is offline: {reason}", volume.name)));
-    }
-    Ok((volumes, KernelDisks::new(config, state, known)))
+    let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
+    let polls = volumes.iter().any(|setup| setup.volume.is_polled());
+    Ok((volumes, KernelDisks::new(config, state, known, polls)))
 }

@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::format::{Backing, Disk};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Disks {
     /// Ordered, so that the same disks always encode to the same bytes.
     by_uuid: BTreeMap<Uuid, Disk>,

@@ -1,7 +1,7 @@
 //! The folder on disk: its lock, and atomic replacement of its files.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -49,19 +49,8 @@ pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
-/// A crash at any point leaves the old file or the new one, whole.
 pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), StateError> {
-    let draft_path = path.with_added_extension("new");
-    let replace = || {
-        // A crash may have left one. If it cannot be removed, creating it fails too.
-        let _ = fs::remove_file(&draft_path);
-        let mut draft = private_file().create_new(true).open(&draft_path)?;
-        draft.write_all(bytes)?;
-        draft.sync_all()?;
-        fs::rename(&draft_path, path)?;
-        File::open(path.parent().unwrap_or(path))?.sync_all()
-    };
-    replace().map_err(failed("write", path))
+    crate::files::replace(path, bytes).map_err(failed("write", path))
 }
 
 fn private_file() -> OpenOptions {

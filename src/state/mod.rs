@@ -69,6 +69,9 @@ pub struct State {
     saved: Vec<u8>,
 }
 
+/// What a [`State`] held, for going back to after a change that has failed.
+pub struct Checkpoint(BTreeMap<String, u16>, Disks);
+
 impl State {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
         let folder = Folder::open(dir.as_ref())?;
@@ -78,6 +81,14 @@ impl State {
                 None => Default::default(),
             };
         Ok(Self { saved: format::encode(&port_ids, &disks), folder, port_ids, disks })
+    }
+
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.port_ids.clone(), self.disks.clone())
+    }
+
+    pub fn restore(&mut self, Checkpoint(port_ids, disks): Checkpoint) {
+        (self.port_ids, self.disks) = (port_ids, disks);
     }
 
     pub fn reservation_files(&self) -> ReservationFiles {

@@ -1,5 +1,6 @@
 //! The result of the `status` method. Its field names are promised to users.
 
+mod metrics;
 mod render;
 mod reservation;
 
@@ -7,13 +8,14 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::Serialize;
-use tiderace_bdev::{Kind, PathState, VolumeCounters};
+use tiderace_bdev::{Kind, PathState, Traffic, VolumeCounters};
 use tiderace_rdma::DeviceStatus;
 use tiderace_reactor::{LatencySummary, LoopStats, PoolStats};
 use tiderace_srp::DescriptorCounts;
 use uuid::Uuid;
 
-pub use self::render::render;
+pub use self::metrics::metrics;
+pub use self::render::{Column, render, render_connection, render_list, table};
 pub use self::reservation::{Registration, Reservation};
 
 #[derive(Clone, Debug, Serialize)]
@@ -55,6 +57,8 @@ pub struct Volume {
     pub state: &'static str,
     pub reason: Option<String>,
     pub waits_for: Option<&'static str>,
+    pub max_iops: Option<u64>,
+    pub max_bytes_per_second: Option<u64>,
     pub direct: bool,
     pub polled: bool,
     /// By port.
@@ -73,6 +77,9 @@ pub struct Target {
     pub nqn: String,
     /// One line for each of its SRP listeners.
     pub add_target: Vec<String>,
+    pub drain: bool,
+    pub max_iops: Option<u64>,
+    pub max_bytes_per_second: Option<u64>,
     pub luns: Vec<Lun>,
 }
 
@@ -97,6 +104,31 @@ pub struct Connection {
     pub waits_for: Option<&'static str>,
     pub cause: Option<String>,
     pub closing_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ConnectionDetail {
+    #[serde(flatten)]
+    pub connection: Connection,
+    pub negotiated: BTreeMap<&'static str, String>,
+    /// Newest first.
+    pub slow_commands: Vec<SlowCommand>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SlowCommand {
+    pub seconds_ago: f64,
+    pub command: &'static str,
+    pub volume: String,
+    pub offset: Option<u64>,
+    pub bytes: Option<u64>,
+    pub aborted: bool,
+    pub buffer_us: u32,
+    pub fence_or_limit_us: u32,
+    pub disk_us: u32,
+    pub fabric_us: u32,
 }
 
 #[derive(Clone, Debug, Serialize)]

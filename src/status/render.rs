@@ -9,7 +9,7 @@ use crate::text::printable;
 const SHOWN_EVENTS: usize = 10;
 
 /// A heading, and the JSON pointer of its cells.
-type Column = (&'static str, &'static str);
+pub type Column = (&'static str, &'static str);
 
 const TABLES: &[(&str, &[Column])] = &[
     ("listeners", &[("LISTENER", "/url"), ("PORT", "/port"), ("STATE", "/state"), ("", "/reason")]),
@@ -40,7 +40,9 @@ const TABLES: &[(&str, &[Column])] = &[
             ("", "/reason"),
         ],
     ),
-    ("targets", &[("TARGET", "/name"), ("IQN", "/iqn"), ("NQN", "/nqn"), ("LUNS", "/luns")]),
+    ("targets", &[("TARGET", "/name"), ("IQN", "/iqn"), ("NQN", "/nqn"), ("LUNS", "/luns"), ("DRAIN", "/drain")]),
+    ("ports", &[("PORT", "/name"), ("LISTEN", "/listen"), ("DRAIN", "/drain")]),
+    ("hosts", &[("HOST", "/name"), ("NAMES", "/names"), ("FROM", "/from"), ("DRAIN", "/drain")]),
     (
         "connections",
         &[
@@ -80,9 +82,9 @@ fn text(value: &Value) -> String {
     }
 }
 
-fn table(items: &[Value], columns: &[Column]) -> String {
+pub fn table(items: &[Value], columns: &[Column]) -> String {
     let cell = |item: &Value, pointer: &str| match (pointer, item.pointer(pointer).unwrap_or(&Value::Null)) {
-        ("/bytes", bytes) => format_size(bytes.as_u64().unwrap_or(0)),
+        ("/bytes", bytes @ Value::Number(_)) => format_size(bytes.as_u64().unwrap_or(0)),
         (_, value) => text(value),
     };
     let mut rows: Vec<Vec<String>> = vec![columns.iter().map(|(heading, _)| heading.to_string()).collect()];
@@ -94,6 +96,38 @@ fn table(items: &[Value], columns: &[Column]) -> String {
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// One of the tables, by its key in the status.
+pub fn render_list(name: &str, items: &Value) -> String {
+    let columns = TABLES.iter().find(|(key, _)| *key == name).map_or(&[][..], |(_, columns)| columns);
+    table(items.as_array().map_or(&[], Vec::as_slice), columns)
+}
+
+pub fn render_connection(detail: &Value) -> String {
+    const SLOW: &[Column] = &[
+        ("SECONDS AGO", "/seconds_ago"),
+        ("SLOW COMMAND", "/command"),
+        ("VOLUME", "/volume"),
+        ("OFFSET", "/offset"),
+        ("SIZE", "/bytes"),
+        ("BUFFER us", "/buffer_us"),
+        ("FENCE OR LIMIT us", "/fence_or_limit_us"),
+        ("DISK us", "/disk_us"),
+        ("FABRIC us", "/fabric_us"),
+        ("ABORTED", "/aborted"),
+    ];
+    let fields = |object: &Value, heading| {
+        let plain = object
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, it)| !it.is_null() && !it.is_object() && !it.is_array());
+        table(&Vec::from_iter(plain.map(|(key, value)| json!([key, value]))), &[(heading, "/0"), ("", "/1")])
+    };
+    let slow = detail["slow_commands"].as_array().filter(|all| !all.is_empty());
+    let slow = slow.map_or("No command has been slow.\n".into(), |all| table(all, SLOW));
+    [fields(detail, "CONNECTION"), fields(&detail["negotiated"], "NEGOTIATED"), slow].join("\n")
 }
 
 pub fn render(status: &Value) -> String {

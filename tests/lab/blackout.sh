@@ -47,11 +47,14 @@ keep_promises() {
       echo $((number + 1)) >>"$work/promised"
     fi
     # The key is the last that was answered, or one that was sent since.
-    if keys=$(sg_persist -n -r "$disk"); then
+    # For a command that a cut has swallowed, sg_persist succeeds, and shows its own empty buffer.
+    if keys=$(sg_persist -n -r "$disk" 2>&1) && [[ $keys != *Host_status* ]]; then
       [[ $keys =~ Key=0x([0-9a-f]+) ]] || fail "the reservation was lost: $keys"
       ((16#${BASH_REMATCH[1]} >= key)) || fail "key $key was lost: $keys"
     fi
-    if sg_persist -n --out --register-ignore --param-sark="$(printf %x "$number")" --param-aptpl "$disk"; then key=$number; fi
+    if keys=$(sg_persist -n --out --register-ignore --param-sark="$(printf %x "$number")" --param-aptpl "$disk" 2>&1); then
+      [[ $keys == *Host_status* ]] || key=$number
+    fi
     echo >>"$work/rounds"
   done
 }

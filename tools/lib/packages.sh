@@ -95,6 +95,8 @@ need_qemu_img() { unpack qemu-img "qemu-utils qemu-block-extra" qemu-img; }
 
 need_tgt() { unpack tgt tgt "tgtd tgtadm"; }
 
+need_promtool() { unpack prometheus prometheus promtool; }
+
 need_guest() {
   install_packages cpio ibverbs-providers iproute2 kmod xz-utils zstd
   unpack qemu-system "qemu-system-x86 qemu-system-common qemu-system-data seabios" qemu-system-x86_64
@@ -102,7 +104,8 @@ need_guest() {
 }
 
 need_guest_programs() {
-  install_packages jq procps
+  install_packages jq libconfig-general-perl procps
+  need_tgt
   unpack guest-programs "dmsetup e2fsprogs fio multipath-tools nvme-cli open-iscsi sg3-utils" \
     "dmsetup e2fsck mke2fs fio iscsiadm iscsid multipath nvme $(echo sg_{compare_and_write,copy_results,get_lba_status,persist,raw,reset,rtpg,xcopy})"
 }

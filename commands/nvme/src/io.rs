@@ -63,6 +63,12 @@ impl Namespaces {
         Self { all: all.into(), caller: caller.into() }
     }
 
+    /// The same host's, after a change of the config. `None` if they are the same.
+    pub fn successor(&self, mut all: Vec<Namespace>) -> Option<Self> {
+        all.sort_by_key(|namespace| namespace.id);
+        (*self.all != all).then(|| Self { all: all.into(), caller: self.caller.clone() })
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Namespace> + Clone {
         self.all.iter().copied()
     }

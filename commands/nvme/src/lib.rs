@@ -14,7 +14,7 @@ mod task;
 
 pub use command::{COMMAND_BYTES, Command, Completion, fabrics, opcode};
 pub use connect::{CONNECT_DATA_BYTES, Connect, DISCOVERY_NQN, Field};
-pub use controller::{Answer, Change, Controller, Fabric, Listing, Reply, Subsystem, Transport};
+pub use controller::{Answer, Change, Controller, Fabric, Listing, Nameplate, Reply, Subsystem, Transport};
 pub use error_log::ErrorLog;
 pub use io::{Namespace, Namespaces, Work};
 pub use status::Status;

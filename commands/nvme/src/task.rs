@@ -40,7 +40,9 @@ pub struct Task {
 impl Task {
     #[inline]
     pub fn new(work: Result<Work, Status>, arrived: Time) -> Self {
-        let state = work.and_then(|work| work.op.map(|op| Job::new(op, work.volume, None)).ok_or(Status::SUCCESS));
+        let state = work.and_then(|work| {
+            work.op.map(|op| Job::new(op, work.volume, None).timed_from(arrived)).ok_or(Status::SUCCESS)
+        });
         Self { state, work: work.ok(), arrived }
     }
 
@@ -74,7 +76,7 @@ impl Task {
         let durable = self.work.as_mut().is_some_and(|work| std::mem::take(&mut work.then_flush));
         buffer.bytes_mut().copy_within(..wide(len), wide(len));
         buffer.bytes_mut()[..wide(len)].copy_from_slice(expected);
-        self.state = Ok(Job::new(Op::Swap { offset, len, durable }, volume, Some(buffer)));
+        self.state = Ok(Job::new(Op::Swap { offset, len, durable }, volume, Some(buffer)).timed_from(self.arrived));
     }
 
     /// Drops the task's work. If it is stepped again, it ends with `status`.
@@ -158,7 +160,7 @@ impl Task {
             Then::Deallocate | Then::Nothing => ranges::deallocation(geometry, len, buffer.bytes_mut()),
         };
         self.state = match planned {
-            Ok(op) => Ok(Job::new(op, volume, Some(buffer))),
+            Ok(op) => Ok(Job::new(op, volume, Some(buffer)).timed_from(self.arrived)),
             Err(status) => {
                 storage.pool.give(buffer);
                 Err(status)

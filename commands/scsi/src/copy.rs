@@ -74,8 +74,11 @@ fn number(bytes: &[u8]) -> u64 {
 /// A unit that the host cannot use is as unreachable as one that does not exist.
 fn find_unit(nexus: &Nexus, storage: &Storage, descriptor: &[u8]) -> Result<Unit, Sense> {
     const NAA_OF_UNIT: u8 = 0x03;
-    let is_named = |unit: &Unit| storage.volume(unit.volume).info.identity.naa() == descriptor[8..24];
-    let is_naa = descriptor[5] & 0x3f == NAA_OF_UNIT && descriptor[7] == 16;
+    let is_named = |unit: &Unit| {
+        let (usual, labels) = (storage.volume(unit.volume).info.identity.naa(), &storage.policy(unit.volume).labels);
+        descriptor[8..].get(..descriptor[7].into()) == Some(labels.naa.as_deref().unwrap_or(&usual))
+    };
+    let is_naa = descriptor[5] & 0x3f == NAA_OF_UNIT;
     let unit = nexus.units().filter(|unit| is_naa && is_named(unit)).min_by_key(|unit| unit.read_only);
     let unit = unit.ok_or(Sense::COPY_UNIT_UNREACHABLE)?;
     let info = &storage.volume(unit.volume).info;

@@ -1,13 +1,11 @@
 //! INQUIRY and its vital product data (SPC-4, 6.6 and 7.8; SBC-3, 6.6).
 
-use tiderace_bdev::{Kind, MAX_SWAP_BYTES, VolumeInfo};
+use tiderace_bdev::{Kind, Labels, MAX_SWAP_BYTES, VolumeInfo};
 
 use crate::provisioning::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, MAX_WRITE_SAME_BYTES};
 use crate::reply::Reply;
 use crate::{Cdb, MAX_TRANSFER_BYTES, Sense, TargetPort};
 
-const VENDOR: &[u8; 8] = b"TIDERACE";
-const PRODUCT: &[u8; 16] = b"Disk            ";
 const REVISION: &[u8; 4] = b"0001";
 const DISK: u8 = 0x00;
 /// The target has no logical unit at this number.
@@ -16,7 +14,14 @@ const SAM_5: u16 = 0x00a0;
 const SPC_4: u16 = 0x0460;
 const SBC_3: u16 = 0x04c0;
 
-type Page = fn(&VolumeInfo, &TargetPort, &mut Reply);
+/// What a unit's pages are made from.
+struct Facts<'a> {
+    info: &'a VolumeInfo,
+    labels: &'a Labels,
+    port: &'a TargetPort,
+}
+
+type Page = fn(&Facts, &mut Reply);
 
 const PAGES: &[(u8, Page)] = &[
     (0x00, supported_pages),
@@ -28,53 +33,70 @@ const PAGES: &[(u8, Page)] = &[
     (0xb2, provisioning),
 ];
 
-pub(crate) fn inquiry(cdb: &Cdb, info: Option<&VolumeInfo>, port: &TargetPort, reply: &mut Reply) -> Result<(), Sense> {
+pub(crate) fn inquiry(
+    cdb: &Cdb,
+    unit: Option<(&VolumeInfo, &Labels)>,
+    port: &TargetPort,
+    reply: &mut Reply,
+) -> Result<(), Sense> {
     cdb.forbid(1, 0xfe)?;
     if !cdb.flag(1, 0x01) {
         cdb.forbid(2, 0xff)?;
-        standard(info.is_some(), port, reply);
+        standard(unit.map(|(_, labels)| labels), port, reply);
         return Ok(());
     }
-    let info = info.ok_or(Sense::LUN_NOT_SUPPORTED)?;
+    let (info, labels) = unit.ok_or(Sense::LUN_NOT_SUPPORTED)?;
     let (code, page) = PAGES.iter().find(|(code, _)| *code == cdb.0[2]).ok_or(Sense::invalid_field(2))?;
-    reply.put(&[DISK, *code]).counted::<2>(|reply| page(info, port, reply));
+    reply.put(&[DISK, *code]).counted::<2>(|reply| page(&Facts { info, labels, port }, reply));
     Ok(())
 }
 
-fn standard(present: bool, port: &TargetPort, reply: &mut Reply) {
+fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(b' '))
+}
+
+fn vendor(labels: Option<&Labels>) -> [u8; 8] {
+    padded(labels.and_then(|labels| labels.vendor.as_deref()).unwrap_or("TIDERACE"))
+}
+
+fn standard(labels: Option<&Labels>, port: &TargetPort, reply: &mut Reply) {
     const HIERARCHICAL_LUNS_FORMAT_2: u8 = 0x12;
     const IMPLICIT_PATH_STATES_AND_COPYING: u8 = 0x18;
     const MULTIPLE_PORTS: u8 = 0x10;
     const COMMAND_QUEUING: u8 = 0x02;
-    reply.put(&[if present { DISK } else { NO_UNIT }, 0, 0x06, HIERARCHICAL_LUNS_FORMAT_2]).counted::<1>(|reply| {
-        reply
-            .put(&[IMPLICIT_PATH_STATES_AND_COPYING, MULTIPLE_PORTS, COMMAND_QUEUING])
-            .put(VENDOR)
-            .put(PRODUCT)
-            .put(REVISION)
-            .zeroes(22);
-        reply.u16(SAM_5).u16(port.version_descriptor).u16(SPC_4).u16(SBC_3).zeroes(30);
-    });
+    reply.put(&[if labels.is_some() { DISK } else { NO_UNIT }, 0, 0x06, HIERARCHICAL_LUNS_FORMAT_2]).counted::<1>(
+        |reply| {
+            reply
+                .put(&[IMPLICIT_PATH_STATES_AND_COPYING, MULTIPLE_PORTS, COMMAND_QUEUING])
+                .put(&vendor(labels))
+                .put(&padded::<16>(labels.and_then(|labels| labels.product.as_deref()).unwrap_or("Disk")))
+                .put(REVISION)
+                .zeroes(22);
+            reply.u16(SAM_5).u16(port.version_descriptor).u16(SPC_4).u16(SBC_3).zeroes(30);
+        },
+    );
 }
 
-fn supported_pages(_: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
+fn supported_pages(_: &Facts, reply: &mut Reply) {
     for (code, _) in PAGES {
         reply.put(&[*code]);
     }
 }
 
-fn serial_number(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
-    reply.put(&info.identity.serial());
+fn serial_number(Facts { info, labels, .. }: &Facts, reply: &mut Reply) {
+    reply.put(labels.serial.as_ref().map_or(&info.identity.serial()[..], String::as_bytes));
 }
 
-fn identification(info: &VolumeInfo, port: &TargetPort, reply: &mut Reply) {
+fn identification(facts @ Facts { info, labels, port }: &Facts, reply: &mut Reply) {
     const BINARY: u8 = 1;
     const ASCII: u8 = 2;
     const UTF_8: u8 = 3;
     const OF_PORT: u8 = 0x90;
     const OF_DEVICE: u8 = 0xa0;
-    reply.put(&[BINARY, 0x03, 0, 16]).put(&info.identity.naa());
-    reply.put(&[ASCII, 0x01, 0, 40]).put(VENDOR).put(&info.identity.serial());
+    reply
+        .put(&[BINARY, 0x03, 0])
+        .counted::<1>(|reply| _ = reply.put(labels.naa.as_deref().unwrap_or(&info.identity.naa())));
+    reply.put(&[ASCII, 0x01, 0]).counted::<1>(|reply| serial_number(facts, reply.put(&vendor(Some(labels)))));
     let protocol = port.protocol << 4;
     // Each port is a group of its own, under the same number.
     for port_or_group in [0x04, 0x05] {
@@ -87,12 +109,12 @@ fn identification(info: &VolumeInfo, port: &TargetPort, reply: &mut Reply) {
     }
 }
 
-fn extended_data(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
+fn extended_data(Facts { info, .. }: &Facts, reply: &mut Reply) {
     const HEAD_ORDERED_AND_SIMPLE: u8 = 0x07;
     reply.put(&[0, HEAD_ORDERED_AND_SIMPLE, info.has_write_cache().into()]).zeroes(57);
 }
 
-fn block_limits(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
+fn block_limits(Facts { info, .. }: &Facts, reply: &mut Reply) {
     const WRITE_SAME_NEEDS_A_LENGTH: u8 = 0x01;
     let block_size = info.geometry.block_size;
     let granularity = info.geometry.physical_block_size / block_size;
@@ -108,12 +130,12 @@ fn block_limits(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
     reply.u64((MAX_WRITE_SAME_BYTES / block_size).into()).zeroes(20);
 }
 
-fn characteristics(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
+fn characteristics(Facts { info, .. }: &Facts, reply: &mut Reply) {
     // 1 is "does not rotate" and 0 "not reported": we know neither a disk's speed nor what lies under a file.
     reply.u16((info.kind != Kind::File && !info.rotational).into()).zeroes(58);
 }
 
-fn provisioning(info: &VolumeInfo, _: &TargetPort, reply: &mut Reply) {
+fn provisioning(Facts { info, .. }: &Facts, reply: &mut Reply) {
     const UNMAP_AND_WRITE_SAME_LEAVE_ZEROES: u8 = 0xe4;
     const THIN: u8 = 0x02;
     reply.put(&if info.can_discard { [0, UNMAP_AND_WRITE_SAME_LEAVE_ZEROES, THIN, 0] } else { [0; 4] });

@@ -1,7 +1,7 @@
 //! One host's view of a target: its logical units, their unit attentions, and the decoding of its commands.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tiderace_bdev::{Access, Caller, Change, News, Notice, Op, Plea, Storage, VolumeInfo};
@@ -63,15 +63,21 @@ pub enum Attention {
     ReservationPreempted,
     ReservationReleased,
     SettingsChanged,
+    Resized,
+    PathsChanged,
+    LunsChanged,
 }
 
-const ATTENTIONS: [Sense; 6] = [
+const ATTENTIONS: [Sense; 9] = [
     Sense::POWER_ON_OR_RESET,
     Sense::DEVICE_RESET,
     Sense::REGISTRATIONS_PREEMPTED,
     Sense::RESERVATIONS_PREEMPTED,
     Sense::RESERVATIONS_RELEASED,
     Sense::MODE_PARAMETERS_CHANGED,
+    Sense::CAPACITY_CHANGED,
+    Sense::PATHS_CHANGED,
+    Sense::LUNS_CHANGED,
 ];
 
 /// Clones are for further connections of the same nexus, on any core: each unit attention is reported by only one.
@@ -81,7 +87,7 @@ pub struct Nexus {
     caller: Arc<Caller>,
     copies: Arc<copy::Results>,
     /// In order of number, each with a bit for every pending [`Attention`].
-    units: Arc<[(Unit, AtomicU8)]>,
+    units: Arc<[(Unit, AtomicU16)]>,
 }
 
 impl Default for Nexus {
@@ -98,8 +104,59 @@ impl Nexus {
             port,
             caller: caller.into(),
             copies: Arc::default(),
-            units: units.into_iter().map(|unit| (unit, AtomicU8::new(1 << Attention::PowerOn as u8))).collect(),
+            units: units.into_iter().map(|unit| (unit, AtomicU16::new(1 << Attention::PowerOn as u8))).collect(),
         }
+    }
+
+    /// The same nexus with other units, or other ports of its target. `None` if they are the same.
+    pub fn successor(&self, units: &[Unit], ports: &[u16]) -> Option<Self> {
+        if self.units().eq(units.iter().copied()) && self.caller.ports == ports {
+            return None;
+        }
+        let place = |unit: Unit| (unit.number, unit.volume);
+        let is_other_list = !self.units().map(place).eq(units.iter().copied().map(place));
+        let with_news = |&unit: &Unit| {
+            let before = self.same_unit(unit).map(|position| self.units[position].0);
+            let news = [
+                (Attention::PowerOn, before.is_none()),
+                (Attention::SettingsChanged, before.is_some_and(|before| before != unit)),
+                (Attention::PathsChanged, self.caller.ports != ports),
+                (Attention::LunsChanged, is_other_list),
+            ];
+            (
+                unit,
+                AtomicU16::new(news.into_iter().map(|(attention, is_due)| u16::from(is_due) << attention as u8).sum()),
+            )
+        };
+        let caller = Caller { ports: ports.into(), ..Caller::clone(&self.caller) }.into();
+        Some(Self { caller, units: units.iter().map(with_news).collect(), ..self.clone() })
+    }
+
+    /// Becomes its successor, and keeps what the host has yet to hear. Gives the test for commands that must end.
+    pub fn become_successor(&mut self, successor: Self) -> impl Fn(&Command) -> bool + use<> {
+        let mut lost_any = false;
+        for (unit, pending) in self.units.iter() {
+            match successor.same_unit(*unit) {
+                Some(position) => _ = successor.units[position].1.fetch_or(pending.swap(0, Relaxed), Relaxed),
+                None => lost_any = true,
+            }
+        }
+        let units = successor.units.clone();
+        *self = successor;
+        move |command| {
+            let stays =
+                |its: Unit| units.iter().any(|(unit, _)| (unit.number, unit.volume) == (its.number, its.volume));
+            lost_any && (command.may_reach(|_| false) || command.unit.is_some_and(|unit| !stays(unit)))
+        }
+    }
+
+    fn same_unit(&self, unit: Unit) -> Option<usize> {
+        self.position(unit.number).filter(|&position| self.units[position].0.volume == unit.volume)
+    }
+
+    /// A host hears of a new list of LUNs once, whichever unit tells it.
+    fn list_is_known(&self) {
+        self.units.iter().for_each(|(_, pending)| _ = pending.fetch_and(!(1 << Attention::LunsChanged as u8), Relaxed));
     }
 
     #[inline]
@@ -133,6 +190,8 @@ impl Nexus {
             Some(Notice::ReservationPreempted) => Attention::ReservationPreempted,
             Some(Notice::ReservationReleased) => Attention::ReservationReleased,
             Some(Notice::SettingsChanged) => Attention::SettingsChanged,
+            Some(Notice::Resized) => Attention::Resized,
+            Some(Notice::PathsChanged) => Attention::PathsChanged,
             None => return false,
         };
         self.raise(attention, |other| other == volume);
@@ -154,8 +213,11 @@ impl Nexus {
 
     #[inline]
     fn take_attention(&mut self, position: usize) -> Option<Sense> {
-        let without_first = |pending: u8| Some(pending & pending.checked_sub(1)?);
+        let without_first = |pending: u16| Some(pending & pending.checked_sub(1)?);
         let pending = self.units[position].1.fetch_update(Relaxed, Relaxed, without_first).ok()?;
+        if pending == 1 << Attention::LunsChanged as u8 {
+            self.list_is_known();
+        }
         ATTENTIONS.get(wide(pending.trailing_zeros())).copied()
     }
 
@@ -259,8 +321,13 @@ impl Nexus {
         let (cdb, reply) = (&command.cdb, &mut Reply::new(buffer));
         let found = command.unit.map(|unit| (unit, &storage.volume(unit.volume).info, storage.policy(unit.volume)));
         match (kind, found) {
-            (Kind::Inquiry, _) => inquiry::inquiry(cdb, found.map(|(_, info, _)| info), &self.port, reply)?,
-            (Kind::ReportLuns, _) => reports::luns(cdb, self.units.iter().map(|(unit, _)| unit.number), reply)?,
+            (Kind::Inquiry, _) => {
+                inquiry::inquiry(cdb, found.map(|(_, info, policy)| (info, &*policy.labels)), &self.port, reply)?
+            }
+            (Kind::ReportLuns, _) => {
+                self.list_is_known();
+                reports::luns(cdb, self.units.iter().map(|(unit, _)| unit.number), reply)?
+            }
             (Kind::RequestSense, _) => {
                 let sense = found.map_or(Sense::LUN_NOT_SUPPORTED, |(unit, info, _)| {
                     let attention = self.position(unit.number).and_then(|position| self.take_attention(position));

@@ -72,6 +72,9 @@ impl Sense {
     pub const RESERVATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x03);
     pub const RESERVATIONS_RELEASED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x04);
     pub const REGISTRATIONS_PREEMPTED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x05);
+    pub const PATHS_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x06);
+    pub const CAPACITY_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x2a, 0x09);
+    pub const LUNS_CHANGED: Self = Self::new(UNIT_ATTENTION, 0x3f, 0x0e);
 
     pub const OPERATION_IN_PROGRESS: Self = Self::new(ILLEGAL_REQUEST, 0x00, 0x16);
     pub const COPY_TOO_MANY_UNITS: Self = Self::new(ILLEGAL_REQUEST, 0x26, 0x06);

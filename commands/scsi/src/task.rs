@@ -59,7 +59,7 @@ pub struct Task {
 impl Task {
     pub fn new(command: Command, arrived: Time) -> Self {
         let state = match command.work.op {
-            Ok(Some(op)) => Ok(Job::new(op, command.unit.map_or(0, |unit| unit.volume), None)),
+            Ok(Some(op)) => Ok(Job::new(op, command.unit.map_or(0, |unit| unit.volume), None).timed_from(arrived)),
             Ok(None) => Err(Status::Good),
             Err(status) => Err(status),
         };
@@ -145,7 +145,7 @@ impl Task {
             Ok(Next::Reply(len)) => return Some(self.reply(storage, buffer, len)),
             Ok(Next::Run(op, record)) => {
                 self.copy = record;
-                Ok(Job::new(op, volume, Some(buffer)))
+                Ok(Job::new(op, volume, Some(buffer)).timed_from(self.arrived))
             }
             Ok(Next::Petition(plea)) => Ok(Job::petition(storage, ticket, volume, buffer, plea)),
             Err(status) => {

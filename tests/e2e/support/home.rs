@@ -50,7 +50,20 @@ impl Home {
     /// The program, run in this folder and never as root.
     pub fn tiderace(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(format!("/proc/self/fd/{}", PROGRAM.as_raw_fd()));
-        command.arg0("tiderace").args(arguments).current_dir(self.dir.path());
+        command.arg0("tiderace").args(arguments);
+        self.confine(command)
+    }
+
+    /// A script that has another command's words as its arguments.
+    pub fn shell(&self, script: &str, inner: &Command) -> Command {
+        let mut command = Command::new("/bin/sh");
+        std::fs::copy(env!("CARGO_BIN_EXE_tiderace"), self.path("tiderace")).unwrap();
+        command.args(["-c", script, "sh", "./tiderace"]).args(inner.get_args());
+        self.confine(command)
+    }
+
+    fn confine(&self, mut command: Command) -> Command {
+        command.current_dir(self.dir.path());
         command.env_clear().env("HOME", self.dir.path());
         if let Some(user) = self.user {
             command.uid(user).gid(user);

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tiderace_test_initiator::{Login, Session};
 
-use super::process::finish;
+use super::process::{Finished, finish};
 use super::{HOST, Home, LUN, RAM, TARGET, eventually, one_disk};
 
 pub struct Server {
@@ -68,6 +68,29 @@ impl Server {
         serde_json::from_str(&finish(&mut self.home.status(&["--json"])).success()).unwrap()
     }
 
+    /// Runs a command that talks to it, such as `volume list`.
+    pub fn ask(&self, words: &str) -> Finished {
+        finish(self.home.tiderace(&Vec::from_iter(words.split(' '))).arg("--socket").arg(self.home.path("socket")))
+    }
+
+    pub fn ask_json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.ask(&format!("{words} --json")).success()).unwrap()
+    }
+
+    /// `flags` has a space before each.
+    pub fn apply(&self, config: &str, flags: &str) -> Finished {
+        self.home.write("next.toml", config);
+        self.ask(&format!("apply next.toml{flags}"))
+    }
+
+    pub fn saved_config(&self) -> String {
+        String::from_utf8(self.home.read("tiderace.toml")).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
     /// One of the lists in the status.
     pub fn list(&self, name: &str) -> Vec<Value> {
         self.status()[name].as_array().unwrap_or_else(|| panic!("the status has no list {name}")).clone()
@@ -110,7 +133,7 @@ impl Server {
 
     pub fn stop_by(&mut self, signal: Signal) -> ExitStatus {
         assert_eq!(self.child.try_wait().unwrap(), None, "the target ended by itself:\n{}", self.stderr());
-        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self.signal(signal);
         let status = eventually("the target to stop", || self.child.try_wait().unwrap());
         self.stopped = true;
         status

@@ -21,7 +21,7 @@ host_attaches_and_is_under_load() {
   wait_for "2 disks" find_disks 2
   (($(srp_host ch_count) == 2)) || fail "boot $boots got only one channel"
   if dmesg | grep -Ei 'stale|reject|REJ '; then fail "boot $boots met a reject"; fi
-  if ((boots == 6)); then
+  if ((boots > ${LAB_REBOOTS:-2})); then
     iscsiadm -m node -u
     remove_srp_hosts
     return

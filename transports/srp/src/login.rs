@@ -105,6 +105,15 @@ pub struct Login {
 impl Login {
     pub const MAX_CHANNELS: usize = 512;
 
+    pub fn negotiated(&self, credits: u16) -> Vec<(&'static str, String)> {
+        vec![
+            ("credits", credits.to_string()),
+            ("message_bytes", self.unit_bytes.to_string()),
+            ("immediate_data", self.immediate_offset.is_some().to_string()),
+            ("multichannel", self.joins_others.to_string()),
+        ]
+    }
+
     pub fn parse(request: &[u8]) -> Result<Self, Rejection> {
         let malformed = |what| Rejection(0, Cause::Protocol(what));
         let request: &[u8; REQUEST_BYTES] = request

@@ -17,7 +17,7 @@ pub struct Accepted {
     pub local: SocketAddr,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ListenOptions {
     pub tos: Option<u8>,
     /// For a protocol that cannot probe its peer: the kernel does, and fails an idle connection after about this long.

@@ -1,16 +1,17 @@
-//! Asynchronous events. A controller has two kinds: a change of its namespaces or discovery log, and of reservations.
+//! Asynchronous events. They report a change of the namespaces or discovery log, of paths, and of reservations.
 
 use std::collections::BTreeSet;
 
 use tiderace_bdev::Ticket;
 
 use super::{Answer, Change, Controller, Reply};
-use crate::Status;
+use crate::{Namespaces, Status};
 
 pub(super) const MAX_REQUESTS: u8 = 4;
+const PATHS_EVENT: (u32, u32) = (1 << 11, 0x000c_0302);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Notice {
+pub(super) enum Notice {
     #[default]
     None,
     Due,
@@ -25,6 +26,7 @@ pub(super) struct Events {
     pub enabled: u32,
     pub changed_namespaces: BTreeSet<u32>,
     notice: Notice,
+    pub paths: Notice,
     /// Further changes of reservations go unreported until the host has read their log.
     pub reservations_reported: bool,
 }
@@ -38,8 +40,12 @@ impl Events {
 
 impl Controller {
     /// The bit that enables this controller's event, and the result that reports it.
-    pub(super) fn event(&self) -> (u32, u32) {
+    fn event(&self) -> (u32, u32) {
         if self.is_discovery() { (1 << 31, 0x0070_f002) } else { (1 << 8, 0x0004_0002) }
+    }
+
+    pub(super) fn supported_events(&self) -> u32 {
+        self.event().0 | if self.is_discovery() { 0 } else { PATHS_EVENT.0 }
     }
 
     pub(super) fn request_event(&mut self, ticket: Ticket, id: u16) -> Answer {
@@ -58,11 +64,13 @@ impl Controller {
     }
 
     pub(super) fn report_event(&mut self) {
-        let (bit, result) = self.event();
-        let is_due = self.events.notice == Notice::Due && self.events.enabled & bit != 0;
-        if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
-            self.events.notice = Notice::Sent;
-            self.changes.push(Change::Answer(ticket, Some(Reply::value(result))));
+        for ((bit, result), notice) in [(self.event(), &mut self.events.notice), (PATHS_EVENT, &mut self.events.paths)]
+        {
+            let is_due = *notice == Notice::Due && self.events.enabled & bit != 0;
+            if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
+                *notice = Notice::Sent;
+                self.changes.push(Change::Answer(ticket, Some(Reply::value(result))));
+            }
         }
         const RESERVATION_LOG_HAS_NEWS: u32 = 0x0080_0006;
         let is_due = !self.reservation_log.is_empty() && !self.events.reservations_reported;
@@ -86,6 +94,26 @@ impl Controller {
             self.events.changed_namespaces.extend(ids);
             self.raise_event();
         }
+    }
+
+    pub(super) fn paths_changed(&mut self, volume: u16) {
+        if self.namespaces.iter().any(|namespace| namespace.volume == volume) {
+            self.path_changes += 1;
+            self.events.paths = if self.events.paths == Notice::Sent { Notice::Sent } else { Notice::Due };
+            self.report_event();
+        }
+    }
+
+    /// Says whether the host can take them. It has sized its copy of the path log when it connected.
+    pub fn set_namespaces(&mut self, new: Namespaces) -> bool {
+        let (old, fits) = (self.namespaces.clone(), new.iter().count() <= tiderace_reactor::wide(self.most_namespaces));
+        let changed = old.iter().chain(new.iter()).map(|it| it.id).filter(|&id| old.get(id) != new.get(id));
+        if fits {
+            self.events.changed_namespaces.extend(changed);
+            (self.namespaces, self.path_changes) = (new, self.path_changes + 1);
+            self.raise_event();
+        }
+        fits
     }
 
     pub fn listings_changed(&mut self) {

@@ -21,7 +21,7 @@ pub(super) const PERSISTENCE: u8 = 0x83;
 const SAVE: u8 = 0x80;
 
 impl Controller {
-    fn feature_value(&self, feature: u8, all: &impl Subsystem) -> Result<u32, Status> {
+    fn feature_value(&self, feature: u8) -> Result<u32, Status> {
         const BURSTS_WITHOUT_LIMIT: u32 = 0x07;
         match feature {
             EVENTS => Ok(self.events.enabled),
@@ -29,7 +29,7 @@ impl Controller {
             _ if self.is_discovery() => Err(Status::INVALID_FIELD),
             ARBITRATION => Ok(BURSTS_WITHOUT_LIMIT),
             POWER_MANAGEMENT | TEMPERATURE_THRESHOLD | ERROR_RECOVERY | WRITE_ATOMICITY => Ok(0),
-            WRITE_CACHE if self.has_write_cache(all) => Ok(1),
+            WRITE_CACHE => Ok(1),
             QUEUES => Ok(u32::from(self.granted_queues - 1) * 0x0001_0001),
             _ => Err(Status::INVALID_FIELD),
         }
@@ -57,18 +57,18 @@ impl Controller {
             (PERSISTENCE, ..) => {
                 Ok(Reply::value(all.policy(self.named_namespace(command)?.volume).reservations.persists))
             }
-            (feature, ..) => self.feature_value(feature, all).map(Reply::value),
+            (feature, ..) => self.feature_value(feature).map(Reply::value),
         }
     }
 
     /// Gives the command's result.
-    pub(super) fn set_feature(&mut self, command: &Command, all: &impl Subsystem) -> Result<u32, Status> {
+    pub(super) fn set_feature(&mut self, command: &Command) -> Result<u32, Status> {
         let (feature, value) = (command.0[40], command.u32(44));
-        let before = if feature == RESERVATION_MASK { 0 } else { self.feature_value(feature, all)? };
+        let before = if feature == RESERVATION_MASK { 0 } else { self.feature_value(feature)? };
         match feature {
             _ if command.0[43] & SAVE != 0 => return Err(Status::FEATURE_NOT_SAVEABLE),
             EVENTS => {
-                self.events.enabled = value & self.event().0;
+                self.events.enabled = value & self.supported_events();
                 self.report_event();
             }
             RESERVATION_MASK => {
@@ -84,7 +84,7 @@ impl Controller {
             QUEUES => {
                 let wanted = command.u16(44).max(command.u16(46)).checked_add(1).ok_or(Status::INVALID_FIELD)?;
                 self.granted_queues = wanted.min(MAX_IO_QUEUES);
-                return self.feature_value(QUEUES, all);
+                return self.feature_value(QUEUES);
             }
             _ if value != before => return Err(Status::FEATURE_NOT_CHANGEABLE),
             _ => {}

@@ -1,6 +1,6 @@
 //! The Identify command's structures.
 
-use tiderace_bdev::VolumeInfo;
+use tiderace_bdev::{Labels, VolumeInfo};
 
 use super::{Controller, Subsystem, Transport, VERSION, events};
 use crate::{
@@ -20,7 +20,7 @@ fn exponent(power_of_two: u32) -> u8 {
     power_of_two.trailing_zeros().to_le_bytes()[0]
 }
 
-fn describe_namespace(data: &mut [u8], namespace: Namespace, info: &VolumeInfo) {
+fn describe_namespace(data: &mut [u8], namespace: Namespace, info: &VolumeInfo, labels: &Labels) {
     const ATOMIC_AND_PREFERRED_SIZES_ARE_GIVEN: u8 = 0x12;
     const EVERY_RESERVATION_AND_PERSISTENCE: u8 = 0xff;
     const SHARED: u8 = 0x01;
@@ -37,33 +37,38 @@ fn describe_namespace(data: &mut [u8], namespace: Namespace, info: &VolumeInfo) 
     put(data, 74, &ranges::longest_source(geometry).to_le_bytes());
     put(data, 76, &(ranges::MAX_COPY_BYTES / geometry.block_size).to_le_bytes());
     put(data, 92, &namespace.id.to_le_bytes());
-    put(data, 104, &info.identity.0);
+    put(data, 104, &labels.nguid.unwrap_or(info.identity.0));
+    put(data, 120, &labels.eui64.unwrap_or_default());
     data[130] = exponent(geometry.block_size);
 }
 
 impl Controller {
     pub(super) fn identify(&self, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Result<Vec<u8>, Status> {
+        const EUI64: u8 = 1;
         const NGUID: u8 = 2;
         const UUID: u8 = 3;
         let (mut data, nsid) = (vec![0; BYTES], command.nsid());
         let namespace = self.namespaces.get(nsid).map(|namespace| (namespace, all.volume(namespace.volume)));
         match (command.0[40], namespace) {
             _ if tiderace_reactor::wide(host_bytes) != BYTES => return Err(Status::SGL_LENGTH_INVALID),
-            (0x01, _) => self.describe(&mut data, all),
+            (0x01, _) => self.describe(&mut data),
             _ if self.is_discovery() => return Err(Status::INVALID_FIELD),
             // Its disk has not been seen since the start. A size of nothing would make a host drop the namespace.
             (0x00, Some((_, info))) if info.geometry.blocks == 0 => return Err(Status::NOT_READY),
-            (0x00, Some((namespace, info))) => describe_namespace(&mut data, namespace, &info),
+            (0x00, Some((namespace, info))) => {
+                describe_namespace(&mut data, namespace, &info, &all.policy(namespace.volume).labels)
+            }
             (0x00, None) if (1..=Namespace::MAX_ID).contains(&nsid) => {}
             (0x02, _) if nsid < 0xffff_fffe => {
                 let above = self.namespaces.iter().filter(|namespace| namespace.id > nsid);
                 data.chunks_mut(4).zip(above).for_each(|(entry, namespace)| put(entry, 0, &namespace.id.to_le_bytes()));
             }
-            (0x03, Some((_, info))) => {
-                for (entry, kind) in data.chunks_mut(20).zip([NGUID, UUID]) {
-                    put(entry, 0, &[kind, 16]);
-                    put(entry, 4, &info.identity.0);
-                }
+            (0x03, Some((namespace, info))) => {
+                let labels = &all.policy(namespace.volume).labels;
+                let (nguid, eui64) = (labels.nguid.unwrap_or(info.identity.0), labels.eui64.unwrap_or_default());
+                let ids = [(NGUID, 16, &nguid[..]), (UUID, 16, &info.identity.0), (EUI64, 8, &eui64)];
+                let given = ids.into_iter().filter(|(.., id)| id.iter().any(|&byte| byte != 0));
+                put(&mut data, 0, &Vec::from_iter(given.flat_map(|(kind, len, id)| [&[kind, len, 0, 0], id].concat())));
             }
             (0x00 | 0x02 | 0x03, _) => return Err(Status::INVALID_NAMESPACE),
             _ => return Err(Status::INVALID_FIELD),
@@ -71,7 +76,7 @@ impl Controller {
         Ok(data)
     }
 
-    fn describe(&self, data: &mut [u8], all: &impl Subsystem) {
+    fn describe(&self, data: &mut [u8]) {
         const LONG_HOST_IDS: u8 = 0x01;
         const LOGS_HAVE_OFFSETS: u8 = 0x04;
         const KEEP_ALIVE_IN_TENTHS: u8 = 1;
@@ -80,12 +85,12 @@ impl Controller {
             Transport::Rdma => 0x05 | IN_CAPSULE_OFFSETS,
             Transport::Tcp => 0x01 | IN_CAPSULE_OFFSETS | 1 << 21,
         };
-        put_text(data, 4, 20, &self.serial);
-        put_text(data, 24, 40, "Tiderace");
+        put_text(data, 4, 20, &self.nameplate.serial);
+        put_text(data, 24, 40, &self.nameplate.model);
         put_text(data, 64, 8, FIRMWARE);
         put(data, 78, &self.id.to_le_bytes());
         put(data, 80, &VERSION.to_le_bytes());
-        put(data, 92, &self.event().0.to_le_bytes());
+        put(data, 92, &self.supported_events().to_le_bytes());
         put(data, 514, &self.fabric.max_entries.to_le_bytes());
         put(data, 536, &sgls.to_le_bytes());
         put(data, 768, self.nqn.as_bytes());
@@ -93,11 +98,11 @@ impl Controller {
         (data[259], data[261], data[320]) = (events::MAX_REQUESTS - 1, LOGS_HAVE_OFFSETS, KEEP_ALIVE_IN_TENTHS);
         (data[512], data[513], data[1803]) = (0x66, 0x44, 1);
         if !self.is_discovery() {
-            self.describe_io(data, all);
+            self.describe_io(data);
         }
     }
 
-    fn describe_io(&self, data: &mut [u8], all: &impl Subsystem) {
+    fn describe_io(&self, data: &mut [u8]) {
         const SEVERAL_PORTS_AND_CONTROLLERS_AND_PATH_STATES: u8 = 0x0b;
         const THREE_PATH_STATES_AND_FIXED_GROUPS: u8 = 0x47;
         const PATH_CHANGE_SECONDS: u8 = 10;
@@ -106,7 +111,7 @@ impl Controller {
         const COMPARE_DEALLOCATE_WRITE_ZEROES_RESERVATIONS_AND_COPY: u16 = 0x012d;
         const FUSED_COMPARE_AND_WRITE: u8 = 0x01;
         const FIRST_COPY_FORMAT: u8 = 0x01;
-        const FLUSH_NEEDS_A_NAMESPACE: u8 = 0x04;
+        const WRITE_CACHE_AND_FLUSH_BY_NAMESPACE: u8 = 0x05;
         let capsule_bytes = tiderace_reactor::narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES;
         (data[76], data[111], data[258]) = (SEVERAL_PORTS_AND_CONTROLLERS_AND_PATH_STATES, 1, Self::MAX_ABORTS - 1);
         (data[260], data[262]) = (ONE_READ_ONLY_FIRMWARE_SLOT, ErrorLog::ENTRIES - 1);
@@ -115,8 +120,9 @@ impl Controller {
         (data[522], data[534]) = (FUSED_COMPARE_AND_WRITE, FIRST_COPY_FORMAT);
         (data[342], data[343]) = (PATH_CHANGE_SECONDS, THREE_PATH_STATES_AND_FIXED_GROUPS);
         put(data, 344, &Namespace::MAX_ID.to_le_bytes());
-        [348, 540].into_iter().for_each(|at| put(data, at, &self.most_namespaces().to_le_bytes()));
-        data[525] = FLUSH_NEEDS_A_NAMESPACE | u8::from(self.has_write_cache(all));
+        [348, 540].into_iter().for_each(|at| put(data, at, &self.most_namespaces.to_le_bytes()));
+        // Even with RAM alone. A host asks once, and would never flush a file that is added later.
+        data[525] = WRITE_CACHE_AND_FLUSH_BY_NAMESPACE;
         put(data, 516, &Namespace::MAX_ID.to_le_bytes());
         put(data, 1792, &(capsule_bytes / 16).to_le_bytes());
         data[1796] = 1;

@@ -3,6 +3,7 @@
 use tiderace_bdev::VolumeCounters;
 use tiderace_reactor::wide;
 
+use super::events::Notice;
 use super::identify::FIRMWARE;
 use super::{Controller, Subsystem, discovery};
 use crate::{Command, MAX_TRANSFER_BYTES, Status, opcode, put, put_text};
@@ -65,6 +66,8 @@ impl Controller {
         let rest = page.get(offset - start..).ok_or(Status::INVALID_FIELD)?;
         if matches!(kind, DISCOVERY | CHANGED_NAMESPACES) && command.0[41] & RETAIN_EVENT == 0 {
             self.events.log_was_read();
+        } else if kind == PATHS && command.0[41] & RETAIN_EVENT == 0 {
+            self.events.paths = Notice::None;
         } else if kind == RESERVATIONS && command.0[41] & RETAIN_EVENT == 0 {
             self.events.reservations_reported = false;
             self.report_event();
@@ -86,10 +89,10 @@ impl Controller {
         // A spare capacity of nothing would read as a worn-out disk.
         page[3] = 100;
         for (at, value) in [
-            (32, sum.read_bytes.div_ceil(DATA_UNIT_BYTES)),
-            (48, sum.written_bytes.div_ceil(DATA_UNIT_BYTES)),
-            (64, sum.reads),
-            (80, sum.writes),
+            (32, sum.traffic.read_bytes.div_ceil(DATA_UNIT_BYTES)),
+            (48, sum.traffic.written_bytes.div_ceil(DATA_UNIT_BYTES)),
+            (64, sum.traffic.reads),
+            (80, sum.traffic.writes),
             (128, all.uptime().as_secs() / 3600),
             (160, sum.disk_errors),
             (176, self.errors.count()),

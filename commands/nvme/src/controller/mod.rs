@@ -109,13 +109,22 @@ enum State {
     Failed,
 }
 
+/// What a subsystem calls itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nameplate {
+    pub serial: String,
+    pub model: String,
+}
+
 pub struct Controller {
     id: u16,
     nqn: String,
-    serial: String,
+    nameplate: Nameplate,
     host_id: [u8; 16],
     fabric: Fabric,
     namespaces: Namespaces,
+    most_namespaces: u32,
+    path_changes: u32,
     errors: Arc<ErrorLog>,
     configuration: u32,
     state: State,
@@ -132,11 +141,13 @@ impl Controller {
     /// Aborts that may wait for their I/O queues at once.
     pub const MAX_ABORTS: u8 = 4;
 
-    pub fn new(id: u16, connect: &Connect, serial: String, fabric: Fabric, namespaces: Namespaces) -> Self {
+    pub fn new(id: u16, connect: &Connect, nameplate: Nameplate, fabric: Fabric, namespaces: Namespaces) -> Self {
         Self {
             id,
             nqn: connect.subsystem.clone(),
-            serial,
+            nameplate,
+            most_namespaces: paths::most_namespaces(&namespaces),
+            path_changes: 0,
             host_id: connect.host_id,
             fabric,
             namespaces,
@@ -223,7 +234,7 @@ impl Controller {
             (_, opcode::SET_FEATURES) if command.0[40] == features::PERSISTENCE => {
                 return self.set_persistence(command, all).unwrap_or_else(|status| Answer::Now(status.into()));
             }
-            (_, opcode::SET_FEATURES) => self.set_feature(command, all).map_or_else(Reply::from, Reply::value),
+            (_, opcode::SET_FEATURES) => self.set_feature(command).map_or_else(Reply::from, Reply::value),
             (_, opcode::EVENT_REQUEST) => return self.request_event(ticket, command.id()),
             (_, opcode::ABORT) if !self.is_discovery() => match (command.u16(40), command.u16(42)) {
                 (0, id) => Self::abort_reply(self.abort_event_request(id)),
@@ -279,9 +290,5 @@ impl Controller {
         self.changes.extend(dropped.map(|(ticket, _)| Change::Answer(ticket, None)).chain([Change::Reset]));
         (self.state, self.granted_queues) = (State::Disabled, MAX_IO_QUEUES);
         self.reservation_log.masks.clear();
-    }
-
-    fn has_write_cache(&self, all: &impl Subsystem) -> bool {
-        self.namespaces.iter().any(|namespace| all.volume(namespace.volume).has_write_cache())
     }
 }

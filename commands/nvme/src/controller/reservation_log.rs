@@ -42,6 +42,8 @@ impl Controller {
             Some(Notice::RegistrationPreempted) => 1,
             Some(Notice::ReservationReleased) => 2,
             Some(Notice::ReservationPreempted) => 3,
+            Some(Notice::Resized) => return self.volume_changed(volume),
+            Some(Notice::PathsChanged) => return self.paths_changed(volume),
             Some(Notice::SettingsChanged) | None => return,
         };
         let log = &mut self.reservation_log;

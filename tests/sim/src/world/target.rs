@@ -99,7 +99,7 @@ impl Target {
         let disks = finder.volumes.iter().map(|(index, &(descriptor, ..))| (name(index), descriptor)).collect();
         let start_core = |index| {
             let (handle, mail) = data::connect(options.mailbox_messages, control_bell.clone()).expect("an eventfd");
-            let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).expect("a pool"), &config);
+            let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).expect("a pool"));
             let (setup, bell) = (CoreSetup { handle, numa_node: None, pool: pool.span() }, mail.bell().clone());
             let core = DataCore::new(index, &config, SimRing::new(machine, bell.clone()), pool, &volumes, mail);
             machine.with(|machine| machine.env.soon(Event::Core(index)));

@@ -97,7 +97,7 @@ fn open_volumes(config: &Config) -> Vec<Arc<Volume>> {
 fn serve(config: Config) -> SocketAddr {
     let (clock, bell, volumes) = (MonotonicClock::start(), Doorbell::new().unwrap(), open_volumes(&config));
     let (handle, mail) = data::connect(256, bell.clone()).unwrap();
-    let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).unwrap(), &config);
+    let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).unwrap());
     let mut control = Control::<Linux>::new(Setup {
         config: config.clone(),
         port_ids: vec![1],

@@ -89,7 +89,7 @@ fn io_queues_spread_over_the_cores() {
         let host = world.log_in(HostSpec::new(protocol, "t").channels(3));
         world.submit_workload(host, &workload(100, 64 * KIB));
         assert_eq!(world.finish_all(), 100);
-        assert!(world.status().cores.iter().all(|core| core.counters.reads > 0));
+        assert!(world.status().cores.iter().all(|core| core.counters.traffic.reads > 0));
     }
 }
 

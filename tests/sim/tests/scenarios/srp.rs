@@ -15,7 +15,7 @@ fn channels_spread_over_the_cores_and_carry_every_descriptor_format() {
         assert_eq!(world.finish_all(), 200);
         let status = world.status();
         assert!(status.connections.iter().map(|connection| connection.core).eq([0, 1, 2]));
-        assert!(status.cores.iter().all(|core| core.counters.reads > 0));
+        assert!(status.cores.iter().all(|core| core.counters.traffic.reads > 0));
         let formats = status.srp_descriptors;
         assert!(![formats.direct, formats.indirect, formats.partial_list, formats.immediate].contains(&0));
     }

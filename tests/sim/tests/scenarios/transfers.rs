@@ -77,7 +77,7 @@ fn share(mut world: World, hosts: &[HostSpec], workload: &Workload) -> u64 {
     // NVMe has no logout.
     let routine = ["logged_out", "peer_closed", "session_ended"].map(|cause| status.closed_connections.get(cause));
     assert_eq!(routine.into_iter().flatten().sum::<u64>(), hosts.iter().map(HostSpec::connections).sum::<u64>());
-    assert!(status.cores.iter().all(|core| core.counters.reads + core.counters.writes > 0));
+    assert!(status.cores.iter().all(|core| core.counters.traffic.reads + core.counters.traffic.writes > 0));
     status.cores.iter().filter_map(|core| Some(core.pool.as_ref()?.waits)).sum()
 }
 

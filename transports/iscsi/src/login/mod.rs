@@ -33,7 +33,7 @@ pub trait Directory {
     fn has_session(&self, handle: u16) -> bool;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Admission {
     /// The target's index.
     pub target: u16,
@@ -46,6 +46,7 @@ pub struct Admission {
 pub enum Refusal {
     NoSuchTarget,
     NotAllowed,
+    Drained,
 }
 
 /// Where a connection came in.
@@ -81,6 +82,8 @@ pub struct Login {
     text: Vec<u8>,
     id: Option<SessionId>,
     admission: Option<Admission>,
+    /// Once the login of a normal session is complete.
+    pub nexus: Option<Nexus>,
     parameters: Parameters,
     declared_segment: bool,
     exchange: TextExchange,
@@ -96,6 +99,7 @@ impl Login {
             text: Vec::new(),
             id: None,
             admission: None,
+            nexus: None,
             parameters: Parameters::default(),
             declared_segment: false,
             exchange: TextExchange::default(),
@@ -118,7 +122,29 @@ impl Login {
 
     /// The volumes that the session reaches.
     pub fn volumes(&self) -> impl Iterator<Item = u16> {
-        self.admission.iter().flat_map(|admission| &admission.units).map(|unit| unit.volume)
+        self.nexus.iter().flat_map(Nexus::units).map(|unit| unit.volume)
+    }
+
+    /// What its first request was granted.
+    pub fn admission(&self) -> Option<&Admission> {
+        self.admission.as_ref()
+    }
+
+    /// By the keys' own names.
+    pub fn negotiated(&self) -> Vec<(&'static str, String)> {
+        let (it, digest) = (self.parameters, |is_on| if is_on { "CRC32C" } else { "None" }.into());
+        let switch = |is_on| if is_on { "Yes" } else { "No" }.into();
+        vec![
+            ("HeaderDigest", digest(it.header_digest)),
+            ("DataDigest", digest(it.data_digest)),
+            ("MaxRecvDataSegmentLength", it.max_send_segment.to_string()),
+            ("MaxBurstLength", it.max_burst.to_string()),
+            ("FirstBurstLength", it.first_burst.to_string()),
+            ("InitialR2T", switch(it.initial_r2t)),
+            ("ImmediateData", switch(it.immediate_data)),
+            ("RDMAExtensions", switch(it.rdma_extensions)),
+            ("window", self.portal.window.to_string()),
+        ]
     }
 
     pub fn handle(&mut self, Negotiation { header, data }: Negotiation, directory: &impl Directory) -> Reply {
@@ -248,6 +274,7 @@ impl Login {
         let admission = id.target.as_ref().map(|target| directory.admit(&id.initiator, target)).transpose();
         self.admission = admission.map_err(|refusal| match refusal {
             Refusal::NoSuchTarget => Failure(0x0203, "this port serves no target of that name"),
+            Refusal::Drained => Failure(0x0301, Cause::WHY_DRAINED),
             Refusal::NotAllowed => Failure(0x0202, "the target's `allow` does not admit this host's name and address"),
         })?;
         Ok(())
@@ -277,6 +304,7 @@ impl Login {
         let capacity = max_tasks(self.portal.window);
         let tails = Tails::new(capacity).map_err(|_| Failure(0x0302, "the target is out of memory"))?;
         let (nexus, tasks) = (Nexus::new(port, caller, admission.units.iter().copied()), TaskSet::new(capacity));
+        self.nexus = Some(nexus.clone());
         Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks, tails }))
     }
 }

@@ -134,7 +134,7 @@ impl Session {
         if self.tasks.has_barrier() || !mover.has_room(0) {
             return false;
         }
-        match storage.at_once(volume, op, data, |span| mover.reaches(span)) {
+        match storage.at_once((volume, self.target.unwrap_or(0)), op, data, |span| mover.reaches(span)) {
             Some(AtOnce::Read(span)) => {
                 let (remote, numbers) = (remote.data_in.unwrap_or_default(), self.window.next_status());
                 let data_in = DataIn { task_tag, offset: 0, data_sn: 0, remote, numbers, outcome: Some(Outcome::GOOD) };

@@ -165,6 +165,9 @@ impl Session {
         let payer = self.owner(ticket).payer;
         let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else { return true };
         let Some((incoming, job)) = transport.incoming.as_mut().zip(task.job()) else { return true };
+        if let Some(since) = incoming.waiting_since.filter(|_| incoming.buffer.is_some()) {
+            job.waited_for_buffer(storage.now().since(since));
+        }
         if let Some((len, bytes)) = job.first_fetch().filter(|_| incoming.buffer.is_none()) {
             let volume = job.volume();
             if incoming.waiting_since.is_none() {

@@ -4,12 +4,13 @@
 
 use tiderace_bdev::{News, Storage};
 use tiderace_reactor::Cause;
-use tiderace_scsi::{Attention, Entry, Status};
+use tiderace_scsi::{Attention, Entry, Nexus, Status};
 
 use super::{Phase, Session, Transfer};
-use crate::Request;
+use crate::message::Then;
 use crate::mover::Mover;
 use crate::pdu::{self, Header, flag, opcode};
+use crate::{Reply, Request};
 
 const ABORT_TASK: u8 = 1;
 const ABORT_TASK_SET: u8 = 2;
@@ -184,6 +185,15 @@ impl Session {
                 |session, slot| session.tasks.wake(slot),
             );
         }
+    }
+
+    /// The config has changed what the host sees.
+    pub fn succeed(&mut self, successor: Nexus, storage: &mut Storage) {
+        if let Some(Reply { then: Then::Begin(begun), .. }) = &mut self.reply {
+            return drop(begun.nexus.become_successor(successor));
+        }
+        let must_end = self.nexus.become_successor(successor);
+        self.abort(storage, |entry| must_end(entry.task.command()), |session, slot| session.tasks.wake(slot));
     }
 
     /// A volume's disk is back. It may have lost its cache or changed its size, as after a power cut.

@@ -316,14 +316,14 @@ impl Session {
     /// Takes a buffer or a disk's answer for one of the session's tasks.
     #[inline]
     pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        let Some(entry) = self.tasks.by_ticket(ticket) else { return storage.pool.give(event.into_buffer()) };
+        let Some(entry) = self.tasks.by_ticket(ticket) else { return event.discard(&mut storage.pool) };
         match (event, &mut entry.transport.incoming, entry.task.job()) {
             (Event::Granted(buffer), Some(incoming), Some(_)) => incoming.buffer = Some(buffer),
             (event, _, Some(job)) => {
                 job.handle(storage, event);
                 self.tasks.wake(ticket.task);
             }
-            (event, _, None) => storage.pool.give(event.into_buffer()),
+            (event, _, None) => event.discard(&mut storage.pool),
         }
     }
 

@@ -86,7 +86,9 @@ impl Queue {
     ) -> bool {
         let data = (host.place == Place::Capsule).then_some(data);
         let op = work.op.filter(|_| mover.has_room());
-        let Some(done) = op.and_then(|op| storage.at_once(work.volume, op, data, |span| mover.reaches(span))) else {
+        let Some(done) =
+            op.and_then(|op| storage.at_once((work.volume, self.opening.target), op, data, |span| mover.reaches(span)))
+        else {
             return false;
         };
         let (completion, implied) = (self.completion(id, Status::SUCCESS, 0), !self.opening.flow_control);
@@ -303,7 +305,7 @@ impl Queue {
         match (self.tasks.by_ticket(ticket).map(|entry| &mut entry.work), event) {
             (Some(Work::Io(task)), event) => match task.job() {
                 Some(job) => job.handle(storage, event),
-                None => storage.pool.give(event.into_buffer()),
+                None => event.discard(&mut storage.pool),
             },
             (Some(Work::Admin(exchange)), Event::Granted(buffer)) => exchange.granted(buffer),
             (_, event) => return self.handle_flush(ticket, event, storage),

@@ -41,7 +41,8 @@ impl Queue {
                 };
                 flush.failed |= status != Status::SUCCESS;
             }
-            let Some(volume) = flush.waiting.pop() else {
+            let is_served = |volume: &u16| self.opening.namespaces.iter().any(|it| it.volume == *volume);
+            let Some(volume) = std::iter::from_fn(|| flush.waiting.pop()).find(is_served) else {
                 return self.requests.push_back(Request::Flushed { round: flush.round, durable: !flush.failed });
             };
             let task = Task::new(Ok(Work::flush(volume)), storage.now());
@@ -54,7 +55,7 @@ impl Queue {
         let running = self.flush.as_mut().and_then(|flush| flush.running.as_mut());
         match running.filter(|(its, _)| *its == ticket).and_then(|(_, task)| task.job()) {
             Some(job) => job.handle(storage, event),
-            None => storage.pool.give(event.into_buffer()),
+            None => event.discard(&mut storage.pool),
         }
     }
 }

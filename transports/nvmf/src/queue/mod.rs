@@ -15,7 +15,7 @@ use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYT
 use tiderace_reactor::{Cause, Stash, Time, wide};
 
 use self::flush::Flush;
-use self::tasks::Tasks;
+use self::tasks::{Entry, Tasks, Work};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -57,6 +57,8 @@ pub enum Request {
     Flushed { round: u64, durable: bool },
     /// Answers [`Notice::Fence`].
     Fenced(u64),
+    /// What a TCP connection's opening has settled.
+    Digests { header: bool, data: bool },
 }
 
 pub enum Notice {
@@ -74,6 +76,8 @@ pub enum Notice {
     Flush(u64),
     /// Its host has connected again, and may have given this queue up. Its open writes end, to be sent again if not.
     Fence(u64),
+    /// The config has changed what the host sees.
+    Namespaces(Namespaces),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +103,7 @@ pub struct Queue {
     /// The last command, if it began a fused pair.
     fusing: Option<Ticket>,
     /// Each belongs to a command of some admin queue, which bounds them.
-    requests: VecDeque<Request>,
+    pub(crate) requests: VecDeque<Request>,
     flush: Option<Flush>,
     keep_alive: Duration,
     began_at: Time,
@@ -159,6 +163,18 @@ impl Queue {
                 let slot = chosen.map(|entry| entry.ticket.task);
                 slot.into_iter().for_each(|slot| self.abort(slot, Status::ABORTED, storage));
                 self.requests.push_back(Request::Aborted(ticket, slot.is_some()));
+            }
+            Notice::Namespaces(new) => {
+                let is_lost = |entry: &mut Entry| {
+                    let volume = new.get(entry.nsid).map(|namespace| namespace.volume);
+                    matches!(&entry.work, Work::Io(task) if task.volume().is_some_and(|its| Some(its) != volume))
+                };
+                for slot in self.tasks.slots() {
+                    if self.tasks.get(slot).is_some_and(is_lost) {
+                        self.give_up(slot, Status::INVALID_NAMESPACE, storage);
+                    }
+                }
+                self.opening.namespaces = new;
             }
             Notice::Flush(round) => self.begin_flush(round, storage),
             Notice::Fence(round) => {

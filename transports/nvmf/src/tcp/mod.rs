@@ -11,7 +11,7 @@ use tiderace_reactor::{CHUNK_BYTES, Cause, wide};
 use tiderace_tcp::{Inbound, Stream};
 
 use self::writer::{Options, Writer};
-use crate::Queue;
+use crate::{Queue, Request};
 
 const COMMON_BYTES: usize = 8;
 const OPENING_BYTES: usize = 128;
@@ -133,7 +133,7 @@ impl Framing {
             return Ok(0);
         };
         let (options, expected_len) = match (self.options, kind) {
-            (None, kind::OPEN) => return self.open(bytes, writer),
+            (None, kind::OPEN) => return self.open(bytes, queue, writer),
             (None, _) => {
                 return Err(Fatal::new(Fatal::SEQUENCE, 0, "it does not speak NVMe/TCP; check the port number"));
             }
@@ -175,7 +175,7 @@ impl Framing {
         taken.map(|()| total).map_err(|cause| Fatal { status: Fatal::SEQUENCE, detail: 0, cause })
     }
 
-    fn open(&mut self, bytes: &[u8], writer: &mut Writer) -> Result<usize, Fatal> {
+    fn open(&mut self, bytes: &[u8], queue: &mut Queue, writer: &mut Writer) -> Result<usize, Fatal> {
         if usize::from(bytes[2]) != OPENING_BYTES || wide(word(bytes, 4)) != OPENING_BYTES {
             return Err(Fatal::field(2, "it does not speak NVMe/TCP; check the port number"));
         }
@@ -188,6 +188,7 @@ impl Framing {
         }
         let [header_digest, data_digest] = [flag::HEADER_DIGEST, flag::DATA_DIGEST].map(|bit| request[11] & bit != 0);
         writer.options = *self.options.insert(Options::new(header_digest, data_digest, request[10]));
+        queue.requests.push_back(Request::Digests { header: header_digest, data: data_digest });
         writer.opened(CHUNK_BYTES);
         Ok(OPENING_BYTES)
     }

@@ -31,7 +31,7 @@ enum Stage {
 }
 
 pub(super) struct Link<V: Verbs> {
-    listener: Option<usize>,
+    pub listener: Option<usize>,
     request: ConnectRequest,
     stage: Stage,
     route: Option<Route>,

@@ -14,7 +14,7 @@ const RETRY: Duration = Duration::from_millis(250);
 /// Nor that it has moved to another device.
 const RECHECK: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListenerSpec {
     pub address: SocketAddr,
     pub tos: Option<u8>,
@@ -43,6 +43,8 @@ pub(super) struct Listener {
     uid: u64,
     /// That id is useless, and must be replaced.
     stale: bool,
+    /// It is no longer in the config.
+    removed: bool,
     busy: bool,
     due: Time,
     state: Option<ListenerState>,
@@ -56,7 +58,7 @@ pub(super) enum ListenerDone<V: Verbs> {
 
 impl Listener {
     pub fn new(spec: ListenerSpec) -> Self {
-        Self { spec, bound: None, uid: 0, stale: false, busy: false, due: Time::ZERO, state: None }
+        Self { spec, bound: None, uid: 0, stale: false, removed: false, busy: false, due: Time::ZERO, state: None }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -64,7 +66,7 @@ impl Listener {
     }
 
     pub fn has_been_tried(&self) -> bool {
-        self.state.is_some()
+        self.state.is_some() || self.removed
     }
 
     pub fn needs_device(&self, index: u32) -> bool {
@@ -125,6 +127,25 @@ fn has_moved<V: Verbs>(cm: &V::Cm, mut address: SocketAddr, device: u32, uid: u6
 }
 
 impl<V: Verbs> Fabric<V> {
+    /// Changes a listener, or makes one at the next index or at a [free](Self::is_listener_free) one.
+    pub fn set_listener(&mut self, index: usize, spec: ListenerSpec) {
+        match self.listeners.get_mut(index) {
+            None => self.listeners.push(Listener::new(spec)),
+            Some(listener) if listener.removed => *listener = Listener::new(spec),
+            Some(listener) => (listener.stale, listener.spec) = (listener.stale || listener.spec != spec, spec),
+        }
+    }
+
+    /// Its links are left to their owner to close.
+    pub fn remove_listener(&mut self, index: usize) {
+        self.listeners[index].removed = true;
+    }
+
+    pub fn is_listener_free(&self, index: usize) -> bool {
+        let listener = &self.listeners[index];
+        listener.removed && listener.is_closed() && !self.links.values().any(|link| link.listener == Some(index))
+    }
+
     pub fn listener_state(&self, index: usize) -> ListenerState {
         let listener = &self.listeners[index];
         let device = listener.bound.and_then(|bound| self.devices.get(&bound.device?));
@@ -162,10 +183,10 @@ impl<V: Verbs> Fabric<V> {
     }
 
     fn advance_listener(&mut self, index: usize, now: Time) -> Time {
-        let Listener { spec, bound, stale, due, .. } = self.listeners[index];
+        let Listener { spec, bound, stale, due, removed, .. } = self.listeners[index];
         let (lane, cm) = (Lane("rdma-listen", index as u64), self.cm.clone());
         match bound.zip(cm.clone()) {
-            Some((bound, cm)) if stale || self.stopping => {
+            Some((bound, cm)) if stale || removed || self.stopping => {
                 self.listeners[index].bound = None;
                 let reason = if stale { "its device or address has gone" } else { "the target is stopping" };
                 self.set_listener_state(index, ListenerState::Waiting(reason.into()));
@@ -174,7 +195,7 @@ impl<V: Verbs> Fabric<V> {
                     Finished::Listener(index, ListenerDone::Destroyed)
                 });
             }
-            _ if self.stopping => return Time::NEVER,
+            _ if removed || self.stopping => return Time::NEVER,
             Some((Bound { device: None, .. }, _)) => return Time::NEVER,
             _ if now < due => return due,
             Some((Bound { device: Some(device), .. }, cm)) => {
@@ -227,7 +248,10 @@ impl<V: Verbs> Fabric<V> {
         let listener = &mut self.listeners[index];
         let address = listener.spec.address;
         // The first state is reported with the start.
-        if listener.state.replace(state.clone()).is_some_and(|before| before != state) && !self.stopping {
+        if listener.state.replace(state.clone()).is_some_and(|before| before != state)
+            && !listener.removed
+            && !self.stopping
+        {
             match state {
                 ListenerState::Listening => self.notice(format!("RDMA listener {address} is listening"), false),
                 ListenerState::Waiting(why) | ListenerState::Blocked(why) => {

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use tiderace_reactor::{Buffer, Cause, Errno, Lane, Time};
+use tiderace_reactor::{Buffer, Cause, Errno, Lane, Span, Time};
 
 use self::device::{Device, DeviceDone, Scanner};
 pub use self::device::{DeviceStatus, FabricMemory};
@@ -109,12 +109,12 @@ pub struct Fabric<V: Verbs> {
 }
 
 impl<V: Verbs> Fabric<V> {
-    pub fn new(verbs: V, listeners: Vec<ListenerSpec>, memory: FabricMemory) -> Self {
+    pub fn new(verbs: V, memory: FabricMemory) -> Self {
         Self {
             verbs,
             cm: None,
             memory,
-            listeners: listeners.into_iter().map(Listener::new).collect(),
+            listeners: Vec::new(),
             devices: BTreeMap::new(),
             links: BTreeMap::new(),
             changed: BTreeSet::new(),
@@ -125,6 +125,11 @@ impl<V: Verbs> Fabric<V> {
             last_queue: 0,
             stopping: false,
         }
+    }
+
+    /// For the devices that are opened from here on.
+    pub fn set_volumes(&mut self, volumes: Vec<(String, Span)>) {
+        self.memory.volumes = volumes;
     }
 
     fn new_uid(&mut self) -> u64 {

@@ -60,7 +60,8 @@ impl Channel {
         if runs_now
             && request.attribute.is_some()
             && let Some((volume, op)) = self.nexus.plain_io(request.lun, &request.cdb, buffers, storage)
-            && let Some(done) = storage.at_once(volume, op, immediate, |span| direct && outbound.reaches(span))
+            && let Some(done) =
+                storage.at_once((volume, self.settings.target), op, immediate, |span| direct && outbound.reaches(span))
         {
             if let (AtOnce::Read(span), Descriptor::Direct(segment)) = (done, request.data_in) {
                 outbound.write(Data::in_place(span), segment.remote);

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use tiderace_bdev::{News, Storage};
 use tiderace_rdma::Outbound;
-use tiderace_scsi::{Attention, Entry, Status, Unit};
+use tiderace_scsi::{Attention, Entry, Nexus, Status, Unit};
 
 use super::command::{HostBuffer, Transfer};
 use super::{Channel, Request};
@@ -145,6 +145,12 @@ impl Channel {
         if self.nexus.hear(volume, news) {
             self.abort(storage, |entry| entry.task.command().may_reach(|other| other == volume), true);
         }
+    }
+
+    /// The config has changed what the host sees.
+    pub fn succeed(&mut self, successor: Nexus, storage: &mut Storage) {
+        let must_end = self.nexus.become_successor(successor);
+        self.abort(storage, |entry| must_end(entry.task.command()), true);
     }
 
     /// The control core has carried out this channel's [`Request::Clear`].

@@ -170,11 +170,11 @@ impl Channel {
     /// Takes a buffer or a disk's answer for one of the channel's tasks.
     #[inline]
     pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        let Some(entry) = self.tasks.by_ticket(ticket) else { return storage.pool.give(event.into_buffer()) };
-        match (&mut entry.transport.host, entry.task.job()) {
-            (HostBuffer::AwaitingTable { landing, .. }, Some(_)) => *landing = Some(event.into_buffer()),
-            (_, Some(job)) => job.handle(storage, event),
-            (_, None) => storage.pool.give(event.into_buffer()),
+        let Some(entry) = self.tasks.by_ticket(ticket) else { return event.discard(&mut storage.pool) };
+        match (&mut entry.transport.host, entry.task.job(), event) {
+            (HostBuffer::AwaitingTable { landing, .. }, Some(_), Event::Granted(buffer)) => *landing = Some(buffer),
+            (_, Some(job), event) => job.handle(storage, event),
+            (_, None, event) => event.discard(&mut storage.pool),
         }
         self.tasks.wake(ticket.task);
     }

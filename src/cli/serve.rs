@@ -1,51 +1,15 @@
-//! The command line.
+//! The flags of `serve`.
 
 use std::path::PathBuf;
 
+use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use signal_hook::consts::SIGHUP;
+use signal_hook::iterator::Signals;
 
-use crate::bench::BenchArgs;
-use crate::config::{self, Config, ConfigError, Flags, Overrides};
-
-const SERVE_EXAMPLES: &str = "\
-Examples:
-  tiderace serve                        a 256 MiB RAM disk on 127.0.0.1, over iSCSI and NVMe/TCP
-  tiderace serve disk.img --size 10GiB  a sparse file, created if it is missing
-  tiderace serve /dev/nvme0n1 --node box1 --listen iser://192.0.2.1 --allow 192.0.2.0/24
-  tiderace serve --config tiderace.toml";
-
-/// A polled-mode block storage target: serves RAM, files and block devices over iSER, SRP, NVMe-oF and iSCSI
-#[derive(Debug, Parser)]
-#[command(name = "tiderace", version)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Debug, Subcommand)]
-#[expect(clippy::large_enum_variant, reason = "a process has only one")]
-pub enum Command {
-    /// Serve one disk, or all that a config file describes
-    #[command(after_help = SERVE_EXAMPLES)]
-    Serve(ServeArgs),
-    /// Check a config file and sum up what it would serve, changing nothing
-    Check {
-        /// The TOML file to check
-        file: PathBuf,
-    },
-    /// Show what a running target is doing
-    Status {
-        /// Print JSON, for programs
-        #[arg(long)]
-        json: bool,
-        /// The target's control socket, if it was started with --socket
-        #[arg(long, value_name = "PATH")]
-        socket: Option<PathBuf>,
-    },
-    /// Measure any iSCSI or NVMe/TCP target with random reads and writes
-    Bench(BenchArgs),
-}
+use crate::config::{self, Config, Flags, Overrides};
+use crate::manage::Origin;
+use crate::serve::Error;
 
 #[derive(Debug, Args)]
 pub struct ServeArgs {
@@ -70,20 +34,27 @@ pub struct ServeArgs {
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, help_heading = "The process")]
     #[arg(value_parser = log_levels())]
     pub log_level: tracing::Level,
+    /// Log lines of text, or a JSON object to a line
+    #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"], help_heading = "The process")]
+    pub log_format: String,
 }
 
-fn log_levels() -> impl TypedValueParser<Value = tracing::Level> {
+pub(super) fn log_levels() -> impl TypedValueParser<Value = tracing::Level> {
     PossibleValuesParser::new(["error", "warn", "info", "debug"]).try_map(|level| level.parse::<tracing::Level>())
 }
 
 impl ServeArgs {
     /// Call this before pinning the thread, since its affinity tells which CPUs may be used.
-    pub fn config(&self) -> Result<Config, ConfigError> {
+    pub fn config(&self) -> Result<(Config, Origin), Error> {
         let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone() };
-        match &self.config {
-            Some(path) => config::load(path, &overrides),
-            None => config::from_flags(&self.flags, &overrides, &config::allowed_cpus()?),
-        }
+        let (cpus, hangups) =
+            (config::allowed_cpus()?, self.config.as_ref().map(|_| Signals::new([SIGHUP])).transpose()?);
+        let (config, text) = match &self.config {
+            Some(path) => config::load(path, &overrides)?,
+            None => (config::from_flags(&self.flags, &overrides, &cpus)?, self.flags.text()),
+        };
+        let file = self.config.as_deref().map(std::path::absolute).transpose()?;
+        Ok((config, Origin { file, text, overrides, cpus, hangups }))
     }
 }
 
@@ -92,7 +63,10 @@ mod tests {
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
 
+    use clap::Parser;
+
     use super::*;
+    use crate::cli::{Cli, Command};
 
     fn serve_with<'a>(arguments: impl IntoIterator<Item = &'a OsStr>) -> Result<ServeArgs, clap::Error> {
         match Cli::try_parse_from(["tiderace", "serve"].map(OsStr::new).into_iter().chain(arguments))?.command {
@@ -108,7 +82,7 @@ mod tests {
     fn assert_stands_for(arguments: &str, document: &str) {
         let cpus = config::allowed_cpus().unwrap();
         let expected = config::parse(document, &std::env::current_dir().unwrap(), &Overrides::default(), &cpus);
-        assert_eq!(serve(arguments).unwrap().config().unwrap(), Config { from_flags: true, ..expected.unwrap() });
+        assert_eq!(serve(arguments).unwrap().config().unwrap().0, Config { from_flags: true, ..expected.unwrap() });
     }
 
     #[test]
@@ -146,7 +120,7 @@ mod tests {
             ("--cores 60000", "--cores: ", "choose from"),
             ("--poll often", "--poll: ", "\"adaptive\" or \"always\""),
         ] {
-            let error = serve(arguments).unwrap().config().unwrap_err().to_string();
+            let error = serve(arguments).unwrap().config().err().unwrap().to_string();
             assert!(error.starts_with(start) && error.contains(fix), "{arguments}: {error}");
         }
     }
@@ -164,6 +138,6 @@ mod tests {
     #[test]
     fn a_path_need_not_be_utf8() {
         let path = OsStr::from_bytes(b"/srv/\xff.img");
-        assert_eq!(serve_with([path]).unwrap().config().unwrap().volumes[0].path(), Some(path.as_ref()));
+        assert_eq!(serve_with([path]).unwrap().config().unwrap().0.volumes[0].path(), Some(path.as_ref()));
     }
 }

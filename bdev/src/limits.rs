@@ -1,0 +1,150 @@
+//! Limits on the commands and bytes a second of a volume or a target, which hold across all cores.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tiderace_reactor::Time;
+
+use crate::{Event, Ticket};
+
+/// How far a limit may be overdrawn. It covers a core's being late.
+const BURST_NANOS: u64 = 20_000_000;
+/// Bounds how often a core looks through its waiting commands.
+const LEAST_WAIT: Duration = Duration::from_micros(200);
+/// Commands that are let go in one turn.
+pub(crate) const BATCH: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rates {
+    pub iops: Option<u64>,
+    pub bytes_per_second: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct Limiter {
+    rates: Rates,
+    /// For each of the two rates, when all that has been let through is paid for.
+    paid_at: [AtomicU64; 2],
+}
+
+impl Limiter {
+    /// `None` if no rate is set.
+    pub fn new(rates: Rates) -> Option<Arc<Self>> {
+        (rates != Rates::default()).then(|| Arc::new(Self { rates, paid_at: Default::default() }))
+    }
+
+    fn opens_at(&self) -> Time {
+        let paid_at = self.paid_at[0].load(Relaxed).max(self.paid_at[1].load(Relaxed));
+        Time::ZERO + Duration::from_nanos(paid_at.saturating_sub(BURST_NANOS))
+    }
+
+    fn charge(&self, bytes: u64, now: Time) {
+        let costs = [(self.rates.iops, 1), (self.rates.bytes_per_second, bytes)];
+        for (paid_at, (rate, amount)) in self.paid_at.iter().zip(costs) {
+            let Some(rate) = rate else { continue };
+            let nanos = amount.saturating_mul(1_000_000_000).div_ceil(rate);
+            _ = paid_at
+                .fetch_update(Relaxed, Relaxed, |at| Some(at.max(now.nanos_since(Time::ZERO)).saturating_add(nanos)));
+        }
+    }
+}
+
+/// By the index of a volume, and of a target.
+#[derive(Debug, Default)]
+pub struct Limits {
+    pub volumes: Vec<Option<Arc<Limiter>>>,
+    pub targets: Vec<Option<Arc<Limiter>>>,
+}
+
+/// What a command counts against.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    pub volume: u16,
+    pub target: u16,
+    pub bytes: u64,
+}
+
+impl Limits {
+    fn of(&self, volume: u16, target: u16) -> impl Iterator<Item = &Arc<Limiter>> {
+        [self.volumes.get(usize::from(volume)), self.targets.get(usize::from(target))].into_iter().flatten().flatten()
+    }
+
+    /// Charges the demand, or says when to ask again.
+    fn take(&self, Demand { volume, target, bytes }: Demand, now: Time) -> Result<(), Time> {
+        if let Some(opens_at) = self.of(volume, target).map(|limiter| limiter.opens_at()).max().filter(|&at| at > now) {
+            return Err(opens_at);
+        }
+        self.of(volume, target).for_each(|limiter| limiter.charge(bytes, now));
+        Ok(())
+    }
+}
+
+/// One core's commands that wait for a limit, oldest first.
+pub(crate) struct Throttle {
+    limits: Option<Arc<Limits>>,
+    waiting: Vec<(Ticket, Demand)>,
+    due: Time,
+}
+
+impl Throttle {
+    pub fn new(commands: usize) -> Self {
+        Self { limits: None, waiting: Vec::with_capacity(commands), due: Time::NEVER }
+    }
+
+    pub fn set(&mut self, limits: Option<Arc<Limits>>) {
+        (self.limits, self.due) = (limits, Time::ZERO);
+    }
+
+    #[inline]
+    pub fn applies(&self, volume: u16, target: u16) -> bool {
+        self.limits.as_ref().is_some_and(|limits| limits.of(volume, target).next().is_some())
+    }
+
+    /// After `false`, [`Event::Admitted`] follows.
+    pub fn admit(&mut self, ticket: Ticket, demand: Demand, now: Time) -> bool {
+        let is_admitted = self.waiting.is_empty() && self.limits.as_ref().is_none_or(|it| it.take(demand, now).is_ok());
+        if !is_admitted {
+            self.waiting.push((ticket, demand));
+            self.due = self.due.min(now + LEAST_WAIT);
+        }
+        is_admitted
+    }
+
+    pub fn cancel(&mut self, ticket: Ticket) {
+        self.waiting.retain(|(other, _)| *other != ticket);
+    }
+
+    /// Says when to call again.
+    #[inline]
+    pub fn advance(&mut self, events: &mut VecDeque<(Ticket, Event)>, now: Time) -> Time {
+        if now >= self.due {
+            self.release(events, now);
+        }
+        self.due
+    }
+
+    #[inline(never)]
+    fn release(&mut self, events: &mut VecDeque<(Ticket, Event)>, now: Time) {
+        let mut room = BATCH.saturating_sub(events.len());
+        self.due = Time::NEVER;
+        self.waiting.retain(|&(ticket, demand)| {
+            let take = || {
+                self.limits
+                    .as_ref()
+                    .map_or(Ok(()), |limits| limits.take(demand, now).map_err(|at| at.max(now + LEAST_WAIT)))
+            };
+            let outcome = if room == 0 { Err(now) } else { take() };
+            match outcome {
+                Ok(()) => {
+                    room -= 1;
+                    events.push_back((ticket, Event::Admitted));
+                }
+                Err(at) => self.due = self.due.min(at),
+            }
+            outcome.is_err()
+        });
+    }
+}

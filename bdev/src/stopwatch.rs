@@ -1,0 +1,79 @@
+//! Where a slow command's time has gone.
+
+use std::time::Duration;
+
+use tiderace_reactor::Time;
+
+use crate::Op;
+
+const SLOW: Duration = Duration::from_millis(10);
+
+/// What is left of a command's time was spent on the fabric, or on its host.
+#[derive(Clone, Copy)]
+pub(crate) enum Wait {
+    Buffer,
+    /// For a limit, or in the disk's queue behind a fence.
+    Held,
+    Disk,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SlowCommand {
+    pub op: Op,
+    pub volume: u16,
+    pub aborted: bool,
+    pub buffer_us: u32,
+    pub held_us: u32,
+    pub disk_us: u32,
+    pub fabric_us: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stopwatch {
+    began: Time,
+    lapped: Time,
+    micros: [u32; 3],
+}
+
+fn micros(time: Duration) -> u32 {
+    time.as_micros().try_into().unwrap_or(u32::MAX)
+}
+
+impl Stopwatch {
+    /// With [`Time::NEVER`] it finds nothing slow.
+    #[inline]
+    pub fn new(began: Time) -> Self {
+        Self { began, lapped: began, micros: [0; 3] }
+    }
+
+    /// Puts the time since the last lap down to `wait`.
+    #[inline]
+    pub fn lap(&mut self, now: Time, wait: impl FnOnce() -> Option<Wait>) {
+        if now > self.lapped {
+            let time = now.since(std::mem::replace(&mut self.lapped, now));
+            wait().into_iter().for_each(|wait| self.add(wait, time));
+        }
+    }
+
+    pub fn add(&mut self, wait: Wait, time: Duration) {
+        self.micros[wait as usize] = self.micros[wait as usize].saturating_add(micros(time));
+    }
+
+    /// Of the time that was put down to the disk, this much was spent before it.
+    pub fn was_held(&mut self, time: Duration) {
+        let time = time.min(Duration::from_micros(self.micros[Wait::Disk as usize].into()));
+        self.micros[Wait::Disk as usize] -= micros(time);
+        self.add(Wait::Held, time);
+    }
+
+    #[inline]
+    pub fn is_slow(&self, now: Time) -> bool {
+        now >= self.began + SLOW && self.began != Time::NEVER
+    }
+
+    pub fn result(&self, op: Op, volume: u16, aborted: bool) -> SlowCommand {
+        let [buffer_us, held_us, disk_us] = self.micros;
+        let fabric_us = self.micros.into_iter().fold(micros(self.lapped.since(self.began)), u32::saturating_sub);
+        SlowCommand { op, volume, aborted, buffer_us, held_us, disk_us, fabric_us }
+    }
+}

@@ -1,0 +1,89 @@
+//! Makes a command's call to a running target, and puts the answer in words.
+
+use serde_json::{Value, json};
+
+use super::{About, Question};
+use crate::manage::GENERATION_COMMENT;
+use crate::serve::Error;
+use crate::text::{printable, printable_path};
+use crate::{config, paths, rpc, status};
+
+/// Gives what to print.
+pub fn ask(question: &Question) -> Result<String, Error> {
+    let (talk, object, (verb, params)) = match question {
+        Question::Status(talk) => (talk, "status", ("", json!({}))),
+        Question::Apply { file, change, talk } => {
+            let folder = std::path::absolute(file)?.parent().map(|folder| folder.to_string_lossy().into_owned());
+            (talk, "config", ("apply", change.with(json!({ "text": config::read_text(file)?, "folder": folder }))))
+        }
+        Question::Config(About { talk, .. }) => (talk, "config", ("show", json!({}))),
+        Question::Volume(About { command, talk }) => (talk, "volume", command.call()?),
+        Question::Target(About { command, talk }) => (talk, "target", command.call()?),
+        Question::Port(About { command, talk }) => (talk, "port", command.call()),
+        Question::Host(About { command, talk }) => (talk, "host", command.call()),
+        Question::Connection(About { command, talk }) => (talk, "connection", command.call()),
+        Question::LogLevel { level, talk } => (talk, "log", ("level", json!({ "level": level.map(|it| it.as_str()) }))),
+    };
+    let (socket, is_dry) = (paths::socket(talk.socket.socket.clone()), params["dry_run"].as_bool());
+    let method = if verb.is_empty() { object.into() } else { format!("{object}.{verb}") };
+    let answer = if is_dry.is_some() {
+        rpc::call_to_change(socket, &method, params)
+    } else {
+        rpc::call(socket, &method, Some(params))
+    };
+    let answer = answer.map_err(|error| match (question, error.to_string()) {
+        (Question::Apply { file, .. }, error) if error.starts_with("line ") => {
+            format!("{}, {error}", printable_path(file))
+        }
+        // The text that the line is in was never saved.
+        (_, error) if error.starts_with("line ") => {
+            error.split_once(": ").map_or(error.clone(), |(_, rest)| rest.into())
+        }
+        (_, error) => error,
+    })?;
+    Ok(match (object, verb, is_dry) {
+        _ if talk.json => format!("{answer:#}\n"),
+        (.., Some(is_dry)) => plan(&answer, is_dry),
+        ("status", ..) => status::render(&answer),
+        (_, "list", _) => status::render_list(&format!("{object}s"), &answer),
+        ("connection", "show", _) => status::render_connection(&answer),
+        ("connection", ..) => format!("Connection {} is closing.\n", answer["id"]),
+        ("config", ..) => {
+            let pending = String::from_iter(
+                items(&answer["needs_restart"]).map(|it| format!("; waits for a restart: {}", text(it))),
+            );
+            format!("{GENERATION_COMMENT}{}{pending}\n{}", answer["generation"], answer["text"].as_str().unwrap_or(""))
+        }
+        _ => text(&answer["level"]) + "\n",
+    })
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> String {
+    printable(value.as_str().unwrap_or("")).into_owned()
+}
+
+fn plan(outcome: &Value, is_dry: bool) -> String {
+    let step = |step: &Value| {
+        let mark = match (step["needs_force"].as_str(), step["needs_restart"] == true) {
+            (Some(loss), _) if is_dry => format!("  [needs --force: {}]", printable(loss)),
+            (_, true) => "  [needs a restart]".into(),
+            _ => String::new(),
+        };
+        format!("{} {}{mark}\n", text(&step["action"]), text(&step["text"]))
+    };
+    let notes = items(&outcome["notes"]).map(|note| format!("note: {}\n", text(note)));
+    let end = match (outcome["changed"] == true, is_dry) {
+        (false, _) => "Nothing to change",
+        (true, true) => "Nothing was changed, as this is a dry run",
+        (true, false) => "Saved and applied",
+    };
+    items(&outcome["steps"])
+        .map(step)
+        .chain(notes)
+        .chain([format!("{end}; generation {} is in force.\n", outcome["generation"])])
+        .collect()
+}

@@ -1,0 +1,137 @@
+//! The command line.
+
+mod client;
+mod objects;
+mod serve;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+pub use self::client::ask;
+use self::objects::{ChangeArgs, ConnectionCommand, HostCommand, PortCommand, TargetCommand, VolumeCommand};
+pub use self::serve::ServeArgs;
+use crate::bench::BenchArgs;
+
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  tiderace serve                        a 256 MiB RAM disk on 127.0.0.1, over iSCSI and NVMe/TCP
+  tiderace serve disk.img --size 10GiB  a sparse file, created if it is missing
+  tiderace serve /dev/nvme0n1 --node box1 --listen iser://192.0.2.1 --allow 192.0.2.0/24
+  tiderace serve --config tiderace.toml";
+
+/// A polled-mode block storage target: serves RAM, files and block devices over iSER, SRP, NVMe-oF and iSCSI
+#[derive(Debug, Parser)]
+#[command(name = "tiderace", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Serve one disk, or all that a config file describes
+    #[command(after_help = SERVE_EXAMPLES)]
+    Serve(ServeArgs),
+    /// Check a config file and sum up what it would serve, changing nothing
+    Check {
+        /// The TOML file to check
+        file: PathBuf,
+    },
+    #[command(flatten)]
+    Ask(Question),
+    /// Watch a running target's volumes, connections and cores; q ends it
+    Top {
+        /// Print one screen, as text
+        #[arg(long)]
+        once: bool,
+        #[command(flatten)]
+        socket: Socket,
+    },
+    /// Check this machine's hugepages, limits, io_uring, RDMA devices and NUMA placement, and say how to mend each
+    Doctor {
+        /// The config to check the machine for [default: what a bare `serve` needs]
+        file: Option<PathBuf>,
+        /// Print JSON, for programs
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a config made from those of tgt, targetcli, nvmetcli or SPDK, and list what was not carried over
+    Import {
+        /// targets.conf, saveconfig.json, nvmetcli's config.json or SPDK's JSON; several are merged
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Measure any iSCSI or NVMe/TCP target with random reads and writes
+    Bench(BenchArgs),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+}
+
+#[derive(Debug, Args)]
+pub struct Socket {
+    /// The target's control socket, if it was started with --socket
+    #[arg(long, value_name = "PATH", global = true)]
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Talk {
+    /// Print JSON, for programs
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+#[derive(Debug, Args)]
+pub struct About<C: Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    talk: Talk,
+}
+
+/// The commands that are one call to a running target.
+#[derive(Debug, Subcommand)]
+pub enum Question {
+    /// Show what a running target is doing
+    Status(Talk),
+    /// Change a running target to what a config file says, and save that as its config
+    Apply {
+        /// The TOML file
+        file: PathBuf,
+        #[command(flatten)]
+        change: ChangeArgs,
+        #[command(flatten)]
+        talk: Talk,
+    },
+    /// Show the config in force
+    Config(About<ConfigCommand>),
+    /// List, add, resize, drain and remove volumes
+    Volume(About<VolumeCommand>),
+    /// List, add, drain and remove targets
+    Target(About<TargetCommand>),
+    /// List, add, drain and remove ports
+    Port(About<PortCommand>),
+    /// List, add, drain and remove hosts
+    Host(About<HostCommand>),
+    /// List, show and drop connections
+    Connection(About<ConnectionCommand>),
+    /// Show how much is logged, or change that until the next start
+    LogLevel {
+        #[arg(value_parser = serve::log_levels(), ignore_case = true)]
+        level: Option<tracing::Level>,
+        #[command(flatten)]
+        talk: Talk,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ConfigCommand {
+    /// Print the config in force, with its generation
+    Show,
+}

@@ -1,0 +1,255 @@
+//! The subcommands for volumes, targets, ports, hosts and connections, and the call that each stands for.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use serde_json::{Map, Value, json};
+
+use crate::serve::Error;
+
+/// The second half of a method's name, and its parameters.
+pub(super) type Call = (&'static str, Value);
+
+#[derive(Debug, Args)]
+pub struct ChangeArgs {
+    /// Print what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Go ahead even if that discards a RAM volume's data, removes a LUN in use, or alters a disk's identity
+    #[arg(long)]
+    force: bool,
+    /// Refuse unless this generation, from `config show`, is still in force
+    #[arg(long, value_name = "NUMBER")]
+    generation: Option<u64>,
+}
+
+impl ChangeArgs {
+    pub(super) fn with(&self, mut params: Value) -> Value {
+        (params["dry_run"], params["force"], params["generation"]) =
+            (self.dry_run.into(), self.force.into(), self.generation.into());
+        params
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Named {
+    /// Its name in the config
+    name: String,
+    #[command(flatten)]
+    change: ChangeArgs,
+}
+
+impl Named {
+    fn call(&self, verb: &'static str, mut params: Value) -> Call {
+        params["name"] = self.name.as_str().into();
+        (verb, self.change.with(params))
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Common {
+    /// List them
+    List,
+    /// Let no new login in. A port's paths also turn non-optimized; a volume's turn standby, which stops its I/O
+    Drain {
+        #[command(flatten)]
+        it: Named,
+        /// End the drain
+        #[arg(long)]
+        undo: bool,
+    },
+    /// Remove one, with every mention of it. No file is deleted
+    Remove(Named),
+}
+
+impl Common {
+    fn call(&self) -> Call {
+        match self {
+            Self::List => ("list", json!({})),
+            Self::Drain { it, undo } => it.call("drain", json!({ "undo": undo })),
+            Self::Remove(it) => it.call("remove", json!({})),
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum VolumeCommand {
+    #[command(flatten)]
+    Common(Common),
+    /// Add a file, a block device, a RAM disk or a null disk
+    #[command(group = clap::ArgGroup::new("backing").required(true))]
+    Add {
+        #[command(flatten)]
+        it: Named,
+        /// A file or block device
+        #[arg(long, group = "backing")]
+        file: Option<PathBuf>,
+        /// A RAM disk of this size
+        #[arg(long, group = "backing", value_name = "SIZE")]
+        ram: Option<String>,
+        /// A disk of this size that stores nothing
+        #[arg(long, group = "backing", value_name = "SIZE")]
+        null: Option<String>,
+        /// Create the file with this size, or grow it
+        #[arg(long)]
+        size: Option<String>,
+        /// 512 or 4096 [default: 512]
+        #[arg(long, value_name = "BYTES")]
+        block_size: Option<String>,
+        /// Refuse writes
+        #[arg(long)]
+        read_only: bool,
+        /// Also make it a LUN of this target
+        #[arg(long)]
+        target: Option<String>,
+        /// That LUN's number [default: the lowest that is free]
+        #[arg(long, requires = "target")]
+        lun: Option<u16>,
+    },
+    /// Grow a volume, and tell its hosts. Grow a block device itself first
+    Resize {
+        #[command(flatten)]
+        it: Named,
+        /// The new size, such as 200GiB
+        size: String,
+    },
+}
+
+impl VolumeCommand {
+    pub(super) fn call(&self) -> Result<Call, Error> {
+        Ok(match self {
+            Self::Common(common) => common.call(),
+            Self::Resize { it, size } => it.call("resize", json!({ "size": size })),
+            Self::Add { it, file, ram, null: nothing, size, block_size, read_only, target, lun } => {
+                let file = serde_json::to_value(file.as_deref().map(std::path::absolute).transpose()?)?;
+                let settings = json!({ "file": file, "ram": ram, "null": nothing, "size": size, "block_size": block_size, "read_only": read_only.then_some(true) });
+                let mut params = json!({ "settings": settings, "target": target });
+                lun.iter().for_each(|&lun| params["lun"] = lun.into());
+                it.call("add", params)
+            }
+        })
+    }
+}
+
+/// A flag that was not given leaves its key out.
+fn given(list: &[String]) -> Option<&[String]> {
+    (!list.is_empty()).then_some(list)
+}
+
+#[derive(Debug, Subcommand)]
+pub enum TargetCommand {
+    #[command(flatten)]
+    Common(Common),
+    /// Add a target
+    Add {
+        #[command(flatten)]
+        it: Named,
+        /// One of its LUNs; repeatable. Without a number, it is its place among these flags, from 0
+        #[arg(long, value_name = "[NUMBER=]VOLUME")]
+        lun: Vec<String>,
+        /// Admit a host, an initiator name, a subnet, or "any"; repeatable [default: loopback]
+        #[arg(long, value_name = "WHO")]
+        allow: Vec<String>,
+        /// Offer it on this port; repeatable [default: all]
+        #[arg(long)]
+        port: Vec<String>,
+    },
+}
+
+impl TargetCommand {
+    pub(super) fn call(&self) -> Result<Call, Error> {
+        let (it, lun, allow, port) = match self {
+            Self::Common(common) => return Ok(common.call()),
+            Self::Add { it, lun, allow, port } => (it, lun, allow, port),
+        };
+        let mut luns = Map::new();
+        for (place, lun) in lun.iter().enumerate() {
+            let (number, volume) =
+                lun.split_once('=').map_or((place.to_string(), lun.as_str()), |(number, it)| (number.into(), it));
+            if luns.insert(number, volume.into()).is_some() {
+                return Err("two of the LUNs have one number; give each its own".into());
+            }
+        }
+        Ok(it.call("add", json!({ "settings": { "luns": luns, "allow": given(allow), "ports": given(port) } })))
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum PortCommand {
+    #[command(flatten)]
+    Common(Common),
+    /// Add a port. Targets that name no ports are offered on it
+    Add {
+        #[command(flatten)]
+        it: Named,
+        /// Listen on SCHEME://HOST[:PORT]; repeatable
+        #[arg(long, value_name = "URL", required = true)]
+        listen: Vec<String>,
+    },
+}
+
+impl PortCommand {
+    pub(super) fn call(&self) -> Call {
+        match self {
+            Self::Common(common) => common.call(),
+            Self::Add { it, listen } => it.call("add", json!({ "settings": { "listen": listen } })),
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum HostCommand {
+    #[command(flatten)]
+    Common(Common),
+    /// Add a host, which must have one of its names and come from one of its subnets
+    Add {
+        #[command(flatten)]
+        it: Named,
+        /// An IQN, NQN or SRP port id of the host; repeatable
+        #[arg(long = "name", value_name = "NAME")]
+        names: Vec<String>,
+        /// An address or subnet that it comes from; repeatable
+        #[arg(long, value_name = "SUBNET")]
+        from: Vec<String>,
+        /// Also admit it to this target
+        #[arg(long)]
+        target: Option<String>,
+    },
+}
+
+impl HostCommand {
+    pub(super) fn call(&self) -> Call {
+        match self {
+            Self::Common(common) => common.call(),
+            Self::Add { it, names, from, target } => {
+                it.call("add", json!({ "settings": { "names": given(names), "from": given(from) }, "target": target }))
+            }
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ConnectionCommand {
+    /// List them
+    List,
+    /// Show what one has negotiated, and where the time of its slow commands went
+    Show {
+        /// From `connection list`
+        id: u64,
+    },
+    /// Close one. Its host may log in again
+    Drop {
+        /// From `connection list`
+        id: u64,
+    },
+}
+
+impl ConnectionCommand {
+    pub(super) fn call(&self) -> Call {
+        match self {
+            Self::List => ("list", json!({})),
+            Self::Show { id } => ("show", json!({ "id": id })),
+            Self::Drop { id } => ("drop", json!({ "id": id })),
+        }
+    }
+}

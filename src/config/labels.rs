@@ -1,0 +1,71 @@
+//! Keys that volumes and targets share the reading of: identifiers from another target, and limits.
+
+use tiderace_bdev::{Labels, Rates};
+
+use super::Result;
+use super::node::{Fields, Node};
+use super::units::parse_size;
+
+pub(super) fn text(node: &Node, longest: usize) -> Result<String> {
+    // Hosts compare these byte for byte, and other targets pad them with spaces.
+    let given = node.untrimmed_text()?;
+    if given.trim().is_empty() || given.len() > longest || !given.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return Err(node.error(format!("write 1 to {longest} printable ASCII characters")));
+    }
+    Ok(given.into())
+}
+
+/// As `/dev/disk/by-id` and other tools show them, too.
+fn hexadecimal(node: &Node, lengths: &[usize]) -> Result<Vec<u8>> {
+    node.parse(|text| {
+        let text = text.to_ascii_lowercase();
+        let text = ["0x", "naa.", "eui."].iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(&text);
+        let digits: Option<Vec<u32>> =
+            text.chars().filter(|it| !"-: ".contains(*it)).map(|it| it.to_digit(16)).collect();
+        let digits = digits.filter(|digits| lengths.contains(&digits.len()));
+        let lengths = Vec::from_iter(lengths.iter().map(usize::to_string)).join(" or ");
+        let digits = digits.ok_or(format!("is not allowed; write {lengths} hexadecimal digits, in quotes"))?;
+        Ok::<_, String>(digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]).to_le_bytes()[0]).collect())
+    })
+}
+
+fn array<const N: usize>(node: &Node) -> Result<[u8; N]> {
+    hexadecimal(node, &[2 * N]).map(|bytes| std::array::from_fn(|index| bytes[index]))
+}
+
+fn naa(node: &Node) -> Result<Vec<u8>> {
+    let name = hexadecimal(node, &[16, 32])?;
+    match (name[0] >> 4, name.len()) {
+        (2 | 3 | 5, 8) | (6, 16) => Ok(name),
+        _ => Err(node.error("this is no NAA name; write 32 digits that start with 6, or 16 that start with 2, 3 or 5")),
+    }
+}
+
+pub(super) fn labels(fields: Fields) -> Result<Labels> {
+    Ok(Labels {
+        vendor: fields.read("vendor", |node| text(node, 8))?,
+        product: fields.read("product", |node| text(node, 16))?,
+        serial: fields.read("serial", |node| text(node, 64))?,
+        naa: fields.read("naa", naa)?,
+        nguid: fields.read("nguid", array)?,
+        eui64: fields.read("eui64", array)?,
+    })
+}
+
+pub(super) fn rates(fields: Fields) -> Result<Rates> {
+    let bandwidth = |node: &Node| {
+        node.parse(|text| {
+            match parse_size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text).trim())? {
+                ..0x10_0000 => {
+                    Err("is under 1 MiB a second, where hosts would time out; write more, such as \"100MiB/s\"")
+                }
+                _ if text.contains("b/") => Err("could mean bits; write bytes a second, such as \"100MiB/s\""),
+                bytes => Ok(bytes),
+            }
+        })
+    };
+    Ok(Rates {
+        iops: fields.read("max_iops", |node| node.integer(10..=1_000_000_000))?,
+        bytes_per_second: fields.read("max_bandwidth", bandwidth)?,
+    })
+}

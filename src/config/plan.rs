@@ -1,0 +1,302 @@
+//! The difference between the config in force and another, and what it would cost.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+use std::mem::discriminant;
+
+use serde::Serialize;
+use uuid::Uuid;
+
+use super::{Backing, Config, Lun, Port, Target, Volume, format_size};
+
+/// What only the running target knows.
+#[derive(Default)]
+pub struct Facts {
+    /// The identity and size of each volume.
+    pub volumes: Vec<(Uuid, u64)>,
+    /// The indices of a target and a volume that some host sees in it.
+    pub in_use: HashSet<(usize, usize)>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    /// `add`, `change` or `remove`.
+    pub action: &'static str,
+    pub text: String,
+    /// What would be lost.
+    pub needs_force: Option<&'static str>,
+    pub needs_restart: bool,
+}
+
+/// Where a volume's data comes from, by the index of an old one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    New,
+    Kept(usize),
+    /// Its data stays, but hosts are to take it for another disk.
+    Renumbered(usize),
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub volumes: Vec<Source>,
+    /// The old index of each target that stays.
+    pub targets: Vec<Option<usize>>,
+}
+
+const DISCARDS: &str = "discards the data of a RAM volume";
+const OTHER_IDENTITY: &str = "alters what hosts know the disk by";
+
+/// Pairs new items that have no old one yet with an unpaired old one of the same key.
+fn pair<'a, T, K: Eq + Hash>(
+    pairs: &mut [Option<usize>],
+    old: &'a [T],
+    new: &'a [T],
+    key: impl Fn(&'a T) -> Option<K>,
+) {
+    let taken: HashSet<usize> = pairs.iter().flatten().copied().collect();
+    let free = old.iter().enumerate().filter(|(index, _)| !taken.contains(index));
+    let mut free: HashMap<K, usize> = free.filter_map(|(index, item)| Some((key(item)?, index))).collect();
+    for (pair, item) in pairs.iter_mut().zip(new).filter(|(pair, _)| pair.is_none()) {
+        *pair = key(item).and_then(|key| free.remove(&key));
+    }
+}
+
+fn by_name<T>(old: &[T], new: &[T], name: impl Fn(&T) -> &str) -> Vec<Option<usize>> {
+    let mut pairs = vec![None; new.len()];
+    pair(&mut pairs, old, new, |item| Some(name(item).to_ascii_lowercase()));
+    pairs
+}
+
+fn unpaired<'a, T>(old: &'a [T], pairs: &[Option<usize>]) -> impl Iterator<Item = (usize, &'a T)> + use<'a, T> {
+    let taken: HashSet<usize> = pairs.iter().flatten().copied().collect();
+    old.iter().enumerate().filter(move |(index, _)| !taken.contains(index))
+}
+
+impl Volume {
+    /// As the config asks for it.
+    pub fn bytes(&self) -> Option<u64> {
+        match self.backing {
+            Backing::Ram { bytes } | Backing::Null { bytes } => Some(bytes),
+            Backing::File { bytes, .. } => bytes,
+        }
+    }
+
+    pub fn is_ram(&self) -> bool {
+        matches!(self.backing, Backing::Ram { .. })
+    }
+}
+
+struct Planner<'a> {
+    old: &'a Config,
+    new: &'a Config,
+    facts: &'a Facts,
+    plan: Plan,
+}
+
+pub fn plan(old: &Config, new: &Config, facts: &Facts) -> Plan {
+    let mut planner = Planner { old, new, facts, plan: Plan::default() };
+    planner.runtime();
+    planner.ports();
+    planner.hosts();
+    planner.volumes();
+    planner.targets();
+    planner.plan
+}
+
+impl Planner<'_> {
+    fn step(&mut self, action: &'static str, text: String, needs_force: Option<&'static str>) {
+        self.plan.steps.push(Step { action, text, needs_force, needs_restart: false });
+    }
+
+    /// Says whether any key differs.
+    fn change(&mut self, what: &str, keys: &[(&str, bool)], needs_force: Option<&'static str>) -> bool {
+        let keys = Vec::from_iter(keys.iter().filter(|(_, differs)| *differs).map(|(key, _)| *key));
+        if !keys.is_empty() {
+            self.step("change", format!("{what}: {}", keys.join(", ")), needs_force);
+        }
+        !keys.is_empty()
+    }
+
+    fn runtime(&mut self) {
+        let (old, new) = (&self.old.runtime, &self.new.runtime);
+        let fixed = [
+            ("cores", old.cores != new.cores),
+            ("control_cores", old.control_cores != new.control_cores),
+            ("poll", old.poll != new.poll),
+            ("pool", old.pool_bytes != new.pool_bytes),
+            ("hugepages", old.hugepages != new.hugepages),
+            ("metrics", old.metrics != new.metrics),
+        ];
+        if self.change("runtime", &fixed, None) {
+            self.plan.steps.iter_mut().for_each(|step| step.needs_restart = true);
+        }
+        let live = [
+            ("peer_timeout", old.peer_timeout != new.peer_timeout),
+            ("login_timeout", old.login_timeout != new.login_timeout),
+            ("drain_timeout", old.drain_timeout != new.drain_timeout),
+            ("node", self.old.node != self.new.node),
+        ];
+        self.change("runtime", &live, None);
+    }
+
+    fn ports(&mut self) {
+        let (before, after) = (&self.old.ports, &self.new.ports);
+        let pairs = by_name(before, after, |port| &port.name);
+        unpaired(before, &pairs).for_each(|(_, port)| self.step("remove", format!("port {}", port.name), None));
+        for (new, old) in after.iter().zip(pairs) {
+            let what = format!("port {}", new.name);
+            let Some(old): Option<&Port> = old.map(|index| &before[index]) else {
+                self.step("add", what, None);
+                continue;
+            };
+            let keys = [
+                ("listen", old.listeners != new.listeners),
+                ("id", old.id != new.id),
+                ("cores", old.cores != new.cores),
+                ("tos", old.tos != new.tos),
+                ("queue_depth", old.queue_depth != new.queue_depth),
+                ("drain", old.drain != new.drain),
+            ];
+            self.change(&what, &keys, None);
+        }
+    }
+
+    fn hosts(&mut self) {
+        let (before, after) = (&self.old.hosts, &self.new.hosts);
+        let pairs = by_name(before, after, |host| &host.name);
+        unpaired(before, &pairs).for_each(|(_, host)| self.step("remove", format!("host {}", host.name), None));
+        for (host, old) in after.iter().zip(pairs) {
+            let (what, new) = (format!("host {}", host.name), &host.rule);
+            let Some(old) = old.map(|index| &before[index].rule) else {
+                self.step("add", what, None);
+                continue;
+            };
+            let keys = [
+                ("names", old.names != new.names),
+                ("from", old.subnets != new.subnets),
+                ("drain", old.drain != new.drain),
+            ];
+            self.change(&what, &keys, None);
+        }
+    }
+
+    fn volumes(&mut self) {
+        let (before, after) = (&self.old.volumes, &self.new.volumes);
+        let mut pairs = vec![None; after.len()];
+        // A file is the same disk under any name.
+        pair(&mut pairs, before, after, Volume::path);
+        pair(&mut pairs, before, after, |volume| Some(volume.name.to_ascii_lowercase()));
+        for (_, volume) in unpaired(before, &pairs) {
+            self.step("remove", format!("volume {}", volume.name), volume.is_ram().then_some(DISCARDS));
+        }
+        for (volume, old) in after.iter().zip(pairs) {
+            let source = old.map_or(Source::New, |index| self.volume(index, volume));
+            if old.is_none() {
+                self.step("add", format!("volume {}", volume.name), None);
+            }
+            self.plan.volumes.push(source);
+        }
+    }
+
+    fn volume(&mut self, index: usize, new: &Volume) -> Source {
+        let (old, (uuid, bytes), what) =
+            (&self.old.volumes[index], self.facts.volumes[index], format!("volume {}", new.name));
+        let shrinks = new.path().is_none() && new.bytes() < Some(bytes);
+        if shrinks || discriminant(&old.backing) != discriminant(&new.backing) || old.path() != new.path() {
+            let loss = if old.is_ram() { DISCARDS } else { "puts another disk in its place" };
+            self.change(&what, &[("size", shrinks), ("backing", !shrinks)], Some(loss));
+            return Source::New;
+        }
+        // An offline disk is grown when it is opened.
+        let grows = new.bytes() > Some(bytes) && (bytes > 0 || new.bytes() != old.bytes());
+        if let Some(to) = new.bytes().filter(|_| grows) {
+            self.step("change", format!("{what}: grows to {}", format_size(to)), None);
+        }
+        let paths = |config: &Config, volume: &Volume| {
+            let states = config.ports.iter().map(|port| port.name.to_ascii_lowercase()).zip(volume.paths.clone());
+            HashMap::<_, _>::from_iter(states.filter(|(_, state)| *state != Default::default()))
+        };
+        let keys = [
+            ("name", old.name != new.name),
+            ("read_only", old.read_only != new.read_only),
+            ("paths", paths(self.old, old) != paths(self.new, new)),
+            ("limits", old.rates != new.rates),
+        ];
+        self.change(&what, &keys, None);
+        self.change(&what, &[("block_size", old.block_size != new.block_size)], Some("alters the disk's block size"));
+        let is_renumbered = new.uuid.is_some_and(|new| new != uuid);
+        self.change(&what, &[("uuid", is_renumbered), ("identifiers", old.labels != new.labels)], Some(OTHER_IDENTITY));
+        if is_renumbered { Source::Renumbered(index) } else { Source::Kept(index) }
+    }
+
+    fn targets(&mut self) {
+        let (before, after) = (&self.old.targets, &self.new.targets);
+        let mut pairs = vec![None; after.len()];
+        pair(&mut pairs, before, after, |target| Some(&target.iqn));
+        pair(&mut pairs, before, after, |target| Some(&target.nqn));
+        pair(&mut pairs, before, after, |target| Some(target.name.to_ascii_lowercase()));
+        for (index, target) in unpaired(before, &pairs) {
+            let loss = target.luns.iter().find_map(|lun| self.loss(index, lun));
+            self.step("remove", format!("target {}", target.name), loss);
+        }
+        for (target, old) in after.iter().zip(&pairs) {
+            match *old {
+                Some(index) => self.target(index, target),
+                None => self.step("add", format!("target {}", target.name), None),
+            }
+        }
+        self.plan.targets = pairs;
+    }
+
+    fn loss(&self, target: usize, lun: &Lun) -> Option<&'static str> {
+        self.facts.in_use.contains(&(target, lun.volume)).then_some("removes a LUN that a host is attached to")
+    }
+
+    fn target(&mut self, index: usize, new: &Target) {
+        let (old, what) = (&self.old.targets[index], format!("target {}", new.name));
+        let ports = |config: &Config, target: &Target| {
+            HashSet::<_>::from_iter(target.ports.iter().map(|&port| config.ports[port].name.to_ascii_lowercase()))
+        };
+        let keys = [
+            ("name", old.name != new.name),
+            ("ports", ports(self.old, old) != ports(self.new, new)),
+            ("allow", old.allow != new.allow),
+            ("limits", old.rates != new.rates),
+            ("drain", old.drain != new.drain),
+        ];
+        self.change(&what, &keys, None);
+        let names = [
+            ("iqn", old.iqn != new.iqn),
+            ("nqn", old.nqn != new.nqn),
+            ("serial or model", old.nameplate != new.nameplate),
+        ];
+        self.change(&what, &names, Some(OTHER_IDENTITY));
+
+        let earlier: HashMap<_, _> = old.luns.iter().map(|lun| ((lun.number, lun.nsid, lun.volume), lun)).collect();
+        let mut kept = HashSet::new();
+        for lun in &new.luns {
+            let what = format!("LUN {} of {what} (volume {})", lun.number, self.new.volumes[lun.volume].name);
+            let key = match self.plan.volumes[lun.volume] {
+                Source::Kept(volume) | Source::Renumbered(volume) => Some((lun.number, lun.nsid, volume)),
+                Source::New => None,
+            };
+            match key.and_then(|key| Some((key, *earlier.get(&key)?))) {
+                Some((key, was)) => {
+                    kept.insert(key);
+                    self.change(
+                        &what,
+                        &[("allow", was.allow != lun.allow), ("read_only", was.read_only != lun.read_only)],
+                        None,
+                    );
+                }
+                None => self.step("add", what, None),
+            }
+        }
+        for lun in old.luns.iter().filter(|lun| !kept.contains(&(lun.number, lun.nsid, lun.volume))) {
+            let what = format!("LUN {} of {what} (volume {})", lun.number, self.old.volumes[lun.volume].name);
+            self.step("remove", what, self.loss(index, lun));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! One change of the config, all or nothing: plan, open and bind, save, and only then put in force.
+//!
+//! The config file is the point of no return. A start after a crash finds the state folder as if the file had been
+//! edited while no target ran, and no host has yet learnt an identity that is not in it.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::volumes::{self, Prepared};
+use super::{Current, GENERATION_COMMENT, Options, Outcome, Wish, generation_after};
+use crate::config::edit::Document;
+use crate::config::{self, Config, Facts, Overrides, Plan, Runtime};
+use crate::control::{Inventory, Revision};
+use crate::rpc::RpcError;
+use crate::serve::disks::{KernelDisks, lock};
+use crate::serve::event_loop::Remote;
+use crate::serve::volumes::Opener;
+use crate::state::State;
+use crate::text::printable_path;
+
+/// For the cores to confirm a change, and the disks that it has removed to be closed.
+const SETTLED_WITHIN: Duration = Duration::from_secs(3);
+const SETTLED_POLL: Duration = Duration::from_millis(2);
+const LOGGED_STEPS: usize = 20;
+
+pub(super) struct Changer {
+    pub file: PathBuf,
+    pub overrides: Overrides,
+    pub cpus: Vec<usize>,
+    pub current: Arc<Mutex<Arc<Current>>>,
+    pub remote: Remote,
+    pub disks: KernelDisks,
+}
+
+/// A change that has been planned and allowed.
+struct Change<'a> {
+    text: &'a str,
+    /// What the file holds, if it can be read.
+    stored: Option<&'a str>,
+    config: &'a Config,
+    plan: &'a Plan,
+    inventory: Inventory,
+    deadline: Instant,
+}
+
+impl Changer {
+    fn folder(&self) -> &Path {
+        self.file.parent().unwrap_or(&self.file)
+    }
+
+    fn parse(&self, text: &str, folder: &Path, overrides: &Overrides) -> Result<Config, RpcError> {
+        config::parse(text, folder, overrides, &self.cpus).map_err(RpcError::refused)
+    }
+
+    /// The config as it can be in force without a restart.
+    fn runnable(&self, text: &str, asked: Config, running: &Runtime) -> Result<Config, RpcError> {
+        let overrides = Overrides { cores: Some(config::format_cpus(&running.cores)), ..self.overrides.clone() };
+        let mut config =
+            if asked.runtime.cores == running.cores { asked } else { self.parse(text, self.folder(), &overrides)? };
+        let Runtime { peer_timeout, login_timeout, drain_timeout, .. } = config.runtime;
+        config.runtime = Runtime { peer_timeout, login_timeout, drain_timeout, ..running.clone() };
+        Ok(config)
+    }
+
+    pub fn make(&self, wish: Wish, options: Options, deadline: Instant) -> Result<Outcome, RpcError> {
+        let (current, stored) = (lock(&self.current).clone(), config::read_text(&self.file));
+        let (text, folder) = match wish {
+            Wish::Reread => (stored.clone().map_err(RpcError::refused)?, None),
+            Wish::Text(text, folder) => {
+                let rest = text.strip_prefix(GENERATION_COMMENT).and_then(|rest| rest.split_once('\n'));
+                (rest.map_or(text.clone(), |(_, rest)| rest.into()), folder)
+            }
+            Wish::Edit(edit) => {
+                let mut document = Document::parse(&current.text).map_err(RpcError::refused)?;
+                (edit(&mut document).map(|()| document.text()).map_err(RpcError::refused)?, None)
+            }
+        };
+        let asked = self.parse(&text, self.folder(), &self.overrides)?;
+        if let Some(folder) = folder.filter(|folder| folder != self.folder())
+            && self.parse(&text, &folder, &self.overrides)?.volumes != asked.volumes
+        {
+            let file = printable_path(&self.file);
+            return Err(RpcError::refused(format!(
+                "its relative paths would mean other files once it is saved as {file}; write them in full"
+            )));
+        }
+        let inventory = self.remote.visit(|control, _| control.inventory())?;
+        let sizes = inventory
+            .volumes
+            .iter()
+            .map(|(_, it)| (uuid::Uuid::from_bytes(it.info.identity.0), it.info.geometry.bytes()));
+        let mut plan = config::plan(
+            &current.config,
+            &asked,
+            &Facts { volumes: sizes.collect(), in_use: inventory.in_use.clone() },
+        );
+        let config = self.runnable(&text, asked, &current.config.runtime)?;
+
+        let stored = stored.ok();
+        let is_same = text == current.text && plan.steps.iter().all(|step| step.needs_restart);
+        if stored.as_ref().is_some_and(|stored| *stored != current.text && *stored != text) {
+            plan.steps.push(config::Step {
+                action: "change",
+                text: format!("{}, which has edits that are not in force", printable_path(&self.file)),
+                needs_force: Some("overwrites them, unless you apply that file first"),
+                needs_restart: false,
+            });
+        }
+        let changed = !is_same || stored.as_ref() != Some(&text);
+        let mut outcome = Outcome {
+            changed,
+            generation: current.generation,
+            steps: plan.steps.clone(),
+            notes: config.warnings.clone(),
+        };
+        if let Some(wanted) = options.generation.filter(|&wanted| changed && wanted != current.generation) {
+            let now = current.generation;
+            return Err(RpcError::stale(format!(
+                "generation {now} is in force, not {wanted}; start again from `tiderace config show`"
+            )));
+        }
+        if options.dry_run || !changed {
+            return Ok(outcome);
+        }
+        let mut losses =
+            plan.steps.iter().filter_map(|step| Some((step, step.needs_force?))).filter(|_| !options.force);
+        if let Some((config::Step { action, text, .. }, loss)) = losses.next() {
+            let more = if losses.next().is_some() { ", and there is more (see --dry-run)" } else { "" };
+            return Err(RpcError::needs_force(format!(
+                "to {action} {text} {loss}{more}; add --force if you mean that"
+            )));
+        }
+        let change =
+            Change { text: &text, stored: stored.as_deref(), config: &config, plan: &plan, inventory, deadline };
+        self.commit(change, &mut outcome.notes)?;
+
+        outcome.generation = generation_after(current.generation);
+        let needs_restart = plan.steps.iter().filter(|step| step.needs_restart).map(|step| step.text.clone()).collect();
+        *lock(&self.current) =
+            Current { text, config: config.into(), generation: outcome.generation, needs_restart }.into();
+        self.finish(&mut outcome);
+        Ok(outcome)
+    }
+
+    fn commit(&self, change: Change, notes: &mut Vec<String>) -> Result<(), RpcError> {
+        let (mut state, config) = (self.disks.state(), change.config);
+        let checkpoint = state.checkpoint();
+        let mut opener =
+            Opener { config, state: &mut state, notes, is_start: false, polls: self.disks.polls, created: Vec::new() };
+        let (saved, created) = (self.prepare_and_save(&change, &mut opener), opener.created);
+        let (port_ids, Prepared { volumes, known }) = saved.inspect_err(|_| {
+            state.restore(checkpoint);
+            created.iter().for_each(|path| drop(std::fs::remove_file(path)));
+            _ = self.remote.visit(|control, _| control.abandon_revision());
+        })?;
+        self.disks.revise(config.clone().into(), known);
+        let revision = Revision { config: config.clone(), port_ids, volumes, targets: change.plan.targets.clone() };
+        // It is saved, and so it is made, however late the control core gets to it.
+        _ = self.remote.visit(move |control, now| control.revise(revision, now));
+        Ok(())
+    }
+
+    fn prepare_and_save(&self, change: &Change, opener: &mut Opener) -> Result<(Vec<u16>, Prepared), RpcError> {
+        let in_time = || match Instant::now() < change.deadline {
+            true => Ok(()),
+            false => Err(RpcError::refused(
+                "this change or one before it took too long, and it was not made; check the disks",
+            )),
+        };
+        in_time()?;
+        let port_ids = opener.state.port_ids(change.config).map_err(RpcError::refused)?;
+        let mut prepared = volumes::open(opener, change.plan, &change.inventory).map_err(RpcError::refused)?;
+        let config = change.config.clone();
+        opener.notes.extend(
+            self.remote.visit(move |control, _| control.prepare_revision(&config))?.map_err(RpcError::refused)?,
+        );
+        // Last, since it cannot be undone.
+        volumes::grow_disks(change.config, change.plan, &change.inventory, &mut prepared).map_err(RpcError::refused)?;
+        in_time()?;
+        self.save(change, opener.state).map(|()| (port_ids, prepared))
+    }
+
+    fn write(&self, text: &str) -> Result<(), RpcError> {
+        // A link stays a link.
+        let path = std::fs::canonicalize(&self.file).unwrap_or_else(|_| self.file.clone());
+        crate::files::replace(&path, text.as_bytes()).map_err(|error| {
+            let path = printable_path(&path);
+            RpcError::refused(format!(
+                "cannot write {path}: {error}; let the target write to its folder, or edit it and send SIGHUP"
+            ))
+        })
+    }
+
+    fn save(&self, change: &Change, state: &mut State) -> Result<(), RpcError> {
+        let must_write = change.stored != Some(change.text);
+        let written = if must_write { self.write(change.text) } else { Ok(()) };
+        written.and_then(|()| state.save().map_err(RpcError::refused)).inspect_err(|_| {
+            change.stored.filter(|_| must_write).into_iter().for_each(|old| drop(self.write(old)));
+        })
+    }
+
+    /// Logs a change that has been made, and waits a little for it to settle.
+    fn finish(&self, Outcome { generation, steps, notes, .. }: &mut Outcome) {
+        let line = |step: &config::Step| {
+            format!("{} {}{}", step.action, step.text, if step.needs_restart { " (needs a restart)" } else { "" })
+        };
+        let mut lines = Vec::from_iter(steps.iter().take(LOGGED_STEPS).map(line));
+        lines.extend((steps.len() > LOGGED_STEPS).then(|| format!("and {} more", steps.len() - LOGGED_STEPS)));
+        let line = format!(
+            "config generation {generation} is in force: {}",
+            if lines.is_empty() { "only its text differs".into() } else { lines.join("; ") }
+        );
+        _ = self.remote.visit(move |control, _| control.note_revision(line));
+        let deadline = Instant::now() + SETTLED_WITHIN;
+        let progress = loop {
+            let progress = self.remote.visit(|control, _| control.revision_progress()).unwrap_or_default();
+            if progress == (true, true) || Instant::now() >= deadline {
+                break progress;
+            }
+            std::thread::sleep(SETTLED_POLL);
+        };
+        notes.extend(match progress {
+            (false, _) => {
+                Some("a data core does not answer, and takes the change when it does; see `tiderace status`".into())
+            }
+            (true, false) => Some("a removed volume is still waiting for its disk; see `tiderace status`".into()),
+            (true, true) => None,
+        });
+        notes.iter().take(LOGGED_STEPS).for_each(|note| tracing::warn!("{note}"));
+    }
+}

@@ -1,0 +1,143 @@
+//! From a method and its parameters to its result. docs/rpc.md describes each.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Edit, Manager, Options, Wish};
+use crate::config::edit::Kind;
+use crate::config::{self, Host, Port};
+use crate::rpc::RpcError;
+
+type Result<T> = std::result::Result<T, RpcError>;
+
+/// Named parameters, which are taken out as they are used.
+struct Params(Map<String, Value>);
+
+impl Params {
+    fn optional<T: for<'a> Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>> {
+        let value = self.0.remove(name).unwrap_or_default();
+        serde_json::from_value(value).map_err(|error| RpcError::invalid_params(&format!("\"{name}\": {error}")))
+    }
+
+    fn required<T: for<'a> Deserialize<'a>>(&mut self, name: &str) -> Result<T> {
+        self.optional(name)?.ok_or_else(|| RpcError::invalid_params(&format!("the parameter \"{name}\" is missing")))
+    }
+
+    /// A misspelt `dry_run` must not be passed over.
+    fn finish(self) -> Result<()> {
+        let unknown = self.0.keys().next().map(|name| format!("this method has no parameter \"{name}\""));
+        unknown.map_or(Ok(()), |message| Err(RpcError::invalid_params(&message)))
+    }
+}
+
+fn result(value: impl Serialize) -> Result<Value> {
+    serde_json::to_value(value).map_err(|error| RpcError::internal(&error.to_string()))
+}
+
+impl Manager {
+    pub fn call(&self, method: &str, params: Option<&Value>) -> Result<Value> {
+        let mut params = match params {
+            Some(Value::Object(named)) => Params(named.clone()),
+            Some(Value::Array(listed)) if !listed.is_empty() && method != "status" => {
+                return Err(RpcError::invalid_params("give the parameters by name, in an object"));
+            }
+            _ => Params(Map::new()),
+        };
+        let (object, verb) = method.split_once('.').unwrap_or((method, ""));
+        let kind = Kind::ALL.into_iter().find(|kind| kind.name() == object);
+        let no_such = |id| RpcError::refused(format!("there is no connection {id}; see `tiderace connection list`"));
+        let wish = match (object, verb, kind) {
+            ("status", "", _) => return result(&*self.remote.status()?),
+            (_, "list", Some(kind)) => return self.list(kind),
+            ("connection", "list", _) => return result(&self.remote.status()?.connections),
+            ("connection", "show", _) => {
+                let id = params.required("id")?;
+                self.remote.status()?;
+                return result(
+                    self.remote
+                        .visit(move |control, now| control.connection_detail(id, now))?
+                        .ok_or_else(|| no_such(id))?,
+                );
+            }
+            ("connection", "drop", _) => {
+                let id = params.required("id")?;
+                params.finish()?;
+                let exists = self.remote.visit(move |control, now| control.drop_connection(id, now))?;
+                return exists.then(|| json!({ "id": id })).ok_or_else(|| no_such(id));
+            }
+            ("log", "level", _) => {
+                let level = params.optional::<String>("level")?.map(|level| level.parse()).transpose();
+                let level = level.map_err(|_| RpcError::invalid_params("the level is error, warn, info or debug"))?;
+                return params.finish().map(|()| json!({ "level": self.log.set_level(level) }));
+            }
+            ("config", "show", _) => {
+                let (current, file) = (self.current(), self.file.as_ref().map(|path| path.to_string_lossy()));
+                return Ok(
+                    json!({ "generation": current.generation, "file": file, "text": current.text, "needs_restart": current.needs_restart }),
+                );
+            }
+            ("config", "apply", _) => Wish::Text(params.required("text")?, params.optional::<PathBuf>("folder")?),
+            (_, "add" | "drain" | "remove", Some(kind)) | ("volume", "resize", Some(kind)) => {
+                Wish::Edit(self.edit(kind, verb, &mut params)?)
+            }
+            _ => return Err(RpcError::method_not_found(method)),
+        };
+        let (dry_run, force) =
+            (params.optional("dry_run")?.unwrap_or(false), params.optional("force")?.unwrap_or(false));
+        let options = Options { dry_run, force, generation: params.optional("generation")? };
+        params.finish()?;
+        result(self.change(wish, options)?)
+    }
+
+    fn list(&self, kind: Kind) -> Result<Value> {
+        let port = |it: &Port| json!({ "name": it.name, "listen": Vec::from_iter(it.listeners.iter().map(ToString::to_string)), "drain": it.drain });
+        let host = |Host { name, rule }: &Host| {
+            let from = rule.subnets.as_ref().map(|all| Vec::from_iter(all.iter().map(ToString::to_string)));
+            json!({ "name": name, "names": rule.names, "from": from, "drain": rule.drain })
+        };
+        match kind {
+            Kind::Volume => result(&self.remote.status()?.volumes),
+            Kind::Target => result(&self.remote.status()?.targets),
+            Kind::Port => Ok(self.current().config.ports.iter().map(port).collect()),
+            Kind::Host => Ok(self.current().config.hosts.iter().map(host).collect()),
+        }
+    }
+
+    fn edit(&self, kind: Kind, verb: &str, params: &mut Params) -> Result<Edit> {
+        let name: String = params.required("name")?;
+        Ok(match verb {
+            "add" => {
+                let settings: Map<String, Value> = params.optional("settings")?.unwrap_or_default();
+                let target: Option<String> =
+                    if matches!(kind, Kind::Volume | Kind::Host) { params.optional("target")? } else { None };
+                let lun = if kind == Kind::Volume && target.is_some() { params.optional("lun")? } else { None };
+                Box::new(move |document| {
+                    document.add(kind, &name, &settings)?;
+                    target.map_or(Ok(()), |to| {
+                        if kind == Kind::Host { document.admit(&to, &name) } else { document.add_lun(&to, lun, &name) }
+                    })
+                })
+            }
+            "resize" => {
+                let size: Value = params.required("size")?;
+                let bytes = size.as_u64().or_else(|| config::parse_size(size.as_str()?.trim()).ok());
+                let status = self.remote.status()?;
+                let volume = status.volumes.iter().find(|volume| volume.name.eq_ignore_ascii_case(&name));
+                if let Some(volume) = volume.filter(|volume| bytes.is_some_and(|bytes| bytes < volume.bytes)) {
+                    let size = config::format_size(volume.bytes);
+                    return Err(RpcError::refused(format!(
+                        "volume {name} has {size}, and cannot shrink; give a larger size"
+                    )));
+                }
+                Box::new(move |document| document.resize(&name, &size))
+            }
+            "drain" => {
+                let is_on = !params.optional("undo")?.unwrap_or(false);
+                Box::new(move |document| document.drain(kind, &name, is_on))
+            }
+            _ => Box::new(move |document| document.remove(kind, &name)),
+        })
+    }
+}

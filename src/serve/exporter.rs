@@ -1,0 +1,72 @@
+//! Answers `GET /metrics` over HTTP, on threads of its own.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::event_loop::Remote;
+use crate::status;
+
+const MAX_CLIENTS: usize = 8;
+const MAX_REQUEST_BYTES: usize = 8192;
+/// For a request and its answer together.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Gives the address that was bound.
+pub(super) fn start(address: SocketAddr, remote: Remote) -> Result<SocketAddr, String> {
+    let start = || {
+        let (listener, remote) = (TcpListener::bind(address)?, Arc::new(remote));
+        let bound = listener.local_addr()?;
+        let accept = move || {
+            for stream in listener.incoming() {
+                let (Ok(stream), remote) = (stream, remote.clone()) else {
+                    thread::sleep(ACCEPT_PAUSE);
+                    continue;
+                };
+                if Arc::strong_count(&remote) <= MAX_CLIENTS + 1 {
+                    _ = thread::Builder::new().name("scrape".into()).spawn(move || drop(answer(stream, &remote)));
+                }
+            }
+        };
+        thread::Builder::new().name("metrics".into()).spawn(accept).map(|_| bound)
+    };
+    start().map_err(|error: io::Error| {
+        format!("cannot serve metrics on {address}: {error}; check `metrics` under [runtime]")
+    })
+}
+
+fn answer(mut stream: TcpStream, remote: &Remote) -> io::Result<()> {
+    let deadline = Instant::now() + CLIENT_TIMEOUT;
+    // A timeout of nothing is an error, which ends the exchange.
+    let time_left = || Some(deadline.saturating_duration_since(Instant::now()));
+    let (mut bytes, mut len) = ([0; MAX_REQUEST_BYTES], 0);
+    let (code, body) = loop {
+        stream.set_read_timeout(time_left())?;
+        let more = stream.read(&mut bytes[len..])?;
+        len += more;
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut request = httparse::Request::new(&mut headers);
+        break match request.parse(&bytes[..len]) {
+            Ok(httparse::Status::Partial) if more > 0 => continue,
+            Ok(httparse::Status::Partial) | Err(_) => ("400 Bad Request", "This is an HTTP server.\n".into()),
+            _ if (request.method, request.path.and_then(|path| path.split('?').next()))
+                != (Some("GET"), Some("/metrics")) =>
+            {
+                ("404 Not Found", "Ask for GET /metrics.\n".into())
+            }
+            _ => match remote.status() {
+                Ok(status) => ("200 OK", status::metrics(&status)),
+                Err(error) => ("503 Service Unavailable", format!("{error}\n")),
+            },
+        };
+    };
+    let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
+    let response = format!("HTTP/1.1 {code}\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    response
+        .as_bytes()
+        .chunks(16 << 10)
+        .try_for_each(|part| stream.set_write_timeout(time_left()).and_then(|()| stream.write_all(part)))
+}

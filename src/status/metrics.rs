@@ -1,0 +1,83 @@
+//! The status in Prometheus's text format. Metric and label names are promised to users.
+//!
+//! No label holds a peer's text, so a host can neither forge a line nor make the number of series grow.
+
+use std::fmt::{Display, Write};
+
+use super::{Core, Status, Volume};
+
+struct Page(String);
+
+/// A name without its prefix, its help, and how to read it. One that ends in `_total` is a counter.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+const VOLUME: &[Metric<Volume>] = &[
+    ("online", "Whether the volume serves.", |it| (it.state == "online").into()),
+    ("size_bytes", "Its size.", |it| it.bytes as f64),
+    ("reads_total", "Reads that succeeded.", |it| it.counters.traffic.reads as f64),
+    ("writes_total", "Writes that succeeded.", |it| it.counters.traffic.writes as f64),
+    ("read_bytes_total", "Bytes read.", |it| it.counters.traffic.read_bytes as f64),
+    ("written_bytes_total", "Bytes written.", |it| it.counters.traffic.written_bytes as f64),
+    ("latency_seconds_total", "Time that its reads and writes took.", |it| it.counters.traffic.latency_ns as f64 / 1e9),
+    ("flushes_total", "Flushes that its disk completed.", |it| it.counters.flushes as f64),
+    ("disk_errors_total", "Requests that its disk failed.", |it| it.counters.disk_errors as f64),
+    ("fenced_writes_total", "Writes that waited for an overlapping one.", |it| it.counters.fenced_writes as f64),
+    ("requests_in_disk", "Requests that its disk has.", |it| it.counters.requests_in_disk as f64),
+    ("orphaned_writes", "Writes in its disk whose commands are gone.", |it| it.counters.orphaned_writes as f64),
+    ("stuck", "Whether its disk has answered nothing for a second.", |it| it.counters.stuck.into()),
+];
+
+const CORE: &[Metric<Core>] = &[
+    ("responding", "Whether the data core answered within a second.", |it| it.responding.into()),
+    ("busy_seconds_total", "Time in turns that did work.", |it| it.turns.busy_ns as f64 / 1e9),
+    ("longest_turn_seconds", "Its longest turn since the start.", |it| it.turns.longest_turn_us as f64 / 1e6),
+    ("reads_total", "Reads that succeeded.", |it| it.counters.traffic.reads as f64),
+    ("writes_total", "Writes that succeeded.", |it| it.counters.traffic.writes as f64),
+    ("buffers", "Buffers in its pool.", |it| it.pool.as_ref().map_or(0.0, |pool| pool.stats.buffers.into())),
+    ("buffers_in_use", "Those in use.", |it| it.pool.as_ref().map_or(0.0, |pool| pool.stats.in_use.into())),
+    ("buffer_waits_total", "Waits for a buffer.", |it| it.pool.as_ref().map_or(0.0, |pool| pool.waits as f64)),
+];
+
+impl Page {
+    /// An empty `label` is none.
+    fn family(&mut self, name: &str, help: &str, label: &str, samples: impl IntoIterator<Item = (impl Display, f64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        _ = writeln!(self.0, "# HELP tiderace_{name} {help}\n# TYPE tiderace_{name} {kind}");
+        for (key, value) in samples {
+            let key = key.to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let labels = if label.is_empty() { String::new() } else { format!("{{{label}=\"{key}\"}}") };
+            _ = writeln!(self.0, "tiderace_{name}{labels} {value}");
+        }
+    }
+
+    fn each<T>(&mut self, label: &str, metrics: &[Metric<T>], items: &[(String, &T)]) {
+        for (name, help, read) in metrics {
+            self.family(&format!("{label}_{name}"), help, label, items.iter().map(|(key, item)| (key, read(item))));
+        }
+    }
+}
+
+pub fn metrics(status: &Status) -> String {
+    let mut page = Page(String::new());
+    page.family("build_info", "The version that runs.", "version", [(status.version, 1.0)]);
+    page.family("uptime_seconds", "Time since the start.", "", [("", status.uptime_seconds as f64)]);
+    // A removed volume may share its name with its successor.
+    let volumes = status.volumes.iter().filter(|it| it.state != "removed");
+    page.each("volume", VOLUME, &Vec::from_iter(volumes.map(|it| (it.name.clone(), it))));
+    page.each("core", CORE, &Vec::from_iter(status.cores.iter().map(|it| (it.index.to_string(), it))));
+    let listeners = status.listeners.iter().map(|it| (&it.url, (it.state == "listening").into()));
+    page.family("listener_up", "Whether it listens.", "url", listeners);
+    let devices = status.devices.iter().map(|it| (&it.name, (it.state == "ready" && it.ports_down.is_empty()).into()));
+    page.family("device_up", "Whether the RDMA device is ready, with all ports up.", "device", devices);
+    let in_state = |state| (state, status.connections.iter().filter(|it| it.state == state).count() as f64);
+    page.family("connections", "Connections that exist.", "state", ["login", "active", "closing"].map(in_state));
+    let closed = status.closed_connections.iter().map(|(cause, &count)| (cause, count as f64));
+    page.family("closed_connections_total", "Connections that have ended.", "cause", closed);
+    page.family(
+        "quarantined_buffers",
+        "Buffers that a card may still touch.",
+        "",
+        [("", status.quarantined_buffers as f64)],
+    );
+    page.0
+}

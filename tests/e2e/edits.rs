@@ -1,0 +1,118 @@
+//! The config file as the one source of truth: what the commands write to it, and when they will not.
+
+use rustix::process::Signal;
+
+use crate::support::{ANY_PORT, Home, RAM, Server, eventually, one_disk};
+
+const COMMENTED: &str = r#"# The top.
+
+# About a.
+[volumes.a]
+ram = "1MiB" # small
+
+[ports.default]
+listen = ["iscsi://127.0.0.1:0"]
+
+# About t.
+[targets.t]
+luns = { 0 = "a" }
+allow = "any" # for now
+"#;
+
+#[test]
+fn edits_keep_comments_and_line_ends_and_removals_take_every_mention() {
+    let server = Server::start(&COMMENTED.replace('\n', "\r\n"));
+    for words in [
+        "volume resize A 2m",
+        "volume add b --null 1g --target t --lun 4",
+        "host add h --name iqn.2026-12.x:h --from 192.0.2.0/24 --target t",
+        "port add p --listen nvme+tcp://127.0.0.1:0",
+        "target add u --lun b --lun 7=a --allow h --port p",
+    ] {
+        assert!(server.ask(words).success().contains("Saved and applied"), "{words}");
+    }
+    let saved = server.saved_config();
+    assert!(
+        ["ram = \"2m\" # small\r\n", "# About a.", "\"h\"] # for now"].iter().all(|it| saved.contains(it)),
+        "{saved}"
+    );
+    assert!(
+        server.ask("host list").success().contains("192.0.2.0/24")
+            && server.ask("target list").success().contains("0=b 7=a")
+    );
+    for words in ["volume remove a --force", "host remove h", "port remove p"] {
+        server.ask(words).success();
+    }
+    let saved = server.saved_config();
+    assert!(saved.starts_with("# The top.") && saved.contains("# About t.") && !saved.contains("About a"), "{saved}");
+    assert_eq!(server.ask_json("target list")[1]["luns"].as_array().unwrap().len(), 1);
+    for (words, said) in [
+        ("port remove default", "last port"),
+        ("volume remove bb", "nearest is \"b\""),
+        ("volume add b --ram 1m", "already"),
+        ("volume add c --ram 1,5m", "ambiguous"),
+    ] {
+        assert!(server.ask(words).error_line().contains(said), "{words}");
+    }
+    assert_eq!(server.saved_config(), saved);
+}
+
+#[test]
+fn edits_that_run_at_once_are_all_kept() {
+    let server = &Server::start(&one_disk(RAM));
+    std::thread::scope(|scope| {
+        (0..12).for_each(|it| {
+            drop(scope.spawn(move || server.ask(&format!("volume add v{it} --null 1m --target disk0")).success()))
+        });
+    });
+    assert_eq!(server.saved_config().matches("null = ").count(), 12);
+    assert_eq!(server.list("targets")[0]["luns"].as_array().unwrap().len(), 13);
+}
+
+#[test]
+fn what_is_shown_can_be_applied_and_a_stale_generation_cannot() {
+    let server = Server::start(&one_disk(RAM));
+    let (shown, first) = (server.ask("config show").success(), server.ask_json("config show")["generation"].clone());
+    assert!(server.apply(&shown, "").success().starts_with("Nothing to change"));
+    let (next, insisting) = (format!("{shown}pool = '2MiB'\nlogin_timeout = '3s'\n"), format!(" --generation {first}"));
+    assert!(
+        server
+            .apply(&next, &insisting)
+            .success()
+            .contains("runtime: pool  [needs a restart]\nchange runtime: login_timeout\n")
+    );
+    assert!(server.apply(&next, &insisting).success().contains("Nothing to change"));
+    assert!(server.ask("config show").success().contains("waits for a restart: runtime: pool"));
+    assert!(server.apply(&shown, &insisting).error_line().contains(&format!("not {first}")));
+}
+
+#[test]
+fn an_edit_by_hand_is_not_overwritten_and_sighup_applies_it_unless_it_is_wrong() {
+    let server = Server::start(&one_disk(RAM));
+    server.home.write("tiderace.toml", "oops");
+    server.signal(Signal::HUP);
+    eventually("the refusal", || server.stderr().contains("the config in force stays").then_some(()));
+    server.home.write("tiderace.toml", one_disk(RAM) + "[volumes.b]\nnull = '1m'\n");
+    assert!(server.ask("volume add c --null 1m").error_line().contains("edits that are not in force"));
+    server.signal(Signal::HUP);
+    eventually("the volume", || (server.list("volumes").len() == 2).then_some(()));
+    server.ask("volume add c --null 1m").success();
+}
+
+#[test]
+fn a_relative_path_in_another_folders_file_is_refused() {
+    let server = Server::start(&one_disk(RAM));
+    std::fs::create_dir(server.home.path("other")).unwrap();
+    server.home.write("other/a.toml", one_disk(RAM) + "[volumes.b]\nfile = 'b.img'\nsize = '1m'\n");
+    assert!(server.ask("apply other/a.toml").error_line().contains("relative paths"));
+}
+
+#[test]
+fn a_target_started_with_flags_takes_no_change_and_shows_a_config_that_serves_the_same_disk() {
+    let home = Home::new();
+    let mut server = Server::spawn(&home, home.serve(&["a.img", "--size", "1m", "--listen", ANY_PORT]));
+    assert!(server.ask("volume add b --null 1m").error_line().contains("without --config"));
+    let (shown, volumes) = (server.ask("config show").success(), server.list("volumes"));
+    server.stop_by(Signal::TERM);
+    assert_eq!(Server::spawn(&home, home.serve_config(&shown)).list("volumes")[0]["uuid"], volumes[0]["uuid"]);
+}
