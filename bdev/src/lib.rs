@@ -30,7 +30,7 @@ pub use identity::{Identity, Labels};
 pub use job::{Job, MAX_UNSOLICITED_BYTES, Owner, Step};
 pub use limits::{Limiter, Limits, Rates};
 pub use op::{CopySegment, DiscardRange, MAX_SWAP_BYTES, Op};
-pub use open::{OpenError, OpenOptions, OpenedDisk, Origin, open};
+pub use open::{OpenError, OpenOptions, OpenedDisk, Origin, check_writable, open};
 pub use party::{Caller, Party};
 pub use petition::{Extent, Petition, Plea, Verdict};
 pub use policy::{Access, Change, News, Notice, PathState, Policy};

@@ -136,6 +136,15 @@ impl Volume {
     }
 }
 
+/// For a disk that is open read-only, before it is closed to be opened for writing.
+pub fn check_writable(path: &Path) -> Result<(), OpenError> {
+    let metadata =
+        File::options().write(true).open(path).and_then(|file| file.metadata()).map_err(OpenError::NotWritable)?;
+    let is_locked =
+        metadata.file_type().is_block_device() && Sysfs::of(metadata.rdev()).read("ro").as_deref() == Some("1");
+    if is_locked { Err(OpenError::NotWritable(Errno::ROFS.into())) } else { Ok(()) }
+}
+
 fn open_or_create(options: &OpenOptions) -> Result<(File, bool), OpenError> {
     let mut how = File::options();
     how.read(true).write(!options.read_only).mode(0o600);

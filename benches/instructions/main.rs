@@ -64,7 +64,8 @@ fn compare() -> Result<()> {
     let (mut risen, mut uncrowded) = (Vec::new(), 0);
     for (index, (protocol, work)) in cases().into_iter().enumerate() {
         let [fewer, more] = std::thread::scope(|scope| {
-            let runs = COMMANDS.map(|commands| scope.spawn(move || count(index, commands).map_err(|it| it.to_string())));
+            let runs =
+                COMMANDS.map(|commands| scope.spawn(move || count(index, commands).map_err(|it| it.to_string())));
             runs.map(|run| run.join().expect("counting does not panic"))
         });
         let each = (more? - fewer?) / (COMMANDS[1] - COMMANDS[0]);

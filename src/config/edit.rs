@@ -233,6 +233,11 @@ impl Document {
             }
         }
         for target in tables(self.toml.get_mut("targets")) {
+            if falls_through(target, kind, name) {
+                return Err(
+                    "hosts would then find another volume under the same LUN; edit that LUN, and apply the file".into(),
+                );
+            }
             match kind {
                 Kind::Port => forget(target.get_mut("ports")),
                 Kind::Host => {
@@ -280,6 +285,22 @@ fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
 fn choices(target: &mut dyn TableLike) -> impl Iterator<Item = &mut InlineTable> {
     let luns = target.get_mut("luns").and_then(Item::as_table_like_mut).into_iter().flat_map(|luns| luns.iter_mut());
     luns.filter_map(|(_, lun)| lun.as_array_mut()).flat_map(Array::iter_mut).filter_map(Value::as_inline_table_mut)
+}
+
+/// Whether a volume or host is named in a LUN's choice, ahead of one that is for everybody else.
+fn falls_through(target: &dyn TableLike, kind: Kind, name: &str) -> bool {
+    let luns = target.get("luns").and_then(Item::as_table_like).into_iter().flat_map(|luns| luns.iter());
+    luns.filter_map(|(_, lun)| lun.as_array()).any(|choices| {
+        let field = |choice: &Value, key| choice.as_inline_table()?.get(key).cloned();
+        let names_it =
+            |value: Value| value.as_array().map_or(is_name(&value, name), |all| all.iter().any(|it| is_name(it, name)));
+        let mentions = |choice: &Value| match kind {
+            Kind::Volume => field(choice, "volume").is_some_and(names_it),
+            Kind::Host => field(choice, "allow").is_some_and(names_it),
+            Kind::Port | Kind::Target => false,
+        };
+        choices.iter().skip_while(|it| !mentions(it)).skip(1).any(|it| field(it, "allow").is_none())
+    })
 }
 
 fn remove_luns(target: &mut dyn TableLike, volume: &str) {

@@ -120,16 +120,12 @@ pub(super) fn srp_id(iqn: &str) -> PortId {
 }
 
 /// One of our own names, held to the letter of RFC 7143, section 4.2.7, so that every initiator takes it.
-///
-/// `also` has further characters, for a name that hosts already know from a laxer target.
-pub(super) fn target_name(text: &str, also: &str) -> std::result::Result<String, String> {
+pub(super) fn target_name(text: &str) -> std::result::Result<String, String> {
     let name = wire_name(text)?;
     if !is_iscsi_name(&name) {
         return Err("is not an iSCSI name; write one such as iqn.2026-12.com.example:disk0".into());
     }
-    match name.chars().find(|&character| {
-        !character.is_ascii_alphanumeric() && !"-.:".contains(character) && !also.contains(character)
-    }) {
+    match name.chars().find(|&character| !character.is_ascii_alphanumeric() && !"-.:".contains(character)) {
         Some(character) => Err(format!("holds '{character}'; use only ASCII letters, digits, '-', '.' and ':'")),
         None => Ok(name),
     }

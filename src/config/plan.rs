@@ -276,6 +276,29 @@ impl Planner<'_> {
 
         let earlier: HashMap<_, _> = old.luns.iter().map(|lun| ((lun.number, lun.nsid, lun.volume), lun)).collect();
         let mut kept = HashSet::new();
+        for choices in old.luns.chunk_by(|one, other| one.number == other.number) {
+            let now = Vec::from_iter(
+                new.luns
+                    .iter()
+                    .skip_while(|lun| lun.number < choices[0].number)
+                    .take_while(|lun| lun.number == choices[0].number),
+            );
+            let is_same = |(old, new): (&Lun, &&Lun)| {
+                old.allow == new.allow && self.plan.volumes[new.volume] == Source::Kept(old.volume)
+            };
+            // A further choice at the end is only for hosts that had none.
+            if now.len() > 1
+                && !choices.iter().zip(&now).all(is_same)
+                && choices.iter().any(|lun| self.loss(index, lun).is_some())
+            {
+                let loss = "may put another volume under a host that is attached";
+                self.step(
+                    "change",
+                    format!("who gets which volume as LUN {} of {what}", choices[0].number),
+                    Some(loss),
+                );
+            }
+        }
         for lun in &new.luns {
             let what = format!("LUN {} of {what} (volume {})", lun.number, self.new.volumes[lun.volume].name);
             let key = match self.plan.volumes[lun.volume] {

@@ -82,10 +82,10 @@ impl<'a, 'b> Reader<'a, 'b> {
 
     fn iqn(&self, table: &Node, fields: Fields) -> Result<String> {
         if let Some(iqn) = fields.get("iqn") {
-            return iqn.parse(|text| target_name(text, "_"));
+            return iqn.parse(target_name);
         }
         let iqn = default_iqn(self.node, table.key());
-        target_name(&iqn, "").map_err(|problem| {
+        target_name(&iqn).map_err(|problem| {
             table.error(format!("the iSCSI name {iqn} {problem}{}", table.wording(", or set iqn", "")))
         })
     }

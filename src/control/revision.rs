@@ -14,6 +14,8 @@ use super::{Control, DiskDone, Done, Platform, VolumeSetup};
 use crate::config::{self, Config};
 use crate::data::ToCore;
 
+const STOPPING: &str = "the target is stopping; apply this after its next start";
+
 /// What there is to know for planning a change.
 pub struct Inventory {
     /// Each of the config's, with its slot.
@@ -60,7 +62,8 @@ pub(super) fn in_place<'a>(
 }
 
 impl<P: Platform> Control<P> {
-    pub fn inventory(&self) -> Inventory {
+    pub fn inventory(&self) -> Result<Inventory, &'static str> {
+        self.shutdown.as_ref().map_or(Ok(()), |_| Err(STOPPING))?;
         let index_by_slot = |slots: &[u16]| HashMap::<_, _>::from_iter(slots.iter().copied().zip(0..));
         let (targets, volumes) = (index_by_slot(&self.target_slots), index_by_slot(&self.volume_slots));
         let mut in_use = HashSet::new();
@@ -81,7 +84,7 @@ impl<P: Platform> Control<P> {
         let is_vacant = |&slot: &u16| {
             self.volumes.get(usize::from(slot)).is_none_or(|state| state.is_vacant() && self.policies.is_idle(slot))
         };
-        Inventory {
+        Ok(Inventory {
             volumes: self
                 .volume_slots
                 .iter()
@@ -89,14 +92,12 @@ impl<P: Platform> Control<P> {
                 .collect(),
             vacant_slots: (0..).take(MAX_VOLUME_SLOTS).filter(is_vacant).collect(),
             in_use,
-        }
+        })
     }
 
     /// Binds the config's new listeners, and gives warnings. [`Self::revise`] or [`Self::abandon_revision`] must follow.
     pub fn prepare_revision(&mut self, config: &Config) -> Result<Vec<String>, String> {
-        if self.shutdown.is_some() {
-            return Err("the target is stopping; apply this after its next start".into());
-        }
+        self.shutdown.as_ref().map_or(Ok(()), |_| Err(STOPPING))?;
         self.listeners.stage(config).map(|()| std::mem::take(&mut self.listeners.warnings))
     }
 

@@ -83,6 +83,12 @@ impl VolumeState {
         Self { settings, removed: false, volume, offline_reason, stage }
     }
 
+    /// Its settings may have changed while its disk was being opened.
+    fn wants(&self, Volume { info, .. }: &Volume) -> bool {
+        !self.removed
+            && (info.read_only, info.geometry.block_size) == (self.settings.read_only, self.settings.block_size)
+    }
+
     pub fn is_vacant(&self) -> bool {
         matches!(self.stage, Stage::Vacant)
     }
@@ -179,7 +185,7 @@ impl<P: Platform> Control<P> {
             DiskDone::Saved(index, outcome) => self.saved(index, outcome),
             DiskDone::Closed(index) => self.wait_to_reopen(index),
             DiskDone::Freed => {}
-            DiskDone::Reopened(index, Ok(volume)) if self.volumes[usize::from(index)].removed => {
+            DiskDone::Reopened(index, Ok(volume)) if !self.volumes[usize::from(index)].wants(&volume) => {
                 self.drop_disk(index, volume.into())
             }
             DiskDone::Reopened(index, Ok(volume)) => self.replace(index, volume, None),

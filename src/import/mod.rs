@@ -9,13 +9,16 @@ mod tests;
 mod tgt;
 mod tgt_syntax;
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use self::draft::Draft;
 use crate::config;
 use crate::text::{printable, printable_path};
+
+const UNKNOWN_BLOCK_SIZE: &str = "its block size is known only where it exists; import on that machine";
 
 /// Gives the config's text, and a line for each thing that is not in it as it was.
 pub fn import(files: &[PathBuf]) -> Result<(String, Vec<String>), String> {
@@ -61,6 +64,17 @@ fn number(value: &Value) -> Option<u64> {
 
 fn is_on(value: &Value) -> bool {
     number(value).is_some_and(|number| number != 0)
+}
+
+/// That of the device, or of the file's file system.
+fn block_size(path: &str) -> Option<u64> {
+    let (metadata, path) = (std::fs::metadata(path).ok()?, std::fs::canonicalize(path).ok()?);
+    if metadata.is_file() {
+        return Some(metadata.blksize().min(4096));
+    }
+    let device = Path::new("/sys/class/block").join(path.file_name()?);
+    let read = |disk| std::fs::read_to_string(device.join(disk).join("queue/logical_block_size")).ok();
+    read(".").or_else(|| read(".."))?.trim().parse().ok()
 }
 
 fn authority(address: &str, port: impl std::fmt::Display) -> String {

@@ -1,23 +1,9 @@
 //! nvmetcli's JSON, for the kernel's NVMe target.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Host, Lun, Target};
-use super::{authority, is_on, items, number, text};
-
-/// The kernel takes it from the device or file system, so it is not in the config.
-fn block_size(path: &str) -> Option<u64> {
-    let (metadata, path) = (std::fs::metadata(path).ok()?, std::fs::canonicalize(path).ok()?);
-    if metadata.is_file() {
-        return Some(metadata.blksize().min(4096));
-    }
-    let device = Path::new("/sys/class/block").join(path.file_name()?);
-    let read = |disk| std::fs::read_to_string(device.join(disk).join("queue/logical_block_size")).ok();
-    read(".").or_else(|| read(".."))?.trim().parse().ok()
-}
+use super::{UNKNOWN_BLOCK_SIZE, authority, block_size, is_on, items, number, text};
 
 fn port(port: &Value, draft: &mut Draft) -> Option<String> {
     let address = &port["addr"];
@@ -59,7 +45,7 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
             let path = text(&device["path"]);
             let size = match block_size(path) {
                 _ if number(&namespace["enable"]) == Some(0) => Err("it is disabled"),
-                size => size.ok_or("its block size is known only where it exists; import on that machine"),
+                size => size.ok_or(UNKNOWN_BLOCK_SIZE),
             };
             let Ok(size) = size.inspect_err(|why| draft.leave_out(format!("namespace {nsid} of {nqn} ({path})"), why))
             else {

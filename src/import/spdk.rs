@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Host, Lun, Target};
-use super::{authority, is_on, items, number, text};
+use super::{UNKNOWN_BLOCK_SIZE, authority, block_size, is_on, items, number, text};
 
 const BDEVS: [&str; 4] = ["bdev_aio_create", "bdev_uring_create", "bdev_malloc_create", "bdev_null_create"];
 
@@ -32,7 +32,11 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
     let mut spdk = Spdk { calls, used: BDEVS.into(), volumes: BTreeMap::new() };
     spdk.all("iscsi_create_target_node").into_iter().for_each(|node| spdk.target_node(node, draft));
     spdk.all("nvmf_create_subsystem").into_iter().for_each(|subsystem| spdk.subsystem(subsystem, draft));
-    let is_tuning = |method: &str| ["_set_", "_wait_for", "_create_transport"].iter().any(|part| method.contains(part));
+    let is_tuning = |method: &str| {
+        ["_set_options", "_set_config", "_set_max_", "_set_crdt", "_set_hotplug", "_wait_for", "_create_transport"]
+            .iter()
+            .any(|part| method.contains(part))
+    };
     for method in BTreeSet::from_iter(spdk.calls.iter().map(|(method, _)| *method)) {
         if !spdk.used.contains(method) && !is_tuning(method) {
             draft.leave_out(format!("SPDK's {method}"), "there is nothing like it here");
@@ -61,9 +65,22 @@ impl<'a> Spdk<'a> {
         let ids =
             namespaces.iter().map(|it| &it["namespace"]).find(|it| it["bdev_name"] == name).unwrap_or(&Value::Null);
         let limits = self.with("bdev_set_qos_limit", "name", &bdev["name"]).first().copied().unwrap_or(&Value::Null);
-        let (size, limit) = (number(&bdev["block_size"]).filter(|&size| size > 0).unwrap_or(512), |key: &str| {
-            number(&limits[key]).filter(|&it| it > 0)
-        });
+        let limit = |key: &str| number(&limits[key]).filter(|&it| it > 0);
+        if limit("r_mbytes_per_sec").or(limit("w_mbytes_per_sec")).is_some() {
+            draft.leave_out(format!("the limits on reads or writes alone of {name}"), "set max_bandwidth, for both");
+        }
+        // It is saved only where it is not the device's own.
+        let own = || {
+            if std::path::Path::new(text(&bdev["filename"])).is_file() {
+                Some(512)
+            } else {
+                block_size(text(&bdev["filename"]))
+            }
+        };
+        let Some(size) = number(&bdev["block_size"]).filter(|&size| size > 0).or_else(own) else {
+            draft.leave_out(format!("bdev {name}"), UNKNOWN_BLOCK_SIZE);
+            return None;
+        };
         let bytes = number(&bdev["num_blocks"]).map(|blocks| blocks.saturating_mul(size));
         let (key, backing, product) = match method {
             "bdev_malloc_create" => ("ram", bytes.into(), "Malloc disk"),
@@ -92,13 +109,6 @@ impl<'a> Spdk<'a> {
 
     fn initiators(&mut self, node: &Value, tag: &Value, draft: &mut Draft) -> Vec<Host> {
         let Some(group) = self.with("iscsi_create_initiator_group", "tag", tag).pop() else { return Vec::new() };
-        if items(&group["initiators"]).any(|name| text(name).starts_with('!')) {
-            draft.leave_out(
-                format!("initiator group {tag}"),
-                "it shuts hosts out by name, and `allow` can only let them in",
-            );
-            return Vec::new();
-        }
         let list = |key: &str| {
             let entries = Vec::from_iter(items(&group[key]).map(|it| text(it).replace(['[', ']'], "")));
             (!entries.iter().any(|it| it.eq_ignore_ascii_case("ANY") || it.eq_ignore_ascii_case("ALL")))
@@ -152,11 +162,18 @@ impl<'a> Spdk<'a> {
                 authority(&text(&portal["host"]).replace("[*]", "[::]"), number(&portal["port"]).unwrap_or(3260))
             };
             let ports = portals.filter_map(|portal| draft.port("iscsi", &address(portal), Some(tag))).collect();
-            let hosts = maps
-                .clone()
-                .filter(|map| map["pg_tag"] == tag)
-                .flat_map(|map| self.initiators(node, &map["ig_tag"], draft))
-                .collect();
+            let groups = Vec::from_iter(maps.clone().filter(|map| map["pg_tag"] == tag).map(|map| &map["ig_tag"]));
+            let denies = |group: &&Value| items(&group["initiators"]).any(|name| text(name).starts_with('!'));
+            let hosts =
+                if groups.iter().any(|tag| self.with("iscsi_create_initiator_group", "tag", tag).iter().any(denies)) {
+                    draft.leave_out(
+                        format!("the hosts of {iqn}"),
+                        "a group shuts some out by name, and `allow` can only let them in",
+                    );
+                    Vec::new()
+                } else {
+                    groups.into_iter().flat_map(|tag| self.initiators(node, tag, draft)).collect()
+                };
             draft.target(Target { settings: json!({ "iqn": iqn }), ports, hosts, luns: luns.clone() });
         }
     }

@@ -34,7 +34,7 @@ fn naa(config: &Config, volume: &str) -> String {
 }
 
 const TGT: &str = "
-<target iqn.2008-09.com.example:z_2>  # the second, by its name
+<target iqn.2008-09.com.example:z2>  # the second, by its name
     <backing-store /srv/c>
         lun 7
         readonly 1
@@ -42,6 +42,8 @@ const TGT: &str = "
     <backing-store /srv/dvd>
         device-type cd
     </backing-store>
+</target>
+<target iqn.2008-09.com.example:z2>
     initiator-address 192.0.2.7/24
     initiator-name iqn.2008-09.com.example:one
 </target>
@@ -55,7 +57,7 @@ const TGT: &str = "
 fn tgt_keeps_its_numbers_and_needs_both_name_and_address() {
     let ((config, notes), one) = (imported(&[&TGT.replace('\n', "\r\n")]), "iqn.2008-09.com.example:one");
     assert_eq!(view(&config, "iqn.2008-09.com.example:a", "iqn.x", HOST).unwrap(), "1=b 2=a");
-    let second = |name, address| view(&config, "iqn.2008-09.com.example:z_2", name, address);
+    let second = |name, address| view(&config, "iqn.2008-09.com.example:z2", name, address);
     assert_eq!(
         [second(one, HOST), second("iqn.x", HOST), second(one, "198.51.100.1")],
         [Some("7=c!".into()), None, None]
@@ -112,7 +114,7 @@ const SPDK: &str = r#"{"subsystems": [
     {"method": "iscsi_create_initiator_group", "params": {"tag": 1, "initiators": ["ANY"], "netmasks": ["192.0.2.0/24"]}},
     {"method": "iscsi_create_initiator_group", "params": {"tag": 2, "initiators": ["!iqn.bad", "ANY"], "netmasks": ["ANY"]}},
     {"method": "iscsi_create_target_node", "params": {"name": "t",
-      "pg_ig_maps": [{"pg_tag": 1, "ig_tag": 1}, {"pg_tag": 1, "ig_tag": 2}],
+      "pg_ig_maps": [{"pg_tag": 1, "ig_tag": 1}],
       "luns": [{"bdev_name": "aio0", "lun_id": 0}, {"bdev_name": "raid0", "lun_id": 1}]}}]},
   {"subsystem": "nvmf", "config": [
     {"method": "nvmf_create_subsystem", "params": {"nqn": "nqn.2016-06.io.spdk:n", "serial_number": "SPDK1"}},
@@ -139,7 +141,14 @@ fn merged_files_share_a_disk_and_no_target_gains_a_port() {
     let ports = |target: &config::Target| Vec::from_iter(target.ports.iter().map(|&port| &*config.ports[port].name));
     assert_eq!(Vec::from_iter(config.targets.iter().map(ports)), [vec!["nvme-tcp"], vec![], vec!["iscsi"]]);
     assert_eq!((config.targets[1].luns[0].nsid, &*config.targets[1].nameplate.serial), (5, "SPDK1"));
-    assert!(["raid0", "group 2", "nqn.tls", "disabled"].iter().all(|it| notes.contains(it)), "{notes}");
+    assert!(["raid0", "nqn.tls", "disabled"].iter().all(|it| notes.contains(it)), "{notes}");
+}
+
+#[test]
+fn a_host_that_one_of_spdks_groups_denies_gets_in_by_no_other() {
+    let (config, notes) =
+        imported(&[&SPDK.replace(r#""ig_tag": 1}]"#, r#""ig_tag": 2}, {"pg_tag": 1, "ig_tag": 1}]"#)]);
+    assert!(view(&config, "iqn.2016-06.io.spdk:t", "iqn.bad", HOST).is_none() && notes.contains("shuts some out"));
 }
 
 #[test]

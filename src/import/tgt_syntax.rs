@@ -56,7 +56,16 @@ fn matching(pattern: &Path) -> Vec<PathBuf> {
 
 impl Parser {
     fn add(&mut self, entry: Entry) {
-        self.open.last_mut().and_then(|block| block.inner.as_mut()).expect("the top is never closed").push(entry);
+        let siblings = self.open.last_mut().and_then(|block| block.inner.as_mut()).expect("the top is never closed");
+        // tgt-admin merges blocks of one name.
+        let same = siblings
+            .iter_mut()
+            .filter(|it| (&it.key, &it.value) == (&entry.key, &entry.value))
+            .find_map(|it| it.inner.as_mut());
+        match (same, entry) {
+            (Some(same), Entry { inner: Some(more), .. }) => same.extend(more),
+            (_, entry) => siblings.push(entry),
+        }
     }
 
     fn read(&mut self, text: &str, file: &Path, depth: usize) -> Result<(), String> {
@@ -69,6 +78,9 @@ impl Parser {
                 continue;
             }
             let line = std::mem::take(&mut joined).replace('\0', "#");
+            if line.split_whitespace().any(|word| word.starts_with("/*")) {
+                return Err(wrong("a /* comment */ could hide access rules; write it with #"));
+            }
             match line.strip_prefix('<').map(|tag| tag.strip_suffix('>').map(str::trim)) {
                 Some(None) => return Err(wrong("this has no `>`; put each <block> on a line of its own")),
                 Some(Some(tag)) if tag.starts_with('/') => {

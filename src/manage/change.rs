@@ -3,12 +3,13 @@
 //! The config file is the point of no return. A start after a crash finds the state folder as if the file had been
 //! edited while no target ran, and no host has yet learnt an identity that is not in it.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::volumes::{self, Prepared};
-use super::{Current, GENERATION_COMMENT, Options, Outcome, Wish, generation_after};
+use super::{Current, Options, Outcome, Wish, generation_after, without_generation};
 use crate::config::edit::Document;
 use crate::config::{self, Config, Facts, Overrides, Plan, Runtime};
 use crate::control::{Inventory, Revision};
@@ -64,13 +65,10 @@ impl Changer {
     }
 
     pub fn make(&self, wish: Wish, options: Options, deadline: Instant) -> Result<Outcome, RpcError> {
-        let (current, stored) = (lock(&self.current).clone(), config::read_text(&self.file));
+        let (current, stored) = (lock(&self.current).clone(), config::read_text(&self.file).map(without_generation));
         let (text, folder) = match wish {
             Wish::Reread => (stored.clone().map_err(RpcError::refused)?, None),
-            Wish::Text(text, folder) => {
-                let rest = text.strip_prefix(GENERATION_COMMENT).and_then(|rest| rest.split_once('\n'));
-                (rest.map_or(text.clone(), |(_, rest)| rest.into()), folder)
-            }
+            Wish::Text(text, folder) => (without_generation(text), folder),
             Wish::Edit(edit) => {
                 let mut document = Document::parse(&current.text).map_err(RpcError::refused)?;
                 (edit(&mut document).map(|()| document.text()).map_err(RpcError::refused)?, None)
@@ -85,7 +83,7 @@ impl Changer {
                 "its relative paths would mean other files once it is saved as {file}; write them in full"
             )));
         }
-        let inventory = self.remote.visit(|control, _| control.inventory())?;
+        let inventory = self.remote.visit(|control, _| control.inventory())?.map_err(RpcError::refused)?;
         let sizes = inventory
             .volumes
             .iter()
@@ -152,12 +150,12 @@ impl Changer {
         let (port_ids, Prepared { volumes, known }) = saved.inspect_err(|_| {
             state.restore(checkpoint);
             created.iter().for_each(|path| drop(std::fs::remove_file(path)));
-            _ = self.remote.visit(|control, _| control.abandon_revision());
+            self.remote.hand_over(|control, _| control.abandon_revision());
         })?;
         self.disks.revise(config.clone().into(), known);
         let revision = Revision { config: config.clone(), port_ids, volumes, targets: change.plan.targets.clone() };
         // It is saved, and so it is made, however late the control core gets to it.
-        _ = self.remote.visit(move |control, now| control.revise(revision, now));
+        self.remote.hand_over(move |control, now| control.revise(revision, now));
         Ok(())
     }
 
@@ -169,6 +167,13 @@ impl Changer {
             )),
         };
         in_time()?;
+        let (current, paths) =
+            (lock(&self.current).clone(), change.config.volumes.iter().filter_map(config::Volume::path));
+        let paths: HashSet<&Path> = paths.collect();
+        for path in current.config.volumes.iter().filter_map(config::Volume::path).filter(|path| !paths.contains(path))
+        {
+            opener.state.release(path);
+        }
         let port_ids = opener.state.port_ids(change.config).map_err(RpcError::refused)?;
         let mut prepared = volumes::open(opener, change.plan, &change.inventory).map_err(RpcError::refused)?;
         let config = change.config.clone();

@@ -29,6 +29,11 @@ const WAITING_CHANGES: usize = 64;
 /// Starts what `config show` prints, and is left out of what is applied.
 pub const GENERATION_COMMENT: &str = "# generation ";
 
+fn without_generation(text: String) -> String {
+    let rest = text.strip_prefix(GENERATION_COMMENT).and_then(|rest| rest.split_once('\n'));
+    rest.map_or(text.clone(), |(_, rest)| rest.into())
+}
+
 /// Where the first config came from, and how to read the next.
 pub struct Origin {
     /// Absolute. `None` for flags.
@@ -96,8 +101,12 @@ pub(crate) struct Manager {
 impl Manager {
     pub fn start(origin: Origin, config: Config, remote: Remote, disks: KernelDisks, log: Log) -> io::Result<Self> {
         let Origin { file, text, overrides, cpus, hangups } = origin;
-        let current =
-            Current { text, config: config.into(), generation: generation_after(0), needs_restart: Vec::new() };
+        let current = Current {
+            text: without_generation(text),
+            config: config.into(),
+            generation: generation_after(0),
+            needs_restart: Vec::new(),
+        };
         let ((jobs, queue), current) =
             (mpsc::sync_channel::<Job>(WAITING_CHANGES), Arc::new(Mutex::new(Arc::new(current))));
         let manager = Self { file: file.clone(), current: current.clone(), jobs, remote: remote.clone(), log };

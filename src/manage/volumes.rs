@@ -28,6 +28,17 @@ fn reshape(old: &Volume, settings: &config::Volume, info: VolumeInfo, config: &C
 fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
     let differs = (old.info.read_only, old.info.geometry.block_size) != (settings.read_only, settings.block_size);
     let Some(bytes) = settings.bytes().filter(|_| settings.path().is_none()) else {
+        // The disk is closed before it is opened afresh, and that must not fail.
+        if let Some(path) = settings.path().filter(|_| old.info.online && old.info.read_only && !settings.read_only) {
+            tiderace_bdev::check_writable(path).map_err(|error| format!("volume {}: {error}", settings.name))?;
+        }
+        let bytes = old.info.geometry.bytes();
+        if differs && old.info.online && (settings.bytes() > Some(bytes) || bytes < settings.block_size.into()) {
+            return Err(format!(
+                "volume {}: grow it in a change of its own, before read_only or block_size",
+                settings.name
+            ));
+        }
         return Ok(NextVolume::Kept { reshaped: None, reopens: differs });
     };
     let info =

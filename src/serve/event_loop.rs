@@ -45,6 +45,12 @@ impl Remote {
         self.exchange(&self.callers, |reply| reply)
     }
 
+    /// For what must not be lost. The queue is full only while the control core is stalled, which the watchdog ends.
+    pub fn hand_over(&self, visit: impl FnOnce(&mut Control, Time) + Send + 'static) {
+        _ = self.visits.send(Box::new(visit));
+        self.bell.ring();
+    }
+
     /// Visits run in order. One that has timed out may still run.
     pub fn visit<T: Send + 'static>(
         &self,

@@ -46,6 +46,13 @@ impl State {
         !config.from_flags && volume.path().is_some() && (has_old_uuid || self.expected(config, volume).is_some())
     }
 
+    /// A volume has been removed on purpose, so a new file may be made at its path. Its disk keeps its identity.
+    pub fn release(&mut self, path: &Path) {
+        if let Some(disk) = self.disks.claimed_at(path).cloned() {
+            self.disks.insert(Disk { volume: None, ..disk });
+        }
+    }
+
     /// The uuid under which this disk was last served from this state folder.
     pub fn remembered(&self, volume: &Volume, found: Found) -> Option<Uuid> {
         self.disks.backed_by(&backing(volume, found)?).map(|disk| disk.uuid)

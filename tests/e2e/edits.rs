@@ -114,5 +114,8 @@ fn a_target_started_with_flags_takes_no_change_and_shows_a_config_that_serves_th
     assert!(server.ask("volume add b --null 1m").error_line().contains("without --config"));
     let (shown, volumes) = (server.ask("config show").success(), server.list("volumes"));
     server.stop_by(Signal::TERM);
-    assert_eq!(Server::spawn(&home, home.serve_config(&shown)).list("volumes")[0]["uuid"], volumes[0]["uuid"]);
+    let server = Server::spawn(&home, home.serve_config(&shown));
+    assert_eq!(server.list("volumes")[0]["uuid"], volumes[0]["uuid"]);
+    home.write("tiderace.toml", shown + "max_iops = 99\n");
+    assert!(server.ask("apply tiderace.toml").success().contains("limits"));
 }

@@ -237,3 +237,52 @@ fn a_kill_at_any_point_of_a_change_leaves_the_old_config_or_the_new() {
         );
     }
 }
+
+#[test]
+fn no_host_is_moved_to_another_volume_under_its_lun_unawares() {
+    let luns = format!(
+        "0 = [{{ volume = 'a', allow = 'h' }}, 'b'] }}\nallow = 'any'\n[hosts.h]\nnames = '{HOST}'\n[volumes.b]\nram = '1m'"
+    );
+    let config = one_disk(RAM).replace("0 = \"a\" }\nallow = [\"any\"]", &luns);
+    let server = Server::start(&config);
+    let mut hosts = [HOST, "iqn.2026-12.x:other"].map(|name| server.attach_with(&Login::normal(name, TARGET)));
+    assert_eq!(hosts.each_mut().map(|host| host.capacity(LUN).0), [64 * 2048, 2048]);
+    for words in ["host remove h --force", "volume remove a --force"] {
+        assert!(server.ask(words).error_line().contains("another volume under the same LUN"));
+    }
+    assert!(
+        server
+            .apply(&config.replace(HOST, "iqn.2026-12.x:new"), "")
+            .error_line()
+            .contains("another volume under a host")
+    );
+}
+
+#[test]
+fn a_write_that_waits_is_not_made_once_its_lun_is_read_only() {
+    let config = one_disk(&format!("{RAM}\nmax_bandwidth = '1m'"));
+    let server = Server::start(&config);
+    let mut host = server.attach();
+    host.read_at(0, 32 * MIB);
+    let write = host.submit(Command::write(LUN, cdb::write10(0, 1), [1; 512])).unwrap();
+    host.good(probe(LUN));
+    server.apply(&one_disk(&format!("{RAM}\nread_only = true")), "").success();
+    assert!(host.wait(write).unwrap().good().is_err());
+    wait_until_ready(&mut host);
+    assert_eq!(host.read_at(0, 512), [0; 512]);
+}
+
+#[test]
+fn a_disk_that_cannot_be_written_stays_read_only_and_a_removed_one_can_be_made_anew() {
+    let home = crate::support::Home::new();
+    std::fs::set_permissions(home.write("gold.img", [0; 512]), std::os::unix::fs::PermissionsExt::from_mode(0o400))
+        .unwrap();
+    let server = Server::spawn(&home, home.serve_config(&one_disk("file = 'gold.img'\nread_only = true")));
+    assert!(server.apply(&one_disk("file = 'gold.img'"), "").error_line().contains("may write"));
+    let uuid = server.list("volumes")[0]["uuid"].clone();
+    server.ask("volume remove a").success();
+    std::fs::remove_file(home.path("gold.img")).unwrap();
+    server.ask("volume add a --file gold.img --size 1m").success();
+    let volume = server.list("volumes").remove(0);
+    assert!(volume["state"] == "online" && volume["uuid"] != uuid);
+}

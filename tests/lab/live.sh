@@ -15,6 +15,7 @@ rescan() { echo '- - -' | tee /sys/class/scsi_host/*/scan; }
 
 hosts_see_every_change_without_logging_in_again_and_ride_out_a_kill() {
   local first loads=() added each
+  add_rdma_device
   modprobe scsi_dh_alua
   mount_store
   cat >"$work/tiderace.toml" <<TOML
@@ -111,7 +112,7 @@ a_host_finds_the_disks_that_tgt_served() {
   local tgtd
   head -c 2M /dev/urandom | split -b 1M -d - "$work/disk"
   cat >"$work/targets.conf" <<CONF
-<target iqn.2008-09.com.example:old_one>
+<target iqn.2008-09.com.example:old>
   <backing-store $work/disk00>
     lun 5
     scsi_id made-up-42

@@ -136,17 +136,20 @@ impl Nexus {
     pub fn become_successor(&mut self, successor: Self) -> impl Fn(&Command) -> bool + use<> {
         let mut lost_any = false;
         for (unit, pending) in self.units.iter() {
-            match successor.same_unit(*unit) {
-                Some(position) => _ = successor.units[position].1.fetch_or(pending.swap(0, Relaxed), Relaxed),
-                None => lost_any = true,
-            }
+            let same = successor.same_unit(*unit).map(|position| &successor.units[position]);
+            same.into_iter().for_each(|(_, its)| _ = its.fetch_or(pending.swap(0, Relaxed), Relaxed));
+            lost_any |= same.is_none_or(|(now, _)| now.read_only && !unit.read_only);
         }
         let units = successor.units.clone();
         *self = successor;
         move |command| {
-            let stays =
-                |its: Unit| units.iter().any(|(unit, _)| (unit.number, unit.volume) == (its.number, its.volume));
-            lost_any && (command.may_reach(|_| false) || command.unit.is_some_and(|unit| !stays(unit)))
+            let writes = opcodes::kind(&command.cdb).is_ok_and(|kind| kind.access(&command.cdb) == Access::Write);
+            let may_go_on = |its: Unit| {
+                units.iter().any(|(unit, _)| {
+                    (unit.number, unit.volume) == (its.number, its.volume) && !(writes && unit.read_only)
+                })
+            };
+            lost_any && (command.may_reach(|_| false) || command.unit.is_some_and(|unit| !may_go_on(unit)))
         }
     }
 

@@ -165,14 +165,19 @@ impl Queue {
                 self.requests.push_back(Request::Aborted(ticket, slot.is_some()));
             }
             Notice::Namespaces(new) => {
-                let is_lost = |entry: &mut Entry| {
-                    let volume = new.get(entry.nsid).map(|namespace| namespace.volume);
-                    matches!(&entry.work, Work::Io(task) if task.volume().is_some_and(|its| Some(its) != volume))
+                let verdict = |entry: &mut Entry| match (&entry.work, new.get(entry.nsid)) {
+                    (Work::Io(task), now) if task.volume()? != now.map_or(u16::MAX, |it| it.volume) => {
+                        Some(Status::INVALID_NAMESPACE)
+                    }
+                    (Work::Io(task), Some(now)) if task.writes() && now.read_only => Some(Status::WRITE_PROTECTED),
+                    _ => None,
                 };
                 for slot in self.tasks.slots() {
-                    if self.tasks.get(slot).is_some_and(is_lost) {
-                        self.give_up(slot, Status::INVALID_NAMESPACE, storage);
-                    }
+                    self.tasks
+                        .get(slot)
+                        .and_then(verdict)
+                        .into_iter()
+                        .for_each(|status| self.give_up(slot, status, storage));
                 }
                 self.opening.namespaces = new;
             }
