@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::names::{Index, has_initiator_prefix, initiator_name, named_tables};
 use super::node::Node;
-use super::{Allow, Host, Result, Rule};
+use super::{Allow, Host, Result, Rule, secrets};
 
 const ANY: &str = "any";
 const MAX_HOSTS: usize = 16_384;
@@ -29,13 +29,13 @@ pub(super) struct Hosts<'a> {
 }
 
 impl<'a> Hosts<'a> {
-    pub fn read(section: Option<&'a Node>) -> Result<Self> {
+    pub fn read(section: Option<&'a Node>, secrets: &mut secrets::Reader) -> Result<Self> {
         let tables = named_tables(section, "host", MAX_HOSTS)?;
         Ok(Self {
             index: Index::new("host", tables.iter().map(Node::key)),
             all: tables
                 .iter()
-                .map(|table| Ok(Host { name: table.key().into(), rule: host(table)? }))
+                .map(|table| Ok(Host { name: table.key().into(), rule: host(table, secrets)? }))
                 .collect::<Result<_>>()?,
             expanded_entries: 0,
         })
@@ -75,19 +75,20 @@ impl<'a> Hosts<'a> {
     }
 }
 
-fn host(table: &Node) -> Result<Rule> {
+fn host(table: &Node, secrets: &mut secrets::Reader) -> Result<Rule> {
     let key = table.key();
     if key.eq_ignore_ascii_case(ANY) || has_initiator_prefix(key) || looks_like_address(key) {
         return Err(table.error("in an allow list this would read as a name, an address or \"any\"; rename the host"));
     }
-    let fields = table.fields(&["names", "from", "drain"])?;
+    let fields = table.fields(&[&["names", "from", "drain"][..], &secrets::KEYS].concat())?;
     let rule = Rule {
         names: fields.read("names", |list| list.items()?.iter().map(|item| item.parse(initiator_name)).collect())?,
         subnets: fields.read("from", |list| list.items()?.iter().map(|item| item.parse(subnet)).collect())?,
+        secrets: secrets.read(table, fields)?.map(Into::into),
         drain: fields.is_on("drain")?,
     };
-    if rule.names.is_none() && rule.subnets.is_none() {
-        return Err(table.error("this host would match everyone; give it names, from, or both"));
+    if rule.names.is_none() && rule.subnets.is_none() && rule.secrets.is_none() {
+        return Err(table.error("this host would match everyone; give it names, from, or a secret"));
     }
     Ok(rule)
 }

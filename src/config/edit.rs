@@ -64,8 +64,13 @@ fn to_table(settings: &Map<String, Json>) -> Table {
 /// A whole config, from the JSON of the same shape.
 pub fn render(config: &Json) -> String {
     let mut document = Document { toml: DocumentMut::new(), crlf: false };
-    for (key, value) in config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object()) {
+    for (key, value) in
+        config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object() && !value.is_null())
+    {
         document.toml[key] = to_toml(value).into();
+    }
+    if let Some(secrets) = config["discovery"].as_object() {
+        document.toml["discovery"] = to_table(secrets).into();
     }
     for kind in Kind::ALL {
         for (name, settings) in config[kind.section()].as_object().into_iter().flatten() {

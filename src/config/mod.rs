@@ -18,6 +18,7 @@ mod plan;
 mod ports;
 mod report;
 mod runtime;
+mod secrets;
 mod targets;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -35,6 +36,7 @@ pub use model::*;
 pub use names::nvme_serial;
 pub use plan::{Facts, Plan, Source, Step, plan};
 pub use report::check_report;
+pub use secrets::Secrets;
 pub use targets::MAX_TARGETS;
 pub use units::format_size;
 pub(crate) use units::{parse_duration, parse_size};
@@ -79,14 +81,26 @@ pub fn from_flags(flags: &Flags, overrides: &Overrides, cpus: &[usize]) -> Resul
 
 fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize]) -> Result<Config> {
     check_version(document)?;
-    let root = document.fields(&["version", "node", "listen", "runtime", "ports", "hosts", "volumes", "targets"])?;
+    let root = document.fields(&[
+        "version",
+        "node",
+        "listen",
+        "runtime",
+        "ports",
+        "hosts",
+        "discovery",
+        "volumes",
+        "targets",
+    ])?;
     let node = root.read("node", names::node)?;
     let runtime = runtime::read(root.get("runtime"), overrides, cpus)?;
 
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
     let volumes = volumes::read(root.get("volumes"), &ports, base_dir)?;
-    let mut hosts = Hosts::read(root.get("hosts"))?;
+    let mut secrets = secrets::Reader::new(base_dir);
+    let mut hosts = Hosts::read(root.get("hosts"), &mut secrets)?;
+    let discovery = root.read("discovery", |table| secrets.read(table, table.fields(&secrets::KEYS)?))?.flatten();
     let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, &mut hosts).read(root.get("targets"))?;
 
     let mut config = Config {
@@ -94,6 +108,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         runtime,
         ports,
         hosts: hosts.all,
+        discovery,
         volumes,
         targets,
         from_flags: document.is_flag(),

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -10,12 +11,15 @@ use tiderace_nvme::Nameplate;
 use tiderace_srp::PortId;
 use uuid::Uuid;
 
+use super::Secrets;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub node: String,
     pub runtime: Runtime,
     pub ports: Vec<Port>,
     pub hosts: Vec<Host>,
+    pub discovery: Option<Secrets>,
     pub volumes: Vec<Volume>,
     pub targets: Vec<Target>,
     /// Whether this came from `serve`'s flags, which decides how errors word their fix.
@@ -220,13 +224,23 @@ pub struct Allow(pub Vec<Rule>);
 pub struct Rule {
     pub names: Option<Vec<String>>,
     pub subnets: Option<Vec<IpNet>>,
+    /// It then admits only a host that has proven one of them.
+    pub secrets: Option<Arc<Secrets>>,
     /// It lets no new login in.
     pub drain: bool,
 }
 
 impl Allow {
+    /// Whether it would, if the host had any secret that this takes. That is enough for discovery.
     pub fn admits(&self, name: &str, address: IpAddr) -> bool {
         self.0.iter().any(|rule| rule.matches(name, address))
+    }
+
+    /// `proven` are the owners of the secrets that the host has shown.
+    pub fn lets_in(&self, name: &str, address: IpAddr, proven: &[String]) -> bool {
+        self.0.iter().any(|rule| {
+            rule.matches(name, address) && rule.secrets.as_ref().is_none_or(|it| proven.contains(&it.owner))
+        })
     }
 }
 

@@ -164,6 +164,7 @@ impl Planner<'_> {
     }
 
     fn hosts(&mut self) {
+        self.change("discovery", &[("secrets", self.old.discovery != self.new.discovery)], None);
         let (before, after) = (&self.old.hosts, &self.new.hosts);
         let pairs = by_name(before, after, |host| &host.name);
         unpaired(before, &pairs).for_each(|(_, host)| self.step("remove", format!("host {}", host.name), None));
@@ -176,6 +177,7 @@ impl Planner<'_> {
             let keys = [
                 ("names", old.names != new.names),
                 ("from", old.subnets != new.subnets),
+                ("secrets", old.secrets != new.secrets),
                 ("drain", old.drain != new.drain),
             ];
             self.change(&what, &keys, None);

@@ -185,7 +185,7 @@ fn uuid(node: &Node) -> Result<Uuid> {
 }
 
 /// Leaves links and `..` alone: resolving them would touch a disk that may be stuck.
-fn path(node: &Node, base_dir: &Path) -> Result<PathBuf> {
+pub(super) fn path(node: &Node, base_dir: &Path) -> Result<PathBuf> {
     let path = match node.value() {
         Value::Path(path) => path.as_path(),
         // With `size`, a guess about stray spaces would create a second, empty disk.

@@ -1,5 +1,6 @@
 //! What one connection may see and use of the configuration, whatever its protocol.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use tiderace_nvme::Namespace;
@@ -7,7 +8,7 @@ use tiderace_scsi::Unit;
 
 use super::connections::Arrival;
 use super::{Control, Platform};
-use crate::config::{Lun, Port, Rule, Target};
+use crate::config::{Lun, Port, Rule, Secrets, Target};
 
 impl<P: Platform> Control<P> {
     fn port_index(&self, arrival: &Arrival) -> usize {
@@ -23,6 +24,15 @@ impl<P: Platform> Control<P> {
         Arrival { listener, port_id: self.port_ids[self.listeners.entries[listener].port], peer, local, rdma: None }
     }
 
+    /// Those that would count for a host of this name at a target, or for discovery.
+    pub(super) fn secrets<'a>(&'a self, arrival: &Arrival, target: Option<&'a Target>, name: &str) -> Vec<&'a Secrets> {
+        let Some(target) = target else { return self.config.discovery.iter().collect() };
+        let lists = target.luns.iter().filter_map(|lun| lun.allow.as_ref()).chain([&target.allow]);
+        let rules = lists.flat_map(|allow| &allow.0).filter(|rule| rule.matches(name, arrival.peer.ip()));
+        let by_owner = BTreeMap::from_iter(rules.filter_map(|rule| rule.secrets.as_deref()).map(|it| (&it.owner, it)));
+        by_owner.into_values().collect()
+    }
+
     /// Whether a login that would otherwise get in is to come back later.
     pub(super) fn is_drained(&self, arrival: &Arrival, target: &Target, name: &str) -> bool {
         let is_its_own = |rule: &Rule| rule.drain && rule.matches(name, arrival.peer.ip());
@@ -30,22 +40,34 @@ impl<P: Platform> Control<P> {
     }
 
     /// The LUNs that a host of this name sees, if the target admits it. Each comes with its volume's slot.
-    fn luns<'a>(&'a self, arrival: &Arrival, target: &'a Target, name: &str) -> Option<Vec<(&'a Lun, u16)>> {
+    fn luns<'a>(
+        &'a self,
+        arrival: &Arrival,
+        target: &'a Target,
+        name: &str,
+        proven: &[String],
+    ) -> Option<Vec<(&'a Lun, u16)>> {
         let peer = arrival.peer.ip();
         let choices = target.luns.chunk_by(|one, other| one.number == other.number);
-        let visible = |lun: &&Lun| lun.allow.as_ref().is_none_or(|allow| allow.admits(name, peer));
+        let visible = |lun: &&Lun| lun.allow.as_ref().is_none_or(|allow| allow.lets_in(name, peer, proven));
         let luns = choices.filter_map(|choices| choices.iter().find(visible));
-        target.allow.admits(name, peer).then(|| luns.map(|lun| (lun, self.volume_slots[lun.volume])).collect())
+        target.allow.lets_in(name, peer, proven).then(|| luns.map(|lun| (lun, self.volume_slots[lun.volume])).collect())
     }
 
-    pub(super) fn units(&self, arrival: &Arrival, target: &Target, name: &str) -> Option<Vec<Unit>> {
+    pub(super) fn units(&self, arrival: &Arrival, target: &Target, name: &str, proven: &[String]) -> Option<Vec<Unit>> {
         let unit = |(lun, volume): (&Lun, u16)| Unit { number: lun.number, volume, read_only: lun.read_only };
-        Some(self.luns(arrival, target, name)?.into_iter().map(unit).collect())
+        Some(self.luns(arrival, target, name, proven)?.into_iter().map(unit).collect())
     }
 
-    pub(super) fn namespaces(&self, arrival: &Arrival, target: &Target, name: &str) -> Option<Vec<Namespace>> {
+    pub(super) fn namespaces(
+        &self,
+        arrival: &Arrival,
+        target: &Target,
+        name: &str,
+        proven: &[String],
+    ) -> Option<Vec<Namespace>> {
         let namespace = |(lun, volume): (&Lun, u16)| Namespace { id: lun.nsid, volume, read_only: lun.read_only };
-        Some(self.luns(arrival, target, name)?.into_iter().map(namespace).collect())
+        Some(self.luns(arrival, target, name, proven)?.into_iter().map(namespace).collect())
     }
 
     pub(super) fn port_ids_of(&self, target: &Target) -> Vec<u16> {
@@ -72,4 +94,13 @@ impl Arrival {
         }
         (!address.ip().is_unspecified() && (local.is_loopback() || !address.ip().is_loopback())).then_some(address)
     }
+}
+
+/// For a challenge.
+pub(super) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let filled =
+        rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()));
+    assert_eq!(filled, Ok(N), "the kernel gives up to 256 random bytes whole");
+    bytes
 }

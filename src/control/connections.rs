@@ -1,6 +1,7 @@
 //! Every connection's way from a listener to a core, and back out.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
 use tiderace_bdev::{SlowCommand, Traffic};
@@ -12,8 +13,11 @@ use super::nvme::NvmeLogin;
 use super::sessions::SessionKey;
 use super::srp::SrpLogin;
 use super::{Control, Platform};
-use crate::data::{Connection, Deadlines, Link, Notice, Protocol, ToCore};
+use crate::data::{Connection, Deadlines, Link, MAX_CONNECTIONS, Notice, Protocol, ToCore};
 use crate::text::printable;
+
+/// Half of a core's slots, which leaves the rest to hosts that have logged in.
+const STRANGERS_FOR_EACH_CORE: usize = MAX_CONNECTIONS as usize / 2;
 
 /// Never used twice.
 pub(super) type ConnectionId = u64;
@@ -42,7 +46,7 @@ pub(super) enum Stage {
 pub(super) enum Login {
     Iscsi(Box<IscsiLogin>),
     Srp(SrpLogin),
-    Nvme(NvmeLogin),
+    Nvme(Box<NvmeLogin>),
 }
 
 /// Who a host says that it is, and what it asks for.
@@ -51,10 +55,12 @@ pub(super) struct Who {
     pub initiator: String,
     /// `None` for discovery.
     pub target: Option<String>,
+    /// The owners of the secrets that it has shown.
+    pub proven: Vec<String>,
 }
 
 fn introduce(who: Option<&Who>) -> String {
-    let Some(Who { initiator, target }) = who else { return String::new() };
+    let Some(Who { initiator, target, .. }) = who else { return String::new() };
     format!(" ({} to {})", printable(initiator), printable(target.as_deref().unwrap_or("discovery")))
 }
 
@@ -115,6 +121,9 @@ impl<P: Platform> Control<P> {
         if self.shutdown.is_some() {
             return Err(Cause::Shutdown);
         }
+        if self.strangers.len() >= STRANGERS_FOR_EACH_CORE * self.cores.len() {
+            self.make_room(|_| true);
+        }
         let port = self.listeners.entries[arrival.listener].port;
         let core =
             self.choose_core(port, numa_node).ok_or(Cause::Refused("each of the port's cores has 4096 connections"))?;
@@ -142,8 +151,23 @@ impl<P: Platform> Control<P> {
             slow: VecDeque::new(),
             loads_core: true,
         };
+        self.strangers.insert(id, record.arrival.peer.ip());
         self.connections.insert(id, record);
         Ok((id, placement))
+    }
+
+    /// Closes the oldest of the chosen strangers from the address that has the most, so that a flood costs only itself.
+    pub(super) fn make_room(&mut self, chosen: impl Fn(&Arrival) -> bool) {
+        let mut by_address = BTreeMap::new();
+        for (&id, address) in self.strangers.iter().filter(|(id, _)| chosen(&self.connections[id].arrival)) {
+            by_address.entry(address).or_insert((0, Reverse(id))).0 += 1;
+        }
+        if let Some((_, Reverse(oldest))) = by_address.into_values().max() {
+            self.close(
+                oldest,
+                Cause::Refused("too many connections have not logged in to a target, and this was the oldest"),
+            );
+        }
     }
 
     /// Hands a placed connection to its core.
@@ -187,6 +211,7 @@ impl<P: Platform> Control<P> {
         let now = self.now;
         if self.record(id).ending.is_none() {
             self.record(id).ending = Some((cause, now));
+            self.strangers.remove(&id);
             self.unload(id);
             self.tell(id, |slot| ToCore::Close(slot, cause));
             self.link_of(id).into_iter().for_each(|link| self.fabric.close(link, cause));
@@ -208,6 +233,7 @@ impl<P: Platform> Control<P> {
         let record = self.record(id);
         // The core knows best why: the host's disconnect may follow its logout, or our own failure.
         (record.stage, record.ending) = (Stage::Draining, Some((cause, record.ending.map_or(now, |(_, since)| since))));
+        self.strangers.remove(&id);
         self.log_end(id);
         self.close_family(id, cause);
         self.leave_controller(id, cause);
@@ -234,6 +260,7 @@ impl<P: Platform> Control<P> {
             self.cores[placement.core].vacate(placement.slot);
         }
         self.leave_session(id);
+        self.strangers.remove(&id);
         self.connections.remove(&id);
     }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use tiderace_iscsi::{
-    self as iscsi, Admission, Advert, Directory, Negotiation, Portal, Refusal, Request, Session, iser,
+    self as iscsi, Account, Admission, Advert, Directory, Negotiation, Portal, Refusal, Request, Session, iser,
 };
 use tiderace_reactor::{Cause, Time};
 
@@ -75,7 +75,11 @@ impl<P: Platform> Control<P> {
         let Login::Iscsi(state) = &mut record.login else { unreachable!("only iSCSI negotiates") };
         let was_complete = state.login.is_complete();
         let mut reply = Some(state.login.handle(negotiation, &Catalog { control: self, arrival: &record.arrival }));
-        record.who = state.login.id().map(|id| Who { initiator: id.initiator.clone(), target: id.target.clone() });
+        record.who = state.login.id().map(|id| Who {
+            initiator: id.initiator.clone(),
+            target: id.target.clone(),
+            proven: state.login.proven.clone(),
+        });
         record.target = state.login.admission().map(|admission| admission.target);
         let begun = state.login.id().filter(|_| state.login.is_complete() && !was_complete).cloned();
         state.held_reply = reply.take_if(|_| begun.as_ref().is_some_and(|session| session.target.is_some()));
@@ -119,10 +123,24 @@ impl<P: Platform> Catalog<'_, P> {
 }
 
 impl<P: Platform> Directory for Catalog<'_, P> {
-    fn admit(&self, initiator: &str, name: &str) -> Result<Admission, Refusal> {
+    fn accounts(&self, initiator: &str, name: Option<&str>) -> Vec<(String, Account)> {
+        let target = self.control.targets_at(self.arrival).map(|(_, it)| it).find(|it| Some(&*it.iqn) == name);
+        let secrets = self
+            .control
+            .secrets(self.arrival, target, initiator)
+            .into_iter()
+            .filter(|_| target.is_some() == name.is_some());
+        secrets.filter_map(|it| Some((it.owner.clone(), it.chap.clone()?))).collect()
+    }
+
+    fn random(&self) -> [u8; 33] {
+        super::catalog::random()
+    }
+
+    fn admit(&self, initiator: &str, name: &str, proven: &[String]) -> Result<Admission, Refusal> {
         let mut targets = self.control.targets_at(self.arrival);
         let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
-        let units = self.control.units(self.arrival, target, initiator).ok_or(Refusal::NotAllowed)?;
+        let units = self.control.units(self.arrival, target, initiator, proven).ok_or(Refusal::NotAllowed)?;
         if self.control.is_drained(self.arrival, target, initiator) {
             return Err(Refusal::Drained);
         }

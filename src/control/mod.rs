@@ -9,6 +9,7 @@ mod iscsi;
 mod journal;
 mod listeners;
 mod nvme;
+mod nvme_authenticate;
 mod nvme_connect;
 mod nvme_view;
 mod policies;
@@ -23,6 +24,7 @@ mod srp;
 mod volumes;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -97,6 +99,8 @@ pub struct Control<P: Platform> {
     fabric: Fabric<P::Verbs>,
     workers: P::Workers,
     connections: BTreeMap<ConnectionId, Record>,
+    /// Living connections that have not logged in to a target, with their addresses.
+    strangers: BTreeMap<ConnectionId, IpAddr>,
     by_link: BTreeMap<LinkId, ConnectionId>,
     sessions: Sessions,
     controllers: Controllers,
@@ -132,6 +136,7 @@ impl<P: Platform> Control<P> {
             listeners,
             workers,
             connections: BTreeMap::new(),
+            strangers: BTreeMap::new(),
             by_link: BTreeMap::new(),
             sessions: Sessions::default(),
             controllers: Controllers::default(),

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use tiderace_bdev::Ticket;
-use tiderace_nvme::{Answer, Change, Command, Controller, Fabric, Reply, Status};
+use tiderace_nvme::dhchap::Authentication;
+use tiderace_nvme::{Answer, Change, Command, Connect, Controller, Fabric, Reply, Status};
 use tiderace_nvmf::{self as nvmf, Request};
 use tiderace_reactor::{Cause, Time};
 
@@ -22,6 +23,18 @@ pub(super) struct NvmeLogin {
     pub requested_queue: Option<u16>,
     /// With its queue's id.
     pub member: Option<(ControllerId, u16)>,
+    /// From its Connect on, with the controller id that it was given.
+    pub connect: Option<Connect>,
+    pub authentication: Authentication,
+}
+
+impl NvmeLogin {
+    pub fn begin(fabric: Fabric, requested_queue: Option<u16>) -> Login {
+        Login::Nvme(
+            Self { fabric, requested_queue, member: None, connect: None, authentication: Authentication::default() }
+                .into(),
+        )
+    }
 }
 
 /// A controller, with its connections.
@@ -37,8 +50,8 @@ pub(super) struct Association {
     flush_due: bool,
     /// Counts resets and shutdowns, so that an earlier one's flush completes no later one.
     round: u64,
-    /// Its Connect, while these queues of the host's older controllers have yet to end their writes.
-    pub held_connect: Option<(Ticket, Vec<ConnectionId>)>,
+    /// The answer to its Connect or to the end of its authentication, while these queues of the host's older controllers have yet to end their writes.
+    pub held_connect: Option<(Ticket, Reply, Vec<ConnectionId>)>,
 }
 
 impl Association {
@@ -99,6 +112,9 @@ impl<P: Platform> Control<P> {
 
     pub(super) fn nvme_request(&mut self, id: ConnectionId, request: Request) {
         match (request, self.membership(id)) {
+            (Request::Command { ticket, command, data, .. }, _) if command.authenticates() => {
+                self.authenticate_queue(id, ticket, &command, &data)
+            }
             (Request::Command { ticket, command, data, .. }, None) => self.connect_queue(id, ticket, &command, &data),
             (Request::Command { ticket, command, host_bytes, .. }, Some((controller, _))) => {
                 let admin = AdminCommand { from: id, ticket, command, host_bytes };

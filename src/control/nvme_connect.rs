@@ -19,7 +19,7 @@ use crate::data::Protocol;
 /// Higher ids are reserved.
 const LAST_CONTROLLER_ID: ControllerId = 0xffef;
 
-type Refusal = (Reply, Cause);
+pub(super) type Refusal = (Reply, Cause);
 
 fn refusal(field: Field, status: Status, why: &'static str) -> Refusal {
     (field.refusal(status), Cause::Refused(why))
@@ -40,8 +40,7 @@ impl<P: Platform> Control<P> {
 
     pub(super) fn begin_nvme_tcp(&self, slot: u16, arrival: &Arrival) -> Result<(Login, Protocol), Cause> {
         let fabric = Fabric { transport: Transport::Tcp, max_entries: self.max_entries(arrival) };
-        let login = NvmeLogin { fabric, requested_queue: None, member: None };
-        Ok((Login::Nvme(login), Protocol::NvmeTcp(self.new_queue(slot, fabric)?, tcp::Framing::default())))
+        Ok((NvmeLogin::begin(fabric, None), Protocol::NvmeTcp(self.new_queue(slot, fabric)?, tcp::Framing::default())))
     }
 
     pub(super) fn consider_nvme(&mut self, offer: &Offer, arrival: Arrival) {
@@ -50,7 +49,7 @@ impl<P: Platform> Control<P> {
         let accepted =
             rdma::plan(&offer.private_data, max_entries, offer.max_work_requests).and_then(|(queue, plan)| {
                 let begin = |control: &Self, _, slot, _: &Arrival| {
-                    let login = Login::Nvme(NvmeLogin { fabric, requested_queue: Some(queue), member: None });
+                    let login = NvmeLogin::begin(fabric, Some(queue));
                     Ok((
                         login,
                         Protocol::NvmeRdma(control.new_queue(slot, fabric)?, rdma::Framing::new(offer.can_invalidate)),
@@ -68,20 +67,35 @@ impl<P: Platform> Control<P> {
         if self.record(id).ending.is_some() {
             return;
         }
-        match self.admit_queue(id, command, data) {
-            Ok(controller) if self.controllers.all[&controller].admin == id => self.fence_older(controller, ticket),
-            Ok(controller) => self.reply(id, ticket, Reply::value(controller)),
-            Err((reply, cause)) => {
-                self.tell_queue(id, Notice::Refused(cause));
-                self.reply(id, ticket, reply);
+        match self.take_connect(id, command, data) {
+            Ok(connect) if self.dhchap_keys(id, &connect).is_empty() => {
+                self.open_queue(id, ticket, Reply::value(connect.controller))
             }
+            Ok(connect) => self.demand_authentication(id, ticket, &connect),
+            Err(refusal) => self.refuse_queue(id, ticket, refusal),
+        }
+    }
+
+    pub(super) fn refuse_queue(&mut self, id: ConnectionId, ticket: Ticket, (reply, cause): Refusal) {
+        self.tell_queue(id, Notice::Refused(cause));
+        self.reply(id, ticket, reply);
+    }
+
+    /// Until this, a connection has touched no controller.
+    pub(super) fn open_queue(&mut self, id: ConnectionId, ticket: Ticket, reply: Reply) {
+        match self.admit_queue(id) {
+            Ok(controller) if self.controllers.all[&controller].admin == id => {
+                self.fence_older(controller, ticket, reply)
+            }
+            Ok(_) => self.reply(id, ticket, reply),
+            Err(refusal) => self.refuse_queue(id, ticket, refusal),
         }
     }
 
     /// Answers an admin Connect, once no write is open on the controllers that its host had at this listener.
     ///
     /// They stay, since a host may have several. But if it has lost them, it is about to send those writes again.
-    fn fence_older(&mut self, id: ControllerId, ticket: Ticket) {
+    fn fence_older(&mut self, id: ControllerId, ticket: Ticket, reply: Reply) {
         let (new, listener) =
             (&self.controllers.all[&id], |it: &Association| self.connections[&it.admin].arrival.listener);
         let is_older = |it: &&Association| {
@@ -92,20 +106,22 @@ impl<P: Platform> Control<P> {
         let older = self.controllers.all.values().filter(is_older);
         let (admin, queues) = (new.admin, Vec::from_iter(older.flat_map(|it| it.queues.values().copied())));
         queues.iter().for_each(|&queue| self.tell_queue(queue, Notice::Fence(admin)));
-        self.controllers.all.entry(id).and_modify(|it| it.held_connect = Some((ticket, queues)));
+        self.controllers.all.entry(id).and_modify(|it| it.held_connect = Some((ticket, reply, queues)));
         self.release_connects(admin, |its| its == admin);
     }
 
     /// The Connects of the chosen admin queues wait no longer for `queue`.
     pub(super) fn release_connects(&mut self, queue: ConnectionId, chosen: impl Fn(ConnectionId) -> bool) {
         let mut released = Vec::new();
-        for (&id, it) in self.controllers.all.iter_mut().filter(|(_, it)| chosen(it.admin)) {
-            it.held_connect.iter_mut().for_each(|(_, queues)| queues.retain(|&other| other != queue));
+        for it in self.controllers.all.values_mut().filter(|it| chosen(it.admin)) {
+            it.held_connect.iter_mut().for_each(|(.., queues)| queues.retain(|&other| other != queue));
             released.extend(
-                it.held_connect.take_if(|(_, queues)| queues.is_empty()).map(|(ticket, _)| (it.admin, ticket, id)),
+                it.held_connect
+                    .take_if(|(.., queues)| queues.is_empty())
+                    .map(|(ticket, reply, _)| (it.admin, ticket, reply)),
             );
         }
-        released.into_iter().for_each(|(admin, ticket, id)| self.reply(admin, ticket, Reply::value(id)));
+        released.into_iter().for_each(|(admin, ticket, reply)| self.reply(admin, ticket, reply));
     }
 
     /// Linux 6.1 opens all of its connections before it sends a Connect or a keep-alive, so each is a sign of life.
@@ -120,21 +136,41 @@ impl<P: Platform> Control<P> {
         Vec::from_iter(opening).into_iter().for_each(|(admin, it)| self.tell_queue(admin, Notice::KeepAlive(it)));
     }
 
-    fn nvme_login(&mut self, id: ConnectionId) -> &mut NvmeLogin {
+    pub(super) fn nvme_login(&mut self, id: ConnectionId) -> &mut NvmeLogin {
         let Login::Nvme(login) = &mut self.record(id).login else { unreachable!("only NVMe queues connect") };
         login
     }
 
-    fn admit_queue(&mut self, id: ConnectionId, command: &Command, data: &[u8]) -> Result<ControllerId, Refusal> {
+    /// Gives an admin queue the id that its controller will have.
+    fn take_connect(&mut self, id: ConnectionId, command: &Command, data: &[u8]) -> Result<Connect, Refusal> {
         let NvmeLogin { fabric, requested_queue, .. } = *self.nvme_login(id);
-        let connect = Connect::parse(command, data, fabric.max_entries)
+        let mut connect = Connect::parse(command, data, fabric.max_entries)
             .map_err(|(reply, what)| (reply, Cause::Protocol(what)))?;
         let is_discovery = connect.subsystem == DISCOVERY_NQN;
-        let who = Who { initiator: connect.host.clone(), target: (!is_discovery).then(|| connect.subsystem.clone()) };
+        let who = Who {
+            initiator: connect.host.clone(),
+            target: (!is_discovery).then(|| connect.subsystem.clone()),
+            proven: Vec::new(),
+        };
         self.record(id).who = Some(who);
         if requested_queue.is_some_and(|queue| queue != connect.queue) {
             return Err(refusal(Field::Queue, Status::CONNECT_PARAMETER, "its request named another queue"));
         }
+        if connect.queue == 0 {
+            // In turn, so that a late Connect of a lost controller's queue finds nothing to join.
+            let controllers = &mut self.controllers;
+            let mut ids = (controllers.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=controllers.last_id);
+            let busy = (Status::CONNECT_BUSY.into(), Cause::Refused("there are 65519 NVMe controllers already"));
+            controllers.last_id = ids.find(|id| !controllers.all.contains_key(id)).ok_or(busy)?;
+            connect.controller = controllers.last_id;
+        }
+        Ok(self.nvme_login(id).connect.insert(connect).clone())
+    }
+
+    fn admit_queue(&mut self, id: ConnectionId) -> Result<ControllerId, Refusal> {
+        let NvmeLogin { fabric, ref connect, .. } = *self.nvme_login(id);
+        let connect = connect.clone().expect("a queue is opened after its Connect");
+        let is_discovery = connect.subsystem == DISCOVERY_NQN;
         let (target, nameplate, namespaces) = if is_discovery {
             (
                 None,
@@ -156,6 +192,7 @@ impl<P: Platform> Control<P> {
         record.target = target;
         record.negotiated.extend([
             ("controller", controller.to_string()),
+            ("authenticated", record.who.as_ref().is_some_and(|who| !who.proven.is_empty()).to_string()),
             ("queue", queue.to_string()),
             ("entries", entries.to_string()),
             ("flow_control", flow_control.to_string()),
@@ -173,6 +210,10 @@ impl<P: Platform> Control<P> {
         Ok(controller)
     }
 
+    fn proven(&self, id: ConnectionId) -> &[String] {
+        self.connections[&id].who.as_ref().map_or(&[], |who| &who.proven)
+    }
+
     /// The target's slot and nameplate, and what the host sees of it.
     fn subsystem(&self, id: ConnectionId, connect: &Connect) -> Result<(Option<u16>, Nameplate, Namespaces), Refusal> {
         let arrival = &self.connections[&id].arrival;
@@ -181,8 +222,9 @@ impl<P: Platform> Control<P> {
         let unknown = || refusal(Field::Subsystem, Status::CONNECT_PARAMETER, "this listener serves no such NQN");
         let (index, target) = found.ok_or_else(unknown)?;
         let not_allowed = Cause::Refused("the target's `allow` does not admit this host's NQN and address");
-        let namespaces =
-            self.namespaces(arrival, target, &connect.host).ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
+        let namespaces = self
+            .namespaces(arrival, target, &connect.host, self.proven(id))
+            .ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
         if connect.queue == 0 && self.is_drained(arrival, target, &connect.host) {
             return Err((Status::CONNECT_BUSY.into(), Cause::Refused(Cause::WHY_DRAINED)));
         }
@@ -199,12 +241,13 @@ impl<P: Platform> Control<P> {
         nameplate: Nameplate,
         namespaces: Namespaces,
     ) -> Result<ControllerId, Refusal> {
-        // In turn, so that a late Connect of a lost controller's queue finds nothing to join.
-        let controllers = &mut self.controllers;
-        let mut ids = (controllers.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=controllers.last_id);
-        let busy = (Status::CONNECT_BUSY.into(), Cause::Refused("there are 65519 NVMe controllers already"));
-        controllers.last_id = ids.find(|id| !controllers.all.contains_key(id)).ok_or(busy)?;
-        let id = controllers.last_id;
+        let (controllers, id) = (&mut self.controllers, connect.controller);
+        if controllers.all.contains_key(&id) {
+            return Err((
+                Status::CONNECT_BUSY.into(),
+                Cause::Refused("its controller id went to another while it authenticated"),
+            ));
+        }
         let controller = Controller::new(id, connect, nameplate, fabric, namespaces);
         controllers.all.insert(id, Association::new(controller, admin, connect.host.clone()));
         self.unload(admin);
@@ -213,8 +256,12 @@ impl<P: Platform> Control<P> {
 
     fn join_controller(&mut self, id: ConnectionId, connect: &Connect) -> Result<ControllerId, Refusal> {
         let origin = |id| self.connections.get(&id).map(|record| (record.arrival.listener, record.arrival.peer.ip()));
+        let proof = |id| self.connections.get(&id).and_then(|record| record.who.as_ref()).map(|who| &who.proven);
         let is_its_own = |it: &&mut Association| {
-            it.host == connect.host && it.controller.belongs_to(connect) && origin(it.admin) == origin(id)
+            it.host == connect.host
+                && proof(it.admin) == proof(id)
+                && it.controller.belongs_to(connect)
+                && origin(it.admin) == origin(id)
         };
         let stale = |field, why| refusal(field, Status::CONNECT_PARAMETER_STALE, why);
         let Some(it) = self.controllers.all.get_mut(&connect.controller).filter(is_its_own) else {

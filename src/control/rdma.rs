@@ -75,6 +75,8 @@ impl<P: Platform> Control<P> {
         begin: impl FnOnce(&Self, ConnectionId, u16, &Arrival) -> Result<(Login, Protocol), Cause>,
     ) -> Result<ConnectionId, Cause> {
         if !self.fabric.has_room_for(&plan) {
+            // For this host's next try.
+            self.make_room(|other| other.rdma.is_some());
             return Err(Cause::Refused(
                 "RDMA connections have 2 GiB of message rings already; lower queue_depth, or the hosts' number of queues",
             ));

@@ -44,10 +44,11 @@ impl<P: Platform> Control<P> {
         if who.target.as_ref() != Some(name) || !target.ports.contains(&entry.port) {
             return Err(NO_ACCESS);
         }
-        let (units, ports) = (self.units(arrival, target, &who.initiator).ok_or(NO_ACCESS)?, self.port_ids_of(target));
+        let (units, ports) =
+            (self.units(arrival, target, &who.initiator, &who.proven).ok_or(NO_ACCESS)?, self.port_ids_of(target));
         let successor = match login {
             Login::Nvme(_) => {
-                let namespaces = self.namespaces(arrival, target, &who.initiator).ok_or(NO_ACCESS)?;
+                let namespaces = self.namespaces(arrival, target, &who.initiator, &who.proven).ok_or(NO_ACCESS)?;
                 return self.review_controller(id, namespaces);
             }
             Login::Iscsi(it) if !active => {

@@ -42,9 +42,15 @@ impl<P: Platform> Control<P> {
         let login = srp::Login::parse(&offer.private_data)?;
         let found = self.targets_at(&arrival).find(|(_, target)| target.srp_id == login.target);
         let target_name = found.map_or(login.target.to_string(), |(_, target)| target.iqn.clone());
-        let who = who.insert(Who { initiator: login.initiator.to_string(), target: Some(target_name.clone()) }).clone();
+        let who = who
+            .insert(Who {
+                initiator: login.initiator.to_string(),
+                target: Some(target_name.clone()),
+                proven: Vec::new(),
+            })
+            .clone();
         let (index, target) = found.ok_or(Rejection::NO_SUCH_TARGET)?;
-        let units = self.units(&arrival, target, &who.initiator).ok_or(Rejection::NOT_ALLOWED)?;
+        let units = self.units(&arrival, target, &who.initiator, &[]).ok_or(Rejection::NOT_ALLOWED)?;
         let address = (login.initiator.guid() == 0).then(|| arrival.peer.ip());
         let port_id = arrival.port_id;
         let key = SessionKey::Srp(NexusId { initiator: login.initiator, target: index, port_id, address });

@@ -62,6 +62,7 @@ pub(super) struct Draft {
     targets: Map<String, Value>,
     /// The names of ports and hosts, by what they stand for.
     known: BTreeMap<String, String>,
+    discovery: Value,
     pub notes: Vec<String>,
 }
 
@@ -143,6 +144,14 @@ impl Draft {
         Some(name)
     }
 
+    pub fn guard_discovery(&mut self, Host { secrets, .. }: Host) {
+        match self.discovery {
+            Value::Null => self.discovery = json!(secrets),
+            _ if self.discovery == json!(secrets) => {}
+            _ => self.leave_out("a second CHAP account for discovery", "it has one, and keeps the first"),
+        }
+    }
+
     pub fn set_path(&mut self, volume: &str, port: &str, state: &str) {
         self.volumes[volume]["paths"][port] = state.into();
     }
@@ -216,12 +225,12 @@ impl Draft {
     }
 
     pub fn finish(self) -> Result<(String, Vec<String>), String> {
-        let Self { ports, hosts, volumes, targets, notes, .. } = self;
+        let Self { ports, hosts, volumes, targets, discovery, notes, .. } = self;
         if targets.is_empty() {
             let why = notes.first().map_or("check that these are the files in use", String::as_str);
             return Err(format!("there is no target to import; {}", crate::text::printable(why)));
         }
-        let config = json!({ "ports": ports, "hosts": hosts, "volumes": volumes, "targets": targets });
+        let config = json!({ "ports": ports, "hosts": hosts, "discovery": Some(discovery).filter(Value::is_object), "volumes": volumes, "targets": targets });
         check(&config).map_err(|why| format!("these do not make a valid config: {why}"))?;
         Ok((format!("version = 1\n{}", edit::render(&config)), notes))
     }

@@ -52,8 +52,8 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
     let path = |store: &Value| format!("/backstores/{}/{}", text(&store["plugin"]), text(&store["name"]));
     let volumes =
         items(&json["storage_objects"]).filter_map(|store| Some((path(store), volume(store, draft)?))).collect();
-    if items(&json["fabric_modules"]).any(|module| is_on(&module["discovery_enable_auth"])) {
-        draft.leave_out("CHAP for discovery", "discovery shows a host only the targets that admit it");
+    for module in items(&json["fabric_modules"]).filter(|module| is_on(&module["discovery_enable_auth"])) {
+        draft.guard_discovery(account(Host::default(), module, "discovery"));
     }
     for target in items(&json["targets"]) {
         let (name, fabric) = (text(&target["wwn"]), text(&target["fabric"]));
@@ -72,15 +72,19 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
     }
 }
 
+fn account(host: Host, from: &Value, prefix: &str) -> Host {
+    let keys = [
+        ("chap_user", "userid"),
+        ("chap_secret", "password"),
+        ("chap_target_user", "mutual_userid"),
+        ("chap_target_secret", "mutual_password"),
+    ];
+    host.with_secrets(keys.map(|(ours, theirs)| (ours, text(&from[format!("{prefix}_{theirs}")]))))
+}
+
 /// `None` if it would have to authenticate, and has nothing to do that with.
 fn with_chap(host: Host, from: &Value, group: &Value) -> Option<Host> {
-    let keys = [
-        ("chap_user", "chap_userid"),
-        ("chap_secret", "chap_password"),
-        ("chap_target_user", "chap_mutual_userid"),
-        ("chap_target_secret", "chap_mutual_password"),
-    ];
-    let host = host.with_secrets(keys.map(|(ours, theirs)| (ours, text(&from[theirs]))));
+    let host = account(host, from, "chap");
     let is_required = [group, from].iter().any(|it| number(&it["attributes"]["authentication"]) == Some(1));
     (!is_required || !host.secrets.is_empty()).then_some(host)
 }

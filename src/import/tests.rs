@@ -167,3 +167,18 @@ fn what_is_no_config_is_refused_with_its_place() {
         assert!(import(std::slice::from_ref(&path)).unwrap_err().contains(said), "{text}");
     }
 }
+
+#[test]
+fn secrets_come_along_and_open_only_their_own_target() {
+    let text = "incomingdiscoveryuser d seek\n<target iqn.2008-09.a:a>\nincominguser one first\noutgoinguser us ours\n</target>
+                <target iqn.2008-09.a:b>\nincominguser two second\n</target>\n<target iqn.2008-09.a:c>\nincominguser half\n</target>";
+    let (config, notes) = imported(&[text]);
+    let secrets = config.hosts[0].rule.secrets.as_ref().unwrap();
+    let account = secrets.chap.as_ref().unwrap();
+    assert_eq!([&account.host.secret, &account.target.as_ref().unwrap().secret], ["first", "ours"]);
+    let admitted = |proven: &[String]| {
+        Vec::from_iter(config.targets.iter().map(|it| it.allow.lets_in("iqn.x", HOST.parse().unwrap(), proven)))
+    };
+    assert_eq!([admitted(&[]), admitted(std::slice::from_ref(&secrets.owner))], [[false; 3], [true, false, false]]);
+    assert!(config.discovery.is_some() && !notes.contains("first"));
+}

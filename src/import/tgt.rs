@@ -20,6 +20,7 @@ const OF_LUN: [&str; 10] = [
     "bs-type",
     "params",
 ];
+const DISCOVERY: [&str; 2] = ["incomingdiscoveryuser", "outgoingdiscoveryuser"];
 const ID_CHARACTERS: usize = 36;
 
 fn all<'a>(entries: &'a [Entry], key: &'a str) -> impl Iterator<Item = &'a Entry> {
@@ -46,9 +47,12 @@ fn account(entry: &Entry) -> (&str, &str) {
 }
 
 pub(super) fn read(entries: &[Entry], draft: &mut Draft) {
-    for entry in entries.iter().filter(|it| !["target", "default-driver", "ignore-errors"].contains(&it.key.as_str())) {
+    for entry in entries.iter().filter(|it| {
+        ![&["target", "default-driver", "ignore-errors"][..], &DISCOVERY].concat().contains(&it.key.as_str())
+    }) {
         draft.leave_out(format!("tgt's {}", entry.key), "there is no such setting");
     }
+    accounts(&Host::default(), entries, DISCOVERY).into_iter().for_each(|account| draft.guard_discovery(account));
     let mut targets = Vec::from_iter(all(entries, "target"));
     targets.sort_by_key(|target| &target.value);
     let mut tid = 0u32;
@@ -72,23 +76,25 @@ pub(super) fn read(entries: &[Entry], draft: &mut Draft) {
     draft.notes.push("tgt's own addresses are not in its config; check `listen`, which has its defaults".into());
 }
 
+fn accounts(host: &Host, entries: &[Entry], [incoming, outgoing]: [&str; 2]) -> Vec<Host> {
+    let (user, secret) = all(entries, outgoing).next().map(account).unwrap_or_default();
+    let host = host.clone().with_secrets([("chap_target_user", user), ("chap_target_secret", secret)]);
+    let with_account = |(user, secret): (&str, &str)| {
+        // Even if they are empty, which our reader then refuses.
+        let mut host = host.clone();
+        host.secrets.extend([("chap_user", user.into()), ("chap_secret", secret.into())]);
+        host
+    };
+    all(entries, incoming).map(account).map(with_account).collect()
+}
+
 fn hosts(options: &[Entry]) -> Vec<Host> {
     let list = |key| {
         let values = Vec::from_iter(all(options, key).flat_map(|it| it.value.split_whitespace()).map(str::to_owned));
         (!values.is_empty() && !values.contains(&"ALL".into())).then_some(values)
     };
     let host = Host { names: list("initiator-name"), from: list("initiator-address"), ..Host::default() };
-    let (target_user, target_secret) = all(options, "outgoinguser").next().map(account).unwrap_or_default();
-    let with_account = |(user, secret)| {
-        let mut host = host.clone().with_secrets([
-            ("chap_secret", secret),
-            ("chap_target_user", target_user),
-            ("chap_target_secret", target_secret),
-        ]);
-        host.secrets.insert("chap_user", String::from(user));
-        host
-    };
-    let accounts = Vec::from_iter(all(options, "incominguser").map(account).map(with_account));
+    let accounts = accounts(&host, options, ["incominguser", "outgoinguser"]);
     if accounts.is_empty() { vec![host] } else { accounts }
 }
 

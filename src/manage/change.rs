@@ -76,7 +76,7 @@ impl Changer {
         };
         let asked = self.parse(&text, self.folder(), &self.overrides)?;
         if let Some(folder) = folder.filter(|folder| folder != self.folder())
-            && self.parse(&text, &folder, &self.overrides)?.volumes != asked.volumes
+            && self.parse(&text, &folder, &self.overrides)? != asked
         {
             let file = printable_path(&self.file);
             return Err(RpcError::refused(format!(

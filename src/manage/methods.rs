@@ -95,7 +95,7 @@ impl Manager {
         let port = |it: &Port| json!({ "name": it.name, "listen": Vec::from_iter(it.listeners.iter().map(ToString::to_string)), "drain": it.drain });
         let host = |Host { name, rule }: &Host| {
             let from = rule.subnets.as_ref().map(|all| Vec::from_iter(all.iter().map(ToString::to_string)));
-            json!({ "name": name, "names": rule.names, "from": from, "drain": rule.drain })
+            json!({ "name": name, "names": rule.names, "from": from, "authenticates": rule.secrets.is_some(), "drain": rule.drain })
         };
         match kind {
             Kind::Volume => result(&self.remote.status()?.volumes),

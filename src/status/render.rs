@@ -42,7 +42,16 @@ const TABLES: &[(&str, &[Column])] = &[
     ),
     ("targets", &[("TARGET", "/name"), ("IQN", "/iqn"), ("NQN", "/nqn"), ("LUNS", "/luns"), ("DRAIN", "/drain")]),
     ("ports", &[("PORT", "/name"), ("LISTEN", "/listen"), ("DRAIN", "/drain")]),
-    ("hosts", &[("HOST", "/name"), ("NAMES", "/names"), ("FROM", "/from"), ("DRAIN", "/drain")]),
+    (
+        "hosts",
+        &[
+            ("HOST", "/name"),
+            ("NAMES", "/names"),
+            ("FROM", "/from"),
+            ("AUTHENTICATES", "/authenticates"),
+            ("DRAIN", "/drain"),
+        ],
+    ),
     (
         "connections",
         &[

@@ -1,6 +1,7 @@
 //! End-to-end tests: each runs the real program, without root, on a loopback port of its own.
 
 mod access;
+mod authentication;
 mod bench;
 mod clients;
 mod clusters;
@@ -10,6 +11,7 @@ mod counter;
 mod damage;
 mod edits;
 mod faults;
+mod flood;
 mod limits;
 mod live;
 mod load;

@@ -74,7 +74,7 @@ TOML
   start_target --config "$work/tiderace.toml"
   expect_status '[.connections[] | select(.writes > 64 and .reads > 0)] | length == 2'
   for each in 0 1; do
-    kill -INT "${loads[each]}"
+    pkill -TERM -P "${loads[each]}" fio
     wait "${loads[each]}" || true
     grep -q 'err= 0' "$work/fio$each" || fail "fio failed: $(<"$work/fio$each")"
   done

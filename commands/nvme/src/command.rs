@@ -33,6 +33,8 @@ pub mod fabrics {
     pub const PROPERTY_SET: u8 = 0x00;
     pub const CONNECT: u8 = 0x01;
     pub const PROPERTY_GET: u8 = 0x04;
+    pub const AUTHENTICATION_SEND: u8 = 0x05;
+    pub const AUTHENTICATION_RECEIVE: u8 = 0x06;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,10 @@ impl Command {
     #[inline]
     pub fn opcode(&self) -> u8 {
         self.0[0]
+    }
+
+    pub fn authenticates(&self) -> bool {
+        matches!(self.fabrics_kind(), Some(fabrics::AUTHENTICATION_SEND | fabrics::AUTHENTICATION_RECEIVE))
     }
 
     /// Only to be echoed: hosts keep a generation in it.

@@ -5,6 +5,7 @@
 mod command;
 mod connect;
 mod controller;
+pub mod dhchap;
 mod error_log;
 mod io;
 mod ranges;

@@ -43,6 +43,7 @@ impl Status {
     /// For a parameter that may have been right a moment ago. Linux never reconnects after the other kind.
     pub const CONNECT_PARAMETER_STALE: Self = Self(0x182);
     pub const CONNECT_HOST: Self = for_good(0x184);
+    pub const AUTHENTICATION_REQUIRED: Self = for_good(0x191);
     pub const SIZE_LIMIT_EXCEEDED: Self = for_good(0x183);
     pub const WRITE_FAULT: Self = Self(0x280);
     pub const READ_ERROR: Self = Self(0x281);

@@ -12,7 +12,7 @@ mod pdu;
 mod session;
 pub mod tcp;
 
-pub use login::{Admission, Advert, Directory, Login, Portal, Refusal, SessionId};
+pub use login::{Account, Admission, Advert, Credential, Directory, Login, Portal, Refusal, SessionId};
 pub use message::{Negotiation, Reply, Request};
 pub use session::{Session, Settings, max_tasks};
 

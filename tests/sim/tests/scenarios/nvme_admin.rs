@@ -41,15 +41,15 @@ fn controller_status(world: &mut World, host: HostId) -> u64 {
 }
 
 #[test]
-fn a_host_sees_only_its_namespaces_and_a_write_cache_only_where_one_has_it() {
+fn a_host_sees_only_its_namespaces_and_a_write_cache_even_where_none_has_it() {
     let masked = "{ volume = 'disk', nsid = 9, allow = 'nqn.2026-12.local.sim:host1' }";
     let mut world = World::new(seeds(1).start, &config(1, 1).replace("1 = \"disk\"", &format!("1 = {masked}")));
-    for (nsids, cache, status) in [([1, 0], 0, 0x0b), ([1, 9], 1, 0)] {
+    for (nsids, blocks, status) in [([1, 0], 0, 0x0b), ([1, 9], 2048, 0)] {
         let host = world.log_in(HostSpec::new(Protocol::NvmeTcp, "t"));
         let list = world.ask(host, 0, identify(2, 0)).data;
         assert_eq!([0, 4].map(|at| field(&list, at, 4)), nsids);
-        assert_eq!(world.ask(host, 0, identify(1, 0)).data[525] & 1, cache);
-        assert_eq!(field(&world.ask(host, 0, identify(0, 9)).data, 0, 8), 2048 * u64::from(cache));
+        assert_eq!(world.ask(host, 0, identify(1, 0)).data[525] & 1, 1);
+        assert_eq!(field(&world.ask(host, 0, identify(0, 9)).data, 0, 8), blocks);
         assert_eq!(world.ask(host, 1, Capsule::new(0x02, &[(4, 9)]).reading(512)).status, status);
     }
 }

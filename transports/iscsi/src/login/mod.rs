@@ -1,5 +1,6 @@
 //! The half of a connection that runs on the control core: login (RFC 7143, 6.3 and 11.12) and text requests.
 
+mod chap;
 mod discovery;
 mod parameters;
 #[cfg(test)]
@@ -10,6 +11,8 @@ use tiderace_bdev::{Caller, Party};
 use tiderace_reactor::{Cause, wide};
 use tiderace_scsi::{Nexus, TargetPort, TaskSet, Unit};
 
+use self::chap::Challenge;
+pub use self::chap::{Account, Credential};
 pub use self::discovery::Advert;
 use self::discovery::TextExchange;
 pub(crate) use self::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
@@ -28,7 +31,12 @@ const TCP_TEXT_BYTES: u32 = 256 << 10;
 
 /// What the configuration says, as seen from one connection.
 pub trait Directory {
-    fn admit(&self, initiator: &str, target: &str) -> Result<Admission, Refusal>;
+    /// Those that would count for this initiator at this target, or for discovery, each with its name.
+    fn accounts(&self, initiator: &str, target: Option<&str>) -> Vec<(String, Account)>;
+    /// Unpredictable bytes.
+    fn random(&self) -> [u8; 33];
+    /// `proven` are the names of the accounts that it has authenticated as.
+    fn admit(&self, initiator: &str, target: &str, proven: &[String]) -> Result<Admission, Refusal>;
     fn discover(&self, initiator: &str) -> Vec<Advert>;
     fn has_session(&self, handle: u16) -> bool;
 }
@@ -73,7 +81,19 @@ struct Failure(u16, &'static str);
 
 const MALFORMED: Failure = Failure(0x0200, "its login request is malformed or out of sequence");
 
+enum Security {
+    Open,
+    /// CHAP it is.
+    Chosen,
+    Challenged(Challenge),
+    Passed,
+    Refused,
+}
+
 pub struct Login {
+    security: Security,
+    /// The names of the accounts that it has authenticated as.
+    pub proven: Vec<String>,
     portal: Portal,
     /// The TSIH that the session gets.
     handle: u16,
@@ -93,6 +113,8 @@ impl Login {
     /// `handle` must not be zero.
     pub fn new(portal: Portal, handle: u16) -> Self {
         Self {
+            security: Security::Open,
+            proven: Vec::new(),
             portal,
             handle,
             stage: None,
@@ -125,7 +147,7 @@ impl Login {
         self.nexus.iter().flat_map(Nexus::units).map(|unit| unit.volume)
     }
 
-    /// What its first request was granted.
+    /// What it has been granted.
     pub fn admission(&self) -> Option<&Admission> {
         self.admission.as_ref()
     }
@@ -135,6 +157,7 @@ impl Login {
         let (it, digest) = (self.parameters, |is_on| if is_on { "CRC32C" } else { "None" }.into());
         let switch = |is_on| if is_on { "Yes" } else { "No" }.into();
         vec![
+            ("AuthMethod", if self.proven.is_empty() { "None" } else { "CHAP" }.into()),
             ("HeaderDigest", digest(it.header_digest)),
             ("DataDigest", digest(it.data_digest)),
             ("MaxRecvDataSegmentLength", it.max_send_segment.to_string()),
@@ -164,10 +187,14 @@ impl Login {
         }
         let response =
             Header::new(opcode::LOGIN_RESPONSE, 0, header.get(pdu::TASK_TAG)).with_bytes(8, &header.bytes::<8>(8));
-        self.step(&header, &data, response, directory).unwrap_or_else(|Failure(status, why)| Reply {
-            header: response.with_bytes(36, &status.to_be_bytes()),
-            data: Vec::new(),
-            then: Then::Close(Cause::Refused(why)),
+        self.step(&header, &data, response, directory).unwrap_or_else(|Failure(status, why)| {
+            // A challenge gets one answer.
+            self.security = Security::Refused;
+            Reply {
+                header: response.with_bytes(36, &status.to_be_bytes()),
+                data: Vec::new(),
+                then: Then::Close(Cause::Refused(why)),
+            }
         })
     }
 
@@ -202,8 +229,8 @@ impl Login {
         if header.has(flag::CONTINUE) {
             return Ok(Reply { header: stay, data: Vec::new(), then: Then::Continue });
         }
-        let data = self.answer(header.bytes(8), stage, directory)?;
-        if !transit {
+        let data = self.answer(header.bytes(8), stage, transit, directory)?;
+        if !transit || !matches!(self.security, Security::Passed) {
             return Ok(Reply { header: stay, data, then: Then::Continue });
         }
         let response = response.with_bytes(1, &[flag::FINAL | stage << 2 | next]);
@@ -215,27 +242,29 @@ impl Login {
         Ok(Reply { header, data, then })
     }
 
-    fn answer(&mut self, isid: [u8; 6], stage: u8, directory: &impl Directory) -> Result<Vec<u8>, Failure> {
+    fn answer(
+        &mut self,
+        isid: [u8; 6],
+        stage: u8,
+        leaves: bool,
+        directory: &impl Directory,
+    ) -> Result<Vec<u8>, Failure> {
         let (request, mut answers) = (std::mem::take(&mut self.text), Vec::new());
         let mut pairs = text::parse(&request).ok_or(MALFORMED)?;
         if self.id.is_none() {
-            self.identify(&pairs, isid, directory)?;
+            self.identify(&pairs, isid)?;
             if self.id.as_ref().is_some_and(|id| id.target.is_some()) {
                 text::put(&mut answers, "TargetPortalGroupTag", self.portal.group);
             }
         }
+        self.authenticate(&pairs, stage, leaves, directory, &mut answers)?;
         // FirstBurstLength may not exceed it, wherever that stands.
         pairs.sort_by_key(|(key, _)| *key != "MaxBurstLength");
         for (key, value) in pairs {
             match key {
                 // Only the first request's count.
                 "InitiatorName" | "TargetName" | "SessionType" => {}
-                "AuthMethod" if stage == SECURITY && value.split(',').any(|method| method == "None") => {
-                    text::put(&mut answers, key, "None")
-                }
-                "AuthMethod" if stage == SECURITY => {
-                    return Err(Failure(0x0201, "it insists on authentication, which this target does not offer"));
-                }
+                "AuthMethod" | "CHAP_A" | "CHAP_I" | "CHAP_C" | "CHAP_N" | "CHAP_R" if stage == SECURITY => {}
                 _ => self
                     .parameters
                     .negotiate(key, value, self.portal.transport)
@@ -255,8 +284,8 @@ impl Login {
         Ok(answers)
     }
 
-    fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6], directory: &impl Directory) -> Result<(), Failure> {
-        let value = |wanted: &str| pairs.iter().find(|(key, _)| *key == wanted).map(|(_, value)| *value);
+    fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6]) -> Result<(), Failure> {
+        let value = |wanted| text::value(pairs, wanted);
         let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
             Some(name) if name.len() > MAX_NAME_BYTES => {
                 Err(Failure(0x0200, "a name in its login is longer than 223 bytes"))
@@ -270,13 +299,61 @@ impl Login {
             Some("Normal") | None => Some(name("TargetName", "its login has no TargetName")?),
             Some(_) => return Err(Failure(0x0209, "it asks for an unknown SessionType")),
         };
-        let id = self.id.insert(SessionId { initiator, isid, target, group: self.portal.group });
-        let admission = id.target.as_ref().map(|target| directory.admit(&id.initiator, target)).transpose();
-        self.admission = admission.map_err(|refusal| match refusal {
-            Refusal::NoSuchTarget => Failure(0x0203, "this port serves no target of that name"),
-            Refusal::Drained => Failure(0x0301, Cause::WHY_DRAINED),
-            Refusal::NotAllowed => Failure(0x0202, "the target's `allow` does not admit this host's name and address"),
-        })?;
+        self.id = Some(SessionId { initiator, isid, target, group: self.portal.group });
+        Ok(())
+    }
+
+    /// Takes the security stage one step on. Nothing is admitted but through this.
+    fn authenticate(
+        &mut self,
+        pairs: &[(&str, &str)],
+        stage: u8,
+        leaves: bool,
+        directory: &impl Directory,
+        answers: &mut Vec<u8>,
+    ) -> Result<(), Failure> {
+        let failed = |why| Failure(0x0201, why);
+        let Some(SessionId { initiator, target, .. }) = &self.id else { return Err(MALFORMED) };
+        let accounts = || directory.accounts(initiator, target.as_deref());
+        let methods = text::value(pairs, "AuthMethod").filter(|_| stage == SECURITY);
+        let offers = |wanted| methods.is_some_and(|methods| methods.split(',').any(|method| method == wanted));
+        match &self.security {
+            Security::Passed => return Ok(()),
+            Security::Refused => return Err(MALFORMED),
+            Security::Open if offers("CHAP") && !accounts().is_empty() => {
+                text::put(answers, "AuthMethod", "CHAP");
+                self.security = Security::Chosen;
+                return Ok(());
+            }
+            Security::Open if offers("None") => text::put(answers, "AuthMethod", "None"),
+            Security::Open if methods.is_some() => {
+                return Err(failed("it insists on a way to authenticate for which its host has no secret"));
+            }
+            Security::Open if stage == SECURITY && !leaves => return Ok(()),
+            Security::Open => {}
+            Security::Chosen => {
+                self.security =
+                    Security::Challenged(Challenge::new(pairs, directory.random(), answers).map_err(failed)?);
+                return Ok(());
+            }
+            Security::Challenged(challenge) => {
+                self.proven = challenge.check(pairs, accounts(), answers).map_err(failed)?
+            }
+        }
+        let lacks_proof = self.proven.is_empty() && !accounts().is_empty();
+        let admission = target.as_ref().map(|target| directory.admit(initiator, target, &self.proven));
+        self.admission = match admission.transpose() {
+            Ok(None) | Err(Refusal::NotAllowed) if lacks_proof => {
+                Err(failed("it must authenticate with CHAP, and did not"))
+            }
+            Ok(admission) => Ok(admission),
+            Err(Refusal::NoSuchTarget) => Err(Failure(0x0203, "this port serves no target of that name")),
+            Err(Refusal::Drained) => Err(Failure(0x0301, Cause::WHY_DRAINED)),
+            Err(Refusal::NotAllowed) => {
+                Err(Failure(0x0202, "the target's `allow` does not admit this host's name and address"))
+            }
+        }?;
+        self.security = Security::Passed;
         Ok(())
     }
 

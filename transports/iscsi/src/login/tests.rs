@@ -11,8 +11,18 @@ const TO_FULL_FEATURE: u8 = 0x87;
 struct OneTarget;
 
 impl Directory for OneTarget {
-    fn admit(&self, initiator: &str, target: &str) -> Result<Admission, Refusal> {
-        match (target == TARGET, initiator.ends_with("good")) {
+    fn accounts(&self, initiator: &str, _: Option<&str>) -> Vec<(String, Account)> {
+        let credential = |user: &str| Credential { user: user.into(), secret: format!("{user}'s secret") };
+        let account = Account { host: credential("host"), target: Some(credential("target")) };
+        Vec::from_iter(initiator.ends_with("guarded").then(|| ("h".into(), account)))
+    }
+
+    fn random(&self) -> [u8; 33] {
+        [3; 33]
+    }
+
+    fn admit(&self, initiator: &str, target: &str, proven: &[String]) -> Result<Admission, Refusal> {
+        match (target == TARGET, initiator.ends_with("good") || proven == ["h"]) {
             (false, _) => Err(Refusal::NoSuchTarget),
             (true, false) => Err(Refusal::NotAllowed),
             (true, true) => Ok(Admission { ports: vec![1], target: 0, units: Vec::new() }),
@@ -107,5 +117,69 @@ proptest! {
             let (reply, _) = exchange(&mut login, request(flags), &(keys.join(" ") + " "));
             prop_assert!(!matches!(reply.then, Then::Begin(begun) if begun.target.is_some()));
         }
+    }
+}
+
+const GUARDED: &str = "InitiatorName=iqn.guarded TargetName=iqn.2026-12.local.tiderace:disk0";
+const SECURITY_TO_FULL_FEATURE: u8 = 0x83;
+
+/// The status of the last request, whether that completed the login, and its answer.
+fn outcome(requests: &[(u8, &str)]) -> (u16, bool, String) {
+    let mut login = login(Transport::Tcp);
+    let answers = Vec::from_iter(requests.iter().map(|&(flags, keys)| exchange(&mut login, request(flags), keys)));
+    let (reply, text) = answers.last().unwrap();
+    (u16::from_be_bytes(reply.header.bytes(36)), login.is_complete(), text.clone())
+}
+
+#[test]
+fn chap_admits_only_the_right_answer_and_answers_no_reflected_challenge() {
+    let start = format!("{GUARDED} AuthMethod=None,CHAP");
+    for (number, len) in [(5, 16), (6, 20), (7, 32), (8, 32)] {
+        let (offer, ours, digest) = (format!("CHAP_A=99,{number}"), vec![3; len], chap::algorithm(number).unwrap());
+        let answer = |user, secret| format!("CHAP_N={user} CHAP_R={}", chap::hexadecimal(&digest(3, secret, &ours)));
+        let finish = |last: &str| outcome(&[&start, &offer, last].map(|keys| (SECURITY_TO_FULL_FEATURE, keys)));
+        let right = answer("host", "host's secret");
+        assert_eq!(finish(&right), (0, true, String::new()));
+        let mutual = format!("CHAP_N=target CHAP_R={} ", chap::hexadecimal(&digest(9, "target's secret", b"abcd")));
+        assert_eq!(finish(&format!("{right} CHAP_I=9 CHAP_C=0bYWJjZA==")), (0, true, mutual));
+        let reflected = format!("{right} CHAP_I=3 CHAP_C={}", chap::hexadecimal(&ours));
+        let wrong = [answer("host", "guess"), answer("other", "host's secret"), answer("target", "target's secret")];
+        for last in
+            wrong.into_iter().chain([reflected, "CHAP_N=host CHAP_R=0x".into(), right[..right.len() - 2].into()])
+        {
+            assert_eq!(finish(&last), (0x0201, false, String::new()), "{last}");
+            let retried = outcome(&[&start, &offer, &last, &right].map(|keys| (SECURITY_TO_FULL_FEATURE, &keys[..])));
+            assert!(!retried.1);
+        }
+    }
+}
+
+#[test]
+fn no_stage_of_chap_can_be_skipped() {
+    let (chap, none) = (format!("{GUARDED} AuthMethod=CHAP"), format!("{GUARDED} AuthMethod=None"));
+    for requests in [
+        &[(TO_FULL_FEATURE, GUARDED)][..],
+        &[(TO_FULL_FEATURE, "InitiatorName=iqn.guarded SessionType=Discovery")],
+        &[(SECURITY_TO_FULL_FEATURE, GUARDED)],
+        &[(SECURITY_TO_FULL_FEATURE, &none)],
+        &[(0x81, &chap), (TO_FULL_FEATURE, "")],
+        &[(0, &chap), (SECURITY_TO_FULL_FEATURE, "AuthMethod=None")],
+        &[(0, &chap), (0, "CHAP_A=5"), (SECURITY_TO_FULL_FEATURE, "")],
+        &[(0, &chap), (0, "CHAP_A=5"), (SECURITY_TO_FULL_FEATURE, "CHAP_I=1 CHAP_C=0x01")],
+    ] {
+        assert!(matches!(outcome(requests), (0x0200 | 0x0201, false, text) if text.is_empty()), "{requests:?}");
+    }
+}
+
+proptest! {
+    #[test]
+    fn no_run_of_requests_gets_in_without_the_secret(
+        requests in prop::collection::vec((
+            prop::sample::select(vec![0u8, 0x04, 0x40, 0x81, 0x83, 0x87]),
+            "((AuthMethod=(CHAP|None|CHAP,None)|CHAP_[AINRC]=(5|8|host|0[xb][0-9a-zé=]{0,40})|SessionType=Discovery) ){0,4}",
+        ), 1..6),
+    ) {
+        let texts = Vec::from_iter(requests.iter().map(|(_, keys)| format!("{GUARDED} {keys}")));
+        prop_assert!(!outcome(&Vec::from_iter(requests.iter().zip(&texts).map(|((flags, _), keys)| (*flags, &keys[..])))).1);
     }
 }

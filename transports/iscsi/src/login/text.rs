@@ -18,6 +18,10 @@ pub fn parse(text: &[u8]) -> Option<Vec<(&str, &str)>> {
         .collect()
 }
 
+pub fn value<'a>(pairs: &[(&str, &'a str)], wanted: &str) -> Option<&'a str> {
+    pairs.iter().find(|(key, _)| *key == wanted).map(|(_, value)| *value)
+}
+
 pub fn put(text: &mut Vec<u8>, key: &str, value: impl std::fmt::Display) {
     text.extend(format!("{key}={value}\0").bytes());
 }

@@ -1,7 +1,7 @@
 //! A command that the control core answers. Its data passes through the pool, like any other.
 
 use tiderace_bdev::{Owner, Storage};
-use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, Reply, Status, fabrics};
+use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, fabrics};
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, wide};
 
 enum Stage {
@@ -21,11 +21,16 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    /// Only a Connect has data of the host's that we look at. `capsule` is its data, if that came with it.
+    /// Only a Connect and an Authentication Send have data of the host's that we look at. `capsule` is its data, if that came with it.
     pub fn new(command: &Command, host_bytes: u32, capsule: &[u8]) -> Box<Self> {
         let stage = match command.fabrics_kind() {
             Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => Stage::Fetching,
-            Some(fabrics::CONNECT) => Stage::Complete(capsule.to_vec()),
+            Some(fabrics::AUTHENTICATION_SEND)
+                if capsule.is_empty() && (1..=MAX_CAPSULE_DATA_BYTES).contains(&host_bytes) =>
+            {
+                Stage::Fetching
+            }
+            Some(fabrics::CONNECT | fabrics::AUTHENTICATION_SEND) => Stage::Complete(capsule.to_vec()),
             _ => Stage::Complete(Vec::new()),
         };
         Box::new(Self { command: *command, stage, buffer: None, waits_for_buffer: false })

@@ -108,6 +108,10 @@ impl Queue {
         let status = match host {
             Err(status) => status,
             Ok(host) if host.len > MAX_TRANSFER_BYTES => Status::INVALID_FIELD,
+            Ok(host) if command.authenticates() && (is_open || self.phase == Phase::Authenticating) => {
+                return Work::Admin(Exchange::new(command, host.len, data));
+            }
+            Ok(_) if self.phase == Phase::Authenticating => Status::AUTHENTICATION_REQUIRED,
             Ok(_) if is_connect == is_open || self.phase == Phase::Connecting => Status::SEQUENCE_ERROR,
             Ok(_) if is_open && self.opening.queue != 0 => Status::INVALID_OPCODE,
             Ok(_) if command.opcode() == opcode::KEEP_ALIVE => Status::SUCCESS,
@@ -196,11 +200,13 @@ impl Queue {
         let result = if let Work::Admin(exchange) = &work { exchange.result() } else { 0 };
         if status != Status::SUCCESS {
             self.opening.errors.iter().for_each(|log| log.record(self.opening.queue, id, nsid, status));
-            match (self.phase, work, self.refusal) {
-                (Phase::Connecting, Work::Admin(_), Some(cause)) => self.end(cause, storage),
-                (Phase::Connecting, Work::Admin(_), None) => self.phase = Phase::New,
-                _ => {}
+        }
+        match (work, self.refusal) {
+            (Work::Admin(_), Some(cause)) => self.end(cause, storage),
+            (Work::Admin(_), None) if self.phase == Phase::Connecting && status != Status::SUCCESS => {
+                self.phase = Phase::New
             }
+            _ => {}
         }
         Some(self.completion(id, status, result))
     }

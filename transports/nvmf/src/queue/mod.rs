@@ -64,7 +64,9 @@ pub enum Request {
 pub enum Notice {
     /// Comes before the reply to a Connect that has succeeded.
     Open(Opening),
-    /// Comes before the reply to one that has not.
+    /// The same, for a queue that takes nothing but authentication until it is opened.
+    Challenge(Opening),
+    /// Comes before the reply with which the connection ends.
     Refused(Cause),
     /// `None` drops the command without a completion.
     Reply(Ticket, Option<Reply>),
@@ -84,6 +86,7 @@ pub enum Notice {
 enum Phase {
     New,
     Connecting,
+    Authenticating,
     Open,
     /// Takes no new command, and ends once the open ones have.
     Stopping,
@@ -94,7 +97,7 @@ pub struct Queue {
     settings: Settings,
     opening: Opening,
     phase: Phase,
-    /// Why the connection ends, once its Connect has been answered.
+    /// Why the connection ends, once the command that was refused has been answered.
     refusal: Option<Cause>,
     /// Of the host's submission queue.
     head: u16,
@@ -149,11 +152,14 @@ impl Queue {
 
     pub fn notify(&mut self, notice: Notice, storage: &mut Storage) {
         match notice {
-            Notice::Open(opening) if self.phase == Phase::Connecting => {
+            Notice::Challenge(opening) if self.phase == Phase::Connecting => {
+                (self.head, self.opening, self.phase) = (self.head % opening.entries, opening, Phase::Authenticating);
+            }
+            Notice::Open(opening) if matches!(self.phase, Phase::Connecting | Phase::Authenticating) => {
                 (self.head, self.heard_at) = (self.head % opening.entries, storage.now());
                 (self.opening, self.phase) = (opening, Phase::Open);
             }
-            Notice::Open(_) => {}
+            Notice::Open(_) | Notice::Challenge(_) => {}
             Notice::Refused(cause) => self.refusal = Some(cause),
             Notice::Reply(ticket, reply) => self.reply(ticket, reply),
             Notice::KeepAlive(timeout) => (self.keep_alive, self.kept_alive_at) = (timeout, storage.now()),
@@ -215,7 +221,9 @@ impl Queue {
             self.data_at = now;
         }
         match self.phase {
-            Phase::New | Phase::Connecting if now.since(self.began_at) >= self.settings.login_timeout => {
+            Phase::New | Phase::Connecting | Phase::Authenticating
+                if now.since(self.began_at) >= self.settings.login_timeout =>
+            {
                 Err(Cause::LoginTimeout)
             }
             _ if silence >= limit && (self.phase == Phase::New || self.wants_probe(now)) => Err(Cause::PeerSilent),
@@ -232,7 +240,7 @@ impl Queue {
         self.phase = match self.phase {
             Phase::Open if self.opening.queue == 0 => Phase::Open,
             Phase::Open | Phase::Stopping => Phase::Stopping,
-            Phase::New | Phase::Connecting => Phase::Ended(Cause::Shutdown),
+            Phase::New | Phase::Connecting | Phase::Authenticating => Phase::Ended(Cause::Shutdown),
             Phase::Ended(_) => self.phase,
         };
     }

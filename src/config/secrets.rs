@@ -1,0 +1,126 @@
+//! The secrets of a `[hosts]` table, and of `[discovery]`. No error here quotes a value.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::io::Read;
+use std::path::Path;
+
+use tiderace_iscsi::{Account, Credential};
+use tiderace_nvme::dhchap::{Key, Keys};
+
+use super::node::{Fields, Node};
+use super::{Result, volumes};
+
+pub(super) const KEYS: [&str; 10] = [
+    "chap_user",
+    "chap_secret",
+    "chap_secret_file",
+    "chap_target_user",
+    "chap_target_secret",
+    "chap_target_secret_file",
+    "dhchap_key",
+    "dhchap_key_file",
+    "dhchap_target_key",
+    "dhchap_target_key_file",
+];
+const MAX_BYTES: usize = 255;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secrets {
+    /// Their table's name, in lower case.
+    pub owner: String,
+    pub chap: Option<Account>,
+    pub dhchap: Option<Keys>,
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the secrets of {}", self.owner)
+    }
+}
+
+pub(super) struct Reader<'a> {
+    base_dir: &'a Path,
+    /// The CHAP secrets so far, each with whether it is ours.
+    seen: HashSet<(String, bool)>,
+}
+
+fn checked(node: &Node, text: &str) -> Result<String> {
+    if !(1..=MAX_BYTES).contains(&text.len()) || text.contains(char::is_control) || text.trim() != text {
+        return Err(node
+            .error(format!("this is not usable; give one line of 1 to {MAX_BYTES} bytes, with no space at its ends")));
+    }
+    Ok(text.into())
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(base_dir: &'a Path) -> Self {
+        Self { base_dir, seen: HashSet::new() }
+    }
+
+    /// From the key itself, or from the file that its twin names.
+    fn secret<'n>(&self, fields: Fields<'n>, key: &str) -> Result<Option<(&'n Node, String)>> {
+        let (node, text) = match (fields.get(key), fields.get(&format!("{key}_file"))) {
+            (None, None) => return Ok(None),
+            (Some(_), Some(node)) => return Err(node.error(format!("{key} is given too; keep one of the two"))),
+            (Some(node), None) => (node, node.untrimmed_text()?.to_owned()),
+            (None, Some(node)) => {
+                let (path, mut text) = (volumes::path(node, self.base_dir)?, String::new());
+                // Opening a pipe would wait for ever.
+                let file =
+                    if path.is_file() { std::fs::File::open(path) } else { Err(std::io::ErrorKind::NotFound.into()) };
+                let read = file.and_then(|file| file.take(4096).read_to_string(&mut text));
+                read.map_err(|error| {
+                    node.error(format!("cannot read it: {error}; name a text file that the target may read"))
+                })?;
+                (node, text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+            }
+        };
+        Ok(Some((node, checked(node, &text)?)))
+    }
+
+    fn credential(&mut self, fields: Fields, is_ours: bool) -> Result<Option<Credential>> {
+        let [user, secret] =
+            if is_ours { ["chap_target_user", "chap_target_secret"] } else { ["chap_user", "chap_secret"] };
+        match (fields.get(user), self.secret(fields, secret)?) {
+            (None, None) => Ok(None),
+            (Some(node), None) | (None, Some((node, _))) => {
+                Err(node.error(format!("{user} and {secret} go together; give both")))
+            }
+            // RFC 7143, 9.2.1.
+            (_, Some((node, secret))) if self.seen.contains(&(secret.clone(), !is_ours)) => Err(node.error(
+                "a secret for both directions would let a host have us answer our own challenge; choose another",
+            )),
+            (Some(node), Some((_, secret))) => {
+                self.seen.insert((secret.clone(), is_ours));
+                Ok(Some(Credential { user: checked(node, node.text()?)?, secret }))
+            }
+        }
+    }
+
+    fn key(&self, fields: Fields, name: &str) -> Result<Option<Key>> {
+        let parse = |(node, text): (&Node, String)| {
+            Key::parse(&text).ok_or_else(|| {
+                node.error("this is no whole key; copy all that `nvme gen-dhchap-key` prints, to its last colon")
+            })
+        };
+        self.secret(fields, name)?.map(parse).transpose()
+    }
+
+    pub fn read(&mut self, table: &Node, fields: Fields) -> Result<Option<Secrets>> {
+        let (chap, our_chap) = (self.credential(fields, false)?, self.credential(fields, true)?);
+        let (key, our_key) = (self.key(fields, "dhchap_key")?, self.key(fields, "dhchap_target_key")?);
+        if (chap.is_none() && our_chap.is_some()) || (key.is_none() && our_key.is_some()) {
+            return Err(
+                table.error("the target authenticates only to a host that has done so; add the host's own secret")
+            );
+        }
+        let (chap, dhchap) =
+            (chap.map(|host| Account { host, target: our_chap }), key.map(|host| Keys { host, target: our_key }));
+        Ok((chap.is_some() || dhchap.is_some()).then(|| Secrets {
+            owner: table.key().to_ascii_lowercase(),
+            chap,
+            dhchap,
+        }))
+    }
+}

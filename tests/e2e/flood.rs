@@ -1,0 +1,67 @@
+//! Thousands of connections that never log in, beside a host that does.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::support::{Disk, Home, KIB, NvmeHost, Random, Server, process, with_nvme};
+
+const CONNECTIONS: usize = 5000;
+
+/// The first bytes of a login, and of an NVMe/TCP opening.
+const BEGINNINGS: [&[u8]; 2] = [&[0x43, 0x87, 0, 0, 0, 0, 0x10, 0], &[0, 0, 128, 0, 128, 0, 0, 0]];
+
+fn ride_out_a_flood(resource: Resource, limit: u64) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let home = Home::new();
+    let config =
+        with_nvme("ram = '4MiB'").replace("[runtime]", "[runtime]\nlogin_timeout = '10m'").replace("60s", "1h");
+    let mut command = home.serve_config(&config);
+    process::limit(&mut command, resource, limit);
+    let server = Server::spawn(&home, command);
+    let (addresses, mut steady, is_over) =
+        ([server.address, server.address_of_port("nvme")], server.attach(), &AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            (0..)
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .for_each(|round| steady.round_trip(round % 64, 16 * KIB))
+        });
+        let flood = scope.spawn(|| {
+            let (mut random, mut held) = (Random::new(0), Vec::new());
+            for number in 0..CONNECTIONS {
+                let mut stream = TcpStream::connect(addresses[number % 2]).unwrap();
+                // The target may have hung up already.
+                _ = stream.write_all(&match number % 9 {
+                    0 => random.bytes(300),
+                    1..5 => BEGINNINGS[number % 2].into(),
+                    _ => Vec::new(),
+                });
+                held.push(stream);
+                if number % 1000 == 999 {
+                    server.attach().round_trip(4096, 64 * KIB);
+                }
+            }
+            let mut host = NvmeHost::connect(addresses[1], 1);
+            assert_eq!((host.write(8000, &[5; 512]), host.read(8000)), (0, vec![5; 512]));
+        });
+        let outcome = flood.join();
+        is_over.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+    assert!(server.stderr().contains("this was the oldest"));
+    server.wait_until_drained();
+}
+
+#[test]
+fn a_good_host_gets_in_and_its_io_runs_on_under_a_cap_on_memory() {
+    ride_out_a_flood(Resource::Data, 1 << 30);
+}
+
+#[test]
+fn a_good_host_gets_in_and_its_io_runs_on_when_descriptors_run_out() {
+    ride_out_a_flood(Resource::Nofile, 1024);
+}
