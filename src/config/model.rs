@@ -238,16 +238,22 @@ impl Allow {
 
     /// `proven` are the owners of the secrets that the host has shown.
     pub fn lets_in(&self, name: &str, address: IpAddr, proven: &[String]) -> bool {
-        self.0.iter().any(|rule| {
+        // Or any other admitted host could take that name, and with it the sessions and reservations of its owner.
+        let is_guarded = self.0.iter().any(|rule| rule.secrets.is_some() && rule.lists(name));
+        self.0.iter().filter(|rule| !is_guarded || rule.lists(name)).any(|rule| {
             rule.matches(name, address) && rule.secrets.as_ref().is_none_or(|it| proven.contains(&it.owner))
         })
     }
 }
 
 impl Rule {
+    fn lists(&self, name: &str) -> bool {
+        self.names.iter().flatten().any(|known| known.eq_ignore_ascii_case(name))
+    }
+
     pub fn matches(&self, name: &str, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        self.names.as_ref().is_none_or(|names| names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+        (self.names.is_none() || self.lists(name))
             && self.subnets.as_ref().is_none_or(|subnets| subnets.iter().any(|subnet| subnet.contains(&address)))
     }
 }

@@ -1,7 +1,6 @@
 //! Every connection's way from a listener to a core, and back out.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use tiderace_bdev::{SlowCommand, Traffic};
@@ -13,11 +12,8 @@ use super::nvme::NvmeLogin;
 use super::sessions::SessionKey;
 use super::srp::SrpLogin;
 use super::{Control, Platform};
-use crate::data::{Connection, Deadlines, Link, MAX_CONNECTIONS, Notice, Protocol, ToCore};
+use crate::data::{Connection, Deadlines, Link, Notice, Protocol, ToCore};
 use crate::text::printable;
-
-/// Half of a core's slots, which leaves the rest to hosts that have logged in.
-const STRANGERS_FOR_EACH_CORE: usize = MAX_CONNECTIONS as usize / 2;
 
 /// Never used twice.
 pub(super) type ConnectionId = u64;
@@ -97,18 +93,15 @@ impl<P: Platform> Control<P> {
         self.connections.get_mut(&id).expect("a connection is forgotten only after its core and link are done with it")
     }
 
-    /// The port's core with the fewest connections. By default those are the cores on the card's NUMA node.
-    fn choose_core(&self, port: usize, numa_node: Option<u32>) -> Option<usize> {
+    /// By default, those on the card's NUMA node.
+    fn cores_of(&self, port: usize, numa_node: Option<u32>) -> Vec<usize> {
         let near = |core: usize| numa_node.is_none_or(|node| self.cores[core].numa_node == Some(node));
         let any_near = (0..self.cores.len()).any(near);
         let allowed = |&core: &usize| match &self.config.ports[port].cores {
             Some(cores) => cores.contains(&core),
             None => near(core) || !any_near,
         };
-        (0..self.cores.len())
-            .filter(allowed)
-            .filter(|&core| self.cores[core].has_room())
-            .min_by_key(|&core| self.cores[core].load)
+        (0..self.cores.len()).filter(allowed).collect()
     }
 
     /// Gives a connection its core. `begin` is told its id and slot, and makes its protocol's two halves.
@@ -121,12 +114,11 @@ impl<P: Platform> Control<P> {
         if self.shutdown.is_some() {
             return Err(Cause::Shutdown);
         }
-        if self.strangers.len() >= STRANGERS_FOR_EACH_CORE * self.cores.len() {
-            self.make_room(|_| true);
-        }
-        let port = self.listeners.entries[arrival.listener].port;
-        let core =
-            self.choose_core(port, numa_node).ok_or(Cause::Refused("each of the port's cores has 4096 connections"))?;
+        let cores = self.cores_of(self.listeners.entries[arrival.listener].port, numa_node);
+        self.keep_room(cores.len())?;
+        let core = (cores.into_iter().filter(|&core| self.cores[core].has_room()))
+            .min_by_key(|&core| self.cores[core].load)
+            .ok_or(Cause::Refused("each of the port's cores has 4096 connections"))?;
         self.last_id += 1;
         let id = self.last_id;
         let placement = Placement { core, slot: self.cores[core].occupy(id) };
@@ -154,20 +146,6 @@ impl<P: Platform> Control<P> {
         self.strangers.insert(id, record.arrival.peer.ip());
         self.connections.insert(id, record);
         Ok((id, placement))
-    }
-
-    /// Closes the oldest of the chosen strangers from the address that has the most, so that a flood costs only itself.
-    pub(super) fn make_room(&mut self, chosen: impl Fn(&Arrival) -> bool) {
-        let mut by_address = BTreeMap::new();
-        for (&id, address) in self.strangers.iter().filter(|(id, _)| chosen(&self.connections[id].arrival)) {
-            by_address.entry(address).or_insert((0, Reverse(id))).0 += 1;
-        }
-        if let Some((_, Reverse(oldest))) = by_address.into_values().max() {
-            self.close(
-                oldest,
-                Cause::Refused("too many connections have not logged in to a target, and this was the oldest"),
-            );
-        }
     }
 
     /// Hands a placed connection to its core.

@@ -261,7 +261,7 @@ impl<P: Platform> Control<P> {
                     (listener, Err(error)) => {
                         self.listeners.paused_until = self.now + ACCEPT_PAUSE;
                         // Most likely the descriptors have run out. This frees some for the next try.
-                        (0..self.strangers.len() / 4).for_each(|_| self.make_room(|other| other.rdma.is_none()));
+                        self.make_room(|other| other.rdma.is_none());
                         let listener = self.listeners.entries[listener].listener;
                         let line =
                             format!("cannot accept on {listener}: {error}; check the limit on open files (ulimit -n)");

@@ -21,6 +21,7 @@ mod revision;
 mod sessions;
 mod shutdown;
 mod srp;
+mod strangers;
 mod volumes;
 
 use std::collections::BTreeMap;

@@ -9,6 +9,7 @@ use tiderace_reactor::Cause;
 use super::catalog::random;
 use super::connections::ConnectionId;
 use super::{Control, Platform};
+use crate::data::NO_TARGET;
 
 impl<P: Platform> Control<P> {
     pub(super) fn dhchap_keys(
@@ -27,8 +28,14 @@ impl<P: Platform> Control<P> {
     pub(super) fn demand_authentication(&mut self, id: ConnectionId, ticket: Ticket, connect: &Connect) {
         const MUST_AUTHENTICATE: u32 = 1 << 17;
         let Connect { queue, entries, flow_control, controller, .. } = *connect;
-        let opening =
-            Opening { queue, entries, flow_control, target: 0, namespaces: Namespaces::default(), errors: None };
+        let opening = Opening {
+            queue,
+            entries,
+            flow_control,
+            target: NO_TARGET,
+            namespaces: Namespaces::default(),
+            errors: None,
+        };
         self.tell_queue(id, Notice::Challenge(opening));
         self.reply(id, ticket, Reply::value(u32::from(controller) | MUST_AUTHENTICATE));
     }

@@ -14,7 +14,7 @@ use tiderace_reactor::Cause;
 use super::connections::{Arrival, ConnectionId, Login, Who};
 use super::nvme::{Association, ControllerId, NvmeLogin};
 use super::{Control, Platform};
-use crate::data::Protocol;
+use crate::data::{NO_TARGET, Protocol};
 
 /// Higher ids are reserved.
 const LAST_CONTROLLER_ID: ControllerId = 0xffef;
@@ -29,8 +29,11 @@ impl<P: Platform> Control<P> {
     fn new_queue(&self, slot: u16, fabric: Fabric) -> Result<Queue, Cause> {
         let (login_timeout, silence_limit) = (self.config.runtime.login_timeout, self.config.runtime.silence_limit());
         let (max_entries, probes) = (fabric.max_entries, fabric.transport == Transport::Rdma);
-        Queue::new(Settings { slot, max_entries, login_timeout, silence_limit, probes }, self.now)
-            .map_err(|_| Cause::OUT_OF_MEMORY)
+        Queue::new(
+            Settings { slot, first_target: NO_TARGET, max_entries, login_timeout, silence_limit, probes },
+            self.now,
+        )
+        .map_err(|_| Cause::OUT_OF_MEMORY)
     }
 
     /// A queue has one entry more than it can have commands.
@@ -198,7 +201,7 @@ impl<P: Platform> Control<P> {
             ("flow_control", flow_control.to_string()),
             ("keep_alive_ms", keep_alive.as_millis().to_string()),
         ]);
-        let target = target.unwrap_or(0);
+        let target = target.unwrap_or(NO_TARGET);
         self.tell_queue(id, Notice::Open(Opening { queue, entries, flow_control, target, namespaces, errors }));
         // A Connect counts as a keep-alive.
         self.tell_queue(admin, Notice::KeepAlive(keep_alive));

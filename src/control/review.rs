@@ -38,6 +38,13 @@ impl<P: Platform> Control<P> {
         if !entry.is_open() || self.port_ids[entry.port] != arrival.port_id {
             return Err("its listener is gone, or has another port id");
         }
+        let is_guarded = self.config.discovery.as_ref().is_some_and(|secrets| match login {
+            Login::Nvme(_) => secrets.dhchap.is_some(),
+            _ => secrets.chap.is_some(),
+        });
+        if is_guarded && who.as_ref().is_some_and(|who| who.target.is_none() && who.proven.is_empty()) {
+            return Err("discovery needs a secret");
+        }
         let (Some(who), &Some(slot)) = (who, slot) else { return Ok(()) };
         let target = &self.config.targets[*targets.get(&slot).ok_or(NO_ACCESS)?];
         let name = if matches!(login, Login::Nvme(_)) { &target.nqn } else { &target.iqn };

@@ -34,6 +34,9 @@ use crate::config::{Config, MAX_TARGETS};
 
 /// On one core.
 pub const MAX_CONNECTIONS: u16 = 4096;
+/// The account of discovery and of hosts that are not yet admitted, whose buffers must count against no target.
+pub const NO_TARGET: u16 = 1024;
+const _: () = assert!(NO_TARGET as usize == MAX_TARGETS);
 
 /// How often a connection's deadlines are checked.
 pub const TICK: Duration = Duration::from_millis(250);
@@ -85,7 +88,7 @@ pub fn connect<V: Verbs>(
 
 pub fn new_pool(region: Region) -> Pool {
     let connections = usize::from(FLUSHER) + 1;
-    Pool::new(region, Accounts { connections, volumes: MAX_VOLUME_SLOTS, targets: MAX_TARGETS })
+    Pool::new(region, Accounts { connections, volumes: MAX_VOLUME_SLOTS, targets: usize::from(NO_TARGET) + 1 })
 }
 
 /// The most operations that a core with this pool has in its ring at once.

@@ -146,6 +146,8 @@ impl Draft {
 
     pub fn guard_discovery(&mut self, Host { secrets, .. }: Host) {
         match self.discovery {
+            _ if secrets.is_empty() => self
+                .leave_out("CHAP for discovery", "its secret is not in this file; until you set one, none is needed"),
             Value::Null => self.discovery = json!(secrets),
             _ if self.discovery == json!(secrets) => {}
             _ => self.leave_out("a second CHAP account for discovery", "it has one, and keeps the first"),

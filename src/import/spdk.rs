@@ -32,6 +32,13 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
     let mut spdk = Spdk { calls, used: BDEVS.into(), volumes: BTreeMap::new() };
     spdk.all("iscsi_create_target_node").into_iter().for_each(|node| spdk.target_node(node, draft));
     spdk.all("nvmf_create_subsystem").into_iter().for_each(|subsystem| spdk.subsystem(subsystem, draft));
+    for options in spdk.all("iscsi_set_options").into_iter().filter(|it| is_on(&it["require_chap"])) {
+        let accounts = spdk.accounts(options, &Host::default());
+        if accounts.is_empty() {
+            draft.guard_discovery(Host::default());
+        }
+        accounts.into_iter().for_each(|account| draft.guard_discovery(account));
+    }
     let is_tuning = |method: &str| {
         ["_set_options", "_set_config", "_set_max_", "_set_crdt", "_set_hotplug", "_wait_for", "_create_transport"]
             .iter()
@@ -107,6 +114,22 @@ impl<'a> Spdk<'a> {
         ))
     }
 
+    /// `host`, once with each of the secrets in the CHAP group that `owner` names.
+    fn accounts(&mut self, owner: &Value, host: &Host) -> Vec<Host> {
+        let secrets = self
+            .with("iscsi_create_auth_group", "tag", &owner["chap_group"])
+            .into_iter()
+            .flat_map(|it| items(&it["secrets"]));
+        let keys = [
+            ("chap_user", "user"),
+            ("chap_secret", "secret"),
+            ("chap_target_user", "muser"),
+            ("chap_target_secret", "msecret"),
+        ];
+        let hosts = secrets.map(|it| host.clone().with_secrets(keys.map(|(ours, theirs)| (ours, text(&it[theirs])))));
+        hosts.filter(|host| !host.secrets.is_empty()).collect()
+    }
+
     fn initiators(&mut self, node: &Value, tag: &Value, draft: &mut Draft) -> Vec<Host> {
         let Some(group) = self.with("iscsi_create_initiator_group", "tag", tag).pop() else { return Vec::new() };
         let list = |key: &str| {
@@ -118,18 +141,7 @@ impl<'a> Spdk<'a> {
         if !is_on(&node["require_chap"]) {
             return vec![host];
         }
-        let secrets = self
-            .with("iscsi_create_auth_group", "tag", &node["chap_group"])
-            .into_iter()
-            .flat_map(|it| items(&it["secrets"]));
-        let keys = [
-            ("chap_user", "user"),
-            ("chap_secret", "secret"),
-            ("chap_target_user", "muser"),
-            ("chap_target_secret", "msecret"),
-        ];
-        let hosts = secrets.map(|it| host.clone().with_secrets(keys.map(|(ours, theirs)| (ours, text(&it[theirs])))));
-        let hosts = Vec::from_iter(hosts.filter(|host| !host.secrets.is_empty()));
+        let hosts = self.accounts(node, &host);
         if hosts.is_empty() {
             draft.leave_out(
                 format!("the hosts of {}", text(&node["name"])),
@@ -219,7 +231,10 @@ impl<'a> Spdk<'a> {
             let nsid = number(&namespace["nsid"]).unwrap_or(place + 1);
             let seeing = self.with("nvmf_ns_add_host", "nqn", nqn).into_iter().filter(|it| it["nsid"] == nsid);
             let is_masked = is_on(&namespace["no_auto_visible"]) || is_on(&call["no_auto_visible"]);
-            let hosts = is_masked.then(|| seeing.map(|it| Host::named(text(&it["host"]))).collect());
+            let with_its_keys = |it: &Value| {
+                self.nvme_host(named.iter().find(|host| host["host"] == *it).unwrap_or(&&json!({ "host": it })))
+            };
+            let hosts = is_masked.then(|| seeing.map(|it| &it["host"]).filter_map(with_its_keys).collect());
             luns.push(Lun { number: place, volume, read_only, nsid: Some(nsid), hosts });
         }
         let settings = json!({ "nqn": nqn, "serial": subsystem["serial_number"], "model": subsystem["model_number"] });

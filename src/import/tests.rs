@@ -182,3 +182,21 @@ fn secrets_come_along_and_open_only_their_own_target() {
     assert_eq!([admitted(&[]), admitted(std::slice::from_ref(&secrets.owner))], [[false; 3], [true, false, false]]);
     assert!(config.discovery.is_some() && !notes.contains("first"));
 }
+
+#[test]
+fn spdks_keys_stay_on_a_masked_namespace_and_on_discovery() {
+    let calls = r#"{"method": "keyring_file_add_key", "params": {"name": "k", "path": "DIR/unreadable"}},
+        {"method": "nvmf_ns_add_host", "params": {"nqn": "nqn.2016-06.io.spdk:n", "nsid": 5, "host": "nqn.tls"}},
+        {"method": "iscsi_set_options", "params": {"require_chap": true, "chap_group": 1}},
+        {"method": "iscsi_create_auth_group", "params": {"tag": 1, "secrets": [{"user": "d", "secret": "seek"}]}},
+        {"method": "bdev_raid_create""#;
+    let text = SPDK
+        .replace(r#"{"method": "bdev_raid_create""#, calls)
+        .replace(r#""psk""#, r#""dhchap_key""#)
+        .replace(r#""serial_number""#, r#""allow_any_host": true, "serial_number""#)
+        .replace(r#"{"nsid": 5, "#, r#"{"no_auto_visible": true, "nsid": 5, "#);
+    let (config, _) = imported(&[&text]);
+    assert_eq!(view(&config, "nqn.2016-06.io.spdk:n", "nqn.tls", HOST).unwrap_or_default(), "");
+    assert!(config.discovery.is_some());
+    assert!(imported(&[&text.replace("auth_group", "other")]).1.contains("CHAP for discovery"));
+}

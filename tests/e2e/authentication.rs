@@ -73,3 +73,20 @@ fn a_name_alone_opens_no_lun_that_needs_a_secret_and_loses_one_that_comes_to() {
     host.wait_closed().unwrap();
     assert!(Login::normal(HOST, TARGET).connect(server.address).is_err());
 }
+
+#[test]
+fn a_name_that_has_a_secret_is_open_to_no_other_entry() {
+    let owner = format!("[hosts.owner]\nnames = '{HOST}'\nchap_user = 'o'\nchap_secret = 'hush-of-the-owner'\n");
+    let server = start(&(one_disk(RAM).replace("\"any\"", "'owner', 'any'") + &owner));
+    let logs_in = |name| Login::normal(name, TARGET).connect(server.address).is_ok();
+    assert_eq!([HOST, "iqn.2026-12.local.test:other"].map(logs_in), [false, true]);
+}
+
+#[test]
+fn a_discovery_session_ends_when_discovery_comes_to_need_a_secret() {
+    let server = Server::start(&one_disk(RAM));
+    let mut seeker = Login::discovery(HOST).connect(server.address).unwrap();
+    server.apply(&(server.saved_config() + "[discovery]\nchap_user = 'd'\nchap_secret = 'hush-seek'\n"), "").success();
+    seeker.wait_closed().unwrap();
+    assert!(Login::discovery(HOST).connect(server.address).is_err());
+}

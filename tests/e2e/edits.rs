@@ -116,6 +116,6 @@ fn a_target_started_with_flags_takes_no_change_and_shows_a_config_that_serves_th
     server.stop_by(Signal::TERM);
     let server = Server::spawn(&home, home.serve_config(&shown));
     assert_eq!(server.list("volumes")[0]["uuid"], volumes[0]["uuid"]);
-    home.write("tiderace.toml", shown + "max_iops = 99\n");
+    home.write("tiderace.toml", shown.replacen("file = ", "max_iops = 99\nfile = ", 1));
     assert!(server.ask("apply tiderace.toml").success().contains("limits"));
 }

@@ -21,6 +21,8 @@ use self::tasks::{Entry, Tasks, Work};
 pub struct Settings {
     /// The connection's slot on its core.
     pub slot: u16,
+    /// The target account that pays for buffers until the queue is opened.
+    pub first_target: u16,
     /// Of an I/O queue.
     pub max_entries: u16,
     pub login_timeout: Duration,
@@ -122,7 +124,14 @@ impl Queue {
         let entries = ADMIN_QUEUE_ENTRIES;
         Ok(Self {
             settings,
-            opening: Opening { queue: 0, entries, flow_control: true, target: 0, namespaces, errors: None },
+            opening: Opening {
+                queue: 0,
+                entries,
+                flow_control: true,
+                target: settings.first_target,
+                namespaces,
+                errors: None,
+            },
             phase: Phase::New,
             refusal: None,
             head: 0,
