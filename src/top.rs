@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::rpc;
 use crate::serve::Error;
-use crate::status::{Column, table};
+use crate::status::{Column, columns, items, table};
 use crate::text::printable;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ impl Sample {
     }
 
     fn list(&self, name: &str) -> &[Value] {
-        self.status[name].as_array().map_or(&[], Vec::as_slice)
+        items(&self.status[name])
     }
 
     /// The items of a list, busiest first, with their counters turned into rates.
@@ -99,16 +99,7 @@ impl Sample {
                 &[("CONN", "/id"), ("CORE", "/core")],
                 &[("LISTENER", "/listener"), ("INITIATOR", "/initiator")],
             ),
-            (
-                self.list("devices").into(),
-                vec![
-                    ("DEVICE", "/name"),
-                    ("STATE", "/state"),
-                    ("CONNECTIONS", "/connections"),
-                    ("PORTS DOWN", "/ports_down"),
-                    ("", "/reason"),
-                ],
-            ),
+            (self.list("devices").into(), columns("devices").into()),
             (faults, vec![("SECONDS AGO", "/seconds_ago"), ("FAULT", "/text")]),
         ];
         tables.retain(|(rows, _)| !rows.is_empty());

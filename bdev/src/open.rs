@@ -140,8 +140,7 @@ impl Volume {
 pub fn check_writable(path: &Path) -> Result<(), OpenError> {
     let metadata =
         File::options().write(true).open(path).and_then(|file| file.metadata()).map_err(OpenError::NotWritable)?;
-    let is_locked =
-        metadata.file_type().is_block_device() && Sysfs::of(metadata.rdev()).read("ro").as_deref() == Some("1");
+    let is_locked = metadata.file_type().is_block_device() && Sysfs::of(metadata.rdev()).is_read_only();
     if is_locked { Err(OpenError::NotWritable(Errno::ROFS.into())) } else { Ok(()) }
 }
 
@@ -241,7 +240,7 @@ fn measure_device(
     let bytes = rustix::fs::seek(file, rustix::fs::SeekFrom::End(0)).map_err(failed("measure it"))?;
     let logical = rustix::fs::ioctl_blksszget(file).map_err(failed("measure it"))?;
     let physical = rustix::fs::ioctl_blkpbszget(file).map_err(failed("measure it"))?;
-    if !options.read_only && sysfs.read("ro").as_deref() == Some("1") {
+    if !options.read_only && sysfs.is_read_only() {
         return Err(OpenError::NotWritable(Errno::ROFS.into()));
     }
     // A plain discard need not leave zeroes. Only a device that can write them itself can promise that cheaply.

@@ -19,6 +19,10 @@ impl Sysfs {
         if self.read("partition").is_some() { self.read(&format!("../{name}")) } else { self.read(name) }
     }
 
+    pub fn is_read_only(&self) -> bool {
+        self.read("ro").as_deref() == Some("1")
+    }
+
     pub fn wwid(&self) -> Option<String> {
         let sources = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
         let disk = sources.into_iter().find_map(|name| self.of_disk(name))?;

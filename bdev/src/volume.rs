@@ -66,6 +66,11 @@ impl VolumeInfo {
     pub fn has_write_cache(&self) -> bool {
         matches!(self.kind, Kind::File | Kind::Device)
     }
+
+    /// A host that may only read a volume must not be able to keep its writers out.
+    pub fn may_be_bound_by(&self, host_only_reads: bool) -> bool {
+        !host_only_reads || self.read_only
+    }
 }
 
 /// What opening a file or device found out about it.

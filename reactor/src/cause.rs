@@ -42,6 +42,8 @@ const RECEIVER_NOT_READY: u32 = 13;
 impl Cause {
     pub const WHY_DRAINED: &str = "its target, port or host is being drained";
     pub const OUT_OF_MEMORY: Self = Self::Refused("the target is out of memory");
+    pub const WRONG_HEADER_DIGEST: Self =
+        Self::Protocol("wrong header digest; the network or the host's memory is corrupting data");
 
     /// The name that it is counted under.
     pub fn label(self) -> &'static str {

@@ -265,6 +265,18 @@ mod tests {
     }
 
     #[test]
+    fn replies_that_are_never_taken_leave_buffers_for_volumes_and_other_targets() {
+        let mut pool = pool(32 << 20);
+        let reply = |connection, target| Want { payer: Payer { connection, target, volume: None }, ..want(0, 0, 0) };
+        let untaken: Vec<_> = (0..63).flat_map(|host| hoard(&mut pool, reply(host, 0))).collect();
+        assert_eq!(untaken.len(), 120);
+        assert_eq!(hoard(&mut pool, want(63, 0, 1)).len(), 24);
+        assert!(pool.take(reply(63, 1)).is_some());
+        untaken.into_iter().for_each(|buffer| pool.give(buffer));
+        assert!(pool.take(reply(0, 0)).is_some());
+    }
+
+    #[test]
     fn arriving_data_finds_a_buffer_when_commands_have_taken_all_that_they_may() {
         let mut pool = pool(Pool::MIN_BYTES);
         let held: usize = (0..64).map(|owner| hoard(&mut pool, want(owner, owner, owner)).len()).sum();

@@ -17,7 +17,7 @@ pub struct Accounts {
 pub struct Payer {
     pub connection: u16,
     pub target: u16,
-    /// `None` for a reply that no disk can hold up.
+    /// `None` for a reply that no disk can hold up. A peer still can, so a target's replies count as one more volume.
     pub volume: Option<u16>,
 }
 
@@ -51,6 +51,8 @@ struct ConnectionAccount {
 pub(crate) struct Shares {
     connections: Vec<ConnectionAccount>,
     volumes: Vec<[u32; COLUMNS]>,
+    /// By target.
+    replies: Vec<[u32; COLUMNS]>,
     targets: Vec<[u32; COLUMNS]>,
 }
 
@@ -59,6 +61,7 @@ impl Shares {
         Self {
             connections: vec![ConnectionAccount::default(); accounts.connections],
             volumes: vec![[0; COLUMNS]; accounts.volumes],
+            replies: vec![[0; COLUMNS]; accounts.targets],
             targets: vec![[0; COLUMNS]; accounts.targets],
         }
     }
@@ -67,8 +70,10 @@ impl Shares {
     pub fn charge(&mut self, payer: Payer, column: usize, free: u32, total: u32) -> Option<Charge> {
         let account = &mut self.connections[usize::from(payer.connection)];
         let target = &mut self.targets[usize::from(payer.target)];
-        let mut no_volume = [0; COLUMNS];
-        let volume = payer.volume.map_or(&mut no_volume, |index| &mut self.volumes[usize::from(index)]);
+        let volume = match payer.volume {
+            Some(index) => &mut self.volumes[usize::from(index)],
+            None => &mut self.replies[usize::from(payer.target)],
+        };
         let held = |columns| counted(columns, column, total);
         let (of_connection, of_volume) = (held(&account.held), held(volume));
         let within_shares = of_connection < free && of_volume < free && held(target) / 2 < free;
@@ -96,8 +101,9 @@ impl Shares {
         if account.epoch == epoch {
             account.held[column] -= 1;
         }
-        if let Some(volume) = payer.volume {
-            self.volumes[usize::from(volume)][column] -= 1;
+        match payer.volume {
+            Some(index) => self.volumes[usize::from(index)][column] -= 1,
+            None => self.replies[usize::from(payer.target)][column] -= 1,
         }
         self.targets[usize::from(payer.target)][column] -= 1;
     }

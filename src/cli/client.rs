@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{About, Question};
 use crate::manage::GENERATION_COMMENT;
 use crate::serve::Error;
+use crate::status::items;
 use crate::text::{printable, printable_path};
 use crate::{config, paths, rpc, status};
 
@@ -45,21 +46,17 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         _ if talk.json => format!("{answer:#}\n"),
         (.., Some(is_dry)) => plan(&answer, is_dry),
         ("status", ..) => status::render(&answer),
-        (_, "list", _) => status::render_list(&format!("{object}s"), &answer),
+        (_, "list", _) => status::table(items(&answer), status::columns(&format!("{object}s"))),
         ("connection", "show", _) => status::render_connection(&answer),
         ("connection", ..) => format!("Connection {} is closing.\n", answer["id"]),
         ("config", ..) => {
             let pending = String::from_iter(
-                items(&answer["needs_restart"]).map(|it| format!("; waits for a restart: {}", text(it))),
+                items(&answer["needs_restart"]).iter().map(|it| format!("; waits for a restart: {}", text(it))),
             );
             format!("{GENERATION_COMMENT}{}{pending}\n{}", answer["generation"], answer["text"].as_str().unwrap_or(""))
         }
         _ => text(&answer["level"]) + "\n",
     })
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn text(value: &Value) -> String {
@@ -75,13 +72,14 @@ fn plan(outcome: &Value, is_dry: bool) -> String {
         };
         format!("{} {}{mark}\n", text(&step["action"]), text(&step["text"]))
     };
-    let notes = items(&outcome["notes"]).map(|note| format!("note: {}\n", text(note)));
+    let notes = items(&outcome["notes"]).iter().map(|note| format!("note: {}\n", text(note)));
     let end = match (outcome["changed"] == true, is_dry) {
         (false, _) => "Nothing to change",
         (true, true) => "Nothing was changed, as this is a dry run",
         (true, false) => "Saved and applied",
     };
     items(&outcome["steps"])
+        .iter()
         .map(step)
         .chain(notes)
         .chain([format!("{end}; generation {} is in force.\n", outcome["generation"])])

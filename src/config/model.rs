@@ -1,17 +1,15 @@
 //! A checked configuration: every default is filled in and every reference resolved.
 
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ipnet::IpNet;
 use tiderace_bdev::{Labels, PathState, Rates};
 use tiderace_nvme::Nameplate;
 use tiderace_srp::PortId;
 use uuid::Uuid;
 
-use super::Secrets;
+use super::{Allow, Rule, Secrets};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -154,6 +152,28 @@ pub struct Volume {
     pub rates: Rates,
 }
 
+impl Volume {
+    /// The file or block device behind this volume, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.backing {
+            Backing::File { path, .. } => Some(path),
+            Backing::Ram { .. } | Backing::Null { .. } => None,
+        }
+    }
+
+    /// As the config asks for it.
+    pub fn bytes(&self) -> Option<u64> {
+        match self.backing {
+            Backing::Ram { bytes } | Backing::Null { bytes } => Some(bytes),
+            Backing::File { bytes, .. } => bytes,
+        }
+    }
+
+    pub fn is_ram(&self) -> bool {
+        matches!(self.backing, Backing::Ram { .. })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Backing {
     Ram {
@@ -213,47 +233,4 @@ pub struct Lun {
     /// `None` admits whoever the target admits.
     pub allow: Option<Allow>,
     pub read_only: bool,
-}
-
-/// Admits a host that matches any of its rules.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Allow(pub Vec<Rule>);
-
-/// A host matches if it has one of the names and comes from one of the subnets. `None` is any.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Rule {
-    pub names: Option<Vec<String>>,
-    pub subnets: Option<Vec<IpNet>>,
-    /// It then admits only a host that has proven one of them.
-    pub secrets: Option<Arc<Secrets>>,
-    /// It lets no new login in.
-    pub drain: bool,
-}
-
-impl Allow {
-    /// Whether it would, if the host had any secret that this takes. That is enough for discovery.
-    pub fn admits(&self, name: &str, address: IpAddr) -> bool {
-        self.0.iter().any(|rule| rule.matches(name, address))
-    }
-
-    /// `proven` are the owners of the secrets that the host has shown.
-    pub fn lets_in(&self, name: &str, address: IpAddr, proven: &[String]) -> bool {
-        // Or any other admitted host could take that name, and with it the sessions and reservations of its owner.
-        let is_guarded = self.0.iter().any(|rule| rule.secrets.is_some() && rule.lists(name));
-        self.0.iter().filter(|rule| !is_guarded || rule.lists(name)).any(|rule| {
-            rule.matches(name, address) && rule.secrets.as_ref().is_none_or(|it| proven.contains(&it.owner))
-        })
-    }
-}
-
-impl Rule {
-    fn lists(&self, name: &str) -> bool {
-        self.names.iter().flatten().any(|known| known.eq_ignore_ascii_case(name))
-    }
-
-    pub fn matches(&self, name: &str, address: IpAddr) -> bool {
-        let address = address.to_canonical();
-        (self.names.is_none() || self.lists(name))
-            && self.subnets.as_ref().is_none_or(|subnets| subnets.iter().any(|subnet| subnet.contains(&address)))
-    }
 }

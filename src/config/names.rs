@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use tiderace_bdev::Party;
+use tiderace_nvme::Nameplate;
 use tiderace_srp::PortId;
 use uuid::Uuid;
 
@@ -10,8 +12,6 @@ use super::error::{nearest, quoted};
 use super::node::Node;
 
 const MAX_LABEL_BYTES: usize = 64;
-/// RFC 7143, section 4.2.7.1. NVMe sets the same limit.
-const MAX_WIRE_NAME_BYTES: usize = 223;
 
 /// The entries of `[ports]`, `[hosts]`, `[volumes]` or `[targets]`, once their number and names are checked.
 pub(super) fn named_tables<'a>(section: Option<&'a Node>, kind: &str, limit: usize) -> Result<&'a [Node]> {
@@ -93,9 +93,10 @@ pub(super) fn default_nqn(node: &str, target: &str) -> String {
     default_iqn(node, target).replacen("iqn.", "nqn.", 1)
 }
 
-/// Twenty hexadecimal digits of a name-based UUID. Hosts store it, so this rule never changes.
-pub fn nvme_serial(nqn: &str) -> String {
-    format!("{:020x}", Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_bytes()).as_u128() >> 48)
+/// The serial is twenty hexadecimal digits of a name-based UUID. Hosts store it, so this rule never changes.
+pub fn default_nameplate(nqn: &str) -> Nameplate {
+    let serial = format!("{:020x}", Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_bytes()).as_u128() >> 48);
+    Nameplate { serial, model: "Tiderace".into() }
 }
 
 /// One of our own. Letter case counts in it, so it is kept as typed.
@@ -162,8 +163,8 @@ fn srp_name(id: &str) -> std::result::Result<String, String> {
 }
 
 fn wire_name(text: &str) -> std::result::Result<String, String> {
-    if text.len() > MAX_WIRE_NAME_BYTES {
-        return Err(format!("is {} bytes long; shorten it to {MAX_WIRE_NAME_BYTES}", text.len()));
+    if text.len() > Party::MAX_NAME_BYTES {
+        return Err(format!("is {} bytes long; shorten it to {}", text.len(), Party::MAX_NAME_BYTES));
     }
     Ok(text.to_ascii_lowercase())
 }

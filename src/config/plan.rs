@@ -7,7 +7,7 @@ use std::mem::discriminant;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Backing, Config, Lun, Port, Target, Volume, format_size};
+use super::{Config, Lun, Port, Target, Volume, format_size};
 
 /// What only the running target knows.
 #[derive(Default)]
@@ -72,20 +72,6 @@ fn by_name<T>(old: &[T], new: &[T], name: impl Fn(&T) -> &str) -> Vec<Option<usi
 fn unpaired<'a, T>(old: &'a [T], pairs: &[Option<usize>]) -> impl Iterator<Item = (usize, &'a T)> + use<'a, T> {
     let taken: HashSet<usize> = pairs.iter().flatten().copied().collect();
     old.iter().enumerate().filter(move |(index, _)| !taken.contains(index))
-}
-
-impl Volume {
-    /// As the config asks for it.
-    pub fn bytes(&self) -> Option<u64> {
-        match self.backing {
-            Backing::Ram { bytes } | Backing::Null { bytes } => Some(bytes),
-            Backing::File { bytes, .. } => bytes,
-        }
-    }
-
-    pub fn is_ram(&self) -> bool {
-        matches!(self.backing, Backing::Ram { .. })
-    }
 }
 
 struct Planner<'a> {

@@ -140,11 +140,15 @@ fn describe_file(
 }
 
 fn describe_allow(allow: &Allow) -> String {
-    let describe = |rule: &Rule| match (&rule.names, &rule.subnets) {
+    let who = |rule: &Rule| match (&rule.names, &rule.subnets) {
         (None, None) => "any host".to_owned(),
         (Some(names), None) => joined(names, " or "),
         (None, Some(subnets)) => joined(subnets, " or "),
         (Some(names), Some(subnets)) => format!("({}) from ({})", joined(names, " or "), joined(subnets, " or ")),
+    };
+    let describe = |rule: &Rule| match &rule.secrets {
+        Some(secrets) => format!("{} with the secret of {}", who(rule), secrets.owner),
+        None => who(rule),
     };
     joined(allow.0.iter().map(describe), ", ")
 }

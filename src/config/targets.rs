@@ -6,7 +6,9 @@ use tiderace_nvme::{Nameplate, Namespace};
 
 use super::access::Hosts;
 use super::error::quoted;
-use super::names::{Index, default_iqn, default_nqn, named_tables, nvme_serial, srp_id, subsystem_name, target_name};
+use super::names::{
+    Index, default_iqn, default_nameplate, default_nqn, named_tables, srp_id, subsystem_name, target_name,
+};
 use super::node::{Fields, Node, Value};
 use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Target, Volume, labels};
 
@@ -70,9 +72,10 @@ impl<'a, 'b> Reader<'a, 'b> {
                 None => self.default_allow(table, &ports)?,
             };
             let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
+            let usual = default_nameplate(&nqn);
             let nameplate = Nameplate {
-                serial: fields.read("serial", |node| labels::text(node, 20))?.unwrap_or_else(|| nvme_serial(&nqn)),
-                model: fields.read("model", |node| labels::text(node, 40))?.unwrap_or_else(|| "Tiderace".into()),
+                serial: fields.read("serial", |node| labels::text(node, 20))?.unwrap_or(usual.serial),
+                model: fields.read("model", |node| labels::text(node, 40))?.unwrap_or(usual.model),
             };
             let (name, rates, drain) = (table.key().to_owned(), labels::rates(fields)?, fields.is_on("drain")?);
             targets.push(Target { name, srp_id: srp_id(&iqn), iqn, nqn, ports, allow, luns, nameplate, rates, drain });

@@ -251,13 +251,19 @@ fn an_srp_port_id_reads_the_same_however_it_was_copied() {
 }
 
 #[test]
+fn the_summary_says_which_hosts_need_a_secret() {
+    let config = config("[hosts.h]\nchap_user = 'h'\nchap_secret = 'secret'\n[targets.a]\nallow = 'h'");
+    assert!(check_report(&config).unwrap().contains("for any host with the secret of h\n"));
+}
+
+#[test]
 fn nvme_names_and_ids_have_defaults_and_may_not_clash() {
     let text = "volumes.v.ram = '1MiB'\n[targets.A]\nluns = { 0 = 'v', 2 = { volume = 'v', nsid = 7 } }\n";
     let target = &config(text).targets[0];
     assert_eq!((&*target.nqn, target.luns[0].nsid, target.luns[1].nsid), ("nqn.2026-12.local.tiderace:a", 1, 7));
     assert!(check_report(&config(text)).unwrap().contains("nqn.2026-12.local.tiderace:a on [default]"));
     assert!(check_report(&config(text)).unwrap().contains("LUN 2 and NSID 7: v"));
-    assert_eq!(nvme_serial("nqn.2026-12.local.tiderace:disk0"), "90dad7a31b995b258e93");
+    assert_eq!(default_nameplate("nqn.2026-12.local.tiderace:disk0").serial, "90dad7a31b995b258e93");
     assert_eq!(config(&format!("{text}nqn = 'nqn.2026-12.com.Example:A'")).targets[0].nqn, "nqn.2026-12.com.Example:A");
     assert_refused(&[
         (text.replace("7", "1").trim_end(), "also has NSID 1"),

@@ -34,16 +34,6 @@ const KEYS: [&str; 17] = [
 ];
 const DEFAULT_BLOCK_SIZE: u32 = 512;
 
-impl Volume {
-    /// The file or block device behind this volume, if there is one.
-    pub fn path(&self) -> Option<&Path> {
-        match &self.backing {
-            Backing::File { path, .. } => Some(path),
-            Backing::Ram { .. } | Backing::Null { .. } => None,
-        }
-    }
-}
-
 pub(super) fn read(section: Option<&Node>, ports: &[Port], base_dir: &Path) -> Result<Vec<Volume>> {
     let mut volumes = Vec::new();
     let mut uuid_owners = HashMap::new();

@@ -8,7 +8,7 @@ use tiderace_scsi::Unit;
 
 use super::connections::Arrival;
 use super::{Control, Platform};
-use crate::config::{Lun, Port, Rule, Secrets, Target};
+use crate::config::{Host, Lun, Port, Secrets, Target};
 
 impl<P: Platform> Control<P> {
     fn port_index(&self, arrival: &Arrival) -> usize {
@@ -34,9 +34,9 @@ impl<P: Platform> Control<P> {
     }
 
     /// Whether a login that would otherwise get in is to come back later.
-    pub(super) fn is_drained(&self, arrival: &Arrival, target: &Target, name: &str) -> bool {
-        let is_its_own = |rule: &Rule| rule.drain && rule.matches(name, arrival.peer.ip());
-        target.drain || self.port(arrival).drain || self.config.hosts.iter().any(|host| is_its_own(&host.rule))
+    pub(super) fn is_drained(&self, arrival: &Arrival, target: &Target, name: &str, proven: &[String]) -> bool {
+        let is_its_own = |host: &Host| host.rule.drains(name, arrival.peer.ip(), proven);
+        target.drain || self.port(arrival).drain || self.config.hosts.iter().any(is_its_own)
     }
 
     /// The LUNs that a host of this name sees, if the target admits it. Each comes with its volume's slot.
@@ -94,13 +94,4 @@ impl Arrival {
         }
         (!address.ip().is_unspecified() && (local.is_loopback() || !address.ip().is_loopback())).then_some(address)
     }
-}
-
-/// For a challenge.
-pub(super) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    let filled =
-        rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()));
-    assert_eq!(filled, Ok(N), "the kernel gives up to 256 random bytes whole");
-    bytes
 }

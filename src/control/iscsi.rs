@@ -134,14 +134,14 @@ impl<P: Platform> Directory for Catalog<'_, P> {
     }
 
     fn random(&self) -> [u8; 33] {
-        super::catalog::random()
+        super::random::random()
     }
 
     fn admit(&self, initiator: &str, name: &str, proven: &[String]) -> Result<Admission, Refusal> {
         let mut targets = self.control.targets_at(self.arrival);
         let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
         let units = self.control.units(self.arrival, target, initiator, proven).ok_or(Refusal::NotAllowed)?;
-        if self.control.is_drained(self.arrival, target, initiator) {
+        if self.control.is_drained(self.arrival, target, initiator, proven) {
             return Err(Refusal::Drained);
         }
         Ok(Admission { target: index, units, ports: self.control.port_ids_of(target) })

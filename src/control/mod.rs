@@ -13,6 +13,7 @@ mod nvme_authenticate;
 mod nvme_connect;
 mod nvme_view;
 mod policies;
+mod random;
 mod rdma;
 mod report;
 mod resets;
@@ -28,7 +29,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tiderace_bdev::Limits;
 use tiderace_rdma::{Fabric, FabricMemory, LinkId, Verbs};
@@ -50,12 +50,10 @@ use self::shutdown::Shutdown;
 pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
 use self::volumes::{DiskWatch, VolumeState};
 use crate::config::Config;
-use crate::data::{FromCore, Request};
+use crate::data::{FromCore, MAILBOX_RETRY, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.
 const BUDGET: usize = 256;
-/// Nothing announces room in a full mailbox.
-const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 
 /// The world that a control core runs in.
 pub trait Platform {

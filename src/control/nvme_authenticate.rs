@@ -6,8 +6,8 @@ use tiderace_nvme::{Command, Connect, DISCOVERY_NQN, Namespaces, Reply, Status};
 use tiderace_nvmf::{Notice, Opening};
 use tiderace_reactor::Cause;
 
-use super::catalog::random;
 use super::connections::ConnectionId;
+use super::random::random;
 use super::{Control, Platform};
 use crate::data::NO_TARGET;
 

@@ -14,6 +14,7 @@ use tiderace_reactor::Cause;
 use super::connections::{Arrival, ConnectionId, Login, Who};
 use super::nvme::{Association, ControllerId, NvmeLogin};
 use super::{Control, Platform};
+use crate::config::default_nameplate;
 use crate::data::{NO_TARGET, Protocol};
 
 /// Higher ids are reserved.
@@ -175,11 +176,7 @@ impl<P: Platform> Control<P> {
         let connect = connect.clone().expect("a queue is opened after its Connect");
         let is_discovery = connect.subsystem == DISCOVERY_NQN;
         let (target, nameplate, namespaces) = if is_discovery {
-            (
-                None,
-                Nameplate { serial: crate::config::nvme_serial(DISCOVERY_NQN), model: "Tiderace".into() },
-                Namespaces::default(),
-            )
+            (None, default_nameplate(DISCOVERY_NQN), Namespaces::default())
         } else {
             self.subsystem(id, &connect)?
         };
@@ -228,7 +225,7 @@ impl<P: Platform> Control<P> {
         let namespaces = self
             .namespaces(arrival, target, &connect.host, self.proven(id))
             .ok_or((Status::CONNECT_HOST.into(), not_allowed))?;
-        if connect.queue == 0 && self.is_drained(arrival, target, &connect.host) {
+        if connect.queue == 0 && self.is_drained(arrival, target, &connect.host, self.proven(id)) {
             return Err((Status::CONNECT_BUSY.into(), Cause::Refused(Cause::WHY_DRAINED)));
         }
         let party = Party::Nvme { id: connect.host_id, nqn: connect.host.clone() };

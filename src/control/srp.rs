@@ -60,7 +60,7 @@ impl<P: Platform> Control<P> {
             (srp::Login::MAX_CHANNELS.., true) => return Err(Rejection::TOO_MANY_CHANNELS),
             (_, true) => OldChannels::Kept,
         };
-        if !matches!(old, OldChannels::Kept) && self.is_drained(&arrival, target, &who.initiator) {
+        if !matches!(old, OldChannels::Kept) && self.is_drained(&arrival, target, &who.initiator, &[]) {
             return Err(Rejection::no_resources(Cause::Refused(Cause::WHY_DRAINED)));
         }
         let shared = self.living(&key).filter(|_| login.joins_others).find_map(|(_, its)| nexus(its, &units));

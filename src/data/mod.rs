@@ -41,7 +41,7 @@ const _: () = assert!(NO_TARGET as usize == MAX_TARGETS);
 /// How often a connection's deadlines are checked.
 pub const TICK: Duration = Duration::from_millis(250);
 /// Nothing announces room in a full mailbox.
-const MAILBOX_RETRY: Duration = Duration::from_millis(1);
+pub(crate) const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 /// The most that each poller takes on in one turn.

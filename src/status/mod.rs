@@ -15,7 +15,7 @@ use tiderace_srp::DescriptorCounts;
 use uuid::Uuid;
 
 pub use self::metrics::metrics;
-pub use self::render::{Column, render, render_connection, render_list, table};
+pub use self::render::{Column, columns, items, render, render_connection, table};
 pub use self::reservation::{Registration, Reservation};
 
 #[derive(Clone, Debug, Serialize)]

@@ -107,10 +107,14 @@ pub fn table(items: &[Value], columns: &[Column]) -> String {
     rows.iter().map(line).collect()
 }
 
-/// One of the tables, by its key in the status.
-pub fn render_list(name: &str, items: &Value) -> String {
-    let columns = TABLES.iter().find(|(key, _)| *key == name).map_or(&[][..], |(_, columns)| columns);
-    table(items.as_array().map_or(&[], Vec::as_slice), columns)
+/// Empty if it is no list.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// Of one of the tables, by its key in the status.
+pub fn columns(name: &str) -> &'static [Column] {
+    TABLES.iter().find(|(key, _)| *key == name).map_or(&[], |(_, columns)| columns)
 }
 
 pub fn render_connection(detail: &Value) -> String {
@@ -140,14 +144,14 @@ pub fn render_connection(detail: &Value) -> String {
 }
 
 pub fn render(status: &Value) -> String {
-    let list = |name: &str| status[name].as_array().map_or(&[][..], Vec::as_slice);
+    let list = |name: &str| items(&status[name]);
     let [version, node, uptime] = ["version", "node", "uptime_seconds"].map(|name| text(&status[name]));
     let mut sections = vec![format!("tiderace {version}, node {node}, up {uptime} s\n")];
     sections.extend(
         TABLES.iter().filter(|(name, _)| !list(name).is_empty()).map(|(name, columns)| table(list(name), columns)),
     );
     let add_target = |target: &Value| {
-        let lines = target["add_target"].as_array().into_iter().flatten();
+        let lines = items(&target["add_target"]).iter();
         lines.map(|line| json!({ "name": target["name"], "line": line })).collect::<Vec<_>>()
     };
     if let lines @ [_, ..] = &list("targets").iter().flat_map(add_target).collect::<Vec<_>>()[..] {

@@ -83,6 +83,13 @@ fn a_name_that_has_a_secret_is_open_to_no_other_entry() {
 }
 
 #[test]
+fn draining_a_host_that_has_only_a_secret_keeps_no_other_out() {
+    let server = start(&one_disk(RAM).replace("\"any\"", "'h', 'any'"));
+    server.ask("host drain h").success();
+    assert_eq!(["me%hush-from-the-host@", ""].map(|account| gets_in(&server, account, None)), [false, true]);
+}
+
+#[test]
 fn a_discovery_session_ends_when_discovery_comes_to_need_a_secret() {
     let server = Server::start(&one_disk(RAM));
     let mut seeker = Login::discovery(HOST).connect(server.address).unwrap();

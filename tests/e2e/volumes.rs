@@ -7,7 +7,9 @@ use rustix::process::Signal;
 use tiderace_test_initiator::{Command, Error, Login, Sense, cdb};
 
 use crate::support::process::finish;
-use crate::support::{ANY_PORT, Disk, FILE, HOST, Home, LUN, MIB, RAM, Random, Server, TARGET, assert_same, one_disk};
+use crate::support::{
+    ANY_PORT, Disk, FILE, HOST, Home, KIB, LUN, MIB, RAM, Random, Server, TARGET, assert_same, one_disk,
+};
 
 const BLOCKS_IN_3_TIB: u64 = 3 << 31;
 
@@ -151,4 +153,16 @@ fn an_exported_file_is_locked_until_its_target_ends() {
     first.attach().write_at(0, &[3; 512]);
     first.stop_by(Signal::KILL);
     assert_eq!(Server::spawn(&home, second()).attach().read_at(0, 512), [3; 512]);
+}
+
+#[test]
+fn a_read_of_a_file_that_was_cut_short_fails_and_shows_nothing_of_its_buffer() {
+    let server = Server::start_on_cores(&one_disk(FILE), 1);
+    let mut session = server.attach();
+    session.round_trip(0, 64 * KIB);
+    for len in [32 << 10, (8 << 10) + 100, 0] {
+        File::options().write(true).open(server.home.path("disk.img")).unwrap().set_len(len).unwrap();
+        let response = session.run(Command::read(LUN, cdb::read10(0, 128), 64 * KIB)).unwrap();
+        assert_eq!((response.sense, response.data.len()), (Some(Sense(0x03, 0x11, 0x00)), 0), "cut to {len}");
+    }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use tiderace_bdev::Party;
+
 use crate::{Command, Reply, Status};
 
 pub const CONNECT_DATA_BYTES: u32 = 1024;
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
-const MAX_NQN_BYTES: usize = 223;
 const IN_DATA: isize = 1 << 16;
 
 /// What a refusal points at, by its offset.
@@ -41,7 +42,7 @@ pub struct Connect {
 }
 
 fn nqn(field: &[u8]) -> Option<String> {
-    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= MAX_NQN_BYTES)?;
+    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= Party::MAX_NAME_BYTES)?;
     String::from_utf8(field[..len].to_vec()).ok()
 }
 

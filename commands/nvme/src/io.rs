@@ -176,8 +176,7 @@ fn other_work(command: &Command, namespace: Namespace, info: &VolumeInfo, len: u
             _ if len > CHUNK_BYTES => return Err(Status::INVALID_FIELD),
             _ => (Some(Op::Reply { room: len }), Then::Report),
         },
-        // A host that may only read a volume must not be able to keep its writers out.
-        _ if namespace.read_only && !info.read_only => return Err(Status::WRITE_PROTECTED),
+        _ if !info.may_be_bound_by(namespace.read_only) => return Err(Status::WRITE_PROTECTED),
         _ if len != reservations::data_bytes(opcode) => return Err(Status::SGL_LENGTH_INVALID),
         _ => (Some(Op::Parameters { len, room: len }), Then::Reserve { opcode, control: command.u32(40) }),
     };

@@ -368,9 +368,8 @@ pub(crate) enum Next {
     Petition(Plea),
 }
 
-/// A host that may only read a volume must not be able to keep its writers out.
 fn may_bind_others(unit: Unit, info: &VolumeInfo) -> Result<(), Sense> {
-    if unit.read_only && !info.read_only { Err(Sense::WRITE_PROTECTED) } else { Ok(()) }
+    info.may_be_bound_by(unit.read_only).then_some(()).ok_or(Sense::WRITE_PROTECTED)
 }
 
 /// All but a read or write that may go ahead.

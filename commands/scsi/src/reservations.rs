@@ -95,8 +95,9 @@ fn destination(from: &Party, list: &[u8]) -> Option<Party> {
         }
         ISCSI_WITH_ISID => {
             let text = str::from_utf8(id.get(4..)?.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
-            let (name, isid) =
-                text.rsplit_once(",i,0x").filter(|(name, isid)| name.len() <= 223 && isid.len() == 12)?;
+            let (name, isid) = text
+                .rsplit_once(",i,0x")
+                .filter(|(name, isid)| name.len() <= Party::MAX_NAME_BYTES && isid.len() == 12)?;
             let isid = *u64::from_str_radix(isid, 16).ok()?.to_be_bytes().last_chunk()?;
             Some(Party::Iscsi { name: name.into(), isid, target: target.clone(), port })
         }

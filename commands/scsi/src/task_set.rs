@@ -1,8 +1,6 @@
 //! One session's tasks, and the order in which their attributes let them run (SAM-5, 8.6).
 
-use std::collections::VecDeque;
-
-use tiderace_bdev::Ticket;
+use tiderace_bdev::{Roster, Ticket};
 
 use crate::Task;
 
@@ -22,17 +20,18 @@ pub struct Entry<T> {
     arrival: u64,
     /// It must wait for other tasks of its logical unit.
     dormant: bool,
-    in_ready_queue: bool,
+}
+
+impl<T> AsRef<Ticket> for Entry<T> {
+    #[inline]
+    fn as_ref(&self) -> &Ticket {
+        &self.ticket
+    }
 }
 
 /// Has room for a fixed number of tasks, and never allocates after it is made.
 pub struct TaskSet<T> {
-    /// Grows into its capacity, so that a session which never gets busy touches little memory.
-    slots: Vec<Option<Entry<T>>>,
-    vacant: Vec<u16>,
-    capacity: u16,
-    /// Tasks that have something to do, in the order in which that came about.
-    ready: VecDeque<u16>,
+    tasks: Roster<Entry<T>>,
     /// Oldest first.
     dormant: Vec<u16>,
     /// Tasks that are not simple.
@@ -42,26 +41,12 @@ pub struct TaskSet<T> {
 
 impl<T> TaskSet<T> {
     pub fn new(capacity: u16) -> Self {
-        let room = usize::from(capacity);
-        Self {
-            slots: Vec::with_capacity(room),
-            vacant: Vec::with_capacity(room),
-            capacity,
-            ready: VecDeque::with_capacity(room),
-            dormant: Vec::with_capacity(room),
-            barriers: 0,
-            arrivals: 0,
-        }
-    }
-
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.slots.len() - self.vacant.len()
+        Self { tasks: Roster::new(capacity), dormant: Vec::with_capacity(capacity.into()), barriers: 0, arrivals: 0 }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.tasks.is_empty()
     }
 
     /// While this holds, no command may overtake the set, and none may leave data to be read in place later.
@@ -72,7 +57,7 @@ impl<T> TaskSet<T> {
 
     /// Every slot that may hold a task.
     pub fn slots(&self) -> std::ops::Range<u16> {
-        0..u16::try_from(self.slots.len()).unwrap_or(self.capacity)
+        self.tasks.slots()
     }
 
     /// `ticket` is given the slot that the task gets. The task is not ready until it is woken.
@@ -86,72 +71,60 @@ impl<T> TaskSet<T> {
         transport: T,
         ticket: impl FnOnce(u16) -> Ticket,
     ) -> Ticket {
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            let slot = self.slots().end;
-            assert!(slot < self.capacity);
-            self.slots.push(None);
-            slot
-        });
         self.arrivals += 1;
         self.barriers += u16::from(attribute != Attribute::Simple);
         let dormant = self.has_barrier() && attribute != Attribute::HeadOfQueue;
+        let arrival = self.arrivals;
+        let ticket =
+            self.tasks.insert(|slot| Entry { task, transport, ticket: ticket(slot), attribute, arrival, dormant });
         if dormant {
-            self.dormant.push(slot);
+            self.dormant.push(ticket.task);
         }
-        let (ticket, arrival) = (ticket(slot), self.arrivals);
-        self.slots[usize::from(slot)] =
-            Some(Entry { task, transport, ticket, attribute, arrival, dormant, in_ready_queue: false });
         ticket
     }
 
     #[inline]
     pub fn get(&mut self, slot: u16) -> Option<&mut Entry<T>> {
-        self.slots.get_mut(usize::from(slot))?.as_mut()
+        self.tasks.get(slot)
     }
 
     #[inline]
     pub fn by_ticket(&mut self, ticket: Ticket) -> Option<&mut Entry<T>> {
-        self.get(ticket.task).filter(|entry| entry.ticket == ticket)
+        self.tasks.by_ticket(ticket)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry<T>> {
-        self.slots.iter().flatten()
+        self.tasks.iter()
     }
 
     pub fn remove(&mut self, slot: u16) -> Option<Entry<T>> {
-        let entry = self.slots.get_mut(usize::from(slot))?.take()?;
-        self.vacant.push(slot);
+        let entry = self.tasks.peek(slot)?;
         self.barriers -= u16::from(entry.attribute != Attribute::Simple);
         if entry.dormant {
             self.dormant.retain(|&other| other != slot);
         }
-        if entry.in_ready_queue {
-            self.ready.retain(|&other| other != slot);
-        }
-        Some(entry)
+        self.tasks.remove(slot)
     }
 
     /// Queues the task to be stepped. A dormant task is queued when its turn comes.
     #[inline]
     pub fn wake(&mut self, slot: u16) {
-        if let Some(entry) = self.get(slot).filter(|entry| !entry.dormant && !entry.in_ready_queue) {
-            let first = entry.attribute == Attribute::HeadOfQueue;
-            entry.in_ready_queue = true;
-            if first { self.ready.push_front(slot) } else { self.ready.push_back(slot) }
+        match self.tasks.peek(slot) {
+            Some(Entry { dormant: true, .. }) | None => {}
+            Some(Entry { attribute: Attribute::HeadOfQueue, .. }) => self.tasks.wake_first(slot),
+            Some(_) => self.tasks.wake(slot),
         }
     }
 
     #[inline]
     pub fn next_ready(&mut self) -> Option<Ticket> {
-        let slot = self.ready.pop_front()?;
-        let entry = self.get(slot)?;
-        entry.in_ready_queue = false;
-        Some(entry.ticket)
+        let slot = self.tasks.next_ready()?;
+        Some(self.tasks.peek(slot)?.ticket)
     }
 
     #[inline]
     pub fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+        self.tasks.has_ready()
     }
 
     /// Wakes the dormant tasks whose turn has come.
@@ -162,7 +135,7 @@ impl<T> TaskSet<T> {
     pub fn enable_dormant(&mut self, settled: impl Fn() -> bool) {
         let mut position = 0;
         while let Some(&slot) = self.dormant.get(position) {
-            let Some(entry) = &self.slots[usize::from(slot)] else { return };
+            let Some(entry) = self.tasks.peek(slot) else { return };
             let lun = entry.task.command().unit();
             let ordered = entry.attribute == Attribute::Ordered;
             let blocks = |other: &Entry<T>| {

@@ -45,6 +45,7 @@ impl Digests {
             return Ok(None);
         }
         require!(end == padded || intact(&bytes[start..padded], &bytes[padded..end]), "wrong data digest");
+        require!(bytes[start + length..padded].iter().all(|&byte| byte == 0), "padding that is not zeroes");
         pdu.data = bytes[start..start + length].to_vec();
         Ok(Some((pdu, end)))
     }

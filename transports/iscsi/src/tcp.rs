@@ -128,7 +128,7 @@ fn read_header(
     let data_start = headers + if digests.header { DIGEST_BYTES } else { 0 };
     let Some(rest) = bytes.get(data_start..) else { return Ok(Progress::NeedsMore) };
     if digests.header && !digest_matches(crc32c(&bytes[..headers]), &bytes[headers..]) {
-        return Err(Cause::Protocol("wrong header digest; the network or the host's memory is corrupting data"));
+        return Err(Cause::WRONG_HEADER_DIGEST);
     }
     if header.data_len() > MAX_RECEIVE_SEGMENT_BYTES {
         return Err(Cause::Protocol("a data segment is longer than MaxRecvDataSegmentLength"));

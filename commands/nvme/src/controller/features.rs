@@ -42,7 +42,9 @@ impl Controller {
     pub(super) fn set_persistence(&self, command: &Command, all: &impl Subsystem) -> Result<Answer, Status> {
         match self.named_namespace(command)? {
             _ if command.0[43] & SAVE != 0 => Err(Status::FEATURE_NOT_SAVEABLE),
-            Namespace { volume, read_only: true, .. } if !all.volume(volume).read_only => Err(Status::WRITE_PROTECTED),
+            Namespace { volume, read_only, .. } if !all.volume(volume).may_be_bound_by(read_only) => {
+                Err(Status::WRITE_PROTECTED)
+            }
             Namespace { volume, .. } => Ok(Answer::Persist { volume, persists: command.0[44] & 1 == 1 }),
         }
     }

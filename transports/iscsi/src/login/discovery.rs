@@ -9,6 +9,8 @@ use crate::Reply;
 use crate::message::Then;
 use crate::pdu::{self, Header, NO_TAG, flag, opcode};
 
+/// In one request. Each may get an answer many times its size, which is kept until the initiator asks for it.
+const MAX_KEYS: usize = 128;
 /// Marks an exchange that is not over. A session has one at a time.
 const GO_ON: u32 = 1;
 
@@ -71,7 +73,7 @@ impl TextExchange {
         let pairs = text::parse(&request)?;
         // One list of targets at a time, which bounds the response.
         let lists = pairs.iter().filter(|(key, _)| *key == "SendTargets").count();
-        if lists > 1 || (!pairs.is_empty() && !self.response.is_empty()) {
+        if lists > 1 || pairs.len() > MAX_KEYS || (!pairs.is_empty() && !self.response.is_empty()) {
             return None;
         }
         for (key, value) in pairs {

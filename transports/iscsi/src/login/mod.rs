@@ -25,7 +25,6 @@ use crate::{Reply, Transport, iser};
 const SECURITY: u8 = 0;
 const OPERATIONAL: u8 = 1;
 const FULL_FEATURE: u8 = 3;
-const MAX_NAME_BYTES: usize = 223;
 /// The most text in one response over TCP. libiscsi takes only one, so it is generous.
 const TCP_TEXT_BYTES: u32 = 256 << 10;
 
@@ -287,7 +286,7 @@ impl Login {
     fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6]) -> Result<(), Failure> {
         let value = |wanted| text::value(pairs, wanted);
         let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
-            Some(name) if name.len() > MAX_NAME_BYTES => {
+            Some(name) if name.len() > Party::MAX_NAME_BYTES => {
                 Err(Failure(0x0200, "a name in its login is longer than 223 bytes"))
             }
             Some(name) => Ok(name.to_ascii_lowercase()),

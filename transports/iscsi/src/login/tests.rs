@@ -81,6 +81,17 @@ fn text_in_an_iser_session_comes_in_pieces_that_linux_can_receive() {
 }
 
 #[test]
+fn a_text_request_with_too_many_keys_ends_the_connection() {
+    for (keys, is_refused) in [(128, false), (129, true)] {
+        let mut login = login(Transport::Tcp);
+        exchange(&mut login, request(TO_FULL_FEATURE), "InitiatorName=any SessionType=Discovery");
+        let header = Header::new(opcode::TEXT_REQUEST, flag::FINAL, 2).with(pdu::TRANSFER_TAG, pdu::NO_TAG);
+        let (reply, _) = exchange(&mut login, header, &"a= ".repeat(keys));
+        assert_eq!(matches!(reply.then, Then::Close(_)), is_refused);
+    }
+}
+
+#[test]
 fn each_bad_login_gets_its_own_status_and_a_close() {
     let cases = [
         (TO_FULL_FEATURE, format!("TargetName={TARGET}"), 0x0207),

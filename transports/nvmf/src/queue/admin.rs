@@ -1,7 +1,7 @@
 //! A command that the control core answers. Its data passes through the pool, like any other.
 
 use tiderace_bdev::{Owner, Storage};
-use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, fabrics};
+use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, fabrics, opcode};
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, wide};
 
 enum Stage {
@@ -21,7 +21,7 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    /// Only a Connect and an Authentication Send have data of the host's that we look at. `capsule` is its data, if that came with it.
+    /// `capsule` is the data that came with it. Only that of a Connect or an Authentication Send is looked at.
     pub fn new(command: &Command, host_bytes: u32, capsule: &[u8]) -> Box<Self> {
         let stage = match command.fabrics_kind() {
             Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => Stage::Fetching,
@@ -34,6 +34,11 @@ impl Exchange {
             _ => Stage::Complete(Vec::new()),
         };
         Box::new(Self { command: *command, stage, buffer: None, waits_for_buffer: false })
+    }
+
+    /// Every other reply fits a page.
+    pub fn reads_long_log(&self, host_bytes: u32) -> bool {
+        self.command.opcode() == opcode::GET_LOG_PAGE && host_bytes > 4096
     }
 
     /// Gives the command's data once, when all of it is here.

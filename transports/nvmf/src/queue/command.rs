@@ -58,7 +58,6 @@ impl Queue {
             work,
             fetch: None,
             fuse: Fuse::None,
-            in_ready_queue: false,
         };
         let ticket = self.tasks.insert(entry);
         if command.is_fused() && self.opening.queue != 0 {
@@ -138,7 +137,7 @@ impl Queue {
             self.step(slot, None, mover, storage);
         }
         self.advance_flush(storage);
-        if self.phase == Phase::Stopping && self.tasks.len() == 0 {
+        if self.phase == Phase::Stopping && self.tasks.is_empty() {
             self.phase = Phase::Ended(Cause::Shutdown);
         }
     }
@@ -155,6 +154,11 @@ impl Queue {
         let (id, host) = (*id, *host);
         let action = match work {
             Work::Io(task) => task.step(&self.opening.namespaces, storage, owner, |span| mover.reaches(span)),
+            Work::Admin(exchange)
+                if exchange.reads_long_log(host.len) && *self.long_log.get_or_insert(slot) != slot =>
+            {
+                Action::Wait
+            }
             Work::Admin(exchange) => {
                 let (command, host_bytes) = (exchange.command, host.len);
                 self.requests.extend(exchange.forward().map(|data| Request::Command {
@@ -205,6 +209,10 @@ impl Queue {
             (Work::Admin(_), Some(cause)) => self.end(cause, storage),
             (Work::Admin(_), None) if self.phase == Phase::Connecting && status != Status::SUCCESS => {
                 self.phase = Phase::New
+            }
+            (Work::Admin(_), None) if self.long_log == Some(slot) => {
+                self.long_log = None;
+                self.tasks.slots().for_each(|slot| self.tasks.wake(slot));
             }
             _ => {}
         }

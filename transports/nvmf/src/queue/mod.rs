@@ -5,17 +5,19 @@ mod command;
 mod flush;
 mod fused;
 mod tasks;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{News, Storage, Ticket};
+use tiderace_bdev::{News, Roster, Storage, Ticket};
 use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status, Task};
 use tiderace_reactor::{Cause, Stash, Time, wide};
 
 use self::flush::Flush;
-use self::tasks::{Entry, Tasks, Work};
+use self::tasks::{Entry, Work};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -103,10 +105,12 @@ pub struct Queue {
     refusal: Option<Cause>,
     /// Of the host's submission queue.
     head: u16,
-    tasks: Tasks,
+    tasks: Roster<Entry>,
     stash: Stash,
     /// The last command, if it began a fused pair.
     fusing: Option<Ticket>,
+    /// The slot of the one long log that is being read. Its data waits on the heap, outside the pool's shares.
+    long_log: Option<u16>,
     /// Each belongs to a command of some admin queue, which bounds them.
     pub(crate) requests: VecDeque<Request>,
     flush: Option<Flush>,
@@ -135,9 +139,10 @@ impl Queue {
             phase: Phase::New,
             refusal: None,
             head: 0,
-            tasks: Tasks::new(tasks),
+            tasks: Roster::new(tasks),
             stash: Stash::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
             fusing: None,
+            long_log: None,
             requests: VecDeque::new(),
             flush: None,
             keep_alive: Duration::ZERO,

@@ -148,8 +148,8 @@ impl Framing {
         let headers = expected_len + options.header_digest_bytes();
         let Some(header) = bytes.get(..headers) else { return Ok(0) };
         if options.header_digest && crc32c(&header[..expected_len]) != word(header, expected_len) {
-            let what = "wrong header digest; the network or the host's memory is corrupting data";
-            return Err(Fatal::new(Fatal::HEADER_DIGEST, word(header, expected_len), what));
+            let (status, detail) = (Fatal::HEADER_DIGEST, word(header, expected_len));
+            return Err(Fatal { status, detail, cause: Cause::WRONG_HEADER_DIGEST });
         }
         let total = wide(word(header, 4));
         let has_data = total > headers;
