@@ -119,11 +119,12 @@ impl<P: Platform> Control<P> {
         (self.config, self.port_ids) = (config, port_ids);
 
         let (to_cycle, replaced) = self.revise_volumes(&old_slots, volumes);
-        let limits = self.revise_limits(&old_limiters);
         let in_use = self.connections.values().map(|record| record.arrival.listener).collect();
         self.listeners.commit(&mut self.fabric, &in_use);
         self.review_connections();
         self.listings_changed();
+        // Last, so that a command which a lifted limit lets go meets the new access.
+        let limits = self.revise_limits(&old_limiters);
 
         self.last_id += 1;
         self.cores.iter_mut().for_each(|core| core.send(ToCore::Confirm(self.last_id)));

@@ -2,8 +2,6 @@
 # Changes of the config under attached hosts, and moving in from other targets.
 source "${0%/*}/lib/harness.sh"
 
-ask() { "$tiderace" "$@" --socket "$work/socket"; }
-
 has_mebibytes() { [[ $(blockdev --getsize64 "$1") == $(($2 << 20)) ]]; }
 
 path_states_are() { [[ $(cat /sys/block/sd*/device/access_state /sys/class/nvme/*/nvme*c*n1/ana_state | sort -u | paste -sd' ') == "$1" ]]; }

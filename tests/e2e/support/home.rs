@@ -65,6 +65,7 @@ impl Home {
     fn confine(&self, mut command: Command) -> Command {
         command.current_dir(self.dir.path());
         command.env_clear().env("HOME", self.dir.path());
+        command.envs(std::env::vars().filter(|(name, _)| name == "ASAN_OPTIONS"));
         if let Some(user) = self.user {
             command.uid(user).gid(user);
         }

@@ -99,10 +99,13 @@ keep_writing() {
 }
 
 # start_load [fio's arguments]: writes to $disk and verifies, until `stop_load`. Needs 16 MiB.
-start_load() {
+start_load() { start_loads --name=load "$@"; }
+
+# The same, with jobs of the caller's.
+start_loads() {
   # A write that a fault delays must not be overtaken by fio's next one to the same block.
   # With --time_based, fio would not check a block's sequence number, and so miss a lost write.
-  run_fio --name=load --bs=32k --size=16m --verify_backlog=64 --serialize_overlap=1 --loops=1000000 \
+  run_fio --bs=32k --size=16m --verify_backlog=64 --serialize_overlap=1 --loops=1000000 \
     --trigger-file="$work/load.stop" --aux-path="$work" --output-format=json --output="$work/load.json" "$@" &
   load_pid=$!
   echo "$load_pid" >"$work/load.pid"

@@ -19,7 +19,9 @@ start_target() {
 # serve SCHEME [serve's arguments]
 serve() { start_target "${@:2}" --listen "$1://$address" --allow any; }
 
-ask_status() { "$tiderace" status --json --socket "$work/socket"; }
+ask() { "$tiderace" "$@" --socket "$work/socket"; }
+
+ask_status() { ask status --json; }
 
 status_is() { ask_status >"$work/status" && jq -e "$1" "$work/status" >/dev/null; }
 

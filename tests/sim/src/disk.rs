@@ -103,7 +103,7 @@ impl Disk {
         self.contents[index(bytes.start)..index(bytes.end)].fill(0);
     }
 
-    pub(crate) fn contents_from(&self, offset: u64) -> &[u8] {
+    pub fn contents_from(&self, offset: u64) -> &[u8] {
         &self.contents[index(offset)..]
     }
 

@@ -171,7 +171,7 @@ impl HostSpec {
         }
     }
 
-    pub(super) fn to(&self) -> SocketAddr {
+    pub(crate) fn to(&self) -> SocketAddr {
         (self.address, self.protocol.scheme_and_port().1).into()
     }
 }

@@ -80,6 +80,10 @@ impl Peer {
         Remote { address, key: self.last_key }
     }
 
+    pub fn placed(&self) -> Vec<Vec<u8>> {
+        self.exposed.values().filter(|exposed| exposed.written > 0).map(|exposed| exposed.bytes.clone()).collect()
+    }
+
     /// Takes a buffer back, cut to as many bytes as the target has written.
     pub fn invalidate(&mut self, key: u32) -> Vec<u8> {
         let Exposed { mut bytes, written, .. } = self.exposed.remove(&key).expect("a key is invalidated once");

@@ -10,8 +10,9 @@ pub struct HostId(pub(super) usize);
 
 impl World {
     pub(super) fn step_host(&mut self, index: usize) {
+        let Some(host) = self.hosts.get_mut(index) else { return };
         self.machine.with(|machine| {
-            if let Err(violation) = self.hosts[index].step(machine, &mut self.ledgers) {
+            if let Err(violation) = host.step(machine, &mut self.ledgers) {
                 machine.env.flag(violation.to_string());
             }
         });

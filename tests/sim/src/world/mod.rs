@@ -3,6 +3,7 @@
 mod audit;
 mod faults;
 mod hosts;
+mod lines;
 mod power;
 mod target;
 
@@ -14,6 +15,7 @@ use tiderace::status::Status;
 use tiderace_reactor::Time;
 
 pub use self::hosts::HostId;
+pub use self::lines::Line;
 use self::target::{Target, volume_bytes};
 use crate::disk::StateFolder;
 use crate::env::Event;
@@ -60,6 +62,8 @@ pub struct World {
     ledgers: Vec<Ledger>,
     moved_at: Time,
     fingerprint: u64,
+    /// A violation that has one of these in its text is not the target's.
+    excuses: &'static [&'static str],
     /// For the report of a failure. `None` is a healing.
     history: Vec<(Time, Option<Fault>)>,
 }
@@ -94,10 +98,15 @@ impl World {
             hosts: Vec::new(),
             moved_at: Time::ZERO,
             fingerprint: 0,
+            excuses: &[],
             history: Vec::new(),
         };
         world.run_until("the start", |world| world.target.control.has_started());
         world
+    }
+
+    pub fn config(&self) -> &config::Config {
+        self.target.control.config()
     }
 
     pub fn now(&self) -> Time {
@@ -125,7 +134,7 @@ impl World {
             machine.env.end_step();
             machine.env.violation.take()
         });
-        if let Some(violation) = violation {
+        if let Some(violation) = violation.filter(|text| !self.excuses.iter().any(|excuse| text.contains(excuse))) {
             panic!("{:?} into the run, in {event:?}: {violation}", now.since(Time::ZERO));
         }
         true

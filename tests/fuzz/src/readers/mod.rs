@@ -1,0 +1,13 @@
+//! The parsers of files, of the control socket, and of what a target says to `tiderace bench`.
+
+pub mod client;
+pub mod config;
+pub mod import;
+pub mod rpc;
+pub mod state;
+
+/// An error is shown in a terminal, whatever the input had.
+fn assert_is_one_plain_line(error: impl ToString) {
+    let text = error.to_string();
+    assert!(!text.is_empty() && !text.contains(char::is_control), "{text:?}");
+}

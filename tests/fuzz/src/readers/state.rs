@@ -1,0 +1,30 @@
+//! The files of the state folder. Each input is tried as both kinds.
+
+use tiderace::state::{State, decode_reservations, encode_reservations};
+use tiderace_bdev::Identity;
+
+use super::assert_is_one_plain_line;
+
+const VOLUME: Identity = Identity([7; 16]);
+
+pub fn samples() -> Vec<Vec<u8>> {
+    let reservations = include_str!("../../../../src/state/reservations1.json");
+    let all = [include_str!("../../../../src/state/version1.json"), reservations];
+    all.into_iter().chain(reservations.lines().last()).map(Vec::from).collect()
+}
+
+fn holds_reservations(file: &[u8]) -> bool {
+    let Ok(all) = decode_reservations(VOLUME, file, "boot") else { return false };
+    let saved = encode_reservations(VOLUME, &all, "boot");
+    assert_eq!(decode_reservations(VOLUME, &saved, "boot"), Ok(all));
+    true
+}
+
+pub fn run(input: &[u8]) -> bool {
+    let header = format!("{{\"version\":1,\"crc32c\":{}}}\n", crc32c::crc32c(input.trim_ascii_end()));
+    let folder = tempfile::tempdir().expect("a folder");
+    std::fs::write(folder.path().join("state.json"), input).expect("a file");
+    State::open(folder.path()).map_err(assert_is_one_plain_line).is_ok()
+        | holds_reservations(input)
+        | holds_reservations(&[header.as_bytes(), input].concat())
+}
