@@ -59,7 +59,9 @@ pub struct WorkId(pub u64);
 
 impl WorkId {
     const RECEIVE: u64 = 1 << 23;
-    const SEQUENCE: u64 = Self::RECEIVE - 1;
+    /// Its completion ends no other request. As part of `CONNECTION`, it costs other cards no test.
+    const UNORDERED: u64 = 1 << 22;
+    const SEQUENCE: u64 = Self::UNORDERED - 1;
     const CONNECTION: u64 = !(Self::RECEIVE | Self::SEQUENCE);
 
     /// The low 24 bits of `generation` count.
@@ -159,6 +161,10 @@ struct Scattered {
 
 pub struct Outbound {
     id: WorkId,
+    /// `id`, marked if the queue pair completes out of order.
+    send_id: WorkId,
+    /// There, the requests past `retired` that have ended, by their number modulo the ring's length.
+    ended_early: Box<[bool]>,
     slots: Slots,
     long_bytes: u32,
     keys: Keys,
@@ -217,7 +223,7 @@ impl Outbound {
     fn stage(&mut self, local: Local, operation: Operation) {
         assert!(self.issued - self.retired < self.slots.count.into(), "the protocol asks for room first");
         self.issued += 1;
-        self.staged.push(SendRequest { id: self.id.numbered(self.issued), local, operation });
+        self.staged.push(SendRequest { id: self.send_id.numbered(self.issued), local, operation });
     }
 
     /// Stages a Send, and gives the message to be filled in. It holds an earlier message of this connection.
@@ -326,6 +332,20 @@ impl Outbound {
         }
     }
 
+    /// Ends one request, which retires only when all before it have ended too.
+    #[cold]
+    fn end_unordered(&mut self, id: WorkId, now: Time) {
+        let count = u64::from(self.slots.count);
+        let place = |number: u64| usize::try_from(number % count).unwrap_or(0);
+        let ahead = id.distance_from(self.retired);
+        if (1..=self.issued - self.staged.len() as u64 - self.retired).contains(&ahead) {
+            self.ended_early[place(self.retired + ahead)] = true;
+        }
+        while std::mem::take(&mut self.ended_early[place(self.retired + 1)]) {
+            (self.retired, self.progress_at) = (self.retired + 1, now);
+        }
+    }
+
     /// Once the endpoint has reported a failure, no fetched data may be trusted.
     #[inline]
     pub fn next_retired(&mut self) -> Option<Retired> {
@@ -360,8 +380,11 @@ impl<V: Verbs> Endpoint<V> {
             next_to_read: 0,
             lengths,
         };
+        let in_order = V::completes_in_order(&qp);
         let outbound = Outbound {
             id,
+            send_id: if in_order { id } else { WorkId(id.0 | WorkId::UNORDERED) },
+            ended_early: vec![false; if in_order { 0 } else { depth }].into(),
             slots: sends,
             long_bytes,
             keys,
@@ -382,10 +405,14 @@ impl<V: Verbs> Endpoint<V> {
     #[inline]
     pub fn complete(&mut self, completion: WorkCompletion, now: Time) -> Result<(), Cause> {
         let (id, inbound, outbound) = (WorkId(completion.id), &mut self.inbound, &mut self.outbound);
-        if id.0 & WorkId::CONNECTION != outbound.id.0 {
-            return Ok(());
-        }
         let result = if completion.status == 0 { Ok(()) } else { Err(Cause::Completion(completion.status)) };
+        if id.0 & WorkId::CONNECTION != outbound.id.0 {
+            if id.0 & WorkId::CONNECTION != outbound.send_id.0 {
+                return Ok(());
+            }
+            outbound.end_unordered(id, now);
+            return result;
+        }
         if id.0 & WorkId::RECEIVE == 0 {
             // A completion ends every earlier request too. One for a request that has ended says nothing new.
             let ended = id.distance_from(outbound.retired);

@@ -150,15 +150,19 @@ pub trait Verbs: Clone + Send + Sync + 'static {
 
     /// A reliable connected queue pair, and its number.
     fn create_qp(cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno>;
+    /// Whether a send queue's completion also ends every earlier request. If not, each request has its own.
+    fn completes_in_order(_qp: &Self::Qp) -> bool {
+        true
+    }
     /// Flushes its work requests, if the card still can.
     fn stop_qp(qp: &Self::Qp) -> Result<(), Errno>;
     /// After success the card touches none of the queue pair's memory. After failure it may, until its device closes.
     fn destroy_qp(qp: Self::Qp) -> Result<(), Errno>;
 
-    /// Data core: posts one chain, of which only the last request is signalled.
+    /// Data core: posts one chain, of which only the last request is signalled if the queue pair completes in order.
     ///
     /// # Safety
-    /// Each request's memory must be left alone until it or a later request completes, or the queue pair is destroyed.
+    /// Each request's memory must be left alone until a completion has ended it, or the queue pair is destroyed.
     unsafe fn post_sends(qp: &Self::Qp, requests: &[SendRequest]) -> Result<(), Errno>;
 
     /// Data core.

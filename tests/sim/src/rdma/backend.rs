@@ -163,6 +163,10 @@ impl Verbs for SimVerbs {
         Ok((Object::new(&cq.context, cq.device, number, forget), number))
     }
 
+    fn completes_in_order(qp: &Self::Qp) -> bool {
+        quick(qp.machine(), |rdma, _| rdma.profile(qp.device).completes_in_order())
+    }
+
     fn stop_qp(qp: &Self::Qp) -> Result<(), Errno> {
         risky(qp.machine(), Call::Modify, Some(qp.device), |rdma, env| {
             rdma.stop_qp(env, qp.name);

@@ -6,6 +6,7 @@
 //! | siw's limits | Linux, `drivers/infiniband/sw/siw/siw.h` |
 //! | Destroying a queue pair takes its completions out of the queue on mlx5 | rdma-core, `providers/mlx5/verbs.c` |
 //! | The rxe and siw providers leave them there | rdma-core, `providers/rxe/rxe.c` and `providers/siw/siw.c` |
+//! | siw ends a Send or RDMA WRITE ahead of earlier RDMA READs | Linux, `drivers/infiniband/sw/siw/siw_qp_tx.c` |
 //! | mlx5 can pull a context away | Patches to Linux's `drivers/infiniband/hw/mlx5/main.c` |
 //! | Destroying then counts EIO as success, if the program has asked for that | rdma-core, `libibverbs/cmd_write.h` |
 //!
@@ -34,6 +35,11 @@ impl Profile {
 
     pub(super) fn purges_completions(self) -> bool {
         self == Self::Mlx5
+    }
+
+    /// Otherwise every request is signalled.
+    pub(super) fn completes_in_order(self) -> bool {
+        self != Self::Iwarp
     }
 
     pub(super) fn flushes_late_sends(self) -> bool {

@@ -77,6 +77,18 @@ impl QueuePair {
             && (!is_read(next) || self.executed.iter().filter(|work| is_read(work)).count() < depth.into())
     }
 
+    /// The executed request that ends next.
+    fn take_executed(&mut self, env: &mut Env, in_order: bool) -> Option<Work> {
+        let overtakes = |work: &Work| !in_order && !is_read(work) && work.status == status::SUCCESS;
+        match self.executed.iter().position(overtakes) {
+            Some(position @ 1..) if env.random.percent(50) => {
+                env.note("read overtaken");
+                self.executed.remove(position)
+            }
+            _ => self.executed.pop_front(),
+        }
+    }
+
     fn schedule(&self, env: &mut Env, number: u32) {
         if self.may_execute() {
             env.soon(Event::Rdma(RdmaEvent::Execute(number)));
@@ -226,7 +238,8 @@ impl Rdma {
                 }
                 Operation::Read(_) | Operation::Write(_) | Operation::Probe => Vec::new(),
             };
-            let work = Work { request, signalled: position + 1 == chain.len(), bytes, status: status::SUCCESS };
+            let signalled = position + 1 == chain.len() || !self.profile(device).completes_in_order();
+            let work = Work { request, signalled, bytes, status: status::SUCCESS };
             self.check_unheld(env, request.local.address, wide(request.local.len), is_read(&work));
             self.qp(number).waiting.push_back(work);
         }
@@ -327,10 +340,11 @@ impl Rdma {
     }
 
     pub(super) fn acknowledge(&mut self, env: &mut Env, number: u32) {
+        let in_order = self.qps.get(&number).is_some_and(|qp| self.profile(qp.device).completes_in_order());
         let Some(qp) = self.qps.get_mut(&number).filter(|qp| !qp.frozen) else { return };
         if qp.state == State::Error {
             (0..env.random.scaled(FLUSH_BATCH)).for_each(|_| self.flush_one(env, number));
-        } else if let (device, Some(mut work)) = (qp.device, qp.executed.pop_front()) {
+        } else if let (device, Some(mut work)) = (qp.device, qp.take_executed(env, in_order)) {
             if work.status == status::SUCCESS
                 && let Err(fault) = self.conclude(device, &work)
             {

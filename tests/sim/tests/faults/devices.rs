@@ -218,3 +218,16 @@ fn a_ram_volume_that_cannot_be_registered_is_copied() {
         assert!(leave(&mut world).events.iter().any(|event| event.text.contains("reads of ram are copied")));
     }
 }
+
+#[test]
+fn written_data_is_awaited_though_later_requests_overtake_its_rdma_read() {
+    for (seed, protocol) in each(Protocol::RDMA) {
+        let mut world = world(seed, Profile::Iwarp, 1);
+        let host = world.log_in(HostSpec::new(protocol, "t").without_immediate_data().key("InitialR2T", "Yes"));
+        let workload = Workload { luns: vec![RAM, DISK], span: 256 << 10, unit: 512, longest: 64 * KIB, count: 300 };
+        world.submit_workload(host, &workload);
+        finish_within(&mut world, seconds(2), host);
+        assert!(world.effects().contains("read overtaken"));
+        leave(&mut world);
+    }
+}

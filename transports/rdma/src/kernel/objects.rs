@@ -13,6 +13,9 @@ use tiderace_reactor::{Errno, Span};
 use super::abi;
 use crate::{Access, DeviceInfo};
 
+/// What software iWARP states as its vendor.
+const SIW: u32 = 0x62_6d74;
+
 pub fn last_errno() -> Errno {
     Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
@@ -91,6 +94,7 @@ pub struct Context {
     domain: Owned<sys::ibv_pd>,
     pub context: Owned<sys::ibv_context>,
     iwarp: bool,
+    vendor: u32,
 }
 
 impl Context {
@@ -102,10 +106,10 @@ impl Context {
         })??;
         // SAFETY: `context` is open.
         let domain = Owned::new(unsafe { sys::ibv_alloc_pd(context.as_ptr()) }, sys::ibv_dealloc_pd)?;
-        let mut opened = Self { domain, context, iwarp: false };
+        let mut opened = Self { domain, context, iwarp: false, vendor: 0 };
         set_nonblocking(opened.async_descriptor())?;
-        let info = opened.query()?;
-        opened.iwarp = info.iwarp;
+        let (info, vendor) = opened.query()?;
+        (opened.iwarp, opened.vendor) = (info.iwarp, vendor);
         // Its provider has been loaded since the start.
         tiderace_reactor::lock_code();
         Ok((Arc::new(opened), info))
@@ -116,7 +120,14 @@ impl Context {
         unsafe { (*self.context.as_ptr()).async_fd }
     }
 
-    fn query(&self) -> Result<DeviceInfo, Errno> {
+    /// Software iWARP ends a Send or RDMA WRITE once TCP has it, even ahead of an earlier RDMA READ. And unless the
+    /// request is signalled, TCP goes on reading its memory after that.
+    fn completes_in_order(&self) -> bool {
+        self.vendor != SIW
+    }
+
+    /// Also gives the vendor.
+    fn query(&self) -> Result<(DeviceInfo, u32), Errno> {
         let context = self.context.as_ptr();
         // SAFETY: the attributes are plain data. An open context keeps its device, whose name ends in a zero byte.
         let (attributes, name, transport) = unsafe {
@@ -138,7 +149,7 @@ impl Context {
             }
         };
         let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
-        Ok(DeviceInfo {
+        let info = DeviceInfo {
             name,
             iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
             can_invalidate: attributes.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS.0
@@ -148,7 +159,8 @@ impl Context {
             max_completions: attributes.max_cqe,
             max_reads: attributes.max_qp_init_rd_atom,
             ports_down: (1..=attributes.phys_port_cnt).filter(is_down).collect(),
-        })
+        };
+        Ok((info, attributes.vendor_id))
     }
 }
 
@@ -227,7 +239,7 @@ impl Qp {
                 max_inline_data: 0,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
-            sq_sig_all: 0,
+            sq_sig_all: (!cq.context.completes_in_order()).into(),
         };
         // SAFETY: the domain and queue are alive, and the new owner keeps them so.
         let pair =
@@ -235,6 +247,10 @@ impl Qp {
         // SAFETY: the pair was just made.
         let number = unsafe { (*pair.as_ptr()).qp_num };
         Ok((Self { pair, cq: cq.clone() }, number))
+    }
+
+    pub fn completes_in_order(&self) -> bool {
+        self.cq.context.completes_in_order()
     }
 
     pub fn modify(&self, from: &abi::QpAttributes) -> Result<(), Errno> {

@@ -190,6 +190,10 @@ impl Verbs for Kernel {
         Qp::create(cq, sends, receives)
     }
 
+    fn completes_in_order(qp: &Qp) -> bool {
+        qp.completes_in_order()
+    }
+
     fn stop_qp(qp: &Qp) -> Result<(), Errno> {
         qp.stop()
     }
