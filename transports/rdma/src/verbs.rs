@@ -156,6 +156,10 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     }
     /// Flushes its work requests, if the card still can.
     fn stop_qp(qp: &Self::Qp) -> Result<(), Errno>;
+    /// The same for a connected queue pair, but iWARP first delivers what was sent, and waits for the peer to close.
+    fn close_qp(qp: &Self::Qp) -> Result<(), Errno> {
+        Self::stop_qp(qp)
+    }
     /// After success the card touches none of the queue pair's memory. After failure it may, until its device closes.
     fn destroy_qp(qp: Self::Qp) -> Result<(), Errno>;
 

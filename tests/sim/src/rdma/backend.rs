@@ -174,6 +174,11 @@ impl Verbs for SimVerbs {
         })
     }
 
+    fn close_qp(qp: &Self::Qp) -> Result<(), Errno> {
+        quick(qp.machine(), |_, env| env.note("graceful close"));
+        Self::stop_qp(qp)
+    }
+
     fn destroy_qp(qp: Self::Qp) -> Result<(), Errno> {
         slow(qp.machine(), "destroy_qp", |rdma, env| rdma.destroy_qp(env, qp.name))
     }

@@ -105,3 +105,21 @@ fn a_login_that_goes_on_and_on_is_ended_at_its_deadline() {
         assert_eq!(closed(&world.await_rest(seconds(2)), "login_timeout"), 1);
     }
 }
+
+#[test]
+fn only_a_living_peer_gets_a_graceful_close() {
+    for (seed, lives, protocol) in over_rdma([true, false]) {
+        let mut world = world(seed, Profile::Iwarp, 1);
+        let host = world.log_in(HostSpec::new(protocol, "t"));
+        if lives {
+            leave(&mut world);
+        } else {
+            let status = dies_and_is_freed(&mut world, host);
+            // A card that gives up first has put the queue pair in error itself.
+            if closed(&status, "completion_error") > 0 {
+                continue;
+            }
+        }
+        assert_eq!(world.effects().contains("graceful close"), lives);
+    }
+}

@@ -116,6 +116,11 @@ impl<V: Verbs> Link<V> {
     }
 }
 
+fn peer_may_be_gone(cause: Cause) -> bool {
+    cause.is_silence()
+        || matches!(cause, Cause::PortDown | Cause::AddressChanged | Cause::Replaced | Cause::SessionEnded)
+}
+
 /// Makes a link's rings and queue pair.
 fn builder<V: Verbs>(
     opened: &Opened<V>,
@@ -390,6 +395,8 @@ impl<V: Verbs> Fabric<V> {
         let (cm_id, accepted, device) = (link.request.id, link.stage == Stage::Accepted, link.device());
         if let Some(qp) = link.built.as_ref().filter(|_| link.quiet && !link.stopped).map(|built| built.qp.clone()) {
             link.stopped = true;
+            // iWARP flushes nothing for a graceful close without a stream, and may wait a minute for a dead peer.
+            let gracefully = accepted && !link.ending.is_some_and(peer_may_be_gone);
             // Apart from destroying, so that one queue pair that will not go does not keep the others running.
             return self.call(
                 id,
@@ -397,7 +404,7 @@ impl<V: Verbs> Fabric<V> {
                 Lane("rdma-stop", device.unwrap_or(0).into()),
                 move |cm| {
                     // If either fails, the drain's deadline passes and the pair is destroyed all the same.
-                    let _ = V::stop_qp(&qp);
+                    let _ = if gracefully { V::close_qp(&qp) } else { V::stop_qp(&qp) };
                     let _ = accepted.then(|| cm.disconnect(cm_id));
                     LinkDone::Called
                 },

@@ -285,9 +285,13 @@ impl Qp {
         check(unsafe { sys::ibv_modify_qp(self.pair.as_ptr(), &mut to, (from.mask & !KERNEL_ONLY).cast_signed()) })
     }
 
-    pub fn stop(&self) -> Result<(), Errno> {
+    pub fn stop(&self, gracefully: bool) -> Result<(), Errno> {
         // iWARP closes its stream gracefully from the drained state, and goes to error from there.
-        let state = if self.cq.context.iwarp { sys::ibv_qp_state::IBV_QPS_SQD } else { sys::ibv_qp_state::IBV_QPS_ERR };
+        let state = if gracefully && self.cq.context.iwarp {
+            sys::ibv_qp_state::IBV_QPS_SQD
+        } else {
+            sys::ibv_qp_state::IBV_QPS_ERR
+        };
         let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0;
         self.modify(&abi::QpAttributes { mask, state, ..zerocopy::FromZeros::new_zeroed() })
     }

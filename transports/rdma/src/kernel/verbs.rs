@@ -195,7 +195,11 @@ impl Verbs for Kernel {
     }
 
     fn stop_qp(qp: &Qp) -> Result<(), Errno> {
-        qp.stop()
+        qp.stop(false)
+    }
+
+    fn close_qp(qp: &Qp) -> Result<(), Errno> {
+        qp.stop(true)
     }
 
     fn destroy_qp(qp: Qp) -> Result<(), Errno> {
