@@ -7,6 +7,7 @@
 //! | Destroying a queue pair takes its completions out of the queue on mlx5 | rdma-core, `providers/mlx5/verbs.c` |
 //! | The rxe and siw providers leave them there | rdma-core, `providers/rxe/rxe.c` and `providers/siw/siw.c` |
 //! | siw ends a Send or RDMA WRITE ahead of earlier RDMA READs | Linux, `drivers/infiniband/sw/siw/siw_qp_tx.c` |
+//! | rxe and mlx5 round a read depth up to a power of two | Linux, `sw/rxe/rxe_qp.c` and `hw/mlx5/qp.c` |
 //! | mlx5 can pull a context away | Patches to Linux's `drivers/infiniband/hw/mlx5/main.c` |
 //! | Destroying then counts EIO as success, if the program has asked for that | rdma-core, `libibverbs/cmd_write.h` |
 //!

@@ -142,7 +142,9 @@ impl Rdma {
             (State::Reset | State::In(QpState::Init), QpState::Init)
             | (State::In(QpState::Init), QpState::ReadyToReceive(_)) => {}
             (State::In(QpState::ReadyToReceive(_)), QpState::ReadyToSend(reads)) => {
-                if !within(reads.into(), self.info(device).max_reads) || reads > self.peer(peer).connect.reads {
+                let depth = u32::from(reads);
+                let depth = if self.info(device).iwarp || depth == 0 { depth } else { depth.next_power_of_two() };
+                if !within(depth, self.info(device).max_reads) || depth > self.peer(peer).connect.reads.into() {
                     return refuse(
                         env,
                         Errno::INVAL,

@@ -231,3 +231,14 @@ fn written_data_is_awaited_though_later_requests_overtake_its_rdma_read() {
         leave(&mut world);
     }
 }
+
+#[test]
+fn a_read_depth_that_the_card_would_round_up_is_rounded_down() {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
+        let mut options = cards(&[profile]);
+        options.cards[0].info.max_reads = 3;
+        let mut world = World::with_options(seed, &config(BOUND, 1, "16MiB"), options);
+        let host = world.log_in(HostSpec::new(protocol, "t"));
+        assert_eq!(world.run(host, Io::write(DISK, 0, 512 * KIB)), Outcome::Good);
+    }
+}

@@ -48,8 +48,17 @@ pub(super) struct Opened<V: Verbs> {
     pub info: DeviceInfo,
     pub keys: Keys,
     pub max_work_requests: u32,
-    pub max_reads: u8,
+    max_reads: u8,
     max_completions: u32,
+}
+
+impl<V: Verbs> Opened<V> {
+    /// How many RDMA READs to have in flight, of those that the peer allows.
+    pub fn read_depth(&self, allowed: u8) -> u8 {
+        let most = allowed.min(self.max_reads);
+        // Most InfiniBand and RoCE drivers round any other number up to a power of two, past what was agreed.
+        most.checked_ilog2().filter(|_| !self.info.iwarp).map_or(most, |log| 1 << log)
+    }
 }
 
 enum State {

@@ -344,7 +344,7 @@ impl<V: Verbs> Fabric<V> {
                     numa_node,
                     max_work_requests,
                     can_invalidate: opened.info.can_invalidate,
-                    reads: link.request.reads.min(opened.max_reads),
+                    reads: opened.read_depth(link.request.reads),
                 };
                 self.outputs.push_back(Output::Offer(offer));
             }
@@ -368,7 +368,7 @@ impl<V: Verbs> Fabric<V> {
                 let Some((built, (plan, _))) = link.built.as_ref().zip(link.plan.as_ref()) else { return };
                 let (qp, number, reply) = (built.qp.clone(), built.number, plan.reply.clone());
                 let tos = link.listener.and_then(|listener| self.listeners[listener].spec.tos);
-                let reads = link.request.reads.min(opened.max_reads);
+                let reads = opened.read_depth(link.request.reads);
                 self.call(id, "accepting", setup_lane(index), move |cm| {
                     let states = [QpState::Init, QpState::ReadyToReceive(tos), QpState::ReadyToSend(reads)];
                     let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
