@@ -218,7 +218,8 @@ impl Verbs for Kernel {
                 Operation::SendInvalidating(key) => {
                     (sys::ibv_wr_opcode::IBV_WR_SEND_WITH_INV, Remote { address: 0, key })
                 }
-                Operation::Probe => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, Remote::default()),
+                // No key is checked for an empty write, but some iWARP cards give key 0 a meaning of its own.
+                Operation::Probe => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, Remote { address: 0, key: 1 }),
                 Operation::Write(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, remote),
                 Operation::Read(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_READ, remote),
             };
