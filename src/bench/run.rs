@@ -1,6 +1,6 @@
 //! One measurement: attaching, filling, warming up, and counting.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
@@ -36,6 +36,8 @@ pub struct Load {
 struct Shared {
     commands: AtomicU64,
     failed: AtomicBool,
+    /// Threads that are done. One that wakes the main thread has not yet finished.
+    ended: AtomicUsize,
 }
 
 /// Runs connections until `is_over`, and then until their commands have ended. Only what ends before that is counted.
@@ -97,10 +99,19 @@ impl Run {
             let (shared, is_over) = (&shared, &is_over);
             let spawn = |part| {
                 let main = main.clone();
-                scope.spawn(move || (drive(part, shared, is_over).inspect_err(fail), main.unpark()).0)
+                scope.spawn(move || {
+                    let tally = drive(part, shared, is_over).inspect_err(fail);
+                    shared.ended.fetch_add(1, Ordering::Relaxed);
+                    main.unpark();
+                    tally
+                })
             };
             let (threads, mut pinged): (Vec<_>, _) = (busy.chunks_mut(share).map(spawn).collect(), Ok(()));
-            while pinged.is_ok() && !threads.iter().all(ScopedJoinHandle::is_finished) {
+            let is_running = || {
+                shared.ended.load(Ordering::Relaxed) < threads.len()
+                    && !threads.iter().all(ScopedJoinHandle::is_finished)
+            };
+            while pinged.is_ok() && is_running() {
                 std::thread::park_timeout(BEAT);
                 let commands = shared.commands.load(Ordering::Relaxed);
                 self.bar.set_position(done(commands));

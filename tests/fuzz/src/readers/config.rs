@@ -46,8 +46,9 @@ fn edit(document: &mut Document, line: &str) -> Option<()> {
 }
 
 fn steps(old: &Config, new: &Config) -> usize {
-    let volumes =
-        (1..).zip(&old.volumes).map(|(number, it)| (it.uuid.unwrap_or(uuid::Uuid::from_u128(number)), 1 << 20));
+    let volumes = (1..)
+        .zip(&old.volumes)
+        .map(|(number, it)| (it.uuid.unwrap_or(uuid::Uuid::from_u128(number)), it.bytes().unwrap_or(1 << 20)));
     config::plan(old, new, &Facts { volumes: volumes.collect(), in_use: [(0, 0)].into() }).steps.len()
 }
 

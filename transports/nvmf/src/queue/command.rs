@@ -42,7 +42,9 @@ impl Queue {
             }
             Phase::Open if self.opening.queue != 0 && command.opcode() != opcode::FABRICS => {
                 let work = parsed.and_then(|_| self.opening.namespaces.decode(command, host.len, storage));
-                if work.is_ok_and(|work| self.serve_at_once(command.id(), work, host, data, mover, storage)) {
+                if let Ok(work) = work
+                    && self.serve_at_once(command.id(), work, host, data, mover, storage)
+                {
                     return Ok(());
                 }
                 Work::Io(Task::new(work, storage.now()))
