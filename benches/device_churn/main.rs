@@ -83,6 +83,12 @@ fn switches_and_faults() -> (u64, u64) {
     (usage.ru_nvcsw.cast_unsigned(), (usage.ru_minflt + usage.ru_majflt).cast_unsigned())
 }
 
+/// By the kernel's compaction, in any process. A thread that touches such a page waits until it has arrived.
+fn pages_moved() -> u64 {
+    let counters = std::fs::read_to_string("/proc/vmstat").unwrap();
+    counters.lines().find_map(|line| line.strip_prefix("pgmigrate_success ")?.parse().ok()).unwrap_or(0)
+}
+
 /// Runs the core, and measures each of its turns for as long as `measuring` is set.
 fn data_core(
     config: &Config,
@@ -191,9 +197,11 @@ fn main() -> ExitCode {
     // Dropping it would take the slow calls' time once more.
     let mut rig = std::mem::ManuallyDrop::new(Rig { control, verbs, clock });
     (0..2).for_each(|card| rig.attach_host(card));
+    let moved_before = pages_moved();
     measuring.store(true, Ordering::Relaxed);
     rig.churn();
     measuring.store(false, Ordering::Relaxed);
+    let moved = pages_moved() - moved_before;
 
     let Measured { turns, cpu_time, longest, blocked, page_faults } = core.join().unwrap();
     let summary = cpu_time.summary();
@@ -204,5 +212,8 @@ fn main() -> ExitCode {
         longest.as_micros()
     );
     println!("the thread blocked {blocked} times, and took {page_faults} page faults");
+    if moved > 0 {
+        println!("meanwhile the kernel moved {moved} pages; set vm.compaction_proactiveness to 0, or run this again");
+    }
     if longest < LIMIT && blocked == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

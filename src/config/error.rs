@@ -63,7 +63,7 @@ pub(super) fn shortened(text: &str) -> String {
 }
 
 pub(super) fn quoted(text: &str) -> String {
-    format!("\"{}\"", shortened(text))
+    format!("\"{}\"", printable(&shortened(text)))
 }
 
 /// The candidate that takes the fewest edits to reach, and the first of those that tie.

@@ -379,3 +379,9 @@ proptest::proptest! {
         }
     }
 }
+
+#[test]
+fn an_edit_that_names_nothing_keeps_that_name_text() {
+    let error = edit::Document::parse("").unwrap().remove(edit::Kind::Volume, "a\x1b[2J\n").unwrap_err();
+    assert!(error.starts_with(r#"there is no volume "a\u{1b}[2J\n";"#), "{error}");
+}
