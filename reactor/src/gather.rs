@@ -51,6 +51,10 @@ impl Gather {
             && self.buffers.len() < self.buffers.capacity()
     }
 
+    pub fn room_for_copies(&self) -> usize {
+        self.copied.capacity() - self.copied.len()
+    }
+
     #[inline]
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         debug_assert!(self.copied.len() + bytes.len() <= self.copied.capacity());

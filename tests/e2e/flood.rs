@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::support::{Disk, Home, KIB, NvmeHost, Random, Server, process, with_nvme};
+use crate::support::{Disk, Home, KIB, NvmeHost, NvmeQueue, Random, Server, process, with_nvme};
 
 const CONNECTIONS: usize = 5000;
 
@@ -64,4 +64,20 @@ fn a_good_host_gets_in_and_its_io_runs_on_under_a_cap_on_memory() {
 #[test]
 fn a_good_host_gets_in_and_its_io_runs_on_when_descriptors_run_out() {
     ride_out_a_flood(Resource::Nofile, 1024);
+}
+
+#[test]
+fn nvme_strangers_that_owe_data_or_take_none_hold_no_buffer() {
+    let server = Server::start(&with_nvme("ram = '4MiB'").replace("[runtime]", "[runtime]\nlogin_timeout = '10m'"));
+    let address = server.address_of_port("nvme");
+    let mut owing = [(); 8].map(|()| NvmeQueue::owing_connect_data(address));
+    let mut unread = [(); 8].map(|()| NvmeQueue::asking_for_log(address, 8 << 20));
+    let log = NvmeQueue::asking_for_log(address, 64 << 10).take_log();
+    assert!(log.len() == 64 * KIB && log.windows(5).any(|it| it == b"disk0"));
+    assert_eq!(server.status()["cores"][0]["pool"]["in_use"], 0);
+
+    let (queue, request) = &mut owing[0];
+    assert_eq!(queue.send_connect_data(request), 0);
+    let long = unread[0].take_log();
+    assert!(long.len() == 8 << 20 && long.starts_with(&log));
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use disk::{Disk, Random, solicited_only};
 pub use home::Home;
-pub use nvme::NvmeHost;
+pub use nvme::{NvmeHost, Queue as NvmeQueue};
 pub use server::Server;
 use tiderace_test_initiator::PATIENCE;
 

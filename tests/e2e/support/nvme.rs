@@ -13,7 +13,7 @@ pub struct NvmeHost {
     io: Queue,
 }
 
-struct Queue(TcpStream);
+pub struct Queue(TcpStream);
 
 /// A capsule with its data. Each field is given with its offset.
 fn capsule(opcode: u8, fields: &[(usize, u64)], data: &[u8], read_bytes: usize) -> Vec<u8> {
@@ -26,21 +26,72 @@ fn capsule(opcode: u8, fields: &[(usize, u64)], data: &[u8], read_bytes: usize) 
     [&[4, 0, 72, if data.is_empty() { 0 } else { 72 }], &total, &command[..64], data].concat()
 }
 
+fn connect_data(subsystem: &str, host: u8, controller: u16) -> Vec<u8> {
+    let (mut data, name) = (vec![0; 1024], format!("nqn.2026-12.local.test:host{host}"));
+    for (at, bytes) in
+        [(0, &[host][..]), (16, &controller.to_le_bytes()), (256, subsystem.as_bytes()), (512, name.as_bytes())]
+    {
+        data[at..at + bytes.len()].copy_from_slice(bytes);
+    }
+    data
+}
+
 impl Queue {
-    fn connect(address: SocketAddr, host: u8, controller: u16, id: u64) -> (Self, u16) {
+    fn open(address: SocketAddr) -> Self {
         let mut queue = Self(TcpStream::connect(address).unwrap());
         queue.0.set_nodelay(true).and_then(|()| queue.0.set_read_timeout(Some(PATIENCE))).unwrap();
         queue.0.write_all(&[&[0, 0, 128, 0, 128][..], &[0; 123]].concat()).unwrap();
         queue.next_pdu();
-        let (mut data, name) = (vec![0; 1024], format!("nqn.2026-12.local.test:host{host}"));
-        for (at, bytes) in
-            [(0, &[host][..]), (16, &controller.to_le_bytes()), (256, NQN.as_bytes()), (512, name.as_bytes())]
-        {
-            data[at..at + bytes.len()].copy_from_slice(bytes);
-        }
+        queue
+    }
+
+    fn connect(address: SocketAddr, subsystem: &str, host: u8, controller: u16, id: u64) -> (Self, u16) {
+        let mut queue = Self::open(address);
+        let data = connect_data(subsystem, host, controller);
         let (status, result) = queue.ask(&capsule(0x7f, &[(4, 1), (42, id), (44, 31)], &data, 0));
         assert_eq!(status, 0);
         (queue, u16::from_le_bytes([result[0], result[1]]))
+    }
+
+    fn admin(address: SocketAddr, subsystem: &str, host: u8) -> (Self, u16) {
+        let (mut admin, controller) = Self::connect(address, subsystem, host, 0xffff, 0);
+        assert_eq!(admin.ask(&capsule(0x7f, &[(44, 0x14), (48, 0x0046_0001)], &[], 0)).0, 0);
+        (admin, controller)
+    }
+
+    /// Has asked for so much of the discovery log, and taken none of it.
+    pub fn asking_for_log(address: SocketAddr, bytes: u64) -> Self {
+        let (mut queue, _) = Self::admin(address, "nqn.2014-08.org.nvmexpress.discovery", 1);
+        let request = capsule(0x02, &[(40, 0x70), (42, bytes / 4 - 1)], &[], bytes.try_into().unwrap());
+        queue.0.write_all(&request).unwrap();
+        queue.0.peek(&mut [0]).unwrap();
+        queue
+    }
+
+    pub fn take_log(&mut self) -> Vec<u8> {
+        let (status, log) = self.answer();
+        assert_eq!(status, 0);
+        log
+    }
+
+    /// Has sent a Connect without its data. Also gives the target's request for that.
+    pub fn owing_connect_data(address: SocketAddr) -> (Self, Vec<u8>) {
+        let mut queue = Self::open(address);
+        queue.0.write_all(&capsule(0x7f, &[(4, 1), (44, 31)], &[], 1024)).unwrap();
+        let request = queue.next_pdu();
+        assert_eq!(request[0], 9);
+        (queue, request)
+    }
+
+    /// In two PDUs. Gives the status.
+    pub fn send_connect_data(&mut self, request: &[u8]) -> u16 {
+        let data = connect_data(NQN, 1, 0xffff);
+        let half = |at: u32, flags: u8| {
+            let words = [24 + 512, u32::from_le_bytes(request[8..12].try_into().unwrap()), at, 512, 0];
+            let part = &data[at.try_into().unwrap()..][..512];
+            [&[6, flags, 24, 24], words.map(u32::to_le_bytes).as_flattened(), part].concat()
+        };
+        self.ask(&[half(0, 0), half(512, 4)].concat()).0
     }
 
     fn next_pdu(&mut self) -> Vec<u8> {
@@ -53,13 +104,13 @@ impl Queue {
 
     /// The next status, with its data or else its completion.
     fn answer(&mut self) -> (u16, Vec<u8>) {
-        let first = self.next_pdu();
-        let response = if first[0] == 7 { self.next_pdu() } else { first.clone() };
-        assert_eq!(response[0], 5);
-        (
-            u16::from_le_bytes([response[22], response[23]]) >> 1 & 0x7ff,
-            first[if first[0] == 7 { 24 } else { 8 }..].to_vec(),
-        )
+        let (mut pdu, mut data) = (self.next_pdu(), Vec::new());
+        while pdu[0] == 7 {
+            data.extend(&pdu[24..]);
+            pdu = self.next_pdu();
+        }
+        assert_eq!(pdu[0], 5);
+        (u16::from_le_bytes([pdu[22], pdu[23]]) >> 1 & 0x7ff, if data.is_empty() { pdu[8..].into() } else { data })
     }
 
     fn ask(&mut self, capsules: &[u8]) -> (u16, Vec<u8>) {
@@ -70,9 +121,8 @@ impl Queue {
 
 impl NvmeHost {
     pub fn connect(address: SocketAddr, number: u8) -> Self {
-        let (mut admin, controller) = Queue::connect(address, number, 0xffff, 0);
-        assert_eq!(admin.ask(&capsule(0x7f, &[(44, 0x14), (48, 0x0046_0001)], &[], 0)).0, 0);
-        Self { _admin: admin, io: Queue::connect(address, number, controller, 1).0 }
+        let (admin, controller) = Queue::admin(address, NQN, number);
+        Self { _admin: admin, io: Queue::connect(address, NQN, number, controller, 1).0 }
     }
 
     pub fn read(&mut self, block: u64) -> Vec<u8> {

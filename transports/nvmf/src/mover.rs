@@ -71,4 +71,17 @@ pub(crate) trait Mover {
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool);
     /// Asks for `len` bytes. Gives the buffer back if they will come in the stream.
     fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer>;
+
+    fn as_stream(&mut self) -> Option<&mut dyn StreamMover> {
+        None
+    }
+}
+
+/// A transport that can also move data without a buffer.
+pub(crate) trait StreamMover {
+    /// The most that can be copied now. While the mover has room, it is not zero.
+    fn room_for_copy(&self) -> u32;
+    /// As [`Mover::send`].
+    fn send_copy(&mut self, part: Part, bytes: &[u8], completion: Option<Completion>, implied: bool);
+    fn ask(&mut self, part: Part, len: u32, ticket: Ticket);
 }

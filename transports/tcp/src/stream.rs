@@ -34,6 +34,10 @@ impl Outbound {
         self.filling.has_room(copied_bytes) && self.filling.unsent() < BATCH_BYTES
     }
 
+    pub fn room_for_copies(&self) -> usize {
+        self.filling.room_for_copies()
+    }
+
     #[inline]
     pub fn batch(&mut self) -> &mut Gather {
         &mut self.filling

@@ -1,16 +1,28 @@
-//! A command that the control core answers. Its data passes through the pool, like any other.
+//! A command that the control core answers.
+//!
+//! A card reaches its data in the pool. In a stream it takes no buffer, which a stranger could hold by stalling.
 
 use tiderace_bdev::{Owner, Storage};
 use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, fabrics, opcode};
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, narrow, wide};
 
 enum Stage {
-    Fetching,
+    /// With what has come so far.
+    Fetching(Vec<u8>),
     /// With the command's data.
     Complete(Vec<u8>),
     Forwarded,
     /// With the bytes that have been sent.
     Replying(Reply, u32),
+}
+
+/// What an exchange needs of its transport next.
+pub(super) enum Due {
+    Nothing,
+    Fetch,
+    /// The reply, from this offset.
+    Send(u32),
+    Done(Status),
 }
 
 pub(super) struct Exchange {
@@ -24,11 +36,13 @@ impl Exchange {
     /// `capsule` is the data that came with it. Only that of a Connect or an Authentication Send is looked at.
     pub fn new(command: &Command, host_bytes: u32, capsule: &[u8]) -> Box<Self> {
         let stage = match command.fabrics_kind() {
-            Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => Stage::Fetching,
+            Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => {
+                Stage::Fetching(Vec::new())
+            }
             Some(fabrics::AUTHENTICATION_SEND)
                 if capsule.is_empty() && (1..=MAX_CAPSULE_DATA_BYTES).contains(&host_bytes) =>
             {
-                Stage::Fetching
+                Stage::Fetching(Vec::new())
             }
             Some(fabrics::CONNECT | fabrics::AUTHENTICATION_SEND) => Stage::Complete(capsule.to_vec()),
             _ => Stage::Complete(Vec::new()),
@@ -61,8 +75,16 @@ impl Exchange {
         (self.buffer, self.waits_for_buffer) = (Some(buffer), false);
     }
 
-    pub fn fetched(&mut self, data: &[u8]) {
-        self.stage = Stage::Complete(data.to_vec());
+    pub fn take_data(&mut self, data: &[u8]) {
+        if let Stage::Fetching(so_far) = &mut self.stage {
+            so_far.extend_from_slice(data);
+        }
+    }
+
+    pub fn fetched(&mut self) {
+        if let Stage::Fetching(data) = &mut self.stage {
+            self.stage = Stage::Complete(std::mem::take(data));
+        }
     }
 
     pub fn abort(&mut self, status: Status, storage: &mut Storage, owner: Owner) {
@@ -73,16 +95,38 @@ impl Exchange {
         self.reply(status.into());
     }
 
-    pub fn step(&mut self, host_bytes: u32, storage: &mut Storage, owner: Owner) -> Action {
-        let len = match &self.stage {
-            Stage::Fetching => host_bytes,
-            Stage::Complete(_) | Stage::Forwarded => return Action::Wait,
-            Stage::Replying(reply, _) if reply.status != Status::SUCCESS => return Action::Done(reply.status),
+    pub fn due(&self, host_bytes: u32) -> Due {
+        match &self.stage {
+            Stage::Fetching(_) => Due::Fetch,
+            Stage::Complete(_) | Stage::Forwarded => Due::Nothing,
+            Stage::Replying(reply, _) if reply.status != Status::SUCCESS => Due::Done(reply.status),
             // Linux takes a read that succeeds with fewer bytes than it asked for as a broken connection.
-            Stage::Replying(..) if host_bytes == 0 || self.command.sends_data() => {
-                return Action::Done(Status::SUCCESS);
+            Stage::Replying(..) if host_bytes == 0 || self.command.sends_data() => Due::Done(Status::SUCCESS),
+            Stage::Replying(_, sent) => Due::Send(*sent),
+        }
+    }
+
+    /// With the next bytes of the reply, and zeroes past its end.
+    pub fn fill(&mut self, bytes: &mut [u8]) {
+        let Stage::Replying(reply, sent) = &mut self.stage else { return };
+        let rest = reply.data.get(wide(*sent)..).unwrap_or_default();
+        *sent += narrow(bytes.len());
+        let (known, beyond) = bytes.split_at_mut(rest.len().min(bytes.len()));
+        known.copy_from_slice(&rest[..known.len()]);
+        beyond.fill(0);
+    }
+
+    /// Moves its data through the pool.
+    pub fn step(&mut self, host_bytes: u32, storage: &mut Storage, owner: Owner) -> Action {
+        let due = self.due(host_bytes);
+        let len = match due {
+            Due::Nothing => return Action::Wait,
+            Due::Done(status) => {
+                self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
+                return Action::Done(status);
             }
-            Stage::Replying(_, sent) => (host_bytes - sent).min(CHUNK_BYTES),
+            Due::Fetch => host_bytes,
+            Due::Send(offset) => (host_bytes - offset).min(CHUNK_BYTES),
         };
         if self.buffer.is_none() && !self.waits_for_buffer {
             self.buffer =
@@ -90,12 +134,8 @@ impl Exchange {
             self.waits_for_buffer = self.buffer.is_none();
         }
         let Some(mut buffer) = self.buffer.take() else { return Action::Wait };
-        let Stage::Replying(reply, sent) = &mut self.stage else { return Action::Fetch { offset: 0, len, buffer } };
-        let (rest, bytes) = (reply.data.get(wide(*sent)..).unwrap_or_default(), &mut buffer.bytes_mut()[..wide(len)]);
-        let (known, beyond) = bytes.split_at_mut(rest.len().min(wide(len)));
-        known.copy_from_slice(&rest[..known.len()]);
-        beyond.fill(0);
-        *sent += len;
-        Action::Send { offset: *sent - len, data: Data::pooled(buffer, len), last: *sent == host_bytes }
+        let Due::Send(offset) = due else { return Action::Fetch { offset: 0, len, buffer } };
+        self.fill(&mut buffer.bytes_mut()[..wide(len)]);
+        Action::Send { offset, data: Data::pooled(buffer, len), last: offset + len == host_bytes }
     }
 }

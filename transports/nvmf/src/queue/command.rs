@@ -4,11 +4,11 @@ use tiderace_bdev::{AtOnce, Event, Owner, Storage, Ticket};
 use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, fabrics, opcode};
 use tiderace_reactor::{Buffer, Cause, Data, Payer, Time, narrow, wide};
 
-use super::admin::Exchange;
+use super::admin::{Due, Exchange};
 use super::fused::Fuse;
 use super::tasks::{Entry, Fetch, Work};
 use super::{Phase, Queue, Request};
-use crate::mover::{HostBuffer, Mover, Part, Place};
+use crate::mover::{HostBuffer, Mover, Part, Place, StreamMover};
 
 impl Queue {
     #[inline]
@@ -169,7 +169,18 @@ impl Queue {
                     host_bytes,
                     data,
                 }));
-                exchange.step(host.len, storage, owner)
+                match (exchange.due(host.len), mover.as_stream()) {
+                    (Due::Fetch, Some(stream)) => {
+                        stream.ask(Part { id, host, offset: 0 }, host.len, ticket);
+                        *fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
+                        Action::Wait
+                    }
+                    (Due::Send(offset), Some(stream)) => {
+                        self.copy_reply(slot, Part { id, host, offset }, stream, storage);
+                        return false;
+                    }
+                    _ => exchange.step(host.len, storage, owner),
+                }
             }
         };
         match action {
@@ -187,8 +198,7 @@ impl Queue {
             }
             Action::Send { offset, data, last } => {
                 let completion = last.then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
-                let implied = !self.opening.flow_control && completion.is_some_and(|completion| completion.result == 0);
-                mover.send(Part { id, host, offset }, data, completion, implied);
+                mover.send(Part { id, host, offset }, data, completion, self.is_implied(completion));
                 self.tasks.wake(slot);
             }
             Action::Fused { len, buffer } => self.take_fused_data(slot, len, buffer, storage),
@@ -197,6 +207,23 @@ impl Queue {
             }
         }
         false
+    }
+
+    /// Sends as much of an admin command's reply as there is room for.
+    #[cold]
+    fn copy_reply(&mut self, slot: u16, part: Part, stream: &mut dyn StreamMover, storage: &mut Storage) {
+        let Some(Entry { work: Work::Admin(exchange), .. }) = self.tasks.get(slot) else { return };
+        let (mut piece, left) = ([0; 8 << 10], part.host.len - part.offset);
+        let len = left.min(stream.room_for_copy()).min(narrow(piece.len()));
+        exchange.fill(&mut piece[..wide(len)]);
+        let completion = (len == left).then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
+        stream.send_copy(part, &piece[..wide(len)], completion, self.is_implied(completion));
+        self.tasks.wake(slot);
+    }
+
+    #[inline]
+    fn is_implied(&self, completion: Option<Completion>) -> bool {
+        !self.opening.flow_control && completion.is_some_and(|completion| completion.result == 0)
     }
 
     #[inline]
@@ -214,7 +241,8 @@ impl Queue {
             }
             (Work::Admin(_), None) if self.long_log == Some(slot) => {
                 self.long_log = None;
-                self.tasks.slots().for_each(|slot| self.tasks.wake(slot));
+                // In turn, or new commands in low slots could keep an old one waiting.
+                (slot..self.tasks.slots().end).chain(0..slot).for_each(|slot| self.tasks.wake(slot));
             }
             _ => {}
         }
@@ -231,7 +259,8 @@ impl Queue {
                 None => storage.pool.give(buffer),
             },
             Some(Work::Admin(exchange)) => {
-                exchange.fetched(&buffer.bytes()[..wide(len)]);
+                exchange.take_data(&buffer.bytes()[..wide(len)]);
+                exchange.fetched();
                 storage.pool.give(buffer);
             }
             _ => storage.pool.give(buffer),
@@ -259,20 +288,34 @@ impl Queue {
 
     /// `data` is no more than [`Self::expected_data`] has said.
     pub(crate) fn take_data(&mut self, task: u16, data: &[u8], now: Time) {
-        let fetch = self.tasks.get(task).and_then(|entry| entry.fetch.as_mut()).filter(|_| !data.is_empty());
-        if let Some(Fetch { buffer: Some(buffer), received, .. }) = fetch {
-            buffer.bytes_mut()[wide(*received)..][..data.len()].copy_from_slice(data);
-            (*received, self.data_at) = (*received + narrow(data.len()), now);
+        let Some(Entry { work, fetch: Some(fetch), .. }) = self.tasks.get(task).filter(|_| !data.is_empty()) else {
+            return;
+        };
+        match (&mut fetch.buffer, work) {
+            (Some(buffer), _) => buffer.bytes_mut()[wide(fetch.received)..][..data.len()].copy_from_slice(data),
+            (None, Work::Admin(exchange)) => exchange.take_data(data),
+            (None, Work::Io(_)) => return,
         }
+        (fetch.received, self.data_at) = (fetch.received + narrow(data.len()), now);
     }
 
     /// The end of one data PDU.
     pub(crate) fn end_data(&mut self, task: u16, intact: bool, storage: &mut Storage) {
-        let Some(Entry { ticket, fetch, .. }) = self.tasks.get(task) else { return };
-        let (ticket, Some(fetch)) = (*ticket, fetch) else { return };
+        let Some(entry) = self.tasks.get(task) else { return };
+        let (ticket, Some(fetch)) = (entry.ticket, &mut entry.fetch) else { return };
         fetch.failure = fetch.failure.or((!intact).then_some(Status::TRANSIENT_TRANSPORT_ERROR));
-        if let Some(buffer) = fetch.buffer.take_if(|_| fetch.received == fetch.len) {
-            self.fetched(ticket, buffer, storage);
+        if fetch.received < fetch.len {
+            return;
+        }
+        match (fetch.buffer.take(), fetch.failure, &mut entry.work) {
+            (Some(buffer), ..) => self.fetched(ticket, buffer, storage),
+            (None, Some(status), _) => self.abort(task, status, storage),
+            (None, None, Work::Admin(exchange)) => {
+                exchange.fetched();
+                entry.fetch = None;
+                self.tasks.wake(task);
+            }
+            (None, None, Work::Io(_)) => {}
         }
     }
 

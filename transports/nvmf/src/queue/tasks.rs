@@ -17,7 +17,7 @@ pub(super) enum Work {
 pub(super) struct Fetch {
     pub offset: u32,
     pub len: u32,
-    /// The rest is for data that comes in the stream. Otherwise the card has the buffer.
+    /// The rest is for data that comes in the stream, where an admin command has no buffer. Otherwise the card has it.
     pub buffer: Option<Buffer>,
     pub received: u32,
     /// What the command ends with once the data is here, if that is of no use.

@@ -7,9 +7,13 @@ use tiderace_reactor::{Buffer, Data, Span, narrow};
 use tiderace_tcp::Outbound;
 
 use super::{COMMON_BYTES, DIGEST_BYTES, Fatal, OPENING_BYTES, SHORT_HEADER_BYTES, flag, kind};
-use crate::mover::{HostBuffer, Mover, Part};
+use crate::mover::{HostBuffer, Mover, Part, StreamMover};
 
 const MAX_ALIGNMENT_BYTES: usize = 128;
+/// All that goes around one piece of data, with its completion.
+const FRAME_BYTES: usize = MAX_ALIGNMENT_BYTES + SHORT_HEADER_BYTES + 2 * DIGEST_BYTES;
+/// Copied data goes in multiples of this.
+const COPY_UNIT_BYTES: usize = 512;
 
 /// What the opening of a connection has settled.
 #[derive(Clone, Copy, Default)]
@@ -103,6 +107,18 @@ impl Writer<'_> {
             batch.push_bytes(&[0; MAX_ALIGNMENT_BYTES][..padding]);
         }
     }
+
+    #[inline]
+    fn begin_data(&mut self, part: Part, len: usize, is_last: bool, implied: bool) {
+        let flags = if is_last { flag::LAST | if implied { flag::SUCCESS } else { 0 } } else { 0 };
+        self.push_header(kind::TARGET_DATA, flags, range(part, 0, narrow(len)), len);
+    }
+
+    #[inline]
+    fn end_data(&mut self, part: Part, digest: Option<u32>, completion: Option<Completion>) {
+        digest.into_iter().for_each(|digest| self.outbound.batch().push_bytes(&digest.to_le_bytes()));
+        completion.into_iter().for_each(|completion| self.complete(completion, part.host));
+    }
 }
 
 impl Mover for Writer<'_> {
@@ -110,7 +126,7 @@ impl Mover for Writer<'_> {
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.outbound.has_room(MAX_ALIGNMENT_BYTES + SHORT_HEADER_BYTES + 2 * DIGEST_BYTES)
+        self.outbound.has_room(FRAME_BYTES + COPY_UNIT_BYTES)
     }
 
     /// A write could change the bytes between our digest and the kernel's copy.
@@ -126,17 +142,35 @@ impl Mover for Writer<'_> {
 
     #[inline]
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool) {
-        let flags = completion.map_or(0, |_| flag::LAST | if implied { flag::SUCCESS } else { 0 });
         let stable = || data.stable_bytes().expect("with a digest nothing is read in place");
-        let (digest, len) = (self.options.data_digest.then(|| crc32c(stable())), data.span.len());
-        self.push_header(kind::TARGET_DATA, flags, range(part, 0, narrow(len)), len);
+        let digest = self.options.data_digest.then(|| crc32c(stable()));
+        self.begin_data(part, data.span.len(), completion.is_some(), implied);
         self.outbound.batch().push_data(data);
-        digest.into_iter().for_each(|digest| self.outbound.batch().push_bytes(&digest.to_le_bytes()));
-        completion.filter(|_| !implied).into_iter().for_each(|completion| self.complete(completion, part.host));
+        self.end_data(part, digest, completion.filter(|_| !implied));
     }
 
     fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer> {
-        self.push_header(kind::READY_FOR_DATA, 0, range(part, ticket.task, len), 0);
+        self.ask(part, len, ticket);
         Some(buffer)
+    }
+
+    fn as_stream(&mut self) -> Option<&mut dyn StreamMover> {
+        Some(self)
+    }
+}
+
+impl StreamMover for Writer<'_> {
+    fn room_for_copy(&self) -> u32 {
+        narrow(self.outbound.room_for_copies().saturating_sub(FRAME_BYTES) / COPY_UNIT_BYTES * COPY_UNIT_BYTES)
+    }
+
+    fn send_copy(&mut self, part: Part, bytes: &[u8], completion: Option<Completion>, implied: bool) {
+        self.begin_data(part, bytes.len(), completion.is_some(), implied);
+        self.outbound.batch().push_bytes(bytes);
+        self.end_data(part, self.options.data_digest.then(|| crc32c(bytes)), completion.filter(|_| !implied));
+    }
+
+    fn ask(&mut self, part: Part, len: u32, ticket: Ticket) {
+        self.push_header(kind::READY_FOR_DATA, 0, range(part, ticket.task, len), 0);
     }
 }
