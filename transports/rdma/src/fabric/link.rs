@@ -119,6 +119,7 @@ impl<V: Verbs> Link<V> {
 fn peer_may_be_gone(cause: Cause) -> bool {
     cause.is_silence()
         || matches!(cause, Cause::PortDown | Cause::AddressChanged | Cause::Replaced | Cause::SessionEnded)
+        || matches!(cause, Cause::DeviceRemoved | Cause::Card(_) | Cause::HandshakeFailed)
 }
 
 /// Makes a link's rings and queue pair.
