@@ -71,6 +71,7 @@ replace_device() {
 
 five_protocols_verify_through_drops_changes_and_removals() {
   local round=0 slowest_removal=0 each jobs=() before began memory growth
+  count_memory_by_the_page
   lay_cable 0
   add_rdma_device 0
   mount_store
@@ -78,11 +79,13 @@ five_protocols_verify_through_drops_changes_and_removals() {
     "rdma=nvme+rdma://$address"
   attach_all
   for each in "${disks[@]}"; do jobs+=(--name="${each##*/}" --filename="$each"); done
+  expect_status '(.connections | length) == 7'
+  before=$(resources)
   # The pauses leave the emulated CPUs some time for the logins.
   start_loads --size=8m --bs=16k --iodepth=4 --verify_backlog=8 --thinktime=500ms --thinktime_blocks=16 --thread \
     --group_reporting "${jobs[@]}"
   wait_for "five hosts" all_carry_load 0 5
-  before=$(resources) began=$SECONDS
+  began=$SECONDS
   while ((round == 0 || SECONDS - began < 60 * minutes)); do
     drop_all_connections
     change_config "$round"

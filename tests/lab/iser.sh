@@ -28,6 +28,7 @@ iser_file_volume_verifies() {
 iser_connections_spread_over_cores() {
   local idle
   add_rdma_device
+  count_memory_by_the_page
   serve iser --ram 32MiB --cores 0,1
   discover -I iser
   expect_status '.connections == []'

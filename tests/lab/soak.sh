@@ -45,6 +45,7 @@ reinstate() {
 
 paths_fail_and_return_without_an_error_or_a_leak() {
   local cycle faults=(link device) fault before memory halfway growth late slowest_removal=0
+  count_memory_by_the_page
   lay_cable 0
   lay_cable 1
   serve_two_paths /dev/ram1

@@ -12,7 +12,9 @@ mount_store() {
 
 # fio would make a plain file where the device is missing, and verify that.
 run_fio() {
-  fio --allow_file_create=0 --filename="$disk" --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite \
+  # A job's own file would be added to this one.
+  [[ $* == *--filename=* ]] || set -- --filename="$disk" "$@"
+  fio --allow_file_create=0 --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite \
     --verify=crc32c --verify_fatal=1 --verify_state_save=0 --randrepeat=0 "$@"
 }
 

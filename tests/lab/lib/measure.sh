@@ -29,6 +29,9 @@ descriptors() {
 # rdma_objects qp|cq|mr|pd|cm_id: the target's own. The kernel's have a module's name in brackets, and no other process has any.
 rdma_objects() { rdma resource show "$1" | awk '!/ comm \[/ {n++} END {print n + 0}'; }
 
+# Call before the target starts. The kernel would otherwise fill its sparsely used tables up to hugepages, 2 MiB at a time.
+count_memory_by_the_page() { echo madvise >/sys/kernel/mm/transparent_hugepage/enabled; }
+
 resident_kib() { awk '/^VmRSS:/ {print $2}' "/proc/$target_pid/status"; }
 
 # One line, to compare with an earlier one.
