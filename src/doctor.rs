@@ -82,8 +82,7 @@ impl Doctor<'_> {
     }
 
     fn node_of(&self, cpu: usize) -> u32 {
-        let names = self.entries(format!("sys/devices/system/cpu/cpu{cpu}")).into_keys();
-        names.filter_map(|name| name.strip_prefix("node")?.parse().ok()).next().unwrap_or(0)
+        tiderace_reactor::cpu::numa_node_under(self.top, cpu).unwrap_or(0)
     }
 
     fn uses_rdma(&self) -> bool {

@@ -12,7 +12,6 @@ pub mod doctor;
 mod files;
 pub mod import;
 pub mod logging;
-pub mod manage;
 pub mod paths;
 pub mod rpc;
 pub mod serve;

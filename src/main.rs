@@ -46,7 +46,7 @@ fn run_server(args: &ServeArgs) -> ExitCode {
     };
     match prepare() {
         Ok((config, origin, mut log)) => {
-            let outcome = serve::serve(args, config, origin, &log).inspect_err(|error| log.last_words(error));
+            let outcome = serve::serve(args.places(), config, origin, &log).inspect_err(|error| log.last_words(error));
             log.settle();
             outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }

@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tiderace_reactor::Cause;
 
 use crate::rpc;
 use crate::serve::Error;
@@ -75,9 +76,8 @@ impl Sample {
             (self.rates(before, list, key), [first, &RATES, last].concat())
         };
         let is_fault = |it: &&Value| {
-            !["config", "logged_out", "peer_closed", "session_ended", "reservation", "volume_online"]
-                .iter()
-                .any(|kind| it["kind"] == *kind)
+            let routine = Cause::ROUTINE.map(Cause::label);
+            !["config", "reservation", "volume_online"].iter().chain(&routine).any(|kind| it["kind"] == *kind)
         };
         let faults = self.list("events").iter().rev().filter(is_fault).take(FAULTS).cloned().collect();
         let mut tables = vec![

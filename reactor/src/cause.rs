@@ -40,6 +40,7 @@ const RETRIES_EXCEEDED: u32 = 12;
 const RECEIVER_NOT_READY: u32 = 13;
 
 impl Cause {
+    pub const ROUTINE: [Self; 4] = [Self::LoggedOut, Self::PeerClosed, Self::SessionEnded, Self::Shutdown];
     pub const WHY_DRAINED: &str = "its target, port or host is being drained";
     pub const OUT_OF_MEMORY: Self = Self::Refused("the target is out of memory");
     pub const WRONG_HEADER_DIGEST: Self =
@@ -77,7 +78,7 @@ impl Cause {
 
     /// Whether it is part of normal operation.
     pub fn is_routine(self) -> bool {
-        matches!(self, Self::LoggedOut | Self::PeerClosed | Self::SessionEnded | Self::Shutdown)
+        Self::ROUTINE.contains(&self)
     }
 
     /// Whether a link that is down would have looked like this.

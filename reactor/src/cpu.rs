@@ -1,6 +1,7 @@
 //! Which CPUs a thread runs on, and where they are.
 
 use std::io;
+use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -18,7 +19,12 @@ pub fn pin(cpus: &[usize]) -> io::Result<()> {
 }
 
 pub fn numa_node(cpu: usize) -> Option<u32> {
-    std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}"))
+    numa_node_under(Path::new("/"), cpu)
+}
+
+/// `top` is the folder that holds `sys`.
+pub fn numa_node_under(top: &Path, cpu: usize) -> Option<u32> {
+    std::fs::read_dir(top.join(format!("sys/devices/system/cpu/cpu{cpu}")))
         .ok()?
         .find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }

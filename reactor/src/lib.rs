@@ -1,6 +1,6 @@
 //! The per-core loop and what it owns: timers, message rings, an io_uring, buffers and counters.
 //!
-//! Nothing here knows a storage protocol. The outside world is reached through [`Clock`], [`Ring`] and
+//! Only the words of [`Cause`] know a storage protocol. The outside world is reached through [`Clock`], [`Ring`] and
 //! [`Workers`], so a test can put its own in their place and step a core by hand.
 
 mod cause;

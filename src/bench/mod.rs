@@ -15,7 +15,7 @@ use clap::Args;
 
 pub use self::report::Report;
 pub use self::run::{Load, measure};
-use self::url::Url;
+pub use self::url::Url;
 pub use self::wire::{Attached, Disk, Event, Io, Wire};
 use crate::config::{format_size, parse_duration, parse_size};
 use crate::serve::Error;

@@ -143,7 +143,11 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
         queue.ask(&stream, page, &[], 1024).map(|(_, record)| record)
     };
     let records: Vec<_> = (1..=word(&record(0)?, 8).min(MOST_RECORDS)).map(record).collect::<Result<_>>()?;
-    let name = |it: &Vec<u8>| String::from_utf8_lossy(&it[256..256 + 223]).trim_end_matches(['\0', ' ']).to_owned();
+    let name = |it: &Vec<u8>| {
+        String::from_utf8_lossy(&it[256..][..tiderace_bdev::Party::MAX_NAME_BYTES])
+            .trim_end_matches(['\0', ' '])
+            .to_owned()
+    };
     Ok(records.iter().filter(|it| it[2] == NVM_SUBSYSTEM).map(name).collect())
 }
 

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{About, Question};
-use crate::manage::GENERATION_COMMENT;
 use crate::serve::Error;
+use crate::serve::manage::GENERATION_COMMENT;
 use crate::status::items;
 use crate::text::{printable, printable_path};
 use crate::{config, paths, rpc, status};

@@ -8,8 +8,8 @@ use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
 
 use crate::config::{self, Config, Flags, Overrides};
-use crate::manage::Origin;
-use crate::serve::Error;
+use crate::serve::manage::Origin;
+use crate::serve::{Error, Places};
 
 #[derive(Debug, Args)]
 pub struct ServeArgs {
@@ -44,6 +44,10 @@ pub(super) fn log_levels() -> impl TypedValueParser<Value = tracing::Level> {
 }
 
 impl ServeArgs {
+    pub fn places(&self) -> Places {
+        Places { socket: self.socket.clone(), state_dir: self.state_dir.clone() }
+    }
+
     /// Call this before pinning the thread, since its affinity tells which CPUs may be used.
     pub fn config(&self) -> Result<(Config, Origin), Error> {
         let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone() };

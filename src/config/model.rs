@@ -11,6 +11,9 @@ use uuid::Uuid;
 
 use super::{Allow, Rule, Secrets};
 
+/// How often a connection's deadlines are checked.
+pub const TICK: Duration = Duration::from_millis(250);
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub node: String,
@@ -48,7 +51,7 @@ pub struct Runtime {
 impl Runtime {
     /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
     pub fn silence_limit(&self) -> Duration {
-        let (limit, closing) = (self.peer_timeout, self.drain_timeout + 2 * crate::data::TICK);
+        let (limit, closing) = (self.peer_timeout, self.drain_timeout + 2 * TICK);
         limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
     }
 }

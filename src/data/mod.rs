@@ -30,7 +30,7 @@ pub use self::message::{FromCore, Report, ToCore};
 pub use self::protocol::{Notice, Protocol, Request};
 use self::settling::Settling;
 use self::table::Table;
-use crate::config::{Config, MAX_TARGETS};
+use crate::config::{Config, MAX_TARGETS, TICK};
 
 /// On one core.
 pub const MAX_CONNECTIONS: u16 = 4096;
@@ -38,8 +38,6 @@ pub const MAX_CONNECTIONS: u16 = 4096;
 pub const NO_TARGET: u16 = 1024;
 const _: () = assert!(NO_TARGET as usize == MAX_TARGETS);
 
-/// How often a connection's deadlines are checked.
-pub const TICK: Duration = Duration::from_millis(250);
 /// Nothing announces room in a full mailbox.
 pub(crate) const MAILBOX_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);

@@ -49,7 +49,7 @@ pub fn import(files: &[PathBuf]) -> Result<(String, Vec<String>), String> {
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
-    list.as_array().into_iter().flatten()
+    crate::status::items(list).iter()
 }
 
 /// Empty if there is none.

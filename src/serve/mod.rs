@@ -1,15 +1,17 @@
 //! `tiderace serve`: the cores on real threads and the real kernel.
 
 mod announce;
-pub(crate) mod cores;
-pub(crate) mod disks;
-pub(crate) mod event_loop;
+mod cores;
+mod disks;
+mod event_loop;
 mod exporter;
 pub(crate) mod limits;
+pub mod manage;
 mod systemd;
-pub(crate) mod volumes;
+mod volumes;
 
 use std::mem::ManuallyDrop;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use tiderace_rdma::kernel::Kernel;
@@ -18,16 +20,21 @@ use tiderace_tcp::KernelNetwork;
 
 use self::cores::start_cores;
 use self::event_loop::EventLoop;
-use crate::cli::ServeArgs;
+use self::manage::{Manager, Origin};
 use crate::config::Config;
 use crate::control::{Control, Done, Listeners, Platform, Setup};
 use crate::logging::Log;
-use crate::manage::{Manager, Origin};
 use crate::state::State;
 use crate::{paths, rpc};
 
 /// One line, with the cause and the fix.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// `None` is the usual place.
+pub struct Places {
+    pub socket: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+}
 
 pub(crate) struct Linux;
 
@@ -39,7 +46,7 @@ impl Platform for Linux {
 }
 
 /// Serves until it is told to stop. Nothing is logged before the start has succeeded, so an error stands alone.
-pub fn serve(args: &ServeArgs, config: Config, origin: Origin, log: &Log) -> Result<(), Error> {
+pub fn serve(places: Places, config: Config, origin: Origin, log: &Log) -> Result<(), Error> {
     let (clock, bell) = (MonotonicClock::start(), Doorbell::new()?);
     let mut notes = config.warnings.clone();
     limits::raise();
@@ -47,12 +54,12 @@ pub fn serve(args: &ServeArgs, config: Config, origin: Origin, log: &Log) -> Res
     limits::check_memory(limits::memory_needed(&config))?;
     let mut listeners = Listeners::bind(KernelNetwork, &config)?;
     notes.append(&mut listeners.warnings);
-    let (state_dir, fallback) = paths::state_dir(args.state_dir.clone());
+    let (state_dir, fallback) = paths::state_dir(places.state_dir);
     notes.extend(fallback);
     let mut state = State::open(state_dir)?;
     let ((mut event_loop, remote), manager) =
         (EventLoop::new(clock, bell.clone()), Arc::new(OnceLock::<Manager>::new()));
-    let _server = rpc::Server::start(paths::socket(args.socket.clone()), {
+    let _server = rpc::Server::start(paths::socket(places.socket), {
         let manager = manager.clone();
         move |method, params| {
             manager.get().ok_or(rpc::RpcError::internal("the target is starting; try again"))?.call(method, params)

@@ -15,7 +15,7 @@ pub struct Target {
     pub run: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 10] = [
+pub const TARGETS: [Target; 11] = [
     Target { name: "iscsi", samples: Vec::new, run: |input| hostile::run(Protocol::IscsiTcp, input) },
     Target { name: "iser", samples: Vec::new, run: |input| hostile::run(Protocol::Iser, input) },
     Target { name: "srp", samples: Vec::new, run: |input| hostile::run(Protocol::Srp, input) },
@@ -26,6 +26,7 @@ pub const TARGETS: [Target; 10] = [
     Target { name: "state", samples: readers::state::samples, run: readers::state::run },
     Target { name: "rpc", samples: readers::rpc::samples, run: readers::rpc::run },
     Target { name: "client", samples: readers::client::samples, run: readers::client::run },
+    Target { name: "commands", samples: readers::commands::samples, run: readers::commands::run },
 ];
 
 impl Target {
@@ -78,5 +79,5 @@ mod tests {
     }
 
     seeded!(iscsi: 200, iser: 200, srp: 200, nvme_tcp: 200, nvme_rdma: 200);
-    seeded!(config: 500, import: 500, state: 500, rpc: 200, client: 100);
+    seeded!(config: 500, import: 500, state: 500, rpc: 200, client: 100, commands: 200);
 }

@@ -25,8 +25,6 @@ const NO_INVALIDATION: u8 = 0x40;
 pub(crate) const SESSION_SEGMENT_BYTES: u32 = 128;
 /// Receives for PDUs outside the command window. Linux sends six at most.
 const IMMEDIATE_RECEIVES: u32 = 12;
-/// Slots start on cache lines.
-const SLOT_ALIGNMENT: u32 = 64;
 
 /// The shape of a connection, the command window that the device leaves it of `queue_depth`, and its framing.
 pub fn plan(queue_depth: u16, offer: &Offer) -> (Plan, u16, Framing) {
@@ -34,7 +32,7 @@ pub fn plan(queue_depth: u16, offer: &Offer) -> (Plan, u16, Framing) {
     let (invalidates, max_work_requests) = (offer.can_invalidate && host_allows, offer.max_work_requests);
     let room = u16::try_from(max_work_requests.saturating_sub(IMMEDIATE_RECEIVES)).unwrap_or(u16::MAX);
     let window = queue_depth.min(room).max(1);
-    let slot = |data: u32| (narrow(HEADERS_BYTES) + data).next_multiple_of(SLOT_ALIGNMENT);
+    let slot = |data: u32| (narrow(HEADERS_BYTES) + data).next_multiple_of(Plan::SLOT_ALIGNMENT);
     let plan = Plan {
         receives: u32::from(window) + IMMEDIATE_RECEIVES,
         receive_bytes: slot(LOGIN_SEGMENT_BYTES),

@@ -29,6 +29,9 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Slots start on cache lines.
+    pub const SLOT_ALIGNMENT: u32 = 64;
+
     pub(crate) fn receive_ring_bytes(&self) -> usize {
         wide(self.receives) * wide(self.receive_bytes)
     }

@@ -25,8 +25,6 @@ const LONGEST_UNIT_BYTES: u32 = USUAL_IMMEDIATE_OFFSET + MAX_IMMEDIATE_BYTES;
 const LONGEST_TO_INITIATOR_BYTES: u32 = 256;
 /// For a credit response and a logout, which cost no credit.
 const FREE_RECEIVES: u32 = 2;
-/// Slots start on cache lines.
-const SLOT_ALIGNMENT: u32 = 64;
 
 /// An initiator's or a target's port identifier: an extension, then a GUID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -159,9 +157,9 @@ impl Login {
         reply[26] = old as u8 | self.immediate_offset.map_or(0, |_| IMMEDIATE_DATA);
         let plan = Plan {
             receives: u32::from(credits) + FREE_RECEIVES,
-            receive_bytes: self.unit_bytes.next_multiple_of(SLOT_ALIGNMENT),
+            receive_bytes: self.unit_bytes.next_multiple_of(Plan::SLOT_ALIGNMENT),
             sends: (2 * u32::from(credits) + 32).min(max_work_requests),
-            send_bytes: narrow(LONGEST_RESPONSE_BYTES).next_multiple_of(SLOT_ALIGNMENT),
+            send_bytes: narrow(LONGEST_RESPONSE_BYTES).next_multiple_of(Plan::SLOT_ALIGNMENT),
             long_send_bytes: 0,
             reply,
         };

@@ -24,7 +24,7 @@ const PRIVATE_SPAN: u32 = 256 << 10;
 const CHAP_SECRET: &str = "what the friend knows";
 const DHCHAP_KEY: [u8; 32] = [1; 32];
 
-fn config() -> String {
+pub fn config() -> String {
     let listen = tiderace_sim::listeners(&[CardSpec::USUAL_ADDRESS]);
     format!(
         r#"
@@ -136,15 +136,20 @@ impl Rogue<'_> {
 
     fn assert_kept_out(&mut self) {
         let mut its_own = self.world.status().connections.into_iter().filter(|it| it.peer.ip() == Line::ADDRESS);
-        let intruder = its_own.find(|it| it.state == "active" && it.target.as_deref() == Some("private"));
+        let intruder = its_own
+            .find(|it| it.state == "active" && it.target.as_ref().is_some_and(|name| name.ends_with(":private")));
         assert!(intruder.is_none(), "it has got in: {intruder:?}");
     }
 }
 
 /// Says whether a command of the rogue's has succeeded.
 pub fn run(protocol: Protocol, input: &[u8]) -> bool {
+    run_against(&config(), protocol, input)
+}
+
+fn run_against(config: &str, protocol: Protocol, input: &[u8]) -> bool {
     let mut dice = Dice(input);
-    let mut world = World::new(dice.byte().into(), &config());
+    let mut world = World::new(dice.byte().into(), config);
     let good = world.log_in(HostSpec::new(dice.pick(&Protocol::ALL), "private"));
     let work = Workload { luns: vec![0, 1], span: PRIVATE_SPAN.into(), unit: 512, longest: 16 << 10, count: 4 };
     // Leaves its data in buffers of every size.
@@ -162,7 +167,10 @@ pub fn run(protocol: Protocol, input: &[u8]) -> bool {
         match (rogue.choose_line(), rogue.dice.byte(), rogue.lines.len() < MOST_LINES) {
             _ if rogue.dice.0.is_empty() => break,
             (None, _, false) => break,
-            (None, _, true) | (_, 246.., true) => script.arrive(&mut rogue),
+            (None, _, true) | (_, 246.., true) => {
+                script.arrive(&mut rogue);
+                rogue.assert_kept_out();
+            }
             (Some(index), 244..246, _) => rogue.world.cut(rogue.lines[index]),
             (_, 242..244, _) => rogue.world.run_for(Duration::from_millis(50 * u64::from(rogue.dice.byte()))),
             (_, 232..242, _) => rogue.world.submit_workload(good, &work),
@@ -191,6 +199,19 @@ pub fn run(protocol: Protocol, input: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_intruder_is_noticed_on_every_protocol() {
+        let unguarded = config().replace(r#"["198.18.0.0/24", "owner"]"#, r#""any""#);
+        let choices = crate::Target::named("iscsi").unwrap();
+        for protocol in Protocol::ALL {
+            let is_noticed = |seed| {
+                let outcome = std::panic::catch_unwind(|| run_against(&unguarded, protocol, &choices.input(seed)));
+                outcome.is_err_and(|panic| panic.downcast_ref::<String>().is_some_and(|it| it.contains("has got in")))
+            };
+            assert!((0..200).any(is_noticed), "{protocol:?}");
+        }
+    }
 
     #[test]
     fn a_good_hosts_data_is_known_when_it_is_seen() {

@@ -1,6 +1,7 @@
-//! The parsers of files, of the control socket, and of what a target says to `tiderace bench`.
+//! The parsers of files, of the command line, of the control socket, and of what a target says to `tiderace bench`.
 
 pub mod client;
+pub mod commands;
 pub mod config;
 pub mod import;
 pub mod rpc;
