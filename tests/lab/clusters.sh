@@ -165,5 +165,6 @@ nvme_multipath_prefers_the_optimized_path() {
 run_scenarios \
   reservations_fence_across_protocols_and_outlive_a_kill \
   locks_copies_and_discards_do_what_they_should \
+  --full \
   nvme_multipath_prefers_the_optimized_path \
   dm_multipath_prefers_the_optimized_path

@@ -105,4 +105,4 @@ five_protocols_verify_through_drops_changes_and_removals() {
   stop_target
 }
 
-run_scenarios five_protocols_verify_through_drops_changes_and_removals
+run_scenarios --full five_protocols_verify_through_drops_changes_and_removals

@@ -22,6 +22,6 @@ fio_tool_sweeps_cores_and_fails_only_on_the_row_that_has_lost() {
   [[ $(grep -o 'on . cores fell' "$work/said") == 'on 2 cores fell' ]] || fail "$(<"$work/said")"
 }
 
-run_scenarios \
+run_scenarios --full \
   fio_tool_attaches_each_protocol_and_leaves_nothing_behind \
   fio_tool_sweeps_cores_and_fails_only_on_the_row_that_has_lost

@@ -87,7 +87,8 @@ run_scenarios \
   iser_listener_waits_for_its_device \
   iser_ram_volume_verifies \
   iser_file_volume_verifies \
-  iser_connections_spread_over_cores \
   iser_survives_resets_under_load \
-  iser_largest_transfers_verify \
-  iser_target_stops_with_a_host_attached
+  iser_target_stops_with_a_host_attached \
+  --full \
+  iser_connections_spread_over_cores \
+  iser_largest_transfers_verify

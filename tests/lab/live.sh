@@ -177,5 +177,6 @@ JSON
 
 run_scenarios \
   hosts_see_every_change_without_logging_in_again_and_ride_out_a_kill \
+  --full \
   a_host_finds_the_disks_that_tgt_served \
   a_host_finds_the_namespace_that_the_kernel_served

@@ -20,4 +20,4 @@ rebooted_host_attaches_at_its_first_try() {
   stop_target
 }
 
-run_scenarios rebooted_host_attaches_at_its_first_try
+run_scenarios --full rebooted_host_attaches_at_its_first_try

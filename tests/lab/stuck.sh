@@ -427,15 +427,16 @@ pulled_disk_serves_again_only_when_the_same_one_returns() {
 
 run_scenarios \
   iser_hosts_log_in_past_a_stuck_write \
+  stuck_write_holds_back_a_newer_one_from_another_path_and_core \
+  another_volume_flushes_while_64_flushes_are_stuck \
+  new_process_waits_for_a_killed_ones_write \
+  pulled_disk_serves_again_only_when_the_same_one_returns \
+  sigterm_names_the_stuck_disk_and_frees_the_rest \
+  --full \
   tcp_hosts_log_in_past_a_stuck_write \
   srp_host_logs_in_past_a_stuck_write \
   nvme_tcp_host_connects_past_a_stuck_write \
   nvme_rdma_host_connects_past_a_stuck_write \
-  stuck_write_holds_back_a_newer_one_from_another_path_and_core \
-  another_volume_flushes_while_64_flushes_are_stuck \
   another_volume_flushes_while_a_file_on_ext4_is_stuck \
   another_volume_flushes_while_a_read_waits_for_a_files_map \
-  new_process_waits_for_a_killed_ones_write \
-  new_process_waits_for_a_killed_ones_write_to_a_file \
-  pulled_disk_serves_again_only_when_the_same_one_returns \
-  sigterm_names_the_stuck_disk_and_frees_the_rest
+  new_process_waits_for_a_killed_ones_write_to_a_file

@@ -32,8 +32,9 @@ tcp_target_stops_with_a_host_attached() {
 }
 
 run_scenarios \
-  tcp_ram_volume_verifies \
   tcp_file_volume_verifies \
   tcp_digests_verify \
-  tcp_survives_resets_under_load \
-  tcp_target_stops_with_a_host_attached
+  tcp_target_stops_with_a_host_attached \
+  --full \
+  tcp_ram_volume_verifies \
+  tcp_survives_resets_under_load

@@ -117,10 +117,11 @@ TABLE
 }
 
 run_scenarios \
-  volume_with_4096_byte_blocks_verifies \
-  block_device_volume_verifies \
   disk_is_polled_where_it_can_be_and_interrupts_elsewhere \
   mounted_device_is_refused \
   discarded_blocks_read_as_zeroes \
   full_file_system_fails_only_that_write \
-  failing_disk_gives_medium_errors
+  failing_disk_gives_medium_errors \
+  --full \
+  volume_with_4096_byte_blocks_verifies \
+  block_device_volume_verifies

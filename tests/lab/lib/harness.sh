@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Runs scenarios inside the guest. A boot script sources this, defines one function for each scenario
-# and ends with `run_scenarios NAME...`. Its arguments: the program, then the scenarios wanted (default: all).
+# and ends with `run_scenarios NAME... [--full NAME...]`, where a quick run stops at --full.
+# Its arguments: the program, then the scenarios wanted (default: all).
 #
 # A scenario runs under `set -e`, which ignores a failure in `! command`, left of `&&`, in `local x=$(...)`
 # and in a function called as a condition. So write checks as `test || fail "why"`.
@@ -120,14 +121,16 @@ run_scenario() {
 }
 
 run_scenarios() {
-  local name status failures=0
+  local name status failures=0 full=false
   exec {console}>&1
   set +e
   in_strict_shell prepare_guest
   status=$?
   ((status == 0)) || fail "could not prepare the guest"
   for name; do
+    if [[ $name == --full ]]; then full=true && continue; fi
     ((${#wanted[@]} == 0)) || [[ " ${wanted[*]} " == *" $name "* ]] || continue
+    if $full && [[ -n ${LAB_QUICK:-} ]]; then echo "left to a full run: $name" && continue; fi
     run_scenario "$name"
     failures=$((failures + ($? != 0)))
   done
