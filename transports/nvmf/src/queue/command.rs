@@ -152,37 +152,13 @@ impl Queue {
             return false;
         }
         let owner = self.owner(ticket);
-        let Some(Entry { id, host, work, fetch, .. }) = self.tasks.get(slot) else { return false };
+        let Some(Entry { id, host, work, .. }) = self.tasks.get(slot) else { return false };
         let (id, host) = (*id, *host);
         let action = match work {
             Work::Io(task) => task.step(&self.opening.namespaces, storage, owner, |span| mover.reaches(span)),
-            Work::Admin(exchange)
-                if exchange.reads_long_log(host.len) && *self.long_log.get_or_insert(slot) != slot =>
-            {
-                Action::Wait
-            }
-            Work::Admin(exchange) => {
-                let (command, host_bytes) = (exchange.command, host.len);
-                self.requests.extend(exchange.forward().map(|data| Request::Command {
-                    ticket,
-                    command,
-                    host_bytes,
-                    data,
-                }));
-                match (exchange.due(host.len), mover.as_stream()) {
-                    (Due::Fetch, Some(stream)) => {
-                        stream.ask(Part { id, host, offset: 0 }, host.len, ticket);
-                        *fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
-                        Action::Wait
-                    }
-                    (Due::Send(offset), Some(stream)) => {
-                        self.copy_reply(slot, Part { id, host, offset }, stream, storage);
-                        return false;
-                    }
-                    _ => exchange.step(host.len, storage, owner),
-                }
-            }
+            Work::Admin(_) => self.step_admin(slot, owner, mover.as_stream(), storage),
         };
+        let Some(Entry { fetch, .. }) = self.tasks.get(slot) else { return false };
         match action {
             Action::Wait => {}
             Action::Fetch { offset, len, mut buffer } if host.place == Place::Capsule => {
@@ -209,16 +185,42 @@ impl Queue {
         false
     }
 
-    /// Sends as much of an admin command's reply as there is room for.
+    /// In a stream it moves the data itself, as much as there is room for.
     #[cold]
-    fn copy_reply(&mut self, slot: u16, part: Part, stream: &mut dyn StreamMover, storage: &mut Storage) {
-        let Some(Entry { work: Work::Admin(exchange), .. }) = self.tasks.get(slot) else { return };
-        let (mut piece, left) = ([0; 8 << 10], part.host.len - part.offset);
-        let len = left.min(stream.room_for_copy()).min(narrow(piece.len()));
-        exchange.fill(&mut piece[..wide(len)]);
-        let completion = (len == left).then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
-        stream.send_copy(part, &piece[..wide(len)], completion, self.is_implied(completion));
-        self.tasks.wake(slot);
+    #[inline(never)]
+    fn step_admin(
+        &mut self,
+        slot: u16,
+        owner: Owner,
+        stream: Option<&mut dyn StreamMover>,
+        storage: &mut Storage,
+    ) -> Action {
+        let Some(Entry { ticket, id, host, work: Work::Admin(exchange), fetch, .. }) = self.tasks.get(slot) else {
+            return Action::Wait;
+        };
+        let (ticket, id, host, command) = (*ticket, *id, *host, exchange.command);
+        if exchange.reads_long_log(host.len) && *self.long_log.get_or_insert(slot) != slot {
+            return Action::Wait;
+        }
+        let request = |data| Request::Command { ticket, command, host_bytes: host.len, data };
+        self.requests.extend(exchange.forward().map(request));
+        match (exchange.due(host.len), stream) {
+            (Due::Fetch, Some(stream)) => {
+                stream.ask(Part { id, host, offset: 0 }, host.len, ticket);
+                *fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
+            }
+            (Due::Send(offset), Some(stream)) => {
+                let (mut piece, left) = ([0; 8 << 10], host.len - offset);
+                let len = left.min(stream.room_for_copy()).min(narrow(piece.len()));
+                let piece = &mut piece[..wide(len)];
+                exchange.fill(piece);
+                let completion = (len == left).then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
+                stream.send_copy(Part { id, host, offset }, piece, completion, self.is_implied(completion));
+                self.tasks.wake(slot);
+            }
+            _ => return exchange.step(host.len, storage, owner),
+        }
+        Action::Wait
     }
 
     #[inline]
