@@ -246,7 +246,8 @@ impl Outbound {
         self.stage(self.slots.local(0, 0), Operation::Probe);
     }
 
-    #[inline]
+    /// Inlined, so that a fixed `len` costs no checks.
+    #[inline(always)]
     fn stage_message(&mut self, len: usize, operation: Operation) -> &mut [u8] {
         let index = if len <= wide(self.slots.bytes) {
             let next = self.slots.after(self.next_slot);

@@ -78,7 +78,9 @@ impl<V: Verbs> Queues<V> {
             match V::poll(&queue.cq, &mut self.batch) {
                 Ok(count) => {
                     busy |= count > 0;
-                    self.batch[..count].iter().copied().for_each(&mut handle);
+                    for &completion in &self.batch[..count] {
+                        handle(completion);
+                    }
                 }
                 Err(_) => (queue.state, busy) = (State::Failed, true),
             }
