@@ -162,7 +162,8 @@ impl Document {
         let (section, kind) = (self.section(kind), kind.name());
         key_like(section, name).ok_or_else(|| {
             let fix = nearest(name, section.iter().map(|(key, _)| key));
-            let fix = fix.map_or(format!("see `tiderace {kind} list`"), |name| format!("the nearest is \"{name}\""));
+            let fix =
+                fix.map_or(format!("see `tiderace {kind} list`"), |name| format!("the nearest is {}", quoted(name)));
             format!("there is no {kind} {}; {fix}", quoted(name))
         })
     }
@@ -190,7 +191,7 @@ impl Document {
     /// `None` is the lowest number that is free.
     pub fn add_lun(&mut self, target: &str, number: Option<u16>, volume: &str) -> Result<()> {
         let luns = self.table(Kind::Target, target)?.entry("luns").or_insert(toml_edit::value(InlineTable::new()));
-        let luns = luns.as_table_like_mut().expect("the text is that of a valid config");
+        let luns = luns.as_table_like_mut().ok_or(format!("the luns of target {} must be a table", quoted(target)))?;
         let is_free = |number: &u16| luns.iter().all(|(key, _)| key.parse() != Ok(*number));
         let free = number.map_or_else(|| (0..u16::MAX).find(is_free), |number| Some(number).filter(is_free));
         let number = free.ok_or(format!("target {} has that LUN already; choose another", quoted(target)))?;
