@@ -32,7 +32,7 @@ fn wait_for_state(server: &Server, state: &str) {
 #[test]
 fn a_storm_of_connections_leaves_io_and_status_running_and_nothing_behind() {
     const STORM: usize = 10_000;
-    let server = Server::ram();
+    let (began, server) = (Instant::now(), Server::ram());
     let mut session = server.attach();
     let before = descriptors(&server);
     std::thread::scope(|scope| {
@@ -60,7 +60,9 @@ fn a_storm_of_connections_leaves_io_and_status_running_and_nothing_behind() {
     assert_eq!(status["closed_connections"]["protocol_error"], STORM / 3);
     assert_eq!(status["events"].as_array().unwrap().len(), 100);
     eventually("the log to say what it left out", || server.stderr().contains("were not logged").then_some(()));
-    assert!(server.stderr().lines().count() < STORM / 2);
+    let logged = server.stderr().matches("closed: protocol error").count() as u64;
+    let periods = began.elapsed().as_secs() / 5 + 1;
+    assert!((50..=50 * periods).contains(&logged), "{logged} lines in {periods} periods");
 }
 
 #[test]
