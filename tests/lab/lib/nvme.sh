@@ -23,7 +23,14 @@ has_controllers() { compgen -G '/sys/class/nvme/*' >/dev/null; }
 
 remove_controllers() { if has_controllers; then nvme disconnect-all; fi; }
 
-# The driver logs a reset that it was asked for as a warning.
-check_nvme_warnings() {
-  if dmesg --level=warn,err,crit | grep nvme | grep -v 'resetting controller$'; then fail "the NVMe driver warned"; fi
+# The driver logs a reset that it was asked for as a warning, and so a keep-alive that its own disconnect cancels.
+nvme_warnings() {
+  dmesg --decode | awk '
+    {match($0, /nvme[0-9]+:/); controller = substr($0, RSTART, RLENGTH)}
+    /Removing ctrl/ {is_leaving[controller] = 1}
+    /new ctrl/ {is_leaving[controller] = 0}
+    is_leaving[controller] && /long keepalive RTT|nvme_keep_alive_end_io error=4$/ {next}
+    /^[a-z ]+:(warn|err|crit) *:.*nvme/ && !/resetting controller$/'
 }
+
+check_nvme_warnings() { if nvme_warnings | grep nvme; then fail "the NVMe driver warned"; fi; }
