@@ -33,6 +33,7 @@ mod patience;
 mod privacy;
 mod program;
 mod refusals;
+mod released_names;
 mod session;
 mod start_errors;
 mod support;

@@ -7,6 +7,7 @@ mod nvme_admin;
 mod nvme_io;
 mod paths;
 mod power;
+mod released_names;
 mod reservations;
 mod scheduling;
 mod sessions;
