@@ -10,7 +10,7 @@ use tiderace::serve::{self, Error, Places};
 use tiderace::{bench, config, doctor, import, paths, top, udev};
 
 #[global_allocator]
-static HEAP: tiderace_reactor::Spaced = tiderace_reactor::Spaced;
+static HEAP: tiderace_reactor::CachePaddedAllocator = tiderace_reactor::CachePaddedAllocator;
 
 fn main() -> ExitCode {
     tiderace_rdma::kernel::prepare_environment();
@@ -108,6 +108,7 @@ fn no_two_allocations_share_a_cache_line() {
     let mut blocks: Vec<Vec<u8>> = (1..500).map(|len| vec![u8::from(len % 2 == 0); len % 70 + 1]).collect();
     blocks.iter_mut().step_by(3).for_each(|block| block.extend([1; 40]));
     blocks.sort_by_key(|block| block.as_ptr());
-    let line = |block: &Vec<u8>, offset| (block.as_ptr().addr() + offset) / tiderace_reactor::Spaced::LINE_BYTES;
+    let line =
+        |block: &Vec<u8>, offset| (block.as_ptr().addr() + offset) / tiderace_reactor::CachePaddedAllocator::LINE_BYTES;
     assert!(blocks.windows(2).all(|pair| line(&pair[0], pair[0].capacity() - 1) < line(&pair[1], 0)));
 }

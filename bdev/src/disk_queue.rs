@@ -10,7 +10,7 @@ use crate::claims::{Claim, Footprint, READS_PER_CORE, WRITES_PER_CORE};
 use crate::merge::read_stored;
 use crate::requests::{List, Request, Requests};
 use crate::volume::Disk;
-use crate::{Failure, Kind, Ticket, VolumeCounters};
+use crate::{CommandHandle, Failure, Kind, VolumeCounters};
 
 /// Each of these occupies a kernel worker thread.
 const MAX_ZEROINGS: u32 = 4;
@@ -87,7 +87,7 @@ impl DiskQueue {
     }
 
     pub fn orphaned_writes(&self, requests: &Requests) -> usize {
-        let is_orphan = |&&index: &&u32| requests[index].ticket.is_none() && requests[index].op.writes();
+        let is_orphan = |&&index: &&u32| requests[index].handle.is_none() && requests[index].op.writes();
         self.in_disk.iter().filter(is_orphan).count()
     }
 
@@ -230,9 +230,9 @@ impl DiskQueue {
         // Writes that a failed sync has lost stay lost, whatever later flushes say.
         // A durable write may end in a flush of the disk's whole cache.
         let Request { op, merge, .. } = cx.requests[index];
-        let is_durable = matches!(op, DiskOp::Write { durable: true, .. });
-        let may_have_synced = is_durable && merge.is_none() && result == Err(Errno::IO);
-        if op.writes() && !is_durable && result.is_ok() && !cx.disk.unflushed.load(Ordering::SeqCst) {
+        let is_fua = matches!(op, DiskOp::Write { fua: true, .. });
+        let may_have_synced = is_fua && merge.is_none() && result == Err(Errno::IO);
+        if op.writes() && !is_fua && result.is_ok() && !cx.disk.unflushed.load(Ordering::SeqCst) {
             cx.disk.unflushed.store(true, Ordering::SeqCst);
         }
         if result.is_err() && (is_flush || may_have_synced) {
@@ -267,10 +267,10 @@ impl DiskQueue {
 
     /// Parts the chosen commands from what they have in the disk. Nobody will see what such a read finds, so only
     /// writes keep their claims.
-    pub fn orphan(&self, cx: &mut Context, chosen: impl Fn(Ticket) -> bool) {
+    pub fn orphan(&self, cx: &mut Context, chosen: impl Fn(CommandHandle) -> bool) {
         for &index in &self.in_disk {
             let request = &mut cx.requests[index];
-            let is_chosen = request.ticket.take_if(|ticket| chosen(*ticket)).is_some();
+            let is_chosen = request.handle.take_if(|handle| chosen(*handle)).is_some();
             if let Some(claim) = request.claim.take_if(|_| is_chosen && matches!(request.op, DiskOp::Read { .. })) {
                 cx.disk.claims.release(claim);
             }
@@ -311,7 +311,7 @@ fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
         DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if cx.disk.in_ram => Route::Copied,
         // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
         _ if request.retries > 0 || cx.kind == Kind::File => Route::Worker,
-        DiskOp::Read { .. } | DiskOp::Write { durable: false, .. } if cx.disk.polled.load(Ordering::Relaxed) => {
+        DiskOp::Read { .. } | DiskOp::Write { fua: false, .. } if cx.disk.polled.load(Ordering::Relaxed) => {
             Route::Polled
         }
         _ => Route::Direct,
@@ -345,7 +345,7 @@ fn advance(cx: &mut Context, mut buffer: Buffer, result: Result<u32, Errno>) -> 
             request.moved += moved;
             match request.merge.take_if(|_| request.moved >= len) {
                 // One whose command has gone meanwhile writes nothing.
-                Some(merge) if request.ticket.is_some() && merge.apply(buffer.bytes_mut(), len) => {
+                Some(merge) if request.handle.is_some() && merge.apply(buffer.bytes_mut(), len) => {
                     request.moved = 0;
                     None
                 }
@@ -355,7 +355,7 @@ fn advance(cx: &mut Context, mut buffer: Buffer, result: Result<u32, Errno>) -> 
     };
     request.buffer = Some(buffer);
     // A read whose command is gone has given up its claim, and nobody wants the rest of it.
-    let is_unwanted = request.ticket.is_none() && matches!(request.op, DiskOp::Read { .. });
+    let is_unwanted = request.handle.is_none() && matches!(request.op, DiskOp::Read { .. });
     outcome.or(is_unwanted.then_some(Ok(())))
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tiderace_reactor::Time;
 
-use crate::{Event, Ticket, VolumeCounters};
+use crate::{CommandHandle, Event, VolumeCounters};
 
 /// How far a limit may be overdrawn. It covers a core's being late.
 const BURST_NANOS: u64 = 20_000_000;
@@ -107,7 +107,7 @@ impl Limits {
 /// One core's commands that wait for a limit, oldest first.
 pub(crate) struct Throttle {
     limits: Option<Arc<Limits>>,
-    waiting: Vec<(Ticket, Demand)>,
+    waiting: Vec<(CommandHandle, Demand)>,
     due: Time,
 }
 
@@ -126,10 +126,10 @@ impl Throttle {
     }
 
     /// After `false`, [`Event::Admitted`] follows.
-    pub fn admit(&mut self, ticket: Ticket, demand: Demand, now: Time) -> bool {
+    pub fn admit(&mut self, handle: CommandHandle, demand: Demand, now: Time) -> bool {
         let is_admitted = self.waiting.is_empty() && self.limits.as_ref().is_none_or(|it| it.take(demand, now).is_ok());
         if !is_admitted {
-            self.waiting.push((ticket, demand));
+            self.waiting.push((handle, demand));
             self.due = self.due.min(now + LEAST_WAIT);
         }
         is_admitted
@@ -148,13 +148,13 @@ impl Throttle {
         }
     }
 
-    pub fn cancel(&mut self, ticket: Ticket) {
-        self.waiting.retain(|(other, _)| *other != ticket);
+    pub fn cancel(&mut self, handle: CommandHandle) {
+        self.waiting.retain(|(other, _)| *other != handle);
     }
 
     /// Says when to call again.
     #[inline]
-    pub fn advance(&mut self, events: &mut VecDeque<(Ticket, Event)>, now: Time) -> Time {
+    pub fn advance(&mut self, events: &mut VecDeque<(CommandHandle, Event)>, now: Time) -> Time {
         if now >= self.due {
             self.release(events, now);
         }
@@ -162,10 +162,10 @@ impl Throttle {
     }
 
     #[inline(never)]
-    fn release(&mut self, events: &mut VecDeque<(Ticket, Event)>, now: Time) {
+    fn release(&mut self, events: &mut VecDeque<(CommandHandle, Event)>, now: Time) {
         let mut room = BATCH.saturating_sub(events.len());
         self.due = Time::NEVER;
-        self.waiting.retain(|&(ticket, demand)| {
+        self.waiting.retain(|&(handle, demand)| {
             let take = || {
                 self.limits
                     .as_ref()
@@ -175,7 +175,7 @@ impl Throttle {
             match outcome {
                 Ok(()) => {
                     room -= 1;
-                    events.push_back((ticket, Event::Admitted));
+                    events.push_back((handle, Event::Admitted));
                 }
                 Err(at) => self.due = self.due.min(at),
             }

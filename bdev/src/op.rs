@@ -4,8 +4,8 @@ use tiderace_reactor::wide;
 
 use crate::merge::STORED_AT;
 
-/// The longest range of an [`Op::Swap`].
-pub const MAX_SWAP_BYTES: u32 = STORED_AT / 2;
+/// The longest range of an [`Op::CompareAndWrite`].
+pub const MAX_COMPARE_AND_WRITE_BYTES: u32 = STORED_AT / 2;
 
 /// Offsets and lengths are in bytes, and have been checked against the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Op {
     Write {
         offset: u64,
         len: u32,
-        durable: bool,
+        fua: bool,
     },
     Flush,
     /// Checks that the range can be read.
@@ -34,16 +34,16 @@ pub enum Op {
         write_first: bool,
     },
     /// The job's buffer holds `len` bytes to compare with, and then as many to write if they are equal. It is atomic.
-    Swap {
+    CompareAndWrite {
         offset: u64,
         len: u32,
-        durable: bool,
+        fua: bool,
     },
     /// Fetches data, and sets its bits in the volume. Each slice is atomic.
     Or {
         offset: u64,
         len: u32,
-        durable: bool,
+        fua: bool,
     },
     /// Carries out this many [`CopySegment`]s, found in the job's buffer.
     Copy {
@@ -76,8 +76,8 @@ pub enum Op {
     Scratch,
     /// Succeeds once the volume is online.
     Ready,
-    /// See [`crate::Job::petition`].
-    Petition,
+    /// See [`crate::Job::control_request`].
+    ControlRequest,
 }
 
 impl Op {
@@ -87,12 +87,12 @@ impl Op {
             Self::Read { offset, len, .. } => ("read", Some((offset, len.into()))),
             Self::Write { offset, len, .. } | Self::Or { offset, len, .. } => ("write", Some((offset, len.into()))),
             Self::Verify { offset, len } | Self::Compare { offset, len, .. } => ("verify", Some((offset, len.into()))),
-            Self::Swap { offset, len, .. } => ("compare_and_write", Some((offset, len.into()))),
+            Self::CompareAndWrite { offset, len, .. } => ("compare_and_write", Some((offset, len.into()))),
             Self::Zero { offset, len, .. } | Self::Fill { offset, len } => ("write_same", Some((offset, len))),
             Self::Flush => ("flush", None),
             Self::Copy { .. } => ("copy", None),
             Self::Discard { .. } => ("discard", None),
-            Self::Parameters { .. } | Self::Reply { .. } | Self::Scratch | Self::Ready | Self::Petition => {
+            Self::Parameters { .. } | Self::Reply { .. } | Self::Scratch | Self::Ready | Self::ControlRequest => {
                 ("other", None)
             }
         }

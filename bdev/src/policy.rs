@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{Caller, Failure, Labels, Party, Request, Reservations};
+use crate::{Caller, Failure, Labels, Registrant, Request, Reservations};
 
 /// How a port leads to a volume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -50,7 +50,7 @@ pub struct ModeSettings {
     pub write_through: Option<bool>,
 }
 
-/// What a change has done to a party.
+/// What a change has done to a registrant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     RegistrationPreempted,
@@ -63,27 +63,27 @@ pub enum Notice {
 
 /// What hosts are to be told of a change.
 #[derive(Clone, Debug, Default)]
-pub struct News {
-    pub(crate) notices: BTreeMap<Party, Notice>,
+pub struct PolicyEvent {
+    pub(crate) notices: BTreeMap<Registrant, Notice>,
     /// All others are told that settings have changed.
-    settings_changed_by: Option<Party>,
+    settings_changed_by: Option<Registrant>,
     for_all: Option<Notice>,
     /// Those whose registration was preempted also lose their commands.
     pub aborts: bool,
 }
 
-impl News {
+impl PolicyEvent {
     pub fn for_all(notice: Notice) -> Self {
         Self { for_all: Some(notice), ..Self::default() }
     }
 
-    pub fn notice_for(&self, party: &Party) -> Option<Notice> {
-        let settings = self.settings_changed_by.as_ref().is_some_and(|other| other != party);
-        self.notices.get(party).copied().or(settings.then_some(Notice::SettingsChanged)).or(self.for_all)
+    pub fn notice_for(&self, registrant: &Registrant) -> Option<Notice> {
+        let settings = self.settings_changed_by.as_ref().is_some_and(|other| other != registrant);
+        self.notices.get(registrant).copied().or(settings.then_some(Notice::SettingsChanged)).or(self.for_all)
     }
 
-    pub fn aborts_commands_of(&self, party: &Party) -> bool {
-        self.aborts && self.notice_for(party) == Some(Notice::RegistrationPreempted)
+    pub fn aborts_commands_of(&self, registrant: &Registrant) -> bool {
+        self.aborts && self.notice_for(registrant) == Some(Notice::RegistrationPreempted)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -95,7 +95,7 @@ impl News {
 pub struct Policy {
     pub reservations: Reservations,
     /// By [`Change::ReserveUnit`].
-    pub reserved_by: Option<Party>,
+    pub reserved_by: Option<Registrant>,
     pub write_protected: bool,
     /// Its file has been deleted or replaced, so nothing that is written to it would last.
     pub stale: bool,
@@ -136,14 +136,14 @@ impl Policy {
         use Access::{ChangeSettings, Flush, Inspect, Probe, Read, ReadReservations, ReadSettings, Write};
         let is_shut_out = |writes: bool| {
             let reservation = self.reservations.reservation.as_ref();
-            reservation.is_some_and(|it| writes || it.terms.exclusive) && !self.reservations.favours(&caller.party)
+            reservation.is_some_and(|it| writes || it.terms.exclusive) && !self.reservations.favours(&caller.registrant)
         };
         Err(match (self.path(caller.port), access) {
             (PathState::Unavailable, _) => Failure::PathUnavailable,
             (PathState::Standby, Probe | Read | Flush | Write) => Failure::PathStandby,
             (_, Inspect) => return Ok(()),
             (_, ReadReservations) if self.reserved_by.is_some() => Failure::Conflict,
-            _ if self.reserved_by.as_ref().is_some_and(|holder| *holder != caller.party) => Failure::Conflict,
+            _ if self.reserved_by.as_ref().is_some_and(|holder| *holder != caller.registrant) => Failure::Conflict,
             (_, ReadReservations | ChangeSettings | Read | Flush | Write) if self.reservations.lost => {
                 Failure::ReservationsLost
             }
@@ -156,29 +156,29 @@ impl Policy {
     }
 
     /// The policy after a change.
-    pub fn changed(&self, caller: &Caller, change: Change) -> Result<(Self, News), Failure> {
-        let (mut next, mut news, party) = (self.clone(), News::default(), &caller.party);
-        let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != party);
+    pub fn changed(&self, caller: &Caller, change: Change) -> Result<(Self, PolicyEvent), Failure> {
+        let (mut next, mut event, registrant) = (self.clone(), PolicyEvent::default(), &caller.registrant);
+        let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != registrant);
         match change {
             Change::Reservations(_) if self.reserved_by.is_some() => return Err(Failure::Conflict),
-            Change::Reservations(request) => news = next.reservations.apply(caller, request)?,
+            Change::Reservations(request) => event = next.reservations.apply(caller, request)?,
             Change::ModeSettings(asked) => {
                 self.admits(caller, Access::ChangeSettings)?;
                 next.write_protected = asked.write_protected.unwrap_or(self.write_protected);
                 next.reservations.write_through = asked.write_through.unwrap_or(self.reservations.write_through);
                 let differs =
                     next.write_protected != self.write_protected || next.writes_through() != self.writes_through();
-                news.settings_changed_by = differs.then(|| party.clone());
+                event.settings_changed_by = differs.then(|| registrant.clone());
             }
             // These two succeed and do nothing for a host that a persistent reservation favours (SPC-4, 5.13.3).
-            _ if self.reservations.favours(party) => {}
+            _ if self.reservations.favours(registrant) => {}
             _ if self.reservations.lost => return Err(Failure::ReservationsLost),
             _ if !self.reservations.keys.is_empty() => return Err(Failure::Conflict),
             Change::ReserveUnit if is_anothers => return Err(Failure::Conflict),
-            Change::ReserveUnit => next.reserved_by = Some(party.clone()),
+            Change::ReserveUnit => next.reserved_by = Some(registrant.clone()),
             Change::ReleaseUnit if is_anothers => {}
             Change::ReleaseUnit => next.reserved_by = None,
         }
-        Ok((next, news))
+        Ok((next, event))
     }
 }

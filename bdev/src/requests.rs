@@ -7,13 +7,13 @@ use std::ops::{Index, IndexMut};
 
 use tiderace_reactor::{Buffer, DiskOp, Time, wide};
 
-use crate::Ticket;
+use crate::CommandHandle;
 use crate::claims::Claim;
 use crate::merge::Merge;
 
 pub(crate) struct Request {
     /// `None` once its command is gone: the request is then an orphan, which only the disk can end.
-    pub ticket: Option<Ticket>,
+    pub handle: Option<CommandHandle>,
     pub volume: u16,
     pub op: DiskOp,
     /// For a write that has yet to read what it replaces.
@@ -36,7 +36,7 @@ pub(crate) struct Requests(Vec<Request>);
 impl Requests {
     pub fn new(buffers: u32) -> Self {
         let vacant = || Request {
-            ticket: None,
+            handle: None,
             volume: 0,
             op: DiskOp::Flush,
             merge: None,
@@ -51,10 +51,17 @@ impl Requests {
         Self((0..buffers).map(|_| vacant()).collect())
     }
 
-    pub fn insert(&mut self, ticket: Ticket, volume: u16, op: DiskOp, merge: Option<Merge>, buffer: Buffer) -> u32 {
+    pub fn insert(
+        &mut self,
+        handle: CommandHandle,
+        volume: u16,
+        op: DiskOp,
+        merge: Option<Merge>,
+        buffer: Buffer,
+    ) -> u32 {
         let index = buffer.index();
         self[index] = Request {
-            ticket: Some(ticket),
+            handle: Some(handle),
             volume,
             op,
             merge,

@@ -8,7 +8,7 @@ use tiderace_reactor::Time;
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::{List, Requests};
 use crate::volume::Backend;
-use crate::{Event, Policy, Ticket, Volume, VolumeCounters, memory};
+use crate::{CommandHandle, Event, Policy, Volume, VolumeCounters, memory};
 
 pub struct Slot {
     pub(crate) volume: Arc<Volume>,
@@ -47,13 +47,17 @@ impl Slot {
     }
 
     /// Says whether none is left.
-    pub(crate) fn retry_parked(&mut self, requests: &mut Requests, events: &mut VecDeque<(Ticket, Event)>) -> bool {
+    pub(crate) fn retry_parked(
+        &mut self,
+        requests: &mut Requests,
+        events: &mut VecDeque<(CommandHandle, Event)>,
+    ) -> bool {
         self.parked.retain(requests, |requests, index| {
             let request = &mut requests[index];
-            let (ticket, mut buffer) = request.ticket.zip(request.buffer.take()).expect("a parked request is whole");
+            let (handle, mut buffer) = request.handle.zip(request.buffer.take()).expect("a parked request is whole");
             let result = memory::attempt(&self.volume, request.op, request.merge, buffer.bytes_mut());
             match result {
-                Some(result) => events.push_back((ticket, Event::Done(buffer, result, request.op))),
+                Some(result) => events.push_back((handle, Event::Done(buffer, result, request.op))),
                 None => request.buffer = Some(buffer),
             }
             result.is_none()

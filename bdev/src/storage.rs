@@ -15,8 +15,8 @@ use crate::requests::Requests;
 use crate::stats::Meter;
 use crate::volume::Backend;
 use crate::{
-    Access, Activity, Caller, Failure, LateWrites, Limits, Op, Petition, Plea, Policy, Slot, SlowCommand, StorageStats,
-    Traffic, Verdict, Volume, VolumeCounters, memory,
+    Access, Activity, Caller, ControlOp, ControlReply, ControlRequest, Failure, LateWrites, Limits, Op, Policy, Slot,
+    SlowCommand, StorageStats, Traffic, Volume, VolumeCounters, memory,
 };
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
@@ -29,13 +29,13 @@ const SLOW_COMMANDS_IN_A_TURN: usize = 64;
 
 /// Names one command. No two commands on a core have the same, so a late event finds nobody.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct CommandHandle {
     pub connection: u16,
     pub task: u16,
     pub generation: u32,
 }
 
-impl Ticket {
+impl CommandHandle {
     /// Names the command among its connection's, for a card to give back.
     #[inline]
     pub fn tag(self) -> u64 {
@@ -60,7 +60,7 @@ pub enum Event {
     /// The buffer that a command was waiting for.
     Granted(Buffer),
     Done(Buffer, Result<(), Errno>, DiskOp),
-    Decided(Buffer, Verdict),
+    Decided(Buffer, ControlReply),
     /// A limit has let the command go.
     Admitted,
 }
@@ -92,11 +92,11 @@ pub struct Storage {
     requests: Requests,
     to_dispatch: Vec<u16>,
     /// At most one for each command, oldest first.
-    waiters: VecDeque<(Ticket, Want)>,
+    waiters: VecDeque<(CommandHandle, Want)>,
     /// Each holds a buffer, but for one batch that limits have let go.
-    events: VecDeque<(Ticket, Event)>,
+    events: VecDeque<(CommandHandle, Event)>,
     /// Those that have yet to be taken. They are filed among the requests.
-    petitions: VecDeque<Petition>,
+    control_requests: VecDeque<ControlRequest>,
     fault: Option<DiskFault>,
     /// Volumes whose `leaving` is set.
     leaving: Vec<u16>,
@@ -123,7 +123,7 @@ impl Storage {
             to_dispatch: Vec::with_capacity(MAX_VOLUME_SLOTS),
             waiters: VecDeque::with_capacity(commands),
             events: resident(wide(buffers) + limits::BATCH).into(),
-            petitions: VecDeque::with_capacity(wide(buffers)),
+            control_requests: VecDeque::with_capacity(wide(buffers)),
             fault: None,
             leaving: Vec::with_capacity(MAX_VOLUME_SLOTS),
             generation: 0,
@@ -237,9 +237,9 @@ impl Storage {
     }
 
     #[inline]
-    pub fn ticket(&mut self, connection: u16, task: u16) -> Ticket {
+    pub fn handle(&mut self, connection: u16, task: u16) -> CommandHandle {
         self.generation = self.generation.wrapping_add(1);
-        Ticket { connection, task, generation: self.generation }
+        CommandHandle { connection, task, generation: self.generation }
     }
 
     /// For the command after the one that is about to be served. A short read of RAM mostly waits for the memory, which
@@ -285,21 +285,28 @@ impl Storage {
     }
 
     /// [`Event::Decided`] follows.
-    pub(crate) fn petition(&mut self, ticket: Ticket, volume: u16, buffer: Buffer, plea: Plea) {
-        let number = self.requests.insert(ticket, volume, DiskOp::Flush, None, buffer);
-        self.petitions.push_back(Petition { number, volume, plea });
+    pub(crate) fn control_request(
+        &mut self,
+        handle: CommandHandle,
+        volume: u16,
+        buffer: Buffer,
+        control_op: ControlOp,
+    ) {
+        let number = self.requests.insert(handle, volume, DiskOp::Flush, None, buffer);
+        self.control_requests.push_back(ControlRequest { number, volume, control_op });
     }
 
     /// Ask after each connection's poll. Each must get one call of [`Self::decide`].
     #[inline]
-    pub fn take_petition(&mut self) -> Option<Petition> {
-        self.petitions.pop_front()
+    pub fn take_control_request(&mut self) -> Option<ControlRequest> {
+        self.control_requests.pop_front()
     }
 
-    pub fn decide(&mut self, number: u32, verdict: Verdict) {
+    pub fn decide(&mut self, number: u32, reply: ControlReply) {
         let request = &mut self.requests[number];
-        let (ticket, buffer) = request.ticket.take().zip(request.buffer.take()).expect("a petition has one verdict");
-        self.events.push_back((ticket, Event::Decided(buffer, verdict)));
+        let (handle, buffer) =
+            request.handle.take().zip(request.buffer.take()).expect("a control_request has one reply");
+        self.events.push_back((handle, Event::Decided(buffer, reply)));
     }
 
     #[inline]
@@ -311,40 +318,47 @@ impl Storage {
 
     /// A buffer now, or [`Event::Granted`] when the command's turn has come.
     #[inline]
-    pub fn request_buffer(&mut self, ticket: Ticket, want: Want) -> Option<Buffer> {
+    pub fn request_buffer(&mut self, handle: CommandHandle, want: Want) -> Option<Buffer> {
         let buffer = self.take_buffer(want);
         if buffer.is_none() {
             self.buffer_waits += 1;
-            self.waiters.push_back((ticket, want));
+            self.waiters.push_back((handle, want));
         }
         buffer
     }
 
     /// Whether this connection holds buffers while another, which has none, waits for one.
     pub fn keeps_others_waiting(&self, connection: u16) -> bool {
-        let is_starved = |(ticket, _): &(Ticket, Want)| !self.pool.is_held_by(ticket.connection);
+        let is_starved = |(handle, _): &(CommandHandle, Want)| !self.pool.is_held_by(handle.connection);
         self.pool.is_held_by(connection) && self.waiters.iter().any(is_starved)
     }
 
     /// Queues a disk operation. [`Event::Done`] follows, never from inside this call.
-    pub(crate) fn submit(&mut self, ticket: Ticket, volume: u16, op: DiskOp, merge: Option<Merge>, mut buffer: Buffer) {
+    pub(crate) fn submit(
+        &mut self,
+        handle: CommandHandle,
+        volume: u16,
+        op: DiskOp,
+        merge: Option<Merge>,
+        mut buffer: Buffer,
+    ) {
         let slot = &mut self.slots[usize::from(volume)];
         if let Backend::Disk(_) = slot.volume.backend {
-            let index = self.requests.insert(ticket, volume, op, merge, buffer);
+            let index = self.requests.insert(handle, volume, op, merge, buffer);
             self.requests[index].queued.start = self.now;
             slot.queue.push(&mut self.requests, index);
         } else if let Some(result) = memory::attempt(&slot.volume, op, merge, buffer.bytes_mut()) {
-            return self.events.push_back((ticket, Event::Done(buffer, result, op)));
+            return self.events.push_back((handle, Event::Done(buffer, result, op)));
         } else {
-            let index = self.requests.insert(ticket, volume, op, merge, buffer);
+            let index = self.requests.insert(handle, volume, op, merge, buffer);
             slot.parked.push(&mut self.requests, index);
         }
         self.list(volume);
     }
 
     /// After `false`, [`Event::Admitted`] follows.
-    pub(crate) fn pass_limits(&mut self, ticket: Ticket, demand: Demand) -> bool {
-        self.throttle.admit(ticket, demand, self.now)
+    pub(crate) fn pass_limits(&mut self, handle: CommandHandle, demand: Demand) -> bool {
+        self.throttle.admit(handle, demand, self.now)
     }
 
     /// How long the request that has given this buffer back waited to enter its disk.
@@ -374,8 +388,8 @@ impl Storage {
     pub fn dispatch(&mut self, disks: &mut impl Disks) -> Time {
         if self.pool.refilled() {
             self.pool.clear_refilled();
-            self.waiters.retain(|&(ticket, want)| {
-                self.pool.take(want).map(|buffer| self.events.push_back((ticket, Event::Granted(buffer)))).is_none()
+            self.waiters.retain(|&(handle, want)| {
+                self.pool.take(want).map(|buffer| self.events.push_back((handle, Event::Granted(buffer)))).is_none()
             });
         }
         let mut retry_at = self.throttle.advance(&mut self.events, self.now);
@@ -408,8 +422,8 @@ impl Storage {
             outcome = Some(result);
             let result = result.and(lasts);
             let request = &mut requests[index];
-            match (request.ticket.take(), request.buffer.take()) {
-                (Some(ticket), Some(buffer)) => self.events.push_back((ticket, Event::Done(buffer, result, op))),
+            match (request.handle.take(), request.buffer.take()) {
+                (Some(handle), Some(buffer)) => self.events.push_back((handle, Event::Done(buffer, result, op))),
                 (None, Some(buffer)) => self.pool.give(buffer),
                 (_, None) => unreachable!("a request outside the disk holds its buffer"),
             }
@@ -431,7 +445,7 @@ impl Storage {
     }
 
     #[inline]
-    pub fn next_event(&mut self) -> Option<(Ticket, Event)> {
+    pub fn next_event(&mut self) -> Option<(CommandHandle, Event)> {
         self.events.pop_front()
     }
 
@@ -447,16 +461,16 @@ impl Storage {
     }
 
     /// Ends the waits for buffers of the chosen commands.
-    pub fn cancel_waits(&mut self, chosen: impl Fn(Ticket) -> bool) {
-        self.waiters.retain(|&(ticket, _)| !chosen(ticket));
+    pub fn cancel_waits(&mut self, chosen: impl Fn(CommandHandle) -> bool) {
+        self.waiters.retain(|&(handle, _)| !chosen(handle));
     }
 
     /// Drops what the chosen commands have queued for a volume. What is in the disk stays there, with its claim.
-    pub fn cancel_requests(&mut self, volume: u16, chosen: impl Fn(Ticket) -> bool) {
+    pub fn cancel_requests(&mut self, volume: u16, chosen: impl Fn(CommandHandle) -> bool) {
         let slot = &mut self.slots[usize::from(volume)];
         let mut take = |requests: &mut Requests, index| {
             let request = &mut requests[index];
-            let taken = request.ticket.take_if(|ticket| chosen(*ticket)).is_some();
+            let taken = request.handle.take_if(|handle| chosen(*handle)).is_some();
             if let Some(buffer) = request.buffer.take_if(|_| taken) {
                 self.pool.give(buffer);
             }
@@ -479,9 +493,9 @@ impl Storage {
         if let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now).filter(|_| !drains) {
             queue.withdraw(&mut cx, |requests, index| {
                 let request = &mut requests[index];
-                let (ticket, buffer) =
-                    request.ticket.take().zip(request.buffer.take()).expect("a queued request is whole");
-                self.events.push_back((ticket, Event::Done(buffer, Err(Errno::NODEV), request.op)));
+                let (handle, buffer) =
+                    request.handle.take().zip(request.buffer.take()).expect("a queued request is whole");
+                self.events.push_back((handle, Event::Done(buffer, Err(Errno::NODEV), request.op)));
                 true
             });
         }

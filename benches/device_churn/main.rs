@@ -168,7 +168,7 @@ impl Rig {
 }
 
 #[global_allocator]
-static HEAP: tiderace_reactor::Spaced = tiderace_reactor::Spaced;
+static HEAP: tiderace_reactor::CachePaddedAllocator = tiderace_reactor::CachePaddedAllocator;
 
 fn main() -> ExitCode {
     tiderace_reactor::lock_code();

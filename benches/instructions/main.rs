@@ -37,7 +37,7 @@ fn simulate((protocol, work): (Protocol, Work), commands: u64) {
     config.extend((0..volumes).map(|number| format!("volumes.v{number}.ram = '1MiB'\n")));
     config.extend((0..volumes).map(|number| format!("targets.t.luns.{number} = 'v{number}'\n")));
     config += "targets.t.allow = 'any'";
-    // A busy core is the slowest party, and finds many commands in each turn.
+    // A busy core is the slowest side, and finds many commands in each turn.
     let quick = Duration::from_nanos(10);
     let timing =
         Timing { core: Duration::from_micros(20), control: quick, job: quick, host: quick, wire: quick, disk: quick };

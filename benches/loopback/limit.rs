@@ -64,11 +64,11 @@ fn spinning(mut call: impl FnMut() -> std::io::Result<usize>) -> std::io::Result
 fn serve(mut stream: TcpStream, shape: Shape, ram: &mut [u8]) -> Result<()> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
-    let (mut inbox, mut filled, len) = (vec![0; 256 << 10], 0, shape.request + shape.written);
+    let (mut receive_buffer, mut filled, len) = (vec![0; 256 << 10], 0, shape.request + shape.written);
     let offset = |request: &[u8]| wide(u32::from_le_bytes([request[2], request[3], request[4], request[5]]));
-    while let received @ 1.. = spinning(|| stream.read(&mut inbox[filled..]))? {
+    while let received @ 1.. = spinning(|| stream.read(&mut receive_buffer[filled..]))? {
         filled += received;
-        let requests = inbox[..filled].chunks_exact(len);
+        let requests = receive_buffer[..filled].chunks_exact(len);
         requests.clone().for_each(|it| ram[offset(it)..][..shape.written].copy_from_slice(&it[shape.request..]));
         let answers = requests.flat_map(|it| [&it[..shape.answer], &ram[offset(it)..][..shape.read]]);
         let mut pieces: Vec<_> = answers.filter(|piece| !piece.is_empty()).map(IoSlice::new).collect();
@@ -77,7 +77,7 @@ fn serve(mut stream: TcpStream, shape: Shape, ram: &mut [u8]) -> Result<()> {
             let sent = spinning(|| stream.write_vectored(unsent))?;
             IoSlice::advance_slices(&mut unsent, sent);
         }
-        inbox.copy_within(filled - filled % len..filled, 0);
+        receive_buffer.copy_within(filled - filled % len..filled, 0);
         filled %= len;
     }
     Ok(())

@@ -3,6 +3,7 @@
 //! Only the words of [`Cause`] know a storage protocol. The outside world is reached through [`Clock`], [`Ring`] and
 //! [`Workers`], so a test can put its own in their place and step a core by hand.
 
+mod cache_padded;
 mod cause;
 pub mod cpu;
 mod gather;
@@ -18,8 +19,7 @@ mod ring;
 mod run;
 mod shared_memory;
 mod shares;
-mod spaced;
-mod stash;
+mod staging;
 mod tcp_info;
 mod time;
 mod timers;
@@ -27,6 +27,7 @@ mod uring;
 mod wait;
 mod workers;
 
+pub use cache_padded::CachePaddedAllocator;
 pub use cause::{Cause, Denial};
 pub use gather::Gather;
 pub use handle::Handle;
@@ -41,8 +42,7 @@ pub use ring::{Completion, DiskOp, Disks, Errno, Ring, Route, Sockets, TcpPeer, 
 pub use run::{LoopStats, Polling, Turn, run};
 pub use shared_memory::SharedMemory;
 pub use shares::{Accounts, Payer};
-pub use spaced::Spaced;
-pub use stash::Stash;
+pub use staging::StagingBuffers;
 pub use time::{Clock, MonotonicClock, Time, Timeouts};
 pub use timers::Timers;
 pub use uring::Uring;

@@ -24,7 +24,7 @@ pub enum DiskOp {
         offset: u64,
         skip: u32,
         len: u32,
-        durable: bool,
+        fua: bool,
     },
     Flush,
     /// Makes the range read as zeroes, and frees its space if `deallocate`.
@@ -63,7 +63,7 @@ pub enum Watched {
 
 pub enum Completion {
     Disk(Buffer),
-    Received { owner: u16, inbox: Vec<u8> },
+    Received { owner: u16, receive_buffer: Vec<u8> },
     Sent { owner: u16, batch: Box<Gather> },
     Readable(Watched),
 }
@@ -102,8 +102,8 @@ pub trait Sockets {
 
     /// Fails with `AGAIN` instead of waiting. No other receive may be in flight.
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno>;
-    /// Receives into `inbox` from its byte `skip`.
-    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Vec<u8>, skip: usize);
+    /// Receives into `receive_buffer` from its byte `skip`.
+    fn receive(&mut self, socket: &Handle, owner: u16, receive_buffer: Vec<u8>, skip: usize);
     /// Sends some or all of the batch's unsent bytes.
     fn send(&mut self, socket: &Handle, owner: u16, batch: Box<Gather>);
     fn peer(&mut self, socket: &Handle) -> TcpPeer;

@@ -12,7 +12,7 @@ use super::wire::lost;
 use super::{Attached, Event, Io, LARGEST_BYTES, Load, PATIENCE, Result, Wire};
 
 /// Small enough to stay in the cache, and to send new commands while the target still has some. It grows if it must.
-const INBOX_BYTES: usize = 256 << 10;
+const RECEIVE_BUFFER_BYTES: usize = 256 << 10;
 /// No further commands are queued behind this much that is unsent.
 const OUTBOX_BYTES: usize = 128 << 10;
 const STRAY: &str = "the target sent a message that fits none of our commands; check its log";
@@ -40,7 +40,7 @@ pub(super) struct Connection {
     data: Vec<u8>,
     outbox: Vec<u8>,
     sent: usize,
-    inbox: Vec<u8>,
+    receive_buffer: Vec<u8>,
     filled: usize,
     heard_at: Instant,
 }
@@ -70,7 +70,7 @@ impl Connection {
             data,
             outbox: Vec::new(),
             sent: 0,
-            inbox: vec![0; room(INBOX_BYTES)],
+            receive_buffer: vec![0; room(RECEIVE_BUFFER_BYTES)],
             filled: 0,
             heard_at: Instant::now(),
         })
@@ -101,7 +101,7 @@ impl Connection {
         if self.sent >= self.outbox.len() / 2 {
             self.outbox.drain(..std::mem::take(&mut self.sent));
         }
-        let received = moved(self.stream.read(&mut self.inbox[self.filled..]))?;
+        let received = moved(self.stream.read(&mut self.receive_buffer[self.filled..]))?;
         if received > 0 {
             (self.filled, self.heard_at) = (self.filled + received, Instant::now());
             self.take_messages(tally)?;
@@ -150,17 +150,17 @@ impl Connection {
     }
 
     fn take_messages(&mut self, tally: &mut Tally) -> Result<()> {
-        let (mut inbox, mut start) = (std::mem::take(&mut self.inbox), 0);
-        while let Some((event, len)) = self.wire.parse(&inbox[start..self.filled], &mut self.outbox)? {
+        let (mut receive_buffer, mut start) = (std::mem::take(&mut self.receive_buffer), 0);
+        while let Some((event, len)) = self.wire.parse(&receive_buffer[start..self.filled], &mut self.outbox)? {
             self.handle(&event, tally)?;
             start += len;
         }
-        inbox.copy_within(start..self.filled, 0);
+        receive_buffer.copy_within(start..self.filled, 0);
         self.filled -= start;
-        if self.filled == inbox.len() {
-            inbox.resize(Some(2 * self.filled).filter(|&len| len <= 2 * wide(LARGEST_BYTES)).ok_or(STRAY)?, 0);
+        if self.filled == receive_buffer.len() {
+            receive_buffer.resize(Some(2 * self.filled).filter(|&len| len <= 2 * wide(LARGEST_BYTES)).ok_or(STRAY)?, 0);
         }
-        self.inbox = inbox;
+        self.receive_buffer = receive_buffer;
         Ok(())
     }
 

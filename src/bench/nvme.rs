@@ -144,7 +144,7 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     };
     let records: Vec<_> = (1..=word(&record(0)?, 8).min(MOST_RECORDS)).map(record).collect::<Result<_>>()?;
     let name = |it: &Vec<u8>| {
-        String::from_utf8_lossy(&it[256..][..tiderace_bdev::Party::MAX_NAME_BYTES])
+        String::from_utf8_lossy(&it[256..][..tiderace_bdev::Registrant::MAX_NAME_BYTES])
             .trim_end_matches(['\0', ' '])
             .to_owned()
     };

@@ -2,7 +2,7 @@
 
 use std::net::{TcpStream, ToSocketAddrs};
 
-use tiderace_bdev::Party;
+use tiderace_bdev::Registrant;
 
 use super::{Attached, PATIENCE, Result, iscsi, nvme};
 use crate::config::{Scheme, split_authority};
@@ -32,7 +32,7 @@ impl Url {
             (parts.next().unwrap_or_default(), if scheme.is_nvme() { 1..=0xffff_fffe } else { 0..=16383 });
         let unit =
             parts.next().map_or(Some(*units.start()), |unit| unit.parse().ok().filter(|unit| units.contains(unit)));
-        if name.len() > Party::MAX_NAME_BYTES {
+        if name.len() > Registrant::MAX_NAME_BYTES {
             return Err("has a name of more than 223 bytes; check it");
         }
         Ok(Self {
@@ -64,7 +64,7 @@ impl Url {
     fn host_name(&self, chosen: Option<&str>) -> Result<String> {
         let usual = format!("{}.2026-12.local.tiderace:bench", if self.scheme.is_nvme() { "nqn" } else { "iqn" });
         Some(chosen.map_or(usual, String::from))
-            .filter(|name| name.len() <= Party::MAX_NAME_BYTES)
+            .filter(|name| name.len() <= Registrant::MAX_NAME_BYTES)
             .ok_or("--host-name is over 223 bytes long; shorten it".into())
     }
 

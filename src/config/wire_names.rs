@@ -1,6 +1,6 @@
 //! The names that hosts and targets go by on the wire.
 
-use tiderace_bdev::Party;
+use tiderace_bdev::Registrant;
 use tiderace_nvme::Nameplate;
 use tiderace_srp::PortId;
 use uuid::Uuid;
@@ -162,8 +162,8 @@ fn srp_name(id: &str) -> Parsed {
 }
 
 fn wire_name(text: &str) -> Parsed {
-    if text.len() > Party::MAX_NAME_BYTES {
-        return Err(format!("is {} bytes long; shorten it to {}", text.len(), Party::MAX_NAME_BYTES));
+    if text.len() > Registrant::MAX_NAME_BYTES {
+        return Err(format!("is {} bytes long; shorten it to {}", text.len(), Registrant::MAX_NAME_BYTES));
     }
     Ok(text.to_ascii_lowercase())
 }

@@ -215,7 +215,9 @@ impl<P: Platform> Control<P> {
                 FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
                 FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(self, slot), request),
-                FromCore::Petition(slot, petition) => self.petition(core, id(self, slot), petition),
+                FromCore::ControlRequest(slot, control_request) => {
+                    self.control_request(core, id(self, slot), control_request)
+                }
                 FromCore::InForce(round) if self.unconfirmed.contains_key(&round) => self.confirmed(round),
                 FromCore::InForce(round) => self.in_force(round),
                 FromCore::Slow(slot, command) => self.note_slow(id(self, slot), command),

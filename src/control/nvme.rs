@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use tiderace_bdev::Ticket;
+use tiderace_bdev::CommandHandle;
 use tiderace_nvme::dhchap::Authentication;
 use tiderace_nvme::{Answer, Change, Command, Connect, Controller, Fabric, Reply, Status};
 use tiderace_nvmf::{self as nvmf, Request};
@@ -47,13 +47,13 @@ pub(super) struct Association {
     /// By queue id, until their cores have dropped their commands.
     pub queues: BTreeMap<u16, ConnectionId>,
     /// Abort commands, each with the I/O queue that has yet to answer.
-    aborts: Vec<(Ticket, ConnectionId)>,
+    aborts: Vec<(CommandHandle, ConnectionId)>,
     /// Its shutdown waits for the I/O queues to close.
     flush_due: bool,
     /// Counts resets and shutdowns, so that an earlier one's flush completes no later one.
     round: u64,
     /// The answer to its Connect or to the end of its authentication, while these queues of the host's older controllers have yet to end their writes.
-    pub held_connect: Option<(Ticket, Reply, Vec<ConnectionId>)>,
+    pub held_connect: Option<(CommandHandle, Reply, Vec<ConnectionId>)>,
 }
 
 impl Association {
@@ -77,7 +77,7 @@ impl Association {
 
 struct AdminCommand {
     from: ConnectionId,
-    ticket: Ticket,
+    handle: CommandHandle,
     command: Command,
     host_bytes: u32,
 }
@@ -94,7 +94,7 @@ pub(super) struct Controllers {
     pub all: BTreeMap<ControllerId, Association>,
     pub last_id: ControllerId,
     pub waiting_joins: Vec<WaitingJoin>,
-    /// By admin queue, and the tag of the command's ticket.
+    /// By admin queue, and the tag of the command's handle.
     tallies: BTreeMap<(ConnectionId, u64), Tally>,
     /// Which listeners discovery last showed, and how often that has changed.
     listening: Vec<bool>,
@@ -122,18 +122,18 @@ impl<P: Platform> Control<P> {
         self.notify(id, Notice::Nvme(Box::new(notice)));
     }
 
-    pub(super) fn reply(&mut self, id: ConnectionId, ticket: Ticket, reply: Reply) {
-        self.tell_queue(id, nvmf::Notice::Reply(ticket, Some(reply)));
+    pub(super) fn reply(&mut self, id: ConnectionId, handle: CommandHandle, reply: Reply) {
+        self.tell_queue(id, nvmf::Notice::Reply(handle, Some(reply)));
     }
 
     pub(super) fn nvme_request(&mut self, id: ConnectionId, request: Request) {
         match (request, self.membership(id)) {
-            (Request::Command { ticket, command, data, .. }, _) if command.authenticates() => {
-                self.authenticate_queue(id, ticket, &command, &data)
+            (Request::Command { handle, command, data, .. }, _) if command.authenticates() => {
+                self.authenticate_queue(id, handle, &command, &data)
             }
-            (Request::Command { ticket, command, data, .. }, None) => self.connect_queue(id, ticket, &command, &data),
-            (Request::Command { ticket, command, host_bytes, .. }, Some((controller, _))) => {
-                let admin = AdminCommand { from: id, ticket, command, host_bytes };
+            (Request::Command { handle, command, data, .. }, None) => self.connect_queue(id, handle, &command, &data),
+            (Request::Command { handle, command, host_bytes, .. }, Some((controller, _))) => {
+                let admin = AdminCommand { from: id, handle, command, host_bytes };
                 if !self.association(controller).controller.needs_counters(&command) {
                     return self.execute(&admin);
                 }
@@ -141,8 +141,8 @@ impl<P: Platform> Control<P> {
                 self.controllers.counters_due.get_or_insert(self.now + CORES_ANSWER_WITHIN);
                 self.ask_for_reports();
             }
-            (Request::Aborted(ticket, aborted), Some((controller, _))) => {
-                self.end_aborts(controller, |its| *its == (ticket, id), aborted);
+            (Request::Aborted(handle, aborted), Some((controller, _))) => {
+                self.end_aborts(controller, |its| *its == (handle, id), aborted);
             }
             (Request::Flushed { round, durable }, Some((controller, _))) => {
                 let association = self.association(controller);
@@ -160,39 +160,39 @@ impl<P: Platform> Control<P> {
         }
     }
 
-    fn execute(&mut self, &AdminCommand { from, ticket, ref command, host_bytes }: &AdminCommand) {
+    fn execute(&mut self, &AdminCommand { from, handle, ref command, host_bytes }: &AdminCommand) {
         let Some((id, mut it)) = self.membership(from).and_then(|(id, _)| self.controllers.all.remove_entry(&id))
         else {
             return;
         };
         let view = View { control: self, arrival: &self.connections[&from].arrival, host: &it.host };
-        match it.controller.execute(ticket, command, host_bytes, &view) {
-            Answer::Now(reply) => self.reply(from, ticket, reply),
-            Answer::Persist { volumes, .. } if volumes.is_empty() => self.reply(from, ticket, Status::SUCCESS.into()),
+        match it.controller.execute(handle, command, host_bytes, &view) {
+            Answer::Now(reply) => self.reply(from, handle, reply),
+            Answer::Persist { volumes, .. } if volumes.is_empty() => self.reply(from, handle, Status::SUCCESS.into()),
             Answer::Persist { volumes, persists } => {
                 let change = tiderace_bdev::Change::Reservations(tiderace_bdev::Request::Persist(persists));
                 let caller = it.controller.namespaces().caller();
                 let tally = Tally { unanswered: volumes.len(), status: Status::SUCCESS };
-                self.controllers.tallies.insert((from, ticket.tag()), tally);
+                self.controllers.tallies.insert((from, handle.tag()), tally);
                 for volume in volumes {
                     self.change_policy(
                         volume,
                         from,
                         caller.clone(),
                         change.clone(),
-                        Asker::Admin { queue: from, ticket },
+                        Asker::Admin { queue: from, handle },
                     );
                 }
             }
             Answer::Later => {}
             Answer::Abort { queue, id } => match it.queues.get(&queue) {
-                None => self.reply(from, ticket, Controller::abort_reply(false)),
+                None => self.reply(from, handle, Controller::abort_reply(false)),
                 Some(_) if it.aborts.len() == usize::from(Controller::MAX_ABORTS) => {
-                    self.reply(from, ticket, Status::TOO_MANY_ABORTS.into());
+                    self.reply(from, handle, Status::TOO_MANY_ABORTS.into());
                 }
                 Some(&connection) => {
-                    it.aborts.push((ticket, connection));
-                    self.tell_queue(connection, nvmf::Notice::Abort(ticket, id));
+                    it.aborts.push((handle, connection));
+                    self.tell_queue(connection, nvmf::Notice::Abort(handle, id));
                 }
             },
         }
@@ -201,8 +201,8 @@ impl<P: Platform> Control<P> {
     }
 
     /// One of the volumes of an admin command has had its change made or refused.
-    pub(super) fn policy_changed_for(&mut self, queue: ConnectionId, ticket: Ticket, status: Status) {
-        let Entry::Occupied(mut entry) = self.controllers.tallies.entry((queue, ticket.tag())) else { return };
+    pub(super) fn policy_changed_for(&mut self, queue: ConnectionId, handle: CommandHandle, status: Status) {
+        let Entry::Occupied(mut entry) = self.controllers.tallies.entry((queue, handle.tag())) else { return };
         let tally = entry.get_mut();
         tally.unanswered -= 1;
         if tally.status == Status::SUCCESS {
@@ -210,14 +210,14 @@ impl<P: Platform> Control<P> {
         }
         if tally.unanswered == 0 {
             let status = entry.remove().status;
-            self.reply(queue, ticket, status.into());
+            self.reply(queue, handle, status.into());
         }
     }
 
-    fn end_aborts(&mut self, id: ControllerId, chosen: impl Fn(&(Ticket, ConnectionId)) -> bool, aborted: bool) {
+    fn end_aborts(&mut self, id: ControllerId, chosen: impl Fn(&(CommandHandle, ConnectionId)) -> bool, aborted: bool) {
         let association = self.association(id);
         let (admin, ended) = (association.admin, Vec::from_iter(association.aborts.extract_if(.., |its| chosen(its))));
-        ended.into_iter().for_each(|(ticket, _)| self.reply(admin, ticket, Controller::abort_reply(aborted)));
+        ended.into_iter().for_each(|(handle, _)| self.reply(admin, handle, Controller::abort_reply(aborted)));
     }
 
     pub(super) fn close_queues(&mut self, queues: Vec<ConnectionId>) {
@@ -228,7 +228,7 @@ impl<P: Platform> Control<P> {
         let admin = self.association(id).admin;
         for change in self.association(id).controller.take_changes() {
             match change {
-                Change::Answer(ticket, reply) => self.tell_queue(admin, nvmf::Notice::Reply(ticket, reply)),
+                Change::Answer(handle, reply) => self.tell_queue(admin, nvmf::Notice::Reply(handle, reply)),
                 Change::KeepAlive(timeout) => {
                     for queue in self.association(id).connections() {
                         self.tell_queue(queue, nvmf::Notice::KeepAlive(timeout));

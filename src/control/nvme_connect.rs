@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use tiderace_bdev::{Caller, Party, Ticket};
+use tiderace_bdev::{Caller, CommandHandle, Registrant};
 use tiderace_nvme::{
     Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Nameplate, Namespaces, Reply, Status, Transport,
 };
@@ -28,7 +28,7 @@ const QUEUE_FREED_WITHIN: Duration = Duration::from_secs(1);
 /// The Connect of an I/O queue whose id is still taken.
 pub(super) struct WaitingJoin {
     connection: ConnectionId,
-    ticket: Ticket,
+    handle: CommandHandle,
     reply: Reply,
     until: Time,
 }
@@ -74,32 +74,32 @@ impl<P: Platform> Control<P> {
         }
     }
 
-    pub(super) fn connect_queue(&mut self, id: ConnectionId, ticket: Ticket, command: &Command, data: &[u8]) {
+    pub(super) fn connect_queue(&mut self, id: ConnectionId, handle: CommandHandle, command: &Command, data: &[u8]) {
         // Its controller has gone, and it is about to.
         if self.record(id).ending.is_some() {
             return;
         }
         match self.take_connect(id, command, data) {
             Ok(connect) if self.dhchap_keys(id, &connect).is_empty() => {
-                self.open_queue(id, ticket, Reply::value(connect.controller))
+                self.open_queue(id, handle, Reply::value(connect.controller))
             }
-            Ok(connect) => self.demand_authentication(id, ticket, &connect),
-            Err(refusal) => self.refuse_queue(id, ticket, refusal),
+            Ok(connect) => self.demand_authentication(id, handle, &connect),
+            Err(refusal) => self.refuse_queue(id, handle, refusal),
         }
     }
 
-    pub(super) fn refuse_queue(&mut self, id: ConnectionId, ticket: Ticket, (reply, cause): Refusal) {
+    pub(super) fn refuse_queue(&mut self, id: ConnectionId, handle: CommandHandle, (reply, cause): Refusal) {
         self.tell_queue(id, Notice::Refused(cause));
-        self.reply(id, ticket, reply);
+        self.reply(id, handle, reply);
     }
 
     /// Until this, a connection has touched no controller.
-    pub(super) fn open_queue(&mut self, id: ConnectionId, ticket: Ticket, reply: Reply) {
+    pub(super) fn open_queue(&mut self, id: ConnectionId, handle: CommandHandle, reply: Reply) {
         if self.is_queue_id_taken(id) {
             let until = self.now + QUEUE_FREED_WITHIN;
-            self.controllers.waiting_joins.push(WaitingJoin { connection: id, ticket, reply, until });
+            self.controllers.waiting_joins.push(WaitingJoin { connection: id, handle, reply, until });
         } else {
-            self.answer_connect(id, ticket, reply);
+            self.answer_connect(id, handle, reply);
         }
     }
 
@@ -119,26 +119,26 @@ impl<P: Platform> Control<P> {
             if self.now < join.until && self.is_queue_id_taken(join.connection) {
                 self.controllers.waiting_joins.push(join);
             } else {
-                self.answer_connect(join.connection, join.ticket, join.reply);
+                self.answer_connect(join.connection, join.handle, join.reply);
             }
         }
         self.controllers.waiting_joins.iter().map(|join| join.until).min().unwrap_or(Time::NEVER)
     }
 
-    fn answer_connect(&mut self, id: ConnectionId, ticket: Ticket, reply: Reply) {
+    fn answer_connect(&mut self, id: ConnectionId, handle: CommandHandle, reply: Reply) {
         match self.admit_queue(id) {
             Ok(controller) if self.controllers.all[&controller].admin == id => {
-                self.fence_older(controller, ticket, reply)
+                self.fence_older(controller, handle, reply)
             }
-            Ok(_) => self.reply(id, ticket, reply),
-            Err(refusal) => self.refuse_queue(id, ticket, refusal),
+            Ok(_) => self.reply(id, handle, reply),
+            Err(refusal) => self.refuse_queue(id, handle, refusal),
         }
     }
 
     /// Answers an admin Connect, once no write is open on the controllers that its host had at this listener.
     ///
     /// They stay, since a host may have several. But if it has lost them, it is about to send those writes again.
-    fn fence_older(&mut self, id: ControllerId, ticket: Ticket, reply: Reply) {
+    fn fence_older(&mut self, id: ControllerId, handle: CommandHandle, reply: Reply) {
         let (new, listener) =
             (&self.controllers.all[&id], |it: &Association| self.connections[&it.admin].arrival.listener);
         let is_older = |it: &&Association| {
@@ -149,7 +149,7 @@ impl<P: Platform> Control<P> {
         let older = self.controllers.all.values().filter(is_older);
         let (admin, queues) = (new.admin, Vec::from_iter(older.flat_map(|it| it.queues.values().copied())));
         queues.iter().for_each(|&queue| self.tell_queue(queue, Notice::Fence(admin)));
-        self.controllers.all.entry(id).and_modify(|it| it.held_connect = Some((ticket, reply, queues)));
+        self.controllers.all.entry(id).and_modify(|it| it.held_connect = Some((handle, reply, queues)));
         self.release_connects(admin, |its| its == admin);
     }
 
@@ -168,10 +168,10 @@ impl<P: Platform> Control<P> {
             released.extend(
                 it.held_connect
                     .take_if(|(.., queues)| queues.is_empty() && !self.holds.delays_login(it.admin))
-                    .map(|(ticket, reply, _)| (it.admin, ticket, reply)),
+                    .map(|(handle, reply, _)| (it.admin, handle, reply)),
             );
         }
-        released.into_iter().for_each(|(admin, ticket, reply)| self.reply(admin, ticket, reply));
+        released.into_iter().for_each(|(admin, handle, reply)| self.reply(admin, handle, reply));
     }
 
     /// Linux 6.1 opens all of its connections before it sends a Connect or a keep-alive, so each is a sign of life.
@@ -287,8 +287,8 @@ impl<P: Platform> Control<P> {
         if connect.queue == 0 && self.is_drained(arrival, target, &connect.host, self.proven(id)) {
             return Err((Status::CONNECT_BUSY.into(), Cause::Denied(Denial::Drained)));
         }
-        let party = Party::Nvme { id: connect.host_id, nqn: connect.host.clone() };
-        let caller = Caller { party, port: arrival.port_id, ports: Vec::new() };
+        let registrant = Registrant::Nvme { id: connect.host_id, nqn: connect.host.clone() };
+        let caller = Caller { registrant, port: arrival.port_id, ports: Vec::new() };
         Ok((Some(index), target.nameplate.clone(), Namespaces::new(caller, namespaces)))
     }
 

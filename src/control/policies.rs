@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Caller, Change, Failure, News, Notice, Petition, Plea, Policy, Reservations, Ticket, Verdict};
+use tiderace_bdev::{
+    Caller, Change, CommandHandle, ControlOp, ControlReply, ControlRequest, Failure, Notice, Policy, PolicyEvent,
+    Reservations,
+};
 use tiderace_nvme::Status;
 use tiderace_reactor::{Lane, Time, Workers};
 
@@ -19,11 +22,11 @@ const STORED_WITHIN: Duration = Duration::from_secs(10);
 const SETTLED_WITHIN: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 1024;
 
-/// Where a verdict goes.
+/// Where a reply goes.
 #[derive(Clone, Copy)]
 pub enum Asker {
     Core { core: usize, number: u32 },
-    Admin { queue: ConnectionId, ticket: Ticket },
+    Admin { queue: ConnectionId, handle: CommandHandle },
 }
 
 struct Waiting {
@@ -41,7 +44,7 @@ struct Saving {
     reservations: Reservations,
     /// What the same command has asked for, if it differs.
     write_protected: Option<bool>,
-    news: News,
+    event: PolicyEvent,
 }
 
 #[derive(Default)]
@@ -57,13 +60,13 @@ struct Round {
     asker: Option<Asker>,
     unanswered_cores: usize,
     /// Kept until all cores have answered, so that none of them frees these.
-    _shared: (Arc<Policy>, Arc<News>),
+    _shared: (Arc<Policy>, Arc<PolicyEvent>),
 }
 
 /// A round that ends only when the losers' writes have left the disk.
 struct Preemption {
     volume: u16,
-    news: Arc<News>,
+    event: Arc<PolicyEvent>,
     /// `None` once it has passed.
     deadline: Option<Time>,
 }
@@ -107,7 +110,7 @@ impl<P: Platform> Control<P> {
         let awaited = self.volumes[usize::from(volume)].awaited_since.is_some();
         let policy = self.configured(volume, Policy { reservations, awaited, ..Policy::default() });
         if policy != Policy::default() {
-            self.publish(volume, policy, News::default(), None);
+            self.publish(volume, policy, PolicyEvent::default(), None);
         }
     }
 
@@ -129,13 +132,13 @@ impl<P: Platform> Control<P> {
         let new = self.configured(volume, old.clone());
         let paths_differ = self.port_ids.iter().any(|&port| old.path(port) != new.path(port));
         let is_described_anew = old.labels != new.labels || old.physical_block_size != new.physical_block_size;
-        let news = [
+        let event = [
             (Notice::Resized, is_resized || is_described_anew),
             (Notice::PathsChanged, paths_differ),
             (Notice::SettingsChanged, old.write_cache_forbidden != new.write_cache_forbidden),
         ];
-        for (notice, _) in news.into_iter().filter(|(_, is_due)| *is_due) {
-            self.publish(volume, new.clone(), News::for_all(notice), None);
+        for (notice, _) in event.into_iter().filter(|(_, is_due)| *is_due) {
+            self.publish(volume, new.clone(), PolicyEvent::for_all(notice), None);
         }
     }
 
@@ -144,18 +147,23 @@ impl<P: Platform> Control<P> {
         let (state, old) = (&self.volumes[usize::from(volume)], self.policies.of(volume));
         let (stale, awaited, was_awaited) = (state.is_stale(), state.awaited_since.is_some(), old.awaited);
         if stale != old.stale || awaited != was_awaited {
-            self.publish(volume, Policy { stale, awaited, ..old.clone() }, News::default(), None);
+            self.publish(volume, Policy { stale, awaited, ..old.clone() }, PolicyEvent::default(), None);
         }
         if awaited != was_awaited {
             self.tell_controllers(|controller| controller.paths_changed(volume));
         }
     }
 
-    pub(super) fn petition(&mut self, core: usize, from: ConnectionId, Petition { number, volume, plea }: Petition) {
+    pub(super) fn control_request(
+        &mut self,
+        core: usize,
+        from: ConnectionId,
+        ControlRequest { number, volume, control_op }: ControlRequest,
+    ) {
         let asker = Asker::Core { core, number };
-        match plea {
-            Plea::Change(caller, change) => self.change_policy(volume, from, caller, change, asker),
-            Plea::Extent(offset) => {
+        match control_op {
+            ControlOp::Change(caller, change) => self.change_policy(volume, from, caller, change, asker),
+            ControlOp::Extent(offset) => {
                 // In the lane that closes the disk, so that this is over before that.
                 let (disks, disk) = (self.disks.clone(), self.volumes[usize::from(volume)].volume.clone());
                 self.workers.run(Lane("volume", volume.into()), move || {
@@ -165,11 +173,11 @@ impl<P: Platform> Control<P> {
         }
     }
 
-    pub(super) fn answer(&mut self, asker: Asker, verdict: Verdict) {
+    pub(super) fn answer(&mut self, asker: Asker, reply: ControlReply) {
         match asker {
-            Asker::Core { core, number } => self.cores[core].send(ToCore::Verdict(number, verdict)),
-            Asker::Admin { queue, ticket } => {
-                self.policy_changed_for(queue, ticket, verdict.map_or_else(Status::from, |_| Status::SUCCESS))
+            Asker::Core { core, number } => self.cores[core].send(ToCore::ControlReply(number, reply)),
+            Asker::Admin { queue, handle } => {
+                self.policy_changed_for(queue, handle, reply.map_or_else(Status::from, |_| Status::SUCCESS))
             }
         }
     }
@@ -196,7 +204,7 @@ impl<P: Platform> Control<P> {
             && let Some(Waiting { asker, from, caller, change, deadline }) = waiting.pop_front()
         {
             // Its command has been aborted, or is about to be.
-            if self.policies.preemptions_of(volume).any(|it| it.news.aborts_commands_of(&caller.party)) {
+            if self.policies.preemptions_of(volume).any(|it| it.event.aborts_commands_of(&caller.registrant)) {
                 self.answer(asker, Err(Failure::Busy));
                 continue;
             }
@@ -204,7 +212,7 @@ impl<P: Platform> Control<P> {
             let must_save = *in_doubt && matches!(change, Change::Reservations(_));
             match policy.changed(&caller, change) {
                 Err(failure) => self.answer(asker, Err(failure)),
-                Ok((Policy { reservations, write_protected, .. }, news))
+                Ok((Policy { reservations, write_protected, .. }, event))
                     if must_save || reservations != policy.reservations =>
                 {
                     let write_protected = Some(write_protected).filter(|&asked| asked != policy.write_protected);
@@ -213,7 +221,7 @@ impl<P: Platform> Control<P> {
                         deadline,
                         reservations: reservations.clone(),
                         write_protected,
-                        news,
+                        event,
                     });
                     self.policies.busy.insert(volume);
                     let (disks, identity) =
@@ -222,18 +230,18 @@ impl<P: Platform> Control<P> {
                         Done::Disk(DiskDone::Saved(volume, disks.save_reservations(identity, &reservations)))
                     });
                 }
-                Ok((next, news)) => {
+                Ok((next, event)) => {
                     if next.reserved_by.is_some() {
                         self.policies.reserved.entry(volume).or_insert(from);
                     }
-                    self.publish(volume, next, news, Some(asker));
+                    self.publish(volume, next, event, Some(asker));
                 }
             }
         }
     }
 
     pub(super) fn saved(&mut self, volume: u16, outcome: Result<(), String>) {
-        let Some(Saving { asker, reservations, write_protected, news, .. }) =
+        let Some(Saving { asker, reservations, write_protected, event, .. }) =
             self.policies.keeper(volume).saving.take()
         else {
             return;
@@ -259,28 +267,28 @@ impl<P: Platform> Control<P> {
             self.journal.record("reservation", false, line, self.now);
         }
         let write_protected = write_protected.unwrap_or(before.write_protected);
-        self.publish(volume, Policy { reservations, write_protected, ..before }, news, asker);
+        self.publish(volume, Policy { reservations, write_protected, ..before }, event, asker);
         self.decide(volume);
     }
 
-    fn publish(&mut self, volume: u16, policy: Policy, news: News, asker: Option<Asker>) {
+    fn publish(&mut self, volume: u16, policy: Policy, event: PolicyEvent, asker: Option<Asker>) {
         if policy.reserved_by.is_none() {
             self.policies.reserved.remove(&volume);
         }
         self.last_id += 1;
-        let (round, policy, news) = (self.last_id, Arc::new(policy), Arc::new(news));
+        let (round, policy, event) = (self.last_id, Arc::new(policy), Arc::new(event));
         for core in &mut self.cores {
-            core.send(ToCore::Policy { round, volume, policy: policy.clone(), news: news.clone() });
+            core.send(ToCore::Policy { round, volume, policy: policy.clone(), event: event.clone() });
         }
-        if news.aborts {
+        if event.aborts {
             let deadline = Some(self.now + SETTLED_WITHIN);
-            self.policies.preemptions.insert(round, Preemption { volume, news: news.clone(), deadline });
+            self.policies.preemptions.insert(round, Preemption { volume, event: event.clone(), deadline });
         }
         let old = std::mem::replace(&mut self.policies.keeper(volume).policy, policy);
-        if !news.is_empty() {
-            self.tell_controllers(|controller| controller.hear(volume, &news));
+        if !event.is_empty() {
+            self.tell_controllers(|controller| controller.notify_event(volume, &event));
         }
-        self.policies.rounds.insert(round, Round { asker, unanswered_cores: self.cores.len(), _shared: (old, news) });
+        self.policies.rounds.insert(round, Round { asker, unanswered_cores: self.cores.len(), _shared: (old, event) });
     }
 
     pub(super) fn in_force(&mut self, round: u64) {
@@ -297,7 +305,7 @@ impl<P: Platform> Control<P> {
 
     fn hold_or_release(&mut self, volume: u16, asker: Option<Asker>) {
         let unsettled = self.policies.preemptions_of(volume).any(|it| it.deadline.is_none());
-        self.publish(volume, Policy { unsettled, ..self.policies.of(volume).clone() }, News::default(), asker);
+        self.publish(volume, Policy { unsettled, ..self.policies.of(volume).clone() }, PolicyEvent::default(), asker);
     }
 
     fn advance_preemptions(&mut self) -> Time {
@@ -321,7 +329,7 @@ impl<P: Platform> Control<P> {
             self.publish(
                 volume,
                 Policy { reserved_by: None, write_protected: false, ..policy.clone() },
-                News::default(),
+                PolicyEvent::default(),
                 None,
             );
         }
@@ -344,7 +352,7 @@ impl<P: Platform> Control<P> {
             self.publish(
                 volume,
                 Policy { reserved_by: None, ..self.policies.of(volume).clone() },
-                News::default(),
+                PolicyEvent::default(),
                 None,
             );
         }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use tiderace_bdev::{Caller, Party};
+use tiderace_bdev::{Caller, Registrant};
 use tiderace_rdma::Offer;
 use tiderace_reactor::{Cause, Denial};
 use tiderace_scsi::{Nexus, Unit};
@@ -65,9 +65,13 @@ impl<P: Platform> Control<P> {
         }
         let others = self.living(&key).filter(|_| login.joins_others);
         let (joins, shared) = others.filter_map(|(other, its)| Some((other, nexus(its, &units)?))).next().unzip();
-        let party =
-            Party::Srp { id: login.initiator.0.to_be_bytes(), address, target: target_name.clone(), port: port_id };
-        let caller = Caller { party, port: port_id, ports: self.port_ids_of(target) };
+        let registrant = Registrant::Srp {
+            id: login.initiator.0.to_be_bytes(),
+            address,
+            target: target_name.clone(),
+            port: port_id,
+        };
+        let caller = Caller { registrant, port: port_id, ports: self.port_ids_of(target) };
         let nexus =
             shared.unwrap_or_else(|| Nexus::new(srp::target_port(login.target, port_id, target_name), caller, units));
         let (plan, credits) = login.plan(self.port(&arrival).queue_depth, offer.max_work_requests, old);

@@ -1,4 +1,4 @@
-//! The TCP connections whose sockets a core tries in each turn, which saves them a wake-up and gives them wide inboxes.
+//! The TCP connections whose sockets a core tries in each turn, which saves them a wake-up and gives them wide receive buffers.
 
 use tiderace_rdma::Verbs;
 use tiderace_reactor::{Sockets, Time};

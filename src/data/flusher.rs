@@ -1,6 +1,6 @@
 //! Flushes that no host has asked for.
 
-use tiderace_bdev::{Event, Job, Op, Owner, Step, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Event, Job, Op, Owner, Step, Storage};
 use tiderace_reactor::Payer;
 
 use super::MAX_CONNECTIONS;
@@ -17,7 +17,7 @@ pub(super) enum Purpose {
 }
 
 struct Running {
-    ticket: Ticket,
+    handle: CommandHandle,
     purpose: Purpose,
     job: Job,
 }
@@ -37,15 +37,15 @@ impl Flusher {
 
     /// Unless the same is running already.
     pub fn start(&mut self, volume: u16, purpose: Purpose, storage: &mut Storage) -> Option<Flushed> {
-        if self.0.iter().any(|other| other.ticket.task == volume && other.purpose == purpose) {
+        if self.0.iter().any(|other| other.handle.task == volume && other.purpose == purpose) {
             return None;
         }
-        let ticket = storage.ticket(FLUSHER, volume);
-        self.step(Running { ticket, purpose, job: Job::new(Op::Flush, volume, None) }, storage)
+        let handle = storage.handle(FLUSHER, volume);
+        self.step(Running { handle, purpose, job: Job::new(Op::Flush, volume, None) }, storage)
     }
 
-    pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) -> Option<Flushed> {
-        let position = self.0.iter().position(|running| running.ticket == ticket).expect("no flush is aborted");
+    pub fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) -> Option<Flushed> {
+        let position = self.0.iter().position(|running| running.handle == handle).expect("no flush is aborted");
         let mut running = self.0.swap_remove(position);
         running.job.handle(storage, event);
         self.step(running, storage)
@@ -53,11 +53,11 @@ impl Flusher {
 
     fn step(&mut self, mut running: Running, storage: &mut Storage) -> Option<Flushed> {
         let payer = Payer { connection: FLUSHER, ..Payer::default() };
-        let Step::Done(result) = running.job.step(storage, Owner { ticket: running.ticket, payer }) else {
+        let Step::Done(result) = running.job.step(storage, Owner { handle: running.handle, payer }) else {
             self.0.push(running);
             return None;
         };
         (running.purpose == Purpose::BeforeClosing)
-            .then_some(Flushed { volume: running.ticket.task, durable: result.is_ok() })
+            .then_some(Flushed { volume: running.handle.task, durable: result.is_ok() })
     }
 }

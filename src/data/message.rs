@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use tiderace_bdev::{
-    DiskFault, Limits, News, Petition, Policy, Slot, SlowCommand, StorageStats, Traffic, Verdict, Volume,
-    VolumeCounters,
+    ControlReply, ControlRequest, DiskFault, Limits, Policy, PolicyEvent, Slot, SlowCommand, StorageStats, Traffic,
+    Volume, VolumeCounters,
 };
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
@@ -48,10 +48,10 @@ pub enum ToCore<V: Verbs> {
         round: u64,
         volume: u16,
         policy: Arc<Policy>,
-        news: Arc<News>,
+        event: Arc<PolicyEvent>,
     },
-    /// For the petition with this number.
-    Verdict(u32, Verdict),
+    /// For the control request with this number.
+    ControlReply(u32, ControlReply),
     Flush(u16),
     /// To be filled in and sent back.
     Report(Box<Report>),
@@ -61,7 +61,7 @@ pub enum FromCore<V: Verbs> {
     /// An RDMA connection's receives are posted.
     Attached(u16),
     Request(u16, Request),
-    Petition(u16, Petition),
+    ControlRequest(u16, ControlRequest),
     Slow(u16, SlowCommand),
     /// The policy of this round holds on the core.
     InForce(u64),

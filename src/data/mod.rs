@@ -60,7 +60,7 @@ pub struct CoreHandle<V: Verbs> {
 
 /// The data core's end.
 pub struct Mailboxes<V: Verbs> {
-    inbox: Receiver<ToCore<V>>,
+    from_control: Receiver<ToCore<V>>,
     outbox: Sender<FromCore<V>>,
     bell: Arc<Doorbell>,
 }
@@ -80,9 +80,9 @@ pub fn connect<V: Verbs>(
     // A connection has an attachment, two requests and two steps of closing to report.
     let outstanding = 6 * usize::from(MAX_CONNECTIONS);
     let bell = Doorbell::new()?;
-    let (to_core, inbox) = mailbox(capacity, 0, bell.clone());
+    let (to_core, from_control) = mailbox(capacity, 0, bell.clone());
     let (outbox, from_core) = mailbox(capacity, outstanding, control_bell);
-    Ok((CoreHandle { to_core, from_core }, Mailboxes { inbox, outbox, bell }))
+    Ok((CoreHandle { to_core, from_core }, Mailboxes { from_control, outbox, bell }))
 }
 
 pub fn new_pool(region: Region) -> Pool {
@@ -161,7 +161,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         let mut handled = 0;
         while handled < budget::MESSAGES
             && !self.mail.outbox.is_pushed_back()
-            && let Some(message) = self.mail.inbox.receive()
+            && let Some(message) = self.mail.from_control.receive()
         {
             self.handle(message);
             handled += 1;
@@ -213,24 +213,24 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 }
                 storage.replace(index, volume, is_seamless);
             }
-            ToCore::Policy { round, volume, policy, news } => {
-                // A volume's first policy comes without news, and finds nothing in the cache.
-                if policy.write_cache_forbidden && !storage.policy(volume).write_cache_forbidden && !news.is_empty() {
+            ToCore::Policy { round, volume, policy, event } => {
+                // A volume's first policy comes without an event, and finds nothing in the cache.
+                if policy.write_cache_forbidden && !storage.policy(volume).write_cache_forbidden && !event.is_empty() {
                     self.flusher.start(volume, Purpose::CacheTurnedOff, storage);
                 }
                 storage.set_policy(volume, policy);
-                if !news.is_empty() {
-                    connections.wake_all(|_, connection| connection.protocol.hear(volume, &news, storage));
+                if !event.is_empty() {
+                    connections.wake_all(|_, connection| connection.protocol.notify_event(volume, &event, storage));
                 }
-                let aborts = news.aborts;
-                drop(news);
+                let aborts = event.aborts;
+                drop(event);
                 if aborts { self.settling.add(round, volume) } else { outbox.send(FromCore::InForce(round)) }
             }
             ToCore::Install(index, slot) => storage.install(index, *slot),
             ToCore::Reshape(index, volume) => storage.reshape(index, volume),
             ToCore::Limits(limits) => storage.set_limits(limits),
             ToCore::Confirm(round) => outbox.send(FromCore::InForce(round)),
-            ToCore::Verdict(number, verdict) => storage.decide(number, verdict),
+            ToCore::ControlReply(number, reply) => storage.decide(number, reply),
             ToCore::Flush(volume) => {
                 if let Some(Flushed { volume, durable }) = self.flusher.start(volume, Purpose::BeforeClosing, storage) {
                     outbox.send(FromCore::Flushed { volume, durable });
@@ -269,7 +269,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             };
             let connection = self.connections.wake(owner).expect("a stream outlives its operations");
             let result = match (&mut connection.link, completion) {
-                (Link::Tcp(stream), Completion::Received { inbox, .. }) => stream.received(inbox, result, now),
+                (Link::Tcp(stream), Completion::Received { receive_buffer, .. }) => {
+                    stream.received(receive_buffer, result, now)
+                }
                 (Link::Tcp(stream), Completion::Sent { batch, .. }) => {
                     // A send that had to wait went on because the peer took data.
                     if stream.stalled_for(now) >= TICK / 10 {
@@ -318,12 +320,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             self.mail.outbox.send(FromCore::InForce(round));
         }
         for handled in 0..budget::STORAGE_EVENTS {
-            let Some((ticket, event)) = self.storage.next_event() else { return handled > 0 };
-            if let Some(connection) = self.connections.wake(ticket.connection) {
-                connection.protocol.handle(ticket, event, &mut self.storage);
-            } else if ticket.connection != FLUSHER {
+            let Some((handle, event)) = self.storage.next_event() else { return handled > 0 };
+            if let Some(connection) = self.connections.wake(handle.connection) {
+                connection.protocol.handle(handle, event, &mut self.storage);
+            } else if handle.connection != FLUSHER {
                 event.discard(&mut self.storage.pool);
-            } else if let Some(Flushed { volume, durable }) = self.flusher.handle(ticket, event, &mut self.storage) {
+            } else if let Some(Flushed { volume, durable }) = self.flusher.handle(handle, event, &mut self.storage) {
                 self.mail.outbox.send(FromCore::Flushed { volume, durable });
             }
         }
@@ -374,8 +376,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             while let Some(request) = connection.protocol.take_request() {
                 self.mail.outbox.send(FromCore::Request(slot, request));
             }
-            while let Some(petition) = self.storage.take_petition() {
-                self.mail.outbox.send(FromCore::Petition(slot, petition));
+            while let Some(control_request) = self.storage.take_control_request() {
+                self.mail.outbox.send(FromCore::ControlRequest(slot, control_request));
             }
             while let Some((its, command)) = self.storage.take_slow() {
                 if its == slot && connection.may_report_slow() && !self.mail.outbox.is_pushed_back() {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{Event, News, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Event, PolicyEvent, Storage};
 use tiderace_iscsi::{self as iscsi, Session, iser};
 use tiderace_nvmf::{self as nvmf, Queue};
 use tiderace_rdma::{Endpoint, Verbs};
@@ -97,9 +97,9 @@ impl Protocol {
             }
             (Self::Iscsi(session, _) | Self::Iser(session, _), Notice::ResetDone) => session.reset_done(),
             (Self::Iscsi(session, _) | Self::Iser(session, _), Notice::Nexus(nexus)) => {
-                session.succeed(*nexus, storage)
+                session.update_lun_map(*nexus, storage)
             }
-            (Self::Srp(channel), Notice::Nexus(nexus)) => channel.succeed(*nexus, storage),
+            (Self::Srp(channel), Notice::Nexus(nexus)) => channel.update_lun_map(*nexus, storage),
             (Self::Srp(channel), Notice::Accepted) => channel.accepted(storage.now()),
             (Self::Srp(channel), Notice::Clear { round, unit }) => channel.clear(round, unit, storage),
             (Self::Srp(channel), Notice::ResetDone) => channel.reset_done(),
@@ -142,8 +142,8 @@ impl Protocol {
     }
 
     #[inline]
-    pub(super) fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        any!(self, it => it.handle(ticket, event, storage))
+    pub(super) fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
+        any!(self, it => it.handle(handle, event, storage))
     }
 
     /// Checks the deadlines. An error ends the connection; `true` asks for a poll.
@@ -203,8 +203,8 @@ impl Protocol {
     }
 
     /// The volume's policy has changed.
-    pub(super) fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
-        any!(self, it => it.hear(volume, news, storage))
+    pub(super) fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
+        any!(self, it => it.notify_event(volume, event, storage))
     }
 
     pub(super) fn stop(&mut self) {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tiderace_bdev::{Identity, Party, Reservation, Reservations, Sharing, Terms};
+use tiderace_bdev::{Identity, Registrant, Reservation, Reservations, Sharing, Terms};
 use uuid::Uuid;
 
 use super::{StateError, folder};
@@ -37,13 +37,13 @@ struct Contents {
 #[serde(deny_unknown_fields)]
 struct Registration {
     #[serde(with = "StoredParty")]
-    party: Party,
+    party: Registrant,
     key: u64,
     holds: bool,
 }
 
 #[derive(Deserialize, Serialize)]
-#[serde(remote = "Party", rename_all = "snake_case", deny_unknown_fields)]
+#[serde(remote = "Registrant", rename_all = "snake_case", deny_unknown_fields)]
 enum StoredParty {
     Iscsi {
         name: String,
@@ -67,7 +67,7 @@ enum StoredParty {
 /// `boot` names this boot of the machine.
 pub fn encode_reservations(volume: Identity, all: &Reservations, boot: &str) -> Vec<u8> {
     let registration =
-        |(party, &key): (&Party, &u64)| Registration { party: party.clone(), key, holds: all.holds(party) };
+        |(party, &key): (&Registrant, &u64)| Registration { party: party.clone(), key, holds: all.holds(party) };
     let contents = Contents {
         volume: Uuid::from_bytes(volume.0),
         until_end_of_boot: (!all.persists).then(|| boot.into()),
@@ -159,10 +159,11 @@ mod tests {
     const VOLUME: Identity = Identity([7; 16]);
 
     fn example(persists: bool) -> Reservations {
-        let iscsi = Party::Iscsi { name: "iqn.a".into(), isid: [0x80, 0, 0, 0, 0, 1], target: "iqn.t".into(), port: 2 };
+        let iscsi =
+            Registrant::Iscsi { name: "iqn.a".into(), isid: [0x80, 0, 0, 0, 0, 1], target: "iqn.t".into(), port: 2 };
         let (srp, nvme) = (
-            Party::Srp { id: [3; 16], address: None, target: "iqn.t".into(), port: 1 },
-            Party::Nvme { id: [4; 16], nqn: "nqn.b".into() },
+            Registrant::Srp { id: [3; 16], address: None, target: "iqn.t".into(), port: 1 },
+            Registrant::Nvme { id: [4; 16], nqn: "nqn.b".into() },
         );
         let reservation = Some(Reservation { terms: Terms::ALL[2], holder: Some(srp.clone()) });
         Reservations {

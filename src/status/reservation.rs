@@ -36,9 +36,9 @@ impl Reservation {
             generation: all.generation,
             persists: all.persists,
             registrations: registrations
-                .map(|(party, key)| Registration {
-                    host: party.to_string(),
-                    port_id: party.port(),
+                .map(|(registrant, key)| Registration {
+                    host: registrant.to_string(),
+                    port_id: registrant.port(),
                     key: format!("{key:#x}"),
                 })
                 .collect(),

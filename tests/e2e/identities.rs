@@ -77,7 +77,7 @@ fn reserve(server: &Server) {
 
 #[test]
 fn no_write_is_acknowledged_once_a_served_file_is_deleted_or_replaced() {
-    let mishaps: [Meddling; 4] = [
+    let injected_faults: [Meddling; 4] = [
         |home| fs::remove_file(home.path("served.img")).unwrap(),
         |home| rename(home, "other.img", "served.img"),
         |home| {
@@ -89,7 +89,7 @@ fn no_write_is_acknowledged_once_a_served_file_is_deleted_or_replaced() {
             rename(home, "link", "disk.img");
         },
     ];
-    for mishap in mishaps {
+    for mishap in injected_faults {
         let home = Home::new();
         home.write("served.img", vec![7; BYTES]);
         home.write("other.img", vec![8; BYTES]);

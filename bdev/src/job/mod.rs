@@ -17,7 +17,9 @@ use crate::late::{Lateness, Scope};
 use crate::limits::Demand;
 use crate::merge::{Merge, STORED_AT, first_difference, read_stored};
 use crate::stopwatch::{Stopwatch, Wait};
-use crate::{Activity, Change, CopySegment, DiscardRange, Event, Extent, Failure, Kind, Op, Plea, Storage, Ticket};
+use crate::{
+    Activity, Change, CommandHandle, ControlOp, CopySegment, DiscardRange, Event, Extent, Failure, Kind, Op, Storage,
+};
 
 /// How much one request zeroes. In RAM that is work for the core itself; on a disk it fences other writes.
 const RAM_ZERO_SLICE: u32 = 64 << 10;
@@ -30,7 +32,7 @@ pub const MAX_UNSOLICITED_BYTES: u32 = HALF_SLICE;
 /// Whose job it is.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner {
-    pub ticket: Ticket,
+    pub handle: CommandHandle,
     pub payer: Payer,
 }
 
@@ -53,7 +55,7 @@ pub enum Step {
     },
     /// The end of [`Op::Parameters`], [`Op::Reply`] and [`Op::Scratch`].
     Buffer(Buffer),
-    /// The answer to [`Plea::Extent`].
+    /// The answer to [`ControlOp::Extent`].
     Extent(Buffer, Extent),
     Done(Result<(), Failure>),
 }
@@ -64,7 +66,7 @@ enum Waiting {
     Buffer,
     Peer,
     Disk,
-    Verdict,
+    ControlReply,
 }
 
 /// Where a job stands with the limits of its volume and target.
@@ -151,7 +153,7 @@ impl Job {
         self.stopwatch.lap(now, || match self.waiting {
             _ if self.gate == Gate::Shut => Some(Wait::Held),
             Waiting::Buffer => Some(Wait::Buffer),
-            Waiting::Disk | Waiting::Verdict => Some(Wait::Disk),
+            Waiting::Disk | Waiting::ControlReply => Some(Wait::Disk),
             Waiting::Nothing | Waiting::Peer => None,
         });
     }
@@ -171,22 +173,27 @@ impl Job {
     fn passes_gate(&mut self, storage: &mut Storage, owner: Owner) -> bool {
         if self.gate == Gate::Ahead {
             // One that follows its command's parameters may be late from its start.
-            self.watch_if_late(storage, owner.ticket);
+            self.watch_if_late(storage, owner.handle);
             let (volume, target) = (self.volume, owner.payer.target);
             let demand = storage.throttle.applies(volume, target).then(|| self.demand()).flatten();
-            let passes = demand.is_none_or(|bytes| storage.pass_limits(owner.ticket, Demand { volume, target, bytes }));
+            let passes = demand.is_none_or(|bytes| storage.pass_limits(owner.handle, Demand { volume, target, bytes }));
             self.gate = if passes { Gate::Passed } else { Gate::Shut };
         }
         self.gate == Gate::Passed
     }
 
-    /// A job that waits for the control core's verdict.
-    pub fn petition(storage: &mut Storage, ticket: Ticket, volume: u16, buffer: Buffer, plea: Plea) -> Self {
+    /// A job that waits for the control core's reply.
+    pub fn control_request(
+        storage: &mut Storage,
+        handle: CommandHandle,
+        volume: u16,
+        buffer: Buffer,
+        control_op: ControlOp,
+    ) -> Self {
         // A host that turns the cache off sends no more flushes, so what is in the cache must be flushed now.
-        let unflushed =
-            matches!(&plea, Plea::Change(_, Change::ModeSettings(asked)) if asked.write_through == Some(true));
-        storage.petition(ticket, volume, buffer, plea);
-        Self { waiting: Waiting::Verdict, unflushed, ..Self::new(Op::Petition, volume, None) }
+        let unflushed = matches!(&control_op, ControlOp::Change(_, Change::ModeSettings(asked)) if asked.write_through == Some(true));
+        storage.control_request(handle, volume, buffer, control_op);
+        Self { waiting: Waiting::ControlReply, unflushed, ..Self::new(Op::ControlRequest, volume, None) }
     }
 
     pub fn volume(&self) -> u16 {
@@ -231,7 +238,7 @@ impl Job {
         }
         let step = self.advance(storage, owner);
         if matches!(step, Step::Done(_) | Step::Send { last: true, .. }) && self.stopwatch.is_slow(storage.now()) {
-            storage.note_slow(owner.ticket.connection, self.stopwatch.result(self.op, self.volume, false));
+            storage.note_slow(owner.handle.connection, self.stopwatch.result(self.op, self.volume, false));
         }
         step
     }
@@ -270,11 +277,11 @@ impl Job {
                 (_, 0) => self.finish(storage, owner),
                 (_, len) => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
             },
-            Op::Swap { .. } if self.position > 0 => self.finish(storage, owner),
-            Op::Swap { offset, len, durable } => {
+            Op::CompareAndWrite { .. } if self.position > 0 => self.finish(storage, owner),
+            Op::CompareAndWrite { offset, len, fua } => {
                 self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
                     job.position = len.into();
-                    let write = DiskOp::Write { offset, skip: len, len, durable };
+                    let write = DiskOp::Write { offset, skip: len, len, fua };
                     job.write(storage, owner, write, Some(Merge::IfEqual), buffer);
                     job.wait_for_disk(storage, owner)
                 })
@@ -290,7 +297,7 @@ impl Job {
                 storage.pool.give(buffer);
                 job.finish(storage, owner)
             }),
-            Op::Petition => match self.follow_up.take() {
+            Op::ControlRequest => match self.follow_up.take() {
                 Some(FollowUp::Extent(extent)) => {
                     self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Extent(buffer, extent))
                 }
@@ -325,11 +332,11 @@ impl Job {
         }
         let position = self.position;
         self.position += u64::from(len);
-        let write = |start, durable| DiskOp::Write { offset: start + position, skip: 0, len, durable };
+        let write = |start, fua| DiskOp::Write { offset: start + position, skip: 0, len, fua };
         match self.op {
-            Op::Write { offset, durable, .. } | Op::Or { offset, durable, .. } => {
+            Op::Write { offset, fua, .. } | Op::Or { offset, fua, .. } => {
                 let merge = matches!(self.op, Op::Or { .. }).then_some(Merge::Or);
-                return self.write(storage, owner, write(offset, durable), merge, buffer);
+                return self.write(storage, owner, write(offset, fua), merge, buffer);
             }
             Op::Compare { offset, write_first: true, .. } => {
                 self.follow_up = Some(FollowUp::Request(write(offset, true)))
@@ -345,8 +352,8 @@ impl Job {
         let (mut buffer, result, op) = match event {
             Event::Admitted => return self.gate = Gate::Passed,
             Event::Granted(buffer) => return self.provide(buffer),
-            Event::Decided(buffer, verdict) => {
-                (self.failure, self.follow_up) = (verdict.err(), verdict.ok().flatten().map(FollowUp::Extent));
+            Event::Decided(buffer, reply) => {
+                (self.failure, self.follow_up) = (reply.err(), reply.ok().flatten().map(FollowUp::Extent));
                 return self.provide(buffer);
             }
             Event::Done(buffer, result, op) => (buffer, result, op),
@@ -378,7 +385,7 @@ impl Job {
             (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => {
                 self.follow_up = Some(FollowUp::Request(read_stored(offset, len)))
             }
-            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) | (Op::Swap { len, .. }, ..) => {
+            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) | (Op::CompareAndWrite { len, .. }, ..) => {
                 let first = self.offset_in_command() - len;
                 self.failure = first_difference(buffer.bytes(), len).map(|at| Failure::Miscompare { at: first + at });
                 return storage.pool.give(buffer);
@@ -392,20 +399,20 @@ impl Job {
     }
 
     /// Ends the job early. Nothing of it enters a disk after this, and what is in one is left to finish.
-    pub fn abort(mut self, storage: &mut Storage, ticket: Ticket) {
+    pub fn abort(mut self, storage: &mut Storage, handle: CommandHandle) {
         if self.stopwatch.is_slow(storage.now()) {
             self.lap(storage.now());
-            storage.note_slow(ticket.connection, self.stopwatch.result(self.op, self.volume, true));
+            storage.note_slow(handle.connection, self.stopwatch.result(self.op, self.volume, true));
         }
         storage.late.forget(&mut self.lateness);
         if self.gate == Gate::Shut {
-            storage.throttle.cancel(ticket);
+            storage.throttle.cancel(handle);
         }
         if self.waiting == Waiting::Buffer {
-            storage.cancel_waits(|other| other == ticket);
+            storage.cancel_waits(|other| other == handle);
         }
         if self.in_disk > 0 {
-            storage.cancel_requests(self.volume, |other| other == ticket);
+            storage.cancel_requests(self.volume, |other| other == handle);
         }
         if let Some(buffer) = self.buffer.take() {
             storage.pool.give(buffer);
@@ -438,7 +445,7 @@ impl Job {
         }
         let volume = (!matches!(self.op, Op::Reply { .. })).then_some(self.volume);
         let want = Want { bytes, payer: Payer { volume, ..owner.payer }, arriving: false };
-        match self.buffer.take().or_else(|| storage.request_buffer(owner.ticket, want)) {
+        match self.buffer.take().or_else(|| storage.request_buffer(owner.handle, want)) {
             Some(buffer) => then(self, storage, buffer),
             None => self.wait(Waiting::Buffer),
         }
@@ -459,7 +466,7 @@ impl Job {
             self.write(storage, owner, op, None, buffer);
         } else {
             self.in_disk += 1;
-            storage.submit(owner.ticket, self.volume, op, None, buffer);
+            storage.submit(owner.handle, self.volume, op, None, buffer);
         }
         self.wait_for_disk(storage, owner)
     }
@@ -499,7 +506,7 @@ impl Job {
         })
     }
 
-    /// Zeroes, fills and discards go a slice at a time, with the one buffer as their ticket to the disk.
+    /// Zeroes, fills and discards go a slice at a time, with the one buffer as their share of the disk queue.
     fn overwrite(&mut self, storage: &mut Storage, owner: Owner) -> Step {
         let in_ram = storage.volume(self.volume).info.kind == Kind::Ram;
         self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, mut buffer| {
@@ -517,7 +524,7 @@ impl Job {
                 Op::Zero { offset, len, deallocate } => zero(job, offset, len, deallocate),
                 Op::Fill { offset, len } => {
                     let len = job.next_slice(len, narrow(buffer.bytes().len()));
-                    (len, DiskOp::Write { offset: offset + job.position, skip: 0, len, durable: false })
+                    (len, DiskOp::Write { offset: offset + job.position, skip: 0, len, fua: false })
                 }
                 _ => match job.next_range(&buffer) {
                     Some(range) => zero(job, range.offset, range.len, true),
@@ -555,7 +562,7 @@ impl Job {
                 };
                 let op = if std::mem::take(&mut job.filled) {
                     (job.volume, job.position) = (segment.to.0, job.position + u64::from(len));
-                    DiskOp::Write { offset: segment.to.1 + at, skip: 0, len, durable: false }
+                    DiskOp::Write { offset: segment.to.1 + at, skip: 0, len, fua: false }
                 } else {
                     job.volume = segment.from.0;
                     DiskOp::Read { offset: segment.from.1 + at, skip: 0, len }

@@ -28,7 +28,7 @@ impl Job {
 
     #[inline]
     pub(super) fn may_be_held(&self, storage: &Storage) -> bool {
-        let needs_disk = !matches!(self.op, Op::Reply { .. } | Op::Parameters { .. } | Op::Petition);
+        let needs_disk = !matches!(self.op, Op::Reply { .. } | Op::Parameters { .. } | Op::ControlRequest);
         needs_disk && (self.is_held() || !storage.volume(self.volume).info.online)
     }
 

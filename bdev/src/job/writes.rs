@@ -7,7 +7,7 @@ use tiderace_reactor::{Buffer, DiskOp, Time, wide};
 use super::{Job, Owner, Step};
 use crate::late::{LATE_AFTER, Lateness, Scope, Writer};
 use crate::merge::Merge;
-use crate::{CopySegment, DiscardRange, Failure, Op, Storage, Ticket};
+use crate::{CommandHandle, CopySegment, DiscardRange, Failure, Op, Storage};
 
 fn span(ranges: impl Iterator<Item = Range<u64>>) -> Option<Range<u64>> {
     ranges.filter(|range| !range.is_empty()).reduce(|all, next| all.start.min(next.start)..all.end.max(next.end))
@@ -34,15 +34,15 @@ pub(super) fn listed_scope(op: Op, volume: u16, list: &Buffer) -> Option<Scope> 
 
 impl Job {
     #[inline]
-    fn writer(&self, ticket: Ticket) -> Writer {
+    fn writer(&self, handle: CommandHandle) -> Writer {
         let has_parameters = !matches!(self.op, Op::Write { .. } | Op::Or { .. } | Op::Compare { .. });
-        Writer { connection: ticket.connection, arrived: self.stopwatch.began(), has_parameters }
+        Writer { connection: handle.connection, arrived: self.stopwatch.began(), has_parameters }
     }
 
     /// What it has yet to hand to the volume, if anything.
     pub(super) fn unwritten(&self) -> Option<Scope> {
         let (offset, len) = match self.op {
-            Op::Write { offset, len, .. } | Op::Or { offset, len, .. } | Op::Swap { offset, len, .. } => {
+            Op::Write { offset, len, .. } | Op::Or { offset, len, .. } | Op::CompareAndWrite { offset, len, .. } => {
                 (offset, len.into())
             }
             Op::Compare { offset, len, write_first: true } => (offset, len.into()),
@@ -59,18 +59,18 @@ impl Job {
 
     /// A connection calls this for each of its commands every [`LATE_AFTER`], whether or not they can run.
     #[inline]
-    pub fn watch_if_late(&mut self, storage: &mut Storage, ticket: Ticket) {
+    pub fn watch_if_late(&mut self, storage: &mut Storage, handle: CommandHandle) {
         let arrived = self.stopwatch.began();
         if arrived != Time::NEVER && storage.now() >= arrived + LATE_AFTER && self.lateness == Lateness::OnTime {
-            self.watch_from(arrived, storage, ticket);
+            self.watch_from(arrived, storage, handle);
         }
     }
 
     /// For a new job, whose command may have lain unread since `arrived`.
     #[cold]
-    pub fn watch_from(&mut self, arrived: Time, storage: &mut Storage, ticket: Ticket) {
+    pub fn watch_from(&mut self, arrived: Time, storage: &mut Storage, handle: CommandHandle) {
         if let Some(scope) = self.unwritten() {
-            self.lateness = storage.late.watch(Writer { arrived, ..self.writer(ticket) }, scope);
+            self.lateness = storage.late.watch(Writer { arrived, ..self.writer(handle) }, scope);
         }
     }
 
@@ -95,23 +95,23 @@ impl Job {
         if !self.may_write(storage) {
             return storage.pool.give(buffer);
         }
-        storage.late.announce(self.writer(owner.ticket), self.volume, op.bytes(), storage.now());
+        storage.late.announce(self.writer(owner.handle), self.volume, op.bytes(), storage.now());
         if let (Op::Write { .. }, DiskOp::Write { offset, len, .. }) = (self.op, op)
             && storage.volume(self.volume).write_at_once(offset, &buffer.bytes()[..wide(len)])
         {
             return storage.pool.give(buffer);
         }
-        if let DiskOp::Write { durable, .. } = &mut op {
-            *durable |= storage.writes_through(self.volume);
+        if let DiskOp::Write { fua, .. } = &mut op {
+            *fua |= storage.writes_through(self.volume);
             // One call that writes and syncs could not say which of the two has failed, and only a sync loses data.
             let volume = storage.volume(self.volume);
-            if volume.has_page_cache() && std::mem::take(durable) {
+            if volume.has_page_cache() && std::mem::take(fua) {
                 self.ends_in_flush.get_or_insert(volume.failed_syncs());
             }
         }
-        self.unflushed |= !matches!(op, DiskOp::Write { durable: true, .. });
+        self.unflushed |= !matches!(op, DiskOp::Write { fua: true, .. });
         self.in_disk += 1;
-        storage.submit(owner.ticket, self.volume, op, merge, buffer);
+        storage.submit(owner.handle, self.volume, op, merge, buffer);
     }
 
     /// Whether its flush has failed only because every flush does after a loss, and none has been added since it wrote.

@@ -5,7 +5,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use crate::{Caller, Failure, News, Notice, Party};
+use crate::{Caller, Failure, Notice, PolicyEvent, Registrant};
 
 /// Of one volume: 128 hosts with 8 paths each.
 pub const MAX_REGISTRATIONS: usize = 1024;
@@ -21,7 +21,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     None,
-    /// They have access, but one party holds it.
+    /// They have access, but one registrant holds it.
     RegistrantsOnly,
     /// Each of them holds it.
     AllRegistrants,
@@ -65,12 +65,12 @@ impl Terms {
 pub struct Reservation {
     pub terms: Terms,
     /// `None` if all registrants hold it.
-    pub holder: Option<Party>,
+    pub holder: Option<Registrant>,
 }
 
 impl Reservation {
-    fn new(terms: Terms, party: &Party) -> Self {
-        Self { terms, holder: (terms.sharing != Sharing::AllRegistrants).then(|| party.clone()) }
+    fn new(terms: Terms, registrant: &Registrant) -> Self {
+        Self { terms, holder: (terms.sharing != Sharing::AllRegistrants).then(|| registrant.clone()) }
     }
 }
 
@@ -80,7 +80,7 @@ pub struct Reservations {
     /// Whether they outlive a restart of the machine.
     pub persists: bool,
     /// No key is zero.
-    pub keys: BTreeMap<Party, u64>,
+    pub keys: BTreeMap<Registrant, u64>,
     pub reservation: Option<Reservation>,
     /// What was stored cannot be read, so nobody is known to be allowed.
     pub lost: bool,
@@ -89,7 +89,7 @@ pub struct Reservations {
     pub write_through: bool,
 }
 
-/// What must hold of a party's present key for it to register another.
+/// What must hold of a registrant's present key for it to register another.
 #[derive(Clone, Copy, Debug)]
 pub enum Expected {
     /// Zero stands for none.
@@ -129,7 +129,7 @@ pub enum Request {
     },
     Move {
         key: u64,
-        to: Party,
+        to: Registrant,
         new_key: u64,
         unregisters: bool,
         persists: bool,
@@ -143,32 +143,35 @@ pub enum Request {
 }
 
 impl Reservations {
-    pub fn holds(&self, party: &Party) -> bool {
+    pub fn holds(&self, registrant: &Registrant) -> bool {
         let holder = self.reservation.as_ref().map(|reservation| reservation.holder.as_ref());
-        holder.is_some_and(|holder| holder.map_or_else(|| self.keys.contains_key(party), |holder| holder == party))
+        holder.is_some_and(|holder| {
+            holder.map_or_else(|| self.keys.contains_key(registrant), |holder| holder == registrant)
+        })
     }
 
-    /// Whether there is a reservation, and it leaves this party all access.
-    pub(crate) fn favours(&self, party: &Party) -> bool {
+    /// Whether there is a reservation, and it leaves this registrant all access.
+    pub(crate) fn favours(&self, registrant: &Registrant) -> bool {
         self.reservation.as_ref().is_some_and(|reservation| match reservation.terms.sharing {
-            Sharing::None => self.holds(party),
-            _ => self.keys.contains_key(party),
+            Sharing::None => self.holds(registrant),
+            _ => self.keys.contains_key(registrant),
         })
     }
 
     /// After an error, `self` is to be thrown away.
-    pub(crate) fn apply(&mut self, caller: &Caller, request: Request) -> Result<News, Failure> {
-        let (party, mut news) = (&caller.party, News::default());
+    pub(crate) fn apply(&mut self, caller: &Caller, request: Request) -> Result<PolicyEvent, Failure> {
+        let (registrant, mut event) = (&caller.registrant, PolicyEvent::default());
         match request {
             Request::ReplaceLost { new_key, terms, persists } if self.lost && new_key != 0 => {
-                let (keys, reservation) = ([(party.clone(), new_key)].into(), Some(Reservation::new(terms, party)));
+                let (keys, reservation) =
+                    ([(registrant.clone(), new_key)].into(), Some(Reservation::new(terms, registrant)));
                 // Whether a host had turned the cache off is lost too, and off is the safe side.
                 *self = Self { generation: 0, persists, keys, reservation, lost: false, write_through: true };
             }
             Request::ReplaceLost { .. } => return Err(Failure::InvalidRequest),
             _ if self.lost => return Err(Failure::ReservationsLost),
             Request::Register { expected, new_key, persists, all_ports } => {
-                if self.register(caller, expected, new_key, all_ports, &mut news)? {
+                if self.register(caller, expected, new_key, all_ports, &mut event)? {
                     self.persists = persists.unwrap_or(self.persists);
                     self.generation = self.generation.wrapping_add(1);
                 }
@@ -178,54 +181,56 @@ impl Reservations {
             | Request::Clear { key }
             | Request::Preempt { key, .. }
             | Request::Move { key, .. }
-                if self.keys.get(party) != Some(&key) =>
+                if self.keys.get(registrant) != Some(&key) =>
             {
                 return Err(Failure::Conflict);
             }
             Request::Reserve { terms, .. } => match &self.reservation {
-                None => self.reservation = Some(Reservation::new(terms, party)),
-                Some(held) if held.terms == terms && self.holds(party) => {}
+                None => self.reservation = Some(Reservation::new(terms, registrant)),
+                Some(held) if held.terms == terms && self.holds(registrant) => {}
                 Some(_) => return Err(Failure::Conflict),
             },
             Request::Release { terms, .. } => match &self.reservation {
-                _ if !self.holds(party) => {}
+                _ if !self.holds(registrant) => {}
                 Some(held) if held.terms != terms => return Err(Failure::InvalidRelease),
-                _ => self.release(party, &mut news),
+                _ => self.release(registrant, &mut event),
             },
             Request::Clear { .. } => {
-                self.tell_others(party, Notice::ReservationPreempted, &mut news);
+                self.tell_others(registrant, Notice::ReservationPreempted, &mut event);
                 (self.keys, self.reservation, self.generation) =
                     (BTreeMap::new(), None, self.generation.wrapping_add(1));
             }
             Request::Preempt { victim, terms, aborts, .. } => {
-                self.preempt(party, victim, terms, &mut news)?;
-                (news.aborts, self.generation) = (aborts, self.generation.wrapping_add(1));
+                self.preempt(registrant, victim, terms, &mut event)?;
+                (event.aborts, self.generation) = (aborts, self.generation.wrapping_add(1));
             }
             Request::Move { to, new_key, unregisters, persists, .. } => {
                 self.hand_over(caller, to, new_key)?;
-                self.keys.retain(|other, _| !unregisters || other != party);
+                self.keys.retain(|other, _| !unregisters || other != registrant);
                 (self.persists, self.generation) = (persists, self.generation.wrapping_add(1));
             }
             Request::Persist(persists) => self.persists = persists,
         }
-        if self.keys.len() > MAX_REGISTRATIONS { Err(Failure::TooManyRegistrations) } else { Ok(news) }
+        if self.keys.len() > MAX_REGISTRATIONS { Err(Failure::TooManyRegistrations) } else { Ok(event) }
     }
 
-    fn tell_others(&self, party: &Party, notice: Notice, news: &mut News) {
-        news.notices.extend(self.keys.keys().filter(|&other| other != party).map(|other| (other.clone(), notice)));
+    fn tell_others(&self, registrant: &Registrant, notice: Notice, event: &mut PolicyEvent) {
+        event
+            .notices
+            .extend(self.keys.keys().filter(|&other| other != registrant).map(|other| (other.clone(), notice)));
     }
 
-    fn release(&mut self, party: &Party, news: &mut News) {
+    fn release(&mut self, registrant: &Registrant, event: &mut PolicyEvent) {
         if self.reservation.take().is_some_and(|released| released.terms.sharing != Sharing::None) {
-            self.tell_others(party, Notice::ReservationReleased, news);
+            self.tell_others(registrant, Notice::ReservationReleased, event);
         }
     }
 
     /// Ends a reservation that has lost its holder's registration.
-    fn release_if_orphaned(&mut self, party: &Party, news: &mut News) {
+    fn release_if_orphaned(&mut self, registrant: &Registrant, event: &mut PolicyEvent) {
         let holder = self.reservation.as_ref().and_then(|reservation| reservation.holder.as_ref());
         if holder.map_or(self.keys.is_empty(), |holder| !self.keys.contains_key(holder)) {
-            self.release(party, news);
+            self.release(registrant, event);
         }
     }
 
@@ -236,9 +241,9 @@ impl Reservations {
         expected: Expected,
         new_key: u64,
         all_ports: bool,
-        news: &mut News,
+        event: &mut PolicyEvent,
     ) -> Result<bool, Failure> {
-        let present = self.keys.get(&caller.party).copied();
+        let present = self.keys.get(&caller.registrant).copied();
         let as_expected = match expected {
             Expected::Key(key) => present.unwrap_or(0) == key,
             Expected::Anything => true,
@@ -248,44 +253,51 @@ impl Reservations {
         if !as_expected {
             return Err(Failure::Conflict);
         }
-        let elsewhere = caller.ports.iter().filter(|_| all_ports).map(|&port| caller.party.at(port));
-        for party in elsewhere.chain([caller.party.clone()]) {
-            _ = if new_key == 0 { self.keys.remove(&party) } else { self.keys.insert(party, new_key) };
+        let elsewhere = caller.ports.iter().filter(|_| all_ports).map(|&port| caller.registrant.at(port));
+        for registrant in elsewhere.chain([caller.registrant.clone()]) {
+            _ = if new_key == 0 { self.keys.remove(&registrant) } else { self.keys.insert(registrant, new_key) };
         }
-        self.release_if_orphaned(&caller.party, news);
+        self.release_if_orphaned(&caller.registrant, event);
         Ok(present.is_some() || new_key != 0 || all_ports)
     }
 
-    fn preempt(&mut self, party: &Party, victim: u64, terms: Option<Terms>, news: &mut News) -> Result<(), Failure> {
+    fn preempt(
+        &mut self,
+        registrant: &Registrant,
+        victim: u64,
+        terms: Option<Terms>,
+        event: &mut PolicyEvent,
+    ) -> Result<(), Failure> {
         let holders_key =
             |held: &Reservation| held.holder.as_ref().and_then(|it| self.keys.get(it)).map_or(0, |key| *key);
         let preempted = self.reservation.as_ref().filter(|held| holders_key(held) == victim).map(|held| held.terms);
         if victim == 0 && preempted.is_none() {
             return Err(Failure::InvalidRequest);
         }
-        let goes =
-            |other: &Party, key: &mut u64| (victim == 0 || *key == victim) && (preempted.is_none() || other != party);
+        let goes = |other: &Registrant, key: &mut u64| {
+            (victim == 0 || *key == victim) && (preempted.is_none() || other != registrant)
+        };
         let losers: Vec<_> = self.keys.extract_if(.., goes).map(|(loser, _)| loser).collect();
         match preempted {
             None if losers.is_empty() => return Err(Failure::Conflict),
-            None => self.release_if_orphaned(party, news),
+            None => self.release_if_orphaned(registrant, event),
             Some(before) => {
                 let terms = terms.ok_or(Failure::InvalidRequest)?;
-                self.reservation = Some(Reservation::new(terms, party));
+                self.reservation = Some(Reservation::new(terms, registrant));
                 if terms != before {
-                    self.tell_others(party, Notice::ReservationReleased, news);
+                    self.tell_others(registrant, Notice::ReservationReleased, event);
                 }
             }
         }
-        let others = losers.into_iter().filter(|loser| loser != party);
-        news.notices.extend(others.map(|loser| (loser, Notice::RegistrationPreempted)));
+        let others = losers.into_iter().filter(|loser| loser != registrant);
+        event.notices.extend(others.map(|loser| (loser, Notice::RegistrationPreempted)));
         Ok(())
     }
 
-    fn hand_over(&mut self, caller: &Caller, to: Party, new_key: u64) -> Result<(), Failure> {
+    fn hand_over(&mut self, caller: &Caller, to: Registrant, new_key: u64) -> Result<(), Failure> {
         let holder = self.reservation.as_mut().and_then(|reservation| reservation.holder.as_mut());
-        let holder = holder.filter(|holder| **holder == caller.party).ok_or(Failure::Conflict)?;
-        if new_key == 0 || to == caller.party || to.port().is_none_or(|port| !caller.ports.contains(&port)) {
+        let holder = holder.filter(|holder| **holder == caller.registrant).ok_or(Failure::Conflict)?;
+        if new_key == 0 || to == caller.registrant || to.port().is_none_or(|port| !caller.ports.contains(&port)) {
             return Err(Failure::InvalidRequest);
         }
         self.keys.entry(to.clone()).or_insert(new_key);

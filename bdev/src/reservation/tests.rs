@@ -2,14 +2,14 @@ use super::*;
 use crate::{Access, Change, Policy};
 
 fn caller(number: u16) -> Caller {
-    let party = Party::Iscsi { name: format!("iqn.{number}"), isid: [0; 6], target: "t".into(), port: 1 };
-    Caller { party, port: 1, ports: vec![1, 2] }
+    let registrant = Registrant::Iscsi { name: format!("iqn.{number}"), isid: [0; 6], target: "t".into(), port: 1 };
+    Caller { registrant, port: 1, ports: vec![1, 2] }
 }
 
 fn ask(policy: &mut Policy, host: u16, request: Request) -> Result<Vec<(u16, Notice)>, Failure> {
-    let (next, news) = policy.changed(&caller(host), Change::Reservations(request))?;
+    let (next, event) = policy.changed(&caller(host), Change::Reservations(request))?;
     *policy = next;
-    Ok((0..9).filter_map(|host| Some((host, news.notice_for(&caller(host).party)?))).collect())
+    Ok((0..9).filter_map(|host| Some((host, event.notice_for(&caller(host).registrant)?))).collect())
 }
 
 fn register(new_key: u64) -> Request {
@@ -79,7 +79,8 @@ fn a_key_of_zero_preempts_all_registrants_at_once() {
 #[test]
 fn only_the_holder_releases_or_moves_a_reservation() {
     let (mut policy, terms) = (reserved(Terms::ALL[1]), Terms::ALL[1]);
-    let to = |key, host| Request::Move { key, to: caller(host).party, new_key: 7, unregisters: true, persists: true };
+    let to =
+        |key, host| Request::Move { key, to: caller(host).registrant, new_key: 7, unregisters: true, persists: true };
     assert_eq!(ask(&mut policy, 2, Request::Release { key: 2, terms }), Ok(vec![]));
     assert_eq!(ask(&mut policy, 1, Request::Release { key: 1, terms: Terms::ALL[0] }), Err(Failure::InvalidRelease));
     assert_eq!(ask(&mut policy, 2, to(2, 5)), Err(Failure::Conflict));
@@ -94,7 +95,7 @@ fn a_registration_for_all_ports_holds_at_each_and_the_number_of_them_is_limited(
     let mut policy = Policy::default();
     let everywhere = Request::Register { expected: Expected::Key(0), new_key: 1, persists: None, all_ports: true };
     (0..512).for_each(|host| drop(ask(&mut policy, host, everywhere.clone()).unwrap()));
-    assert!(policy.reservations.keys.contains_key(&caller(0).party.at(2)));
+    assert!(policy.reservations.keys.contains_key(&caller(0).registrant.at(2)));
     assert_eq!(ask(&mut policy, 512, register(1)), Err(Failure::TooManyRegistrations));
     assert_eq!(policy.reservations.keys.len(), MAX_REGISTRATIONS);
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::Party;
+use tiderace_bdev::Registrant;
 
 use crate::{Command, Reply, Status};
 
@@ -42,7 +42,7 @@ pub struct Connect {
 }
 
 fn nqn(field: &[u8]) -> Option<String> {
-    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= Party::MAX_NAME_BYTES)?;
+    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= Registrant::MAX_NAME_BYTES)?;
     String::from_utf8(field[..len].to_vec()).ok()
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tiderace_bdev::{Access, Caller, News, Op, Storage, VolumeInfo};
+use tiderace_bdev::{Access, Caller, Op, PolicyEvent, Storage, VolumeInfo};
 use tiderace_reactor::CHUNK_BYTES;
 
 use crate::{Command, MAX_FUSED_BYTES, MAX_TRANSFER_BYTES, Status, opcode, ranges, reservations};
@@ -95,8 +95,8 @@ impl Namespaces {
         self.write_through.store(is_on, Ordering::Release);
     }
 
-    pub fn loses_commands(&self, news: &News) -> bool {
-        news.aborts_commands_of(&self.caller.party)
+    pub fn loses_commands(&self, event: &PolicyEvent) -> bool {
+        event.aborts_commands_of(&self.caller.registrant)
     }
 
     /// See [`Storage::expect`]. The command has not been checked.
@@ -136,7 +136,7 @@ impl Namespaces {
             _ if access == Access::Write && namespace.read_only => return Err(Status::WRITE_PROTECTED),
             READ if !command.is_fused() => Op::Read { offset: transfer(command, info, len)?, len, flush_first: forced },
             WRITE if !command.is_fused() => {
-                Op::Write { offset: transfer(command, info, len)?, len, durable: forced || self.writes_through() }
+                Op::Write { offset: transfer(command, info, len)?, len, fua: forced || self.writes_through() }
             }
             _ => {
                 let work = other_work(command, namespace, info, host_bytes)?;

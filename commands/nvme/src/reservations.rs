@@ -1,6 +1,6 @@
 //! Reservation Register, Acquire, Release and Report.
 
-use tiderace_bdev::{Expected, Party, Request, Reservations, Terms};
+use tiderace_bdev::{Expected, Registrant, Request, Reservations, Terms};
 
 use crate::{Status, opcode, put};
 
@@ -53,14 +53,14 @@ pub(crate) fn report(all: &Reservations, data: &mut [u8]) {
     header[4] = all.reservation.as_ref().map_or(0, |reservation| reservation.terms.code(TYPES));
     put(&mut header, 5, &all.keys.len().to_le_bytes()[..2]);
     header[9] = all.persists.into();
-    let entries = all.keys.iter().map(|(party, key)| {
+    let entries = all.keys.iter().map(|(registrant, key)| {
         let mut entry = [0; ENTRY_BYTES];
         put(&mut entry, 0, &ANY_CONTROLLER);
-        entry[2] = all.holds(party).into();
+        entry[2] = all.holds(registrant).into();
         put(&mut entry, 8, &key.to_le_bytes());
-        match party {
-            Party::Nvme { id, .. } | Party::Srp { id, .. } => put(&mut entry, 16, id),
-            Party::Iscsi { isid, .. } => put(&mut entry, 16, isid),
+        match registrant {
+            Registrant::Nvme { id, .. } | Registrant::Srp { id, .. } => put(&mut entry, 16, id),
+            Registrant::Iscsi { isid, .. } => put(&mut entry, 16, isid),
         }
         entry
     });

@@ -1,6 +1,6 @@
 //! An I/O command from its start to its status.
 
-use tiderace_bdev::{Change, Job, Op, Owner, Plea, Step, Storage, Ticket};
+use tiderace_bdev::{Change, CommandHandle, ControlOp, Job, Op, Owner, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time, wide};
 
 use crate::io::Then;
@@ -73,16 +73,17 @@ impl Task {
     /// Writes what `buffer` starts with, if the volume holds `expected`.
     pub fn swap(&mut self, expected: &[u8], mut buffer: Buffer) {
         let (volume, offset, len) = self.fused_range().expect("only a fused command swaps");
-        let durable = self.work.as_mut().is_some_and(|work| std::mem::take(&mut work.then_flush));
+        let fua = self.work.as_mut().is_some_and(|work| std::mem::take(&mut work.then_flush));
         buffer.bytes_mut().copy_within(..wide(len), wide(len));
         buffer.bytes_mut()[..wide(len)].copy_from_slice(expected);
-        self.state = Ok(Job::new(Op::Swap { offset, len, durable }, volume, Some(buffer)).timed_from(self.arrived));
+        self.state =
+            Ok(Job::new(Op::CompareAndWrite { offset, len, fua }, volume, Some(buffer)).timed_from(self.arrived));
     }
 
     /// Drops the task's work. If it is stepped again, it ends with `status`.
-    pub fn abort(&mut self, status: Status, storage: &mut Storage, ticket: Ticket) {
+    pub fn abort(&mut self, status: Status, storage: &mut Storage, handle: CommandHandle) {
         if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
-            job.abort(storage, ticket);
+            job.abort(storage, handle);
         }
     }
 
@@ -106,7 +107,7 @@ impl Task {
                 }
                 Step::Done(Ok(())) => Action::Done(Status::SUCCESS),
                 Step::Buffer(buffer) | Step::Extent(buffer, _) => {
-                    match self.use_buffer(host, storage, owner.ticket, buffer) {
+                    match self.use_buffer(host, storage, owner.handle, buffer) {
                         Some(action) => return action,
                         None => continue,
                     }
@@ -127,7 +128,7 @@ impl Task {
         &mut self,
         host: &Namespaces,
         storage: &mut Storage,
-        ticket: Ticket,
+        handle: CommandHandle,
         mut buffer: Buffer,
     ) -> Option<Action> {
         let Some(Work { volume, op: Some(Op::Parameters { len, .. } | Op::Reply { room: len }), then, .. }) = self.work
@@ -143,8 +144,8 @@ impl Task {
             }
             Then::Reserve { opcode, control } => match reservations::request(opcode, control, buffer.bytes()) {
                 Ok(request) => {
-                    let plea = Plea::Change(host.caller().clone(), Change::Reservations(request));
-                    self.state = Ok(Job::petition(storage, ticket, volume, buffer, plea));
+                    let control_op = ControlOp::Change(host.caller().clone(), Change::Reservations(request));
+                    self.state = Ok(Job::control_request(storage, handle, volume, buffer, control_op));
                     return None;
                 }
                 Err(status) => Err(status),

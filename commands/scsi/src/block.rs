@@ -1,6 +1,6 @@
 //! Commands that read, write, verify and flush blocks (SBC-3).
 
-use tiderace_bdev::{MAX_SWAP_BYTES, Op, VolumeInfo};
+use tiderace_bdev::{MAX_COMPARE_AND_WRITE_BYTES, Op, VolumeInfo};
 use tiderace_reactor::CHUNK_BYTES;
 
 use crate::command::{Direction, Work};
@@ -58,7 +58,7 @@ fn with_blocks(cdb: &Cdb, info: &VolumeInfo, offered: u32, op: impl FnOnce(u64, 
 
 #[inline]
 pub(crate) fn write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
-    with_blocks(cdb, info, offered, |offset, len| Op::Write { offset, len, durable: forces_unit_access(cdb) })
+    with_blocks(cdb, info, offered, |offset, len| Op::Write { offset, len, fua: forces_unit_access(cdb) })
 }
 
 /// Compares the bytes whether or not the host asks: reading them back is the costly part.
@@ -68,11 +68,11 @@ pub(crate) fn write_and_verify(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Re
 }
 
 pub(crate) fn or_write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
-    with_blocks(cdb, info, offered, |offset, len| Op::Or { offset, len, durable: forces_unit_access(cdb) })
+    with_blocks(cdb, info, offered, |offset, len| Op::Or { offset, len, fua: forces_unit_access(cdb) })
 }
 
 pub(crate) fn compare_and_write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> Result<Work, Sense> {
-    match range(cdb, info, MAX_SWAP_BYTES)? {
+    match range(cdb, info, MAX_COMPARE_AND_WRITE_BYTES)? {
         // With any other length there is no telling where the data to be written begins.
         (_, len) if offered != 2 * len => Err(Sense::invalid_field(13)),
         (_, 0) => Ok(Work::without_data(None)),
@@ -82,7 +82,11 @@ pub(crate) fn compare_and_write(cdb: &Cdb, info: &VolumeInfo, offered: u32) -> R
 
 /// What COMPARE AND WRITE does once its data has come.
 pub(crate) fn swap(cdb: &Cdb, info: &VolumeInfo) -> Result<Op, Sense> {
-    range(cdb, info, MAX_SWAP_BYTES).map(|(offset, len)| Op::Swap { offset, len, durable: forces_unit_access(cdb) })
+    range(cdb, info, MAX_COMPARE_AND_WRITE_BYTES).map(|(offset, len)| Op::CompareAndWrite {
+        offset,
+        len,
+        fua: forces_unit_access(cdb),
+    })
 }
 
 fn check_range(cdb: &Cdb, info: &VolumeInfo) -> Result<(), Sense> {

@@ -1,6 +1,6 @@
 //! INQUIRY and its vital product data (SPC-4, 6.6 and 7.8; SBC-3, 6.6).
 
-use tiderace_bdev::{Designator, Kind, Labels, MAX_SWAP_BYTES, PathState, VolumeInfo};
+use tiderace_bdev::{Designator, Kind, Labels, MAX_COMPARE_AND_WRITE_BYTES, PathState, VolumeInfo};
 
 use crate::provisioning::{MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, MAX_WRITE_SAME_BYTES};
 use crate::reply::Reply;
@@ -130,7 +130,7 @@ fn block_limits(Facts { info, .. }: &Facts, reply: &mut Reply) {
     let block_size = info.geometry.block_size;
     let granularity = info.geometry.granularity / block_size;
     reply
-        .put(&[WRITE_SAME_NEEDS_A_LENGTH, (MAX_SWAP_BYTES / block_size).to_le_bytes()[0]])
+        .put(&[WRITE_SAME_NEEDS_A_LENGTH, (MAX_COMPARE_AND_WRITE_BYTES / block_size).to_le_bytes()[0]])
         .u16(granularity.try_into().unwrap_or(0));
     reply.u32(MAX_TRANSFER_BYTES / block_size).zeroes(8);
     if info.can_discard {

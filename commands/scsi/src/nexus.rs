@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tiderace_bdev::{Access, Caller, Change, ModeSettings, News, Notice, Op, Plea, Storage, VolumeInfo};
+use tiderace_bdev::{Access, Caller, Change, ControlOp, ModeSettings, Notice, Op, PolicyEvent, Storage, VolumeInfo};
 use tiderace_reactor::{CHUNK_BYTES, narrow, wide};
 
 use crate::command::{Direction, Work};
@@ -57,7 +57,7 @@ pub struct Unit {
     pub read_only: bool,
 }
 
-/// News that a host gets in place of its next command's result, most important first.
+/// An event that a host gets in place of its next command's result, most important first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attention {
     PowerOn,
@@ -126,14 +126,14 @@ impl Nexus {
         let with_news = |&unit: &Unit| {
             let before = self.same_unit(unit).map(|position| &self.units[position]);
             let hold = before.map_or(0, |(_, state)| state.load(Relaxed) & HOLD_BITS);
-            let news = [
+            let event = [
                 (Attention::PowerOn, before.is_none()),
                 (Attention::SettingsChanged, before.is_some_and(|(before, _)| *before != unit)),
                 (Attention::PathsChanged, self.caller.ports != ports),
                 (Attention::LunsChanged, is_other_list),
             ];
-            let news: u16 = news.into_iter().map(|(attention, is_due)| u16::from(is_due) << attention as u8).sum();
-            (unit, AtomicU16::new(news | hold))
+            let event: u16 = event.into_iter().map(|(attention, is_due)| u16::from(is_due) << attention as u8).sum();
+            (unit, AtomicU16::new(event | hold))
         };
         let caller = Caller { ports: ports.into(), ..Caller::clone(&self.caller) }.into();
         Some(Self { caller, units: units.iter().map(with_news).collect(), ..self.clone() })
@@ -206,8 +206,8 @@ impl Nexus {
     }
 
     /// Raises what a change of the volume's policy means for this host. Says whether its commands are to be aborted.
-    pub fn hear(&mut self, volume: u16, news: &News) -> bool {
-        let attention = match news.notice_for(&self.caller.party) {
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent) -> bool {
+        let attention = match event.notice_for(&self.caller.registrant) {
             Some(Notice::RegistrationPreempted) => Attention::RegistrationPreempted,
             Some(Notice::ReservationPreempted) => Attention::ReservationPreempted,
             Some(Notice::ReservationReleased) => Attention::ReservationReleased,
@@ -217,7 +217,7 @@ impl Nexus {
             None => return false,
         };
         self.raise(attention, |other| other == volume);
-        news.aborts_commands_of(&self.caller.party)
+        event.aborts_commands_of(&self.caller.registrant)
     }
 
     pub fn has_several_units(&self) -> bool {
@@ -257,7 +257,7 @@ impl Nexus {
         let (op, access) = match (opcodes::kind(cdb).ok()?, buffers.data_in, buffers.data_out) {
             (Kind::Read, room, 0) if room == len => (Op::Read { offset, len, flush_first: false }, Access::Read),
             (Kind::Write, 0, offered) if offered == len && !unit.read_only && !info.read_only => {
-                (Op::Write { offset, len, durable: false }, Access::Write)
+                (Op::Write { offset, len, fua: false }, Access::Write)
             }
             _ => return None,
         };
@@ -322,17 +322,19 @@ impl Nexus {
         let (cdb, kind) = (&command.cdb, opcodes::kind(&command.cdb)?);
         let Some(unit) = command.unit else { return Ok(Next::Reply(self.reply(kind, command, storage, buffer)?)) };
         let (info, policy) = (&storage.volume(unit.volume).info, storage.policy(unit.volume));
-        let change = |change| Next::Petition(Plea::Change(self.caller.clone(), change));
+        let change = |change| Next::ControlRequest(ControlOp::Change(self.caller.clone(), change));
         Ok(match kind {
             Kind::Unmap => Next::Run(provisioning::unmap_list(cdb, info, buffer)?, None),
             Kind::WriteSame => Next::Run(provisioning::write_same_block(cdb, info, buffer)?, None),
             Kind::FormatUnit => Next::Run(maintenance::format_with_header(cdb, info, buffer)?, None),
             Kind::CompareAndWrite => Next::Run(block::swap(cdb, info)?, None),
             Kind::ExtendedCopy => copy::plan(cdb, self, storage, buffer).map(|(op, record)| Next::Run(op, record))?,
-            Kind::GetBlockStatus => Next::Petition(Plea::Extent(provisioning::status_offset(cdb, info)?)),
+            Kind::GetBlockStatus => Next::ControlRequest(ControlOp::Extent(provisioning::status_offset(cdb, info)?)),
             Kind::ReserveUnit => change(Change::ReserveUnit),
             Kind::ReleaseUnit => change(Change::ReleaseUnit),
-            Kind::ReserveOut => change(Change::Reservations(reservations::request(cdb, &self.caller.party, buffer)?)),
+            Kind::ReserveOut => {
+                change(Change::Reservations(reservations::request(cdb, &self.caller.registrant, buffer)?))
+            }
             Kind::ModeSelect => match mode::selected(cdb, info, policy, buffer)? {
                 asked if asked == ModeSettings::default() => Next::Reply(0),
                 asked => {
@@ -398,7 +400,7 @@ pub(crate) enum Next {
     /// Sends this much of the buffer.
     Reply(u32),
     Run(Op, Option<copy::Record>),
-    Petition(Plea),
+    ControlRequest(ControlOp),
 }
 
 fn readiness(unit: Unit, storage: &Storage) -> Sense {

@@ -1,6 +1,6 @@
 //! PERSISTENT RESERVE IN and OUT (SPC-4, 6.15 and 6.16), and RESERVE and RELEASE (SPC-2).
 
-use tiderace_bdev::{Expected, Party, Request, Reservations, Terms};
+use tiderace_bdev::{Expected, Registrant, Request, Reservations, Terms};
 
 use crate::command::Work;
 use crate::reply::Reply;
@@ -43,7 +43,7 @@ pub(crate) fn out(cdb: &Cdb, offered: u32) -> Result<Work, Sense> {
     }
 }
 
-pub(crate) fn request(cdb: &Cdb, party: &Party, buffer: &[u8]) -> Result<Request, Sense> {
+pub(crate) fn request(cdb: &Cdb, registrant: &Registrant, buffer: &[u8]) -> Result<Request, Sense> {
     const PERSIST: u8 = 0x01;
     const UNREGISTER: u8 = 0x02;
     const ALL_PORTS: u8 = 0x04;
@@ -52,7 +52,7 @@ pub(crate) fn request(cdb: &Cdb, party: &Party, buffer: &[u8]) -> Result<Request
     let (words, _) = list.as_chunks();
     let (key, new_key, flags) = (u64::from_be_bytes(words[0]), u64::from_be_bytes(words[1]), list[20]);
     if action == REGISTER_AND_MOVE {
-        let (to, flags) = (destination(party, list).ok_or(Sense::INVALID_PARAMETER)?, list[17]);
+        let (to, flags) = (destination(registrant, list).ok_or(Sense::INVALID_PARAMETER)?, list[17]);
         return Ok(Request::Move {
             key,
             to,
@@ -83,39 +83,39 @@ pub(crate) fn request(cdb: &Cdb, party: &Party, buffer: &[u8]) -> Result<Request
 }
 
 /// The nexus that a REGISTER AND MOVE names. It is at the same target.
-fn destination(from: &Party, list: &[u8]) -> Option<Party> {
-    let (Party::Iscsi { target, .. } | Party::Srp { target, .. }) = from else { return None };
+fn destination(from: &Registrant, list: &[u8]) -> Option<Registrant> {
+    let (Registrant::Iscsi { target, .. } | Registrant::Srp { target, .. }) = from else { return None };
     let (port, len) = (u16::from_be_bytes([list[18], list[19]]), u32::from_be_bytes(*list[20..].first_chunk()?));
     let id = list[24..].get(..tiderace_reactor::wide(len))?;
     match *id.first()? {
         SRP => {
             // Without a GUID it names no one host.
             let id = *id.get(8..)?.first_chunk().filter(|id| id[8..] != [0; 8])?;
-            Some(Party::Srp { id, address: None, target: target.clone(), port })
+            Some(Registrant::Srp { id, address: None, target: target.clone(), port })
         }
         ISCSI_WITH_ISID => {
             let text = str::from_utf8(id.get(4..)?.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
             let (name, isid) = text
                 .rsplit_once(",i,0x")
-                .filter(|(name, isid)| name.len() <= Party::MAX_NAME_BYTES && isid.len() == 12)?;
+                .filter(|(name, isid)| name.len() <= Registrant::MAX_NAME_BYTES && isid.len() == 12)?;
             let isid = *u64::from_str_radix(isid, 16).ok()?.to_be_bytes().last_chunk()?;
-            Some(Party::Iscsi { name: name.into(), isid, target: target.clone(), port })
+            Some(Registrant::Iscsi { name: name.into(), isid, target: target.clone(), port })
         }
         _ => None,
     }
 }
 
-fn transport_id(party: &Party, reply: &mut Reply) {
-    match party {
-        Party::Iscsi { name, isid, .. } => reply.put(&[ISCSI_WITH_ISID, 0]).counted::<2>(|reply| {
+fn transport_id(registrant: &Registrant, reply: &mut Reply) {
+    match registrant {
+        Registrant::Iscsi { name, isid, .. } => reply.put(&[ISCSI_WITH_ISID, 0]).counted::<2>(|reply| {
             reply.put(name.as_bytes()).put(b",i,0x");
             for digit in isid.iter().flat_map(|byte| [byte >> 4, byte & 0x0f]) {
                 reply.put(&[b"0123456789abcdef"[usize::from(digit)]]);
             }
             reply.zeroes(4 - (name.len() + 17) % 4);
         }),
-        Party::Srp { id, .. } => reply.put(&[SRP]).zeroes(7).put(id),
-        Party::Nvme { id, .. } => reply.put(&[NO_SCSI_PROTOCOL]).zeroes(7).put(id),
+        Registrant::Srp { id, .. } => reply.put(&[SRP]).zeroes(7).put(id),
+        Registrant::Nvme { id, .. } => reply.put(&[NO_SCSI_PROTOCOL]).zeroes(7).put(id),
     };
 }
 
@@ -140,10 +140,10 @@ pub(crate) fn report(cdb: &Cdb, all: &Reservations, reply: &mut Reply) {
             let key = reservation.holder.as_ref().and_then(|holder| all.keys.get(holder));
             reply.u64(key.map_or(0, |key| *key)).zeroes(5).put(&[code, 0, 0]);
         }),
-        _ => all.keys.iter().for_each(|(party, &key)| {
-            let held = if all.holds(party) { [1, code] } else { [0, 0] };
-            reply.u64(key).zeroes(4).put(&held).zeroes(4).u16(party.port().unwrap_or(0));
-            reply.counted::<4>(|reply| transport_id(party, reply));
+        _ => all.keys.iter().for_each(|(registrant, &key)| {
+            let held = if all.holds(registrant) { [1, code] } else { [0, 0] };
+            reply.u64(key).zeroes(4).put(&held).zeroes(4).u16(registrant.port().unwrap_or(0));
+            reply.counted::<4>(|reply| transport_id(registrant, reply));
         }),
     });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{Job, Owner, Step, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Job, Owner, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time};
 
 use crate::command::Direction;
@@ -87,9 +87,9 @@ impl Task {
     }
 
     /// Drops the task's work. If it is stepped again, it ends with `status`.
-    pub fn abort(&mut self, status: Status, storage: &mut Storage, ticket: Ticket) {
+    pub fn abort(&mut self, status: Status, storage: &mut Storage, handle: CommandHandle) {
         if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
-            job.abort(storage, ticket);
+            job.abort(storage, handle);
         }
     }
 
@@ -112,7 +112,7 @@ impl Task {
                 Step::Done(Ok(())) => return Action::Done(self.succeed(storage)),
                 Step::Done(Err(failure)) => self.state = Err(self.command.status_for(failure)),
                 Step::Buffer(buffer) => {
-                    if let Some(action) = self.use_buffer(nexus, storage, owner.ticket, buffer) {
+                    if let Some(action) = self.use_buffer(nexus, storage, owner.handle, buffer) {
                         return action;
                     }
                 }
@@ -130,7 +130,7 @@ impl Task {
         &mut self,
         nexus: &mut Nexus,
         storage: &mut Storage,
-        ticket: Ticket,
+        handle: CommandHandle,
         mut buffer: Buffer,
     ) -> Option<Action> {
         let volume = self.command.unit.map_or(0, |unit| unit.volume);
@@ -140,7 +140,9 @@ impl Task {
                 self.copy = record;
                 Ok(Job::new(op, volume, Some(buffer)).timed_from(self.arrived))
             }
-            Ok(Next::Petition(plea)) => Ok(Job::petition(storage, ticket, volume, buffer, plea)),
+            Ok(Next::ControlRequest(control_op)) => {
+                Ok(Job::control_request(storage, handle, volume, buffer, control_op))
+            }
             Err(status) => {
                 storage.pool.give(buffer);
                 Err(status)

@@ -1,6 +1,6 @@
 //! One session's tasks, and the order in which their attributes let them run (SAM-5, 8.6).
 
-use tiderace_bdev::{Roster, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, CommandTable, Storage};
 use tiderace_reactor::Time;
 
 use crate::Task;
@@ -16,23 +16,23 @@ pub enum Attribute {
 pub struct Entry<T> {
     pub task: Task,
     pub transport: T,
-    pub ticket: Ticket,
+    pub handle: CommandHandle,
     attribute: Attribute,
     arrival: u64,
     /// It must wait for other tasks of its logical unit.
     dormant: bool,
 }
 
-impl<T> AsRef<Ticket> for Entry<T> {
+impl<T> AsRef<CommandHandle> for Entry<T> {
     #[inline]
-    fn as_ref(&self) -> &Ticket {
-        &self.ticket
+    fn as_ref(&self) -> &CommandHandle {
+        &self.handle
     }
 }
 
 /// Has room for a fixed number of tasks, and never allocates after it is made.
 pub struct TaskSet<T> {
-    tasks: Roster<Entry<T>>,
+    tasks: CommandTable<Entry<T>>,
     /// Oldest first.
     dormant: Vec<u16>,
     /// Tasks that are not simple.
@@ -42,7 +42,12 @@ pub struct TaskSet<T> {
 
 impl<T> TaskSet<T> {
     pub fn new(capacity: u16) -> Self {
-        Self { tasks: Roster::new(capacity), dormant: Vec::with_capacity(capacity.into()), barriers: 0, arrivals: 0 }
+        Self {
+            tasks: CommandTable::new(capacity),
+            dormant: Vec::with_capacity(capacity.into()),
+            barriers: 0,
+            arrivals: 0,
+        }
     }
 
     #[inline]
@@ -61,7 +66,7 @@ impl<T> TaskSet<T> {
         self.tasks.slots()
     }
 
-    /// `ticket` is given the slot that the task gets. The task is not ready until it is woken.
+    /// `handle` is given the slot that the task gets. The task is not ready until it is woken.
     ///
     /// # Panics
     /// If the set is full, which the transport's window must prevent.
@@ -70,18 +75,18 @@ impl<T> TaskSet<T> {
         task: Task,
         attribute: Attribute,
         transport: T,
-        ticket: impl FnOnce(u16) -> Ticket,
-    ) -> Ticket {
+        handle: impl FnOnce(u16) -> CommandHandle,
+    ) -> CommandHandle {
         self.arrivals += 1;
         self.barriers += u16::from(attribute != Attribute::Simple);
         let dormant = self.has_barrier() && attribute != Attribute::HeadOfQueue;
         let arrival = self.arrivals;
-        let ticket =
-            self.tasks.insert(|slot| Entry { task, transport, ticket: ticket(slot), attribute, arrival, dormant });
+        let handle =
+            self.tasks.insert(|slot| Entry { task, transport, handle: handle(slot), attribute, arrival, dormant });
         if dormant {
-            self.dormant.push(ticket.task);
+            self.dormant.push(handle.task);
         }
-        ticket
+        handle
     }
 
     #[inline]
@@ -90,8 +95,8 @@ impl<T> TaskSet<T> {
     }
 
     #[inline]
-    pub fn by_ticket(&mut self, ticket: Ticket) -> Option<&mut Entry<T>> {
-        self.tasks.by_ticket(ticket)
+    pub fn by_handle(&mut self, handle: CommandHandle) -> Option<&mut Entry<T>> {
+        self.tasks.by_handle(handle)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry<T>> {
@@ -111,10 +116,10 @@ impl<T> TaskSet<T> {
     pub fn review(&mut self, storage: &mut Storage) -> bool {
         let mut has_woken = false;
         for slot in self.slots() {
-            if let Some(Entry { task, ticket, .. }) = self.tasks.get(slot)
+            if let Some(Entry { task, handle, .. }) = self.tasks.get(slot)
                 && let Some(job) = task.job()
             {
-                job.watch_if_late(storage, *ticket);
+                job.watch_if_late(storage, *handle);
                 if job.is_held() {
                     self.wake(slot);
                     has_woken = true;
@@ -126,9 +131,9 @@ impl<T> TaskSet<T> {
 
     /// For a new task, whose command may have lain unread since `arrived`.
     #[cold]
-    pub fn note_late_arrival(&mut self, ticket: Ticket, arrived: Time, storage: &mut Storage) {
-        if let Some(job) = self.tasks.get(ticket.task).and_then(|entry| entry.task.job()) {
-            job.watch_from(arrived, storage, ticket);
+    pub fn note_late_arrival(&mut self, handle: CommandHandle, arrived: Time, storage: &mut Storage) {
+        if let Some(job) = self.tasks.get(handle.task).and_then(|entry| entry.task.job()) {
+            job.watch_from(arrived, storage, handle);
         }
     }
 
@@ -143,9 +148,9 @@ impl<T> TaskSet<T> {
     }
 
     #[inline]
-    pub fn next_ready(&mut self) -> Option<Ticket> {
+    pub fn next_ready(&mut self) -> Option<CommandHandle> {
         let slot = self.tasks.next_ready()?;
-        Some(self.tasks.peek(slot)?.ticket)
+        Some(self.tasks.peek(slot)?.handle)
     }
 
     #[inline]

@@ -49,13 +49,13 @@ impl Rig {
 
     fn run(&mut self, lun: u16, bytes: &[u8], data_in: u32, out: &[u8]) -> (Outcome, Vec<u8>) {
         let mut task = self.task(lun, bytes, Buffers { data_in, data_out: narrow(out.len()) });
-        let owner = Owner { ticket: self.storage.ticket(0, 0), payer: Payer::default() };
+        let owner = Owner { handle: self.storage.handle(0, 0), payer: Payer::default() };
         let mut received = Vec::new();
         let outcome = loop {
             match task.step(&mut self.nexus, &mut self.storage, owner) {
                 Action::Wait => {
-                    if let Some(petition) = self.storage.take_petition() {
-                        self.storage.decide(petition.number, Err(tiderace_bdev::Failure::Busy));
+                    if let Some(control_request) = self.storage.take_control_request() {
+                        self.storage.decide(control_request.number, Err(tiderace_bdev::Failure::Busy));
                     }
                     let (_, event) = self.storage.next_event().expect("a waiting task is owed an event");
                     task.job().unwrap().handle(&mut self.storage, event);
@@ -170,13 +170,13 @@ fn an_ordered_task_waits_for_its_own_unit_only_and_holds_back_later_ones() {
     let attributes = [Attribute::Simple, Attribute::Ordered, Attribute::Simple, Attribute::Ordered];
     for (lun, attribute) in [0, 0, 0, 300].into_iter().zip(attributes) {
         let task = rig.task(lun, &[0], Buffers::default());
-        let ticket = set.insert(task, attribute, (), |slot| rig.storage.ticket(0, slot));
-        set.wake(ticket.task);
+        let handle = set.insert(task, attribute, (), |slot| rig.storage.handle(0, slot));
+        set.wake(handle.task);
     }
     let mut after = |done: Option<u16>| {
         done.and_then(|slot| set.remove(slot));
         set.enable_dormant();
-        std::iter::from_fn(|| set.next_ready()).map(|ticket| ticket.task).collect::<Vec<_>>()
+        std::iter::from_fn(|| set.next_ready()).map(|handle| handle.task).collect::<Vec<_>>()
     };
     assert_eq!(after(None), [0, 3]);
     assert_eq!(after(Some(0)), [1]);

@@ -132,11 +132,11 @@ impl Sockets for Uring {
         recv(socket, into, RecvFlags::DONTWAIT).map(|(bytes, _)| narrow(bytes))
     }
 
-    fn receive(&mut self, socket: &Handle, owner: u16, mut inbox: Vec<u8>, skip: usize) {
-        let room = &mut inbox[skip..];
+    fn receive(&mut self, socket: &Handle, owner: u16, mut receive_buffer: Vec<u8>, skip: usize) {
+        let room = &mut receive_buffer[skip..];
         let entry = opcode::Recv::new(Fd(socket.as_fd().as_raw_fd()), room.as_mut_ptr(), narrow(room.len())).build();
-        // SAFETY: the entry points into `inbox`, whose bytes stay where they are when the box moves.
-        unsafe { self.main.push(entry, Some(Completion::Received { owner, inbox })) }
+        // SAFETY: the entry points into `receive_buffer`, whose bytes stay where they are when the box moves.
+        unsafe { self.main.push(entry, Some(Completion::Received { owner, receive_buffer })) }
     }
 
     fn send(&mut self, socket: &Handle, owner: u16, mut batch: Box<Gather>) {

@@ -111,8 +111,8 @@ impl Queue {
                     None => opcode::Read::new(fd, to, len).offset(offset).rw_flags(flags).build(),
                 }
             }
-            DiskOp::Write { offset, skip, len, durable } => {
-                let (from, flags) = (part(skip, len), if durable { libc::RWF_DSYNC } else { flags });
+            DiskOp::Write { offset, skip, len, fua } => {
+                let (from, flags) = (part(skip, len), if fua { libc::RWF_DSYNC } else { flags });
                 match piece {
                     Some(piece) => opcode::WriteFixed::new(fd, from, len, piece).offset(offset).rw_flags(flags).build(),
                     None => opcode::Write::new(fd, from, len).offset(offset).rw_flags(flags).build(),

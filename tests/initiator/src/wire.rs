@@ -65,7 +65,7 @@ pub trait Wire {
 pub struct TcpWire {
     stream: TcpStream,
     digests: Digests,
-    inbox: Vec<u8>,
+    receive_buffer: Vec<u8>,
     consumed: usize,
 }
 
@@ -75,7 +75,7 @@ impl TcpWire {
         stream.set_nodelay(true)?;
         // Short, so that a blocked send turns to receiving.
         stream.set_write_timeout(Some(Duration::from_millis(5)))?;
-        Ok(Self { stream, digests: Digests::default(), inbox: Vec::new(), consumed: 0 })
+        Ok(Self { stream, digests: Digests::default(), receive_buffer: Vec::new(), consumed: 0 })
     }
 
     /// Sends anything at all. A target may stop reading until its answers are taken, so this takes them.
@@ -97,7 +97,7 @@ impl TcpWire {
 
     /// The socket, for a caller that does its own framing from here on.
     pub fn into_stream(self) -> Result<TcpStream> {
-        require!(self.consumed == self.inbox.len(), "bytes that nothing asked for");
+        require!(self.consumed == self.receive_buffer.len(), "bytes that nothing asked for");
         self.stream.set_write_timeout(Some(PATIENCE))?;
         self.stream.set_read_timeout(Some(PATIENCE))?;
         Ok(self.stream)
@@ -105,13 +105,13 @@ impl TcpWire {
 
     /// Returns whether anything arrived.
     fn fill(&mut self, timeout: Duration) -> Result<bool> {
-        self.inbox.drain(..std::mem::take(&mut self.consumed));
+        self.receive_buffer.drain(..std::mem::take(&mut self.consumed));
         self.stream.set_read_timeout(Some(timeout))?;
         let mut chunk = [0; 64 << 10];
         match self.stream.read(&mut chunk) {
             Ok(0) => Err(Error::Closed),
             Ok(length) => {
-                self.inbox.extend_from_slice(&chunk[..length]);
+                self.receive_buffer.extend_from_slice(&chunk[..length]);
                 Ok(true)
             }
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(false),
@@ -127,7 +127,7 @@ impl Wire for TcpWire {
 
     fn receive(&mut self, deadline: Instant) -> Result<Pdu> {
         loop {
-            if let Some((pdu, length)) = self.digests.unframe(&self.inbox[self.consumed..])? {
+            if let Some((pdu, length)) = self.digests.unframe(&self.receive_buffer[self.consumed..])? {
                 self.consumed += length;
                 return Ok(pdu);
             }

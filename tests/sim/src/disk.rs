@@ -196,9 +196,9 @@ impl Disk {
                 }
                 len
             }
-            DiskOp::Write { offset, skip, len, durable } => {
+            DiskOp::Write { offset, skip, len, fua } => {
                 let len = self.shorten(len, random);
-                self.overwrite(offset, len, durable).copy_from_slice(&memory[wide(skip)..][..len]);
+                self.overwrite(offset, len, fua).copy_from_slice(&memory[wide(skip)..][..len]);
                 len
             }
             DiskOp::Zero { offset, len, .. } => {
@@ -437,7 +437,7 @@ mod tests {
         let mut pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
         for &(offset, len) in writes {
             let buffer = pool.take(Want { bytes: len, payer: Payer::default(), arriving: false }).unwrap();
-            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, durable: false }, buffer);
+            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, fua: false }, buffer);
         }
         let memory = disks.pending[&1].buffer.span();
         meanwhile(&mut disks, &mut env, memory);

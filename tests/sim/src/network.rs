@@ -19,7 +19,7 @@ const SHORT_PERCENT: u8 = 25;
 pub(crate) struct PendingReceive {
     pub core: usize,
     pub owner: u16,
-    pub inbox: Vec<u8>,
+    pub receive_buffer: Vec<u8>,
     pub skip: usize,
 }
 
@@ -124,10 +124,13 @@ impl Net {
     pub fn finish_receive(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
         let stream = self.streams.get_mut(&socket)?;
         let ready = stream.cancelled || stream.host_closed || !stream.to_target.is_empty();
-        let PendingReceive { core, owner, mut inbox, skip } = stream.receive.take_if(|_| ready)?;
-        let result =
-            if stream.cancelled { Err(Errno::CANCELED) } else { self.receive_now(env, socket, &mut inbox[skip..]) };
-        Some(Ended { core, completion: Completion::Received { owner, inbox }, result })
+        let PendingReceive { core, owner, mut receive_buffer, skip } = stream.receive.take_if(|_| ready)?;
+        let result = if stream.cancelled {
+            Err(Errno::CANCELED)
+        } else {
+            self.receive_now(env, socket, &mut receive_buffer[skip..])
+        };
+        Some(Ended { core, completion: Completion::Received { owner, receive_buffer }, result })
     }
 
     pub fn finish_send(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {

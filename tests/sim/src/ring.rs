@@ -116,8 +116,8 @@ impl Sockets for SimRing {
         self.machine.with(|machine| machine.net.receive_now(&mut machine.env, socket.descriptor(), into))
     }
 
-    fn receive(&mut self, socket: &Handle, owner: u16, inbox: Vec<u8>, skip: usize) {
-        self.push(socket.descriptor(), Entry::Receive(PendingReceive { core: self.core, owner, inbox, skip }));
+    fn receive(&mut self, socket: &Handle, owner: u16, receive_buffer: Vec<u8>, skip: usize) {
+        self.push(socket.descriptor(), Entry::Receive(PendingReceive { core: self.core, owner, receive_buffer, skip }));
     }
 
     fn send(&mut self, socket: &Handle, owner: u16, batch: Box<Gather>) {

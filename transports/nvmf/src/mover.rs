@@ -1,6 +1,6 @@
 //! What a queue needs of its transport.
 
-use tiderace_bdev::Ticket;
+use tiderace_bdev::CommandHandle;
 use tiderace_nvme::{Command, Completion, Status};
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Buffer, Data, wide};
@@ -68,7 +68,7 @@ pub(crate) trait Mover {
     /// The last data comes with the completion, which may be left out if it is `implied`.
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool);
     /// Asks for `len` bytes. Gives the buffer back if they will come in the stream.
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer>;
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer>;
 
     fn as_stream(&mut self) -> Option<&mut dyn StreamMover> {
         None
@@ -81,5 +81,5 @@ pub(crate) trait StreamMover {
     fn room_for_copy(&self) -> u32;
     /// As [`Mover::send`].
     fn send_copy(&mut self, part: Part, bytes: &[u8], completion: Option<Completion>, implied: bool);
-    fn ask(&mut self, part: Part, len: u32, ticket: Ticket);
+    fn ask(&mut self, part: Part, len: u32, handle: CommandHandle);
 }

@@ -1,6 +1,6 @@
 //! NVMe/RDMA: the connection request, and capsules in Sends.
 
-use tiderace_bdev::{Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Storage};
 use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, MAX_CAPSULE_DATA_BYTES, MAX_IO_QUEUES};
 use tiderace_rdma::{Inbound, Outbound, Plan, Remote, Retired};
 use tiderace_reactor::{Buffer, Cause, Data, narrow};
@@ -77,7 +77,7 @@ impl Framing {
     ) -> Result<(), Cause> {
         while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
             match fetched {
-                Some(tag) => queue.fetched(Ticket::from_tag(queue.slot(), tag), buffer, storage),
+                Some(tag) => queue.fetched(CommandHandle::from_tag(queue.slot(), tag), buffer, storage),
                 None => storage.pool.give(buffer),
             }
         }
@@ -128,8 +128,8 @@ impl Mover for RdmaMover<'_> {
         completion.into_iter().for_each(|completion| self.complete(completion, part.host));
     }
 
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer> {
-        self.outbound.read(buffer, 0, len, remote(part), ticket.tag());
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {
+        self.outbound.read(buffer, 0, len, remote(part), handle.tag());
         None
     }
 }

@@ -13,8 +13,8 @@ const SEGMENT_BYTES: usize = 16;
 const MAX_SEGMENTS: usize = 512;
 pub(crate) const MAX_IMMEDIATE_BYTES: u32 = 8192;
 /// What a task keeps of its command: a table, or immediate data.
-pub(crate) const STASH_BYTES: usize = MAX_SEGMENTS * SEGMENT_BYTES;
-const _: () = assert!(wide(MAX_IMMEDIATE_BYTES) <= STASH_BYTES);
+pub(crate) const STAGING_BYTES: usize = MAX_SEGMENTS * SEGMENT_BYTES;
+const _: () = assert!(wide(MAX_IMMEDIATE_BYTES) <= STAGING_BYTES);
 
 const CUT_SHORT: Cause = Cause::Protocol("an SRP command ends inside its descriptors or its data");
 
@@ -113,7 +113,7 @@ fn parse_indirect(bytes: &[u8], listed: u8) -> Result<(Descriptor<'_>, usize), C
         len if len % SEGMENT_BYTES != 0 || len < list.len() => {
             return Err(Cause::Protocol("an indirect descriptor's table is not as long as its segments"));
         }
-        len if len > STASH_BYTES => {
+        len if len > STAGING_BYTES => {
             return Err(Cause::Protocol("a command has more than 512 segments; lower the host's sg_tablesize"));
         }
         len if len > list.len() => Descriptor::RemoteTable { table, total },

@@ -1,29 +1,29 @@
 //! A connection's received bytes.
 //!
-//! A receive normally waits in the core's ring, on the connection's own small inbox. A connection is *eager* instead
-//! while more is likely to be there at once: the core then tries its socket in each turn, with a wide inbox on loan.
+//! A receive normally waits in the core's ring, on the connection's own small receive buffer. A connection is *eager* instead
+//! while more is likely to be there at once: the core then tries its socket in each turn, with a wide receive buffer on loan.
 
 use tiderace_reactor::{Errno, Handle, Sockets, Time, resident, wide};
 
 const OWN_BYTES: usize = 20 << 10;
-/// An inbox grows from this into its capacity, so that an idle connection touches little memory.
+/// A receive buffer grows from this into its capacity, so that an idle connection touches little memory.
 const FIRST_BYTES: usize = 2 << 10;
 /// A wider one was no faster.
 const WIDE_BYTES: usize = 128 << 10;
 
-/// A core's wide inboxes.
+/// A core's wide receive buffers.
 pub struct Spares(Vec<Vec<u8>>);
 
 impl Spares {
     pub const COUNT: usize = 4;
 
     pub fn new() -> Self {
-        let inbox = |_| {
+        let receive_buffer = |_| {
             let mut bytes = resident(WIDE_BYTES);
             bytes.resize(WIDE_BYTES, 0);
             bytes
         };
-        Self((0..Self::COUNT).map(inbox).collect())
+        Self((0..Self::COUNT).map(receive_buffer).collect())
     }
 }
 
@@ -37,7 +37,7 @@ impl Default for Spares {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admit {
     None,
-    /// Those whose last receive would have filled their own inbox.
+    /// Those whose last receive would have filled their own receive buffer.
     Backlogged,
     /// Also those that have only just received.
     Recent,
@@ -45,8 +45,8 @@ pub enum Admit {
 
 pub struct Inbound {
     /// `None` while the kernel has it.
-    inbox: Option<Vec<u8>>,
-    /// The connection's own, while `inbox` is on loan.
+    receive_buffer: Option<Vec<u8>>,
+    /// The connection's own, while `receive_buffer` is on loan.
     set_aside: Option<Vec<u8>>,
     start: usize,
     end: usize,
@@ -61,10 +61,10 @@ impl Inbound {
     pub const LONGEST_WAIT: usize = OWN_BYTES / 2;
 
     pub(crate) fn new() -> Self {
-        let mut inbox = Vec::with_capacity(OWN_BYTES);
-        inbox.resize(FIRST_BYTES, 0);
+        let mut receive_buffer = Vec::with_capacity(OWN_BYTES);
+        receive_buffer.resize(FIRST_BYTES, 0);
         Self {
-            inbox: Some(inbox),
+            receive_buffer: Some(receive_buffer),
             set_aside: None,
             start: 0,
             end: 0,
@@ -77,7 +77,7 @@ impl Inbound {
 
     #[inline]
     pub fn unread(&self) -> &[u8] {
-        self.inbox.as_ref().map_or(&[], |inbox| &inbox[self.start..self.end])
+        self.receive_buffer.as_ref().map_or(&[], |receive_buffer| &receive_buffer[self.start..self.end])
     }
 
     #[inline]
@@ -89,12 +89,12 @@ impl Inbound {
     /// Nothing is received until this is called, which is how a protocol pushes back.
     #[inline]
     pub fn want_more(&mut self) {
-        self.wants_more = self.inbox.is_some() && !self.eager;
+        self.wants_more = self.receive_buffer.is_some() && !self.eager;
     }
 
     #[inline]
-    pub(crate) fn received(&mut self, inbox: Vec<u8>, bytes: u32, now: Time) {
-        (self.inbox, self.received_at) = (Some(inbox), now);
+    pub(crate) fn received(&mut self, receive_buffer: Vec<u8>, bytes: u32, now: Time) {
+        (self.receive_buffer, self.received_at) = (Some(receive_buffer), now);
         self.count(bytes);
     }
 
@@ -103,17 +103,17 @@ impl Inbound {
         self.end += wide(bytes);
         self.backlogged = self.end >= OWN_BYTES;
         if self.end >= FIRST_BYTES {
-            let own = self.set_aside.as_mut().or(self.inbox.as_mut());
+            let own = self.set_aside.as_mut().or(self.receive_buffer.as_mut());
             own.into_iter().for_each(|own| own.resize(OWN_BYTES, 0));
         }
     }
 
-    /// Moves the unread bytes to the start of `other`, and gives the inbox that they were in.
+    /// Moves the unread bytes to the start of `other`, and gives the receive buffer that they were in.
     fn exchange(&mut self, mut other: Vec<u8>) -> Option<Vec<u8>> {
         let unread = self.unread();
         other[..unread.len()].copy_from_slice(unread);
         (self.start, self.end) = (0, unread.len());
-        self.inbox.replace(other)
+        self.receive_buffer.replace(other)
     }
 
     fn end_loan(&mut self, spares: &mut Spares) {
@@ -146,10 +146,10 @@ impl Inbound {
         } else if self.set_aside.is_none() {
             self.set_aside = spares.0.pop().and_then(|spare| self.exchange(spare));
         }
-        self.inbox.iter_mut().for_each(|inbox| inbox.copy_within(self.start..self.end, 0));
+        self.receive_buffer.iter_mut().for_each(|receive_buffer| receive_buffer.copy_within(self.start..self.end, 0));
         (self.start, self.end) = (0, self.end - self.start);
-        if let Some(inbox) = self.inbox.take_if(|_| !self.eager) {
-            sockets.receive(socket, owner, inbox, self.end);
+        if let Some(receive_buffer) = self.receive_buffer.take_if(|_| !self.eager) {
+            sockets.receive(socket, owner, receive_buffer, self.end);
         }
         self.eager
     }
@@ -163,8 +163,10 @@ impl Inbound {
         may_spin: bool,
         now: Time,
     ) -> Option<Result<u32, Errno>> {
-        let Some(inbox) = self.inbox.as_mut().filter(|_| self.eager) else { return Some(Err(Errno::AGAIN)) };
-        let result = sockets.receive_now(socket, &mut inbox[self.end..]);
+        let Some(receive_buffer) = self.receive_buffer.as_mut().filter(|_| self.eager) else {
+            return Some(Err(Errno::AGAIN));
+        };
+        let result = sockets.receive_now(socket, &mut receive_buffer[self.end..]);
         if result == Err(Errno::AGAIN) && may_spin && now.since(self.received_at) < S::SPIN {
             return None;
         }
@@ -175,7 +177,7 @@ impl Inbound {
     }
 
     pub(crate) fn is_home(&self) -> bool {
-        self.inbox.is_some()
+        self.receive_buffer.is_some()
     }
 
     /// Nothing more is read.

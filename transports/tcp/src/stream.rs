@@ -99,8 +99,8 @@ impl Stream {
         }
     }
 
-    pub fn received(&mut self, inbox: Vec<u8>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
-        self.inbound.received(inbox, result.unwrap_or(0), now);
+    pub fn received(&mut self, receive_buffer: Vec<u8>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
+        self.inbound.received(receive_buffer, result.unwrap_or(0), now);
         judge_receive(result)
     }
 

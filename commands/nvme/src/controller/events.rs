@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tiderace_bdev::Ticket;
+use tiderace_bdev::CommandHandle;
 
 use super::{Answer, Change, Controller, Reply};
 use crate::{Namespaces, Status};
@@ -23,7 +23,7 @@ pub(super) enum Notice {
 #[derive(Default)]
 pub(super) struct Events {
     /// With their command ids.
-    pub requests: Vec<(Ticket, u16)>,
+    pub requests: Vec<(CommandHandle, u16)>,
     pub enabled: u32,
     pub changed_namespaces: BTreeSet<u32>,
     notice: Notice,
@@ -62,18 +62,18 @@ impl Controller {
         }
     }
 
-    pub(super) fn request_event(&mut self, ticket: Ticket, id: u16) -> Answer {
+    pub(super) fn request_event(&mut self, handle: CommandHandle, id: u16) -> Answer {
         if self.events.requests.len() == MAX_REQUESTS.into() {
             return Answer::Now(Status::TOO_MANY_EVENT_REQUESTS.into());
         }
-        self.events.requests.push((ticket, id));
+        self.events.requests.push((handle, id));
         self.report_event();
         Answer::Later
     }
 
     pub(super) fn abort_event_request(&mut self, id: u16) -> bool {
         let aborted = self.events.requests.extract_if(.., |(_, its)| *its == id).next();
-        self.changes.extend(aborted.map(|(ticket, _)| Change::Answer(ticket, Some(Status::ABORTED.into()))));
+        self.changes.extend(aborted.map(|(handle, _)| Change::Answer(handle, Some(Status::ABORTED.into()))));
         aborted.is_some()
     }
 
@@ -84,16 +84,16 @@ impl Controller {
             (TEMPERATURE_EVENT, &mut self.events.health),
         ] {
             let is_due = *notice == Notice::Due && self.events.enabled & bit != 0;
-            if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
+            if let Some((handle, _)) = self.events.requests.pop_if(|_| is_due) {
                 *notice = Notice::Sent;
-                self.changes.push(Change::Answer(ticket, Some(Reply::value(result))));
+                self.changes.push(Change::Answer(handle, Some(Reply::value(result))));
             }
         }
         const RESERVATION_LOG_HAS_NEWS: u32 = 0x0080_0006;
         let is_due = !self.reservation_log.is_empty() && !self.events.reservations_reported;
-        if let Some((ticket, _)) = self.events.requests.pop_if(|_| is_due) {
+        if let Some((handle, _)) = self.events.requests.pop_if(|_| is_due) {
             self.events.reservations_reported = true;
-            self.changes.push(Change::Answer(ticket, Some(Reply::value(RESERVATION_LOG_HAS_NEWS))));
+            self.changes.push(Change::Answer(handle, Some(Reply::value(RESERVATION_LOG_HAS_NEWS))));
         }
     }
 

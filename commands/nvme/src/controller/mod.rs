@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{Policy, Ticket, VolumeCounters, VolumeInfo};
+use tiderace_bdev::{CommandHandle, Policy, VolumeCounters, VolumeInfo};
 
 pub use self::discovery::Listing;
 use self::events::Events;
@@ -96,7 +96,7 @@ pub enum Answer {
 /// What a controller needs done beyond its own state.
 pub enum Change {
     /// `None` drops the command without a completion.
-    Answer(Ticket, Option<Reply>),
+    Answer(CommandHandle, Option<Reply>),
     KeepAlive(Duration),
     /// Close the I/O queues.
     Reset,
@@ -237,7 +237,13 @@ impl Controller {
     }
 
     /// `host_bytes` is the length of the command's SGL.
-    pub fn execute(&mut self, ticket: Ticket, command: &Command, host_bytes: u32, all: &impl Subsystem) -> Answer {
+    pub fn execute(
+        &mut self,
+        handle: CommandHandle,
+        command: &Command,
+        host_bytes: u32,
+        all: &impl Subsystem,
+    ) -> Answer {
         Answer::Now(match (command.fabrics_kind(), command.opcode()) {
             (Some(fabrics::PROPERTY_GET), _) => self.property(command).map_or_else(Reply::from, Reply::value),
             (Some(fabrics::PROPERTY_SET), _) => self.set_property(command).into(),
@@ -252,7 +258,7 @@ impl Controller {
                 return self.set_persistence(command, all).unwrap_or_else(|status| Answer::Now(status.into()));
             }
             (_, opcode::SET_FEATURES) => self.set_feature(command).map_or_else(Reply::from, Reply::value),
-            (_, opcode::EVENT_REQUEST) => return self.request_event(ticket, command.id()),
+            (_, opcode::EVENT_REQUEST) => return self.request_event(handle, command.id()),
             (_, opcode::ABORT) if !self.is_discovery() => match (command.u16(40), command.u16(42)) {
                 (0, id) => Self::abort_reply(self.abort_event_request(id)),
                 (queue, id) => return Answer::Abort { queue, id },
@@ -304,7 +310,7 @@ impl Controller {
 
     fn reset(&mut self) {
         let dropped = std::mem::take(&mut self.events).requests.into_iter();
-        self.changes.extend(dropped.map(|(ticket, _)| Change::Answer(ticket, None)).chain([Change::Reset]));
+        self.changes.extend(dropped.map(|(handle, _)| Change::Answer(handle, None)).chain([Change::Reset]));
         (self.state, self.granted_queues) = (State::Disabled, MAX_IO_QUEUES);
         self.settings = Settings::default();
         self.reservation_log.masks.clear();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tiderace_bdev::{News, Notice};
+use tiderace_bdev::{Notice, PolicyEvent};
 
 use super::Controller;
 use crate::put;
@@ -37,8 +37,8 @@ impl ReservationLog {
 
 impl Controller {
     /// The volume's policy has changed.
-    pub fn hear(&mut self, volume: u16, news: &News) {
-        let kind = match news.notice_for(&self.namespaces.caller().party) {
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent) {
+        let kind = match event.notice_for(&self.namespaces.caller().registrant) {
             Some(Notice::RegistrationPreempted) => 1,
             Some(Notice::ReservationReleased) => 2,
             Some(Notice::ReservationPreempted) => 3,

@@ -27,7 +27,7 @@ struct Session {
     digests: Digests,
     cmd_sn: u32,
     last_tag: u32,
-    inbox: Vec<u8>,
+    receive_buffer: Vec<u8>,
     /// By task tag.
     writes: BTreeMap<u32, Vec<u8>>,
     /// R2Ts, pings and unfinished texts.
@@ -67,9 +67,9 @@ impl Session {
             let (header, data) = message.get(ISER_HEADER_BYTES..)?.split_first_chunk()?;
             return Some(Pdu { header: *header, data: data.into() });
         }
-        self.inbox.extend(rogue.hear(self.line).unwrap_or_default());
-        let (pdu, len) = self.digests.unframe(&self.inbox).ok()??;
-        self.inbox.drain(..len);
+        self.receive_buffer.extend(rogue.hear(self.line).unwrap_or_default());
+        let (pdu, len) = self.digests.unframe(&self.receive_buffer).ok()??;
+        self.receive_buffer.drain(..len);
         Some(pdu)
     }
 
@@ -198,7 +198,7 @@ impl Script for Sessions {
             digests: Digests::default(),
             cmd_sn: 1,
             last_tag: 0,
-            inbox: Vec::new(),
+            receive_buffer: Vec::new(),
             writes: BTreeMap::new(),
             unanswered: Vec::new(),
         };

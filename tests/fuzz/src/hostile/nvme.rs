@@ -32,7 +32,7 @@ struct Queue {
     number: u16,
     digests: bool,
     last_id: u16,
-    inbox: Vec<u8>,
+    receive_buffer: Vec<u8>,
     /// By command id.
     writes: BTreeMap<u16, Vec<u8>>,
     unanswered_r2ts: Vec<Vec<u8>>,
@@ -53,8 +53,8 @@ impl Queue {
             put(&mut request, 2, [128, 0, 128, 0, 0, 0, 0, 0, rogue.dice.pick(&[0, 0, 7, 31]), 3 * u8::from(digests)]);
             rogue.say(line, request);
         }
-        let (inbox, writes, unanswered_r2ts, received) = Default::default();
-        Self { line, number, digests, last_id: 0, inbox, writes, unanswered_r2ts, received }
+        let (receive_buffer, writes, unanswered_r2ts, received) = Default::default();
+        Self { line, number, digests, last_id: 0, receive_buffer, writes, unanswered_r2ts, received }
     }
 
     fn send_pdu(&self, rogue: &mut Rogue, kind: u8, flags: u8, fields: &[u8], data: &[u8]) {
@@ -110,10 +110,11 @@ impl Queue {
         if rogue.protocol == Protocol::NvmeRdma {
             return rogue.hear(self.line);
         }
-        self.inbox.extend(rogue.hear(self.line).unwrap_or_default());
+        self.receive_buffer.extend(rogue.hear(self.line).unwrap_or_default());
         loop {
-            let len = Some(length(self.inbox.get(..24)?, 4)).filter(|&len| len <= self.inbox.len())?;
-            let pdu = Vec::from_iter(self.inbox.drain(..len));
+            let len =
+                Some(length(self.receive_buffer.get(..24)?, 4)).filter(|&len| len <= self.receive_buffer.len())?;
+            let pdu = Vec::from_iter(self.receive_buffer.drain(..len));
             match pdu[0] {
                 5 => return Some(pdu[8..24].into()),
                 7 => self.received = pdu[pdu[3].into()..].into(),

@@ -57,7 +57,7 @@ enum Carrier {
     Tcp {
         socket: Option<RawFd>,
         opened: bool,
-        inbox: Vec<u8>,
+        receive_buffer: Vec<u8>,
     },
 }
 
@@ -113,7 +113,7 @@ impl Wire {
             (request[2], request[4], request[10], request[11]) =
                 (128, 128, alignment / 4 - 1, 3 * u8::from(spec.digests));
             socket.into_iter().for_each(|socket| machine.net.write(&mut machine.env, socket, &request));
-            Carrier::Tcp { socket, opened: false, inbox: Vec::new() }
+            Carrier::Tcp { socket, opened: false, receive_buffer: Vec::new() }
         };
         let HostSpec { digests, immediate_data: in_capsule, flow_control, garble, .. } = *spec;
         let (alignment, garble) = (alignment.into(), garble.filter(|_| queue > 0));
@@ -216,10 +216,10 @@ impl Wire {
     }
 
     fn next_pdu(&mut self, machine: &mut Machine) -> Option<Vec<u8>> {
-        let Carrier::Tcp { socket: Some(socket), inbox, .. } = &mut self.carrier else { return None };
-        machine.net.read(&mut machine.env, *socket, inbox);
-        let total = Some(length(inbox.get(..8)?, 4)).filter(|&total| total <= inbox.len())?;
-        Some(inbox.drain(..total).collect())
+        let Carrier::Tcp { socket: Some(socket), receive_buffer, .. } = &mut self.carrier else { return None };
+        machine.net.read(&mut machine.env, *socket, receive_buffer);
+        let total = Some(length(receive_buffer.get(..8)?, 4)).filter(|&total| total <= receive_buffer.len())?;
+        Some(receive_buffer.drain(..total).collect())
     }
 
     /// Up to the next completion, which it gives.

@@ -15,14 +15,14 @@ pub(super) struct TcpMover {
     /// `None` if the connection was refused.
     socket: Option<RawFd>,
     digests: Digests,
-    inbox: Vec<u8>,
+    receive_buffer: Vec<u8>,
     consumed: usize,
 }
 
 impl TcpMover {
     pub fn connect(machine: &mut Machine, host: usize, from: SocketAddr, to: SocketAddr) -> Self {
         let socket = machine.net.connect(&mut machine.env, host, from, to);
-        Self { socket, digests: Digests::default(), inbox: Vec::new(), consumed: 0 }
+        Self { socket, digests: Digests::default(), receive_buffer: Vec::new(), consumed: 0 }
     }
 }
 
@@ -50,10 +50,10 @@ impl Mover for TcpMover {
 
     fn receive(&mut self, machine: &mut Machine) -> Result<Option<Pdu>> {
         if let Some(socket) = self.socket {
-            machine.net.read(&mut machine.env, socket, &mut self.inbox);
+            machine.net.read(&mut machine.env, socket, &mut self.receive_buffer);
         }
-        let Some((pdu, len)) = self.digests.unframe(&self.inbox[self.consumed..])? else {
-            self.inbox.drain(..std::mem::take(&mut self.consumed));
+        let Some((pdu, len)) = self.digests.unframe(&self.receive_buffer[self.consumed..])? else {
+            self.receive_buffer.drain(..std::mem::take(&mut self.consumed));
             return Ok(None);
         };
         self.consumed += len;

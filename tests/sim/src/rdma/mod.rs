@@ -6,7 +6,7 @@
 mod backend;
 mod cards;
 mod cm;
-mod mishaps;
+mod injected_faults;
 mod notices;
 mod objects;
 mod peer;
@@ -22,7 +22,7 @@ use std::os::fd::RawFd;
 pub(crate) use self::backend::SimVerbs;
 use self::cards::Card;
 use self::cm::Manager;
-use self::mishaps::{Damage, Mishaps};
+use self::injected_faults::{Damage, InjectedFaults};
 pub(crate) use self::notices::EventFaults;
 use self::notices::Notices;
 use self::objects::{Cq, Device, Registration};
@@ -84,7 +84,7 @@ pub(crate) struct Rdma {
     /// Those that have gone too.
     devices: BTreeMap<u32, Device>,
     notices: Notices,
-    pub mishaps: Mishaps,
+    pub injected_faults: InjectedFaults,
     pub damage: Damage,
     /// How many queue pairs each protection domain has ever had.
     domains: BTreeMap<u32, usize>,
@@ -104,7 +104,7 @@ impl Rdma {
             cards: Vec::new(),
             devices: BTreeMap::new(),
             notices: Notices::new(env),
-            mishaps: Mishaps::default(),
+            injected_faults: InjectedFaults::default(),
             damage: Damage::default(),
             domains: BTreeMap::new(),
             registrations: BTreeMap::new(),

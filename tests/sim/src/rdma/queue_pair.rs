@@ -174,7 +174,7 @@ impl Rdma {
         let qp = self.qp(number);
         qp.state = State::Error;
         qp.schedule(env, number);
-        if self.mishaps.endless_drain {
+        if self.injected_faults.endless_drain {
             env.note("endless drain");
             self.qp(number).frozen = true;
         }
@@ -294,7 +294,7 @@ impl Rdma {
 
     /// The status of the next request if it is not to reach the peer, or `None` while the card is still trying.
     fn path_status(&mut self, env: &mut Env, number: u32, peer: PeerId) -> Option<u32> {
-        if let Some(status) = self.mishaps.status.take() {
+        if let Some(status) = self.injected_faults.status.take() {
             env.note(format!("status {status}"));
             return Some(status);
         }

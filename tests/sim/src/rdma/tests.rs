@@ -179,7 +179,7 @@ fn reusing_the_memory_of_a_request_that_was_never_flushed_is_flagged() {
     assert_flagged("reused while a card held it", |bench| {
         let read = Operation::Read(bench.expose(Allows::Read));
         bench.post(1, bench.local(8), read);
-        bench.rdma.mishaps.endless_drain = true;
+        bench.rdma.injected_faults.endless_drain = true;
         bench.rdma.stop_qp(&mut bench.env, bench.qp);
         assert_eq!((bench.reap(), &bench.env.violation), (vec![], &None));
         bench.rdma.check_unheld(&mut bench.env, bench.memory.whole().address() + 7, 1, false);

@@ -69,11 +69,11 @@ fn strike(Machine { env, rdma, net, .. }: &mut Machine, fault: Fault) {
             [RdmaEvent::Announce, RdmaEvent::Notify].into_iter().for_each(|event| env.hold(Event::Rdma(event), time));
         }
         Fault::ReorderEvents => env.event_faults.reorder = true,
-        Fault::LoseCompletions(count) => rdma.mishaps.completions_to_lose = count,
+        Fault::LoseCompletions(count) => rdma.injected_faults.completions_to_lose = count,
         Fault::DelayCompletions(time) => rdma.delay_completions(env, time),
-        Fault::EndlessDrain => rdma.mishaps.endless_drain = true,
-        Fault::Status(status) => rdma.mishaps.status = Some(status),
-        Fault::Call(call, trouble) => rdma.mishaps.calls.push((call, trouble)),
+        Fault::EndlessDrain => rdma.injected_faults.endless_drain = true,
+        Fault::Status(status) => rdma.injected_faults.status = Some(status),
+        Fault::Call(call, trouble) => rdma.injected_faults.calls.push((call, trouble)),
         Fault::StallWorkers(name, time) => env.hold(Event::Job(Lane(name, ANY_LANE)), time),
         Fault::StallCore(core, time) => env.hold(Event::Core(core), time),
         Fault::StallControl(time) => env.hold(Event::Control, time),

@@ -7,7 +7,7 @@ mod parameters;
 mod tests;
 mod text;
 
-use tiderace_bdev::{Caller, Party};
+use tiderace_bdev::{Caller, Registrant};
 use tiderace_reactor::{Cause, Denial, wide};
 use tiderace_scsi::{Nexus, TargetPort, TaskSet, Unit};
 
@@ -297,7 +297,7 @@ impl Login {
     fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6]) -> Result<(), Failure> {
         let value = |wanted| text::value(pairs, wanted);
         let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
-            Some(name) if name.len() > Party::MAX_NAME_BYTES => {
+            Some(name) if name.len() > Registrant::MAX_NAME_BYTES => {
                 Err(Failure(0x0200, Cause::Refused("a name in its login is longer than 223 bytes")))
             }
             Some(name) => Ok(name.to_ascii_lowercase()),
@@ -375,8 +375,8 @@ impl Login {
         if self.portal.transport == Transport::Iser && !parameters.rdma_extensions {
             return Err(Failure(0x0200, Cause::Refused("it connects over RDMA without offering RDMAExtensions=Yes")));
         }
-        let party = Party::Iscsi { name, isid, target: device_name.clone(), port: self.portal.group };
-        let caller = Caller { party, port: self.portal.group, ports: admission.ports.clone() };
+        let registrant = Registrant::Iscsi { name, isid, target: device_name.clone(), port: self.portal.group };
+        let caller = Caller { registrant, port: self.portal.group, ports: admission.ports.clone() };
         let port = TargetPort {
             protocol: ISCSI_PROTOCOL,
             version_descriptor: ISCSI_VERSION,

@@ -1,6 +1,6 @@
 //! SCSI commands, from their PDU to their status.
 
-use tiderace_bdev::{AtOnce, LATE_AFTER, Op, Owner, Storage, Ticket};
+use tiderace_bdev::{AtOnce, CommandHandle, LATE_AFTER, Op, Owner, Storage};
 use tiderace_reactor::{Cause, Payer, Time};
 use tiderace_scsi::{Action, Attribute, Buffers, Entry, Lun, Outcome, Sense, Status, Task};
 
@@ -34,8 +34,8 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn owner(&self, ticket: Ticket) -> Owner {
-        Owner { ticket, payer: self.payer() }
+    pub(super) fn owner(&self, handle: CommandHandle) -> Owner {
+        Owner { handle, payer: self.payer() }
     }
 
     /// See [`Storage::expect`]. The header has not been checked.
@@ -124,18 +124,18 @@ impl Session {
         {
             task.refuse(Status::TaskSetFull);
         }
-        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
+        let handle = self.tasks.insert(task, attribute, transfer, |slot| storage.handle(connection, slot));
         if let Some(wait) = late_by {
-            self.tasks.note_late_arrival(ticket, storage.now() - wait, storage);
+            self.tasks.note_late_arrival(handle, storage.now() - wait, storage);
         }
         self.window.hold(place);
         if unsolicited == 0 {
-            self.tasks.wake(ticket.task);
+            self.tasks.wake(handle.task);
         }
         if immediate == 0 {
             return Ok(Opened::Done);
         }
-        self.sink = Sink::Task { ticket, ends_burst: immediate == unsolicited };
+        self.sink = Sink::Task { handle, ends_burst: immediate == unsolicited };
         Ok(Opened::Payload)
     }
 
@@ -197,11 +197,11 @@ impl Session {
 
     /// Sends at most one thing for the task whose turn it is.
     fn step_next(&mut self, mover: &mut impl Mover, storage: &mut Storage) {
-        let Some(ticket) = self.tasks.next_ready() else { return };
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.get(ticket.task) else { return };
+        let Some(handle) = self.tasks.next_ready() else { return };
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.get(handle.task) else { return };
         if transport.incoming.is_some() {
-            return self.solicit(ticket, mover);
+            return self.solicit(handle, mover);
         }
         if transport.fetching.is_some() {
             return;
@@ -209,21 +209,21 @@ impl Session {
         let (task_tag, data_sn) = (transport.tag, transport.data_sn);
         match task.step(&mut self.nexus, storage, owner) {
             Action::Wait => {}
-            Action::Fetch { offset, len, buffer } => self.fetch(ticket, offset, len, buffer, mover, storage),
+            Action::Fetch { offset, len, buffer } => self.fetch(handle, offset, len, buffer, mover, storage),
             Action::Send { offset, data, outcome } => {
                 let remote = transport.remote.data_in.unwrap_or_default();
                 if outcome.is_some() {
-                    self.remove(ticket.task);
+                    self.remove(handle.task);
                 }
                 let numbers = if outcome.is_some() { self.window.next_status() } else { self.window.numbers() };
                 let pdus = mover.send_data(DataIn { task_tag, offset, data_sn, remote, numbers, outcome }, data);
-                if let Some(entry) = self.tasks.by_ticket(ticket) {
+                if let Some(entry) = self.tasks.by_handle(handle) {
                     entry.transport.data_sn += pdus;
-                    self.tasks.wake(ticket.task);
+                    self.tasks.wake(handle.task);
                 }
             }
             Action::Done(outcome) => {
-                self.remove(ticket.task);
+                self.remove(handle.task);
                 self.respond(task_tag, data_sn, outcome, mover);
             }
         }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{Storage, Ticket};
-use tiderace_reactor::{Buffer, Cause, Payer, Stash, Time, Want, narrow, wide};
+use tiderace_bdev::{CommandHandle, Storage};
+use tiderace_reactor::{Buffer, Cause, Payer, StagingBuffers, Time, Want, narrow, wide};
 use tiderace_scsi::{Entry, Sense, Status};
 
 use super::{Opened, Session};
@@ -17,7 +17,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy)]
 pub(super) enum Sink {
     Discard,
-    Task { ticket: Ticket, ends_burst: bool },
+    Task { handle: CommandHandle, ends_burst: bool },
 }
 
 /// Data that the initiator is sending, or is about to be asked for. Offsets count from the start of the command's.
@@ -52,9 +52,9 @@ impl Incoming {
     }
 
     /// Ends any wait for a buffer, and gives back one that it has.
-    pub fn release(&mut self, ticket: Ticket, storage: &mut Storage) {
+    pub fn release(&mut self, handle: CommandHandle, storage: &mut Storage) {
         if self.waiting_since.take().is_some() {
-            storage.cancel_waits(|other| other == ticket);
+            storage.cancel_waits(|other| other == handle);
         }
         self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
     }
@@ -62,30 +62,30 @@ impl Incoming {
 
 /// Where each task keeps unsolicited data that ends inside a block, until it has a buffer for the rest of that block.
 #[derive(Default)]
-pub(crate) struct Tails(Option<Stash>);
+pub(crate) struct Tails(Option<StagingBuffers>);
 
 impl Tails {
     /// The largest block.
     const BYTES: usize = 4096;
 
     pub fn new(tasks: u16) -> std::io::Result<Self> {
-        Stash::new(tasks, Self::BYTES).map(Some).map(Self)
+        StagingBuffers::new(tasks, Self::BYTES).map(Some).map(Self)
     }
 
     /// Says whether there was anything to keep.
     fn keep(&mut self, slot: u16, tail: &[u8]) -> bool {
-        self.0.iter_mut().for_each(|stash| stash.of(slot)[..tail.len()].copy_from_slice(tail));
+        self.0.iter_mut().for_each(|staging| staging.of(slot)[..tail.len()].copy_from_slice(tail));
         !tail.is_empty()
     }
 
     fn restore(&mut self, slot: u16, tail: &mut [u8]) {
-        self.0.iter_mut().for_each(|stash| tail.copy_from_slice(&stash.of(slot)[..tail.len()]));
+        self.0.iter_mut().for_each(|staging| tail.copy_from_slice(&staging.of(slot)[..tail.len()]));
     }
 }
 
 /// Names a task in 32 bits, so that data for one that was aborted finds no successor. Never [`NO_TAG`].
-fn transfer_tag(ticket: Ticket) -> u32 {
-    ticket.generation << 12 | u32::from(ticket.task)
+fn transfer_tag(handle: CommandHandle) -> u32 {
+    handle.generation << 12 | u32::from(handle.task)
 }
 
 fn slot_of(transfer_tag: u32) -> u16 {
@@ -100,7 +100,7 @@ impl Session {
                 && entry.transport.incoming.as_ref().is_some_and(|incoming| incoming.transfer_tag == tag)
         };
         let slot = if tag == NO_TAG {
-            self.tasks.iter().find(|entry| awaits(entry)).map(|entry| entry.ticket.task)
+            self.tasks.iter().find(|entry| awaits(entry)).map(|entry| entry.handle.task)
         } else {
             Some(slot_of(tag))
         };
@@ -112,12 +112,12 @@ impl Session {
         // A gap in the numbers means a lost PDU. The command fails once its sequence has ended (RFC 7143, 7.9).
         incoming.broken |= header.get(pdu::DATA_SN) != incoming.data_sn;
         if incoming.broken {
-            let ticket = entry.ticket;
-            incoming.release(ticket, storage);
-            entry.task.abort(Status::CheckCondition(Sense::DATA_LOST), storage, ticket);
+            let handle = entry.handle;
+            incoming.release(handle, storage);
+            entry.task.abort(Status::CheckCondition(Sense::DATA_LOST), storage, handle);
             if header.has(flag::FINAL) {
                 entry.transport.incoming = None;
-                self.tasks.wake(ticket.task);
+                self.tasks.wake(handle.task);
             }
             return Ok(Opened::Done);
         }
@@ -129,7 +129,7 @@ impl Session {
             return Err(Cause::Protocol("a Data-Out sequence is not as long as was asked for or negotiated"));
         }
         incoming.data_sn = incoming.data_sn.wrapping_add(1);
-        self.sink = Sink::Task { ticket: entry.ticket, ends_burst: len == left || header.has(flag::FINAL) };
+        self.sink = Sink::Task { handle: entry.handle, ends_burst: len == left || header.has(flag::FINAL) };
         Ok(Opened::Payload)
     }
 
@@ -138,14 +138,14 @@ impl Session {
     /// Returns false, having taken nothing, while there is no buffer for it.
     pub(crate) fn payload(&mut self, data: &[u8], last: bool, storage: &mut Storage) -> bool {
         self.heard_at = storage.now();
-        let Sink::Task { ticket, ends_burst } = self.sink else { return true };
-        let has_buffer = self.find_buffer(ticket, storage);
+        let Sink::Task { handle, ends_burst } = self.sink else { return true };
+        let has_buffer = self.find_buffer(handle, storage);
         self.backlog.note_input(!has_buffer, self.window.numbers().stat_sn, storage.now());
         if !has_buffer {
             return false;
         }
         self.data_at = storage.now();
-        let Some(incoming) = self.tasks.by_ticket(ticket).and_then(|entry| entry.transport.incoming.as_mut()) else {
+        let Some(incoming) = self.tasks.by_handle(handle).and_then(|entry| entry.transport.incoming.as_mut()) else {
             return true;
         };
         let kept = data.len().min(wide(incoming.end.saturating_sub(incoming.received)));
@@ -157,15 +157,15 @@ impl Session {
             self.sink = Sink::Discard;
         }
         if last && ends_burst {
-            self.end_burst(ticket, storage);
+            self.end_burst(handle, storage);
         }
         true
     }
 
     /// Whether the task has somewhere to put its data, or needs nowhere.
-    fn find_buffer(&mut self, ticket: Ticket, storage: &mut Storage) -> bool {
-        let payer = self.owner(ticket).payer;
-        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else { return true };
+    fn find_buffer(&mut self, handle: CommandHandle, storage: &mut Storage) -> bool {
+        let payer = self.owner(handle).payer;
+        let Some(Entry { task, transport, .. }) = self.tasks.by_handle(handle) else { return true };
         let Some((incoming, job)) = transport.incoming.as_mut().zip(task.job()) else { return true };
         if let Some(since) = incoming.waiting_since.filter(|_| incoming.buffer.is_some()) {
             job.waited_for_buffer(storage.now().since(since));
@@ -175,7 +175,7 @@ impl Session {
             if incoming.waiting_since.is_none() {
                 incoming.end = len;
                 let want = Want { bytes, payer: Payer { volume: Some(volume), ..payer }, arriving: true };
-                incoming.buffer = storage.request_buffer(ticket, want);
+                incoming.buffer = storage.request_buffer(handle, want);
             }
             if incoming.buffer.is_none() {
                 let waited = storage.now().since(*incoming.waiting_since.get_or_insert(storage.now()));
@@ -184,8 +184,8 @@ impl Session {
                     return false;
                 }
                 // The host sends the command again later, and meanwhile reaches its other volumes.
-                incoming.release(ticket, storage);
-                task.abort(Status::TaskSetFull, storage, ticket);
+                incoming.release(handle, storage);
+                task.abort(Status::TaskSetFull, storage, handle);
             } else {
                 self.starved = false;
             }
@@ -196,14 +196,14 @@ impl Session {
 
     /// Whether we are keeping the connection's input waiting.
     pub(super) fn is_stalled(&mut self) -> bool {
-        let Sink::Task { ticket, .. } = self.sink else { return false };
-        let incoming = self.tasks.by_ticket(ticket).and_then(|entry| entry.transport.incoming.as_ref());
+        let Sink::Task { handle, .. } = self.sink else { return false };
+        let incoming = self.tasks.by_handle(handle).and_then(|entry| entry.transport.incoming.as_ref());
         incoming.is_some_and(|incoming| incoming.waiting_since.is_some())
     }
 
-    fn end_burst(&mut self, ticket: Ticket, storage: &mut Storage) {
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else { return };
+    fn end_burst(&mut self, handle: CommandHandle, storage: &mut Storage) {
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.by_handle(handle) else { return };
         let complete = |incoming: &mut Incoming| incoming.transfer_tag == NO_TAG || incoming.received == incoming.end;
         if let Some(incoming) = transport.incoming.take_if(complete) {
             if incoming.transfer_tag == NO_TAG {
@@ -216,21 +216,21 @@ impl Session {
                 (None, _) => {}
             }
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 
     /// Gets what a task asks for. If that is its first data, `buffer` already holds what came unsolicited.
     pub(super) fn fetch<M: Mover>(
         &mut self,
-        ticket: Ticket,
+        handle: CommandHandle,
         start: u32,
         len: u32,
         mut buffer: Buffer,
         mover: &mut M,
         storage: &mut Storage,
     ) {
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else {
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.by_handle(handle) else {
             return storage.pool.give(buffer);
         };
         let Some(job) = task.job() else { return storage.pool.give(buffer) };
@@ -238,16 +238,16 @@ impl Session {
         // A buffer for arriving data must not wait for an R2T's answer, which may be behind other arriving data.
         let usable = job.usable_part(here, storage).filter(|_| M::SOLICITS_IN_BAND && here > 0 && !transport.has_tail);
         if let Some(usable) = if here == len { Some(len) } else { usable } {
-            transport.has_tail = self.tails.keep(ticket.task, &buffer.bytes()[wide(usable)..wide(here)]);
+            transport.has_tail = self.tails.keep(handle.task, &buffer.bytes()[wide(usable)..wide(here)]);
             job.fetched(storage, owner, buffer, usable);
-            return self.tasks.wake(ticket.task);
+            return self.tasks.wake(handle.task);
         }
         if std::mem::take(&mut transport.has_tail) {
-            self.tails.restore(ticket.task, &mut buffer.bytes_mut()[..wide(here)]);
+            self.tails.restore(handle.task, &mut buffer.bytes_mut()[..wide(here)]);
         }
         let received = start + here;
         if M::SOLICITS_IN_BAND {
-            let (buffer, end, transfer_tag) = (Some(buffer), start + len, transfer_tag(ticket));
+            let (buffer, end, transfer_tag) = (Some(buffer), start + len, transfer_tag(handle));
             transport.incoming = Some(Incoming {
                 buffer,
                 waiting_since: None,
@@ -259,17 +259,17 @@ impl Session {
                 data_sn: 0,
                 broken: false,
             });
-            return self.solicit(ticket, mover);
+            return self.solicit(handle, mover);
         }
         let not_covered = if self.parameters.write_address_covers_unsolicited { 0 } else { transport.unsolicited };
         let from = transport.remote.data_out.unwrap_or_default().at(received - not_covered);
         transport.fetching = Some(len);
-        mover.fetch(buffer, here, len - here, from, ticket.tag());
+        mover.fetch(buffer, here, len - here, from, handle.tag());
     }
 
     /// Sends the task's next R2T, if it is between two bursts.
-    pub(super) fn solicit(&mut self, ticket: Ticket, mover: &mut impl Mover) {
-        let Some(Entry { transport, .. }) = self.tasks.by_ticket(ticket) else { return };
+    pub(super) fn solicit(&mut self, handle: CommandHandle, mover: &mut impl Mover) {
+        let Some(Entry { transport, .. }) = self.tasks.by_handle(handle) else { return };
         let between_bursts = |incoming: &&mut Incoming| {
             incoming.transfer_tag != NO_TAG && incoming.received == incoming.burst_end && !incoming.broken
         };
@@ -279,7 +279,7 @@ impl Session {
             return;
         };
         // The burst's last PDU may be here in full with its digest still to come.
-        if matches!(self.sink, Sink::Task { ticket: reading, .. } if reading == ticket) {
+        if matches!(self.sink, Sink::Task { handle: reading, .. } if reading == handle) {
             return;
         }
         let len = (incoming.end - incoming.received).min(self.parameters.max_burst);
@@ -297,9 +297,9 @@ impl Session {
     /// Takes the buffer of an RDMA READ that has succeeded.
     pub(crate) fn fetched(&mut self, tag: u64, buffer: Buffer, storage: &mut Storage) {
         self.heard_at = storage.now();
-        let ticket = Ticket::from_tag(self.settings.slot, tag);
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else {
+        let handle = CommandHandle::from_tag(self.settings.slot, tag);
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.by_handle(handle) else {
             self.orphan_fetches -= 1;
             return storage.pool.give(buffer);
         };
@@ -307,6 +307,6 @@ impl Session {
             Some((len, job)) => job.fetched(storage, owner, buffer, len),
             None => storage.pool.give(buffer),
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 }

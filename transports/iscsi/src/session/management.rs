@@ -2,7 +2,7 @@
 //!
 //! None of these waits for a disk. A write that is already in one keeps its claim, so it cannot land on a later write.
 
-use tiderace_bdev::{News, Storage};
+use tiderace_bdev::{PolicyEvent, Storage};
 use tiderace_reactor::Cause;
 use tiderace_scsi::{Attention, Entry, Nexus, Status};
 
@@ -149,9 +149,9 @@ impl Session {
         let mut found = false;
         for slot in self.tasks.slots() {
             let Some(entry) = self.tasks.get(slot).filter(|entry| chosen(entry)) else { continue };
-            entry.task.abort(Status::TaskAborted, storage, entry.ticket);
+            entry.task.abort(Status::TaskAborted, storage, entry.handle);
             if let Some(mut incoming) = entry.transport.incoming.take() {
-                incoming.release(entry.ticket, storage);
+                incoming.release(entry.handle, storage);
             }
             then(self, slot);
             found = true;
@@ -177,8 +177,8 @@ impl Session {
     }
 
     /// The volume's policy has changed.
-    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
-        if self.nexus.hear(volume, news) {
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
+        if self.nexus.notify_event(volume, event) {
             self.abort(
                 storage,
                 |entry| entry.task.command().may_reach(|other| other == volume),
@@ -188,7 +188,7 @@ impl Session {
     }
 
     /// The config has changed what the host sees.
-    pub fn succeed(&mut self, successor: Nexus, storage: &mut Storage) {
+    pub fn update_lun_map(&mut self, successor: Nexus, storage: &mut Storage) {
         if let Some(Reply { then: Then::Begin(begun), .. }) = &mut self.reply {
             return drop(begun.nexus.become_successor(successor));
         }

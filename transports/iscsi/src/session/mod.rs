@@ -11,7 +11,7 @@ mod window;
 
 use std::time::Duration;
 
-use tiderace_bdev::{Event, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Event, Storage};
 use tiderace_reactor::{Cause, Time, Timeouts, wide};
 use tiderace_scsi::{Nexus, TaskSet};
 
@@ -300,8 +300,8 @@ impl Session {
         }
         if self.announce_window && self.ended().is_none() && mover.has_room(0) {
             self.announce_window = false;
-            let news = Header::new(opcode::NOP_IN, flag::FINAL, NO_TAG).with(pdu::TRANSFER_TAG, NO_TAG);
-            mover.send(self.window.numbers().stamp(news), &[]);
+            let event = Header::new(opcode::NOP_IN, flag::FINAL, NO_TAG).with(pdu::TRANSFER_TAG, NO_TAG);
+            mover.send(self.window.numbers().stamp(event), &[]);
         }
     }
 
@@ -317,13 +317,13 @@ impl Session {
 
     /// Takes a buffer or a disk's answer for one of the session's tasks.
     #[inline]
-    pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        let Some(entry) = self.tasks.by_ticket(ticket) else { return event.discard(&mut storage.pool) };
+    pub fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
+        let Some(entry) = self.tasks.by_handle(handle) else { return event.discard(&mut storage.pool) };
         match (event, &mut entry.transport.incoming, entry.task.job()) {
             (Event::Granted(buffer), Some(incoming), Some(_)) => incoming.buffer = Some(buffer),
             (event, _, Some(job)) => {
                 job.handle(storage, event);
-                self.tasks.wake(ticket.task);
+                self.tasks.wake(handle.task);
             }
             (event, _, None) => event.discard(&mut storage.pool),
         }

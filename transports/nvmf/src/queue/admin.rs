@@ -89,7 +89,7 @@ impl Exchange {
 
     pub fn abort(&mut self, status: Status, storage: &mut Storage, owner: Owner) {
         if std::mem::take(&mut self.waits_for_buffer) {
-            storage.cancel_waits(|other| other == owner.ticket);
+            storage.cancel_waits(|other| other == owner.handle);
         }
         self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
         self.reply(status.into());
@@ -130,7 +130,7 @@ impl Exchange {
         };
         if self.buffer.is_none() && !self.waits_for_buffer {
             self.buffer =
-                storage.request_buffer(owner.ticket, Want { bytes: len, payer: owner.payer, arriving: false });
+                storage.request_buffer(owner.handle, Want { bytes: len, payer: owner.payer, arriving: false });
             self.waits_for_buffer = self.buffer.is_none();
         }
         let Some(mut buffer) = self.buffer.take() else { return Action::Wait };

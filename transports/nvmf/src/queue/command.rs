@@ -1,6 +1,6 @@
 //! Commands, from their capsule to their completion.
 
-use tiderace_bdev::{AtOnce, Event, Owner, Storage, Ticket};
+use tiderace_bdev::{AtOnce, CommandHandle, Event, Owner, Storage};
 use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, fabrics, opcode};
 use tiderace_reactor::{Buffer, Cause, Payer, Time, narrow, wide};
 
@@ -17,8 +17,8 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn owner(&self, ticket: Ticket) -> Owner {
-        Owner { ticket, payer: self.payer() }
+    pub(super) fn owner(&self, handle: CommandHandle) -> Owner {
+        Owner { handle, payer: self.payer() }
     }
 
     /// See [`Storage::expect`].
@@ -63,7 +63,7 @@ impl Queue {
         };
         let (id, nsid, connection) = (command.id(), command.nsid(), self.settings.slot);
         let entry = |slot| Entry {
-            ticket: storage.ticket(connection, slot),
+            handle: storage.handle(connection, slot),
             id,
             nsid,
             host,
@@ -71,16 +71,16 @@ impl Queue {
             fetch: None,
             fuse: Fuse::None,
         };
-        let ticket = self.tasks.insert(entry);
+        let handle = self.tasks.insert(entry);
         if command.is_fused() && self.opening.queue != 0 {
-            self.fuse(command, ticket, storage);
+            self.fuse(command, handle, storage);
         }
         // Data that finds a buffer at once is copied only once.
-        let is_used = !data.is_empty() && mover.has_room() && self.step(ticket.task, Some(data), mover, storage);
+        let is_used = !data.is_empty() && mover.has_room() && self.step(handle.task, Some(data), mover, storage);
         if !is_used {
-            self.stash.of(ticket.task)[..data.len()].copy_from_slice(data);
+            self.staging.of(handle.task)[..data.len()].copy_from_slice(data);
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
         Ok(())
     }
 
@@ -151,14 +151,14 @@ impl Queue {
         }
     }
 
-    /// Moves at most one chunk of a task. Says whether that used up `capsule`, its data that is not yet stashed.
+    /// Moves at most one chunk of a task. Says whether that used up `capsule`, its data that is not yet staged.
     #[inline]
     fn step(&mut self, slot: u16, capsule: Option<&[u8]>, mover: &mut impl Mover, storage: &mut Storage) -> bool {
-        let Some(&mut Entry { ticket, fuse, fetch: None, .. }) = self.tasks.get(slot) else { return false };
-        if fuse != Fuse::None && self.waits_for_other_half(ticket, fuse) {
+        let Some(&mut Entry { handle, fuse, fetch: None, .. }) = self.tasks.get(slot) else { return false };
+        if fuse != Fuse::None && self.waits_for_other_half(handle, fuse) {
             return false;
         }
-        let owner = self.owner(ticket);
+        let owner = self.owner(handle);
         let Some(Entry { id, host, work, .. }) = self.tasks.get(slot) else { return false };
         let (id, host) = (*id, *host);
         let action = match work {
@@ -169,14 +169,14 @@ impl Queue {
         match action {
             Action::Wait => {}
             Action::Fetch { offset, len, mut buffer } if host.place == Place::Capsule => {
-                let data = capsule.unwrap_or_else(|| self.stash.of(slot));
+                let data = capsule.unwrap_or_else(|| self.staging.of(slot));
                 buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
-                self.deliver(ticket, buffer, len, storage);
+                self.deliver(handle, buffer, len, storage);
                 // A capsule's data is shorter than any job's chunk.
                 return true;
             }
             Action::Fetch { offset, len, buffer } => {
-                let buffer = mover.fetch(Part { id, host, offset }, len, buffer, ticket);
+                let buffer = mover.fetch(Part { id, host, offset }, len, buffer, handle);
                 *fetch = Some(Fetch { offset, len, buffer, received: 0, failure: None });
             }
             Action::Send { offset, data, last } => {
@@ -202,18 +202,18 @@ impl Queue {
         stream: Option<&mut dyn StreamMover>,
         storage: &mut Storage,
     ) -> Action {
-        let Some(Entry { ticket, id, host, work: Work::Admin(exchange), fetch, .. }) = self.tasks.get(slot) else {
+        let Some(Entry { handle, id, host, work: Work::Admin(exchange), fetch, .. }) = self.tasks.get(slot) else {
             return Action::Wait;
         };
-        let (ticket, id, host, command) = (*ticket, *id, *host, exchange.command);
+        let (handle, id, host, command) = (*handle, *id, *host, exchange.command);
         if exchange.reads_long_log(host.len) && *self.long_log.get_or_insert(slot) != slot {
             return Action::Wait;
         }
-        let request = |data| Request::Command { ticket, command, host_bytes: host.len, data };
+        let request = |data| Request::Command { handle, command, host_bytes: host.len, data };
         self.requests.extend(exchange.forward().map(request));
         match (exchange.due(host.len), stream) {
             (Due::Fetch, Some(stream)) => {
-                stream.ask(Part { id, host, offset: 0 }, host.len, ticket);
+                stream.ask(Part { id, host, offset: 0 }, host.len, handle);
                 *fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
             }
             (Due::Send(offset), Some(stream)) => {
@@ -260,9 +260,9 @@ impl Queue {
 
     /// Hands a task the data that it has asked for.
     #[inline]
-    fn deliver(&mut self, ticket: Ticket, buffer: Buffer, len: u32, storage: &mut Storage) {
-        let owner = self.owner(ticket);
-        match self.tasks.by_ticket(ticket).map(|entry| &mut entry.work) {
+    fn deliver(&mut self, handle: CommandHandle, buffer: Buffer, len: u32, storage: &mut Storage) {
+        let owner = self.owner(handle);
+        match self.tasks.by_handle(handle).map(|entry| &mut entry.work) {
             Some(Work::Io(task)) => match task.job() {
                 Some(job) => job.fetched(storage, owner, buffer, len),
                 None => storage.pool.give(buffer),
@@ -274,17 +274,17 @@ impl Queue {
             }
             _ => storage.pool.give(buffer),
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 
     /// Takes the buffer of a fetch whose data has all come.
-    pub(crate) fn fetched(&mut self, ticket: Ticket, buffer: Buffer, storage: &mut Storage) {
+    pub(crate) fn fetched(&mut self, handle: CommandHandle, buffer: Buffer, storage: &mut Storage) {
         self.data_at = storage.now();
-        match self.tasks.by_ticket(ticket).and_then(|entry| entry.fetch.take()) {
-            Some(Fetch { len, failure: None, .. }) => self.deliver(ticket, buffer, len, storage),
+        match self.tasks.by_handle(handle).and_then(|entry| entry.fetch.take()) {
+            Some(Fetch { len, failure: None, .. }) => self.deliver(handle, buffer, len, storage),
             fetch => {
                 storage.pool.give(buffer);
-                fetch.and_then(|fetch| fetch.failure).into_iter().for_each(|it| self.abort(ticket.task, it, storage));
+                fetch.and_then(|fetch| fetch.failure).into_iter().for_each(|it| self.abort(handle.task, it, storage));
             }
         }
     }
@@ -311,13 +311,13 @@ impl Queue {
     /// The end of one data PDU.
     pub(crate) fn end_data(&mut self, task: u16, intact: bool, storage: &mut Storage) {
         let Some(entry) = self.tasks.get(task) else { return };
-        let (ticket, Some(fetch)) = (entry.ticket, &mut entry.fetch) else { return };
+        let (handle, Some(fetch)) = (entry.handle, &mut entry.fetch) else { return };
         fetch.failure = fetch.failure.or((!intact).then_some(Status::TRANSIENT_TRANSPORT_ERROR));
         if fetch.received < fetch.len {
             return;
         }
         match (fetch.buffer.take(), fetch.failure, &mut entry.work) {
-            (Some(buffer), ..) => self.fetched(ticket, buffer, storage),
+            (Some(buffer), ..) => self.fetched(handle, buffer, storage),
             (None, Some(status), _) => self.abort(task, status, storage),
             (None, None, Work::Admin(exchange)) => {
                 exchange.fetched();
@@ -332,10 +332,10 @@ impl Queue {
     pub fn review_tasks(&mut self, storage: &mut Storage) -> bool {
         let mut has_woken = false;
         for slot in self.tasks.slots() {
-            if let Some(Entry { work: Work::Io(task), ticket, .. }) = self.tasks.get(slot)
+            if let Some(Entry { work: Work::Io(task), handle, .. }) = self.tasks.get(slot)
                 && let Some(job) = task.job()
             {
-                job.watch_if_late(storage, *ticket);
+                job.watch_if_late(storage, *handle);
                 if job.is_held() {
                     self.tasks.wake(slot);
                     has_woken = true;
@@ -347,8 +347,8 @@ impl Queue {
 
     /// Nothing more of it enters a disk. If its data is on its way, it is answered when that has come.
     pub(super) fn give_up(&mut self, slot: u16, status: Status, storage: &mut Storage) {
-        let Some(Entry { work: Work::Io(task), fetch, ticket, .. }) = self.tasks.get(slot) else { return };
-        task.abort(status, storage, *ticket);
+        let Some(Entry { work: Work::Io(task), fetch, handle, .. }) = self.tasks.get(slot) else { return };
+        task.abort(status, storage, *handle);
         fetch.iter_mut().for_each(|fetch| fetch.failure = Some(status));
         self.tasks.wake(slot);
     }
@@ -363,38 +363,38 @@ impl Queue {
 
     /// Stops a task's work, and has it end with `status`. A write that is in a disk keeps its claim.
     pub(super) fn abort(&mut self, slot: u16, status: Status, storage: &mut Storage) {
-        let Some(owner) = self.tasks.get(slot).map(|entry| entry.ticket).map(|ticket| self.owner(ticket)) else {
+        let Some(owner) = self.tasks.get(slot).map(|entry| entry.handle).map(|handle| self.owner(handle)) else {
             return;
         };
         let Some(entry) = self.tasks.get(slot) else { return };
         entry.fetch.take().and_then(|fetch| fetch.buffer).into_iter().for_each(|buffer| storage.pool.give(buffer));
         match &mut entry.work {
-            Work::Io(task) => task.abort(status, storage, owner.ticket),
+            Work::Io(task) => task.abort(status, storage, owner.handle),
             Work::Admin(exchange) => exchange.abort(status, storage, owner),
         }
         self.tasks.wake(slot);
     }
 
-    pub(super) fn reply(&mut self, ticket: Ticket, reply: Option<Reply>) {
-        match (self.tasks.by_ticket(ticket), reply) {
+    pub(super) fn reply(&mut self, handle: CommandHandle, reply: Option<Reply>) {
+        match (self.tasks.by_handle(handle), reply) {
             (Some(Entry { work: Work::Admin(exchange), .. }), Some(reply)) => exchange.reply(reply),
-            (Some(_), None) => drop(self.tasks.remove(ticket.task)),
+            (Some(_), None) => drop(self.tasks.remove(handle.task)),
             _ => {}
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 
     /// Takes a buffer or a disk's answer for one of the queue's tasks.
     #[inline]
-    pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        match (self.tasks.by_ticket(ticket).map(|entry| &mut entry.work), event) {
+    pub fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
+        match (self.tasks.by_handle(handle).map(|entry| &mut entry.work), event) {
             (Some(Work::Io(task)), event) => match task.job() {
                 Some(job) => job.handle(storage, event),
                 None => event.discard(&mut storage.pool),
             },
             (Some(Work::Admin(exchange)), Event::Granted(buffer)) => exchange.granted(buffer),
-            (_, event) => return self.handle_flush(ticket, event, storage),
+            (_, event) => return self.handle_flush(handle, event, storage),
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 }

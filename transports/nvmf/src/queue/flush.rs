@@ -1,6 +1,6 @@
 //! The flush of a controller's namespaces that its shutdown waits for. It runs beside the admin queue's commands.
 
-use tiderace_bdev::{Event, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Event, Storage};
 use tiderace_nvme::{Action, Status, Task, Work};
 
 use super::{Queue, Request};
@@ -8,7 +8,7 @@ use super::{Queue, Request};
 #[derive(Default)]
 pub(super) struct Flush {
     waiting: Vec<u16>,
-    running: Option<(Ticket, Task)>,
+    running: Option<(CommandHandle, Task)>,
     failed: bool,
     round: u64,
 }
@@ -25,16 +25,16 @@ impl Queue {
     }
 
     pub(super) fn cancel_flush(&mut self, storage: &mut Storage) {
-        if let Some((ticket, mut task)) = self.flush.take().and_then(|flush| flush.running) {
-            task.abort(Status::ABORTED, storage, ticket);
+        if let Some((handle, mut task)) = self.flush.take().and_then(|flush| flush.running) {
+            task.abort(Status::ABORTED, storage, handle);
         }
     }
 
     #[inline]
     pub(super) fn advance_flush(&mut self, storage: &mut Storage) {
         while let Some(mut flush) = self.flush.take() {
-            if let Some((ticket, task)) = &mut flush.running {
-                let Action::Done(status) = task.step(&self.opening.namespaces, storage, self.owner(*ticket)) else {
+            if let Some((handle, task)) = &mut flush.running {
+                let Action::Done(status) = task.step(&self.opening.namespaces, storage, self.owner(*handle)) else {
                     self.flush = Some(flush);
                     return;
                 };
@@ -45,14 +45,14 @@ impl Queue {
                 return self.requests.push_back(Request::Flushed { round: flush.round, durable: !flush.failed });
             };
             let task = Task::new(Ok(Work::flush(volume)), storage.now());
-            self.flush = Some(Flush { running: Some((storage.ticket(self.settings.slot, u16::MAX), task)), ..flush });
+            self.flush = Some(Flush { running: Some((storage.handle(self.settings.slot, u16::MAX), task)), ..flush });
         }
     }
 
     /// Takes an event that is none of a command's.
-    pub(super) fn handle_flush(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
+    pub(super) fn handle_flush(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
         let running = self.flush.as_mut().and_then(|flush| flush.running.as_mut());
-        match running.filter(|(its, _)| *its == ticket).and_then(|(_, task)| task.job()) {
+        match running.filter(|(its, _)| *its == handle).and_then(|(_, task)| task.job()) {
             Some(job) => job.handle(storage, event),
             None => event.discard(&mut storage.pool),
         }

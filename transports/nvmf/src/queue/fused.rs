@@ -1,8 +1,8 @@
 //! A Compare and the Write behind it, as one atomic command.
 //!
-//! The first keeps its data in its stash and no buffer. The second then does the work, and settles both.
+//! The first keeps its data in its staging buffer and no buffer. The second then does the work, and settles both.
 
-use tiderace_bdev::{Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Storage};
 use tiderace_nvme::{Command, Status};
 use tiderace_reactor::{Buffer, wide};
 
@@ -12,59 +12,59 @@ use super::tasks::{Entry, Work};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fuse {
     None,
-    First { second: Option<Ticket>, has_data: bool },
-    Second { first: Ticket },
+    First { second: Option<CommandHandle>, has_data: bool },
+    Second { first: CommandHandle },
 }
 
 impl Queue {
-    fn fused_range(&mut self, ticket: Ticket) -> Option<(u16, u64, u32)> {
-        let Work::Io(task) = &self.tasks.by_ticket(ticket)?.work else { return None };
+    fn fused_range(&mut self, handle: CommandHandle) -> Option<(u16, u64, u32)> {
+        let Work::Io(task) = &self.tasks.by_handle(handle)?.work else { return None };
         task.fused_range()
     }
 
-    fn set_fuse(&mut self, ticket: Ticket, change: impl FnOnce(&mut Fuse)) {
-        if let Some(entry) = self.tasks.by_ticket(ticket) {
+    fn set_fuse(&mut self, handle: CommandHandle, change: impl FnOnce(&mut Fuse)) {
+        if let Some(entry) = self.tasks.by_handle(handle) {
             change(&mut entry.fuse);
         }
     }
 
     /// Settles one half, unless it has failed by itself.
-    pub(super) fn settle_half(&mut self, ticket: Ticket, status: Status, storage: &mut Storage) {
-        if self.fused_range(ticket).is_some() {
-            self.give_up(ticket.task, status, storage);
+    pub(super) fn settle_half(&mut self, handle: CommandHandle, status: Status, storage: &mut Storage) {
+        if self.fused_range(handle).is_some() {
+            self.give_up(handle.task, status, storage);
         }
     }
 
     /// Takes a fused command that has just become a task.
     #[cold]
-    pub(super) fn fuse(&mut self, command: &Command, ticket: Ticket, storage: &mut Storage) {
+    pub(super) fn fuse(&mut self, command: &Command, handle: CommandHandle, storage: &mut Storage) {
         if !command.ends_fused_pair() {
-            self.fusing = Some(ticket);
-            return self.set_fuse(ticket, |fuse| *fuse = Fuse::First { second: None, has_data: false });
+            self.fusing = Some(handle);
+            return self.set_fuse(handle, |fuse| *fuse = Fuse::First { second: None, has_data: false });
         }
-        let Some(first) = self.fusing.take() else { return self.settle_half(ticket, Status::MISSING_FUSED, storage) };
-        self.set_fuse(ticket, |fuse| *fuse = Fuse::Second { first });
+        let Some(first) = self.fusing.take() else { return self.settle_half(handle, Status::MISSING_FUSED, storage) };
+        self.set_fuse(handle, |fuse| *fuse = Fuse::Second { first });
         self.set_fuse(first, |fuse| {
             if let Fuse::First { second, .. } = fuse {
-                *second = Some(ticket);
+                *second = Some(handle);
             }
         });
         match self.fused_range(first) {
-            None => self.settle_half(ticket, Status::FAILED_FUSED, storage),
-            range if range != self.fused_range(ticket) => self.settle_half(ticket, Status::INVALID_FIELD, storage),
+            None => self.settle_half(handle, Status::FAILED_FUSED, storage),
+            range if range != self.fused_range(handle) => self.settle_half(handle, Status::INVALID_FIELD, storage),
             _ => {}
         }
     }
 
     /// Whether a task has nothing to do until the other half has gone on.
     #[cold]
-    pub(super) fn waits_for_other_half(&mut self, ticket: Ticket, fuse: Fuse) -> bool {
+    pub(super) fn waits_for_other_half(&mut self, handle: CommandHandle, fuse: Fuse) -> bool {
         let lacks_data = |entry: &mut Entry| matches!(entry.fuse, Fuse::First { has_data: false, .. });
-        self.fused_range(ticket).is_some()
+        self.fused_range(handle).is_some()
             && match fuse {
                 Fuse::None => false,
                 Fuse::First { has_data, .. } => has_data,
-                Fuse::Second { first } => self.tasks.by_ticket(first).is_some_and(lacks_data),
+                Fuse::Second { first } => self.tasks.by_handle(first).is_some_and(lacks_data),
             }
     }
 
@@ -72,11 +72,11 @@ impl Queue {
     pub(super) fn take_fused_data(&mut self, slot: u16, len: u32, buffer: Buffer, storage: &mut Storage) {
         match self.tasks.get(slot) {
             Some(Entry { fuse: Fuse::Second { first }, work: Work::Io(task), .. }) => {
-                task.swap(&self.stash.of(first.task)[..wide(len)], buffer);
+                task.swap(&self.staging.of(first.task)[..wide(len)], buffer);
                 return self.tasks.wake(slot);
             }
             Some(Entry { fuse: Fuse::First { second, has_data }, .. }) => {
-                self.stash.of(slot)[..wide(len)].copy_from_slice(&buffer.bytes()[..wide(len)]);
+                self.staging.of(slot)[..wide(len)].copy_from_slice(&buffer.bytes()[..wide(len)]);
                 *has_data = true;
                 if let Some(second) = *second {
                     self.tasks.wake(second.task);

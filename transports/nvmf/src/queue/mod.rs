@@ -12,9 +12,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{News, Roster, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, CommandTable, PolicyEvent, Storage};
 use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status, Task};
-use tiderace_reactor::{Cause, Stash, Time, Timeouts, wide};
+use tiderace_reactor::{Cause, StagingBuffers, Time, Timeouts, wide};
 
 use self::flush::Flush;
 use self::tasks::{Entry, Work};
@@ -49,9 +49,9 @@ pub struct Opening {
 /// What a queue wants of the control core, or has to tell it.
 pub enum Request {
     /// To be answered with [`Notice::Reply`].
-    Command { ticket: Ticket, command: Command, host_bytes: u32, data: Vec<u8> },
+    Command { handle: CommandHandle, command: Command, host_bytes: u32, data: Vec<u8> },
     /// Answers [`Notice::Abort`].
-    Aborted(Ticket, bool),
+    Aborted(CommandHandle, bool),
     /// Answers [`Notice::Flush`].
     Flushed { round: u64, durable: bool },
     /// Answers [`Notice::Fence`].
@@ -68,11 +68,11 @@ pub enum Notice {
     /// Comes before the reply with which the connection ends.
     Refused(Cause),
     /// `None` drops the command without a completion.
-    Reply(Ticket, Option<Reply>),
+    Reply(CommandHandle, Option<Reply>),
     /// The controller's keep-alive timeout, or zero for none. An admin queue starts its timer afresh.
     KeepAlive(Duration),
-    /// Of the command with this id. The ticket is the Abort command's.
-    Abort(Ticket, u16),
+    /// Of the command with this id. The handle is the Abort command's.
+    Abort(CommandHandle, u16),
     /// Of every namespace. The number, here and below, comes back with the answer.
     Flush(u64),
     /// Its host has connected again, and may have given this queue up. Its open writes end, to be sent again if not.
@@ -100,10 +100,10 @@ pub struct Queue {
     refusal: Option<Cause>,
     /// Of the host's submission queue.
     head: u16,
-    tasks: Roster<Entry>,
-    stash: Stash,
+    tasks: CommandTable<Entry>,
+    staging: StagingBuffers,
     /// The last command, if it began a fused pair.
-    fusing: Option<Ticket>,
+    fusing: Option<CommandHandle>,
     /// The slot of the one long log that is being read. Its data waits on the heap, outside the pool's shares.
     long_log: Option<u16>,
     /// Each belongs to a command of some admin queue, which bounds them.
@@ -133,8 +133,8 @@ impl Queue {
             phase: Phase::New,
             refusal: None,
             head: 0,
-            tasks: Roster::new(tasks),
-            stash: Stash::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
+            tasks: CommandTable::new(tasks),
+            staging: StagingBuffers::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
             fusing: None,
             long_log: None,
             requests: VecDeque::new(),
@@ -168,14 +168,14 @@ impl Queue {
             }
             Notice::Open(_) | Notice::Challenge(_) => {}
             Notice::Refused(cause) => self.refusal = Some(cause),
-            Notice::Reply(ticket, reply) => self.reply(ticket, reply),
+            Notice::Reply(handle, reply) => self.reply(handle, reply),
             Notice::KeepAlive(timeout) => (self.keep_alive, self.kept_alive_at) = (timeout, storage.now()),
-            Notice::Abort(ticket, id) => {
+            Notice::Abort(handle, id) => {
                 // One whose data is on its way must stay until that has come.
                 let chosen = self.tasks.iter().find(|entry| entry.id == id && entry.fetch.is_none());
-                let slot = chosen.map(|entry| entry.ticket.task);
+                let slot = chosen.map(|entry| entry.handle.task);
                 slot.into_iter().for_each(|slot| self.abort(slot, Status::ABORTED, storage));
-                self.requests.push_back(Request::Aborted(ticket, slot.is_some()));
+                self.requests.push_back(Request::Aborted(handle, slot.is_some()));
             }
             Notice::Namespaces(new) => {
                 let verdict = |entry: &mut Entry| match (&entry.work, new.get(entry.nsid)) {
@@ -203,8 +203,8 @@ impl Queue {
     }
 
     /// The volume's policy has changed. The controller tells the host.
-    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
-        if self.opening.queue != 0 && self.opening.namespaces.loses_commands(news) {
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
+        if self.opening.queue != 0 && self.opening.namespaces.loses_commands(event) {
             self.give_up_all(|task| task.volume() == Some(volume), Status::PREEMPTED, storage);
         }
     }

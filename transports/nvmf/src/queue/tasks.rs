@@ -1,6 +1,6 @@
 //! What a queue keeps for each open command.
 
-use tiderace_bdev::Ticket;
+use tiderace_bdev::CommandHandle;
 use tiderace_nvme::Status;
 use tiderace_reactor::Buffer;
 
@@ -26,7 +26,7 @@ pub(super) struct Fetch {
 }
 
 pub(super) struct Entry {
-    pub ticket: Ticket,
+    pub handle: CommandHandle,
     pub id: u16,
     pub nsid: u32,
     pub host: HostBuffer,
@@ -35,9 +35,9 @@ pub(super) struct Entry {
     pub fuse: Fuse,
 }
 
-impl AsRef<Ticket> for Entry {
+impl AsRef<CommandHandle> for Entry {
     #[inline]
-    fn as_ref(&self) -> &Ticket {
-        &self.ticket
+    fn as_ref(&self) -> &CommandHandle {
+        &self.handle
     }
 }

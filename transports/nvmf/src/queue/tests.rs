@@ -21,7 +21,7 @@ impl Mover for Hoarder {
         self.0.push(data);
     }
 
-    fn fetch(&mut self, _: Part, _: u32, buffer: Buffer, _: Ticket) -> Option<Buffer> {
+    fn fetch(&mut self, _: Part, _: u32, buffer: Buffer, _: CommandHandle) -> Option<Buffer> {
         Some(buffer)
     }
 }
@@ -44,9 +44,9 @@ fn long_logs_are_read_one_at_a_time_and_show_nothing_of_a_used_buffer() {
     for expected in [&[1, 4][..], &[2], &[3], &[]] {
         queue.run(mover, storage);
         let mut forwarded = Vec::new();
-        while let Some(Request::Command { ticket, command, .. }) = queue.take_request() {
+        while let Some(Request::Command { handle, command, .. }) = queue.take_request() {
             forwarded.push(command.id());
-            queue.notify(Notice::Reply(ticket, Some(Status::SUCCESS.into())), storage);
+            queue.notify(Notice::Reply(handle, Some(Status::SUCCESS.into())), storage);
         }
         assert_eq!(forwarded, expected);
     }

@@ -1,7 +1,7 @@
 //! Our PDUs.
 
 use crc32c::crc32c;
-use tiderace_bdev::Ticket;
+use tiderace_bdev::CommandHandle;
 use tiderace_nvme::Completion;
 use tiderace_reactor::{Buffer, Data, narrow};
 use tiderace_tcp::Outbound;
@@ -142,8 +142,8 @@ impl Mover for Writer<'_> {
         self.end_data(part, digest, completion.filter(|_| !implied));
     }
 
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, ticket: Ticket) -> Option<Buffer> {
-        self.ask(part, len, ticket);
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {
+        self.ask(part, len, handle);
         Some(buffer)
     }
 
@@ -163,7 +163,7 @@ impl StreamMover for Writer<'_> {
         self.end_data(part, self.options.data_digest.then(|| crc32c(bytes)), completion.filter(|_| !implied));
     }
 
-    fn ask(&mut self, part: Part, len: u32, ticket: Ticket) {
-        self.push_header(kind::READY_FOR_DATA, 0, range(part, ticket.task, len), 0);
+    fn ask(&mut self, part: Part, len: u32, handle: CommandHandle) {
+        self.push_header(kind::READY_FOR_DATA, 0, range(part, handle.task, len), 0);
     }
 }

@@ -1,6 +1,6 @@
 //! SCSI commands, from their information unit to their response.
 
-use tiderace_bdev::{AtOnce, Owner, Storage, Ticket};
+use tiderace_bdev::{AtOnce, CommandHandle, Owner, Storage};
 use tiderace_rdma::Outbound;
 use tiderace_reactor::{Buffer, Cause, Payer, Time, Want, wide};
 use tiderace_scsi::{Action, Attribute, Buffers, Entry, Outcome, Sense, Status, Task};
@@ -11,9 +11,9 @@ use crate::unit::{self, Command, Tag};
 
 /// Where a task's data comes from or goes.
 pub(super) enum HostBuffer {
-    /// Any table is in the task's stash.
+    /// Any table is in the task's staging buffer.
     Remote(Cursor),
-    /// The data is in the task's stash.
+    /// The data is in the task's staging buffer.
     Immediate,
     /// The host has the table. It is fetched through a pool buffer, before the task takes any other.
     AwaitingTable { table: Segment, total: u32, asked: bool, landing: Option<Buffer> },
@@ -33,7 +33,7 @@ pub(super) struct Transfer {
 /// A chunk that has more segments than the send queue had room for. No other data moves until it has.
 #[derive(Clone, Copy)]
 pub(super) struct Moving {
-    ticket: Ticket,
+    handle: CommandHandle,
     /// If the chunk ends its task.
     outcome: Option<Outcome>,
 }
@@ -45,8 +45,8 @@ impl Channel {
     }
 
     #[inline]
-    fn owner(&self, ticket: Ticket) -> Owner {
-        Owner { ticket, payer: self.payer() }
+    fn owner(&self, handle: CommandHandle) -> Owner {
+        Owner { handle, payer: self.payer() }
     }
 
     /// Whether some data and its response can be sent.
@@ -101,16 +101,16 @@ impl Channel {
             task.refuse(Status::TaskSetFull);
         }
         let transfer = Transfer { tag, host, fetching: None, parked: false, cleared: false };
-        let ticket = self.tasks.insert(task, attribute, transfer, |slot| storage.ticket(connection, slot));
+        let handle = self.tasks.insert(task, attribute, transfer, |slot| storage.handle(connection, slot));
         if let Some(arrived) = unread_since {
-            self.tasks.note_late_arrival(ticket, arrived, storage);
+            self.tasks.note_late_arrival(handle, arrived, storage);
         }
         // Data that finds a buffer at once is copied only once.
-        if runs_now && immediate.is_some() && self.step(ticket, immediate, outbound, storage) {
+        if runs_now && immediate.is_some() && self.step(handle, immediate, outbound, storage) {
             kept = &[];
         }
-        self.stash.of(ticket.task)[..kept.len()].copy_from_slice(kept);
-        self.tasks.wake(ticket.task);
+        self.staging.of(handle.task)[..kept.len()].copy_from_slice(kept);
+        self.tasks.wake(handle.task);
     }
 
     #[inline]
@@ -124,57 +124,57 @@ impl Channel {
                 if !self.has_room(outbound) {
                     return;
                 }
-                if let Some(ticket) = self.tasks.next_ready() {
-                    self.step(ticket, None, outbound, storage);
+                if let Some(handle) = self.tasks.next_ready() {
+                    self.step(handle, None, outbound, storage);
                 }
             }
         }
     }
 
-    /// Moves at most one chunk of a task. Says whether that used up `immediate`, its data that is not yet stashed.
+    /// Moves at most one chunk of a task. Says whether that used up `immediate`, its data that is not yet staged.
     fn step(
         &mut self,
-        ticket: Ticket,
+        handle: CommandHandle,
         immediate: Option<&[u8]>,
         outbound: &mut Outbound,
         storage: &mut Storage,
     ) -> bool {
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.get(ticket.task) else { return false };
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.get(handle.task) else { return false };
         if transport.fetching.is_some() {
             return false;
         }
         if let (HostBuffer::AwaitingTable { table, asked, landing, .. }, Some(_)) = (&mut transport.host, task.job()) {
             if !std::mem::replace(asked, true) {
                 *landing =
-                    storage.request_buffer(ticket, Want { bytes: table.len, payer: owner.payer, arriving: false });
+                    storage.request_buffer(handle, Want { bytes: table.len, payer: owner.payer, arriving: false });
             }
             if let Some(buffer) = landing.take() {
                 transport.fetching = Some(table.len);
-                outbound.read(buffer, 0, table.len, table.remote, ticket.tag());
+                outbound.read(buffer, 0, table.len, table.remote, handle.tag());
             }
             return false;
         }
         match task.step(&mut self.nexus, storage, owner) {
             Action::Wait => {}
             Action::Fetch { offset, len, mut buffer } if matches!(transport.host, HostBuffer::Immediate) => {
-                let data = immediate.unwrap_or_else(|| self.stash.of(ticket.task));
+                let data = immediate.unwrap_or_else(|| self.staging.of(handle.task));
                 buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
                 task.job().expect("only a job fetches").fetched(storage, owner, buffer, len);
-                self.tasks.wake(ticket.task);
+                self.tasks.wake(handle.task);
                 // Immediate data is shorter than any job's chunk.
                 return true;
             }
             Action::Fetch { len, buffer, .. } => {
                 transport.fetching = Some(len);
-                outbound.begin_read(buffer, len, ticket.tag());
-                self.moving = Some(Moving { ticket, outcome: None });
+                outbound.begin_read(buffer, len, handle.tag());
+                self.moving = Some(Moving { handle, outcome: None });
             }
             Action::Send { data, outcome, .. } => {
                 outbound.begin_write(data);
-                self.moving = Some(Moving { ticket, outcome });
+                self.moving = Some(Moving { handle, outcome });
             }
-            Action::Done(outcome) => self.respond(ticket.task, outcome, outbound),
+            Action::Done(outcome) => self.respond(handle.task, outcome, outbound),
         }
         self.move_on(outbound);
         false
@@ -183,9 +183,9 @@ impl Channel {
     /// Stages as much as fits of the chunk that is moving, or gives it up if its task has been aborted.
     #[inline]
     pub(super) fn move_on(&mut self, outbound: &mut Outbound) {
-        let Some(Moving { ticket, outcome }) = self.moving else { return };
+        let Some(Moving { handle, outcome }) = self.moving else { return };
         let Some(Entry { transport: Transfer { host: HostBuffer::Remote(cursor), cleared: false, .. }, .. }) =
-            self.tasks.by_ticket(ticket)
+            self.tasks.by_handle(handle)
         else {
             self.moving = None;
             return outbound.cut_short();
@@ -195,21 +195,26 @@ impl Channel {
             if !outbound.has_room_to_place(2) {
                 return;
             }
-            let Segment { remote, len } = cursor.take(wanted, self.stash.of(ticket.task));
+            let Segment { remote, len } = cursor.take(wanted, self.staging.of(handle.task));
             outbound.place(remote, len);
         }
         self.moving = None;
         match outcome {
-            Some(outcome) => self.respond(ticket.task, outcome, outbound),
-            None => self.tasks.wake(ticket.task),
+            Some(outcome) => self.respond(handle.task, outcome, outbound),
+            None => self.tasks.wake(handle.task),
         }
     }
 
     /// Takes the buffer of RDMA READs that have succeeded.
-    pub(super) fn fetched(&mut self, ticket: Ticket, buffer: Buffer, storage: &mut Storage) -> Result<(), Cause> {
+    pub(super) fn fetched(
+        &mut self,
+        handle: CommandHandle,
+        buffer: Buffer,
+        storage: &mut Storage,
+    ) -> Result<(), Cause> {
         self.heard_at = storage.now();
-        let owner = self.owner(ticket);
-        let Some(Entry { task, transport, .. }) = self.tasks.by_ticket(ticket) else {
+        let owner = self.owner(handle);
+        let Some(Entry { task, transport, .. }) = self.tasks.by_handle(handle) else {
             self.management.orphan_fetches -= 1;
             storage.pool.give(buffer);
             return Ok(());
@@ -217,7 +222,7 @@ impl Channel {
         let mut checked = Ok(());
         match (transport.fetching.take().zip(task.job()), &transport.host) {
             (Some((len, _)), &HostBuffer::AwaitingTable { total, .. }) => {
-                let table = &mut self.stash.of(ticket.task)[..wide(len)];
+                let table = &mut self.staging.of(handle.task)[..wide(len)];
                 table.copy_from_slice(&buffer.bytes()[..wide(len)]);
                 storage.pool.give(buffer);
                 (checked, transport.host) = (check_table(table, total), HostBuffer::Remote(Cursor::default()));
@@ -225,7 +230,7 @@ impl Channel {
             (Some((len, job)), _) => job.fetched(storage, owner, buffer, len),
             (None, _) => storage.pool.give(buffer),
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
         checked
     }
 

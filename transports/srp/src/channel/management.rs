@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use tiderace_bdev::{News, Storage};
+use tiderace_bdev::{PolicyEvent, Storage};
 use tiderace_rdma::Outbound;
 use tiderace_scsi::{Attention, Entry, Nexus, Status, Unit};
 
@@ -88,12 +88,12 @@ impl Channel {
     /// Stops the chosen tasks' work. They end with TASK ABORTED if `answered`, and else without a word.
     fn abort(&mut self, storage: &mut Storage, chosen: impl Fn(&Entry<Transfer>) -> bool, answered: bool) {
         for slot in self.tasks.slots() {
-            let Some(Entry { task, transport, ticket, .. }) = self.tasks.get(slot).filter(|entry| chosen(entry)) else {
+            let Some(Entry { task, transport, handle, .. }) = self.tasks.get(slot).filter(|entry| chosen(entry)) else {
                 continue;
             };
-            task.abort(Status::TaskAborted, storage, *ticket);
+            task.abort(Status::TaskAborted, storage, *handle);
             if let HostBuffer::AwaitingTable { asked: true, landing, .. } = &mut transport.host {
-                storage.cancel_waits(|other| other == *ticket);
+                storage.cancel_waits(|other| other == *handle);
                 landing.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
             }
             transport.cleared = true;
@@ -142,14 +142,14 @@ impl Channel {
     }
 
     /// The volume's policy has changed.
-    pub fn hear(&mut self, volume: u16, news: &News, storage: &mut Storage) {
-        if self.nexus.hear(volume, news) {
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
+        if self.nexus.notify_event(volume, event) {
             self.abort(storage, |entry| entry.task.command().may_reach(|other| other == volume), true);
         }
     }
 
     /// The config has changed what the host sees.
-    pub fn succeed(&mut self, successor: Nexus, storage: &mut Storage) {
+    pub fn update_lun_map(&mut self, successor: Nexus, storage: &mut Storage) {
         let must_end = self.nexus.become_successor(successor);
         self.abort(storage, |entry| must_end(entry.task.command()), true);
     }

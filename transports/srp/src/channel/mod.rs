@@ -7,15 +7,15 @@ mod management;
 use std::ops::Range;
 use std::time::Duration;
 
-use tiderace_bdev::{Event, LATE_AFTER, Storage, Ticket};
+use tiderace_bdev::{CommandHandle, Event, LATE_AFTER, Storage};
 use tiderace_rdma::{Inbound, Outbound, Retired};
-use tiderace_reactor::{Cause, Stash, Time, Timeouts};
+use tiderace_reactor::{Cause, StagingBuffers, Time, Timeouts};
 use tiderace_scsi::{Attention, Nexus, TaskSet, Unit as LogicalUnit};
 
 use self::command::{HostBuffer, Moving, Transfer};
 use self::credits::Credits;
 use self::management::Management;
-use crate::descriptor::STASH_BYTES;
+use crate::descriptor::STAGING_BYTES;
 use crate::unit::{self, Unit};
 use crate::{DescriptorCounts, Login};
 
@@ -39,7 +39,7 @@ pub enum Request {
     },
     /// Answers this round of [`Channel::clear`], and all before it.
     Cleared(u64),
-    /// There is news of the holds of its nexus. This gets no answer.
+    /// The holds of its nexus have changed. This gets no answer.
     Rediscovered,
 }
 
@@ -68,7 +68,7 @@ pub struct Channel {
     credits: Credits,
     nexus: Nexus,
     tasks: TaskSet<Transfer>,
-    stash: Stash,
+    staging: StagingBuffers,
     moving: Option<Moving>,
     management: Management,
     probe: Probe,
@@ -89,7 +89,7 @@ impl Channel {
             phase: Phase::Opening,
             nexus,
             tasks: TaskSet::new(credits.max_tasks()),
-            stash: Stash::new(credits.max_tasks(), STASH_BYTES)?,
+            staging: StagingBuffers::new(credits.max_tasks(), STAGING_BYTES)?,
             credits,
             moving: None,
             management: Management::new(settings.credits),
@@ -118,7 +118,7 @@ impl Channel {
         self.move_on(outbound);
         while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
             match fetched {
-                Some(tag) => self.fetched(Ticket::from_tag(self.settings.slot, tag), buffer, storage)?,
+                Some(tag) => self.fetched(CommandHandle::from_tag(self.settings.slot, tag), buffer, storage)?,
                 None => storage.pool.give(buffer),
             }
         }
@@ -173,14 +173,14 @@ impl Channel {
 
     /// Takes a buffer or a disk's answer for one of the channel's tasks.
     #[inline]
-    pub fn handle(&mut self, ticket: Ticket, event: Event, storage: &mut Storage) {
-        let Some(entry) = self.tasks.by_ticket(ticket) else { return event.discard(&mut storage.pool) };
+    pub fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
+        let Some(entry) = self.tasks.by_handle(handle) else { return event.discard(&mut storage.pool) };
         match (&mut entry.transport.host, entry.task.job(), event) {
             (HostBuffer::AwaitingTable { landing, .. }, Some(_), Event::Granted(buffer)) => *landing = Some(buffer),
             (_, Some(job), event) => job.handle(storage, event),
             (_, None, event) => event.discard(&mut storage.pool),
         }
-        self.tasks.wake(ticket.task);
+        self.tasks.wake(handle.task);
     }
 
     pub fn is_logged_in(&self) -> bool {

@@ -9,9 +9,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use crossbeam_utils::CachePadded;
 
 /// Leaves a line unused behind each allocation. Unlike aligning them, that leaves fresh pages untouched.
-pub struct Spaced;
+pub struct CachePaddedAllocator;
 
-impl Spaced {
+impl CachePaddedAllocator {
     pub const LINE_BYTES: usize = align_of::<CachePadded<u8>>();
 
     fn widen(size: usize, align: usize) -> Option<Layout> {
@@ -20,7 +20,7 @@ impl Spaced {
 }
 
 // SAFETY: every call goes to the system's allocator, with the same wider layout for the same block.
-unsafe impl GlobalAlloc for Spaced {
+unsafe impl GlobalAlloc for CachePaddedAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: a wider layout is not empty.
         Self::widen(layout.size(), layout.align()).map_or(std::ptr::null_mut(), |wide| unsafe { System.alloc(wide) })

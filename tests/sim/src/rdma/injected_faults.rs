@@ -15,7 +15,7 @@ use crate::{Call, FOREVER, Trouble};
 
 /// What is yet to strike.
 #[derive(Default)]
-pub(crate) struct Mishaps {
+pub(crate) struct InjectedFaults {
     pub calls: Vec<(Call, Trouble)>,
     pub completions_to_lose: u8,
     pub endless_drain: bool,
@@ -43,8 +43,8 @@ pub(crate) struct Damage {
 impl Rdma {
     /// Comes before a call's own work, and says whether that may go ahead.
     pub(super) fn attempt(&mut self, env: &mut Env, call: Call, device: Option<u32>) -> Result<(), Errno> {
-        let found = self.mishaps.calls.iter().position(|(other, _)| *other == call);
-        match found.map(|position| self.mishaps.calls.remove(position).1) {
+        let found = self.injected_faults.calls.iter().position(|(other, _)| *other == call);
+        match found.map(|position| self.injected_faults.calls.remove(position).1) {
             Some(Trouble::Fails) => {
                 env.note(format!("{call:?} failed"));
                 return Err(if call == Call::Destroy { Errno::BUSY } else { Errno::NOMEM });
@@ -98,11 +98,11 @@ impl Rdma {
                 env.note("completions reordered");
             }
         }
-        if self.mishaps.completions_to_lose == 0 {
+        if self.injected_faults.completions_to_lose == 0 {
             return Some(entry);
         }
         env.note("completion lost");
-        self.mishaps.completions_to_lose -= 1;
+        self.injected_faults.completions_to_lose -= 1;
         self.damage.lost_receives += usize::from(!is_send);
         // Only the news is lost: the places are free.
         self.free_places(&entry);
@@ -111,7 +111,7 @@ impl Rdma {
 
     /// Nothing new goes wrong. What is broken stays so, until the target replaces it.
     pub fn heal(&mut self, env: &mut Env) {
-        self.mishaps = Mishaps::default();
+        self.injected_faults = InjectedFaults::default();
         self.damage.delayed.keys().for_each(|&qp| env.soon(Event::Rdma(RdmaEvent::Release(qp))));
         self.mend_cards(env);
     }

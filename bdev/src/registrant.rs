@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 /// What a reservation belongs to: an I_T nexus of SCSI, or a host of NVMe on all of its controllers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Party {
+pub enum Registrant {
     Iscsi {
         name: String,
         isid: [u8; 6],
@@ -25,7 +25,7 @@ pub enum Party {
     },
 }
 
-impl Party {
+impl Registrant {
     /// Of an iSCSI name (RFC 7143, 4.2.7.1), and of an NQN.
     pub const MAX_NAME_BYTES: usize = 223;
 
@@ -47,7 +47,7 @@ impl Party {
     }
 }
 
-impl fmt::Display for Party {
+impl fmt::Display for Registrant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u128::from(byte));
         match self {
@@ -58,10 +58,10 @@ impl fmt::Display for Party {
     }
 }
 
-/// A party on one of its connections.
+/// A registrant on one of its connections.
 #[derive(Clone, Debug)]
 pub struct Caller {
-    pub party: Party,
+    pub registrant: Registrant,
     /// The id of the port that it has come through.
     pub port: u16,
     /// Those of all of its target's ports.
@@ -71,6 +71,6 @@ pub struct Caller {
 impl Default for Caller {
     /// Of a connection that reaches no volume.
     fn default() -> Self {
-        Self { party: Party::Nvme { id: [0; 16], nqn: String::new() }, port: 0, ports: Vec::new() }
+        Self { registrant: Registrant::Nvme { id: [0; 16], nqn: String::new() }, port: 0, ports: Vec::new() }
     }
 }

@@ -3,12 +3,12 @@
 use crate::Region;
 
 /// For what a task must keep while it waits for a buffer. Pages are faulted in when first used, which most never are.
-pub struct Stash {
+pub struct StagingBuffers {
     region: Region,
     bytes_each: usize,
 }
 
-impl Stash {
+impl StagingBuffers {
     pub fn new(tasks: u16, bytes_each: usize) -> std::io::Result<Self> {
         Ok(Self { region: Region::on_demand(usize::from(tasks) * bytes_each)?, bytes_each })
     }

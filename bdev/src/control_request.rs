@@ -5,18 +5,18 @@ use std::sync::Arc;
 use crate::{Caller, Change, Failure};
 
 #[derive(Clone, Debug)]
-pub enum Plea {
+pub enum ControlOp {
     Change(Arc<Caller>, Change),
     /// For the extent that starts at this byte.
     Extent(u64),
 }
 
 #[derive(Debug)]
-pub struct Petition {
-    /// Comes back with the verdict.
+pub struct ControlRequest {
+    /// Comes back with the reply.
     pub number: u32,
     pub volume: u16,
-    pub plea: Plea,
+    pub control_op: ControlOp,
 }
 
 /// A run of blocks that all take up space, or all take none and read as zeroes.
@@ -26,4 +26,4 @@ pub struct Extent {
     pub allocated: bool,
 }
 
-pub type Verdict = Result<Option<Extent>, Failure>;
+pub type ControlReply = Result<Option<Extent>, Failure>;

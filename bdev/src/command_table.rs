@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::Ticket;
+use crate::CommandHandle;
 
 /// Has room for a fixed number of commands, and never allocates after it is made.
-pub struct Roster<T> {
+pub struct CommandTable<T> {
     /// Grows into its capacity, so that a connection which never gets busy touches little memory.
     slots: Vec<Option<T>>,
     vacant: Vec<u16>,
@@ -16,7 +16,7 @@ pub struct Roster<T> {
     is_ready: Box<[bool]>,
 }
 
-impl<T: AsRef<Ticket>> Roster<T> {
+impl<T: AsRef<CommandHandle>> CommandTable<T> {
     pub fn new(capacity: u16) -> Self {
         let room = usize::from(capacity);
         Self {
@@ -52,7 +52,7 @@ impl<T: AsRef<Ticket>> Roster<T> {
     /// # Panics
     /// If there is no room, which the protocol's window must prevent.
     #[inline]
-    pub fn insert(&mut self, entry: impl FnOnce(u16) -> T) -> Ticket {
+    pub fn insert(&mut self, entry: impl FnOnce(u16) -> T) -> CommandHandle {
         let slot = self.vacant.pop().unwrap_or_else(|| {
             let slot = self.slots().end;
             assert!(slot < self.capacity);
@@ -73,8 +73,8 @@ impl<T: AsRef<Ticket>> Roster<T> {
     }
 
     #[inline]
-    pub fn by_ticket(&mut self, ticket: Ticket) -> Option<&mut T> {
-        self.get(ticket.task).filter(|entry| *T::as_ref(entry) == ticket)
+    pub fn by_handle(&mut self, handle: CommandHandle) -> Option<&mut T> {
+        self.get(handle.task).filter(|entry| *T::as_ref(entry) == handle)
     }
 
     #[inline]
