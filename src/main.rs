@@ -7,7 +7,9 @@ use clap::{CommandFactory, Parser};
 use tiderace::cli::{self, Cli, Command, ServeArgs};
 use tiderace::logging::Log;
 use tiderace::serve::{self, Error, Places};
-use tiderace::{bench, config, doctor, import, paths, top, udev};
+use tiderace::{doctor, paths, top, udev};
+use tiderace_bench as bench;
+use tiderace_config::{self as config, import};
 
 #[global_allocator]
 static HEAP: tiderace_reactor::CachePaddedAllocator = tiderace_reactor::CachePaddedAllocator;
@@ -79,6 +81,7 @@ fn check(file: &std::path::Path) -> Result<(), Error> {
 }
 
 fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
+    serve::limits::raise();
     let report = bench::run(args)?;
     print(&if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })
 }

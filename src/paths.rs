@@ -6,8 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
-
-use crate::text::printable_path;
+use tiderace_config::text::printable_path;
 
 const SOCKET_NAME: &str = "tiderace.sock";
 /// How many names in a shared folder are searched for one of ours, should other users have taken the first.

@@ -11,12 +11,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tiderace_config::text::printable;
+use tiderace_engine::status::AtMost;
 use tiderace_reactor::Cause;
 
 use crate::rpc;
 use crate::serve::Error;
-use crate::status::{AtMost, Column, columns, items, table};
-use crate::text::printable;
+use crate::status::{Column, columns, items, table};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const RATES: [Column; 5] = [

@@ -7,10 +7,10 @@ use std::mem::MaybeUninit;
 use std::path::Path;
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use tiderace_config::text::printable_path;
+use tiderace_engine::state::{Disks, STATE_FILE, ServedDevice};
 
 use crate::serve::Error;
-use crate::state::{Disks, STATE_FILE, ServedDevice};
-use crate::text::printable_path;
 
 /// It sorts after the rules that run blkid, and before 64-md-raid-assembly and 69-lvm.
 pub const RULES_FILE: &str = "/etc/udev/rules.d/63-tiderace.rules";

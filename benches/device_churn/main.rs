@@ -12,10 +12,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use tiderace::config::{self, Config, Overrides};
-use tiderace::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
-use tiderace::data::{self, DataCore, Mailboxes};
 use tiderace_bdev::{Geometry, Identity, Reservations, Volume};
+use tiderace_config::{self as config, Config, Overrides};
+use tiderace_engine::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace_engine::data::{self, DataCore, Mailboxes};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::{
     Clock, Doorbell, Latency, MonotonicClock, Pages, Region, Span, ThreadWorkers, Turn, Uring, cpu,

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use tiderace::bench::{Attached, Disk, Event, Io, Wire, measure};
+use tiderace_bench::{Attached, Disk, Event, Io, Wire, measure};
 use tiderace_reactor::wide;
 
 use crate::clients::Sample;

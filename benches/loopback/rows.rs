@@ -1,6 +1,6 @@
 //! What is compared with what.
 
-use tiderace::bench::Load;
+use tiderace_bench::Load;
 
 use crate::clients::{self, Sample};
 use crate::targets::Target;

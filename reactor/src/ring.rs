@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use crate::{Buffer, Gather, Handle};
-
 pub use rustix::io::Errno;
+
+use crate::{Buffer, Gather, Handle};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DiskOp {

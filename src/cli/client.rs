@@ -3,13 +3,15 @@
 use std::os::fd::AsFd;
 
 use serde_json::{Value, json};
+use tiderace_config::text::{printable, printable_path};
+use tiderace_config::{self as config, files};
+use tiderace_engine::status::AtMost;
 
 use super::{About, Question};
 use crate::serve::Error;
 use crate::serve::manage::GENERATION_COMMENT;
-use crate::status::{AtMost, items};
-use crate::text::{printable, printable_path};
-use crate::{config, files, paths, rpc, status};
+use crate::status::items;
+use crate::{paths, rpc, status};
 
 /// Gives what to print.
 pub fn ask(question: &Question) -> Result<String, Error> {

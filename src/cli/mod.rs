@@ -8,11 +8,11 @@ mod serve;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use tiderace_bench::BenchArgs;
 
 pub use self::client::{ask, prepare_to_print};
 use self::objects::{ChangeArgs, ConnectionCommand, HostCommand, PortCommand, TargetCommand, VolumeCommand};
 pub use self::serve::ServeArgs;
-use crate::bench::BenchArgs;
 
 const SERVE_EXAMPLES: &str = "\
 Examples:

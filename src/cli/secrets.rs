@@ -10,9 +10,9 @@ use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
+use tiderace_config::text::printable_path;
 
 use crate::serve::Error;
-use crate::text::printable_path;
 
 /// Far more than a secret has. A disk image that is named by mistake is not read whole.
 const MAX_READ_BYTES: u64 = 4096;

@@ -6,8 +6,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
+use tiderace_config::{self as config, Config, Flags, Overrides};
 
-use crate::config::{self, Config, Flags, Overrides};
 use crate::serve::manage::Origin;
 use crate::serve::{Error, Places};
 

@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
+use tiderace_config::{Config, Hugepages, format_cpus, format_size};
 use tiderace_reactor::Uring;
 
 use super::{Finding, Verdict};
-use crate::config::{Config, Hugepages, format_cpus, format_size};
 use crate::serve::limits;
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -184,8 +184,9 @@ impl Doctor<'_> {
 
 #[cfg(test)]
 mod tests {
+    use tiderace_config::{self as config, Overrides};
+
     use super::*;
-    use crate::config::{self, Overrides};
 
     #[test]
     fn each_finding_on_a_badly_set_up_machine_comes_with_its_command() {

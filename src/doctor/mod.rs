@@ -12,12 +12,12 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Value, json};
+use tiderace_config::text::printable;
+use tiderace_config::{self as config, Flags, Overrides};
+use tiderace_engine::state::Disks;
+use tiderace_engine::status::AtMost;
 
-use crate::config::{self, Flags, Overrides};
 use crate::serve::{Error, Places};
-use crate::state::Disks;
-use crate::status::AtMost;
-use crate::text::printable;
 use crate::{paths, rpc, udev};
 
 const PACKAGED_CONFIG: &str = "/etc/tiderace/tiderace.toml";

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use tiderace_config::Config;
+
 use super::{Finding, word};
-use crate::config::Config;
 
 /// A group may have been let in on purpose.
 const READABLE_BY_ALL: u32 = 0o004;

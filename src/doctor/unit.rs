@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use tiderace_config::Config;
+
 use super::Finding;
-use crate::config::Config;
 
 const UNIT: &str = "tiderace.service";
 /// Each overrides those before it.
@@ -100,7 +101,6 @@ impl Sandbox {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::tests::config;
 
     #[test]
     fn the_packaged_unit_and_its_drop_ins_decide_what_can_be_reached() {
@@ -109,14 +109,13 @@ mod tests {
             let path = top.path().join(path);
             fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
         };
-        let config = config(
-            "volumes.home.file = '/home/me/a.img'
+        let text = "volumes.home.file = '/home/me/a.img'
              volumes.scratch.file = '/var/tmp/b.img'
              volumes.system.file = '/usr/local/c.img'
              volumes.image = { file = '/usr/share/d.iso', read_only = true }
              volumes.beside.file = 'e.img'
-             volumes.data.file = '/srv/f.img'",
-        );
+             volumes.data.file = '/srv/f.img'";
+        let config = tiderace_config::parse(text, Path::new("/etc/tiderace"), &Default::default(), &[0]).unwrap();
         let fixes = || {
             let sandbox = Sandbox::of_unit_for(top.path(), Path::new("/etc/tiderace/tiderace.toml")).unwrap();
             let fixes = sandbox.examine(&config).into_iter().filter_map(|finding| finding.fix);

@@ -12,13 +12,13 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde_json::Value;
 use tiderace_bdev::{OpenError, Origin};
+use tiderace_config::files::{DiskKey, disk_key};
+use tiderace_config::{Backing, Config, Volume, format_size};
+use tiderace_engine::fan_out::fan_out;
+use tiderace_engine::state::{Disks, FormerDisk};
 
 use super::{Finding, Verdict, holders, word};
-use crate::config::{Backing, Config, Volume, format_size};
-use crate::fan_out::fan_out;
-use crate::files::{DiskKey, disk_key};
 use crate::serve::{Opening, Refusal};
-use crate::state::{Disks, FormerDisk};
 use crate::status::items;
 
 const CHECK: &str = "volume";

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use tiderace_engine::room;
+
 use super::RpcError;
-use crate::room;
 
 /// Holds the largest request.
 const BUDGET_BYTES: usize = 128 << 20;

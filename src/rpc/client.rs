@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use tiderace_config::text::printable_path;
 
 use super::stream::LineStream;
 use super::{RpcError, SocketError, protocol, socket};
-use crate::text::printable_path;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the target takes to answer a change, however that goes.

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-use crate::text::printable;
+use tiderace_config::text::printable;
 
 /// Bounds the work and the reply that one line can ask for.
 const MAX_BATCH_REQUESTS: usize = 64;

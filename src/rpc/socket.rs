@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use rustix::fs::Mode;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-
-use crate::text::printable_path;
+use tiderace_config::text::printable_path;
 
 /// The size of `sun_path`, less its terminator.
 const MAX_PATH_BYTES: usize = 107;

@@ -2,10 +2,9 @@
 
 use std::io::Write;
 
+use tiderace_config::{Listener, Port, Scheme, Target};
+use tiderace_engine::control::{Control, Platform};
 use tiderace_rdma::ListenerState;
-
-use crate::config::{Listener, Port, Scheme, Target};
-use crate::control::{Control, Platform};
 
 /// A line for each listener that waits. One that would wait for ever is an error.
 pub fn waiting_listeners<P: Platform>(control: &Control<P>) -> Result<Vec<String>, String> {

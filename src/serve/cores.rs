@@ -5,13 +5,13 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tiderace_bdev::{LateWrites, Volume};
+use tiderace_config::{Config, Hugepages, Poll, format_size};
+use tiderace_engine::control::CoreSetup;
+use tiderace_engine::data::{self, DataCore};
 use tiderace_rdma::Verbs;
 use tiderace_reactor::{Doorbell, Errno, MonotonicClock, Pages, Polling, Pool, Region, Span, Uring, cpu, narrow};
 
 use super::{Error, limits};
-use crate::config::{Config, Hugepages, Poll, format_size};
-use crate::control::CoreSetup;
-use crate::data::{self, DataCore};
 
 const MAILBOX_MESSAGES: usize = 256;
 /// Each that is busy costs a system call in every turn.

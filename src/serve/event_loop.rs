@@ -8,19 +8,19 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
+use tiderace_engine::room;
+use tiderace_engine::status::{AtMost, Status};
 use tiderace_reactor::{Clock, Doorbell, MonotonicClock, Time, wait_until_readable};
 
 use super::{Error, Linux, systemd};
-use crate::room;
 use crate::rpc::RpcError;
-use crate::status::{AtMost, Status};
 
 /// An RDMA driver that takes longer leaves its listener waiting, and does not hold up the others.
 const START_WITHIN: Duration = Duration::from_secs(5);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const WAITING_CALLS: usize = 64;
 
-type Control = crate::control::Control<Linux>;
+type Control = tiderace_engine::control::Control<Linux>;
 type Caller = (AtMost, SyncSender<Result<Arc<Status>, RpcError>>);
 type Visit = Box<dyn FnOnce(&mut Control, Time) + Send>;
 

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tiderace_engine::room;
+use tiderace_engine::status::AtMost;
+
 use super::event_loop::Remote;
-use crate::room;
-use crate::status::{self, AtMost};
+use crate::status;
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: usize = 8192;

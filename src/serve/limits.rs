@@ -1,11 +1,11 @@
 //! The process's limits, and whether the memory that it will reserve is there.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tiderace_config::{Config, format_size};
+use tiderace_engine::room;
 use tiderace_reactor::Pages;
 
 use super::cores::worst_pages;
-use crate::config::{Config, format_size};
-use crate::room;
 
 /// Takes all the descriptors and locked memory that the administrator allows.
 pub fn raise() {

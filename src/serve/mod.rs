@@ -5,7 +5,7 @@ mod cores;
 mod disks;
 mod event_loop;
 mod exporter;
-pub(crate) mod limits;
+pub mod limits;
 pub mod manage;
 mod systemd;
 mod volumes;
@@ -14,6 +14,11 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use tiderace_config::Config;
+use tiderace_config::files;
+use tiderace_engine::control::{Control, Done, Listeners, Platform, Setup};
+use tiderace_engine::numbers::HistoryFile;
+use tiderace_engine::state::State;
 use tiderace_rdma::kernel::Kernel;
 use tiderace_reactor::{Doorbell, MonotonicClock, ThreadWorkers, cpu};
 use tiderace_tcp::KernelNetwork;
@@ -22,12 +27,8 @@ use self::cores::start_cores;
 pub(crate) use self::disks::opening::{Opening, Refusal};
 use self::event_loop::EventLoop;
 use self::manage::{Manager, Origin};
-use crate::config::Config;
-use crate::control::{Control, Done, Listeners, Platform, Setup};
 use crate::logging::Log;
-use crate::numbers::HistoryFile;
-use crate::state::State;
-use crate::{files, paths, rpc};
+use crate::{paths, rpc};
 
 /// One line, with the cause and the fix.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;

@@ -4,9 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
+use tiderace_engine::status::AtMost;
 
 use super::event_loop::Remote;
-use crate::status::AtMost;
 
 fn notify(state: NotifyState) {
     // A manager that cannot be told times the unit out, and says so.

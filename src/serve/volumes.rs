@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use tiderace_bdev::{
     FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations, Volume, VolumeInfo,
 };
+use tiderace_config::text::printable_path;
+use tiderace_config::{self as config, Backing, Config};
+use tiderace_engine::control::VolumeSetup;
+use tiderace_engine::fan_out::fan_out;
+use tiderace_engine::state::{Disks, Offline, State};
 
 use super::Error;
 use super::cores::{explain_no_memory, worst_pages};
 use super::disks::opening::{Opening, Refusal};
 use super::disks::{KernelDisks, Known};
-use crate::config::{self, Backing, Config};
-use crate::control::VolumeSetup;
-use crate::fan_out::fan_out;
-use crate::state::{Disks, Offline, State};
-use crate::text::printable_path;
 
 /// udev takes a lock for a moment, and so does a process that is exiting. Its last writes must also have aged.
 const HELD_FOR_AT_MOST: Duration = QUIET_TIME.saturating_add(Duration::from_millis(100));

@@ -4,7 +4,7 @@
 
 use std::fmt::{Display, Write};
 
-use super::{Core, Status, Volume};
+use tiderace_engine::status::{Core, Status, Volume};
 
 struct Page(String);
 

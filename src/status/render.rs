@@ -1,9 +1,9 @@
 //! `status` for a terminal. It reads the JSON loosely, so that it can show a target of another version.
 
 use serde_json::{Value, json};
+use tiderace_config::text::printable;
 
 use super::table::{Column, items, table, text};
-use crate::text::printable;
 
 /// The JSON has the last hundred.
 const SHOWN_EVENTS: usize = 10;

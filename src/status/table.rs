@@ -1,9 +1,8 @@
 //! Lays out a list of JSON objects in columns.
 
 use serde_json::Value;
-
-use crate::config::format_size;
-use crate::text::printable;
+use tiderace_config::format_size;
+use tiderace_config::text::printable;
 
 /// A longer cell pushes the rest of its own row aside, and widens no other.
 const MAX_COLUMN_CHARS: usize = 100;

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tiderace_bdev::{Finding, Identity, Kind, OpenedDisk, Origin, Presence, Reservations, Tripwire, Volume};
+use tiderace_config::{self as config, Config};
+use tiderace_engine::control::DiskFinder;
+use tiderace_engine::state::{Disks, ReservationFiles, State};
 use uuid::Uuid;
 
 use self::opening::Opening;
-use crate::config::{self, Config};
-use crate::control::DiskFinder;
-use crate::state::{Disks, ReservationFiles, State};
 
 const ANOTHER_DISK: &str = "another disk is in its place; put the right one back, or restart to serve this one";
 

@@ -1,10 +1,9 @@
 //! Opens a volume's file or device, if it is fit to be served.
 
 use tiderace_bdev::{LockedDisk, OpenError, OpenOptions, OpenedDisk, Origin};
+use tiderace_config::{self as config, Config, format_size};
+use tiderace_engine::state::{Disks, Offline, Remembered};
 use uuid::Uuid;
-
-use crate::config::{self, Config, format_size};
-use crate::state::{Disks, Offline, Remembered};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {

@@ -8,22 +8,23 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use tiderace_config::edit::Document;
+use tiderace_config::files;
+use tiderace_config::text::printable_path;
+use tiderace_config::{self as config, Config, Facts, Overrides, Plan, Runtime, Source};
+use tiderace_engine::control::{Inventory, Revision};
+use tiderace_engine::room;
+use tiderace_engine::state::State;
 use uuid::Uuid;
 
 use super::survey::{Move, survey};
 use super::volumes::{self, Prepared};
 use super::watch::FileWatch;
 use super::{Current, Options, Outcome, Wish, generation_after, without_generation};
-use crate::config::edit::Document;
-use crate::config::{self, Config, Facts, Overrides, Plan, Runtime, Source};
-use crate::control::{Inventory, Revision};
 use crate::rpc::RpcError;
 use crate::serve::disks::{KernelDisks, lock};
 use crate::serve::event_loop::Remote;
 use crate::serve::volumes::Opener;
-use crate::state::State;
-use crate::text::printable_path;
-use crate::{files, room};
 
 /// For the cores to confirm a change, and the disks that it has removed to be closed.
 const SETTLED_WITHIN: Duration = Duration::from_secs(3);

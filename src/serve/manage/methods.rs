@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
+use tiderace_config::edit::Kind;
+use tiderace_config::{self as config, Config, Host, Port};
+use tiderace_engine::status::{AtMost, Status};
 
 use super::watch::FileState;
 use super::{Edit, Manager, Options, Wish};
-use crate::config::edit::Kind;
-use crate::config::{self, Config, Host, Port};
 use crate::rpc::{Answer, RpcError};
-use crate::status::{AtMost, Status};
 
 type Result<T> = std::result::Result<T, RpcError>;
 

@@ -16,16 +16,16 @@ use std::{io, thread};
 
 use serde::Serialize;
 use signal_hook::iterator::Signals;
+use tiderace_config::edit::Document;
+use tiderace_config::{self as config, Config, Overrides, Step};
+use tiderace_engine::status;
 
 use self::change::Changer;
 use self::watch::FileWatch;
-use crate::config::edit::Document;
-use crate::config::{self, Config, Overrides, Step};
 use crate::logging::Log;
 use crate::rpc::RpcError;
 use crate::serve::disks::{KernelDisks, lock};
 use crate::serve::event_loop::Remote;
-use crate::status;
 
 /// A change that has not been saved by then is given up.
 const SAVED_WITHIN: Duration = Duration::from_secs(18);

@@ -1,10 +1,10 @@
 //! `volume.reopen`: the operator's word on a disk that the target will not close or accept by itself.
 
 use tiderace_bdev::Identity;
+use tiderace_config::text::printable;
 
 use super::Manager;
 use crate::rpc::RpcError;
-use crate::text::printable;
 
 impl Manager {
     pub(super) fn reopen(&self, name: &str, force: bool) -> Result<(), RpcError> {

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tiderace_bdev::{Finding, Origin, Volume};
+use tiderace_config::files::disk_key;
+use tiderace_config::text::printable_path;
+use tiderace_config::{self as config, Config, Facts, format_size};
+use tiderace_engine::control::Inventory;
+use tiderace_engine::fan_out::fan_out;
+use tiderace_engine::state::Disks;
 use uuid::Uuid;
-
-use crate::config::{self, Config, Facts, format_size};
-use crate::control::Inventory;
-use crate::fan_out::fan_out;
-use crate::files::disk_key;
-use crate::state::Disks;
-use crate::text::printable_path;
 
 /// A file system that takes longer does not hold up the change.
 const ANSWERED_WITHIN: Duration = Duration::from_secs(2);

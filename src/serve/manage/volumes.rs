@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tiderace_bdev::{Geometry, Volume, VolumeInfo};
+use tiderace_config::{self as config, Config, Plan, Source};
+use tiderace_engine::control::{Inventory, NextVolume};
+use tiderace_engine::room;
+use tiderace_engine::state::State;
 
-use crate::config::{self, Config, Plan, Source};
-use crate::control::{Inventory, NextVolume};
-use crate::room;
 use crate::serve::cores::{explain_no_memory, worst_pages};
 use crate::serve::disks::Known;
 use crate::serve::limits;
 use crate::serve::volumes::Opener;
-use crate::state::State;
 
 /// Each has an entry, with its slot, for each of the config's volumes.
 #[derive(Default)]

@@ -10,9 +10,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use std::{io, thread};
 
 use serde::Serialize;
+use tiderace_config as config;
 
 use super::{Current, without_generation};
-use crate::config;
 use crate::serve::disks::lock;
 
 const ANSWERED_WITHIN: Duration = Duration::from_millis(500);

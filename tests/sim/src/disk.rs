@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::RawFd;
 
-use tiderace::control::DiskFinder;
-use tiderace::state::{decode_reservations, encode_reservations};
 use tiderace_bdev::{DiskTraits, Extent, Geometry, Identity, Reservations, Volume};
+use tiderace_engine::control::DiskFinder;
+use tiderace_engine::state::{decode_reservations, encode_reservations};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
 use crate::env::{Env, Event};

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use clap::Parser;
-use tiderace::bench::{self, BenchArgs};
+use tiderace_bench::{self as bench, BenchArgs};
 use tiderace_reactor::narrow;
 use tiderace_test_initiator::Digests;
 use tiderace_test_initiator::pdu::{Pdu, field, opcode};

@@ -1,9 +1,9 @@
 //! What the commands read: the flags of `serve`, the URL of `bench`, and the status that the others show.
 
 use clap::Parser;
-use tiderace::bench::Url;
-use tiderace::config::{self, Flags, Overrides};
 use tiderace::status;
+use tiderace_bench::Url;
+use tiderace_config::{self as config, Flags, Overrides};
 
 use super::assert_is_one_plain_line;
 

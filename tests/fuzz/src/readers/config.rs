@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Map, Value};
-use tiderace::config::edit::{Document, Kind};
-use tiderace::config::{self, Config, Facts, Overrides};
+use tiderace_config::edit::{Document, Kind};
+use tiderace_config::{self as config, Config, Facts, Overrides};
 
 use super::assert_is_one_plain_line;
 

@@ -30,7 +30,9 @@ pub fn run(input: &[u8]) -> bool {
     let path = folder.path().join("input");
     let is_json = input.starts_with(b"{\"");
     std::fs::write(&path, if is_json { input.into() } else { confined(input) }).expect("a file");
-    let Ok((text, notes)) = tiderace::import::import(&[path]).map_err(assert_is_one_plain_line) else { return false };
+    let Ok((text, notes)) = tiderace_config::import::import(&[path]).map_err(assert_is_one_plain_line) else {
+        return false;
+    };
     notes.iter().for_each(assert_is_one_plain_line);
     assert!(super::config::parse(&text).is_some(), "{text}");
     true

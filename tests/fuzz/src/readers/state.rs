@@ -1,19 +1,19 @@
 //! The files of the state folder. Each input is tried as each kind.
 
-use tiderace::numbers::History;
-use tiderace::state::{State, decode_reservations, encode_reservations};
 use tiderace_bdev::Identity;
+use tiderace_engine::numbers::History;
+use tiderace_engine::state::{State, decode_reservations, encode_reservations};
 
 use super::assert_is_one_plain_line;
 
 const VOLUME: Identity = Identity([7; 16]);
 
 pub fn samples() -> Vec<Vec<u8>> {
-    let reservations = include_str!("../../../../src/state/reservations1.json");
+    let reservations = include_str!("../../../../engine/src/state/reservations1.json");
     let all = [
-        include_str!("../../../../src/state/version1.json"),
-        include_str!("../../../../src/state/version2.json"),
-        include_str!("../../../../src/numbers/version1.json"),
+        include_str!("../../../../engine/src/state/version1.json"),
+        include_str!("../../../../engine/src/state/version2.json"),
+        include_str!("../../../../engine/src/numbers/version1.json"),
         reservations,
     ];
     all.into_iter().chain(reservations.lines().last()).map(Vec::from).collect()

@@ -16,7 +16,7 @@ mod tcp;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
 
-use tiderace::config::{Config, Target};
+use tiderace_config::{Config, Target};
 use tiderace_reactor::Time;
 
 pub use self::io::{Io, Outcome, Workload};
@@ -175,7 +175,7 @@ impl Host {
     pub fn new(machine: &mut Machine, config: &Config, disks: &[usize], number: usize, spec: &HostSpec) -> Self {
         let named = |name| config.targets.iter().find(|target| target.name == name).expect("the config has the target");
         let target = spec.target.as_deref().map(named);
-        let lun = |lun: &tiderace::config::Lun| {
+        let lun = |lun: &tiderace_config::Lun| {
             let block_size = config.volumes[lun.volume].block_size;
             (lun.number, Lun { disk: disks[lun.volume], is_gone: false, is_unseen: false, nsid: lun.nsid, block_size })
         };

@@ -16,7 +16,6 @@ mod queue_pair;
 mod tests;
 
 use std::collections::BTreeMap;
-
 use std::os::fd::RawFd;
 
 pub(crate) use self::backend::SimVerbs;

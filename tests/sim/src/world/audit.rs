@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace::status::Status;
+use tiderace_engine::status::Status;
 
 use super::World;
 use crate::Resources;

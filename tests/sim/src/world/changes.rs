@@ -1,7 +1,7 @@
 //! Live changes of volumes and LUN maps.
 
-use tiderace::config::{self, Facts, Source};
-use tiderace::control::{NextVolume, Revision, VolumeSetup};
+use tiderace_config::{self as config, Facts, Source};
+use tiderace_engine::control::{NextVolume, Revision, VolumeSetup};
 
 use super::{World, new_ledger, parse};
 

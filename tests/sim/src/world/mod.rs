@@ -11,8 +11,8 @@ mod target;
 use std::path::Path;
 use std::time::Duration;
 
-use tiderace::config::{self, Overrides};
-use tiderace::status::Status;
+use tiderace_config::{self as config, Overrides};
+use tiderace_engine::status::Status;
 use tiderace_reactor::Time;
 
 pub use self::hosts::HostId;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tiderace::config::{self, Backing, Config};
-use tiderace::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
-use tiderace::data::{self, DataCore};
 use tiderace_bdev::{DiskTraits, Geometry, Identity, Kind, LateWrites, Volume};
+use tiderace_config::{self as config, Backing, Config};
+use tiderace_engine::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace_engine::data::{self, DataCore};
 use tiderace_reactor::{Doorbell, Pages, Region, Time, Turn};
 
 use super::Options;

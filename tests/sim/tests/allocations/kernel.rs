@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tiderace::config::{self, Config, Overrides};
-use tiderace::control::{Control, CoreSetup, Done, Listeners, Platform, Setup, VolumeSetup};
-use tiderace::data::{self, DataCore};
 use tiderace_bdev::{Geometry, Identity, OpenOptions, Volume};
+use tiderace_config::{self as config, Config, Overrides};
+use tiderace_engine::control::{Control, CoreSetup, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace_engine::data::{self, DataCore};
 use tiderace_rdma::kernel::Kernel;
 use tiderace_reactor::{
     Clock, Doorbell, LoopStats, MonotonicClock, Pages, Polling, Region, ThreadWorkers, Time, Turn, Uring,

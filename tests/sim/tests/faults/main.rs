@@ -11,7 +11,7 @@ mod storms;
 
 use std::time::Duration;
 
-use tiderace::status::{Status, Volume};
+use tiderace_engine::status::{Status, Volume};
 use tiderace_sim::{CardSpec, HostId, HostSpec, Io, Options, Outcome, Profile, Protocol, Workload, World, seeds};
 
 const KIB: u32 = 1 << 10;

@@ -1,0 +1,83 @@
+//! The folder on disk: its lock, and atomic replacement of its files.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::{Disks, StateError, format};
+
+pub const STATE_FILE: &str = "state.json";
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    path: PathBuf,
+    /// Holds the `flock`. It is a file of its own because the data file is replaced at every save.
+    lock: File,
+}
+
+impl Folder {
+    pub fn open(dir: &Path) -> Result<Self, StateError> {
+        let path = std::path::absolute(dir).map_err(failed("find the state folder", dir))?;
+        create_durably(&path).map_err(failed("create the state folder", &path))?;
+        let lock_path = path.join("lock");
+        let lock = private_file().create(true).open(&lock_path).map_err(failed("open", &lock_path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, lock }),
+            Err(TryLockError::WouldBlock) => Err(StateError::InUse(path)),
+            Err(TryLockError::Error(cause)) => Err(failed("lock", &lock_path)(cause)),
+        }
+    }
+
+    pub fn unlock(&self) {
+        // If this fails, the end of the process does it.
+        let _ = self.lock.unlock();
+    }
+
+    pub fn state_file(&self) -> PathBuf {
+        self.path.join(STATE_FILE)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+/// The port ids and the disks in a folder.
+pub(super) fn load(dir: &Path) -> Result<(BTreeMap<String, u16>, Disks), StateError> {
+    let path = dir.join(STATE_FILE);
+    match read(&path).map_err(failed("read", &path))? {
+        Some(bytes) => format::decode(&bytes, &path),
+        None => Ok(Default::default()),
+    }
+}
+
+/// `None` if nothing was ever saved there. A link that leads nowhere is an error.
+pub(super) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), StateError> {
+    tiderace_config::files::replace(path, bytes).map_err(failed("write", path))
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600);
+    options
+}
+
+/// A new folder survives a power cut only once its parent is synced.
+fn create_durably(dir: &Path) -> io::Result<()> {
+    let missing = dir.ancestors().take_while(|path| !path.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {
+    move |cause| StateError::Io { action, path: path.to_owned(), cause }
+}
