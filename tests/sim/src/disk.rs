@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::RawFd;
 
-use tiderace::control::DiskFinder;
-use tiderace::state::{decode_reservations, encode_reservations};
 use tiderace_bdev::{DiskTraits, Extent, Geometry, Identity, Reservations, Volume};
+use tiderace_engine::control::DiskFinder;
+use tiderace_engine::state::{decode_reservations, encode_reservations};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
 use crate::env::{Env, Event};
@@ -196,9 +196,9 @@ impl Disk {
                 }
                 len
             }
-            DiskOp::Write { offset, skip, len, durable } => {
+            DiskOp::Write { offset, skip, len, fua } => {
                 let len = self.shorten(len, random);
-                self.overwrite(offset, len, durable).copy_from_slice(&memory[wide(skip)..][..len]);
+                self.overwrite(offset, len, fua).copy_from_slice(&memory[wide(skip)..][..len]);
                 len
             }
             DiskOp::Zero { offset, len, .. } => {
@@ -437,7 +437,7 @@ mod tests {
         let mut pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
         for &(offset, len) in writes {
             let buffer = pool.take(Want { bytes: len, payer: Payer::default(), arriving: false }).unwrap();
-            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, durable: false }, buffer);
+            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, fua: false }, buffer);
         }
         let memory = disks.pending[&1].buffer.span();
         meanwhile(&mut disks, &mut env, memory);

@@ -1,0 +1,108 @@
+//! What the control core and a data core say to each other.
+//!
+//! A connection is named by its slot. The control core gives a slot out again only after [`FromCore::Closed`], and
+//! messages keep their order, so none can reach a slot's next connection.
+
+use std::sync::Arc;
+
+use tiderace_bdev::{
+    ControlReply, ControlRequest, DiskFault, Limits, Policy, PolicyEvent, Slot, SlowCommand, StorageStats, Traffic,
+    Volume, VolumeCounters,
+};
+use tiderace_rdma::{QueueId, Verbs};
+use tiderace_reactor::{Buffer, Cause, LoopStats};
+use tiderace_srp::DescriptorCounts;
+
+use super::{Connection, Notice, Request};
+
+pub enum ToCore<V: Verbs> {
+    Attach(u16, Box<Connection<V>>),
+    Notify(u16, Notice),
+    Close(u16, Cause),
+    /// Finish each connection's open commands, tell its host, and close it.
+    Stop,
+    /// Abort all commands for these volumes, which are in order. `by` is the asking connection, if it is here.
+    Reset {
+        round: u64,
+        volumes: Arc<[u16]>,
+        by: Option<u16>,
+    },
+    AttachQueue(QueueId, Arc<V::Cq>),
+    DetachQueue(QueueId),
+    Release(Vec<Buffer>),
+    /// The volume has gone offline, or is back.
+    Replace {
+        index: u16,
+        volume: Arc<Volume>,
+        /// Its disk is only opened afresh, and hosts need know nothing of it.
+        is_seamless: bool,
+    },
+    Install(u16, Box<Slot>),
+    /// The same data, in another size.
+    Reshape(u16, Arc<Volume>),
+    Limits(Option<Arc<Limits>>),
+    /// Asks for [`FromCore::InForce`], to learn that all before this is.
+    Confirm(u64),
+    /// To be answered with [`FromCore::InForce`].
+    Policy {
+        round: u64,
+        volume: u16,
+        policy: Arc<Policy>,
+        event: Arc<PolicyEvent>,
+    },
+    /// For the control request with this number.
+    ControlReply(u32, ControlReply),
+    Flush(u16),
+    /// To be filled in and sent back.
+    Report(Box<Report>),
+}
+
+pub enum FromCore<V: Verbs> {
+    /// An RDMA connection's receives are posted.
+    Attached(u16),
+    Request(u16, Request),
+    ControlRequest(u16, ControlRequest),
+    Slow(u16, SlowCommand),
+    /// The policy of this round holds on the core.
+    InForce(u64),
+    /// The connection's commands are dropped, and it posts nothing more.
+    Closing(u16, Cause),
+    /// It has drained, or its deadline has passed. It is freed off the data core.
+    Closed(u16, Box<Connection<V>>),
+    Reset {
+        round: u64,
+    },
+    QueueFailed(QueueId),
+    QueueDetached(QueueId),
+    /// The core has no request in what the volume was, and no reference to it.
+    Replaced(u16),
+    DiskFault(DiskFault),
+    Flushed {
+        volume: u16,
+        durable: bool,
+    },
+    Report(Box<Report>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub turns: LoopStats,
+    pub storage: Option<StorageStats>,
+    pub descriptors: DescriptorCounts,
+    /// Has room for every volume.
+    pub volumes: Vec<VolumeCounters>,
+    /// By slot, with room for every one.
+    pub connections: Vec<(u16, Traffic)>,
+}
+
+impl Report {
+    pub fn blank(volumes: usize, connections: usize) -> Box<Self> {
+        Box::new(Self {
+            turns: LoopStats::default(),
+            storage: None,
+            descriptors: DescriptorCounts::default(),
+            volumes: Vec::with_capacity(volumes),
+            connections: Vec::with_capacity(connections),
+        })
+    }
+}
