@@ -1,111 +1,126 @@
-//! What one connection may see and use of the configuration, whatever its protocol.
+//! The config in force, with the numbers that its ports, volumes, targets and listeners have been given.
+//!
+//! Volumes and targets keep their slots through a change, because the data cores know them by nothing else.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
-use tiderace_config::{Host, Lun, Peer, Port, Secrets, Target};
-use tiderace_nvme::Namespace;
-use tiderace_scsi::Unit;
+use tiderace_config::{Config, Target};
 
-use super::connections::Arrival;
-use super::{Control, Platform};
+use super::listener_table::ListenerTable;
 
-impl<P: Platform> Control<P> {
-    fn port_index(&self, arrival: &Arrival) -> usize {
-        self.listeners.entries[arrival.listener].port
+pub(super) struct Catalog {
+    config: Arc<Config>,
+    /// For each of the config's ports.
+    port_ids: Vec<u16>,
+    /// For each of the config's volumes.
+    volume_slots: Vec<u16>,
+    /// For each of the config's targets.
+    target_slots: Vec<u16>,
+    listeners: ListenerTable,
+}
+
+/// How a new config differs from the one that it has replaced.
+pub(super) struct ConfigChange {
+    pub old_config: Arc<Config>,
+    pub old_volume_slots: Vec<u16>,
+    /// For each of the new targets, its index in the old config.
+    pub old_target_indices: Vec<Option<usize>>,
+    pub has_other_ports: bool,
+}
+
+impl Catalog {
+    pub fn new(config: Arc<Config>, port_ids: Vec<u16>) -> Self {
+        Self {
+            volume_slots: (0..).take(config.volumes.len()).collect(),
+            target_slots: (0..).take(config.targets.len()).collect(),
+            config,
+            port_ids,
+            listeners: ListenerTable::default(),
+        }
     }
 
-    /// The port that the connection came to.
-    pub(super) fn port(&self, arrival: &Arrival) -> &Port {
-        &self.config.ports[self.port_index(arrival)]
+    pub fn config(&self) -> &Arc<Config> {
+        &self.config
     }
 
-    pub(super) fn arrival(&self, listener: usize, peer: SocketAddr, local: SocketAddr) -> Arrival {
-        let port_id = self.port_ids[self.listeners.entries[listener].port];
-        Arrival { listener, port_id, peer, local, user: None, is_local: false, rdma: None }
+    pub fn port_ids(&self) -> &[u16] {
+        &self.port_ids
     }
 
-    /// Those that would count for a host of this name at a target, or for discovery.
-    pub(super) fn secrets<'a>(&'a self, arrival: &Arrival, target: Option<&'a Target>, name: &str) -> Vec<&'a Secrets> {
-        let Some(target) = target else { return self.config.discovery.iter().collect() };
-        let lists = target.luns.iter().filter_map(|lun| lun.allow.as_ref()).chain([&target.allow]);
-        let rules = lists.flat_map(|allow| &allow.0).filter(|rule| rule.matches(name, arrival.origin()));
-        let by_owner = BTreeMap::from_iter(rules.filter_map(|rule| rule.secrets.as_deref()).map(|it| (&it.owner, it)));
-        by_owner.into_values().collect()
-    }
-
-    /// Whether a login that would otherwise get in is to come back later.
-    pub(super) fn is_drained(&self, arrival: &Arrival, target: &Target, name: &str, proven: &[String]) -> bool {
-        let is_its_own = |host: &Host| host.rule.drains(name, arrival.origin(), proven);
-        target.drain || self.port(arrival).drain || self.config.hosts.iter().any(is_its_own)
-    }
-
-    /// The LUNs that a host of this name sees, if the target admits it. Each comes with its volume's slot.
-    fn luns<'a>(
-        &'a self,
-        arrival: &Arrival,
-        target: &'a Target,
-        name: &str,
-        proven: &[String],
-    ) -> Option<Vec<(&'a Lun, u16)>> {
-        let peer = arrival.origin();
-        let choices = target.luns.chunk_by(|one, other| one.number == other.number);
-        let visible = |lun: &&Lun| lun.allow.as_ref().is_none_or(|allow| allow.lets_in(name, peer, proven));
-        let luns = choices.filter_map(|choices| choices.iter().find(visible));
-        target.allow.lets_in(name, peer, proven).then(|| luns.map(|lun| (lun, self.volume_slots[lun.volume])).collect())
-    }
-
-    pub(super) fn units(&self, arrival: &Arrival, target: &Target, name: &str, proven: &[String]) -> Option<Vec<Unit>> {
-        let unit = |(lun, volume): (&Lun, u16)| Unit { number: lun.number, volume, read_only: lun.read_only };
-        Some(self.luns(arrival, target, name, proven)?.into_iter().map(unit).collect())
-    }
-
-    pub(super) fn namespaces(
-        &self,
-        arrival: &Arrival,
-        target: &Target,
-        name: &str,
-        proven: &[String],
-    ) -> Option<Vec<Namespace>> {
-        let namespace = |(lun, volume): (&Lun, u16)| Namespace { id: lun.nsid, volume, read_only: lun.read_only };
-        Some(self.luns(arrival, target, name, proven)?.into_iter().map(namespace).collect())
-    }
-
-    pub(super) fn port_ids_of(&self, target: &Target) -> Vec<u16> {
+    pub fn port_ids_of(&self, target: &Target) -> Vec<u16> {
         target.ports.iter().map(|&port| self.port_ids[port]).collect()
     }
 
-    /// That port's targets, with their slots.
-    pub(super) fn targets_at(&self, arrival: &Arrival) -> impl Iterator<Item = (u16, &Target)> {
-        let port = self.port_index(arrival);
-        self.target_slots
-            .iter()
-            .copied()
-            .zip(&self.config.targets)
-            .filter(move |(_, target)| target.ports.contains(&port))
-    }
-}
-
-fn is_trusted(user: Option<u32>) -> bool {
-    // The kernel's initiators have sockets of root's.
-    user.is_some_and(|user| user == 0 || user == rustix::process::geteuid().as_raw())
-}
-
-impl Arrival {
-    pub fn origin(&self) -> Peer {
-        Peer { address: self.peer.ip(), is_local: self.is_local }
+    pub fn volume_slots(&self) -> &[u16] {
+        &self.volume_slots
     }
 
-    pub fn with_user(self, user: Option<u32>) -> Self {
-        Self { user, is_local: is_trusted(user), ..self }
+    /// Each with its slot.
+    pub fn targets(&self) -> impl Iterator<Item = (u16, &Target)> {
+        self.target_slots.iter().copied().zip(&self.config.targets)
     }
 
-    /// Where this host can reach a listener, if it can.
-    pub fn reaches(&self, mut address: SocketAddr) -> Option<SocketAddr> {
-        let local = self.local.ip();
-        if address.ip().is_unspecified() && address.is_ipv4() == local.is_ipv4() {
-            address.set_ip(local);
+    /// The config's index of each target, by slot.
+    pub fn target_indices(&self) -> HashMap<u16, usize> {
+        self.target_slots.iter().copied().zip(0..).collect()
+    }
+
+    pub fn listeners(&self) -> &ListenerTable {
+        &self.listeners
+    }
+
+    pub fn listeners_mut(&mut self) -> &mut ListenerTable {
+        &mut self.listeners
+    }
+
+    /// Puts another config in force. Its listeners are to be committed next.
+    pub fn replace(
+        &mut self,
+        config: Arc<Config>,
+        port_ids: Vec<u16>,
+        volume_slots: Vec<u16>,
+        old_target_indices: Vec<Option<usize>>,
+    ) -> ConfigChange {
+        let taken: HashSet<u16> = old_target_indices.iter().flatten().map(|&old| self.target_slots[old]).collect();
+        let mut free = (0..).filter(|slot| !taken.contains(slot));
+        let slot_of = |old_index: &Option<usize>| match old_index {
+            Some(old_index) => self.target_slots[*old_index],
+            None => free.next().expect("a config has fewer targets than there are slots"),
+        };
+        self.target_slots = old_target_indices.iter().map(slot_of).collect();
+        let has_other_ports = config.ports != self.config.ports || port_ids != self.port_ids;
+        self.port_ids = port_ids;
+        ConfigChange {
+            old_config: std::mem::replace(&mut self.config, config),
+            old_volume_slots: std::mem::replace(&mut self.volume_slots, volume_slots),
+            old_target_indices,
+            has_other_ports,
         }
-        (!address.ip().is_unspecified() && (local.is_loopback() || !address.ip().is_loopback())).then_some(address)
     }
+
+    /// Those of these target slots that give each host the same volumes as before the change.
+    pub fn untouched_targets(&self, change: &ConfigChange, slots: &HashSet<u16>) -> HashSet<u16> {
+        let mut untouched = HashSet::new();
+        if change.has_other_ports {
+            return untouched;
+        }
+        for ((slot, target), old_index) in self.targets().zip(&change.old_target_indices) {
+            let Some(old_index) = old_index.filter(|_| slots.contains(&slot)) else { continue };
+            let old = with_volume_slots(&change.old_config.targets[old_index], &change.old_volume_slots);
+            if old == with_volume_slots(target, &self.volume_slots) {
+                untouched.insert(slot);
+            }
+        }
+        untouched
+    }
+}
+
+/// A copy whose LUNs name volumes by slot, so that it can be compared with a target of another config.
+fn with_volume_slots(target: &Target, slots: &[u16]) -> Target {
+    let mut target = target.clone();
+    for lun in &mut target.luns {
+        lun.volume = slots[lun.volume].into();
+    }
+    target
 }

@@ -1,38 +1,26 @@
-//! Every connection's way from a listener to a core, and back out.
+//! Every connection's way from a listener to a data core, and back out, whatever its protocol.
 
-use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
 
 use tiderace_bdev::{SlowCommand, Traffic};
-use tiderace_config::text::printable;
-use tiderace_rdma::{LinkId, Placement};
+use tiderace_config::Port;
+use tiderace_rdma::{Fabric, LinkId, Placement, Verbs};
 use tiderace_reactor::{Cause, Time};
 
-use super::iscsi::IscsiLogin;
-use super::nvme::NvmeLogin;
-use super::sessions::SessionKey;
-use super::srp::SrpLogin;
-use super::strangers::Shortage;
-use super::{Control, Platform};
-use crate::data::{Connection, Deadlines, Link, Notice, Protocol, ToCore};
+use super::access::{Arrival, Initiator};
+use super::cores::Cores;
+use super::ids::ConnectionId;
+use super::placement::Placements;
+use super::unauthenticated::{EVICTED, Footprint, Shortage, Unauthenticated};
+use crate::data::{self, Deadlines, Link, Notice, Protocol, ToCore};
 
-/// Never used twice.
-pub(super) type ConnectionId = u64;
+const KEPT_SLOW_COMMANDS: usize = 16;
+const IS_KEPT: &str = "a connection is forgotten only after its core and link are done with it";
+const NO_SLOT: Cause =
+    Cause::Refused("each of the port's cores has 4096 connections; give it more cores, or its hosts fewer queues");
 
-pub(super) struct Arrival {
-    pub listener: usize,
-    pub port_id: u16,
-    pub peer: SocketAddr,
-    pub local: SocketAddr,
-    /// Who owns the peer's socket, if that is on this machine and open. RDMA cannot tell.
-    pub user: Option<u32>,
-    /// As for [`tiderace_config::Peer`].
-    pub is_local: bool,
-    /// With its device's name.
-    pub rdma: Option<(LinkId, String)>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     /// Has a slot, which its core knows nothing of yet.
     Placed,
@@ -43,247 +31,367 @@ pub(super) enum Stage {
     OffCore,
 }
 
-/// The half of a protocol that runs on the control core.
-pub(super) enum Login {
-    Iscsi(Box<IscsiLogin>),
-    Srp(SrpLogin),
-    Nvme(Box<NvmeLogin>),
+#[derive(Clone, Copy)]
+pub(super) struct Closing {
+    pub cause: Cause,
+    pub since: Time,
 }
 
-/// Who a host says that it is, and what it asks for.
-#[derive(Clone)]
-pub(super) struct Who {
-    pub initiator: String,
-    /// `None` for discovery.
-    pub target: Option<String>,
-    /// The owners of the secrets that it has shown.
-    pub proven: Vec<String>,
+pub(super) struct SlowEntry {
+    pub ended: Time,
+    /// Its name at that time.
+    pub volume: String,
+    pub command: SlowCommand,
 }
 
-fn introduce(who: Option<&Who>) -> String {
-    let Some(Who { initiator, target, .. }) = who else { return String::new() };
-    format!(" ({} to {})", printable(initiator), printable(target.as_deref().unwrap_or("discovery")))
-}
-
-pub(super) struct Record {
-    pub arrival: Arrival,
+/// The id and the slot that the next connection will have.
+#[derive(Clone, Copy)]
+pub(super) struct Vacancy {
+    pub id: ConnectionId,
     pub placement: Placement,
-    pub stage: Stage,
-    pub login: Login,
-    /// The other half, until it goes to its core.
+}
+
+pub(super) struct Connection {
+    id: ConnectionId,
+    arrival: Arrival,
+    placement: Placement,
+    stage: Stage,
+    /// The half of its protocol that runs on the data core, until it goes there.
     protocol: Option<Box<Protocol>>,
-    pub who: Option<Who>,
-    /// With the first of the connections that serve its host together.
-    pub session: Option<(SessionKey, ConnectionId)>,
-    /// Its core has posted its RDMA receives.
-    pub can_receive: bool,
-    /// Its login has been answered.
-    pub active: bool,
-    /// Why it is closing, and since when.
-    pub ending: Option<(Cause, Time)>,
+    initiator: Option<Initiator>,
     /// The slot of the target that has admitted it.
-    pub target: Option<u16>,
-    /// For protocols other than iSCSI, whose login keeps this.
-    pub negotiated: Vec<(&'static str, String)>,
-    /// As its core last reported it.
-    pub traffic: Traffic,
-    /// The last few, each with when it ended and its volume's name.
-    pub slow: VecDeque<(Time, String, SlowCommand)>,
+    target: Option<u16>,
+    /// Its core has posted its RDMA receives.
+    can_receive: bool,
+    /// Its login has been answered.
+    is_active: bool,
+    closing: Option<Closing>,
     /// Whether it counts towards its core's load.
     loads_core: bool,
+    /// For protocols other than iSCSI, whose login keeps this.
+    negotiated: Vec<(&'static str, String)>,
+    /// As its core last reported it.
+    traffic: Traffic,
+    /// Newest first.
+    slow_commands: VecDeque<SlowEntry>,
 }
 
-impl<P: Platform> Control<P> {
-    pub(super) fn record(&mut self, id: ConnectionId) -> &mut Record {
-        self.connections.get_mut(&id).expect("a connection is forgotten only after its core and link are done with it")
+impl Connection {
+    pub fn id(&self) -> ConnectionId {
+        self.id
     }
 
-    /// By default, those on the card's NUMA node.
-    fn cores_of(&self, port: usize, numa_node: Option<u32>) -> Vec<usize> {
-        let near = |core: usize| numa_node.is_none_or(|node| self.cores[core].numa_node == Some(node));
-        let any_near = (0..self.cores.len()).any(near);
-        let allowed = |&core: &usize| match &self.config.ports[port].cores {
-            Some(cores) => cores.contains(&core),
-            None => near(core) || !any_near,
-        };
-        (0..self.cores.len()).filter(allowed).collect()
+    pub fn arrival(&self) -> &Arrival {
+        &self.arrival
     }
 
-    /// Gives a connection its core. `begin` is told its id and slot, and makes its protocol's two halves.
-    pub(super) fn place(
-        &mut self,
-        arrival: Arrival,
-        numa_node: Option<u32>,
-        begin: impl FnOnce(&Self, ConnectionId, u16, &Arrival) -> Result<(Login, Protocol), Cause>,
-    ) -> Result<(ConnectionId, Placement), Cause> {
-        if self.shutdown.is_some() {
-            return Err(Cause::Shutdown);
+    pub fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    /// Whether its core may still be moving its data.
+    pub fn is_on_core(&self) -> bool {
+        matches!(self.stage, Stage::OnCore | Stage::Draining)
+    }
+
+    pub fn initiator(&self) -> Option<&Initiator> {
+        self.initiator.as_ref()
+    }
+
+    /// The owners of the secrets that its host has shown.
+    pub fn proven(&self) -> &[String] {
+        self.initiator.as_ref().map_or(&[], |initiator| &initiator.proven)
+    }
+
+    pub fn target(&self) -> Option<u16> {
+        self.target
+    }
+
+    pub fn can_receive(&self) -> bool {
+        self.can_receive
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.is_active
+    }
+
+    pub fn closing(&self) -> Option<Closing> {
+        self.closing
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
+    }
+
+    pub fn negotiated(&self) -> &[(&'static str, String)] {
+        &self.negotiated
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
+    }
+
+    pub fn slow_commands(&self) -> impl Iterator<Item = &SlowEntry> {
+        self.slow_commands.iter()
+    }
+
+    pub fn set_initiator(&mut self, initiator: Option<Initiator>) {
+        self.initiator = initiator;
+    }
+
+    pub fn set_proven(&mut self, proven: Vec<String>) {
+        if let Some(initiator) = &mut self.initiator {
+            initiator.proven = proven;
         }
-        let port = self.listeners.entries[arrival.listener].port;
-        let cores = self.cores_of(port, numa_node);
-        self.keep_room(&arrival, cores.len())?;
-        let with_room = cores.iter().copied().filter(|&core| self.cores[core].has_room());
-        let Some(core) = with_room.min_by_key(|&core| self.cores[core].load) else {
-            self.relieve(Shortage::Slots(port), |other| cores.contains(&other.placement.core));
-            return Err(Cause::Refused(
-                "each of the port's cores has 4096 connections; give it more cores, or its hosts fewer queues",
-            ));
+    }
+
+    pub fn set_target(&mut self, slot: Option<u16>) {
+        self.target = slot;
+    }
+
+    pub fn set_traffic(&mut self, traffic: Traffic) {
+        self.traffic = traffic;
+    }
+
+    pub fn note_receives_posted(&mut self) {
+        self.can_receive = true;
+    }
+
+    pub fn note_negotiated(&mut self, terms: impl IntoIterator<Item = (&'static str, String)>) {
+        self.negotiated.extend(terms);
+    }
+
+    pub fn note_slow_command(&mut self, entry: SlowEntry) {
+        self.slow_commands.push_front(entry);
+        self.slow_commands.truncate(KEPT_SLOW_COMMANDS);
+    }
+}
+
+/// As the log names it.
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "connection {} from {}", self.id, self.arrival.peer)?;
+        if let Some(initiator) = &self.initiator {
+            write!(f, " ({initiator})")?;
+        }
+        write!(f, " at {}", self.arrival.url)?;
+        if let Some(link) = &self.arrival.rdma {
+            write!(f, " on {}", link.device)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Connections {
+    all: BTreeMap<ConnectionId, Connection>,
+    by_link: BTreeMap<LinkId, ConnectionId>,
+    placements: Placements,
+    unauthenticated: Unauthenticated,
+    last_id: ConnectionId,
+}
+
+impl Connections {
+    pub fn new(placements: Placements) -> Self {
+        Self {
+            all: BTreeMap::new(),
+            by_link: BTreeMap::new(),
+            placements,
+            unauthenticated: Unauthenticated::default(),
+            last_id: 0,
+        }
+    }
+
+    /// For an id that may be out of date.
+    pub fn find(&self, id: ConnectionId) -> Option<&Connection> {
+        self.all.get(&id)
+    }
+
+    pub fn get(&self, id: ConnectionId) -> &Connection {
+        self.all.get(&id).expect(IS_KEPT)
+    }
+
+    pub fn get_mut(&mut self, id: ConnectionId) -> &mut Connection {
+        self.all.get_mut(&id).expect(IS_KEPT)
+    }
+
+    /// Oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Connection> {
+        self.all.values()
+    }
+
+    /// The ids of those that are chosen.
+    pub fn ids(&self, is_chosen: impl Fn(&Connection) -> bool) -> Vec<ConnectionId> {
+        self.iter().filter(|connection| is_chosen(connection)).map(Connection::id).collect()
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn of_link(&self, link: LinkId) -> ConnectionId {
+        self.by_link[&link]
+    }
+
+    pub fn placements(&self) -> &Placements {
+        &self.placements
+    }
+
+    /// Finds a slot for a connection to this port. If there is none, it makes room for the host's next try.
+    pub fn find_vacancy<V: Verbs>(
+        &mut self,
+        port: &Port,
+        numa_node: Option<u32>,
+        cores: &mut Cores<V>,
+        fabric: &mut Fabric<V>,
+        now: Time,
+    ) -> Result<Vacancy, Cause> {
+        let candidates = self.placements.cores_of(port, numa_node);
+        self.unauthenticated.note_arrival(candidates.len())?;
+        let Some(placement) = self.placements.find(&candidates) else {
+            self.make_room(Shortage::Slots(candidates), cores, fabric, now);
+            return Err(NO_SLOT);
         };
-        self.last_id += 1;
-        let id = self.last_id;
-        let placement = Placement { core, slot: self.cores[core].occupy(id) };
-        let (login, protocol) =
-            begin(self, id, placement.slot, &arrival).inspect_err(|_| self.cores[core].vacate(placement.slot))?;
-        self.cores[core].load += 1;
-        self.nvme_host_arrived(arrival.listener, arrival.peer.ip());
-        let record = Record {
+        Ok(Vacancy { id: self.last_id + 1, placement })
+    }
+
+    /// Whether there are too many unauthenticated connections for one more.
+    pub fn is_flooded(&mut self, now: Time) -> bool {
+        self.unauthenticated.is_over_limit(now)
+    }
+
+    /// Closes unauthenticated connections, as far as their rule allows it now.
+    pub fn make_room<V: Verbs>(&mut self, shortage: Shortage, cores: &mut Cores<V>, fabric: &mut Fabric<V>, now: Time) {
+        for id in self.unauthenticated.evict(shortage, now) {
+            self.close(id, EVICTED, cores, fabric, now);
+        }
+    }
+
+    /// Fills the vacancy that has just been found.
+    pub fn insert(&mut self, Vacancy { id, placement }: Vacancy, arrival: Arrival, protocol: Protocol, now: Time) {
+        self.last_id = id;
+        self.placements.occupy(placement, id);
+        let footprint = Footprint { address: arrival.peer.ip(), core: placement.core, is_rdma: arrival.rdma.is_some() };
+        self.unauthenticated.insert(id, footprint, now);
+        if let Some(link) = arrival.link() {
+            self.by_link.insert(link, id);
+        }
+        let connection = Connection {
+            id,
             arrival,
             placement,
             stage: Stage::Placed,
-            login,
             protocol: Some(Box::new(protocol)),
-            who: None,
-            session: None,
-            can_receive: false,
-            active: false,
-            ending: None,
+            initiator: None,
             target: None,
+            can_receive: false,
+            is_active: false,
+            closing: None,
+            loads_core: true,
             negotiated: Vec::new(),
             traffic: Traffic::default(),
-            slow: VecDeque::new(),
-            loads_core: true,
+            slow_commands: VecDeque::new(),
         };
-        self.strangers.insert(id, record.arrival.peer.ip(), self.now);
-        self.connections.insert(id, record);
-        Ok((id, placement))
+        self.all.insert(id, connection);
     }
 
     /// Hands a placed connection to its core.
-    pub(super) fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let deadlines = Deadlines { host: self.config.runtime.timeouts(), drain: self.config.runtime.drain_timeout };
-        let record = self.record(id);
-        record.stage = Stage::OnCore;
-        let (Placement { core, slot }, ending) = (record.placement, record.ending);
-        let protocol = record.protocol.take().expect("a connection is attached once");
-        self.cores[core].send(ToCore::Attach(slot, Connection::new(*protocol, link, deadlines)));
-        if let Some((cause, _)) = ending {
-            self.cores[core].send(ToCore::Close(slot, cause));
+    pub fn attach<V: Verbs>(&mut self, id: ConnectionId, link: Link<V>, deadlines: Deadlines, cores: &mut Cores<V>) {
+        let connection = self.get_mut(id);
+        connection.stage = Stage::OnCore;
+        let Placement { core, slot } = connection.placement;
+        let protocol = connection.protocol.take().expect("a connection is attached once");
+        cores.send(core, ToCore::Attach(slot, data::Connection::new(*protocol, link, deadlines)));
+        if let Some(closing) = connection.closing {
+            cores.send(core, ToCore::Close(slot, closing.cause));
         }
     }
 
-    /// Sends a message about a connection to its core, if that is still serving it.
-    fn tell(&mut self, id: ConnectionId, message: impl FnOnce(u16) -> ToCore<P::Verbs>) {
-        if let Some(record) = self.connections.get(&id).filter(|record| record.stage == Stage::OnCore) {
-            self.cores[record.placement.core].send(message(record.placement.slot));
+    /// Sends a notice to a connection, if its core is still serving it.
+    pub fn notify<V: Verbs>(&self, id: ConnectionId, notice: Notice, cores: &mut Cores<V>) {
+        if let Some(Connection { stage: Stage::OnCore, placement, .. }) = self.find(id) {
+            cores.send(placement.core, ToCore::Notify(placement.slot, notice));
         }
     }
 
-    pub(super) fn notify(&mut self, id: ConnectionId, notice: Notice) {
-        self.tell(id, |slot| ToCore::Notify(slot, notice));
+    /// Its login to a target has been answered.
+    pub fn note_logged_in(&mut self, id: ConnectionId) {
+        self.unauthenticated.log_in(id);
+        self.get_mut(id).is_active = true;
     }
 
-    fn link_of(&mut self, id: ConnectionId) -> Option<LinkId> {
-        self.record(id).arrival.rdma.as_ref().map(|(link, _)| *link)
+    /// Its login for discovery has been answered. Anyone may discover, so it stays among the unauthenticated.
+    pub fn note_discovery(&mut self, id: ConnectionId) {
+        self.unload(id);
+        self.get_mut(id).is_active = true;
     }
 
-    /// Stops counting a connection that will carry no more I/O.
-    pub(super) fn unload(&mut self, id: ConnectionId) {
-        let record = self.record(id);
-        let (core, counted) = (record.placement.core, std::mem::take(&mut record.loads_core));
-        self.cores[core].load -= usize::from(counted);
+    /// Stops counting a connection that carries no I/O towards its core's load.
+    pub fn unload(&mut self, id: ConnectionId) {
+        let connection = self.all.get_mut(&id).expect(IS_KEPT);
+        if connection.loads_core {
+            connection.loads_core = false;
+            self.placements.reduce_load(connection.placement.core);
+        }
     }
 
     /// Ends a connection from the control core's side. The first cause counts.
-    pub(super) fn close(&mut self, id: ConnectionId, cause: Cause) {
-        let now = self.now;
-        if self.record(id).ending.is_none() {
-            self.record(id).ending = Some((cause, now));
-            self.strangers.end(id, &self.connections[&id].arrival, now);
-            self.unload(id);
-            self.tell(id, |slot| ToCore::Close(slot, cause));
-            self.link_of(id).into_iter().for_each(|link| self.fabric.close(link, cause));
+    pub fn close<V: Verbs>(
+        &mut self,
+        id: ConnectionId,
+        cause: Cause,
+        cores: &mut Cores<V>,
+        fabric: &mut Fabric<V>,
+        now: Time,
+    ) {
+        if self.get(id).is_closing() {
+            return;
+        }
+        let connection = self.mark_closing(id, cause, now);
+        if connection.stage == Stage::OnCore {
+            cores.send(connection.placement.core, ToCore::Close(connection.placement.slot, cause));
+        }
+        if let Some(link) = connection.arrival.link() {
+            fabric.close(link, cause);
         }
     }
 
-    /// Says whether there is such a connection.
-    pub fn drop_connection(&mut self, id: u64, now: Time) -> bool {
-        self.now = now;
-        self.connections.contains_key(&id).then(|| self.close(id, Cause::Dropped)).is_some()
+    /// Its core has dropped its commands.
+    ///
+    /// The core's cause replaces any other: the host's disconnect may follow its logout, or our own failure.
+    pub fn note_draining(&mut self, id: ConnectionId, cause: Cause, now: Time) {
+        self.mark_closing(id, cause, now).stage = Stage::Draining;
     }
 
-    pub(super) fn closing(&mut self, id: ConnectionId, cause: Cause) {
-        let link = self.link_of(id);
-        let cause = link.map_or(cause, |link| self.fabric.explain(link, cause));
-        link.into_iter().for_each(|link| self.fabric.quiesced(link, cause));
-        let cause = self.explain_unfinished_login(id, cause);
+    fn mark_closing(&mut self, id: ConnectionId, cause: Cause, now: Time) -> &mut Connection {
+        self.unauthenticated.remove(id);
         self.unload(id);
-        let now = self.now;
-        let record = self.record(id);
-        // The core knows best why: the host's disconnect may follow its logout, or our own failure.
-        (record.stage, record.ending) = (Stage::Draining, Some((cause, record.ending.map_or(now, |(_, since)| since))));
-        self.strangers.end(id, &self.connections[&id].arrival, now);
-        self.log_end(id);
-        self.close_family(id, cause);
-        self.part_with_host(id);
-        self.leave_controller(id, cause);
-        self.leave_policies(id);
+        let connection = self.get_mut(id);
+        let since = connection.closing.map_or(now, |closing| closing.since);
+        connection.closing = Some(Closing { cause, since });
+        connection
     }
 
-    pub(super) fn closed(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let record = self.record(id);
-        record.stage = Stage::OffCore;
-        let placement = record.placement;
-        self.cores[placement.core].vacate(placement.slot);
-        self.cleared(id, u64::MAX);
-        match (self.link_of(id), link) {
-            (Some(link), Link::Rdma(endpoint)) => self.fabric.returned(link, *endpoint),
-            _ => self.forget(id),
+    /// Its core has let go of it.
+    pub fn note_off_core(&mut self, id: ConnectionId) {
+        let connection = self.all.get_mut(&id).expect(IS_KEPT);
+        connection.stage = Stage::OffCore;
+        self.placements.vacate(connection.placement);
+    }
+
+    /// Nothing is left of it.
+    pub fn remove(&mut self, id: ConnectionId) {
+        self.unload(id);
+        self.unauthenticated.forget(id);
+        let connection = self.all.remove(&id).expect(IS_KEPT);
+        if connection.stage == Stage::Placed {
+            self.placements.vacate(connection.placement);
         }
-    }
-
-    pub(super) fn forget(&mut self, id: ConnectionId) {
-        let Record { stage, placement, .. } = *self.record(id);
-        if stage == Stage::Placed {
-            self.unload(id);
-            self.log_end(id);
-            self.cores[placement.core].vacate(placement.slot);
+        if let Some(link) = connection.arrival.link() {
+            self.by_link.remove(&link);
         }
-        self.part_with_host(id);
-        self.leave_session(id);
-        self.strangers.remove(id);
-        self.connections.remove(&id);
-    }
-
-    pub(super) fn describe(&self, id: ConnectionId) -> String {
-        let Some(Record { arrival, who, .. }) = self.connections.get(&id) else { return format!("connection {id}") };
-        let device = arrival.rdma.as_ref().map(|(_, device)| format!(" on {device}")).unwrap_or_default();
-        let listener = self.listeners.entries[arrival.listener].listener;
-        format!("connection {id} from {}{} at {listener}{device}", arrival.peer, introduce(who.as_ref()))
-    }
-
-    fn log_end(&mut self, id: ConnectionId) {
-        let Some((cause, _)) = self.record(id).ending else { return };
-        let Record { arrival, who, .. } = &self.connections[&id];
-        let advice = match cause {
-            Cause::Denied(denial) => who.as_ref().map(|who| self.advice(arrival, who, denial)),
-            _ => None,
-        };
-        let advice = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
-        self.journal.closed(cause, format!("{} closed: {cause}{advice}", self.describe(id)), self.now);
-    }
-
-    /// For a connection that never got a place.
-    pub(super) fn refused(&mut self, listener: usize, peer: Option<SocketAddr>, who: Option<&Who>, cause: Cause) {
-        let from = peer.map(|peer| format!(" from {peer}{}", introduce(who))).unwrap_or_default();
-        let advice = match (cause, peer, who) {
-            (Cause::Denied(denial), Some(peer), Some(who)) => {
-                let local = self.listeners.entries[listener].listener.address;
-                format!("; {}", self.advice(&self.arrival(listener, peer, local), who, denial))
-            }
-            _ => String::new(),
-        };
-        let listener = self.listeners.entries[listener].listener;
-        let line = format!("a connection{from} at {listener} was not accepted: {cause}{advice}");
-        self.journal.closed(cause, line, self.now);
     }
 }

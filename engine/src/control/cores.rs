@@ -1,10 +1,10 @@
-//! What the control core keeps for each data core.
+//! The message rings to and from the data cores.
 
 use tiderace_rdma::Verbs;
-use tiderace_reactor::Span;
+use tiderace_reactor::{Receiver, Sender, Span};
 
-use super::connections::ConnectionId;
-use crate::data::{CoreHandle, MAX_CONNECTIONS, Report, ToCore};
+use super::ids::Round;
+use crate::data::{CoreHandle, FromCore, ToCore};
 
 pub struct CoreSetup<V: Verbs> {
     pub handle: CoreHandle<V>,
@@ -12,58 +12,55 @@ pub struct CoreSetup<V: Verbs> {
     pub pool: Span,
 }
 
-pub(super) struct Core<V: Verbs> {
-    pub handle: CoreHandle<V>,
-    pub numa_node: Option<u32>,
-    slots: Vec<Option<ConnectionId>>,
-    vacant: Vec<u16>,
-    /// Connections that carry I/O, or may be about to.
-    pub load: usize,
-    /// The last that the core has sent.
-    pub report: Box<Report>,
-    pub report_pending: bool,
+pub(super) struct Cores<V: Verbs> {
+    senders: Vec<Sender<ToCore<V>>>,
+    receivers: Vec<Receiver<FromCore<V>>>,
+    last_round: Round,
 }
 
-impl<V: Verbs> Core<V> {
-    pub fn new(CoreSetup { handle, numa_node, .. }: CoreSetup<V>) -> Self {
-        let report = Report::blank(0, 0);
-        Self { handle, numa_node, slots: Vec::new(), vacant: Vec::new(), load: 0, report, report_pending: false }
+impl<V: Verbs> Cores<V> {
+    pub fn new(cores: Vec<CoreSetup<V>>) -> Self {
+        let (senders, receivers) = cores.into_iter().map(|core| (core.handle.to_core, core.handle.from_core)).unzip();
+        Self { senders, receivers, last_round: 0 }
     }
 
-    pub fn send(&mut self, message: ToCore<V>) {
-        self.handle.to_core.send(message);
+    pub fn count(&self) -> usize {
+        self.senders.len()
     }
 
-    pub fn has_room(&self) -> bool {
-        !self.vacant.is_empty() || self.slots.len() < MAX_CONNECTIONS.into()
+    pub fn receive(&mut self, core: usize) -> Option<FromCore<V>> {
+        self.receivers[core].receive()
     }
 
-    pub fn occupy(&mut self, id: ConnectionId) -> u16 {
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            u16::try_from(self.slots.len() - 1).expect("`has_room` keeps the slots few")
-        });
-        self.slots[usize::from(slot)] = Some(id);
-        slot
+    pub fn send(&mut self, core: usize, message: ToCore<V>) {
+        self.senders[core].send(message);
     }
 
-    pub fn vacate(&mut self, slot: u16) {
-        self.slots[usize::from(slot)] = None;
-        self.vacant.push(slot);
-    }
-
-    pub fn occupant(&self, slot: u16) -> ConnectionId {
-        self.slots[usize::from(slot)].expect("a core speaks only of connections that it has")
-    }
-
-    /// A core that has not answered the last request is not sent another.
-    pub fn ask_for_report(&mut self, volumes: usize) {
-        if !std::mem::replace(&mut self.report_pending, true) {
-            self.send(ToCore::Report(Report::blank(volumes, self.slots.len())));
+    /// For a message that has no answer.
+    pub fn send_to_all(&mut self, message: impl Fn() -> ToCore<V>) {
+        for sender in &mut self.senders {
+            sender.send(message());
         }
     }
 
-    pub fn take_report(&mut self, report: Box<Report>) {
-        (self.report, self.report_pending) = (report, false);
+    /// For a broadcast, which counts the answers.
+    pub fn all(&mut self) -> &mut [Sender<ToCore<V>>] {
+        &mut self.senders
+    }
+
+    pub fn next_round(&mut self) -> Round {
+        self.last_round += 1;
+        self.last_round
+    }
+
+    pub fn flush(&mut self) {
+        for sender in &mut self.senders {
+            sender.flush();
+        }
+    }
+
+    /// Whether some message still waits for room in a ring.
+    pub fn is_pushed_back(&self) -> bool {
+        self.senders.iter().any(Sender::is_pushed_back)
     }
 }

@@ -1,177 +1,192 @@
-//! The control core's part of iSCSI and iSER: logins, discovery, and what each host may see of the configuration.
+//! The control core's part of iSCSI and iSER: logins, discovery, and what each host may see of the config.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use tiderace_config::{Scheme, Target};
 use tiderace_iscsi::{
-    self as iscsi, Account, Admission, Advert, Directory, Negotiation, Portal, Refusal, Request, Session, iser,
+    self as iscsi, Account, Admission, Advert, Directory, Negotiation, Portal, Refusal, Reply, Session, SessionId, iser,
 };
-use tiderace_reactor::{Cause, Time};
+use tiderace_reactor::Time;
+use tiderace_scsi::Nexus;
 
-use super::connections::{Arrival, ConnectionId, Login, Record, Who};
-use super::listeners::Entry;
-use super::sessions::SessionKey;
-use super::{Control, Platform};
-use crate::data::{Notice, Protocol};
+use super::access::{Access, Arrival, Initiator};
+use super::catalog::Catalog;
+use super::connections::{Connection, Vacancy};
+use super::ids::ConnectionId;
+use super::listener_table::ListenerEntry;
+use super::random::random;
+use crate::data::Protocol;
 
-pub(super) struct IscsiLogin {
-    pub login: iscsi::Login,
-    /// The end of the login, while the session that it replaces is still closing.
-    held_reply: Option<iscsi::Reply>,
+/// What a login or text request has led to.
+pub(super) enum Negotiated {
+    Reply(Reply),
+    /// It ends the login of a discovery session.
+    Discovery(Reply),
+    /// The login to a target has ended. Its reply is held until [`IscsiLogins::take_held_reply`].
+    Session(SessionId),
 }
 
-impl<P: Platform> Control<P> {
-    pub(super) fn begin_iscsi(
-        &self,
-        id: ConnectionId,
-        slot: u16,
+#[derive(Default)]
+pub(super) struct IscsiLogins {
+    logins: BTreeMap<ConnectionId, Box<iscsi::Login>>,
+    held_replies: BTreeMap<ConnectionId, Reply>,
+}
+
+impl IscsiLogins {
+    /// Gives the half of the protocol that runs on the data core.
+    pub fn begin(
+        &mut self,
+        vacancy: Vacancy,
         arrival: &Arrival,
         window: u16,
         iser: Option<iser::Framing>,
-    ) -> (Login, Protocol) {
-        let session = Session::new(iscsi::Settings { slot, window }, self.now);
-        let (transport, protocol) = match iser {
-            Some(framing) => (iscsi::Transport::Iser, Protocol::Iser(session, framing)),
-            None => (iscsi::Transport::Tcp, Protocol::Iscsi(session, iscsi::tcp::Framing::default())),
-        };
+        now: Time,
+    ) -> Protocol {
+        let transport = if iser.is_some() { iscsi::Transport::Iser } else { iscsi::Transport::Tcp };
         // A handle only has to tell apart one host's sessions with one target.
-        let handle = u16::try_from(id % u64::from(u16::MAX)).unwrap_or(0) + 1;
+        let handle = u16::try_from(vacancy.id % u64::from(u16::MAX)).unwrap_or(0) + 1;
         let login = iscsi::Login::new(Portal { transport, group: arrival.port_id, window }, handle);
-        (Login::Iscsi(Box::new(IscsiLogin { login, held_reply: None })), protocol)
-    }
-
-    pub(super) fn iscsi_request(&mut self, id: ConnectionId, request: Request) {
-        match (request, &self.record(id).login) {
-            (Request::Negotiation(negotiation), _) => self.negotiate(id, negotiation),
-            (Request::Reset(volume), Login::Iscsi(state)) => {
-                let volumes = state.login.volumes().filter(|&other| volume.is_none_or(|volume| volume == other));
-                let volumes = volumes.collect();
-                self.reset(id, volumes, Default::default());
-            }
-            (Request::ColdReset, _) => self.cold_reset(id),
-            (Request::Rediscovered, _) => self.update_known(id),
-            (Request::Reset(_), _) => {}
+        self.logins.insert(vacancy.id, Box::new(login));
+        let session = Session::new(iscsi::Settings { slot: vacancy.placement.slot, window }, now);
+        match iser {
+            Some(framing) => Protocol::Iser(session, framing),
+            None => Protocol::Iscsi(session, iscsi::tcp::Framing::default()),
         }
     }
 
-    /// The asking session ends by itself, once it has been answered.
-    fn cold_reset(&mut self, id: ConnectionId) {
-        let target =
-            |record: &Record| record.who.as_ref().filter(|_| matches!(record.login, Login::Iscsi(_)))?.target.clone();
-        let its = target(&self.connections[&id]);
-        let others = self.connections.iter().filter(|&(&other, record)| other != id && target(record) == its);
-        Vec::from_iter(others.map(|(&other, _)| other))
-            .into_iter()
-            .for_each(|other| self.close(other, Cause::ColdReset));
-        self.iscsi_request(id, Request::Reset(None));
+    pub fn remove(&mut self, id: ConnectionId) {
+        self.logins.remove(&id);
+        self.held_replies.remove(&id);
     }
 
-    fn negotiate(&mut self, id: ConnectionId, negotiation: Negotiation) {
-        // Its port may be gone.
-        if self.record(id).ending.is_some() {
-            return;
+    /// `None` for a connection of another protocol.
+    pub fn login(&self, id: ConnectionId) -> Option<&iscsi::Login> {
+        self.logins.get(&id).map(Box::as_ref)
+    }
+
+    pub fn nexus(&self, id: ConnectionId) -> Option<&Nexus> {
+        self.login(id)?.nexus.as_ref()
+    }
+
+    pub fn replace_nexus(&mut self, id: ConnectionId, nexus: &Nexus) {
+        if let Some(login) = self.logins.get_mut(&id) {
+            login.nexus = Some(nexus.clone());
         }
-        let Some(mut record) = self.connections.remove(&id) else { return };
-        let Login::Iscsi(state) = &mut record.login else { unreachable!("only iSCSI negotiates") };
-        let was_complete = state.login.is_complete();
-        let mut reply = Some(state.login.handle(negotiation, &Catalog { control: self, arrival: &record.arrival }));
-        record.who = state.login.id().map(|id| Who {
-            initiator: id.initiator.clone(),
-            target: id.target.clone(),
-            proven: state.login.proven.clone(),
-        });
-        record.target = state.login.admission().map(|admission| admission.target);
-        let begun = state.login.id().filter(|_| state.login.is_complete() && !was_complete).cloned();
-        state.held_reply = reply.take_if(|_| begun.as_ref().is_some_and(|session| session.target.is_some()));
-        self.connections.insert(id, record);
+    }
+
+    pub fn is_authenticating(&self, id: ConnectionId) -> bool {
+        self.login(id).is_some_and(|login| login.has_begun_chap() && !login.is_complete())
+    }
+
+    /// The connection must not be closing, as its port may then be gone.
+    pub fn negotiate(
+        &mut self,
+        connection: &mut Connection,
+        negotiation: Negotiation,
+        catalog: &Catalog,
+    ) -> Negotiated {
+        let id = connection.id();
+        let mut login = self.logins.remove(&id).expect("only iSCSI negotiates");
+        let was_complete = login.is_complete();
+        let directory = PortalDirectory { access: Access::new(catalog, connection.arrival()), others: self };
+        let reply = login.handle(negotiation, &directory);
+        connection.set_initiator(login.id().map(|session| Initiator {
+            name: session.initiator.clone(),
+            target: session.target.clone(),
+            proven: login.proven.clone(),
+        }));
+        connection.set_target(login.admission().map(|admission| admission.target));
+        let begun = login.id().filter(|_| login.is_complete() && !was_complete).cloned();
+        self.logins.insert(id, login);
         match begun {
-            Some(session) if session.target.is_some() => {
-                let isid = session.isid.map(|byte| format!("{byte:02x}")).concat();
-                self.meet_host(id, format!("iscsi {isid} {}", session.group), None);
-                let key = SessionKey::Iscsi(session);
-                self.replace_session(&key);
-                self.join_session(id, key, Time::ZERO);
+            None => Negotiated::Reply(reply),
+            Some(session) if session.target.is_none() => Negotiated::Discovery(reply),
+            Some(session) => {
+                self.held_replies.insert(id, reply);
+                Negotiated::Session(session)
             }
-            Some(_discovery) => {
-                self.record(id).active = true;
-                self.note_empty_discovery(id);
-                self.unload(id);
-            }
-            None => {}
         }
-        reply.into_iter().for_each(|reply| self.notify(id, Notice::Iscsi(reply)));
     }
 
-    pub(super) fn release_iscsi_login(&mut self, id: ConnectionId) {
-        if let Login::Iscsi(state) = &mut self.record(id).login
-            && let Some(reply) = state.held_reply.take()
-        {
-            self.notify(id, Notice::Iscsi(reply));
-            self.logged_in(id);
-        }
+    pub fn take_held_reply(&mut self, id: ConnectionId) -> Option<Reply> {
+        self.held_replies.remove(&id)
     }
 }
 
-struct Catalog<'a, P: Platform> {
-    control: &'a Control<P>,
-    arrival: &'a Arrival,
+/// Tells a session's initiator port from its host's others, in the stored history.
+pub(super) fn host_path(session: &SessionId) -> String {
+    let isid = session.isid.map(|byte| format!("{byte:02x}")).concat();
+    format!("iscsi {isid} {}", session.group)
 }
 
-impl<P: Platform> Catalog<'_, P> {
-    fn address(&self, entry: &Entry) -> Option<SocketAddr> {
+/// Answers the questions of one connection's login.
+struct PortalDirectory<'a> {
+    access: Access<'a>,
+    others: &'a IscsiLogins,
+}
+
+impl<'a> PortalDirectory<'a> {
+    /// With its slot.
+    fn target(&self, name: &str) -> Option<(u16, &'a Target)> {
+        self.access.targets().find(|(_, target)| target.iqn == name)
+    }
+
+    fn address(&self, entry: &ListenerEntry) -> Option<SocketAddr> {
+        let arrival = self.access.arrival;
         // A host that discovers over TCP may go on to log in over iSER, but not the other way round.
-        let usable = matches!((entry.listener.scheme, &self.arrival.rdma), (Scheme::Iser, _) | (Scheme::Iscsi, None));
-        self.arrival.reaches(entry.listener.address).filter(|_| usable)
+        let is_usable = matches!((entry.url().scheme, &arrival.rdma), (Scheme::Iser, _) | (Scheme::Iscsi, None));
+        if is_usable { arrival.reaches(entry.url().address) } else { None }
+    }
+
+    fn advert(&self, target: &Target) -> Advert {
+        let catalog = self.access.catalog;
+        let mut addresses = Vec::new();
+        for entry in catalog.listeners().open().filter(|entry| target.ports.contains(&entry.port())) {
+            let tag = *target.tags.get(&entry.port()).unwrap_or(&catalog.port_ids()[entry.port()]);
+            if let Some(address) = self.address(entry)
+                && !addresses.contains(&(address, tag))
+            {
+                addresses.push((address, tag));
+            }
+        }
+        Advert { name: target.iqn.clone(), addresses }
     }
 }
 
-impl<P: Platform> Directory for Catalog<'_, P> {
+impl Directory for PortalDirectory<'_> {
     fn accounts(&self, initiator: &str, name: Option<&str>) -> Vec<(String, Account)> {
-        let target = self.control.targets_at(self.arrival).map(|(_, it)| it).find(|it| Some(&*it.iqn) == name);
-        let secrets = self
-            .control
-            .secrets(self.arrival, target, initiator)
-            .into_iter()
-            .filter(|_| target.is_some() == name.is_some());
-        secrets.filter_map(|it| Some((it.owner.clone(), it.chap.clone()?))).collect()
+        let target = name.and_then(|name| self.target(name)).map(|(_, target)| target);
+        if name.is_some() && target.is_none() {
+            return Vec::new();
+        }
+        let secrets = self.access.secrets(target, initiator);
+        secrets.into_iter().filter_map(|secrets| Some((secrets.owner.clone(), secrets.chap.clone()?))).collect()
     }
 
     fn tag(&self, name: &str) -> Option<u16> {
-        let (_, target) = self.control.targets_at(self.arrival).find(|(_, target)| target.iqn == name)?;
-        target.tags.get(&self.control.listeners.entries[self.arrival.listener].port).copied()
+        let (_, target) = self.target(name)?;
+        target.tags.get(&self.access.listener().port()).copied()
     }
 
     fn random(&self) -> [u8; 33] {
-        super::random::random()
+        random()
     }
 
     fn admit(&self, initiator: &str, name: &str, proven: &[String]) -> Result<Admission, Refusal> {
-        let mut targets = self.control.targets_at(self.arrival);
-        let (index, target) = targets.find(|(_, target)| target.iqn == name).ok_or(Refusal::NoSuchTarget)?;
-        let units = self.control.units(self.arrival, target, initiator, proven).ok_or(Refusal::NotAllowed)?;
-        if self.control.is_drained(self.arrival, target, initiator, proven) {
+        let (slot, target) = self.target(name).ok_or(Refusal::NoSuchTarget)?;
+        let units = self.access.units(target, initiator, proven).ok_or(Refusal::NotAllowed)?;
+        if self.access.is_drained(target, initiator, proven) {
             return Err(Refusal::Drained);
         }
-        Ok(Admission { target: index, units, ports: self.control.port_ids_of(target) })
+        Ok(Admission { target: slot, units, ports: self.access.catalog.port_ids_of(target) })
     }
 
     fn discover(&self, initiator: &str) -> Vec<Advert> {
-        let advert = |(_, target): (u16, &Target)| {
-            let mut addresses = Vec::new();
-            for entry in self.control.listeners.open().filter(|entry| target.ports.contains(&entry.port)) {
-                let tag = target.tags.get(&entry.port).unwrap_or(&self.control.port_ids[entry.port]);
-                let portal = self.address(entry).map(|address| (address, *tag));
-                addresses.extend(portal.filter(|portal| !addresses.contains(portal)));
-            }
-            Advert { name: target.iqn.clone(), addresses }
-        };
-        let targets = self.control.targets_at(self.arrival);
-        targets.filter(|(_, target)| target.allow.admits(initiator, self.arrival.origin())).map(advert).collect()
+        self.access.discoverable_targets(initiator).map(|target| self.advert(target)).collect()
     }
 
     fn has_session(&self, handle: u16) -> bool {
-        self.control.connections.values().any(|record| {
-            matches!(&record.login, Login::Iscsi(its) if its.login.is_complete() && its.login.session_handle() == handle)
-        })
+        self.others.logins.values().any(|login| login.is_complete() && login.session_handle() == handle)
     }
 }

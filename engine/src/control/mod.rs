@@ -1,60 +1,88 @@
 //! The control core: listeners, logins, devices and everything else that involves more than one data core.
 //!
 //! It never waits. Each handler records what has happened and returns, and whatever may block goes to a worker.
+//!
+//! Each concern is a struct that keeps its own state. It is given the lower ones that it needs as arguments, and
+//! returns what it needs of higher ones as a value. Only this file and the three `route_` files know [`Control`], and
+//! they do nothing but pass each event to the concerns in the right order. From the bottom up:
+//!
+//! | Concern | Modules |
+//! |---|---|
+//! | The event log, and the rings to the data cores | `event_log`, `cores`, `broadcast`, `core_reports` |
+//! | The config in force, its ports, and what a host may see of it | `catalog`, `listeners`, `access`, `refusals` |
+//! | Volumes, with their policies and limits | `volumes`, `io_limits` |
+//! | Connections and sessions | `connections`, `placement`, `unauthenticated`, `sessions` |
+//! | Logins, and NVMe controllers | `iscsi`, `srp`, `nvme` |
+//! | The LUNs and NSIDs that hosts know | `holds`, `history_store` |
+//! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown` |
+//!
+//! RDMA devices are the [`Fabric`]'s, which works in the same way.
 
+mod access;
+mod broadcast;
 mod catalog;
 mod connections;
+mod core_reports;
 mod cores;
+mod event_log;
+mod history_store;
 mod holds;
+mod ids;
+mod io_limits;
 mod iscsi;
-mod journal;
+mod listener_table;
 mod listeners;
 mod nvme;
-mod nvme_authenticate;
-mod nvme_connect;
-mod nvme_view;
-mod policies;
+mod placement;
 mod random;
-mod rdma;
 mod refusals;
 mod report;
 mod resets;
 mod review;
 mod revision;
+mod route_connections;
+mod route_logins;
+mod route_requests;
 mod sessions;
 mod shutdown;
 mod srp;
-mod strangers;
+mod unauthenticated;
 mod volumes;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use tiderace_bdev::Limits;
+use tiderace_bdev::{ControlOp, ControlRequest};
 use tiderace_config::Config;
-use tiderace_rdma::{Fabric, LinkId, Verbs};
-use tiderace_reactor::{Time, Workers};
+use tiderace_rdma::{Fabric, Verbs};
+use tiderace_reactor::{Cause, Time, Workers};
 use tiderace_tcp::Network;
 
-use self::connections::{ConnectionId, Record};
-use self::cores::Core;
+use self::catalog::Catalog;
+use self::connections::Connections;
+use self::core_reports::CoreReports;
 pub use self::cores::CoreSetup;
+use self::cores::Cores;
+use self::event_log::EventLog;
+use self::history_store::SaveJob;
+pub use self::history_store::{HistorySaved, SaveHistory};
 use self::holds::Holds;
-pub use self::holds::{HistorySaved, SaveHistory};
-use self::journal::Journal;
+use self::ids::ConnectionId;
+use self::io_limits::IoLimits;
+use self::iscsi::IscsiLogins;
 pub use self::listeners::Listeners;
-use self::nvme::Controllers;
-use self::policies::Policies;
-use self::resets::Reset;
-use self::revision::Unconfirmed;
+use self::nvme::{Controllers, DiscoveryLog, NvmeLogins};
+use self::placement::Placements;
+use self::resets::Resets;
+use self::revision::Revisions;
 pub use self::revision::{Inventory, NextVolume, Revision};
 use self::sessions::Sessions;
 use self::shutdown::Shutdown;
-use self::strangers::Strangers;
+use self::srp::SrpLogins;
+use self::volumes::{ChangeRequest, Requester, Volumes};
 pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
-use self::volumes::{DiskWatch, VolumeState};
-use crate::data::{FromCore, MAILBOX_RETRY, Request};
+use crate::data::{FromCore, MAILBOX_RETRY, Notice, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.
 const BUDGET: usize = 256;
@@ -72,6 +100,7 @@ pub enum Done<V: Verbs> {
     Fabric(tiderace_rdma::Done<V>),
     Disk(DiskDone),
     HistorySaved(HistorySaved),
+    Freed,
 }
 
 pub struct Setup<P: Platform> {
@@ -87,79 +116,68 @@ pub struct Setup<P: Platform> {
 }
 
 pub struct Control<P: Platform> {
-    config: Arc<Config>,
-    port_ids: Vec<u16>,
-    /// By slot.
-    volumes: Vec<VolumeState>,
-    /// For each of the config's volumes, and targets.
-    volume_slots: Vec<u16>,
-    target_slots: Vec<u16>,
-    limits: Arc<Limits>,
-    unconfirmed: BTreeMap<u64, Unconfirmed>,
+    catalog: Catalog,
+    volumes: Volumes,
+    io_limits: IoLimits,
+    revisions: Revisions,
     disks: P::Disks,
-    disk_watch: DiskWatch,
     listeners: Listeners<P::Network>,
-    cores: Vec<Core<P::Verbs>>,
+    cores: Cores<P::Verbs>,
+    reports: CoreReports,
     fabric: Fabric<P::Verbs>,
     workers: P::Workers,
-    connections: BTreeMap<ConnectionId, Record>,
-    strangers: Strangers,
-    by_link: BTreeMap<LinkId, ConnectionId>,
+    connections: Connections,
     sessions: Sessions,
+    iscsi: IscsiLogins,
+    srp: SrpLogins,
+    nvme: NvmeLogins,
     controllers: Controllers,
-    resets: BTreeMap<u64, Reset>,
-    policies: Policies,
+    discovery: DiscoveryLog,
     holds: Holds,
-    /// Numbers connections, resets and rounds of policy.
-    last_id: u64,
-    journal: Journal,
-    status_due: Option<Time>,
+    resets: Resets,
     shutdown: Option<Shutdown>,
+    event_log: EventLog,
     now: Time,
 }
 
 impl<P: Platform> Control<P> {
     pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers }: Setup<P>) -> Self {
-        let pools = cores.iter().map(|core| core.pool).collect();
         let mut control = Self {
-            policies: Policies::default(),
-            holds: Holds::default(),
-            fabric: Fabric::new(verbs, pools),
-            cores: cores.into_iter().map(Core::new).collect(),
-            volume_slots: (0..).take(volumes.len()).collect(),
-            target_slots: (0..).take(config.targets.len()).collect(),
-            limits: Arc::default(),
-            unconfirmed: BTreeMap::new(),
-            config,
-            port_ids,
-            volumes: Vec::new(),
+            catalog: Catalog::new(config.clone(), port_ids),
+            volumes: Volumes::new(),
+            io_limits: IoLimits::default(),
+            revisions: Revisions::default(),
             disks,
-            disk_watch: DiskWatch::new(),
             listeners,
+            reports: CoreReports::new(cores.len()),
+            fabric: Fabric::new(verbs, cores.iter().map(|core| core.pool).collect()),
             workers,
-            connections: BTreeMap::new(),
-            strangers: Strangers::new(),
-            by_link: BTreeMap::new(),
+            connections: Connections::new(Placements::new(cores.iter().map(|core| core.numa_node))),
+            cores: Cores::new(cores),
             sessions: Sessions::default(),
+            iscsi: IscsiLogins::default(),
+            srp: SrpLogins::default(),
+            nvme: NvmeLogins::default(),
             controllers: Controllers::default(),
-            resets: BTreeMap::new(),
-            last_id: 0,
-            journal: Journal::default(),
-            status_due: None,
+            discovery: DiscoveryLog::default(),
+            holds: Holds::default(),
+            resets: Resets::default(),
             shutdown: None,
+            event_log: EventLog::default(),
             now: Time::ZERO,
         };
         for (slot, setup) in (0..).zip(volumes) {
-            control.add_volume(slot, setup, control.config.volumes[usize::from(slot)].clone());
+            let settings = config.volumes[usize::from(slot)].clone();
+            control.volumes.add(slot, setup, settings, control.catalog.port_ids(), &mut control.cores, Time::ZERO);
         }
-        control.note_numbers();
-        control.revise_limits(&Default::default());
-        control.listeners.commit(&mut control.fabric, &Default::default());
+        control.holds.note_config(&control.catalog, &control.volumes);
+        control.io_limits.update(&control.catalog, &mut control.cores);
+        control.listeners.commit(control.catalog.listeners_mut(), &mut control.fabric, &BTreeSet::new());
         control
     }
 
     pub fn config(&self) -> &Config {
-        &self.config
+        self.catalog.config()
     }
 
     /// Whether every RDMA listener has been tried once.
@@ -172,21 +190,26 @@ impl<P: Platform> Control<P> {
     /// Before sleeping until then, mark the doorbell asleep and call once more.
     pub fn turn(&mut self, now: Time) -> Time {
         self.now = now;
-        let mut more = self.poll_workers();
-        for core in 0..self.cores.len() {
-            more |= self.poll_core(core);
+        let mut has_more = self.poll_workers();
+        for core in 0..self.cores.count() {
+            has_more |= self.poll_core(core);
         }
-        let next =
-            self.accept_tcp().min(self.advance_shutdown()).min(self.advance_volumes()).min(self.advance_policies());
+        let mut next = if has_more { now } else { Time::NEVER };
+        next = next.min(self.accept_tcp());
+        next = next.min(self.advance_shutdown());
+        next = next.min(self.volumes.advance(self.catalog.config().runtime.offline_timeout, &mut self.cores, now));
+        self.route_outputs();
         self.fabric.poll_events(now);
-        let next = next.min(self.advance_fabric()).min(self.advance_controllers()).min(self.advance_holds());
-        let next = next.min(self.journal.advance(now)).min(self.status_due.unwrap_or(Time::NEVER));
-        self.cores.iter_mut().for_each(|core| core.handle.to_core.flush());
-        match (more, self.cores.iter().any(|core| core.handle.to_core.is_pushed_back())) {
-            (true, _) => now,
-            (false, true) => next.min(now + MAILBOX_RETRY),
-            (false, false) => next,
+        next = next.min(self.advance_fabric());
+        next = next.min(self.advance_nvme());
+        next = next.min(self.advance_holds());
+        next = next.min(self.event_log.advance(now));
+        next = next.min(self.reports.status_deadline());
+        self.cores.flush();
+        if self.cores.is_pushed_back() {
+            next = next.min(now + MAILBOX_RETRY);
         }
+        next
     }
 
     /// What to wait on, beside the doorbell that cores and workers ring.
@@ -194,44 +217,115 @@ impl<P: Platform> Control<P> {
         self.listeners.descriptors(self.now).chain(self.fabric.descriptors())
     }
 
+    /// Says whether the budget has run out.
     fn poll_workers(&mut self) -> bool {
         for _ in 0..BUDGET {
-            match self.workers.next_result() {
-                Some(Done::Fabric(done)) => self.fabric.done(done, self.now),
-                Some(Done::Disk(done)) => self.disk_done(done),
-                Some(Done::HistorySaved(outcome)) => self.history_saved(outcome),
-                None => return false,
+            let Some(done) = self.workers.next_result() else { return false };
+            match done {
+                Done::Fabric(done) => self.fabric.done(done, self.now),
+                Done::Disk(done) => self.volumes.job_done(done, &mut self.cores, self.now),
+                Done::HistorySaved(saved) => self.holds.saved(saved, &mut self.event_log, self.now),
+                Done::Freed => {}
             }
+            self.route_outputs();
         }
         true
     }
 
+    /// Says whether the budget has run out.
     fn poll_core(&mut self, core: usize) -> bool {
         for _ in 0..BUDGET {
-            let Some(message) = self.cores[core].handle.from_core.receive() else { return false };
-            let id = |control: &Self, slot| control.cores[core].occupant(slot);
-            match message {
-                FromCore::Attached(slot) => self.receives_posted(id(self, slot)),
-                FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(self, slot), request),
-                FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(self, slot), request),
-                FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(self, slot), request),
-                FromCore::ControlRequest(slot, control_request) => {
-                    self.control_request(core, id(self, slot), control_request)
-                }
-                FromCore::InForce(round) if self.unconfirmed.contains_key(&round) => self.confirmed(round),
-                FromCore::InForce(round) => self.in_force(round),
-                FromCore::Slow(slot, command) => self.note_slow(id(self, slot), command),
-                FromCore::Closing(slot, cause) => self.closing(id(self, slot), cause),
-                FromCore::Closed(slot, connection) => self.closed(id(self, slot), connection.link),
-                FromCore::Reset { round } => self.reset_acknowledged(round),
-                FromCore::QueueFailed(queue) => self.fabric.queue_failed(queue),
-                FromCore::QueueDetached(queue) => self.fabric.queue_detached(queue),
-                FromCore::Replaced(volume) => self.replaced(volume),
-                FromCore::DiskFault(fault) => self.disk_fault(fault),
-                FromCore::Flushed { volume, durable } => self.flushed(volume, durable),
-                FromCore::Report(report) => self.take_report(core, report),
-            }
+            let Some(message) = self.cores.receive(core) else { return false };
+            self.route_message(core, message);
+            self.route_outputs();
         }
         true
+    }
+
+    fn route_message(&mut self, core: usize, message: FromCore<P::Verbs>) {
+        let id = |slot| self.connections.placements().occupant(core, slot);
+        match message {
+            FromCore::Attached(slot) => self.receives_posted(id(slot)),
+            FromCore::Request(slot, Request::Iscsi(request)) => self.iscsi_request(id(slot), request),
+            FromCore::Request(slot, Request::Srp(request)) => self.srp_request(id(slot), request),
+            FromCore::Request(slot, Request::Nvme(request)) => self.nvme_request(id(slot), request),
+            FromCore::ControlRequest(slot, request) => self.control_request(core, id(slot), request),
+            FromCore::Slow(slot, command) => self.note_slow_command(id(slot), command),
+            FromCore::Closing(slot, cause) => self.commands_dropped(id(slot), cause),
+            FromCore::Closed(slot, connection) => self.left_core(id(slot), connection.link),
+            FromCore::InForce(round) if self.revisions.awaits(round) => self.revision_confirmed(round),
+            FromCore::InForce(round) => self.volumes.policy_in_force(round, &mut self.cores),
+            FromCore::Reset { round } => self.reset_acknowledged(round),
+            FromCore::QueueFailed(queue) => self.fabric.queue_failed(queue),
+            FromCore::QueueDetached(queue) => self.fabric.queue_detached(queue),
+            FromCore::Replaced(volume) => self.volumes.replaced(volume, &mut self.cores, self.now),
+            FromCore::DiskFault(fault) => self.volumes.note_fault(fault, self.now),
+            FromCore::Flushed { volume, durable } => self.volume_flushed(volume, durable),
+            FromCore::Report(report) => self.take_report(core, report),
+        }
+    }
+
+    fn control_request(&mut self, core: usize, from: ConnectionId, request: ControlRequest) {
+        let ControlRequest { number, volume, control_op } = request;
+        match control_op {
+            ControlOp::Change(caller, change) => {
+                let request = ChangeRequest { requester: Requester::Core { core, number }, from, caller, change };
+                self.volumes.change_policy(volume, request, &mut self.cores, self.now);
+            }
+            ControlOp::Extent(offset) => self.volumes.map_extent(volume, offset, core, number),
+        }
+    }
+
+    /// Carries out all that the volumes and the NVMe controllers have asked for. Either may lead to more of the other.
+    fn route_outputs(&mut self) {
+        loop {
+            if let Some(output) = self.controllers.next_output() {
+                self.route_nvme_output(output);
+            } else if let Some(output) = self.volumes.next_output() {
+                self.route_volume_output(output);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn route_volume_output(&mut self, output: volumes::Output) {
+        match output {
+            volumes::Output::Work(job) => {
+                let disks = self.disks.clone();
+                self.workers.run(job.lane(), move || Done::Disk(job.run(&disks)));
+            }
+            volumes::Output::Event(event) => self.event_log.record(event, self.now),
+            volumes::Output::Changed(change) => self.controllers.volume_changed(&change),
+            volumes::Output::AdminReply { queue, handle, reply } => {
+                self.controllers.policy_changed(queue, handle, reply);
+            }
+        }
+    }
+
+    fn route_nvme_output(&mut self, output: nvme::Output) {
+        match output {
+            nvme::Output::Notify(id, notice) => self.notify(id, Notice::Nvme(notice)),
+            nvme::Output::Close(id, cause) => self.close(id, cause),
+            nvme::Output::ChangePolicy(volume, request) => {
+                self.volumes.change_policy(volume, request, &mut self.cores, self.now);
+            }
+            nvme::Output::Rediscovered(admin) => self.update_known(admin),
+        }
+    }
+
+    fn advance_holds(&mut self) -> Time {
+        if let Some(job) = self.holds.next_save(self.now) {
+            self.workers.run(SaveJob::LANE, move || Done::HistorySaved(job.run()));
+        }
+        self.holds.advance(self.now)
+    }
+
+    fn notify(&mut self, id: ConnectionId, notice: Notice) {
+        self.connections.notify(id, notice, &mut self.cores);
+    }
+
+    fn close(&mut self, id: ConnectionId, cause: Cause) {
+        self.connections.close(id, cause, &mut self.cores, &mut self.fabric, self.now);
     }
 }

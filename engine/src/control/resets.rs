@@ -1,63 +1,65 @@
 //! Resets, which reach every core, and aborts that reach all of a host's connections.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::connections::ConnectionId;
-use super::{Control, Platform};
-use crate::data::{Notice, ToCore};
+use tiderace_rdma::Verbs;
 
-pub(super) struct Reset {
+use super::broadcast::Broadcasts;
+use super::connections::Connection;
+use super::cores::Cores;
+use super::ids::{ConnectionId, Round};
+use crate::data::ToCore;
+
+struct Reset {
     by: ConnectionId,
-    /// Kept until all cores have answered, so that none of them frees it.
-    _volumes: Arc<[u16]>,
-    unanswered_cores: usize,
     /// Connections that may still be moving data of the aborted commands.
     uncleared: BTreeSet<ConnectionId>,
 }
 
-impl<P: Platform> Control<P> {
-    /// Resets `volumes`, which may be none, for every host. Gives the round that `uncleared` must be told to answer.
-    pub(super) fn reset(&mut self, by: ConnectionId, mut volumes: Vec<u16>, uncleared: BTreeSet<ConnectionId>) -> u64 {
-        volumes.sort_unstable();
-        volumes.dedup();
-        let what = match volumes[..] {
-            [] => None,
-            [volume] => Some(format!("volume {}", self.volumes[usize::from(volume)].settings.name)),
-            _ => Some("all its volumes".into()),
-        };
-        volumes.iter().for_each(|&volume| self.reset_policy(volume));
-        let (volumes, placement) = (Arc::<[u16]>::from(volumes), self.record(by).placement);
-        self.last_id += 1;
-        let round = self.last_id;
-        for (index, core) in self.cores.iter_mut().enumerate() {
-            let by = (index == placement.core).then_some(placement.slot);
-            core.send(ToCore::Reset { round, volumes: volumes.clone(), by });
-        }
-        self.resets.insert(round, Reset { by, _volumes: volumes, unanswered_cores: self.cores.len(), uncleared });
-        if let Some(what) = what {
-            self.journal.record("reset", true, format!("{} reset {what}", self.describe(by)), self.now);
-        }
+#[derive(Default)]
+pub(super) struct Resets {
+    open: BTreeMap<Round, Reset>,
+    broadcasts: Broadcasts<Round, Arc<[u16]>>,
+}
+
+impl Resets {
+    /// Aborts every host's commands for `volumes`, which may be none.
+    ///
+    /// Gives the round that each of `uncleared` must be told to answer.
+    pub fn begin<V: Verbs>(
+        &mut self,
+        by: &Connection,
+        volumes: BTreeSet<u16>,
+        uncleared: BTreeSet<ConnectionId>,
+        cores: &mut Cores<V>,
+    ) -> Round {
+        let round = cores.next_round();
+        let volumes: Arc<[u16]> = volumes.into_iter().collect();
+        let placement = by.placement();
+        self.broadcasts.send(cores.all(), round, volumes.clone(), |core| {
+            let by = (core == placement.core).then_some(placement.slot);
+            ToCore::Reset { round, volumes: volumes.clone(), by }
+        });
+        self.open.insert(round, Reset { by: by.id(), uncleared });
         round
     }
 
-    pub(super) fn reset_acknowledged(&mut self, round: u64) {
-        self.resets.entry(round).and_modify(|reset| reset.unanswered_cores -= 1);
-        self.finish_resets();
+    /// One core has dropped its commands.
+    pub fn acknowledge(&mut self, round: Round) {
+        self.broadcasts.acknowledge(&round);
     }
 
     /// The connection has answered every round up to this one.
-    pub(super) fn cleared(&mut self, id: ConnectionId, round: u64) {
-        for (_, reset) in self.resets.range_mut(..=round) {
+    pub fn note_cleared(&mut self, id: ConnectionId, round: Round) {
+        for (_, reset) in self.open.range_mut(..=round) {
             reset.uncleared.remove(&id);
         }
-        self.finish_resets();
     }
 
-    fn finish_resets(&mut self) {
-        let is_over = |_: &u64, reset: &mut Reset| reset.unanswered_cores == 0 && reset.uncleared.is_empty();
-        for by in self.resets.extract_if(.., is_over).map(|(_, reset)| reset.by).collect::<Vec<_>>() {
-            self.notify(by, Notice::ResetDone);
-        }
+    /// Ends the resets that are over, and gives the connection that asked for each.
+    pub fn take_finished(&mut self) -> Vec<ConnectionId> {
+        let is_over = |round: &Round, reset: &mut Reset| !self.broadcasts.is_open(round) && reset.uncleared.is_empty();
+        self.open.extract_if(.., is_over).map(|(_, reset)| reset.by).collect()
     }
 }

@@ -1,24 +1,42 @@
-//! Which connections belong together, and which replace which, whatever their protocol.
+//! Which SCSI connections make up one session, and which sessions replace which.
 //!
 //! A login that replaces others is held until their commands are gone, which never waits for a disk.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use tiderace_reactor::{Cause, Time};
+use tiderace_reactor::Time;
+use tiderace_srp::PortId;
 
-use super::connections::{ConnectionId, Login, Record, Stage};
-use super::{Control, Platform, srp};
+use super::connections::{Connection, Connections};
+use super::ids::ConnectionId;
 
+/// Names an I_T nexus. A new session under a key replaces the old one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum SessionKey {
     Iscsi(tiderace_iscsi::SessionId),
-    Srp(srp::NexusId),
+    Srp {
+        initiator: PortId,
+        target: u16,
+        port_id: u16,
+        /// Only where the initiator's port id has no GUID to tell hosts apart, as on software iWARP.
+        address: Option<IpAddr>,
+    },
+}
+
+/// The id of a session's first connection.
+pub(super) type SessionId = ConnectionId;
+
+struct Member {
+    key: SessionKey,
+    session: SessionId,
 }
 
 #[derive(Default)]
 pub(super) struct Sessions {
+    members: BTreeMap<ConnectionId, Member>,
     /// All connections that have logged in under each key and still exist, oldest first.
-    members: BTreeMap<SessionKey, Vec<ConnectionId>>,
+    by_key: BTreeMap<SessionKey, Vec<ConnectionId>>,
     /// Logins that are held, each with the time until which it also waits for replaced links to be destroyed.
     held: BTreeMap<ConnectionId, Time>,
 }
@@ -27,87 +45,74 @@ impl Sessions {
     pub fn is_held(&self, id: ConnectionId) -> bool {
         self.held.contains_key(&id)
     }
-}
 
-impl<P: Platform> Control<P> {
-    fn members(&self, key: &SessionKey) -> impl Iterator<Item = (ConnectionId, &Record)> {
-        self.sessions.members.get(key).into_iter().flatten().map(|&id| (id, &self.connections[&id]))
+    pub fn session_of(&self, id: ConnectionId) -> Option<SessionId> {
+        self.members.get(&id).map(|member| member.session)
+    }
+
+    fn under(&self, key: &SessionKey) -> impl Iterator<Item = ConnectionId> {
+        self.by_key.get(key).into_iter().flatten().copied()
     }
 
     /// The connections under `key` that are not closing.
-    pub(super) fn living(&self, key: &SessionKey) -> impl Iterator<Item = (ConnectionId, &Record)> {
-        self.members(key).filter(|(_, record)| record.ending.is_none())
+    pub fn open_connections(&self, key: &SessionKey, connections: &Connections) -> Vec<ConnectionId> {
+        self.under(key).filter(|&id| !connections.get(id).is_closing()).collect()
     }
 
-    /// The connections that serve one host together with this one, itself included.
-    pub(super) fn family(&self, id: ConnectionId) -> impl Iterator<Item = (ConnectionId, &Record)> {
-        let session = self.connections.get(&id).and_then(|record| record.session.as_ref());
-        session.into_iter().flat_map(|(key, family)| {
-            self.members(key).filter(move |(_, record)| record.session.as_ref().is_some_and(|(_, its)| its == family))
-        })
+    /// The connections of this one's session, itself included.
+    pub fn same_session(&self, id: ConnectionId) -> Vec<ConnectionId> {
+        let Some(member) = self.members.get(&id) else { return Vec::new() };
+        self.under(&member.key).filter(|&other| self.session_of(other) == Some(member.session)).collect()
     }
 
-    pub(super) fn replace_session(&mut self, key: &SessionKey) {
-        let others: Vec<_> = self.living(key).map(|(other, _)| other).collect();
-        others.into_iter().for_each(|other| self.close(other, Cause::Replaced));
+    /// Joins the session that is open under `key`, or begins one. The login is held until [`Self::release_logins`].
+    pub fn join(&mut self, id: ConnectionId, key: SessionKey, links_awaited_until: Time, connections: &Connections) {
+        let open = self.under(&key).find(|&other| !connections.get(other).is_closing());
+        let session = open.and_then(|other| self.session_of(other)).unwrap_or(id);
+        self.by_key.entry(key.clone()).or_default().push(id);
+        self.held.insert(id, links_awaited_until);
+        self.members.insert(id, Member { key, session });
     }
 
-    /// Holds a login until [`Self::advance_sessions`] releases it.
-    pub(super) fn join_session(&mut self, id: ConnectionId, key: SessionKey, patient_until: Time) {
-        let family = self.living(&key).find_map(|(_, record)| Some(record.session.as_ref()?.1)).unwrap_or(id);
-        self.sessions.members.entry(key.clone()).or_default().push(id);
-        self.sessions.held.insert(id, patient_until);
-        self.record(id).session = Some((key, family));
+    /// Write ordering covers what replaced connections have left in a disk, so only their cores are waited for.
+    fn must_wait(&self, id: ConnectionId, awaits_links: bool, connections: &Connections) -> bool {
+        let member = &self.members[&id];
+        let older = self.under(&member.key).take_while(|&other| other != id);
+        let replaced = older.filter(|&other| self.session_of(other) != Some(member.session));
+        replaced.map(|other| connections.get(other)).any(|other: &Connection| awaits_links || other.is_on_core())
     }
 
-    /// Writes that replaced connections have left in a disk are fenced, so only their cores are waited for.
-    fn must_wait(&self, id: ConnectionId, patient: bool) -> bool {
-        let Some((key, family)) = &self.connections[&id].session else { return false };
-        self.members(key).take_while(|(other, _)| *other != id).any(|(_, record)| {
-            let replaced = record.session.as_ref().is_some_and(|(_, its)| its != family);
-            replaced && (patient || matches!(record.stage, Stage::OnCore | Stage::Draining))
-        })
-    }
-
-    /// Answers the logins that need wait no longer, and says when to call again if nothing else happens.
-    pub(super) fn advance_sessions(&mut self) -> Time {
-        let is_free = |(&id, &until): (&ConnectionId, &Time)| {
-            (!self.must_wait(id, self.now < until) && !self.holds.delays_login(id)).then_some(id)
-        };
-        for id in self.sessions.held.iter().filter_map(is_free).collect::<Vec<_>>() {
-            self.sessions.held.remove(&id);
-            match self.record(id) {
-                Record { ending: Some(_), .. } => {}
-                Record { login: Login::Iscsi(_), .. } => self.release_iscsi_login(id),
-                Record { .. } => self.accept_when_ready(id),
+    /// The logins that need wait no longer. `is_delayed` says whether one has something else to wait for.
+    pub fn release_logins(
+        &mut self,
+        connections: &Connections,
+        is_delayed: impl Fn(ConnectionId) -> bool,
+        now: Time,
+    ) -> Vec<ConnectionId> {
+        let mut released = Vec::new();
+        for (&id, &links_awaited_until) in &self.held {
+            if !self.must_wait(id, now < links_awaited_until, connections) && !is_delayed(id) {
+                released.push(id);
             }
         }
-        self.sessions.held.values().copied().filter(|&until| until > self.now).min().unwrap_or(Time::NEVER)
-    }
-
-    pub(super) fn logged_in(&mut self, id: ConnectionId) {
-        self.strangers.remove(id);
-        let record = self.record(id);
-        record.active = true;
-        let core = record.placement.core;
-        self.journal.log("logged_in", false, &format!("{} logged in on core {core}", self.describe(id)), self.now);
-    }
-
-    /// A host that is gone from one of its connections is gone from all, and their remains would keep it out.
-    pub(super) fn close_family(&mut self, id: ConnectionId, cause: Cause) {
-        if cause.is_silence() || matches!(cause, Cause::PeerClosed | Cause::PortDown) {
-            let family: Vec<_> = self.family(id).map(|(other, _)| other).collect();
-            family.into_iter().for_each(|other| self.close(other, Cause::SessionEnded));
+        for id in &released {
+            self.held.remove(id);
         }
+        released
     }
 
-    pub(super) fn leave_session(&mut self, id: ConnectionId) {
-        self.sessions.held.remove(&id);
-        let Some((key, _)) = self.record(id).session.take() else { return };
-        let members = self.sessions.members.entry(key.clone()).or_default();
-        members.retain(|&other| other != id);
-        if members.is_empty() {
-            self.sessions.members.remove(&key);
+    /// When to release logins again if nothing else happens.
+    pub fn next_deadline(&self, now: Time) -> Time {
+        self.held.values().copied().filter(|&until| until > now).min().unwrap_or(Time::NEVER)
+    }
+
+    pub fn leave(&mut self, id: ConnectionId) {
+        self.held.remove(&id);
+        let Some(Member { key, .. }) = self.members.remove(&id) else { return };
+        let Some(others) = self.by_key.get_mut(&key) else { return };
+        others.retain(|&other| other != id);
+        if others.is_empty() {
+            self.by_key.remove(&key);
         }
     }
 }

@@ -5,12 +5,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use tiderace_rdma::{Fabric, Verbs};
 use tiderace_reactor::{Cause, Time};
 
-use super::connections::Stage;
-use super::volumes::{Outage, VolumeState};
-use super::{Control, Platform};
-use crate::data::ToCore;
+use super::connections::{Connections, Stage};
+use super::cores::Cores;
+use super::holds::Holds;
+use super::volumes::Volumes;
 
 /// Each counts from the start of the shutdown, and leaves time to exit within five seconds.
 const FINISH_COMMANDS_BY: Duration = Duration::from_millis(1000);
@@ -19,124 +20,102 @@ const FLUSH_BY: Duration = Duration::from_millis(4500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Step {
-    Finishing,
-    Closing,
-    Flushing,
+    /// The cores finish the open commands, and close each connection that has none left.
+    FinishingCommands,
+    /// The remaining connections close, and then the RDMA devices.
+    ClosingConnections,
+    /// The disks are flushed and closed, and what hosts know is stored.
+    ClosingDisks,
     Stopped,
 }
 
 pub(super) struct Shutdown {
     step: Step,
     began: Time,
-    unanswered: BTreeSet<u16>,
+    /// The slots of the volumes whose last flush has not ended, and of those where it has failed.
+    flushing: BTreeSet<u16>,
     failed: BTreeSet<u16>,
 }
 
-impl<P: Platform> Control<P> {
-    pub fn stop(&mut self, now: Time) {
-        if self.shutdown.is_none() {
-            self.shutdown = Some(Shutdown {
-                step: Step::Finishing,
-                began: now,
-                unanswered: BTreeSet::new(),
-                failed: BTreeSet::new(),
-            });
-            self.listeners.close_sockets();
-            self.fabric.stop();
-            self.cores.iter_mut().for_each(|core| core.send(ToCore::Stop));
-            self.close_all(|stage| stage == Stage::Placed);
-            self.stop_controllers();
-        }
+impl Shutdown {
+    pub fn begin(now: Time) -> Self {
+        Self { step: Step::FinishingCommands, began: now, flushing: BTreeSet::new(), failed: BTreeSet::new() }
     }
 
-    /// `Some` once the process may exit. An error says which disks may not hold all that was written.
-    pub fn stopped(&self) -> Option<Result<(), String>> {
-        let shutdown = self.shutdown.as_ref().filter(|shutdown| shutdown.step == Step::Stopped)?;
-        let name = |&index: &u16| {
-            let volume = &self.volumes[usize::from(index)].settings;
-            format!(
-                "volume {} ({})",
-                volume.name,
-                volume.path().map(tiderace_config::text::printable_path).unwrap_or_default()
-            )
-        };
-        let leaving = (0..).zip(&self.volumes).filter(|(_, state)| state.is_leaving()).map(|(index, _)| index);
-        let held: BTreeSet<u16> = shutdown.unanswered.iter().copied().chain(leaving).collect();
-        let stuck = held.iter().map(|volume| format!("the kernel is still holding I/O of {}", name(volume)));
-        let failed = shutdown.failed.iter().map(|volume| format!("the last flush of {} failed", name(volume)));
-        let problems: Vec<String> = stuck.chain(failed).collect();
-        Some(if problems.is_empty() {
-            Ok(())
-        } else {
-            Err(format!("{}; check the disk and the kernel log", problems.join("; ")))
-        })
-    }
-
-    fn close_all(&mut self, chosen: impl Fn(Stage) -> bool) {
-        let ids: Vec<_> =
-            self.connections.iter().filter(|(_, record)| chosen(record.stage)).map(|(&id, _)| id).collect();
-        ids.into_iter().for_each(|id| self.close(id, Cause::Shutdown));
-    }
-
-    pub(super) fn advance_shutdown(&mut self) -> Time {
-        let Some(Shutdown { step, began, ref unanswered, .. }) = self.shutdown else { return Time::NEVER };
-        let (done, limit, next) = match step {
-            Step::Finishing => (
-                self.connections.values().all(|record| record.stage != Stage::OnCore),
-                FINISH_COMMANDS_BY,
-                Step::Closing,
-            ),
-            Step::Closing => (self.connections.is_empty() && self.fabric.is_stopped(), CLOSE_BY, Step::Flushing),
-            Step::Flushing => {
-                let are_closed = unanswered.is_empty() && !self.volumes.iter().any(VolumeState::is_closing);
-                (are_closed && self.holds.is_settled(), FLUSH_BY, Step::Stopped)
+    /// Begins the next step if this one is done or overdue. Says when to call again if nothing else happens.
+    pub fn advance<V: Verbs>(
+        &mut self,
+        connections: &mut Connections,
+        volumes: &mut Volumes,
+        holds: &Holds,
+        cores: &mut Cores<V>,
+        fabric: &mut Fabric<V>,
+        now: Time,
+    ) -> Time {
+        match self.step {
+            Step::FinishingCommands => {
+                let deadline = self.began + FINISH_COMMANDS_BY;
+                if now < deadline && connections.iter().any(|connection| connection.stage() == Stage::OnCore) {
+                    return deadline;
+                }
+                for id in connections.ids(|_| true) {
+                    connections.close(id, Cause::Shutdown, cores, fabric, now);
+                }
+                self.step = Step::ClosingConnections;
             }
-            Step::Stopped => return Time::NEVER,
-        };
-        if !done && self.now < began + limit {
-            return began + limit;
-        }
-        let mut flushing = BTreeSet::new();
-        match next {
-            Step::Closing => self.close_all(|_| true),
-            Step::Flushing => {
-                if !done {
+            Step::ClosingConnections => {
+                if connections.count() > 0 || !fabric.is_stopped() {
+                    if now < self.began + CLOSE_BY {
+                        return self.began + CLOSE_BY;
+                    }
                     tracing::warn!(
                         "an RDMA driver has not finished closing its connections or device; stopping all the same"
                     );
                 }
-                let needs_flush =
-                    |info: &tiderace_bdev::VolumeInfo| info.online && info.has_write_cache() && !info.read_only;
-                flushing.extend(
-                    (0..)
-                        .zip(&self.volumes)
-                        .filter(|(_, setup)| needs_flush(&setup.volume.info))
-                        .map(|(index, _)| index),
-                );
-                // A flush covers the writes of all cores.
-                for volume in (0..).take(self.volumes.len()) {
-                    if flushing.contains(&volume) {
-                        self.cores[0].send(ToCore::Flush(volume));
-                    } else {
-                        self.close_disk(volume, Outage::Stopping);
-                    }
-                }
+                self.flushing.extend(volumes.close_all(cores, now));
+                self.step = Step::ClosingDisks;
             }
-            Step::Finishing | Step::Stopped => {}
+            Step::ClosingDisks => {
+                let are_closed = self.flushing.is_empty() && !volumes.iter().any(|(_, state)| state.is_closing());
+                if now < self.began + FLUSH_BY && !(are_closed && holds.is_settled()) {
+                    return self.began + FLUSH_BY;
+                }
+                self.step = Step::Stopped;
+            }
+            Step::Stopped => return Time::NEVER,
         }
-        if let Some(shutdown) = &mut self.shutdown {
-            shutdown.step = next;
-            shutdown.unanswered.append(&mut flushing);
-        }
-        self.now
+        now
     }
 
-    pub(super) fn flushed(&mut self, volume: u16, durable: bool) {
-        if let Some(shutdown) = &mut self.shutdown {
-            shutdown.unanswered.remove(&volume);
-            // A stale volume's flush is made, but never reported as durable.
-            shutdown.failed.extend((!durable && !self.volumes[usize::from(volume)].is_stale()).then_some(volume));
+    pub fn flushed(&mut self, slot: u16, is_durable: bool, volumes: &Volumes) {
+        self.flushing.remove(&slot);
+        // A stale volume's flush is made, but never reported as durable.
+        if !is_durable && !volumes.get(slot).is_stale() {
+            self.failed.insert(slot);
         }
-        self.close_disk(volume, if self.shutdown.is_some() { Outage::Stopping } else { Outage::Reopening });
+    }
+
+    /// `Some` once the process may exit. An error says which disks may not hold all that was written.
+    pub fn outcome(&self, volumes: &Volumes) -> Option<Result<(), String>> {
+        if self.step != Step::Stopped {
+            return None;
+        }
+        let name = |slot| {
+            let state = volumes.get(slot);
+            format!("volume {} ({})", state.settings().name, state.printable_path())
+        };
+        let mut problems = Vec::new();
+        for (slot, state) in volumes.iter() {
+            if self.flushing.contains(&slot) || state.is_leaving() {
+                problems.push(format!("the kernel is still holding I/O of {}", name(slot)));
+            }
+        }
+        for &slot in &self.failed {
+            problems.push(format!("the last flush of {} failed", name(slot)));
+        }
+        if problems.is_empty() {
+            return Some(Ok(()));
+        }
+        Some(Err(format!("{}; check the disk and the kernel log", problems.join("; "))))
     }
 }

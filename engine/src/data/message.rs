@@ -22,6 +22,7 @@ pub enum ToCore<V: Verbs> {
     /// Finish each connection's open commands, tell its host, and close it.
     Stop,
     /// Abort all commands for these volumes, which are in order. `by` is the asking connection, if it is here.
+    /// To be answered with [`FromCore::Reset`].
     Reset {
         round: u64,
         volumes: Arc<[u16]>,
@@ -29,19 +30,22 @@ pub enum ToCore<V: Verbs> {
     },
     AttachQueue(QueueId, Arc<V::Cq>),
     DetachQueue(QueueId),
+    /// Buffers that a card can no longer touch go back to the pool.
     Release(Vec<Buffer>),
-    /// The volume has gone offline, or is back.
+    /// The volume has gone offline, or is back. To be answered with [`FromCore::Replaced`].
     Replace {
         index: u16,
         volume: Arc<Volume>,
         /// Its disk is only opened afresh, and hosts need know nothing of it.
         is_seamless: bool,
     },
+    /// A new volume gets this slot.
     Install(u16, Box<Slot>),
     /// The same data, in another size.
     Reshape(u16, Arc<Volume>),
+    /// `None` while no limit on I/O is set.
     Limits(Option<Arc<Limits>>),
-    /// Asks for [`FromCore::InForce`], to learn that all before this is.
+    /// Asks for [`FromCore::InForce`], to learn that every earlier message has taken effect.
     Confirm(u64),
     /// To be answered with [`FromCore::InForce`].
     Policy {
@@ -52,6 +56,7 @@ pub enum ToCore<V: Verbs> {
     },
     /// For the control request with this number.
     ControlReply(u32, ControlReply),
+    /// Of a volume that is about to be closed. To be answered with [`FromCore::Flushed`].
     Flush(u16),
     /// To be filled in and sent back.
     Report(Box<Report>),
@@ -63,7 +68,7 @@ pub enum FromCore<V: Verbs> {
     Request(u16, Request),
     ControlRequest(u16, ControlRequest),
     Slow(u16, SlowCommand),
-    /// The policy of this round holds on the core.
+    /// The policy or the config of this round is in force on the core.
     InForce(u64),
     /// The connection's commands are dropped, and it posts nothing more.
     Closing(u16, Cause),

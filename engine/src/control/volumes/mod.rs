@@ -1,0 +1,12 @@
+//! The volumes: their disks, which go and come back, and their policies.
+
+mod disks;
+mod policies;
+mod state;
+mod table;
+mod watch;
+
+pub use self::disks::{DiskDone, DiskFinder};
+pub(super) use self::policies::{ChangeRequest, Requester, VolumeChange};
+pub use self::state::VolumeSetup;
+pub(super) use self::table::{Output, Volumes};

@@ -1,0 +1,433 @@
+//! Changes of a volume's policy: decided here one at a time, stored, put in force on every core, and only then answered.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_bdev::{Caller, Change, CommandHandle, ControlReply, Failure, Notice, Policy, PolicyEvent, Reservations};
+use tiderace_config as config;
+use tiderace_config::text::printable;
+use tiderace_rdma::Verbs;
+use tiderace_reactor::Time;
+
+use crate::control::broadcast::Broadcasts;
+use crate::control::cores::Cores;
+use crate::control::event_log::Event;
+use crate::control::ids::{ConnectionId, Round};
+use crate::data::ToCore;
+
+/// From a change's arrival until it is stored. Hosts give a command 30 s.
+const STORED_WITHIN: Duration = Duration::from_secs(10);
+/// How long a preemption waits for the loser's writes. Then it is answered, and the volume's I/O waits in its place.
+const SETTLED_WITHIN: Duration = Duration::from_secs(1);
+const MAX_WAITING: usize = 1024;
+
+/// Where a reply goes.
+#[derive(Clone, Copy)]
+pub(in crate::control) enum Requester {
+    Core { core: usize, number: u32 },
+    Admin { queue: ConnectionId, handle: CommandHandle },
+}
+
+pub(in crate::control) struct ChangeRequest {
+    pub requester: Requester,
+    pub from: ConnectionId,
+    pub caller: Arc<Caller>,
+    pub change: Change,
+}
+
+/// What NVMe controllers must be told of the volume with this slot.
+pub(in crate::control) enum VolumeChange {
+    Returned(u16),
+    PathsChanged(u16),
+    Policy(u16, Arc<PolicyEvent>),
+}
+
+pub(super) enum Output {
+    /// To be answered with [`Policies::saved`].
+    Save(u16, Reservations),
+    Event(Event),
+    Changed(VolumeChange),
+    AdminReply {
+        queue: ConnectionId,
+        handle: CommandHandle,
+        reply: ControlReply,
+    },
+}
+
+struct Waiting {
+    request: ChangeRequest,
+    deadline: Time,
+}
+
+struct Saving {
+    /// `None` once it has been told that this takes too long. The change still takes effect if it is stored.
+    requester: Option<Requester>,
+    deadline: Time,
+    reservations: Reservations,
+    /// What the same command has asked for, if it differs.
+    write_protected: Option<bool>,
+    event: PolicyEvent,
+}
+
+#[derive(Default)]
+struct VolumePolicy {
+    policy: Arc<Policy>,
+    waiting: VecDeque<Waiting>,
+    saving: Option<Saving>,
+    /// A save has failed, so the file may hold either state.
+    is_in_doubt: bool,
+}
+
+/// A policy that some core has yet to put in force.
+struct Publication {
+    requester: Option<Requester>,
+    _old_policy: Arc<Policy>,
+    _event: Arc<PolicyEvent>,
+}
+
+/// A round that ends only when the losers' writes have left the disk.
+struct Preemption {
+    volume: u16,
+    event: Arc<PolicyEvent>,
+    /// `None` once it has passed.
+    deadline: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Policies {
+    /// By slot.
+    volumes: Vec<VolumePolicy>,
+    /// Volumes with a change that is being stored.
+    busy: BTreeSet<u16>,
+    /// Volumes that have [`Policy::reserved_by`], with the connection that it goes with.
+    reserved: BTreeMap<u16, ConnectionId>,
+    publications: Broadcasts<Round, Publication>,
+    preemptions: BTreeMap<Round, Preemption>,
+    outputs: VecDeque<Output>,
+}
+
+/// The policy with what the config decides of it.
+fn configured(policy: Policy, settings: &config::Volume, port_ids: &[u16]) -> Policy {
+    Policy {
+        paths: port_ids.iter().copied().zip(settings.paths.iter().copied()).collect(),
+        labels: settings.labels.clone().into(),
+        physical_block_size: settings.physical_block_size,
+        write_cache_forbidden: !settings.write_cache,
+        ..policy
+    }
+}
+
+fn describe_reservation(name: &str, reservations: &Reservations) -> String {
+    let Some(reservation) = &reservations.reservation else { return format!("volume {name} is no longer reserved") };
+    let holder = reservation.holder.as_ref().map_or("all registrants".into(), ToString::to_string);
+    format!("volume {name} is reserved for {} ({})", printable(&holder), reservation.terms.name())
+}
+
+impl Policies {
+    pub fn of(&self, volume: u16) -> &Policy {
+        &self.volumes[usize::from(volume)].policy
+    }
+
+    pub fn is_idle(&self, volume: u16) -> bool {
+        !self.busy.contains(&volume) && self.preemptions_of(volume).next().is_none()
+    }
+
+    pub fn next_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    fn preemptions_of(&self, volume: u16) -> impl Iterator<Item = &Preemption> {
+        self.preemptions.values().filter(move |preemption| preemption.volume == volume)
+    }
+
+    fn volume(&mut self, volume: u16) -> &mut VolumePolicy {
+        &mut self.volumes[usize::from(volume)]
+    }
+
+    /// For a volume that has just got its slot.
+    pub fn start<V: Verbs>(
+        &mut self,
+        volume: u16,
+        policy: Policy,
+        settings: &config::Volume,
+        port_ids: &[u16],
+        cores: &mut Cores<V>,
+    ) {
+        self.volumes.resize_with(self.volumes.len().max(usize::from(volume) + 1), VolumePolicy::default);
+        *self.volume(volume) = VolumePolicy::default();
+        self.reserved.remove(&volume);
+        let policy = configured(policy, settings, port_ids);
+        if policy != Policy::default() {
+            self.publish_quietly(volume, policy, cores);
+        }
+    }
+
+    /// After a change of the config. Hosts are told what has changed.
+    pub fn reconfigure<V: Verbs>(
+        &mut self,
+        volume: u16,
+        settings: &config::Volume,
+        port_ids: &[u16],
+        is_resized: bool,
+        cores: &mut Cores<V>,
+    ) {
+        let old = self.of(volume);
+        let new = configured(old.clone(), settings, port_ids);
+        let mut notices = Vec::new();
+        if is_resized || old.labels != new.labels || old.physical_block_size != new.physical_block_size {
+            notices.push(Notice::Resized);
+        }
+        if port_ids.iter().any(|&port| old.path(port) != new.path(port)) {
+            notices.push(Notice::PathsChanged);
+        }
+        if old.write_cache_forbidden != new.write_cache_forbidden {
+            notices.push(Notice::SettingsChanged);
+        }
+        for notice in notices {
+            self.publish(volume, new.clone(), Arc::new(PolicyEvent::for_all(notice)), None, cores);
+        }
+    }
+
+    /// Tells the cores whether the volume is stale, and whether hosts wait for it.
+    pub fn set_state<V: Verbs>(&mut self, volume: u16, stale: bool, awaited: bool, cores: &mut Cores<V>) {
+        let old = self.of(volume);
+        let paths_have_changed = awaited != old.awaited;
+        if stale != old.stale || paths_have_changed {
+            self.publish_quietly(volume, Policy { stale, awaited, ..old.clone() }, cores);
+        }
+        if paths_have_changed {
+            self.outputs.push_back(Output::Changed(VolumeChange::PathsChanged(volume)));
+        }
+    }
+
+    fn answer<V: Verbs>(&mut self, requester: Requester, reply: ControlReply, cores: &mut Cores<V>) {
+        match requester {
+            Requester::Core { core, number } => cores.send(core, ToCore::ControlReply(number, reply)),
+            Requester::Admin { queue, handle } => self.outputs.push_back(Output::AdminReply { queue, handle, reply }),
+        }
+    }
+
+    pub fn request_change<V: Verbs>(&mut self, volume: u16, request: ChangeRequest, cores: &mut Cores<V>, now: Time) {
+        if self.volume(volume).waiting.len() + self.preemptions_of(volume).count() >= MAX_WAITING {
+            self.answer(request.requester, Err(Failure::Busy), cores);
+            return;
+        }
+        self.volume(volume).waiting.push_back(Waiting { request, deadline: now + STORED_WITHIN });
+        self.decide_waiting(volume, cores, now);
+    }
+
+    /// In order, until one has to be stored.
+    fn decide_waiting<V: Verbs>(&mut self, volume: u16, cores: &mut Cores<V>, now: Time) {
+        while self.volume(volume).saving.is_none()
+            && let Some(waiting) = self.volume(volume).waiting.pop_front()
+        {
+            let requester = waiting.request.requester;
+            if let Err(failure) = self.decide(volume, waiting, cores, now) {
+                self.answer(requester, Err(failure), cores);
+            }
+        }
+    }
+
+    fn decide<V: Verbs>(
+        &mut self,
+        volume: u16,
+        Waiting { request, deadline }: Waiting,
+        cores: &mut Cores<V>,
+        now: Time,
+    ) -> Result<(), Failure> {
+        let ChangeRequest { requester, from, caller, change } = request;
+        // Its command has been aborted, or is about to be.
+        if self.preemptions_of(volume).any(|preemption| preemption.event.aborts_commands_of(&caller.registrant)) {
+            return Err(Failure::Busy);
+        }
+        let VolumePolicy { policy, saving, is_in_doubt, .. } = self.volume(volume);
+        let must_save = *is_in_doubt && matches!(change, Change::Reservations(_));
+        let (next, event) = policy.changed(&caller, change)?;
+        if must_save || next.reservations != policy.reservations {
+            *saving = Some(Saving {
+                requester: Some(requester),
+                deadline,
+                reservations: next.reservations.clone(),
+                write_protected: Some(next.write_protected).filter(|&asked| asked != policy.write_protected),
+                event,
+            });
+            self.busy.insert(volume);
+            self.outputs.push_back(Output::Save(volume, next.reservations));
+        } else {
+            if next.reserved_by.is_some() {
+                self.reserved.entry(volume).or_insert(from);
+            }
+            self.publish_change(volume, next, event, Some(requester), cores, now);
+        }
+        Ok(())
+    }
+
+    /// `name` is the volume's, for the log.
+    pub fn saved<V: Verbs>(
+        &mut self,
+        volume: u16,
+        name: &str,
+        outcome: Result<(), String>,
+        cores: &mut Cores<V>,
+        now: Time,
+    ) {
+        let Some(saving) = self.volume(volume).saving.take() else { return };
+        self.volume(volume).is_in_doubt = outcome.is_err();
+        self.busy.remove(&volume);
+        match outcome {
+            Ok(()) => {
+                let before = self.of(volume).clone();
+                let Saving { requester, reservations, write_protected, event, .. } = saving;
+                if reservations.reservation != before.reservations.reservation {
+                    let text = describe_reservation(name, &reservations);
+                    self.outputs.push_back(Output::Event(Event::info("reservation", text)));
+                }
+                let write_protected = write_protected.unwrap_or(before.write_protected);
+                let policy = Policy { reservations, write_protected, ..before };
+                self.publish_change(volume, policy, event, requester, cores, now);
+            }
+            Err(why) => {
+                let text = format!("volume {name}: a reservation was refused: {why}");
+                self.outputs.push_back(Output::Event(Event::warning("reservation_error", text)));
+                if let Some(requester) = saving.requester {
+                    self.answer(requester, Err(Failure::NotSaved), cores);
+                }
+            }
+        }
+        self.decide_waiting(volume, cores, now);
+    }
+
+    /// For a change that a host has asked for, which may preempt others.
+    fn publish_change<V: Verbs>(
+        &mut self,
+        volume: u16,
+        policy: Policy,
+        event: PolicyEvent,
+        requester: Option<Requester>,
+        cores: &mut Cores<V>,
+        now: Time,
+    ) {
+        let event = Arc::new(event);
+        let round = self.publish(volume, policy, event.clone(), requester, cores);
+        if event.aborts {
+            self.preemptions.insert(round, Preemption { volume, event, deadline: Some(now + SETTLED_WITHIN) });
+        }
+    }
+
+    /// For a change that no host is told of, and none waits for.
+    fn publish_quietly<V: Verbs>(&mut self, volume: u16, policy: Policy, cores: &mut Cores<V>) {
+        self.publish(volume, policy, Arc::default(), None, cores);
+    }
+
+    /// The requester is answered once every core has the policy in force.
+    fn publish<V: Verbs>(
+        &mut self,
+        volume: u16,
+        policy: Policy,
+        event: Arc<PolicyEvent>,
+        requester: Option<Requester>,
+        cores: &mut Cores<V>,
+    ) -> Round {
+        if policy.reserved_by.is_none() {
+            self.reserved.remove(&volume);
+        }
+        let policy = Arc::new(policy);
+        let old_policy = std::mem::replace(&mut self.volume(volume).policy, policy.clone());
+        let publication = Publication { requester, _old_policy: old_policy, _event: event.clone() };
+        let round = cores.next_round();
+        let message = |_| ToCore::Policy { round, volume, policy: policy.clone(), event: event.clone() };
+        self.publications.send(cores.all(), round, publication, message);
+        if !event.is_empty() {
+            self.outputs.push_back(Output::Changed(VolumeChange::Policy(volume, event)));
+        }
+        round
+    }
+
+    /// One core has the policy of this round.
+    pub fn acknowledge<V: Verbs>(&mut self, round: Round, cores: &mut Cores<V>) {
+        let Some(publication) = self.publications.acknowledge(&round) else { return };
+        if let Some(requester) = publication.requester {
+            self.answer(requester, Ok(None), cores);
+        }
+        if let Some(Preemption { volume, deadline: None, .. }) = self.preemptions.remove(&round) {
+            self.hold_or_release_io(volume, None, cores);
+        }
+    }
+
+    /// A volume's I/O is held while a preemption of it is overdue.
+    fn hold_or_release_io<V: Verbs>(&mut self, volume: u16, requester: Option<Requester>, cores: &mut Cores<V>) {
+        let unsettled = self.preemptions_of(volume).any(|preemption| preemption.deadline.is_none());
+        self.publish(volume, Policy { unsettled, ..self.of(volume).clone() }, Arc::default(), requester, cores);
+    }
+
+    /// Ends what a reset of the volume ends.
+    pub fn reset<V: Verbs>(&mut self, volume: u16, cores: &mut Cores<V>) {
+        self.refuse_waiting(volume, |_| true, cores);
+        let policy = self.of(volume);
+        if policy.reserved_by.is_some() || policy.write_protected {
+            self.publish_quietly(volume, Policy { reserved_by: None, write_protected: false, ..policy.clone() }, cores);
+        }
+    }
+
+    /// A connection's core has dropped its commands.
+    pub fn connection_left<V: Verbs>(&mut self, id: ConnectionId, cores: &mut Cores<V>) {
+        for volume in self.busy.clone() {
+            self.refuse_waiting(volume, |waiting| waiting.request.from == id, cores);
+        }
+        let released: Vec<_> = self.reserved.extract_if(.., |_, holder| *holder == id).collect();
+        for (volume, _) in released {
+            self.publish_quietly(volume, Policy { reserved_by: None, ..self.of(volume).clone() }, cores);
+        }
+    }
+
+    fn refuse_waiting<V: Verbs>(&mut self, volume: u16, is_chosen: impl Fn(&Waiting) -> bool, cores: &mut Cores<V>) {
+        let all = &mut self.volume(volume).waiting;
+        let refused: Vec<Requester> =
+            all.iter().filter(|waiting| is_chosen(waiting)).map(|waiting| waiting.request.requester).collect();
+        all.retain(|waiting| !is_chosen(waiting));
+        for requester in refused {
+            self.answer(requester, Err(Failure::Busy), cores);
+        }
+    }
+
+    /// Says when to call again if nothing else happens.
+    pub fn advance<V: Verbs>(&mut self, cores: &mut Cores<V>, now: Time) -> Time {
+        let mut next = self.advance_preemptions(cores, now);
+        for volume in self.busy.clone() {
+            next = next.min(self.advance_save(volume, cores, now));
+        }
+        next
+    }
+
+    fn advance_preemptions<V: Verbs>(&mut self, cores: &mut Cores<V>, now: Time) -> Time {
+        let mut overdue = Vec::new();
+        for (&round, preemption) in &mut self.preemptions {
+            if preemption.deadline.is_some_and(|deadline| deadline <= now) {
+                preemption.deadline = None;
+                overdue.push((round, preemption.volume));
+            }
+        }
+        for (round, volume) in overdue {
+            let requester = self.publications.state_mut(&round).and_then(|publication| publication.requester.take());
+            self.hold_or_release_io(volume, requester, cores);
+        }
+        self.preemptions.values().filter_map(|preemption| preemption.deadline).min().unwrap_or(Time::NEVER)
+    }
+
+    /// Refuses the changes that have waited too long for a volume's save.
+    fn advance_save<V: Verbs>(&mut self, volume: u16, cores: &mut Cores<V>, now: Time) -> Time {
+        self.refuse_waiting(volume, |waiting| waiting.deadline <= now, cores);
+        let VolumePolicy { waiting, saving: Some(saving), .. } = self.volume(volume) else { return Time::NEVER };
+        if saving.requester.is_some() && now < saving.deadline {
+            return saving.deadline;
+        }
+        let next = waiting.front().map_or(Time::NEVER, |waiting| waiting.deadline);
+        if let Some(requester) = saving.requester.take() {
+            let text = "the state folder has not stored a reservation within 10 s; check its disk";
+            self.outputs.push_back(Output::Event(Event::warning("reservation_error", text.into())));
+            self.answer(requester, Err(Failure::Busy), cores);
+        }
+        next
+    }
+}
