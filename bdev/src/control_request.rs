@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Caller, Change, Failure};
+use crate::{Caller, Change, Extent, Failure};
 
 #[derive(Clone, Debug)]
 pub enum ControlOp {
@@ -17,13 +17,6 @@ pub struct ControlRequest {
     pub number: u32,
     pub volume: u16,
     pub control_op: ControlOp,
-}
-
-/// A run of blocks that all take up space, or all take none and read as zeroes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    pub bytes: u64,
-    pub allocated: bool,
 }
 
 pub type ControlReply = Result<Option<Extent>, Failure>;

@@ -4,56 +4,57 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Route, Time};
+use tiderace_reactor::{DiskOp, Errno, Time};
 
-use crate::claims::{Claim, Footprint, READS_PER_CORE, WRITES_PER_CORE};
+use crate::backends::{BlockCompletion, BlockRequest, Capabilities};
 use crate::merge::read_stored;
+use crate::range_locks::{Footprint, MAX_REQUESTS_PER_CORE, RangeLock};
 use crate::requests::{List, Request, Requests};
-use crate::volume::Disk;
-use crate::{CommandHandle, Failure, Kind, VolumeCounters};
+use crate::volume::DiskState;
+use crate::{CommandHandle, VolumeCounters};
 
-/// Each of these occupies a kernel worker thread.
+/// On a file, each of these occupies a kernel worker thread.
 const MAX_ZEROINGS: u32 = 4;
-/// Longer reads of a file in RAM are left to workers, which keeps a turn short.
-const MAX_COPIED_BYTES: u32 = 8 << 10;
 const MAX_RETRIES: u8 = 3;
-const MAX_CLAIMED: usize = READS_PER_CORE + WRITES_PER_CORE + 1;
-/// Another core's release wakes nobody, so a fenced request looks again: soon at first, then ever less often.
-const FENCE_RETRY: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(10);
+/// Reads whose commands are gone have no lock, so the locks alone do not bound what is in the disk. No read enters it
+/// while it has this many requests.
+const READS_ENTER_BELOW: usize = MAX_REQUESTS_PER_CORE / 2;
+/// Another core's release wakes nobody, so a blocked request looks again: soon at first, then ever less often.
+const LOCK_RETRY: Range<Duration> = Duration::from_micros(20)..Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct DiskQueue {
-    /// Reads that have no claim yet.
+    /// Reads that have not asked for their range locks yet.
     reads: List,
     /// Writes that have come since the last dispatch.
-    unclaimed: List,
-    /// Writes that found every claim slot taken.
+    writes: List,
+    /// Writes that found every slot for a lock taken.
     overflow: List,
-    /// Claimed, and waiting for an earlier request that overlaps.
-    fenced: List,
-    fenced_since: Time,
-    /// Clear to enter the disk, but over [`MAX_ZEROINGS`].
+    /// They have asked for their locks, and wait for an earlier request that overlaps.
+    blocked: List,
+    blocked_since: Time,
+    /// They have their locks, but are over [`MAX_ZEROINGS`].
     zeroings: List,
     /// Flushes that came after the running one began, and so need the next.
     flushes: List,
     /// Flushes that the running one answers too.
-    riders: List,
+    merged_flushes: List,
     /// Partly done, or to be tried again. They still count as in the disk.
     again: List,
     /// In no order.
     in_disk: Vec<u32>,
     zeroings_in_disk: u32,
     flushing: bool,
-    /// For the next flush, on a disk that has a page cache.
-    flush_claim: Option<Claim>,
+    /// For the next flush, on a disk whose flushes must take turns.
+    flush_lock: Option<RangeLock>,
     /// When the disk last answered, or was given work while it had none.
     progress_at: Time,
 }
 
 /// What a queue works on.
 pub(crate) struct Context<'a> {
-    pub disk: &'a Disk,
-    pub kind: Kind,
+    pub disk: &'a DiskState,
+    pub capabilities: Capabilities,
     /// Only what is in the disk already may go on.
     pub held: bool,
     pub core: usize,
@@ -62,39 +63,51 @@ pub(crate) struct Context<'a> {
     pub now: Time,
 }
 
-fn footprint(cx: &Context, index: u32) -> Footprint {
-    let op = cx.requests[index].op;
-    Footprint { bytes: op.bytes(), syncs: op == DiskOp::Flush }
+impl Context<'_> {
+    fn footprint(&self, id: u32) -> Footprint {
+        let op = self.requests[id].op;
+        Footprint { bytes: op.bytes(), syncs: op == DiskOp::Flush }
+    }
+
+    fn release_lock(&mut self, id: u32) {
+        if let Some(lock) = self.requests[id].lock.take() {
+            self.disk.locks.release(lock);
+        }
+    }
 }
 
 impl DiskQueue {
     pub fn for_disk() -> Self {
-        Self { in_disk: Vec::with_capacity(2 * MAX_CLAIMED), ..Self::default() }
+        Self { in_disk: Vec::with_capacity(MAX_REQUESTS_PER_CORE), ..Self::default() }
     }
 
-    pub fn push(&mut self, requests: &mut Requests, index: u32) {
-        let list = match requests[index].op {
+    pub fn push(&mut self, requests: &mut Requests, id: u32) {
+        let list = match requests[id].op {
             DiskOp::Read { .. } => &mut self.reads,
-            DiskOp::Write { .. } | DiskOp::Zero { .. } => &mut self.unclaimed,
+            DiskOp::Write { .. } | DiskOp::Zero { .. } => &mut self.writes,
             DiskOp::Flush => &mut self.flushes,
         };
-        list.push(requests, index);
+        list.push(requests, id);
     }
 
     pub fn is_empty(&self) -> bool {
-        let waiting = [&self.reads, &self.unclaimed, &self.overflow, &self.fenced, &self.zeroings, &self.flushes];
+        let waiting = [&self.reads, &self.writes, &self.overflow, &self.blocked, &self.zeroings, &self.flushes];
         self.in_disk.is_empty() && waiting.into_iter().all(List::is_empty)
     }
 
+    pub fn has_requests_in_disk(&self) -> bool {
+        !self.in_disk.is_empty()
+    }
+
     pub fn orphaned_writes(&self, requests: &Requests) -> usize {
-        let is_orphan = |&&index: &&u32| requests[index].handle.is_none() && requests[index].op.writes();
-        self.in_disk.iter().filter(is_orphan).count()
+        let in_disk = self.in_disk.iter().map(|&id| &requests[id]);
+        in_disk.filter(|request| request.handle.is_none() && request.op.writes()).count()
     }
 
     /// `counters`, with the figures of this moment filled in.
     pub fn with_gauges(&self, counters: VolumeCounters, requests: &Requests) -> VolumeCounters {
         VolumeCounters {
-            held_writes: self.fenced.iter(requests).filter(|request| request.op.writes()).count() as u64,
+            held_writes: self.blocked.iter(requests).filter(|request| request.op.writes()).count() as u64,
             requests_in_disk: self.in_disk.len() as u64,
             orphaned_writes: self.orphaned_writes(requests) as u64,
             ..counters
@@ -103,238 +116,234 @@ impl DiskQueue {
 
     /// How long the disk has had work of this core's without answering any.
     pub fn silence(&self, now: Time) -> Duration {
-        if self.in_disk.is_empty() && self.fenced.is_empty() { Duration::ZERO } else { now.since(self.progress_at) }
+        if self.in_disk.is_empty() && self.blocked.is_empty() { Duration::ZERO } else { now.since(self.progress_at) }
     }
 
-    /// Starts all that may start, and says when to call again if nothing else happens.
-    pub fn dispatch(&mut self, cx: &mut Context, disks: &mut impl Disks) -> Time {
-        if self.in_disk.is_empty() && self.fenced.is_empty() {
+    /// Gives `submit` all that may start, and says when to call again if nothing else happens.
+    pub fn dispatch(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) -> Time {
+        if self.in_disk.is_empty() && self.blocked.is_empty() {
             self.progress_at = cx.now;
         }
-        while let Some(index) = self.again.pop(cx.requests) {
-            start(cx, disks, index);
+        while let Some(id) = self.again.pop(cx.requests) {
+            submit(next_part(&mut cx.requests[id], id));
         }
         if cx.held {
             // They keep their order all the same.
-            self.claim_writes(cx, disks);
+            self.lock_writes(cx, submit);
             return Time::NEVER;
         }
-        // Before the writes, which could otherwise keep every claim slot from it.
-        self.dispatch_flush(cx, disks);
-        let mut fenced = std::mem::take(&mut self.fenced);
-        while let Some(index) = fenced.pop(cx.requests) {
-            self.enter_if_clear(cx, disks, index);
+        // Before the writes, which could otherwise keep every lock's slot from it.
+        self.dispatch_flush(cx, submit);
+        let mut blocked = std::mem::take(&mut self.blocked);
+        while let Some(id) = blocked.pop(cx.requests) {
+            self.enter_if_granted(cx, submit, id);
         }
-        // Reads whose commands are gone have no claim, so the claims alone do not bound what is in the disk.
-        while let Some(index) = self.reads.front().filter(|_| self.in_disk.len() < MAX_CLAIMED)
-            && let Some(claim) = cx.disk.claims.claim_read(cx.core, footprint(cx, index))
+        while self.in_disk.len() < READS_ENTER_BELOW
+            && let Some(id) = self.reads.front()
+            && let Some(lock) = cx.disk.locks.lock_for_read(cx.core, cx.footprint(id))
         {
             self.reads.pop(cx.requests);
-            self.claimed(cx, disks, index, claim);
+            self.enter_or_block(cx, submit, id, lock);
         }
-        self.claim_writes(cx, disks);
+        self.lock_writes(cx, submit);
         while self.zeroings_in_disk < MAX_ZEROINGS
-            && let Some(index) = self.zeroings.pop(cx.requests)
+            && let Some(id) = self.zeroings.pop(cx.requests)
         {
             self.zeroings_in_disk += 1;
-            self.enter(cx, disks, index);
+            self.enter(cx, submit, id);
         }
-        if self.fenced.is_empty() && self.flush_claim.is_none() {
+        if self.blocked.is_empty() && self.flush_lock.is_none() {
             return Time::NEVER;
         }
-        cx.now + (cx.now.since(self.fenced_since.max(self.progress_at)) / 8).clamp(FENCE_RETRY.start, FENCE_RETRY.end)
+        let waited = cx.now.since(self.blocked_since.max(self.progress_at));
+        cx.now + (waited / 8).clamp(LOCK_RETRY.start, LOCK_RETRY.end)
     }
 
-    fn dispatch_flush(&mut self, cx: &mut Context, disks: &mut impl Disks) {
-        let Some(first) = self.flushes.front().filter(|_| !self.flushing) else { return };
-        if !cx.disk.direct {
-            if self.flush_claim.is_none() {
-                self.flush_claim = cx.disk.claims.claim(cx.core, footprint(cx, first), None);
-                self.fenced_since = cx.now;
+    fn dispatch_flush(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) {
+        if self.flushing {
+            return;
+        }
+        let Some(id) = self.flushes.front() else { return };
+        if !cx.capabilities.fua {
+            if self.flush_lock.is_none() {
+                self.flush_lock = cx.disk.locks.lock_for_write(cx.core, cx.footprint(id), None);
+                self.blocked_since = cx.now;
             }
-            if !self.flush_claim.as_ref().is_some_and(|claim| cx.disk.claims.is_clear(claim)) {
+            if !self.flush_lock.as_ref().is_some_and(|lock| cx.disk.locks.is_granted(lock)) {
                 return;
             }
         }
-        if let Some(index) = self.flushes.pop(cx.requests) {
-            (self.flushing, self.riders) = (true, std::mem::take(&mut self.flushes));
-            cx.requests[index].claim = self.flush_claim.take();
-            cx.disk.unflushed.store(false, Ordering::SeqCst);
-            self.enter(cx, disks, index);
-        }
+        self.flushes.pop(cx.requests);
+        self.merged_flushes = std::mem::take(&mut self.flushes);
+        self.flushing = true;
+        cx.requests[id].lock = self.flush_lock.take();
+        cx.disk.unflushed.store(false, Ordering::SeqCst);
+        self.enter(cx, submit, id);
     }
 
     fn publish_overflow(&self, cx: &Context) {
-        cx.disk.claims.set_oldest_overflow(cx.core, self.overflow.front().map(|index| cx.requests[index].number));
+        cx.disk.locks.set_oldest_overflow(cx.core, self.overflow.front().map(|id| cx.requests[id].number));
     }
 
-    fn claim_writes(&mut self, cx: &mut Context, disks: &mut impl Disks) {
-        while let Some(index) = self.overflow.front()
-            && let Some(claim) = cx.disk.claims.claim(cx.core, footprint(cx, index), Some(cx.requests[index].number))
+    fn lock_writes(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) {
+        while let Some(id) = self.overflow.front()
+            && let Some(lock) = cx.disk.locks.lock_for_write(cx.core, cx.footprint(id), Some(cx.requests[id].number))
         {
             self.overflow.pop(cx.requests);
             self.publish_overflow(cx);
-            self.claimed(cx, disks, index, claim);
+            self.enter_or_block(cx, submit, id, lock);
         }
-        while let Some(index) = self.unclaimed.pop(cx.requests) {
-            let range = footprint(cx, index);
-            match self.overflow.is_empty().then(|| cx.disk.claims.claim(cx.core, range.clone(), None)).flatten() {
-                Some(claim) => self.claimed(cx, disks, index, claim),
-                None => {
-                    cx.requests[index].number = cx.disk.claims.overflow(cx.core, range);
-                    self.overflow.push(cx.requests, index);
-                }
+        while let Some(id) = self.writes.pop(cx.requests) {
+            if self.overflow.is_empty()
+                && let Some(lock) = cx.disk.locks.lock_for_write(cx.core, cx.footprint(id), None)
+            {
+                self.enter_or_block(cx, submit, id, lock);
+            } else {
+                cx.requests[id].number = cx.disk.locks.overflow(cx.core, cx.footprint(id));
+                self.overflow.push(cx.requests, id);
             }
         }
     }
 
-    fn claimed(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32, claim: Claim) {
-        cx.requests[index].claim = Some(claim);
-        if !self.enter_if_clear(cx, disks, index) {
-            cx.counters.fenced_writes += u64::from(cx.requests[index].op.writes());
-            self.fenced_since = cx.now;
+    /// For a request that has just asked for its lock.
+    fn enter_or_block(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest), id: u32, lock: RangeLock) {
+        cx.requests[id].lock = Some(lock);
+        if self.enter_if_granted(cx, submit, id) {
+            return;
         }
-    }
-
-    fn enter_if_clear(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32) -> bool {
-        let request = &cx.requests[index];
-        let clear = !cx.held && request.claim.as_ref().is_some_and(|claim| cx.disk.claims.is_clear(claim));
-        match request.op {
-            _ if !clear => self.fenced.push(cx.requests, index),
-            DiskOp::Zero { .. } => self.zeroings.push(cx.requests, index),
-            _ => self.enter(cx, disks, index),
+        if cx.requests[id].op.writes() {
+            cx.counters.fenced_writes += 1;
         }
-        clear
+        self.blocked_since = cx.now;
     }
 
-    fn enter(&mut self, cx: &mut Context, disks: &mut impl Disks, index: u32) {
-        self.in_disk.push(index);
-        cx.requests[index].queued.end = cx.now;
-        start(cx, disks, index);
+    fn enter_if_granted(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest), id: u32) -> bool {
+        let request = &cx.requests[id];
+        let granted = !cx.held && request.lock.as_ref().is_some_and(|lock| cx.disk.locks.is_granted(lock));
+        if !granted {
+            self.blocked.push(cx.requests, id);
+        } else if let DiskOp::Zero { .. } = request.op {
+            self.zeroings.push(cx.requests, id);
+        } else {
+            self.enter(cx, submit, id);
+        }
+        granted
     }
 
-    /// Takes a disk's answer, and calls `done` for each request that it ends.
+    fn enter(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest), id: u32) {
+        self.in_disk.push(id);
+        let request = &mut cx.requests[id];
+        request.queued_for = cx.now.since(request.queued_at);
+        submit(next_part(request, id));
+    }
+
+    /// Takes a disk's answer. If that ends its request, this gives the result, and first calls `done` with that request
+    /// and with each flush that was merged into it.
     pub fn complete(
         &mut self,
         cx: &mut Context,
-        buffer: Buffer,
-        result: Result<u32, Errno>,
+        completion: BlockCompletion,
         mut done: impl FnMut(&mut Requests, u32, Result<(), Errno>),
-    ) {
-        let index = buffer.index();
+    ) -> Option<Result<(), Errno>> {
+        let id = completion.id;
         self.progress_at = cx.now;
-        let Some(mut result) = advance(cx, buffer, result) else {
-            return self.again.push(cx.requests, index);
+        let Some(result) = advance(&mut cx.requests[id], completion) else {
+            self.again.push(cx.requests, id);
+            return None;
         };
-        let is_flush = cx.requests[index].op == DiskOp::Flush;
-        // Writes that a failed sync has lost stay lost, whatever later flushes say.
-        // A durable write may end in a flush of the disk's whole cache.
-        let Request { op, merge, .. } = cx.requests[index];
-        let is_fua = matches!(op, DiskOp::Write { fua: true, .. });
-        let may_have_synced = is_fua && merge.is_none() && result == Err(Errno::IO);
-        if op.writes() && !is_fua && result.is_ok() && !cx.disk.unflushed.load(Ordering::SeqCst) {
-            cx.disk.unflushed.store(true, Ordering::SeqCst);
-        }
-        if result.is_err() && (is_flush || may_have_synced) {
-            let one_more = |count: u32| Some(count.checked_add(1).unwrap_or(1));
-            _ = cx.disk.failed_syncs.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more);
-        } else if is_flush && cx.disk.failed_syncs.load(Ordering::SeqCst) > 0 {
-            result = Err(Errno::IO);
-        }
-        self.leave(cx, index);
-        if is_flush {
-            while let Some(rider) = self.riders.pop(cx.requests) {
-                done(cx.requests, rider, result);
-            }
-        }
-        done(cx.requests, index, result);
-    }
-
-    fn leave(&mut self, cx: &mut Context, index: u32) {
-        if let Some(position) = self.in_disk.iter().position(|&other| other == index) {
+        let result = note_durability(cx.disk, &cx.requests[id], result);
+        if let Some(position) = self.in_disk.iter().position(|&other| other == id) {
             self.in_disk.swap_remove(position);
         }
-        let request = &mut cx.requests[index];
-        if let Some(claim) = request.claim.take() {
-            cx.disk.claims.release(claim);
-        }
-        match request.op {
+        cx.release_lock(id);
+        match cx.requests[id].op {
             DiskOp::Zero { .. } => self.zeroings_in_disk -= 1,
-            DiskOp::Flush => self.flushing = false,
+            DiskOp::Flush => {
+                self.flushing = false;
+                while let Some(merged) = self.merged_flushes.pop(cx.requests) {
+                    done(cx.requests, merged, result);
+                }
+            }
             DiskOp::Read { .. } | DiskOp::Write { .. } => {}
         }
+        done(cx.requests, id, result);
+        Some(result)
     }
 
     /// Parts the chosen commands from what they have in the disk. Nobody will see what such a read finds, so only
-    /// writes keep their claims.
+    /// writes keep their locks.
     pub fn orphan(&self, cx: &mut Context, chosen: impl Fn(CommandHandle) -> bool) {
-        for &index in &self.in_disk {
-            let request = &mut cx.requests[index];
-            let is_chosen = request.handle.take_if(|handle| chosen(*handle)).is_some();
-            if let Some(claim) = request.claim.take_if(|_| is_chosen && matches!(request.op, DiskOp::Read { .. })) {
-                cx.disk.claims.release(claim);
+        for &id in &self.in_disk {
+            let request = &mut cx.requests[id];
+            if request.handle.is_some_and(&chosen) {
+                request.handle = None;
+                if let DiskOp::Read { .. } = request.op {
+                    cx.release_lock(id);
+                }
             }
         }
     }
 
-    /// Offers `take` each request that is not in the disk, and lets go of those for which it says yes.
-    pub fn withdraw(&mut self, cx: &mut Context, mut take: impl FnMut(&mut Requests, u32) -> bool) {
-        let Self { reads, unclaimed, overflow, fenced, zeroings, flushes, riders, .. } = self;
-        for list in [reads, unclaimed, overflow, fenced, zeroings, flushes, riders] {
-            list.retain(cx.requests, |requests, index| {
-                let taken = take(requests, index);
-                if let Some(claim) = requests[index].claim.take_if(|_| taken) {
-                    cx.disk.claims.release(claim);
+    /// Takes the chosen commands' requests out of the queue, unless they are in the disk, and passes each to `taken`.
+    pub fn withdraw(
+        &mut self,
+        cx: &mut Context,
+        chosen: impl Fn(CommandHandle) -> bool,
+        mut taken: impl FnMut(&mut Requests, u32),
+    ) {
+        let Self { reads, writes, overflow, blocked, zeroings, flushes, merged_flushes, .. } = self;
+        for list in [reads, writes, overflow, blocked, zeroings, flushes, merged_flushes] {
+            list.retain(cx.requests, |requests, id| {
+                if !requests[id].handle.is_some_and(&chosen) {
+                    return true;
                 }
-                !taken
+                if let Some(lock) = requests[id].lock.take() {
+                    cx.disk.locks.release(lock);
+                }
+                taken(requests, id);
+                false
             });
         }
         self.publish_overflow(cx);
-        if let Some(claim) = self.flush_claim.take_if(|_| self.flushes.is_empty()) {
-            cx.disk.claims.release(claim);
+        if self.flushes.is_empty()
+            && let Some(lock) = self.flush_lock.take()
+        {
+            cx.disk.locks.release(lock);
         }
     }
 }
 
-/// What the disk is asked next. A merging write keeps its claim from its read to its end.
-fn present_op(request: &Request) -> DiskOp {
-    match (request.op, request.merge) {
+/// What the disk is asked next. A merging write first reads, and keeps its lock from that read to its end.
+fn next_part(request: &mut Request, id: u32) -> BlockRequest {
+    let mut op = match (request.op, request.merge) {
         (DiskOp::Write { offset, len, .. }, Some(_)) => read_stored(offset, len),
         (op, _) => op,
+    };
+    if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut op {
+        *offset += u64::from(request.moved);
+        *skip += request.moved;
+        *len -= request.moved;
     }
+    let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
+    BlockRequest { id, op, buffer, retried_after: request.retried_after }
 }
 
-fn start(cx: &mut Context, disks: &mut impl Disks, index: u32) {
-    let request = &mut cx.requests[index];
-    let mut rest = present_op(request);
-    let route = match rest {
-        DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if cx.disk.in_ram => Route::Copied,
-        // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
-        _ if request.retries > 0 || cx.kind == Kind::File => Route::Worker,
-        DiskOp::Read { .. } | DiskOp::Write { fua: false, .. } if cx.disk.polled.load(Ordering::Relaxed) => {
-            Route::Polled
-        }
-        _ => Route::Direct,
-    };
-    let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
-    if let DiskOp::Read { offset, skip, len } | DiskOp::Write { offset, skip, len, .. } = &mut rest {
-        (*offset, *skip, *len) = (*offset + u64::from(request.moved), *skip + request.moved, *len - request.moved);
+fn may_retry(request: &Request, errno: Errno) -> bool {
+    match errno {
+        Errno::AGAIN | Errno::INTR | Errno::CANCELED => request.retries < MAX_RETRIES,
+        // A device may find only now that it cannot be polled.
+        Errno::OPNOTSUPP => request.retries == 0 && matches!(request.op, DiskOp::Read { .. } | DiskOp::Write { .. }),
+        _ => false,
     }
-    disks.start(&cx.disk.handle, rest, route, buffer);
 }
 
 /// The request's result, or `None` if it must go to the disk again.
-fn advance(cx: &mut Context, mut buffer: Buffer, result: Result<u32, Errno>) -> Option<Result<(), Errno>> {
-    let request = &mut cx.requests[buffer.index()];
+fn advance(request: &mut Request, completion: BlockCompletion) -> Option<Result<(), Errno>> {
+    let BlockCompletion { mut buffer, result, .. } = completion;
     let outcome = match (request.op, result) {
-        (_, Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) if request.retries < MAX_RETRIES => {
+        (_, Err(errno)) if may_retry(request, errno) => {
             request.retries += 1;
-            None
-        }
-        // The device cannot be polled after all.
-        (DiskOp::Read { .. } | DiskOp::Write { .. }, Err(Errno::OPNOTSUPP)) if request.retries == 0 => {
-            cx.disk.polled.store(false, Ordering::Relaxed);
-            request.retries += 1;
+            request.retried_after = Some(errno);
             None
         }
         (_, Err(errno)) => Some(Err(errno)),
@@ -343,35 +352,43 @@ fn advance(cx: &mut Context, mut buffer: Buffer, result: Result<u32, Errno>) -> 
         (_, Ok(0)) => Some(Err(Errno::NODATA)),
         (DiskOp::Read { len, .. } | DiskOp::Write { len, .. }, Ok(moved)) => {
             request.moved += moved;
-            match request.merge.take_if(|_| request.moved >= len) {
+            if request.moved < len {
+                None
+            } else if let Some(merge) = request.merge.take()
                 // One whose command has gone meanwhile writes nothing.
-                Some(merge) if request.handle.is_some() && merge.apply(buffer.bytes_mut(), len) => {
-                    request.moved = 0;
-                    None
-                }
-                _ => (request.moved >= len).then_some(Ok(())),
+                && request.handle.is_some()
+                && merge.apply(buffer.bytes_mut(), len)
+            {
+                request.moved = 0;
+                None
+            } else {
+                Some(Ok(()))
             }
         }
     };
     request.buffer = Some(buffer);
-    // A read whose command is gone has given up its claim, and nobody wants the rest of it.
-    let is_unwanted = request.handle.is_none() && matches!(request.op, DiskOp::Read { .. });
-    outcome.or(is_unwanted.then_some(Ok(())))
-}
-
-/// Whether a disk has only said that it cannot zero blocks by itself. A SCSI disk that lacks WRITE SAME gives the last.
-pub(crate) fn is_declined(errno: Errno) -> bool {
-    matches!(errno, Errno::OPNOTSUPP | Errno::INVAL | Errno::REMOTEIO)
-}
-
-/// The one place where a disk's error gets its meaning.
-pub(crate) fn failure(op: DiskOp, errno: Errno) -> Failure {
-    match (op, errno) {
-        (DiskOp::Zero { .. }, _) if is_declined(errno) => Failure::Unsupported,
-        (_, Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM) => Failure::Offline,
-        (DiskOp::Read { .. }, _) => Failure::Read,
-        (_, Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Failure::NoSpace,
-        (_, Errno::ROFS | Errno::PERM) => Failure::WriteProtected,
-        _ => Failure::Write,
+    // A read whose command is gone has given up its lock, and nobody wants the rest of it.
+    if outcome.is_none() && request.handle.is_none() && matches!(request.op, DiskOp::Read { .. }) {
+        return Some(Ok(()));
     }
+    outcome
+}
+
+/// Notes what a request that has ended says about the disk's cache, and gives the result that its command gets.
+fn note_durability(disk: &DiskState, request: &Request, result: Result<(), Errno>) -> Result<(), Errno> {
+    let is_flush = request.op == DiskOp::Flush;
+    let is_fua = matches!(request.op, DiskOp::Write { fua: true, .. });
+    if request.op.writes() && !is_fua && result.is_ok() && !disk.unflushed.load(Ordering::SeqCst) {
+        disk.unflushed.store(true, Ordering::SeqCst);
+    }
+    // A write with FUA may end in a flush of the disk's whole cache.
+    let may_have_synced = is_fua && request.merge.is_none() && result == Err(Errno::IO);
+    if result.is_err() && (is_flush || may_have_synced) {
+        let one_more = |count: u32| Some(count.checked_add(1).unwrap_or(1));
+        _ = disk.failed_syncs.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more);
+    } else if is_flush && disk.failed_syncs.load(Ordering::SeqCst) > 0 {
+        // Writes that a failed sync has lost stay lost, whatever later flushes say.
+        return Err(Errno::IO);
+    }
+    result
 }

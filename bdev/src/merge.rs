@@ -30,7 +30,9 @@ impl Merge {
             return first_difference(buffer, len).is_none();
         }
         let (sent, stored) = buffer.split_at_mut(wide(STORED_AT));
-        sent[..wide(len)].iter_mut().zip(stored).for_each(|(sent, stored)| *sent |= *stored);
+        for (sent, stored) in sent[..wide(len)].iter_mut().zip(stored) {
+            *sent |= *stored;
+        }
         true
     }
 }

@@ -1,14 +1,14 @@
 //! What one core keeps for one volume.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tiderace_reactor::Time;
+use tiderace_reactor::{Disks, Ring, Time};
 
+use crate::backends::{BlockCompletion, BlockRequest};
+use crate::channels::Lease;
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::{List, Requests};
-use crate::volume::Backend;
-use crate::{CommandHandle, Event, Policy, Volume, VolumeCounters, memory};
+use crate::{Policy, Volume, VolumeCounters};
 
 pub struct Slot {
     pub(crate) volume: Arc<Volume>,
@@ -18,6 +18,8 @@ pub struct Slot {
     /// How often hosts have been told to stop waiting for it while it was offline.
     pub(crate) waits_ended: u32,
     pub(crate) queue: DiskQueue,
+    /// This core's channel, from the first request on, where the back end is reached through one.
+    lease: Option<Lease>,
     /// Requests on RAM that have met another core in their stripes.
     pub(crate) parked: List,
     pub(crate) policy: Arc<Policy>,
@@ -37,6 +39,7 @@ impl Slot {
             leaving: None,
             offline_since: Time::ZERO,
             waits_ended: 0,
+            lease: None,
             parked: List::default(),
             policy: Arc::default(),
             restricted: false,
@@ -46,25 +49,7 @@ impl Slot {
         }
     }
 
-    /// Says whether none is left.
-    pub(crate) fn retry_parked(
-        &mut self,
-        requests: &mut Requests,
-        events: &mut VecDeque<(CommandHandle, Event)>,
-    ) -> bool {
-        self.parked.retain(requests, |requests, index| {
-            let request = &mut requests[index];
-            let (handle, mut buffer) = request.handle.zip(request.buffer.take()).expect("a parked request is whole");
-            let result = memory::attempt(&self.volume, request.op, request.merge, buffer.bytes_mut());
-            match result {
-                Some(result) => events.push_back((handle, Event::Done(buffer, result, request.op))),
-                None => request.buffer = Some(buffer),
-            }
-            result.is_none()
-        });
-        self.parked.is_empty()
-    }
-
+    /// `None` if the volume has no disk.
     pub(crate) fn queue<'a>(
         &'a mut self,
         requests: &'a mut Requests,
@@ -72,8 +57,81 @@ impl Slot {
         now: Time,
     ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
         let volume = self.leaving.as_ref().unwrap_or(&self.volume);
-        let Backend::Disk(disk) = &volume.backend else { return None };
-        let (kind, held) = (volume.info.kind, self.policy.unsettled);
-        Some((&mut self.queue, Context { disk, kind, held, core, requests, counters: &mut self.counters, now }))
+        let cx = context(volume, self.policy.unsettled, requests, &mut self.counters, core, now)?;
+        Some((&mut self.queue, cx))
     }
+
+    /// Starts all requests that may start, and says when to call again if nothing else happens.
+    pub(crate) fn dispatch(&mut self, requests: &mut Requests, core: usize, now: Time, ring: &mut impl Disks) -> Time {
+        let held = self.policy.unsettled || self.must_return_channel();
+        let volume = self.leaving.as_ref().unwrap_or(&self.volume);
+        let Some(mut cx) = context(volume, held, requests, &mut self.counters, core, now) else { return Time::NEVER };
+        self.queue.dispatch(&mut cx, &mut |request: BlockRequest| {
+            if let Some(file) = volume.dispatch.file() {
+                file.submit(request, ring);
+            } else {
+                let channels = volume.dispatch.channels().expect("a disk is a file or has channels");
+                let lease = self.lease.get_or_insert_with(|| Lease::take(channels, core));
+                lease.channel().submit(request, ring);
+            }
+        })
+    }
+
+    /// Whether it has a channel of a back end that has been replaced, or has grown into another.
+    #[inline]
+    fn must_return_channel(&self) -> bool {
+        let Some(lease) = &self.lease else { return false };
+        let volume = match &self.leaving {
+            Some(old) if !self.queue.is_empty() => old,
+            _ => &self.volume,
+        };
+        !volume.dispatch.channels().is_some_and(|channels| lease.is_from(channels))
+    }
+
+    #[inline]
+    pub(crate) fn has_channel_work(&self) -> bool {
+        self.lease.is_some() && (self.queue.has_requests_in_disk() || self.must_return_channel())
+    }
+
+    pub(crate) fn poll_channel(&mut self) -> Option<BlockCompletion> {
+        self.lease.as_mut()?.channel().poll()
+    }
+
+    /// Has the ring watch a channel that has requests, or gives back one that is no longer wanted. Says when the core is
+    /// to have its next turn if nothing else happens.
+    pub(crate) fn tend_channel(&mut self, volume: u16, ring: &mut impl Ring, now: Time) -> Time {
+        let must_return = self.must_return_channel();
+        let Some(lease) = &mut self.lease else { return Time::NEVER };
+        if self.queue.has_requests_in_disk() {
+            return lease.watch(volume, ring, now);
+        }
+        if must_return && lease.stop_watching(ring) {
+            self.lease = None;
+            return now;
+        }
+        Time::NEVER
+    }
+
+    pub(crate) fn watch_ended(&mut self) {
+        if let Some(lease) = &mut self.lease {
+            lease.watch_ended();
+        }
+    }
+
+    /// Whether this core has no request in what the volume was, and no channel of it.
+    pub(crate) fn has_let_go(&self) -> bool {
+        self.queue.is_empty() && self.lease.is_none()
+    }
+}
+
+fn context<'a>(
+    volume: &'a Volume,
+    held: bool,
+    requests: &'a mut Requests,
+    counters: &'a mut VolumeCounters,
+    core: usize,
+    now: Time,
+) -> Option<Context<'a>> {
+    let disk = volume.disk.as_deref()?;
+    Some(Context { disk, capabilities: volume.capabilities, held, core, requests, counters, now })
 }

@@ -12,7 +12,7 @@ const SLOW: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy)]
 pub(crate) enum Wait {
     Buffer,
-    /// For a limit, or in the disk's queue behind a fence.
+    /// For a limit, or in the disk's queue for a range lock.
     Held,
     Disk,
 }
@@ -55,8 +55,11 @@ impl Stopwatch {
     #[inline]
     pub fn lap(&mut self, now: Time, wait: impl FnOnce() -> Option<Wait>) {
         if now > self.lapped {
-            let time = now.since(std::mem::replace(&mut self.lapped, now));
-            wait().into_iter().for_each(|wait| self.add(wait, time));
+            let time = now.since(self.lapped);
+            self.lapped = now;
+            if let Some(wait) = wait() {
+                self.add(wait, time);
+            }
         }
     }
 

@@ -1,217 +1,158 @@
-//! A volume: its shape, and what backs it.
+//! A volume: a back end under an identity, and what the cores share about it.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use rustix::fs::SeekFrom;
-use serde::Serialize;
-use tiderace_reactor::{Errno, Handle, Pages};
+use tiderace_reactor::{Handle, Pages};
 
-use crate::claims::Claims;
-use crate::ram::Ram;
-use crate::{Extent, Identity};
+use crate::backends::dispatch::Dispatch;
+use crate::backends::file::{DiskTraits, FileBackend};
+use crate::backends::null::Null;
+use crate::backends::ram::Ram;
+use crate::backends::{Backend, Capabilities, Extent};
+use crate::memory::Memory;
+use crate::range_locks::RangeLocks;
+use crate::{Geometry, Identity, Kind, VolumeInfo};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Geometry {
-    /// 512 or 4096.
-    pub block_size: u32,
-    /// A power of two from `block_size` to 4096. Windows, ESXi and SQL Server refuse a disk with larger ones.
-    pub physical_block_size: u32,
-    /// The granularity in bytes at which writes cost the disk no read. A power of two, from `physical_block_size`.
-    pub granularity: u32,
-    pub blocks: u64,
-}
-
-impl Geometry {
-    /// As many whole blocks as `bytes` holds.
-    pub fn new(bytes: u64, block_size: u32) -> Self {
-        Self {
-            block_size,
-            physical_block_size: block_size,
-            granularity: block_size,
-            blocks: bytes / u64::from(block_size),
-        }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.blocks * u64::from(self.block_size)
-    }
-
-    /// The offset and length in bytes of a range of blocks, if it lies inside the volume.
-    #[inline]
-    pub fn range(&self, first: u64, count: u64) -> Option<(u64, u64)> {
-        let size = u64::from(self.block_size);
-        (first.checked_add(count)? <= self.blocks).then(|| (first * size, count * size))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Ram,
-    Null,
-    File,
-    Device,
-}
-
-/// All that a command set needs to know about a volume.
-#[derive(Clone, Copy, Debug)]
-pub struct VolumeInfo {
-    pub identity: Identity,
-    pub kind: Kind,
-    pub geometry: Geometry,
-    pub read_only: bool,
-    pub online: bool,
-    /// Discarded blocks read as zeroes.
-    pub can_discard: bool,
-    pub rotational: bool,
-}
-
-impl VolumeInfo {
-    /// Whether a write is safe only after a flush.
-    pub fn has_write_cache(&self) -> bool {
-        matches!(self.kind, Kind::File | Kind::Device)
-    }
-
-    /// A host that may only read a volume must not be able to keep its writers out.
-    pub fn may_be_bound_by(&self, host_only_reads: bool) -> bool {
-        !host_only_reads || self.read_only
-    }
-}
-
-/// What opening a file or device found out about it.
-#[derive(Clone, Copy, Debug)]
-pub struct DiskTraits {
-    pub kind: Kind,
-    pub geometry: Geometry,
-    pub read_only: bool,
-    pub direct: bool,
-    /// The device has queues that can be asked for completions, without an interrupt.
-    pub pollable: bool,
-    /// It is a file on tmpfs.
-    pub in_ram: bool,
-    pub can_discard: bool,
-    /// It may be asked to zero blocks that stay allocated. Otherwise zeroes are written to it.
-    pub zeroes_in_place: bool,
-    pub rotational: bool,
-}
-
-/// Why an operation failed, in terms that every protocol can express.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    Read,
-    Write,
-    NoSpace,
-    WriteProtected,
-    /// The disk has refused a discard that it claimed to support.
-    Unsupported,
-    Offline,
-    /// The volume is offline and may return, so the host is to send the command again.
-    Awaited,
-    /// The first byte of the command's data that differs from the volume's.
-    Miscompare {
-        at: u32,
-    },
-    /// With a reservation.
-    Conflict,
-    ReservationsLost,
-    /// A change of reservations makes no sense as they stand.
-    InvalidRequest,
-    /// Of a reservation of another type.
-    InvalidRelease,
-    TooManyRegistrations,
-    /// The state folder has failed to store a change.
-    NotSaved,
-    /// Too much is waiting for the state folder, or has waited too long.
-    Busy,
-    /// The command has waited long, and a newer one has changed its blocks. If its host still wants it, it must ask again.
-    Overtaken,
-    PathStandby,
-    PathUnavailable,
-}
-
-pub(crate) struct Disk {
-    pub handle: Handle,
-    pub direct: bool,
-    /// Until the kernel refuses.
-    pub polled: AtomicBool,
-    pub in_ram: bool,
-    pub zeroes_in_place: bool,
-    pub claims: Claims,
+/// What all cores' queues for one disk share. A disk is any back end but RAM and null.
+pub(crate) struct DiskState {
+    pub locks: RangeLocks,
     /// The kernel reports lost writes once and then forgets them, so we remember.
     pub failed_syncs: AtomicU32,
-    /// A write that is not durable has ended since the last flush began. Before the first flush, a process that
-    /// was killed may have left one.
+    /// A write without FUA has ended since the last flush began. Before the first flush, a process that was killed may
+    /// have left one.
     pub unflushed: AtomicBool,
     /// A write has reached its last byte since it was last found whole. That gives a cut file its length again.
     pub wrote_end: AtomicBool,
 }
 
-#[derive(Clone)]
-pub(crate) enum Backend {
-    Ram(Ram),
-    Null,
-    Disk(Arc<Disk>),
-    Offline,
+impl DiskState {
+    fn new(cores: usize, read_only: bool) -> Arc<Self> {
+        Arc::new(Self {
+            locks: RangeLocks::new(cores),
+            failed_syncs: AtomicU32::new(0),
+            unflushed: AtomicBool::new(!read_only),
+            wrote_end: AtomicBool::new(false),
+        })
+    }
 }
 
 pub struct Volume {
     pub info: VolumeInfo,
-    pub(crate) backend: Backend,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) dispatch: Dispatch,
+    /// `None` for RAM and null, and while it is offline.
+    pub(crate) disk: Option<Arc<DiskState>>,
+    /// `None` while it is offline. It comes after `dispatch`, so that its channels are dropped first.
+    backend: Option<Arc<dyn Backend>>,
+}
+
+/// What a volume is to be, apart from its back end.
+#[derive(Clone, Copy, Debug)]
+pub struct VolumeSpec {
+    pub identity: Identity,
+    pub geometry: Geometry,
+    pub read_only: bool,
+    /// How many data cores will share it.
+    pub cores: usize,
 }
 
 impl Volume {
+    /// Serves a back end that the driver of this name has opened. This may wait, as it opens the back end's channels.
+    pub fn new(driver: &'static str, backend: Arc<dyn Backend>, spec: VolumeSpec) -> io::Result<Self> {
+        check_size(&*backend, spec.geometry.bytes())?;
+        let dispatch = Dispatch::new(&backend, spec.cores)?;
+        let kind = match dispatch.memory() {
+            Some(Memory::Ram { .. }) => Kind::Ram,
+            Some(Memory::Null) => Kind::Null,
+            None => Kind::Other(driver),
+        };
+        Ok(Self::online(kind, backend, dispatch, spec))
+    }
+
     pub fn ram(identity: Identity, geometry: Geometry, read_only: bool, worst: Pages) -> io::Result<Self> {
-        let backend = Backend::Ram(Ram::new(geometry.bytes(), worst)?);
-        Ok(Self { info: in_memory(identity, Kind::Ram, geometry, read_only), backend })
+        let backend = Arc::new(Ram::new(geometry.bytes(), worst)?);
+        Self::new("ram", backend, VolumeSpec { identity, geometry, read_only, cores: 0 })
     }
 
     pub fn null(identity: Identity, geometry: Geometry, read_only: bool) -> Self {
-        Self { info: in_memory(identity, Kind::Null, geometry, read_only), backend: Backend::Null }
+        let backend = Arc::new(Null { bytes: geometry.bytes() });
+        let spec = VolumeSpec { identity, geometry, read_only, cores: 0 };
+        Self::online(Kind::Null, backend, Dispatch::Memory(Memory::Null), spec)
     }
 
     /// A file or device that `cores` data cores will share.
     pub fn disk(identity: Identity, handle: Handle, traits: DiskTraits, cores: usize) -> Self {
-        let DiskTraits { kind, geometry, read_only, can_discard, rotational, .. } = traits;
-        let disk = Disk {
-            handle,
-            direct: traits.direct,
-            polled: (traits.direct && traits.pollable).into(),
-            in_ram: traits.in_ram,
-            zeroes_in_place: traits.zeroes_in_place,
-            claims: Claims::new(cores),
-            failed_syncs: 0.into(),
-            unflushed: (!read_only).into(),
-            wrote_end: false.into(),
+        let backend = Arc::new(FileBackend::new(handle, traits));
+        let spec = VolumeSpec { identity, geometry: traits.geometry, read_only: traits.read_only, cores };
+        Self::online(traits.kind, backend.clone(), Dispatch::File(backend), spec)
+    }
+
+    fn online(kind: Kind, backend: Arc<dyn Backend>, dispatch: Dispatch, spec: VolumeSpec) -> Self {
+        let VolumeSpec { identity, geometry, read_only, cores } = spec;
+        let capabilities = backend.capabilities();
+        let info = VolumeInfo {
+            identity,
+            kind,
+            geometry,
+            read_only,
+            online: true,
+            can_discard: capabilities.discard,
+            rotational: capabilities.rotational,
         };
-        let info = VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard, rotational };
-        Self { info, backend: Backend::Disk(disk.into()) }
+        let disk = info.has_write_cache().then(|| DiskState::new(cores, read_only));
+        Self { info, capabilities, dispatch, disk, backend: Some(backend) }
     }
 
     /// Stands in for a volume whose disk cannot be used: it has its identity, and fails all I/O.
     pub fn offline(info: VolumeInfo) -> Self {
-        Self { info: VolumeInfo { online: false, ..info }, backend: Backend::Offline }
+        Self {
+            info: VolumeInfo { online: false, ..info },
+            // So that a command which is held for the volume is not turned into a slower one meanwhile.
+            capabilities: Capabilities { fua: true, write_zeroes: true, ..Capabilities::default() },
+            dispatch: Dispatch::Offline,
+            disk: None,
+            backend: None,
+        }
     }
 
-    /// The worst that back a RAM volume.
-    pub fn pages(&self) -> Option<Pages> {
-        if let Backend::Ram(ram) = &self.backend { ram.worst_pages() } else { None }
+    /// `None` while the volume is offline.
+    pub fn backend(&self) -> Option<&Arc<dyn Backend>> {
+        self.backend.as_ref()
     }
 
-    /// The same data under another description. RAM is added as needed; a disk must be long enough already.
-    pub fn reshaped(&self, info: VolumeInfo, worst: Pages) -> io::Result<Self> {
-        let backend = match (&self.backend, info.geometry.bytes().saturating_sub(self.info.geometry.bytes())) {
-            (Backend::Ram(ram), more @ 1..) => Backend::Ram(ram.grown_by(more, worst)?),
-            (backend, _) => backend.clone(),
-        };
-        Ok(Self { info, backend })
+    /// The same data under another description. The back end is grown if it is too short for that, which may wait.
+    pub fn reshaped(&self, info: VolumeInfo) -> io::Result<Self> {
+        let mut dispatch = self.dispatch.clone();
+        let mut backend = self.backend.clone();
+        let bytes = info.geometry.bytes();
+        if let Some(old) = self.backend.as_ref().filter(|_| bytes > self.info.geometry.bytes()) {
+            let grown = old.clone().grow(bytes)?;
+            check_size(&*grown, bytes)?;
+            if !Arc::ptr_eq(old, &grown) {
+                dispatch = self.dispatch.after_growth(&grown)?;
+            }
+            backend = Some(grown);
+        }
+        Ok(Self { info, capabilities: self.capabilities, dispatch, disk: self.disk.clone(), backend })
+    }
+
+    /// The same data in at least `bytes`, and in more if the back end then has more, as a device may.
+    pub fn grown(&self, bytes: u64) -> io::Result<Self> {
+        let block_size = u64::from(self.info.geometry.block_size);
+        let geometry = Geometry { blocks: bytes.div_ceil(block_size), ..self.info.geometry };
+        let mut grown = self.reshaped(VolumeInfo { geometry, ..self.info })?;
+        if let Some(backend) = &grown.backend {
+            grown.info.geometry.blocks = backend.bytes() / block_size;
+        }
+        Ok(grown)
     }
 
     /// Whether `other` is this volume reshaped, and not its disk closed or opened afresh.
     pub fn shares_data_with(&self, other: &Self) -> bool {
-        match (&self.backend, &other.backend) {
-            (Backend::Disk(ours), Backend::Disk(theirs)) => Arc::ptr_eq(ours, theirs),
+        match (&self.disk, &other.disk) {
+            (Some(ours), Some(theirs)) => Arc::ptr_eq(ours, theirs),
             _ => !self.info.has_write_cache(),
         }
     }
@@ -222,51 +163,60 @@ impl Volume {
     }
 
     pub(crate) fn failed_syncs(&self) -> u32 {
-        if let Backend::Disk(disk) = &self.backend { disk.failed_syncs.load(Ordering::SeqCst) } else { 0 }
+        self.disk.as_ref().map_or(0, |disk| disk.failed_syncs.load(Ordering::SeqCst))
     }
 
     /// Whether the disk would lose acknowledged writes with its cache.
     pub fn has_unflushed_writes(&self) -> bool {
-        matches!(&self.backend, Backend::Disk(disk) if disk.unflushed.load(Ordering::SeqCst))
+        self.disk.as_ref().is_some_and(|disk| disk.unflushed.load(Ordering::SeqCst))
     }
 
-    #[inline]
-    pub(crate) fn has_page_cache(&self) -> bool {
-        matches!(&self.backend, Backend::Disk(disk) if !disk.direct)
-    }
-
-    pub(crate) fn zeroes_in_place(&self) -> bool {
-        !matches!(&self.backend, Backend::Disk(disk) if !disk.zeroes_in_place)
+    /// The worst that back a RAM volume.
+    pub fn pages(&self) -> Option<Pages> {
+        self.dispatch.worst_pages()
     }
 
     pub fn is_direct(&self) -> bool {
-        matches!(&self.backend, Backend::Disk(disk) if disk.direct)
+        self.dispatch.file().is_some_and(FileBackend::is_direct)
     }
 
     pub fn is_polled(&self) -> bool {
-        matches!(&self.backend, Backend::Disk(disk) if disk.polled.load(Ordering::Relaxed))
+        self.dispatch.file().is_some_and(FileBackend::is_polled)
     }
 
-    /// The extent that starts at a block of the volume. What is not known to be a hole counts as allocated.
+    /// Does a read here and now, if the volume is in memory and no other core is in the way.
+    #[inline]
+    pub(crate) fn read_at_once(&self, offset: u64, to: &mut [u8]) -> bool {
+        self.dispatch.memory().is_some_and(|memory| memory.try_read(offset, to))
+    }
+
+    /// The same for a write.
+    #[inline]
+    pub(crate) fn write_at_once(&self, offset: u64, bytes: &[u8]) -> bool {
+        self.dispatch.memory().is_some_and(|memory| memory.try_write(offset, bytes))
+    }
+
+    /// The extent of whole blocks that starts at a block of the volume. A block counts as allocated unless all of it is
+    /// known to be a hole.
     ///
     /// This may wait on the disk.
     pub fn extent(&self, offset: u64) -> Extent {
-        let (end, block) = (self.info.geometry.bytes(), u64::from(self.info.geometry.block_size));
-        let extent = |until: u64, allocated| Extent { bytes: until.min(end).saturating_sub(offset), allocated };
-        let (Backend::Disk(disk), Kind::File) = (&self.backend, self.info.kind) else { return extent(end, true) };
-        let hole_end = match rustix::fs::seek(&disk.handle, SeekFrom::Data(offset)) {
-            Ok(data) => data - data % block,
-            Err(Errno::NXIO) => end,
-            Err(_) => return extent(end, true),
+        let block_size = u64::from(self.info.geometry.block_size);
+        let rest = self.info.geometry.bytes().saturating_sub(offset);
+        let Some(found) = self.backend.as_ref().and_then(|backend| backend.extent(offset)) else {
+            return Extent { bytes: rest, allocated: true };
         };
-        if hole_end > offset {
-            return extent(hole_end, false);
+        let bytes = found.bytes.min(rest);
+        if !found.allocated && bytes >= block_size {
+            return Extent { bytes: bytes - bytes % block_size, allocated: false };
         }
-        let data_end = rustix::fs::seek(&disk.handle, SeekFrom::Hole(offset)).unwrap_or(end);
-        extent(data_end.max(offset + 1).next_multiple_of(block), true)
+        Extent { bytes: bytes.max(1).next_multiple_of(block_size).min(rest), allocated: true }
     }
 }
 
-fn in_memory(identity: Identity, kind: Kind, geometry: Geometry, read_only: bool) -> VolumeInfo {
-    VolumeInfo { identity, kind, geometry, read_only, online: true, can_discard: true, rotational: false }
+fn check_size(backend: &dyn Backend, bytes: u64) -> io::Result<()> {
+    if backend.bytes() < bytes {
+        return Err(io::Error::other(format!("its back end has only {} of {bytes} bytes", backend.bytes())));
+    }
+    Ok(())
 }

@@ -11,6 +11,7 @@ pub use rustix::io::Errno;
 
 use crate::{Buffer, Gather, Handle};
 
+/// A block operation. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DiskOp {
     /// Into the buffer, from its byte `skip`.
@@ -19,7 +20,7 @@ pub enum DiskOp {
         skip: u32,
         len: u32,
     },
-    /// From the buffer's byte `skip`. A durable write completes once it is on stable storage.
+    /// From the buffer's byte `skip`. With `fua` it completes once it is on stable storage.
     Write {
         offset: u64,
         skip: u32,
@@ -59,10 +60,12 @@ pub enum Watched {
     Doorbell,
     /// The channel of the RDMA completion queue with this id.
     Queue(u32),
+    /// The back end of the volume with this index.
+    Volume(u16),
 }
 
 pub enum Completion {
-    Disk(Buffer),
+    Disk { request: u32, buffer: Buffer },
     Received { owner: u16, receive_buffer: Vec<u8> },
     Sent { owner: u16, batch: Box<Gather> },
     Readable(Watched),
@@ -82,7 +85,8 @@ pub enum Route {
 }
 
 pub trait Disks {
-    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, buffer: Buffer);
+    /// `request` comes back with the completion.
+    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, request: u32, buffer: Buffer);
 }
 
 /// What TCP knows of the other end of a socket.

@@ -1,5 +1,6 @@
 //! The loop that drives a core.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -36,10 +37,10 @@ pub trait Turn {
     fn loop_stats(&mut self) -> &mut LoopStats;
 }
 
-/// Runs a core for as long as the process lives.
-pub fn run(core: &mut impl Turn, clock: &impl Clock, polling: Polling) -> ! {
+/// Runs a core until `must_end` is set. Whoever sets it must also wake the core.
+pub fn run(core: &mut impl Turn, clock: &impl Clock, polling: Polling, must_end: &AtomicBool) {
     let mut pace = Pace { polling, now: clock.now(), spin_until: Time::ZERO };
-    loop {
+    while !must_end.load(Ordering::Relaxed) {
         pace.step(core, clock);
     }
 }
@@ -54,8 +55,10 @@ impl Pace {
     #[inline]
     fn step(&mut self, core: &mut impl Turn, clock: &impl Clock) {
         let busy = core.turn(self.now);
-        let began = std::mem::replace(&mut self.now, clock.now());
-        let (stats, nanos) = (core.loop_stats(), self.now.nanos_since(began));
+        let began = self.now;
+        self.now = clock.now();
+        let nanos = self.now.nanos_since(began);
+        let stats = core.loop_stats();
         stats.turns += 1;
         stats.longest_turn_us = stats.longest_turn_us.max(nanos / 1000);
         if busy {

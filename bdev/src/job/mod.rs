@@ -5,25 +5,23 @@
 //! while earlier ones are in the disk.
 
 mod offline;
+mod slices;
+mod state;
 mod writes;
 
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Time, Want, narrow, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Time, Want, wide};
 
-use self::offline::Hold;
-use crate::disk_queue::{failure, is_declined};
+use self::state::{Next, State};
+use crate::event::Ended;
+use crate::failure::{failure, is_declined};
 use crate::late::{Lateness, Scope};
 use crate::limits::Demand;
 use crate::merge::{Merge, STORED_AT, first_difference, read_stored};
 use crate::stopwatch::{Stopwatch, Wait};
-use crate::{
-    Activity, Change, CommandHandle, ControlOp, CopySegment, DiscardRange, Event, Extent, Failure, Kind, Op, Storage,
-};
+use crate::{Activity, Change, CommandHandle, ControlOp, CopySegment, Event, Extent, Failure, Op, Storage};
 
-/// How much one request zeroes. In RAM that is work for the core itself; on a disk it fences other writes.
-const RAM_ZERO_SLICE: u32 = 64 << 10;
-const DISK_ZERO_SLICE: u32 = 64 << 20;
 /// For jobs that need the other half of their buffer for something else.
 const HALF_SLICE: u32 = STORED_AT;
 /// The most that a peer may send unasked, which must fit any job's first fetch.
@@ -60,48 +58,19 @@ pub enum Step {
     Done(Result<(), Failure>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Waiting {
-    Nothing,
-    Buffer,
-    Peer,
-    Disk,
-    ControlReply,
-}
-
-/// Where a job stands with the limits of its volume and target.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Gate {
-    Ahead,
-    Shut,
-    Passed,
-}
-
-#[derive(Clone, Copy)]
-enum FollowUp {
-    /// The next request of a comparison that has fetched its data.
-    Request(DiskOp),
-    Extent(Extent),
-    /// So many bytes have been fetched into `buffer`, and wait for the volume to return.
-    Fetched(u32),
-}
-
 pub struct Job {
     op: Op,
     volume: u16,
+    state: State,
     /// Bytes that have been sent, fetched or zeroed.
     position: u64,
     /// The range of a discard, or the segment of a copy, that `position` is in.
     range: u32,
+    /// Its requests that have yet to end.
     in_disk: u16,
-    waiting: Waiting,
     buffer: Option<Buffer>,
-    /// The flush is over, or `buffer` holds the next chunk to send or copy, or the parameters.
-    filled: bool,
-    follow_up: Option<FollowUp>,
+    /// The first. The job ends with it once its requests have.
     failure: Option<Failure>,
-    gate: Gate,
-    hold: Option<Hold>,
     /// What the list in its buffer changes, since the buffer may be in the disk when that is needed.
     listed: Option<Scope>,
     lateness: Lateness,
@@ -119,20 +88,16 @@ impl Job {
         Self {
             op,
             volume,
-            listed: buffer.as_ref().and_then(|list| writes::listed_scope(op, volume, list)),
-            lateness: Lateness::OnTime,
-            unflushed: false,
-            ends_in_flush: None,
-            hold: None,
+            state: State::New,
             position: 0,
             range: 0,
             in_disk: 0,
-            waiting: Waiting::Nothing,
+            listed: buffer.as_ref().and_then(|list| writes::listed_scope(op, volume, list)),
             buffer,
-            filled: false,
-            follow_up: None,
             failure: None,
-            gate: Gate::Ahead,
+            lateness: Lateness::OnTime,
+            unflushed: false,
+            ends_in_flush: None,
             stopwatch: Stopwatch::new(Time::NEVER),
         }
     }
@@ -141,45 +106,6 @@ impl Job {
     #[inline]
     pub fn timed_from(self, arrived: Time) -> Self {
         Self { stopwatch: Stopwatch::new(arrived), ..self }
-    }
-
-    /// Its transport has had to wait for the buffer that it provides.
-    pub fn waited_for_buffer(&mut self, time: Duration) {
-        self.stopwatch.add(Wait::Buffer, time);
-    }
-
-    #[inline]
-    fn lap(&mut self, now: Time) {
-        self.stopwatch.lap(now, || match self.waiting {
-            _ if self.gate == Gate::Shut => Some(Wait::Held),
-            Waiting::Buffer => Some(Wait::Buffer),
-            Waiting::Disk | Waiting::ControlReply => Some(Wait::Disk),
-            Waiting::Nothing | Waiting::Peer => None,
-        });
-    }
-
-    /// The bytes that count against a limit. `None` if the job moves no blocks, and is not counted at all.
-    fn demand(&self) -> Option<u64> {
-        match (self.op, &self.buffer) {
-            (Op::Copy { segments }, Some(list)) => {
-                Some((0..wide(segments)).map(|index| u64::from(CopySegment::load(list.bytes(), index).len)).sum())
-            }
-            (Op::Zero { .. } | Op::Discard { .. }, _) => Some(0),
-            (op, _) => op.describe().1.map(|(_, len)| len),
-        }
-    }
-
-    #[inline]
-    fn passes_gate(&mut self, storage: &mut Storage, owner: Owner) -> bool {
-        if self.gate == Gate::Ahead {
-            // One that follows its command's parameters may be late from its start.
-            self.watch_if_late(storage, owner.handle);
-            let (volume, target) = (self.volume, owner.payer.target);
-            let demand = storage.throttle.applies(volume, target).then(|| self.demand()).flatten();
-            let passes = demand.is_none_or(|bytes| storage.pass_limits(owner.handle, Demand { volume, target, bytes }));
-            self.gate = if passes { Gate::Passed } else { Gate::Shut };
-        }
-        self.gate == Gate::Passed
     }
 
     /// A job that waits for the control core's reply.
@@ -191,9 +117,12 @@ impl Job {
         control_op: ControlOp,
     ) -> Self {
         // A host that turns the cache off sends no more flushes, so what is in the cache must be flushed now.
-        let unflushed = matches!(&control_op, ControlOp::Change(_, Change::ModeSettings(asked)) if asked.write_through == Some(true));
+        let unflushed = match &control_op {
+            ControlOp::Change(_, Change::ModeSettings(asked)) => asked.write_through == Some(true),
+            _ => false,
+        };
         storage.control_request(handle, volume, buffer, control_op);
-        Self { waiting: Waiting::ControlReply, unflushed, ..Self::new(Op::ControlRequest, volume, None) }
+        Self { state: State::WaitingForControl, unflushed, ..Self::new(Op::ControlRequest, volume, None) }
     }
 
     pub fn volume(&self) -> u16 {
@@ -226,175 +155,66 @@ impl Job {
 
     /// Gives the job the buffer for its first fetch.
     pub fn provide(&mut self, buffer: Buffer) {
-        self.waiting = Waiting::Nothing;
-        assert!(self.buffer.replace(buffer).is_none());
+        assert!(self.buffer.is_none(), "a job has one buffer in hand at most");
+        self.buffer = Some(buffer);
+        if let State::WaitingForBuffer = self.state {
+            self.state = State::Ready(Next::Slice);
+        }
+    }
+
+    /// Its transport has had to wait for the buffer that it provides.
+    pub fn waited_for_buffer(&mut self, time: Duration) {
+        self.stopwatch.add(Wait::Buffer, time);
     }
 
     #[inline]
     pub fn step(&mut self, storage: &mut Storage, owner: Owner) -> Step {
         self.lap(storage.now());
-        if self.waiting != Waiting::Nothing || !self.passes_gate(storage, owner) {
-            return Step::Wait;
+        if let State::New = self.state {
+            self.meet_limits(storage, owner);
         }
-        let step = self.advance(storage, owner);
+        let Some(next) = self.state.next() else { return Step::Wait };
+        let step = self.advance(next, storage, owner);
         if matches!(step, Step::Done(_) | Step::Send { last: true, .. }) && self.stopwatch.is_slow(storage.now()) {
             storage.note_slow(owner.handle.connection, self.stopwatch.result(self.op, self.volume, false));
         }
         step
     }
 
-    fn advance(&mut self, storage: &mut Storage, owner: Owner) -> Step {
-        if self.failure.is_some() {
-            return self.finish(storage, owner);
-        }
-        if let Some(FollowUp::Fetched(len)) = self.follow_up {
-            return self.write_fetched(storage, owner, len);
-        }
-        match self.op {
-            Op::Read { flush_first: true, .. } | Op::Flush if self.needs_flush(storage) => {
-                self.with_buffer(storage, owner, 0, |job, storage, buffer| {
-                    job.run(storage, owner, DiskOp::Flush, buffer)
-                })
-            }
-            Op::Flush => self.finish(storage, owner),
-            Op::Read { offset, len, .. } => self.read(storage, owner, offset, len),
-            Op::Write { len, .. } => match self.next_slice(len.into(), CHUNK_BYTES) {
-                0 => self.finish(storage, owner),
-                len => self.with_buffer(storage, owner, len, |job, _, buffer| job.fetch(len, buffer)),
-            },
-            Op::Verify { offset, len } => match self.next_slice(len.into(), CHUNK_BYTES) {
-                0 => self.finish(storage, owner),
-                len => self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
-                    let read = DiskOp::Read { offset: offset + job.position, skip: 0, len };
-                    job.position += u64::from(len);
-                    job.run(storage, owner, read, buffer)
-                }),
-            },
-            Op::Compare { len, .. } => match (self.follow_up.take(), self.next_slice(len.into(), HALF_SLICE)) {
-                (Some(FollowUp::Request(op)), _) => {
-                    self.with_buffer(storage, owner, 0, |job, storage, buffer| job.run(storage, owner, op, buffer))
-                }
-                (_, 0) => self.finish(storage, owner),
-                (_, len) => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
-            },
-            Op::CompareAndWrite { .. } if self.position > 0 => self.finish(storage, owner),
-            Op::CompareAndWrite { offset, len, fua } => {
-                self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
-                    job.position = len.into();
-                    let write = DiskOp::Write { offset, skip: len, len, fua };
-                    job.write(storage, owner, write, Some(Merge::IfEqual), buffer);
-                    job.wait_for_disk(storage, owner)
-                })
-            }
-            Op::Or { len, .. } => match self.next_slice(len.into(), HALF_SLICE) {
-                0 => self.finish(storage, owner),
-                len => self.with_buffer(storage, owner, CHUNK_BYTES, |job, _, buffer| job.fetch(len, buffer)),
-            },
-            Op::Copy { segments } => self.copy(storage, owner, segments),
-            Op::Zero { .. } | Op::Fill { .. } | Op::Discard { .. } => self.overwrite(storage, owner),
-            Op::Scratch => self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Buffer(buffer)),
-            Op::Ready => self.with_buffer(storage, owner, 0, |job, storage, buffer| {
-                storage.pool.give(buffer);
-                job.finish(storage, owner)
-            }),
-            Op::ControlRequest => match self.follow_up.take() {
-                Some(FollowUp::Extent(extent)) => {
-                    self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Extent(buffer, extent))
-                }
-                _ => self.finish(storage, owner),
-            },
-            Op::Parameters { len, room } if !self.filled => {
-                self.with_buffer(storage, owner, room, |job, _, buffer| job.fetch(len, buffer))
-            }
-            Op::Reply { room } => self.with_buffer(storage, owner, room, |_, _, buffer| Step::Buffer(buffer)),
-            Op::Parameters { room, .. } => {
-                if !self.may_write(storage) {
-                    return self.finish(storage, owner);
-                }
-                // The job that acts on the parameters is watched in its place.
-                storage.late.forget(&mut self.lateness);
-                self.stopwatch = Stopwatch::new(Time::NEVER);
-                self.with_buffer(storage, owner, room, |_, _, buffer| Step::Buffer(buffer))
-            }
-        }
-    }
-
     /// The answer to [`Step::Fetch`]. It may be as short as [`Self::usable_part`] says.
     pub fn fetched(&mut self, storage: &mut Storage, owner: Owner, buffer: Buffer, len: u32) {
-        self.waiting = Waiting::Nothing;
+        self.state = State::Ready(Next::Slice);
         if len == 0 {
-            return storage.pool.give(buffer);
+            storage.pool.give(buffer);
+            return;
         }
         if !storage.volume(self.volume).info.online && matches!(self.op, Op::Write { .. } | Op::Or { .. }) {
-            self.follow_up = Some(FollowUp::Fetched(len));
-            self.buffer = Some(buffer);
+            self.keep(buffer, Next::WriteFetched(len));
             return;
         }
         let position = self.position;
         self.position += u64::from(len);
         let write = |start, fua| DiskOp::Write { offset: start + position, skip: 0, len, fua };
         match self.op {
-            Op::Write { offset, fua, .. } | Op::Or { offset, fua, .. } => {
-                let merge = matches!(self.op, Op::Or { .. }).then_some(Merge::Or);
-                return self.write(storage, owner, write(offset, fua), merge, buffer);
-            }
-            Op::Compare { offset, write_first: true, .. } => {
-                self.follow_up = Some(FollowUp::Request(write(offset, true)))
-            }
-            Op::Compare { offset, .. } => self.follow_up = Some(FollowUp::Request(read_stored(offset + position, len))),
-            _ => self.filled = true,
+            Op::Write { offset, fua, .. } => self.write(storage, owner, write(offset, fua), None, buffer),
+            Op::Or { offset, fua, .. } => self.write(storage, owner, write(offset, fua), Some(Merge::Or), buffer),
+            Op::Compare { offset, write_first: true, .. } => self.keep(buffer, Next::Compare(write(offset, true))),
+            Op::Compare { offset, .. } => self.keep(buffer, Next::Compare(read_stored(offset + position, len))),
+            _ => self.keep(buffer, Next::GiveParameters),
         }
-        self.buffer = Some(buffer);
     }
 
     pub fn handle(&mut self, storage: &mut Storage, event: Event) {
         self.lap(storage.now());
-        let (mut buffer, result, op) = match event {
-            Event::Admitted => return self.gate = Gate::Passed,
-            Event::Granted(buffer) => return self.provide(buffer),
+        match event {
+            Event::Admitted => self.state = State::Ready(Next::Slice),
+            Event::Granted(buffer) => self.provide(buffer),
+            Event::Decided(buffer, Ok(Some(extent))) => self.keep(buffer, Next::GiveExtent(extent)),
             Event::Decided(buffer, reply) => {
-                (self.failure, self.follow_up) = (reply.err(), reply.ok().flatten().map(FollowUp::Extent));
-                return self.provide(buffer);
+                self.failure = reply.err();
+                self.keep(buffer, Next::Slice);
             }
-            Event::Done(buffer, result, op) => (buffer, result, op),
-        };
-        self.in_disk -= 1;
-        self.stopwatch.was_held(storage.time_queued(&buffer));
-        if self.waiting == Waiting::Disk {
-            self.waiting = Waiting::Nothing;
-        }
-        match (self.op, op, result) {
-            (Op::Zero { offset, len, .. }, DiskOp::Zero { len: slice, .. }, Err(errno)) if is_declined(errno) => {
-                buffer.bytes_mut().fill(0);
-                self.op = Op::Fill { offset, len };
-                self.position -= u64::from(slice);
-            }
-            (_, DiskOp::Flush, Err(Errno::IO)) if self.has_met_only_an_older_loss(storage) => {}
-            (_, _, Err(errno)) => {
-                self.failure.get_or_insert(match failure(op, errno) {
-                    Failure::Offline if storage.policy(self.volume).awaited => Failure::Awaited,
-                    failure => failure,
-                });
-            }
-            (Op::Read { offset, len, .. }, DiskOp::Flush, _) => {
-                self.op = Op::Read { offset, len, flush_first: false };
-                return storage.pool.give(buffer);
-            }
-            (Op::Read { .. } | Op::Flush, ..) | (Op::Copy { .. }, DiskOp::Read { .. }, _) => self.filled = true,
-            (_, DiskOp::Flush, _) => {}
-            (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => {
-                self.follow_up = Some(FollowUp::Request(read_stored(offset, len)))
-            }
-            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) | (Op::CompareAndWrite { len, .. }, ..) => {
-                let first = self.offset_in_command() - len;
-                self.failure = first_difference(buffer.bytes(), len).map(|at| Failure::Miscompare { at: first + at });
-                return storage.pool.give(buffer);
-            }
-            _ => {}
-        }
-        match self.op {
-            Op::Write { .. } | Op::Or { .. } => storage.pool.give(buffer),
-            _ => self.buffer = Some(buffer),
+            Event::Done(ended) => self.request_ended(storage, ended),
         }
     }
 
@@ -405,11 +225,10 @@ impl Job {
             storage.note_slow(handle.connection, self.stopwatch.result(self.op, self.volume, true));
         }
         storage.late.forget(&mut self.lateness);
-        if self.gate == Gate::Shut {
-            storage.throttle.cancel(handle);
-        }
-        if self.waiting == Waiting::Buffer {
-            storage.cancel_waits(|other| other == handle);
+        match self.state {
+            State::Throttled => storage.throttle.cancel(handle),
+            State::WaitingForBuffer => storage.cancel_waits(|other| other == handle),
+            _ => {}
         }
         if self.in_disk > 0 {
             storage.cancel_requests(self.volume, |other| other == handle);
@@ -419,18 +238,121 @@ impl Job {
         }
     }
 
-    fn needs_flush(&self, storage: &Storage) -> bool {
-        !self.filled && storage.volume(self.volume).info.has_write_cache()
+    #[inline]
+    fn lap(&mut self, now: Time) {
+        self.stopwatch.lap(now, || self.state.wait());
     }
 
-    fn next_slice(&self, len: u64, limit: u32) -> u32 {
-        u32::try_from(len - self.position).map_or(limit, |left| left.min(limit))
+    /// The bytes that count against a limit. `None` if the job moves no blocks, and is not counted at all.
+    fn demand(&self) -> Option<u64> {
+        match (self.op, &self.buffer) {
+            (Op::Copy { segments }, Some(list)) => {
+                Some((0..wide(segments)).map(|index| u64::from(CopySegment::load(list.bytes(), index).len)).sum())
+            }
+            (Op::Zero { .. } | Op::Discard { .. }, _) => Some(0),
+            (op, _) => op.describe().1.map(|(_, len)| len),
+        }
+    }
+
+    #[inline]
+    fn meet_limits(&mut self, storage: &mut Storage, owner: Owner) {
+        // One that follows its command's parameters may be late from its start.
+        self.watch_if_late(storage, owner.handle);
+        self.state = State::Ready(Next::Slice);
+        let target = owner.payer.target;
+        if storage.throttle.applies(self.volume, target)
+            && let Some(bytes) = self.demand()
+            && !storage.pass_limits(owner.handle, Demand { volume: self.volume, target, bytes })
+        {
+            self.state = State::Throttled;
+        }
+    }
+
+    fn advance(&mut self, next: Next, storage: &mut Storage, owner: Owner) -> Step {
+        if self.failure.is_some() {
+            return self.finish(storage, owner);
+        }
+        match next {
+            Next::Slice | Next::UseRead => self.advance_slice(matches!(next, Next::UseRead), storage, owner),
+            Next::WriteFetched(len) => self.write_fetched(storage, owner, len),
+            Next::Compare(op) => {
+                self.with_buffer(storage, owner, 0, |job, storage, buffer| job.run(storage, owner, op, buffer))
+            }
+            Next::GiveParameters => self.give_parameters(storage, owner),
+            Next::GiveExtent(extent) => {
+                self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Extent(buffer, extent))
+            }
+            Next::Finish => self.finish(storage, owner),
+        }
+    }
+
+    fn give_parameters(&mut self, storage: &mut Storage, owner: Owner) -> Step {
+        if !self.may_write(storage) {
+            return self.finish(storage, owner);
+        }
+        // The job that acts on the parameters is watched in its place.
+        storage.late.forget(&mut self.lateness);
+        self.stopwatch = Stopwatch::new(Time::NEVER);
+        self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Buffer(buffer))
+    }
+
+    fn request_ended(&mut self, storage: &mut Storage, ended: Ended) {
+        let Ended { op: request, result, mut buffer, queued_for } = ended;
+        self.in_disk -= 1;
+        self.stopwatch.was_held(queued_for);
+        if let State::WaitingForDisk = self.state {
+            self.state = State::Ready(Next::Slice);
+        }
+        match (self.op, request, result) {
+            (Op::Zero { offset, len, .. }, DiskOp::Zero { len: slice, .. }, Err(errno)) if is_declined(errno) => {
+                buffer.bytes_mut().fill(0);
+                self.op = Op::Fill { offset, len };
+                self.position -= u64::from(slice);
+            }
+            (_, DiskOp::Flush, Err(Errno::IO)) if self.has_met_only_an_older_loss(storage) => {}
+            (_, _, Err(errno)) => {
+                self.failure.get_or_insert(match failure(request, errno) {
+                    Failure::Offline if storage.policy(self.volume).awaited => Failure::Awaited,
+                    failure => failure,
+                });
+            }
+            (Op::Read { offset, len, .. }, DiskOp::Flush, _) => {
+                self.op = Op::Read { offset, len, flush_first: false };
+                // The read may need a larger one.
+                storage.pool.give(buffer);
+                return;
+            }
+            (Op::Flush, ..) => self.state = State::Ready(Next::Finish),
+            (Op::Read { .. } | Op::Copy { .. }, DiskOp::Read { .. }, _) => self.state = State::Ready(Next::UseRead),
+            (_, DiskOp::Flush, _) => {}
+            (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => {
+                self.state = State::Ready(Next::Compare(read_stored(offset, len)));
+            }
+            (Op::Compare { .. }, DiskOp::Read { len, .. }, _) | (Op::CompareAndWrite { len, .. }, ..) => {
+                let first = self.offset_in_command() - len;
+                self.failure = first_difference(buffer.bytes(), len).map(|at| Failure::Miscompare { at: first + at });
+                storage.pool.give(buffer);
+                return;
+            }
+            _ => {}
+        }
+        match self.op {
+            // These have several requests at once, each with a buffer of its own.
+            Op::Write { .. } | Op::Or { .. } => storage.pool.give(buffer),
+            _ => self.buffer = Some(buffer),
+        }
+    }
+
+    fn keep(&mut self, buffer: Buffer, next: Next) {
+        self.buffer = Some(buffer);
+        self.state = State::Ready(next);
     }
 
     fn offset_in_command(&self) -> u32 {
         u32::try_from(self.position).expect("a transfer's length is 32 bits")
     }
 
+    /// Calls `then` with the buffer in hand, or else with a new one of at least `bytes`, unless the job must wait.
     fn with_buffer(
         &mut self,
         storage: &mut Storage,
@@ -443,24 +365,21 @@ impl Job {
         {
             return step;
         }
-        let volume = (!matches!(self.op, Op::Reply { .. })).then_some(self.volume);
+        let volume = if let Op::Reply { .. } = self.op { None } else { Some(self.volume) };
         let want = Want { bytes, payer: Payer { volume, ..owner.payer }, arriving: false };
-        match self.buffer.take().or_else(|| storage.request_buffer(owner.handle, want)) {
-            Some(buffer) => then(self, storage, buffer),
-            None => self.wait(Waiting::Buffer),
-        }
+        let Some(buffer) = self.buffer.take().or_else(|| storage.request_buffer(owner.handle, want)) else {
+            return self.wait(State::WaitingForBuffer);
+        };
+        self.state = State::Ready(Next::Slice);
+        then(self, storage, buffer)
     }
 
-    fn wait(&mut self, waiting: Waiting) -> Step {
-        self.waiting = waiting;
+    fn wait(&mut self, state: State) -> Step {
+        self.state = state;
         Step::Wait
     }
 
-    fn fetch(&mut self, len: u32, buffer: Buffer) -> Step {
-        self.waiting = Waiting::Peer;
-        Step::Fetch { offset: self.offset_in_command(), len, buffer }
-    }
-
+    /// Submits a request, and waits for it.
     fn run(&mut self, storage: &mut Storage, owner: Owner, op: DiskOp, buffer: Buffer) -> Step {
         if op.writes() {
             self.write(storage, owner, op, None, buffer);
@@ -472,7 +391,7 @@ impl Job {
     }
 
     fn wait_for_disk(&mut self, storage: &mut Storage, owner: Owner) -> Step {
-        if self.failure.is_some() { self.finish(storage, owner) } else { self.wait(Waiting::Disk) }
+        if self.failure.is_some() { self.finish(storage, owner) } else { self.wait(State::WaitingForDisk) }
     }
 
     fn finish(&mut self, storage: &mut Storage, owner: Owner) -> Step {
@@ -485,104 +404,6 @@ impl Job {
         if let Some(buffer) = self.buffer.take() {
             storage.pool.give(buffer);
         }
-        if self.in_disk > 0 { self.wait(Waiting::Disk) } else { Step::Done(self.failure.map_or(Ok(()), Err)) }
-    }
-
-    fn read(&mut self, storage: &mut Storage, owner: Owner, start: u64, total: u32) -> Step {
-        let (offset, len) = (start + self.position, self.next_slice(total.into(), CHUNK_BYTES));
-        if len == 0 {
-            return self.finish(storage, owner);
-        }
-        let whole_blocks = len.next_multiple_of(storage.volume(self.volume).info.geometry.block_size);
-        self.with_buffer(storage, owner, whole_blocks, |job, storage, mut buffer| {
-            let is_filled = std::mem::take(&mut job.filled)
-                || storage.volume(job.volume).read_at_once(offset, &mut buffer.bytes_mut()[..wide(len)]);
-            if !is_filled {
-                return job.run(storage, owner, DiskOp::Read { offset, skip: 0, len: whole_blocks }, buffer);
-            }
-            let offset = job.offset_in_command();
-            job.position += u64::from(len);
-            Step::Send { offset, data: Data::new(buffer, len), last: offset + len == total }
-        })
-    }
-
-    /// Zeroes, fills and discards go a slice at a time, with the one buffer as their share of the disk queue.
-    fn overwrite(&mut self, storage: &mut Storage, owner: Owner) -> Step {
-        let in_ram = storage.volume(self.volume).info.kind == Kind::Ram;
-        self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, mut buffer| {
-            if let Op::Zero { offset, len, deallocate: false } = job.op
-                && !storage.volume(job.volume).zeroes_in_place()
-            {
-                buffer.bytes_mut().fill(0);
-                job.op = Op::Fill { offset, len };
-            }
-            let zero = |job: &Self, offset, len, deallocate| {
-                let len = job.next_slice(len, if in_ram { RAM_ZERO_SLICE } else { DISK_ZERO_SLICE });
-                (len, DiskOp::Zero { offset: offset + job.position, len, deallocate })
-            };
-            let (len, op) = match job.op {
-                Op::Zero { offset, len, deallocate } => zero(job, offset, len, deallocate),
-                Op::Fill { offset, len } => {
-                    let len = job.next_slice(len, narrow(buffer.bytes().len()));
-                    (len, DiskOp::Write { offset: offset + job.position, skip: 0, len, fua: false })
-                }
-                _ => match job.next_range(&buffer) {
-                    Some(range) => zero(job, range.offset, range.len, true),
-                    None => (0, DiskOp::Flush),
-                },
-            };
-            if len == 0 {
-                job.buffer = Some(buffer);
-                return job.finish(storage, owner);
-            }
-            job.position += u64::from(len);
-            job.run(storage, owner, op, buffer)
-        })
-    }
-
-    /// Reads a slice and then writes it, with `volume` as whichever of the two is being asked.
-    fn copy(&mut self, storage: &mut Storage, owner: Owner, segments: u32) -> Step {
-        self.with_buffer(storage, owner, CHUNK_BYTES, |job, storage, buffer| {
-            // The next step may be on another volume, which the closing flush would then go to.
-            if job.ends_in_flush.is_some() && std::mem::take(&mut job.unflushed) {
-                return job.run(storage, owner, DiskOp::Flush, buffer);
-            }
-            job.ends_in_flush = None;
-            while job.range < segments {
-                let segment = CopySegment::load(buffer.bytes(), wide(job.range));
-                let len = job.next_slice(segment.len.into(), HALF_SLICE);
-                if len == 0 {
-                    (job.range, job.position) = (job.range + 1, 0);
-                    continue;
-                }
-                let at = if segment.must_run_backwards() {
-                    u64::from(segment.len - len) - job.position
-                } else {
-                    job.position
-                };
-                let op = if std::mem::take(&mut job.filled) {
-                    (job.volume, job.position) = (segment.to.0, job.position + u64::from(len));
-                    DiskOp::Write { offset: segment.to.1 + at, skip: 0, len, fua: false }
-                } else {
-                    job.volume = segment.from.0;
-                    DiskOp::Read { offset: segment.from.1 + at, skip: 0, len }
-                };
-                return job.run(storage, owner, op, buffer);
-            }
-            job.buffer = Some(buffer);
-            job.finish(storage, owner)
-        })
-    }
-
-    fn next_range(&mut self, list: &Buffer) -> Option<DiscardRange> {
-        let Op::Discard { ranges } = self.op else { return None };
-        while self.range < ranges {
-            let range = DiscardRange::load(list.bytes(), wide(self.range));
-            if self.position < range.len {
-                return Some(range);
-            }
-            (self.range, self.position) = (self.range + 1, 0);
-        }
-        None
+        if self.in_disk > 0 { self.wait(State::WaitingForDisk) } else { Step::Done(self.failure.map_or(Ok(()), Err)) }
     }
 }

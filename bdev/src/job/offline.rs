@@ -6,24 +6,17 @@ use std::time::Duration;
 
 use tiderace_reactor::Time;
 
+use super::state::{Hold, Next, State};
 use super::{Job, Owner, Step};
 use crate::{Failure, Op, Storage, VolumeInfo};
 
 /// Then the host is told to send the command again. This outlasts a reopening, and is far below any host's timeout.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
-pub(super) struct Hold {
-    until: Time,
-    /// What the command was checked against.
-    block_size: u32,
-    blocks: u64,
-    waits_ended: u32,
-}
-
 impl Job {
     /// Nothing wakes a held job. Its connection steps it when the volume returns, and at each tick.
     pub fn is_held(&self) -> bool {
-        self.hold.is_some()
+        matches!(self.state, State::Held(..))
     }
 
     #[inline]
@@ -36,26 +29,37 @@ impl Job {
     #[cold]
     pub(super) fn await_volume(&mut self, storage: &mut Storage, owner: Owner) -> Option<Step> {
         let VolumeInfo { online, geometry, read_only, .. } = storage.volume(self.volume).info;
-        let hold = self.hold.take().unwrap_or(Hold {
-            until: storage.now() + LONGEST_HOLD,
-            block_size: geometry.block_size,
-            blocks: geometry.blocks,
-            waits_ended: storage.waits_ended(self.volume),
-        });
+        let next = self.state.next().unwrap_or(Next::Slice);
+        let hold = match self.state {
+            State::Held(_, hold) => hold,
+            _ => Hold {
+                until: storage.now() + LONGEST_HOLD,
+                block_size: geometry.block_size,
+                blocks: geometry.blocks,
+                waits_ended: storage.waits_ended(self.volume),
+            },
+        };
+        self.state = State::Ready(next);
         let is_command = self.stopwatch.began() != Time::NEVER;
-        self.failure = Some(match online {
+        let failure = if hold.waits_ended != storage.waits_ended(self.volume) {
             // The volume may be back already, without the data that this command counts on.
-            _ if hold.waits_ended != storage.waits_ended(self.volume) => Failure::Offline,
-            true if geometry.block_size != hold.block_size || geometry.blocks < hold.blocks => Failure::Busy,
-            true if read_only && self.unwritten().is_some_and(|it| it.volume == self.volume) => Failure::WriteProtected,
-            true => return None,
-            false if !storage.is_awaited(self.volume) => Failure::Offline,
-            false if !is_command || storage.now() >= hold.until => Failure::Awaited,
-            false => {
-                self.hold = Some(hold);
-                return Some(Step::Wait);
+            Failure::Offline
+        } else if online {
+            if geometry.block_size != hold.block_size || geometry.blocks < hold.blocks {
+                Failure::Busy
+            } else if read_only && self.unwritten().is_some_and(|scope| scope.volume == self.volume) {
+                Failure::WriteProtected
+            } else {
+                return None;
             }
-        });
+        } else if !storage.is_awaited(self.volume) {
+            Failure::Offline
+        } else if !is_command || storage.now() >= hold.until {
+            Failure::Awaited
+        } else {
+            return Some(self.wait(State::Held(next, hold)));
+        };
+        self.failure = Some(failure);
         Some(self.finish(storage, owner))
     }
 
@@ -63,9 +67,8 @@ impl Job {
     #[cold]
     pub(super) fn write_fetched(&mut self, storage: &mut Storage, owner: Owner, len: u32) -> Step {
         self.with_buffer(storage, owner, len, |job, storage, buffer| {
-            job.follow_up = None;
             job.fetched(storage, owner, buffer, len);
-            job.advance(storage, owner)
+            job.advance(Next::Slice, storage, owner)
         })
     }
 }

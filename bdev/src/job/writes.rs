@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tiderace_reactor::{Buffer, DiskOp, Time, wide};
 
+use super::state::Next;
 use super::{Job, Owner, Step};
 use crate::late::{LATE_AFTER, Lateness, Scope, Writer};
 use crate::merge::Merge;
@@ -39,6 +40,14 @@ impl Job {
         Writer { connection: handle.connection, arrived: self.stopwatch.began(), has_parameters }
     }
 
+    /// `position`, less a slice that has been fetched and is still to be written.
+    fn handed_over(&self) -> u64 {
+        match self.state.next() {
+            Some(Next::Compare(DiskOp::Write { len, .. })) => self.position - u64::from(len),
+            _ => self.position,
+        }
+    }
+
     /// What it has yet to hand to the volume, if anything.
     pub(super) fn unwritten(&self) -> Option<Scope> {
         let (offset, len) = match self.op {
@@ -53,7 +62,7 @@ impl Job {
             }
             _ => return None,
         };
-        let bytes = offset + self.position..offset + len;
+        let bytes = offset + self.handed_over()..offset + len;
         (!bytes.is_empty()).then_some(Scope { volume: self.volume, bytes, is_approximate: false })
     }
 
@@ -93,19 +102,21 @@ impl Job {
         buffer: Buffer,
     ) {
         if !self.may_write(storage) {
-            return storage.pool.give(buffer);
+            storage.pool.give(buffer);
+            return;
         }
         storage.late.announce(self.writer(owner.handle), self.volume, op.bytes(), storage.now());
         if let (Op::Write { .. }, DiskOp::Write { offset, len, .. }) = (self.op, op)
             && storage.volume(self.volume).write_at_once(offset, &buffer.bytes()[..wide(len)])
         {
-            return storage.pool.give(buffer);
+            storage.pool.give(buffer);
+            return;
         }
         if let DiskOp::Write { fua, .. } = &mut op {
             *fua |= storage.writes_through(self.volume);
-            // One call that writes and syncs could not say which of the two has failed, and only a sync loses data.
             let volume = storage.volume(self.volume);
-            if volume.has_page_cache() && std::mem::take(fua) {
+            if *fua && !volume.capabilities.fua {
+                *fua = false;
                 self.ends_in_flush.get_or_insert(volume.failed_syncs());
             }
         }

@@ -252,8 +252,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         for handled in 0..budget::COMPLETIONS {
             let Some((completion, result)) = self.ring.next_completion() else { return handled > 0 };
             let (owner, now) = match completion {
-                Completion::Disk(buffer) => {
-                    self.storage.complete(buffer, result);
+                Completion::Disk { request, buffer } => {
+                    self.storage.complete(request, buffer, result);
+                    continue;
+                }
+                Completion::Readable(Watched::Volume(index)) => {
+                    self.storage.channel_notified(index);
                     continue;
                 }
                 Completion::Readable(Watched::Doorbell) => {
@@ -406,7 +410,8 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         self.poll_timers(now);
         self.eager.poll(&mut self.connections, &mut self.ring, now);
         busy |= self.poll_connections();
-        self.storage_due = self.storage.dispatch(&mut self.ring);
+        let dispatch_at = self.storage.dispatch(&mut self.ring);
+        self.storage_due = dispatch_at.min(self.storage.poll_channels(&mut self.ring));
         self.ring.submit();
         for slot in self.paused.drain(..) {
             self.connections.wake(slot);

@@ -108,18 +108,20 @@ impl Uring {
 }
 
 impl Disks for Uring {
-    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, mut buffer: Buffer) {
+    fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, request: u32, mut buffer: Buffer) {
         if let (Route::Copied, DiskOp::Read { offset, skip, len }) = (route, op) {
             let read = rustix::io::pread(disk, &mut buffer.bytes_mut()[wide(skip)..][..wide(len)], offset);
-            return self.copied.push_back((Completion::Disk(buffer), read.map(narrow)));
+            self.copied.push_back((Completion::Disk { request, buffer }, read.map(narrow)));
+            return;
         }
         self.started_worker |= route == Route::Worker;
         if route != Route::Polled {
-            return self.main.start(disk, op, route, buffer);
+            self.main.start(disk, op, route, request, buffer);
+            return;
         }
         match self.polled_queue(disk.descriptor()) {
-            Some(queue) => queue.start(disk, op, route, buffer),
-            None => self.main.start(disk, op, Route::Direct, buffer),
+            Some(queue) => queue.start(disk, op, route, request, buffer),
+            None => self.main.start(disk, op, Route::Direct, request, buffer),
         }
     }
 }
@@ -169,9 +171,10 @@ impl Ring for Uring {
     fn submit(&mut self) {
         self.main.submit(false);
         // A core that went on spinning would keep the CPU from the worker that it has just woken.
-        if std::mem::take(&mut self.started_worker) && self.shares_cpu {
+        if self.started_worker && self.shares_cpu {
             std::thread::yield_now();
         }
+        self.started_worker = false;
         for polled in &mut self.polled {
             polled.queue.submit(polled.queue.in_flight() > 0);
         }

@@ -97,7 +97,7 @@ impl Queue {
         u16::try_from((span.as_ptr().addr() - pool.as_ptr().addr()) / REGISTERED_PIECE_BYTES).ok()
     }
 
-    pub fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, buffer: Buffer) {
+    pub fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, request: u32, buffer: Buffer) {
         let fd = Fd(disk.as_fd().as_raw_fd());
         let piece = self.registered_piece(buffer.span());
         let part = |skip, len| buffer.span().part(wide(skip), wide(len)).as_ptr();
@@ -112,7 +112,8 @@ impl Queue {
                 }
             }
             DiskOp::Write { offset, skip, len, fua } => {
-                let (from, flags) = (part(skip, len), if fua { libc::RWF_DSYNC } else { flags });
+                let from = part(skip, len);
+                let flags = if fua { libc::RWF_DSYNC } else { flags };
                 match piece {
                     Some(piece) => opcode::WriteFixed::new(fd, from, len, piece).offset(offset).rw_flags(flags).build(),
                     None => opcode::Write::new(fd, from, len).offset(offset).rw_flags(flags).build(),
@@ -126,7 +127,7 @@ impl Queue {
         };
         let entry = if route == Route::Worker { entry.flags(squeue::Flags::ASYNC) } else { entry };
         // SAFETY: the entry points at most at a checked part of `buffer`.
-        unsafe { self.push(entry, Some(Completion::Disk(buffer))) }
+        unsafe { self.push(entry, Some(Completion::Disk { request, buffer })) }
     }
 
     /// Enters the kernel if it has something to take or give, or else if `anyway`.
@@ -153,7 +154,8 @@ impl Queue {
     pub fn sleep(&mut self, at_most: Duration) {
         self.refill();
         if !self.backlog.is_empty() {
-            return self.submit(false);
+            self.submit(false);
+            return;
         }
         let timeout = Timespec::from(at_most);
         // A doorbell is always watched, so an idle core would count as waiting for a disk.

@@ -61,6 +61,7 @@ struct Pending {
     disk: RawFd,
     core: usize,
     op: DiskOp,
+    request: u32,
     buffer: Buffer,
     /// What the operation's part of the buffer held when it began.
     began_with: Vec<u8>,
@@ -298,7 +299,15 @@ impl Disks {
         }
     }
 
-    pub fn start(&mut self, env: &mut Env, descriptor: RawFd, core: usize, op: DiskOp, mut buffer: Buffer) {
+    pub fn start(
+        &mut self,
+        env: &mut Env,
+        descriptor: RawFd,
+        core: usize,
+        op: DiskOp,
+        request: u32,
+        mut buffer: Buffer,
+    ) {
         self.check_unheld(env, buffer.span().address(), buffer.span().len());
         let (kind, _) = describe(op);
         // A real disk may show a read half of a write. Nobody looks at a read whose command is gone, so a write may
@@ -327,8 +336,16 @@ impl Disks {
             memory.fill(UNREAD);
         }
         let began_with = memory.to_vec();
-        let pending =
-            Pending { disk: descriptor, core, op, buffer, began_with, writes_before: disk.last_write, is_torn: false };
+        let pending = Pending {
+            disk: descriptor,
+            core,
+            op,
+            request,
+            buffer,
+            began_with,
+            writes_before: disk.last_write,
+            is_torn: false,
+        };
         self.last_number += 1;
         self.pending.insert(self.last_number, pending);
         env.soon(Event::Disk(self.last_number));
@@ -348,7 +365,11 @@ impl Disks {
             env.flag("a buffer was changed while a disk held it");
         }
         let result = disk.carry_out(&mut pending, env);
-        Some(Ended { core: pending.core, completion: Completion::Disk(pending.buffer), result })
+        Some(Ended {
+            core: pending.core,
+            completion: Completion::Disk { request: pending.request, buffer: pending.buffer },
+            result,
+        })
     }
 }
 
@@ -437,7 +458,7 @@ mod tests {
         let mut pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
         for &(offset, len) in writes {
             let buffer = pool.take(Want { bytes: len, payer: Payer::default(), arriving: false }).unwrap();
-            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, fua: false }, buffer);
+            disks.start(&mut env, disk, 0, DiskOp::Write { offset, skip: 0, len, fua: false }, 0, buffer);
         }
         let memory = disks.pending[&1].buffer.span();
         meanwhile(&mut disks, &mut env, memory);

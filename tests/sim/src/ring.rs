@@ -21,7 +21,7 @@ pub(crate) struct Ended {
 }
 
 enum Entry {
-    Disk(DiskOp, Buffer),
+    Disk(DiskOp, u32, Buffer),
     Receive(PendingReceive),
     Send(PendingSend),
     Watch(Watched),
@@ -62,9 +62,9 @@ impl Machine {
     fn submit(&mut self, core: usize) {
         for (descriptor, entry) in std::mem::take(&mut self.rings[core].unsubmitted) {
             match entry {
-                Entry::Disk(op, buffer) => {
+                Entry::Disk(op, request, buffer) => {
                     self.rdma.check_unheld(&mut self.env, buffer.span().address(), buffer.span().len(), true);
-                    self.disks.start(&mut self.env, descriptor, core, op, buffer);
+                    self.disks.start(&mut self.env, descriptor, core, op, request, buffer);
                 }
                 Entry::Receive(receive) => self.net.start_receive(&mut self.env, descriptor, receive),
                 Entry::Send(send) => self.net.start_send(&mut self.env, descriptor, send),
@@ -103,8 +103,8 @@ impl SimRing {
 }
 
 impl Disks for SimRing {
-    fn start(&mut self, disk: &Handle, op: DiskOp, _: Route, buffer: Buffer) {
-        self.push(disk.descriptor(), Entry::Disk(op, buffer));
+    fn start(&mut self, disk: &Handle, op: DiskOp, _: Route, request: u32, buffer: Buffer) {
+        self.push(disk.descriptor(), Entry::Disk(op, request, buffer));
     }
 }
 

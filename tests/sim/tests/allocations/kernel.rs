@@ -114,7 +114,7 @@ fn serve(config: Config) -> SocketAddr {
         ring.register_pool(pool.span()).unwrap();
         let mut core =
             Metered(DataCore::new(0, &config, ring, pool, &volumes, mail, tiderace_bdev::LateWrites::new(1)));
-        tiderace_reactor::run(&mut core, &clock, Polling::Adaptive)
+        tiderace_reactor::run(&mut core, &clock, Polling::Adaptive, &false.into())
     });
     std::thread::spawn(move || {
         bell.set_asleep(true);

@@ -11,8 +11,7 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::is_on_tmpfs;
-use super::served::own_path_of;
+use super::origin::own_path_of;
 
 const MARK: [u8; 17] = *b"tiderace tripwire";
 
@@ -79,6 +78,10 @@ impl Drop for Tripwire {
         // SAFETY: nothing else refers to this mapping.
         let _ = unsafe { rustix::mm::munmap(ptr::with_exposed_provenance_mut(self.address), MARK.len()) };
     }
+}
+
+pub(super) fn is_on_tmpfs(file: &File) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
 }
 
 #[cfg(test)]

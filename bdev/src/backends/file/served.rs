@@ -1,4 +1,4 @@
-//! Looks at and grows a disk that is being served. Any call here may wait on its file system.
+//! Looks at a disk that is being served. Any call here may wait on its file system.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
-use super::{OpenError, Origin, Tripwire, failed};
-use crate::volume::Backend;
+use super::origin::{Origin, own_path_of};
+use super::tripwire::Tripwire;
 use crate::{Kind, Volume};
 
 /// What has become of an open file or device.
@@ -33,10 +33,6 @@ fn path_of(open: impl AsFd) -> PathBuf {
     format!("/proc/{}/fd/{}", std::process::id(), open.as_fd().as_raw_fd()).into()
 }
 
-pub(super) fn own_path_of(open: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", open.as_fd().as_raw_fd()).into()
-}
-
 /// NFS and FUSE keep a deleted file under such a name for as long as it is open.
 fn has_hidden_name(open: impl AsFd) -> bool {
     let path = fs::read_link(own_path_of(open)).unwrap_or_default();
@@ -47,8 +43,8 @@ fn has_hidden_name(open: impl AsFd) -> bool {
 impl Volume {
     /// `None` if there is no clear answer.
     pub fn check_disk(&self, path: &Path, tripwire: Option<&Tripwire>) -> Option<Finding> {
-        let Backend::Disk(disk) = &self.backend else { return None };
-        let open = disk.handle.as_fd();
+        let open = self.dispatch.file()?.handle.as_fd();
+        let disk = self.disk.as_ref()?;
         if self.info.kind == Kind::Device {
             let bytes = rustix::fs::seek(open, SeekFrom::End(0)).ok()?;
             return Some(if bytes < self.info.geometry.bytes() { Finding::Cut } else { Finding::Intact });
@@ -79,39 +75,18 @@ impl Volume {
 
     /// Whether its file was cut short, and may owe its length to a host's write. Ask once it has no request left.
     pub fn may_be_padded(&self, tripwire: &Tripwire) -> bool {
-        matches!(&self.backend, Backend::Disk(disk) if disk.wrote_end.load(Ordering::SeqCst)) && tripwire.is_tripped()
+        self.disk.as_ref().is_some_and(|disk| disk.wrote_end.load(Ordering::SeqCst)) && tripwire.is_tripped()
     }
 
     /// Of the open file or device, even one that has lost its name.
     pub fn metadata(&self) -> Option<fs::Metadata> {
-        let Backend::Disk(disk) = &self.backend else { return None };
-        fs::metadata(own_path_of(&disk.handle)).ok()
+        fs::metadata(own_path_of(&self.dispatch.file()?.handle)).ok()
     }
 
     /// What the open disk is now. `path` is the one that it was opened by.
     pub fn origin(&self, path: &Path) -> Option<Origin> {
-        let Backend::Disk(disk) = &self.backend else { return None };
-        let own_path = own_path_of(&disk.handle);
+        let own_path = own_path_of(&self.dispatch.file()?.handle);
         Origin::new(&File::open(&own_path).ok()?, if self.info.kind == Kind::File { &own_path } else { path }, false)
             .ok()
-    }
-
-    /// Grows an open file to `bytes`, or finds that a device has grown to that. Gives the size that it then has.
-    pub fn grow_disk(&self, bytes: u64) -> Result<u64, OpenError> {
-        let Backend::Disk(disk) = &self.backend else { return Ok(bytes) };
-        let found = rustix::fs::seek(&disk.handle, SeekFrom::End(0)).map_err(failed("measure it"))?;
-        if found < self.info.geometry.bytes() {
-            return Err(OpenError::Cut { found, served: self.info.geometry.bytes() });
-        }
-        if found < bytes {
-            if self.info.kind == Kind::Device || self.info.read_only {
-                return Err(OpenError::CannotGrow { found });
-            }
-            rustix::fs::ftruncate(&disk.handle, bytes).map_err(failed("grow it"))?;
-            // Or a power cut would leave it shorter than it is known to be. A sync through the volume's own descriptor
-            // would take a lost write's report from the flush that it is meant for.
-            File::open(own_path_of(&disk.handle)).and_then(|file| file.sync_all()).map_err(failed("grow it"))?;
-        }
-        Ok(found.max(bytes))
     }
 }

@@ -1,11 +1,5 @@
 //! Opens, locks and measures a file or block device. Any call here may wait on the disk.
 
-mod contents;
-mod locks;
-mod origin;
-mod served;
-mod tripwire;
-
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,11 +11,13 @@ use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 use tiderace_reactor::{Handle, Region, wide};
 
-pub use self::origin::{Attachment, DeviceOrigin, FileOrigin, Origin};
-pub use self::served::Finding;
-pub use self::tripwire::Tripwire;
-use crate::sysfs::Sysfs;
-use crate::{DiskTraits, Geometry, Kind, Presence};
+use super::backend::DiskTraits;
+use super::error::{OpenError, failed};
+use super::origin::{FileOrigin, Origin};
+use super::sysfs::{Presence, Sysfs};
+use super::tripwire::{Tripwire, is_on_tmpfs};
+use super::{contents, locks};
+use crate::{Geometry, Kind};
 
 /// A file that was written more recently may still be being copied.
 pub const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -58,47 +54,6 @@ pub struct OpenedDisk {
     pub tripwire: Option<Tripwire>,
     /// What the operator should know, a line each.
     pub notes: Vec<String>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error("it does not exist")]
-    Missing,
-    #[error(
-        "another process has it locked; stop that export first, or wait if a killed one still has writes in the disk"
-    )]
-    Locked,
-    #[error("QEMU or one of its tools has it locked; stop that guest or program first")]
-    LockedByQemu,
-    #[error("another process is writing it; wait for that copy to end, or find the process with `fuser -v`")]
-    Written,
-    #[error("it has been cut to {found} of its {served} bytes; put all of it back first")]
-    Cut { found: u64, served: u64 },
-    #[error(
-        "it is mounted, or in use by RAID, LVM, another export or a killed one's writes; unmount or release it first"
-    )]
-    InUse,
-    #[error("it is neither a regular file nor a block device; name one of those")]
-    WrongType,
-    #[error("it is smaller than one block; give a size to grow it")]
-    Empty,
-    #[error("it has {found} bytes and cannot be grown to the size asked for; grow it first, or leave the size out")]
-    CannotGrow { found: u64 },
-    #[error("{0}; run as a user who may write to it, or export it read-only")]
-    NotWritable(io::Error),
-    #[error("cannot {doing}: {source}; check the path, its permissions and its disk")]
-    Io { doing: &'static str, source: io::Error },
-}
-
-impl OpenError {
-    /// Whether whoever holds the disk may be about to let go.
-    pub fn is_held(&self) -> bool {
-        matches!(self, Self::Locked | Self::InUse | Self::Written)
-    }
-}
-
-fn failed<E: Into<io::Error>>(doing: &'static str) -> impl Fn(E) -> OpenError {
-    move |source| OpenError::Io { doing, source: source.into() }
 }
 
 /// For a disk about which there is nothing to decide.
@@ -265,10 +220,6 @@ fn measure_file(
         zeroes_in_place: true,
         rotational: false,
     })
-}
-
-fn is_on_tmpfs(file: &File) -> bool {
-    rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
 }
 
 /// A page of tmpfs may then be on a disk.

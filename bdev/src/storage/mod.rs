@@ -1,52 +1,28 @@
-//! One core's buffers and disk queues.
+//! One core's buffers, volumes and counters. `io.rs` moves its requests.
+
+mod io;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Disks, Errno, Payer, Pool, Time, Want, resident, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Pool, Time, Want, resident, wide};
 
-use crate::disk_queue::is_declined;
 use crate::late::{Watcher, Writer};
 use crate::limits::{self, Demand, Throttle};
-use crate::merge::Merge;
 use crate::requests::Requests;
 use crate::stats::Meter;
-use crate::volume::Backend;
 use crate::{
-    Access, Activity, Caller, ControlOp, ControlReply, ControlRequest, Failure, LateWrites, Limits, Op, Policy, Slot,
-    SlowCommand, StorageStats, Traffic, Volume, VolumeCounters, memory,
+    Access, Activity, Caller, CommandHandle, ControlOp, ControlReply, ControlRequest, Event, Failure, LateWrites,
+    Limits, Op, Policy, Slot, SlowCommand, StorageStats, Traffic, Volume, VolumeCounters,
 };
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
-const FAULT_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Twice the volumes of a config, since those that a change removes are slow to leave.
 pub const MAX_VOLUME_SLOTS: usize = 8192;
 const SLOW_COMMANDS_IN_A_TURN: usize = 64;
-
-/// Names one command. No two commands on a core have the same, so a late event finds nobody.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CommandHandle {
-    pub connection: u16,
-    pub task: u16,
-    pub generation: u32,
-}
-
-impl CommandHandle {
-    /// Names the command among its connection's, for a card to give back.
-    #[inline]
-    pub fn tag(self) -> u64 {
-        u64::from(self.generation) << 16 | u64::from(self.task)
-    }
-
-    #[inline]
-    pub fn from_tag(connection: u16, tag: u64) -> Self {
-        Self { connection, task: (tag & 0xffff) as u16, generation: (tag >> 16 & 0xffff_ffff) as u32 }
-    }
-}
 
 /// A command that needed no job.
 #[must_use]
@@ -54,25 +30,6 @@ pub enum AtOnce {
     /// Send this.
     Read(Data),
     Written,
-}
-
-pub enum Event {
-    /// The buffer that a command was waiting for.
-    Granted(Buffer),
-    Done(Buffer, Result<(), Errno>, DiskOp),
-    Decided(Buffer, ControlReply),
-    /// A limit has let the command go.
-    Admitted,
-}
-
-impl Event {
-    /// For one whose command is gone.
-    pub fn discard(self, pool: &mut Pool) {
-        match self {
-            Self::Granted(buffer) | Self::Done(buffer, ..) | Self::Decided(buffer, _) => pool.give(buffer),
-            Self::Admitted => {}
-        }
-    }
 }
 
 /// A disk's error, for the log.
@@ -83,7 +40,8 @@ pub struct DiskFault {
     pub errno: Errno,
 }
 
-/// In each turn: [`Self::begin_turn`], completions, [`Self::next_event`] and commands, then [`Self::dispatch`].
+/// In each turn: [`Self::begin_turn`], completions, [`Self::next_event`] and commands, then [`Self::dispatch`] and
+/// [`Self::poll_channels`].
 pub struct Storage {
     pub pool: Pool,
     core: usize,
@@ -132,14 +90,19 @@ impl Storage {
             late: Watcher::new(late, core),
             slow: resident(SLOW_COMMANDS_IN_A_TURN),
         };
-        (0..).zip(volumes).for_each(|(index, volume)| storage.install(index, Slot::new(volume.clone())));
+        for (index, volume) in (0..).zip(volumes) {
+            storage.install(index, Slot::new(volume.clone()));
+        }
         storage
     }
 
     /// At the next index, or at one whose volume has been replaced by an offline one and has no command left.
     pub fn install(&mut self, index: u16, slot: Slot) {
         match self.slots.get_mut(usize::from(index)) {
-            Some(old) => (*old, self.meter.volumes[usize::from(index)]) = (slot, Traffic::default()),
+            Some(old) => {
+                *old = slot;
+                self.meter.volumes[usize::from(index)] = Traffic::default();
+            }
             None => {
                 self.slots.push(slot);
                 self.meter.volumes.push(Traffic::default());
@@ -150,6 +113,7 @@ impl Storage {
     /// For [`Volume::reshaped`]. Commands go on. The caller's side must keep the old volume for a while.
     pub fn reshape(&mut self, index: u16, volume: Arc<Volume>) {
         self.slots[usize::from(index)].volume = volume;
+        self.list(index);
     }
 
     pub fn set_limits(&mut self, limits: Option<Arc<Limits>>) {
@@ -195,7 +159,8 @@ impl Storage {
         if slot.policy.awaited && !policy.awaited && !slot.volume.info.online {
             slot.waits_ended = slot.waits_ended.wrapping_add(1);
         }
-        (slot.restricted, slot.policy) = (policy.restricts(), policy);
+        slot.restricted = policy.restricts();
+        slot.policy = policy;
         self.list(volume);
     }
 
@@ -248,8 +213,10 @@ impl Storage {
     pub fn expect(&self, volume: u16, op: Op) {
         /// Beyond this the CPU reads ahead by itself.
         const PREFETCHED_BYTES: u32 = 4096;
-        if let (Op::Read { offset, len, .. }, Backend::Ram(ram)) = (op, &self.volume(volume).backend) {
-            ram.prefetch(offset, wide(len.min(PREFETCHED_BYTES)));
+        if let Op::Read { offset, len, .. } = op
+            && let Some(memory) = self.volume(volume).dispatch.memory()
+        {
+            memory.prefetch(offset, wide(len.min(PREFETCHED_BYTES)));
         }
     }
 
@@ -257,7 +224,7 @@ impl Storage {
     /// here.
     #[inline]
     pub fn at_once(&mut self, payer: Payer, volume: u16, op: Op, data: Option<&[u8]>) -> Option<AtOnce> {
-        if self.throttle.applies(volume, payer.target) || !self.volume(volume).is_in_memory() {
+        if self.throttle.applies(volume, payer.target) || self.volume(volume).dispatch.memory().is_none() {
             return None;
         }
         let (done, activity, len) = match (op, data) {
@@ -303,10 +270,9 @@ impl Storage {
     }
 
     pub fn decide(&mut self, number: u32, reply: ControlReply) {
-        let request = &mut self.requests[number];
-        let (handle, buffer) =
-            request.handle.take().zip(request.buffer.take()).expect("a control_request has one reply");
-        self.events.push_back((handle, Event::Decided(buffer, reply)));
+        let request = self.requests.remove(number);
+        let handle = request.handle.expect("a control request is never parted from its command");
+        self.events.push_back((handle, Event::Decided(request.buffer, reply)));
     }
 
     #[inline]
@@ -333,43 +299,16 @@ impl Storage {
         self.pool.is_held_by(connection) && self.waiters.iter().any(is_starved)
     }
 
-    /// Queues a disk operation. [`Event::Done`] follows, never from inside this call.
-    pub(crate) fn submit(
-        &mut self,
-        handle: CommandHandle,
-        volume: u16,
-        op: DiskOp,
-        merge: Option<Merge>,
-        mut buffer: Buffer,
-    ) {
-        let slot = &mut self.slots[usize::from(volume)];
-        if let Backend::Disk(_) = slot.volume.backend {
-            let index = self.requests.insert(handle, volume, op, merge, buffer);
-            self.requests[index].queued.start = self.now;
-            slot.queue.push(&mut self.requests, index);
-        } else if let Some(result) = memory::attempt(&slot.volume, op, merge, buffer.bytes_mut()) {
-            return self.events.push_back((handle, Event::Done(buffer, result, op)));
-        } else {
-            let index = self.requests.insert(handle, volume, op, merge, buffer);
-            slot.parked.push(&mut self.requests, index);
-        }
-        self.list(volume);
-    }
-
     /// After `false`, [`Event::Admitted`] follows.
     pub(crate) fn pass_limits(&mut self, handle: CommandHandle, demand: Demand) -> bool {
         self.throttle.admit(handle, demand, self.now)
     }
 
-    /// How long the request that has given this buffer back waited to enter its disk.
-    pub(crate) fn time_queued(&self, buffer: &Buffer) -> Duration {
-        let queued = &self.requests[buffer.index()].queued;
-        queued.end.since(queued.start)
-    }
-
     #[cold]
     pub(crate) fn note_slow(&mut self, connection: u16, command: SlowCommand) {
-        self.slow.extend((self.slow.len() < SLOW_COMMANDS_IN_A_TURN).then_some((connection, command)));
+        if self.slow.len() < SLOW_COMMANDS_IN_A_TURN {
+            self.slow.push((connection, command));
+        }
     }
 
     #[inline]
@@ -377,71 +316,27 @@ impl Storage {
         self.slow.pop()
     }
 
+    /// Has the next dispatch look at this volume.
     fn list(&mut self, volume: u16) {
-        if !std::mem::replace(&mut self.slots[usize::from(volume)].listed, true) {
+        let slot = &mut self.slots[usize::from(volume)];
+        if !slot.listed {
+            slot.listed = true;
             self.to_dispatch.push(volume);
         }
     }
 
-    /// Hands out returned buffers and starts queued disk work. Says when to call again if nothing else happens.
+    /// Gives the buffers that have come back to the commands that wait for them.
     #[inline]
-    pub fn dispatch(&mut self, disks: &mut impl Disks) -> Time {
-        if self.pool.refilled() {
-            self.pool.clear_refilled();
-            self.waiters.retain(|&(handle, want)| {
-                self.pool.take(want).map(|buffer| self.events.push_back((handle, Event::Granted(buffer)))).is_none()
-            });
+    fn grant_buffers(&mut self) {
+        if !self.pool.refilled() {
+            return;
         }
-        let mut retry_at = self.throttle.advance(&mut self.events, self.now);
-        self.to_dispatch.retain(|&volume| {
-            let slot = &mut self.slots[usize::from(volume)];
-            let is_parked = !slot.parked.is_empty() && !slot.retry_parked(&mut self.requests, &mut self.events);
-            let queue = slot.queue(&mut self.requests, self.core, self.now);
-            let next = queue.map_or(if is_parked { self.now } else { Time::NEVER }, |(queue, mut cx)| {
-                queue.dispatch(&mut cx, disks)
-            });
-            retry_at = retry_at.min(next);
-            slot.listed = next != Time::NEVER;
-            slot.listed
+        self.pool.clear_refilled();
+        self.waiters.retain(|&(handle, want)| {
+            let Some(buffer) = self.pool.take(want) else { return true };
+            self.events.push_back((handle, Event::Granted(buffer)));
+            false
         });
-        retry_at
-    }
-
-    pub fn complete(&mut self, buffer: Buffer, result: Result<u32, Errno>) {
-        let (volume, op) = (self.requests[buffer.index()].volume, self.requests[buffer.index()].op);
-        let slot = &mut self.slots[usize::from(volume)];
-        // What was admitted before the volume turned stale is not acknowledged either.
-        let lasts = if slot.policy.stale && !matches!(op, DiskOp::Read { .. }) { Err(Errno::ROFS) } else { Ok(()) };
-        let writes_end = matches!(op, DiskOp::Write { .. }) && op.bytes().end >= slot.volume.info.geometry.bytes();
-        let (queue, mut cx) = slot.queue(&mut self.requests, self.core, self.now).expect("a disk outlives its I/O");
-        if writes_end {
-            cx.disk.wrote_end.store(true, Ordering::SeqCst);
-        }
-        let mut outcome = None;
-        queue.complete(&mut cx, buffer, result, |requests, index, result| {
-            outcome = Some(result);
-            let result = result.and(lasts);
-            let request = &mut requests[index];
-            match (request.handle.take(), request.buffer.take()) {
-                (Some(handle), Some(buffer)) => self.events.push_back((handle, Event::Done(buffer, result, op))),
-                (None, Some(buffer)) => self.pool.give(buffer),
-                (_, None) => unreachable!("a request outside the disk holds its buffer"),
-            }
-        });
-        match (op, outcome) {
-            (DiskOp::Flush, Some(Ok(()))) => slot.counters.flushes += 1,
-            // Not a fault: the job writes zeroes instead, or tells its host to send no more discards.
-            (DiskOp::Zero { .. }, Some(Err(errno))) if is_declined(errno) => {}
-            (_, Some(Err(errno))) => {
-                slot.counters.disk_errors += 1;
-                if self.now >= slot.next_fault_report && self.fault.is_none() {
-                    slot.next_fault_report = self.now + FAULT_REPORT_INTERVAL;
-                    self.fault = Some(DiskFault { volume, op, errno });
-                }
-            }
-            _ => {}
-        }
-        self.list(volume);
     }
 
     #[inline]
@@ -463,53 +358,6 @@ impl Storage {
     /// Ends the waits for buffers of the chosen commands.
     pub fn cancel_waits(&mut self, chosen: impl Fn(CommandHandle) -> bool) {
         self.waiters.retain(|&(handle, _)| !chosen(handle));
-    }
-
-    /// Drops what the chosen commands have queued for a volume. What is in the disk stays there, with its claim.
-    pub fn cancel_requests(&mut self, volume: u16, chosen: impl Fn(CommandHandle) -> bool) {
-        let slot = &mut self.slots[usize::from(volume)];
-        let mut take = |requests: &mut Requests, index| {
-            let request = &mut requests[index];
-            let taken = request.handle.take_if(|handle| chosen(*handle)).is_some();
-            if let Some(buffer) = request.buffer.take_if(|_| taken) {
-                self.pool.give(buffer);
-            }
-            taken
-        };
-        slot.parked.retain(&mut self.requests, |requests, index| !take(requests, index));
-        let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) else { return };
-        queue.orphan(&mut cx, &chosen);
-        queue.withdraw(&mut cx, take);
-        self.list(volume);
-    }
-
-    /// Takes a volume offline or online. [`Self::take_replaced`] follows, once its queued requests have failed or, with
-    /// `drains`, have been through the old disk.
-    ///
-    /// The caller's side must keep the old volume until then, so that its disk is not closed on this core.
-    pub fn replace(&mut self, index: u16, volume: Arc<Volume>, drains: bool) {
-        let slot = &mut self.slots[usize::from(index)];
-        slot.offline_since = self.now;
-        if let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now).filter(|_| !drains) {
-            queue.withdraw(&mut cx, |requests, index| {
-                let request = &mut requests[index];
-                let (handle, buffer) =
-                    request.handle.take().zip(request.buffer.take()).expect("a queued request is whole");
-                self.events.push_back((handle, Event::Done(buffer, Err(Errno::NODEV), request.op)));
-                true
-            });
-        }
-        assert!(slot.leaving.replace(std::mem::replace(&mut slot.volume, volume)).is_none());
-        self.leaving.push(index);
-    }
-
-    /// A volume whose old self this core has let go of.
-    #[inline]
-    pub fn take_replaced(&mut self) -> Option<u16> {
-        let position = self.leaving.iter().position(|&index| self.slots[usize::from(index)].queue.is_empty())?;
-        let index = self.leaving.swap_remove(position);
-        self.slots[usize::from(index)].leaving = None;
-        Some(index)
     }
 
     /// Counts a read or write that has been answered with success.

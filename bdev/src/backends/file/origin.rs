@@ -1,13 +1,18 @@
 //! What tells one file or device from another, across restarts.
 
 use std::fs::{self, File, Metadata};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use super::contents;
-use crate::sysfs::Sysfs;
+use super::sysfs::Sysfs;
+
+/// Leads this process to an open file, even one with no name.
+pub(super) fn own_path_of(open: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", open.as_fd().as_raw_fd()).into()
+}
 
 /// What backs a volume.
 #[derive(Clone, Debug, PartialEq, Eq)]

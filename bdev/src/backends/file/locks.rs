@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
-use super::{OpenError, failed};
+use super::error::{OpenError, failed};
 
 /// QEMU read-locks the byte at the first of these plus a permission's number while it uses that permission, and the
 /// byte at the second plus that number while it denies it to others.

@@ -1,0 +1,149 @@
+//! An open file or device as a back end.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use rustix::fs::SeekFrom;
+use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
+
+use super::error::{OpenError, failed};
+use super::origin::own_path_of;
+use crate::backends::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Extent};
+use crate::{Geometry, Kind};
+
+/// Longer reads of a file in RAM are left to workers, which keeps a turn short.
+const MAX_COPIED_BYTES: u32 = 8 << 10;
+
+/// What opening a file or device found out about it.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskTraits {
+    pub kind: Kind,
+    pub geometry: Geometry,
+    pub read_only: bool,
+    pub direct: bool,
+    /// The device has queues that can be asked for completions, without an interrupt.
+    pub pollable: bool,
+    /// It is a file on tmpfs.
+    pub in_ram: bool,
+    pub can_discard: bool,
+    /// It may be asked to zero blocks that stay allocated. Otherwise zeroes are written to it.
+    pub zeroes_in_place: bool,
+    pub rotational: bool,
+}
+
+pub struct FileBackend {
+    pub(super) handle: Handle,
+    traits: DiskTraits,
+    /// Its size in whole blocks, when it was opened or last grown.
+    bytes: AtomicU64,
+    /// Until the kernel refuses.
+    polled: AtomicBool,
+}
+
+impl FileBackend {
+    pub fn new(handle: Handle, traits: DiskTraits) -> Self {
+        let polled = traits.direct && traits.pollable;
+        Self { handle, traits, bytes: traits.geometry.bytes().into(), polled: polled.into() }
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.traits.direct
+    }
+
+    pub(crate) fn is_polled(&self) -> bool {
+        self.polled.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn submit(&self, request: BlockRequest, ring: &mut (impl Disks + ?Sized)) {
+        // The device cannot be polled after all.
+        if request.retried_after() == Some(Errno::OPNOTSUPP) {
+            self.polled.store(false, Ordering::Relaxed);
+        }
+        let route = match request.op() {
+            DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if self.traits.in_ram => Route::Copied,
+            // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
+            _ if request.retried_after().is_some() || self.traits.kind == Kind::File => Route::Worker,
+            DiskOp::Read { .. } | DiskOp::Write { fua: false, .. } if self.is_polled() => Route::Polled,
+            _ => Route::Direct,
+        };
+        request.start_on(&self.handle, route, ring);
+    }
+
+    /// Grows a file to `bytes`, or finds that a device has grown to that. Gives the size that it then has.
+    fn lengthen(&self, bytes: u64) -> Result<u64, OpenError> {
+        let found = rustix::fs::seek(&self.handle, SeekFrom::End(0)).map_err(failed("measure it"))?;
+        if found < self.bytes() {
+            return Err(OpenError::Cut { found, served: self.bytes() });
+        }
+        if found >= bytes {
+            return Ok(found);
+        }
+        if self.traits.kind == Kind::Device || self.traits.read_only {
+            return Err(OpenError::CannotGrow { found });
+        }
+        rustix::fs::ftruncate(&self.handle, bytes).map_err(failed("grow it"))?;
+        // Or a power cut would leave it shorter than it is known to be. A sync through the volume's own descriptor
+        // would take a lost write's report from the flush that it is meant for.
+        File::open(own_path_of(&self.handle)).and_then(|file| file.sync_all()).map_err(failed("grow it"))?;
+        Ok(bytes)
+    }
+}
+
+impl Backend for FileBackend {
+    fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            // The page cache reports a lost write to only one sync, and one call that writes and syncs cannot say which
+            // of the two has failed.
+            fua: self.traits.direct,
+            discard: self.traits.can_discard,
+            write_zeroes: self.traits.zeroes_in_place,
+            rotational: self.traits.rotational,
+        }
+    }
+
+    fn channel(self: Arc<Self>) -> io::Result<Box<dyn Channel>> {
+        Ok(Box::new(FileChannel(self)))
+    }
+
+    fn grow(self: Arc<Self>, bytes: u64) -> io::Result<Arc<dyn Backend>> {
+        let found = self.lengthen(bytes).map_err(io::Error::other)?;
+        self.bytes.store(found - found % u64::from(self.traits.geometry.block_size), Ordering::Relaxed);
+        Ok(self)
+    }
+
+    fn extent(&self, offset: u64) -> Option<Extent> {
+        if self.traits.kind != Kind::File {
+            return None;
+        }
+        let data_start = match rustix::fs::seek(&self.handle, SeekFrom::Data(offset)) {
+            Ok(start) => start,
+            Err(Errno::NXIO) => self.bytes(),
+            Err(_) => return None,
+        };
+        if data_start > offset {
+            return Some(Extent { bytes: data_start - offset, allocated: false });
+        }
+        let data_end = rustix::fs::seek(&self.handle, SeekFrom::Hole(offset)).ok()?;
+        Some(Extent { bytes: data_end.saturating_sub(offset), allocated: true })
+    }
+}
+
+/// Has no state, since the core's ring holds its requests.
+struct FileChannel(Arc<FileBackend>);
+
+impl Channel for FileChannel {
+    fn submit(&mut self, request: BlockRequest, ring: &mut dyn Disks) {
+        self.0.submit(request, ring);
+    }
+
+    fn poll(&mut self) -> Option<BlockCompletion> {
+        None
+    }
+}
