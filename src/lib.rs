@@ -1,7 +1,4 @@
-//! The program: command line, configuration, and the control and data cores.
-//!
-//! [`control::Control`] and [`data::DataCore`] reach the outside only through traits, and each has a `turn` that a
-//! test can call. [`serve`] gives them threads and the real kernel.
+//! The program: its command line, the daemon around the engine, the control socket, `top` and `doctor`.
 
 pub mod cli;
 pub mod doctor;

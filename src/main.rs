@@ -10,12 +10,13 @@ use tiderace::serve::{self, Error, Places};
 use tiderace::{doctor, paths, top, udev};
 use tiderace_bench as bench;
 use tiderace_config::{self as config, import};
+use tiderace_engine::process;
 
 #[global_allocator]
-static HEAP: tiderace_reactor::CachePaddedAllocator = tiderace_reactor::CachePaddedAllocator;
+static HEAP: process::CachePaddedAllocator = process::CachePaddedAllocator;
 
 fn main() -> ExitCode {
-    tiderace_rdma::kernel::prepare_environment();
+    process::prepare_environment();
     let result = match Cli::parse().command {
         Command::Serve(args) => return run_server(&args),
         Command::Check { file } => check(&file),
@@ -47,13 +48,14 @@ fn finish(result: Result<(), Error>) -> ExitCode {
 
 fn run_server(args: &ServeArgs) -> ExitCode {
     let prepare = || -> Result<_, Error> {
-        let (config, origin) = args.config()?;
-        serve::keep_off_data_cpus(&config)?;
-        Ok((config, origin, Log::start(args.log_level, args.log_format == "json")?))
+        let hangups = args.catch_hangups()?;
+        let setup = args.setup()?;
+        process::keep_off_data_cpus(&setup.config)?;
+        Ok((setup, hangups, Log::start(args.log_level, args.log_format == "json")?))
     };
     match prepare() {
-        Ok((config, origin, mut log)) => {
-            let outcome = serve::serve(args.places(), config, origin, &log).inspect_err(|error| log.last_words(error));
+        Ok((setup, hangups, mut log)) => {
+            let outcome = serve::serve(args.places(), setup, hangups, &log).inspect_err(|error| log.last_words(error));
             log.settle();
             outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
@@ -72,7 +74,7 @@ fn print(text: &str) -> Result<(), Error> {
 }
 
 fn check(file: &std::path::Path) -> Result<(), Error> {
-    let config = config::load_to_check(file)?;
+    let config = doctor::load_config(file)?;
     let report = config::check_report(&config).map_err(|error| error.in_file(file))?;
     for warning in &config.warnings {
         let _ = writeln!(std::io::stderr(), "warning: {warning}");
@@ -81,7 +83,7 @@ fn check(file: &std::path::Path) -> Result<(), Error> {
 }
 
 fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
-    serve::limits::raise();
+    process::raise_limits();
     let report = bench::run(args)?;
     print(&if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })
 }
@@ -93,15 +95,17 @@ fn run_doctor(file: Option<std::path::PathBuf>, places: Places, json: bool) -> R
     } else {
         findings.iter().map(ToString::to_string).collect()
     })?;
-    match findings.iter().any(|finding| finding.verdict == doctor::Verdict::Fail) {
-        true => Err("this machine cannot serve that as it is; run the commands under each `fail`".into()),
-        false => Ok(()),
+    if findings.iter().any(|finding| finding.verdict == doctor::Verdict::Fail) {
+        return Err("this machine cannot serve that as it is; run the commands under each `fail`".into());
     }
+    Ok(())
 }
 
 fn run_import(files: &[std::path::PathBuf]) -> Result<(), Error> {
     let (text, notes) = import::import(files)?;
-    notes.iter().for_each(|note| _ = writeln!(std::io::stderr(), "warning: {note}"));
+    for note in &notes {
+        _ = writeln!(std::io::stderr(), "warning: {note}");
+    }
     cli::prepare_to_print(&text)?;
     print(&text)
 }
@@ -111,7 +115,6 @@ fn no_two_allocations_share_a_cache_line() {
     let mut blocks: Vec<Vec<u8>> = (1..500).map(|len| vec![u8::from(len % 2 == 0); len % 70 + 1]).collect();
     blocks.iter_mut().step_by(3).for_each(|block| block.extend([1; 40]));
     blocks.sort_by_key(|block| block.as_ptr());
-    let line =
-        |block: &Vec<u8>, offset| (block.as_ptr().addr() + offset) / tiderace_reactor::CachePaddedAllocator::LINE_BYTES;
+    let line = |block: &Vec<u8>, offset| (block.as_ptr().addr() + offset) / process::CachePaddedAllocator::LINE_BYTES;
     assert!(blocks.windows(2).all(|pair| line(&pair[0], pair[0].capacity() - 1) < line(&pair[1], 0)));
 }

@@ -58,11 +58,13 @@ const DEFAULT_NODE: &str = "tiderace";
 
 type Result<T> = std::result::Result<T, ConfigError>;
 
-/// Flags that win over the document, as they were typed.
+/// What the program adds to a document: flags that win over it, as they were typed, and the back ends that it has.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
     pub cores: Option<String>,
     pub poll: Option<String>,
+    /// Each is a key that gives a volume its back end and its size. `ram` and `null` always are.
+    pub drivers: Vec<&'static str>,
 }
 
 /// Reads a config file, and gives its text too. Its relative paths start from its own folder.
@@ -73,10 +75,10 @@ pub fn load(path: &Path, overrides: &Overrides) -> Result<(Config, String)> {
 }
 
 /// Like [`load`], within the limits of a config that is applied.
-pub fn load_to_check(path: &Path) -> Result<Config> {
+pub fn load_to_check(path: &Path, overrides: &Overrides) -> Result<Config> {
     let text = read_text(path)?;
     weigh(&text).map_err(|error| error.in_file(path))?;
-    Ok(parse_file(path, text, &Overrides::default())?.0)
+    Ok(parse_file(path, text, overrides)?.0)
 }
 
 fn parse_file(path: &Path, text: String, overrides: &Overrides) -> Result<(Config, String)> {
@@ -118,7 +120,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
 
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
-    let volumes = volumes::read(root.get("volumes"), &ports, base_dir)?;
+    let volumes = volumes::read(root.get("volumes"), &ports, base_dir, &overrides.drivers)?;
     let mut secrets = secrets::Reader::new(base_dir);
     let mut hosts = Hosts::read(root.get("hosts"), &mut secrets)?;
     let discovery = root.read("discovery", |table| secrets.read(table, table.fields(&secrets::KEYS)?))?.flatten();

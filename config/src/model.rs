@@ -61,7 +61,8 @@ pub struct Runtime {
 impl Runtime {
     /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
     pub fn silence_limit(&self) -> Duration {
-        let (limit, closing) = (self.peer_timeout, self.drain_timeout + 2 * TICK);
+        let limit = self.peer_timeout;
+        let closing = self.drain_timeout + 2 * TICK;
         limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
     }
 
@@ -187,14 +188,14 @@ impl Volume {
     pub fn path(&self) -> Option<&Path> {
         match &self.backing {
             Backing::File { path, .. } => Some(path),
-            Backing::Ram { .. } | Backing::Null { .. } => None,
+            Backing::Ram { .. } | Backing::Null { .. } | Backing::Other { .. } => None,
         }
     }
 
     /// As the config asks for it.
     pub fn bytes(&self) -> Option<u64> {
         match self.backing {
-            Backing::Ram { bytes } | Backing::Null { bytes } => Some(bytes),
+            Backing::Ram { bytes } | Backing::Null { bytes } | Backing::Other { bytes, .. } => Some(bytes),
             Backing::File { bytes, .. } => bytes,
         }
     }
@@ -203,6 +204,25 @@ impl Volume {
     pub fn agrees_with(&self, open: &VolumeInfo) -> bool {
         let takes_any_block_size = self.path().is_some() && !self.sets_block_size;
         open.read_only == self.read_only && (takes_any_block_size || open.geometry.block_size == self.block_size)
+    }
+
+    /// The name of its back end's driver, and its size. `None` for a file or device.
+    pub fn driver(&self) -> Option<(&'static str, u64)> {
+        match self.backing {
+            Backing::Ram { bytes } => Some(("ram", bytes)),
+            Backing::Null { bytes } => Some(("null", bytes)),
+            Backing::Other { driver, bytes } => Some((driver, bytes)),
+            Backing::File { .. } => None,
+        }
+    }
+
+    /// Whether it may hold other data each time that it is opened, and so keeps its identity only by a `uuid`.
+    pub fn starts_blank(&self) -> bool {
+        matches!(self.backing, Backing::Ram { .. } | Backing::Other { .. })
+    }
+
+    pub fn may_have_write_cache(&self) -> bool {
+        matches!(self.backing, Backing::File { .. } | Backing::Other { .. })
     }
 
     pub fn is_ram(&self) -> bool {
@@ -216,6 +236,11 @@ pub enum Backing {
         bytes: u64,
     },
     Null {
+        bytes: u64,
+    },
+    /// One of [`crate::Overrides::drivers`], of which nothing more is known here.
+    Other {
+        driver: &'static str,
         bytes: u64,
     },
     /// A file or block device, by absolute path. `bytes` creates or grows a file.

@@ -2,12 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
-use std::mem::discriminant;
 
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Config, Lun, Port, Target, Volume, format_size};
+use super::{Backing, Config, Lun, Port, Target, Volume, format_size};
 
 /// What only the running target knows.
 #[derive(Default)]
@@ -219,16 +218,24 @@ impl Planner<'_> {
         if self.old.volumes[index].is_ram() {
             return Some(DISCARDS);
         }
+        if self.old.volumes[index].starts_blank() {
+            return Some("closes its back end, whose data may end with that");
+        }
         self.facts.stale.contains(&index).then_some(CLOSES_STALE)
     }
 
     fn volume(&mut self, index: usize, new: &Volume) -> Source {
-        let (old, (uuid, bytes), what) =
-            (&self.old.volumes[index], self.facts.volumes[index], format!("volume {}", new.name));
+        let old = &self.old.volumes[index];
+        let (uuid, bytes) = self.facts.volumes[index];
+        let what = format!("volume {}", new.name);
         let shrinks = new.path().is_none() && new.bytes() < Some(bytes);
         let new_index = self.plan.volumes.len();
         let is_another_file = old.path() != new.path() && !self.facts.moved.contains_key(&new_index);
-        if shrinks || discriminant(&old.backing) != discriminant(&new.backing) || is_another_file {
+        let is_another_driver = old.driver().map(|(name, _)| name) != new.driver().map(|(name, _)| name);
+        let is_renumbered = new.uuid.is_some_and(|new| new != uuid);
+        // Its requests are in channels that cannot pass to a volume of another identity.
+        let must_close = is_renumbered && matches!(old.backing, Backing::Other { .. });
+        if shrinks || is_another_driver || is_another_file || must_close {
             let outdated = self.facts.outdated_copies.contains(&new_index).then_some(OUTDATED_COPY);
             let loss = outdated.or(self.loss_in_closing(index)).unwrap_or("puts another disk in its place");
             self.change(&what, &[("size", shrinks), ("backing", !shrinks)], Some(loss));
@@ -261,10 +268,10 @@ impl Planner<'_> {
             &[("block_size", has_other_blocks)],
             loss_in_reopening.or(Some("alters the disk's block size")),
         );
-        let loss = (new.write_cache && !old.write_cache && new.path().is_some() && self.attached.contains(&index))
-            .then_some("turns on a cache that attached SCSI hosts will not flush until you rescan the disk there");
+        let loss =
+            (new.write_cache && !old.write_cache && new.may_have_write_cache() && self.attached.contains(&index))
+                .then_some("turns on a cache that attached SCSI hosts will not flush until you rescan the disk there");
         self.change(&what, &[("write_cache", old.write_cache != new.write_cache)], loss);
-        let is_renumbered = new.uuid.is_some_and(|new| new != uuid);
         let loss = loss_in_reopening.filter(|_| is_renumbered).unwrap_or(OTHER_IDENTITY);
         self.change(&what, &[("uuid", is_renumbered), ("identifiers", old.labels != new.labels)], Some(loss));
         self.change(

@@ -105,6 +105,7 @@ fn describe_backing<'a>(
     let (path, wanted_bytes) = match &volume.backing {
         Backing::Ram { bytes } => return Ok(format!("{} of RAM", format_size(*bytes))),
         Backing::Null { bytes } => return Ok(format!("{} that stores nothing", format_size(*bytes))),
+        Backing::Other { driver, bytes } => return Ok(format!("{} of {driver}", format_size(*bytes))),
         Backing::File { path, bytes } => (path, *bytes),
     };
     let shown = path.display();
@@ -113,9 +114,10 @@ fn describe_backing<'a>(
         Err(error) if error.kind() == io::ErrorKind::NotFound => return describe_missing(path, wanted_bytes),
         Err(error) => return Err(format!("cannot look at {shown}: {error}; check its path and permissions")),
     };
-    let description = match metadata.file_type().is_block_device() {
-        true => format!("block device {shown}"),
-        false => describe_file(path, &metadata, wanted_bytes, volume.block_size)?,
+    let description = if metadata.file_type().is_block_device() {
+        format!("block device {shown}")
+    } else {
+        describe_file(path, &metadata, wanted_bytes, volume.block_size)?
     };
     match file_owners.insert(disk_key(&metadata), &volume.name) {
         Some(other) => Err(volumes::same_file(other)),

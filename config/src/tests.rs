@@ -180,7 +180,7 @@ fn runtime_values_are_held_to_their_limits() {
 fn port_cores_become_indices_and_follow_the_override() {
     let text = "runtime.cores = ['1-2', 1, 3]\n[ports.a]\nlisten = 'iscsi://127.0.0.1'\ncores = '1,3'";
     assert_eq!(config(text).ports[0].cores, Some(vec![0, 2, 3]));
-    let with_cores = |cores: &str| parse_with(text, &Overrides { cores: Some(cores.into()), poll: None });
+    let with_cores = |cores: &str| parse_with(text, &Overrides { cores: Some(cores.into()), ..Overrides::default() });
     let overridden = with_cores("0,2,3,1").unwrap();
     assert_eq!(overridden.ports[0].cores, Some(vec![2, 3]));
     assert_eq!(overridden.runtime.control_cores, [0, 1, 2, 3]);

@@ -38,19 +38,26 @@ const KEYS: [&str; 21] = [
 ];
 const DEFAULT_BLOCK_SIZE: u32 = 512;
 
-pub(super) fn read(section: Option<&Node>, ports: &[Port], base_dir: &Path) -> Result<Vec<Volume>> {
+pub(super) fn read(
+    section: Option<&Node>,
+    ports: &[Port],
+    base_dir: &Path,
+    drivers: &[&'static str],
+) -> Result<Vec<Volume>> {
+    let further_drivers: Vec<_> = drivers.iter().copied().filter(|driver| !KEYS.contains(driver)).collect();
+    let keys = [KEYS.as_slice(), &further_drivers].concat();
     let mut volumes = Vec::new();
     let mut uuid_owners = HashMap::new();
     let mut label_owners = HashMap::new();
     let mut path_owners = HashMap::new();
     let port_index = Index::new("port", ports.iter().map(|port| port.name.as_str()));
     for table in named_tables(section, "volume", MAX_VOLUMES)? {
-        let fields = table.fields(&KEYS)?;
+        let fields = table.fields(&keys)?;
         let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
         let drain = fields.is_on("drain")?;
         let volume = Volume {
             name: table.key().to_owned(),
-            backing: backing(table, fields, block_size, base_dir)?,
+            backing: backing(table, fields, block_size, base_dir, &further_drivers)?,
             block_size,
             sets_block_size: fields.get("block_size").is_some(),
             physical_block_size: fields.read("physical_block_size", physical_block_size)?,
@@ -84,8 +91,14 @@ pub(super) fn same_file(other_volume: &str) -> String {
     format!("volume \"{other_volume}\" has the same file; keep one volume, and use it in as many LUNs as you need")
 }
 
-fn backing(table: &Node, fields: Fields, block_size: u32, base_dir: &Path) -> Result<Backing> {
-    let mut sources = ["file", "ram", "null"].into_iter().filter_map(|key| fields.get(key));
+fn backing(
+    table: &Node,
+    fields: Fields,
+    block_size: u32,
+    base_dir: &Path,
+    further_drivers: &[&'static str],
+) -> Result<Backing> {
+    let mut sources = ["file", "ram", "null"].iter().chain(further_drivers).filter_map(|key| fields.get(key));
     let source = sources.next().ok_or_else(|| {
         table.error("nothing backs this volume; add file = \"disk.img\", ram = \"1GiB\" or null = \"1TiB\"")
     })?;
@@ -93,7 +106,9 @@ fn backing(table: &Node, fields: Fields, block_size: u32, base_dir: &Path) -> Re
         let choices = second.wording("file, ram and null", "FILE, --ram and --null");
         return Err(second.error(format!("a volume has one backing; keep only one of {choices}")));
     }
-    if let Some(format) = fields.get("format").filter(|_| source.key() != "file") {
+    if source.key() != "file"
+        && let Some(format) = fields.get("format")
+    {
         return Err(format.error("this applies only to a file; remove it"));
     }
     let size = |node: &Node| whole_blocks(node, block_size);
@@ -104,7 +119,10 @@ fn backing(table: &Node, fields: Fields, block_size: u32, base_dir: &Path) -> Re
             Err(extra.error(format!("this applies only to a file; {fix}")))
         }
         ("ram", None) => Ok(Backing::Ram { bytes: size(source)? }),
-        (_, None) => Ok(Backing::Null { bytes: size(source)? }),
+        (key, None) => match further_drivers.iter().find(|&&driver| driver == key) {
+            Some(driver) => Ok(Backing::Other { driver, bytes: size(source)? }),
+            None => Ok(Backing::Null { bytes: size(source)? }),
+        },
     }
 }
 
@@ -170,9 +188,11 @@ fn physical_block_size(node: &Node) -> Result<u32> {
 }
 
 fn raw_format(node: &Node) -> Result<()> {
-    node.parse(|text| match text.eq_ignore_ascii_case("raw") {
-        true => Ok(()),
-        false => Err("cannot be served; convert the image with `qemu-img convert -O raw`, and write raw"),
+    node.parse(|text| {
+        if text.eq_ignore_ascii_case("raw") {
+            return Ok(());
+        }
+        Err("cannot be served; convert the image with `qemu-img convert -O raw`, and write raw")
     })
 }
 

@@ -1,9 +1,19 @@
-//! The data cores and the control core.
+//! A storage target as a library: the data cores and the control core, with no signals and no terminal.
+//!
+//! Make a [`Setup`] from a config, start an [`Engine`] on it, and call [`Engine::run`]. Other threads ask it things and
+//! stop it through a [`Handle`], and change its config through a [`manage::Manager`]. It logs through `tracing`.
+//! `examples/embed.rs` does all that with a back end of its own.
+//!
+//! [`control::Control`] and [`data::DataCore`] reach the outside only through traits, and each has a `turn` that the
+//! simulator calls instead.
 
 pub mod control;
 pub mod data;
 pub mod fan_out;
 pub mod numbers;
 pub mod room;
+mod runtime;
 pub mod state;
 pub mod status;
+
+pub use self::runtime::*;

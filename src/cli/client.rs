@@ -5,11 +5,11 @@ use std::os::fd::AsFd;
 use serde_json::{Value, json};
 use tiderace_config::text::{printable, printable_path};
 use tiderace_config::{self as config, files};
+use tiderace_engine::manage::GENERATION_COMMENT;
 use tiderace_engine::status::AtMost;
 
 use super::{About, Question};
 use crate::serve::Error;
-use crate::serve::manage::GENERATION_COMMENT;
 use crate::status::items;
 use crate::{paths, rpc, status};
 

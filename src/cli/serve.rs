@@ -4,12 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use signal_hook::consts::SIGHUP;
-use signal_hook::iterator::Signals;
-use tiderace_config::{self as config, Config, Flags, Overrides};
+use tiderace_bdev::backends::drivers;
+use tiderace_config::{Flags, Overrides};
+use tiderace_engine::Setup;
 
-use crate::serve::manage::Origin;
-use crate::serve::{Error, Places};
+use crate::serve::{Error, Hangups, Places};
 
 #[derive(Debug, Args)]
 pub struct ServeArgs {
@@ -49,16 +48,17 @@ impl ServeArgs {
     }
 
     /// Call this before pinning the thread, since its affinity tells which CPUs may be used.
-    pub fn config(&self) -> Result<(Config, Origin), Error> {
-        let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone() };
-        let (cpus, hangups) =
-            (config::allowed_cpus()?, self.config.as_ref().map(|_| Signals::new([SIGHUP])).transpose()?);
-        let (config, text) = match &self.config {
-            Some(path) => config::load(path, &overrides)?,
-            None => (config::from_flags(&self.flags, &overrides, &cpus)?, self.flags.text()),
-        };
-        let file = self.config.as_deref().map(std::path::absolute).transpose()?;
-        Ok((config, Origin { file, text, overrides, cpus, hangups }))
+    pub fn setup(&self) -> Result<Setup, Error> {
+        let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone(), ..Overrides::default() };
+        match &self.config {
+            Some(path) => Setup::from_file(path, overrides, drivers()),
+            None => Setup::from_flags(&self.flags, overrides, drivers()),
+        }
+    }
+
+    /// A target that has no config file to read again is ended by SIGHUP, like any program.
+    pub fn catch_hangups(&self) -> std::io::Result<Option<Hangups>> {
+        if self.config.is_some() { Hangups::catch().map(Some) } else { Ok(None) }
     }
 }
 
@@ -68,6 +68,7 @@ mod tests {
     use std::os::unix::ffi::OsStrExt;
 
     use clap::Parser;
+    use tiderace_config::{self as config, Config};
 
     use super::*;
     use crate::cli::{Cli, Command};
@@ -86,7 +87,10 @@ mod tests {
     fn assert_stands_for(arguments: &str, document: &str) {
         let cpus = config::allowed_cpus().unwrap();
         let expected = config::parse(document, &std::env::current_dir().unwrap(), &Overrides::default(), &cpus);
-        assert_eq!(serve(arguments).unwrap().config().unwrap().0, Config { from_flags: true, ..expected.unwrap() });
+        assert_eq!(
+            *serve(arguments).unwrap().setup().unwrap().config,
+            Config { from_flags: true, ..expected.unwrap() }
+        );
     }
 
     #[test]
@@ -124,7 +128,7 @@ mod tests {
             ("--cores 60000", "--cores: ", "choose from"),
             ("--poll often", "--poll: ", "\"adaptive\" or \"always\""),
         ] {
-            let error = serve(arguments).unwrap().config().err().unwrap().to_string();
+            let error = serve(arguments).unwrap().setup().err().unwrap().to_string();
             assert!(error.starts_with(start) && error.contains(fix), "{arguments}: {error}");
         }
     }
@@ -142,6 +146,6 @@ mod tests {
     #[test]
     fn a_path_need_not_be_utf8() {
         let path = OsStr::from_bytes(b"/srv/\xff.img");
-        assert_eq!(serve_with([path]).unwrap().config().unwrap().0.volumes[0].path(), Some(path.as_ref()));
+        assert_eq!(serve_with([path]).unwrap().setup().unwrap().config.volumes[0].path(), Some(path.as_ref()));
     }
 }

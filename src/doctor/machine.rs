@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
 use tiderace_config::{Config, Hugepages, format_cpus, format_size};
+use tiderace_engine::limits;
 use tiderace_reactor::Uring;
 
 use super::{Finding, Verdict};
-use crate::serve::limits;
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// The program's code, and the rings of some dozens of RDMA connections.

@@ -16,11 +16,17 @@ use tiderace_config::text::printable;
 use tiderace_config::{self as config, Flags, Overrides};
 use tiderace_engine::state::Disks;
 use tiderace_engine::status::AtMost;
+use tiderace_engine::with_drivers;
 
 use crate::serve::{Error, Places};
 use crate::{paths, rpc, udev};
 
 const PACKAGED_CONFIG: &str = "/etc/tiderace/tiderace.toml";
+
+/// Reads a config as `apply` would, for this program's back ends.
+pub fn load_config(file: &Path) -> Result<config::Config, config::ConfigError> {
+    config::load_to_check(file, &with_drivers(Overrides::default(), &tiderace_bdev::backends::drivers()))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -90,7 +96,7 @@ pub fn examine(file: Option<PathBuf>, places: Places) -> Result<Vec<Finding>, Er
         let config = config::from_flags(&Flags::default(), &Overrides::default(), &config::allowed_cpus()?)?;
         return Ok(machine::examine(&config, false));
     };
-    let config = Arc::new(config::load_to_check(&file)?);
+    let config = Arc::new(load_config(&file)?);
     findings.extend(machine::examine(&config, served_file.as_ref() == Some(&file)));
     findings.push(Finding::ok("config", format!("{} is valid", file.display())));
 

@@ -16,9 +16,9 @@ use tiderace_config::files::{DiskKey, disk_key};
 use tiderace_config::{Backing, Config, Volume, format_size};
 use tiderace_engine::fan_out::fan_out;
 use tiderace_engine::state::{Disks, FormerDisk};
+use tiderace_engine::{Opening, Refusal};
 
 use super::{Finding, Verdict, holders, word};
-use crate::serve::{Opening, Refusal};
 use crate::status::items;
 
 const CHECK: &str = "volume";

@@ -3,24 +3,14 @@
 use std::io::Write;
 
 use tiderace_config::{Listener, Port, Scheme, Target};
-use tiderace_engine::control::{Control, Platform};
-use tiderace_rdma::ListenerState;
-
-/// A line for each listener that waits. One that would wait for ever is an error.
-pub fn waiting_listeners<P: Platform>(control: &Control<P>) -> Result<Vec<String>, String> {
-    let line = |(listener, _, state): (Listener, usize, ListenerState)| match state {
-        ListenerState::Listening => None,
-        ListenerState::Waiting(reason) => Some(Ok(format!("{listener} is waiting, and starts when it can: {reason}"))),
-        ListenerState::Blocked(reason) => Some(Err(format!("cannot listen on {listener}: {reason}"))),
-    };
-    control.listeners().filter_map(line).collect()
-}
+use tiderace_engine::Ready;
 
 fn attach_command(listener: Listener, port: &Port, target: &Target) -> String {
     match listener.scheme {
         Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn),
         Scheme::NvmeTcp | Scheme::NvmeRdma => {
-            let (transport, address) = (if listener.scheme.is_rdma() { "rdma" } else { "tcp" }, listener.address);
+            let transport = if listener.scheme.is_rdma() { "rdma" } else { "tcp" };
+            let address = listener.address;
             let host = if address.ip().is_unspecified() { host_name() } else { address.ip().to_string() };
             format!("nvme connect -t {transport} -a {host} -s {} -n {}\n", address.port(), target.nqn)
         }
@@ -44,24 +34,19 @@ fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
     format!("iscsiadm -m discovery -t st -p {portal}{interface} && iscsiadm -m node -T {iqn}{known_as}{interface} -l\n")
 }
 
-pub fn ready<P: Platform>(control: &Control<P>, metrics: Option<std::net::SocketAddr>) {
-    let config = control.config();
+pub fn ready(ready: &Ready, metrics: Option<std::net::SocketAddr>) {
+    let config = ready.config;
     let mut text = metrics.map(|address| format!("metrics: http://{address}/metrics\n")).unwrap_or_default();
-    for (listener, port, _) in control.listeners() {
-        text.extend(
-            config
-                .targets
-                .iter()
-                .filter(|target| target.ports.contains(&port))
-                .map(|target| attach_command(listener, &config.ports[port], target)),
-        );
+    for bound in &ready.listeners {
+        for target in config.targets.iter().filter(|target| target.ports.contains(&bound.port)) {
+            text += &attach_command(bound.listener, &config.ports[bound.port], target);
+        }
     }
-    let (all, waiting) = control.listeners().fold((0, 0), |(all, waiting), (.., state)| {
-        (all + 1, waiting + usize::from(state != ListenerState::Listening))
-    });
+    let waiting = ready.listeners.iter().filter(|bound| bound.is_waiting).count();
     let count = |count: usize, what: &str| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
     let waiting = if waiting > 0 { format!(" ({waiting} waiting)") } else { String::new() };
-    let (volumes, listeners) = (count(config.volumes.len(), "volume"), count(all, "listener"));
+    let volumes = count(config.volumes.len(), "volume");
+    let listeners = count(ready.listeners.len(), "listener");
     text += &format!("ready: {volumes}, {listeners}{waiting}, {}\n", count(config.runtime.cores.len(), "data core"));
     // Hosts are served even if standard output is closed, or full and never read.
     let print = move || drop(std::io::stdout().write_all(text.as_bytes()));

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tiderace_engine::Handle;
 use tiderace_engine::room;
 use tiderace_engine::status::AtMost;
 
-use super::event_loop::Remote;
 use crate::status;
 
 const MAX_CLIENTS: usize = 8;
@@ -19,18 +19,20 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Gives the address that was bound.
-pub(super) fn start(address: SocketAddr, remote: Remote) -> Result<SocketAddr, String> {
+pub(super) fn start(address: SocketAddr, handle: Handle) -> Result<SocketAddr, String> {
     let start = || {
-        let (listener, remote) = (TcpListener::bind(address)?, Arc::new(remote));
+        let listener = TcpListener::bind(address)?;
+        let handle = Arc::new(handle);
         let bound = listener.local_addr()?;
         let accept = move || {
             for stream in listener.incoming() {
-                let (Ok(stream), remote) = (stream, remote.clone()) else {
+                let Ok(stream) = stream else {
                     thread::sleep(ACCEPT_PAUSE);
                     continue;
                 };
-                if Arc::strong_count(&remote) <= MAX_CLIENTS + 1 {
-                    _ = thread::Builder::new().name("scrape".into()).spawn(move || drop(answer(stream, &remote)));
+                let handle = handle.clone();
+                if Arc::strong_count(&handle) <= MAX_CLIENTS + 1 {
+                    _ = thread::Builder::new().name("scrape".into()).spawn(move || drop(answer(stream, &handle)));
                 }
             }
         };
@@ -41,11 +43,12 @@ pub(super) fn start(address: SocketAddr, remote: Remote) -> Result<SocketAddr, S
     })
 }
 
-fn answer(mut stream: TcpStream, remote: &Remote) -> io::Result<()> {
+fn answer(mut stream: TcpStream, handle: &Handle) -> io::Result<()> {
     let deadline = Instant::now() + CLIENT_TIMEOUT;
     // A timeout of nothing is an error, which ends the exchange.
     let time_left = || Some(deadline.saturating_duration_since(Instant::now()));
-    let (mut bytes, mut len) = ([0; MAX_REQUEST_BYTES], 0);
+    let mut bytes = [0; MAX_REQUEST_BYTES];
+    let mut len = 0;
     let (code, body) = loop {
         stream.set_read_timeout(time_left())?;
         let more = stream.read(&mut bytes[len..])?;
@@ -60,7 +63,7 @@ fn answer(mut stream: TcpStream, remote: &Remote) -> io::Result<()> {
             {
                 ("404 Not Found", "Ask for GET /metrics.\n".into())
             }
-            _ => match page(remote) {
+            _ => match page(handle) {
                 Ok(page) => ("200 OK", page),
                 Err(error) => ("503 Service Unavailable", format!("{error}\n")),
             },
@@ -68,13 +71,16 @@ fn answer(mut stream: TcpStream, remote: &Remote) -> io::Result<()> {
     };
     let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
     let head = format!("HTTP/1.1 {code}\r\n{headers}\r\nContent-Length: {}\r\n\r\n", body.len());
-    let mut parts = [head.as_bytes()].into_iter().chain(body.as_bytes().chunks(16 << 10));
-    parts.try_for_each(|part| stream.set_write_timeout(time_left()).and_then(|()| stream.write_all(part)))
+    for part in [head.as_bytes()].into_iter().chain(body.as_bytes().chunks(16 << 10)) {
+        stream.set_write_timeout(time_left())?;
+        stream.write_all(part)?;
+    }
+    Ok(())
 }
 
-fn page(remote: &Remote) -> Result<String, String> {
+fn page(handle: &Handle) -> Result<String, String> {
     const BYTES_PER_VOLUME: u64 = 2048;
-    let status = remote.status(AtMost { targets: 0, connections: 0, ..AtMost::ALL }).map_err(|it| it.to_string())?;
+    let status = handle.status(AtMost { targets: 0, connections: 0, ..AtMost::ALL }).map_err(|it| it.to_string())?;
     room::check("the page of metrics", status.volumes.len() as u64 * BYTES_PER_VOLUME)?;
     Ok(status::metrics(&status))
 }

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value, json};
 use tiderace_config::edit::Kind;
 use tiderace_config::{self as config, Config, Host, Port};
+use tiderace_engine::manage::{Change, Edit, FileState, Manager, Options};
 use tiderace_engine::status::{AtMost, Status};
+use tiderace_engine::{CallError, CallErrorKind, Handle};
 
-use super::watch::FileState;
-use super::{Edit, Manager, Options, Wish};
+use crate::logging::Log;
 use crate::rpc::{Answer, RpcError};
 
 type Result<T> = std::result::Result<T, RpcError>;
@@ -65,7 +66,27 @@ impl Serialize for HostList {
     }
 }
 
-impl Manager {
+impl From<CallError> for RpcError {
+    fn from(CallError { kind, message }: CallError) -> Self {
+        match kind {
+            CallErrorKind::Unavailable => Self::internal(&message),
+            CallErrorKind::Refused => Self::refused(message),
+            CallErrorKind::NeedsForce => Self::needs_force(message),
+            CallErrorKind::Stale => Self::stale(message),
+            CallErrorKind::Unfinished => Self::unfinished(&message),
+        }
+    }
+}
+
+pub(super) struct Methods {
+    pub handle: Handle,
+    pub manager: Manager,
+    /// Absolute.
+    pub state_dir: PathBuf,
+    pub log: Log,
+}
+
+impl Methods {
     pub fn call(&self, method: &str, params: Option<&Value>) -> Result<Answer> {
         let mut params = match params {
             Some(Value::Object(named)) => Params(named.iter().map(|(name, value)| (name.as_str(), value)).collect()),
@@ -77,63 +98,66 @@ impl Manager {
         let (object, verb) = method.split_once('.').unwrap_or((method, ""));
         let kind = Kind::ALL.into_iter().find(|kind| kind.name() == object);
         let no_such = |id| RpcError::refused(format!("there is no connection {id}; see `tiderace connection list`"));
-        let wish = match (object, verb, kind) {
+        let change = match (object, verb, kind) {
             ("status", "", _) => return self.status(params.optional("at_most")?.unwrap_or_default()),
             (_, "list", Some(kind)) => return self.list(kind),
             ("connection", "list", _) => {
-                let status = self.remote.status(AtMost { connections: usize::MAX, ..AtMost::NONE })?;
+                let status = self.handle.status(AtMost { connections: usize::MAX, ..AtMost::NONE })?;
                 return Ok(Answer::part(status, |it| &it.connections));
             }
             ("connection", "show", _) => {
                 let id = params.required("id")?;
-                // For its traffic to be fresh.
-                self.remote.status(AtMost::NONE)?;
-                let detail = self.remote.visit(move |control, now| control.connection_detail(id, now))?;
-                return detail.map(Answer::new).ok_or_else(|| no_such(id));
+                return self.handle.connection(id)?.map(Answer::new).ok_or_else(|| no_such(id));
             }
             ("connection", "drop", _) => {
                 let id = params.required("id")?;
                 params.finish()?;
-                let exists = self.remote.visit(move |control, now| control.drop_connection(id, now))?;
-                return exists.then(|| Answer::new(json!({ "id": id }))).ok_or_else(|| no_such(id));
+                if !self.handle.drop_connection(id)? {
+                    return Err(no_such(id));
+                }
+                return Ok(Answer::new(json!({ "id": id })));
             }
             ("volume", "reopen", _) => {
                 let name: String = params.required("name")?;
                 let force = params.optional("force")?.unwrap_or(false);
                 params.finish()?;
-                return self.reopen(&name, force).map(|()| Answer::new(json!({ "name": name })));
+                self.manager.reopen_volume(&name, force)?;
+                return Ok(Answer::new(json!({ "name": name })));
             }
             ("log", "level", _) => {
                 let level = params.optional::<String>("level")?.map(|level| level.parse()).transpose();
                 let level = level.map_err(|_| RpcError::invalid_params("the level is error, warn, info or debug"))?;
-                return params.finish().map(|()| Answer::new(json!({ "level": self.log.set_level(level) })));
+                params.finish()?;
+                return Ok(Answer::new(json!({ "level": self.log.set_level(level) })));
             }
             ("config", "show", _) => {
-                let current = self.current();
+                let current = self.manager.current();
                 return Ok(Answer::new(
                     json!({ "generation": current.generation, "file": self.file_name(), "text": current.text, "needs_restart": current.needs_restart }),
                 ));
             }
-            ("config", "apply", _) => Wish::Text(params.required("text")?, params.optional::<PathBuf>("folder")?),
+            ("config", "apply", _) => Change::Text(params.required("text")?, params.optional::<PathBuf>("folder")?),
             (_, "add" | "drain" | "remove", Some(kind)) | ("volume", "resize", Some(kind)) => {
-                Wish::Edit(self.edit(kind, verb, &mut params)?)
+                Change::Edit(self.edit(kind, verb, &mut params)?)
             }
             _ => return Err(RpcError::method_not_found(method)),
         };
-        let (dry_run, force) =
-            (params.optional("dry_run")?.unwrap_or(false), params.optional("force")?.unwrap_or(false));
-        let options = Options { dry_run, force, generation: params.optional("generation")? };
+        let options = Options {
+            dry_run: params.optional("dry_run")?.unwrap_or(false),
+            force: params.optional("force")?.unwrap_or(false),
+            generation: params.optional("generation")?,
+        };
         params.finish()?;
-        self.change(wish, options).map(Answer::new)
+        Ok(Answer::new(self.manager.change(change, options)?))
     }
 
     fn file_name(&self) -> Option<String> {
-        self.file.as_ref().map(|path| path.to_string_lossy().into_owned())
+        self.manager.file().map(|path| path.to_string_lossy().into_owned())
     }
 
     fn status(&self, at_most: AtMost) -> Result<Answer> {
-        let file_state = self.watch.as_ref().map(|watch| watch.look()).unwrap_or_default();
-        let current = self.current();
+        let file_state = self.manager.file_state();
+        let current = self.manager.current();
         let config = ConfigStatus {
             file: self.file_name(),
             generation: current.generation,
@@ -141,22 +165,22 @@ impl Manager {
             needs_restart: current.needs_restart.clone(),
         };
         let state_dir = self.state_dir.to_string_lossy().into_owned();
-        Ok(Answer::new(StatusAnswer { status: self.remote.status(at_most)?, config, state_dir }))
+        Ok(Answer::new(StatusAnswer { status: self.handle.status(at_most)?, config, state_dir }))
     }
 
     fn list(&self, kind: Kind) -> Result<Answer> {
         let port = |it: &Port| json!({ "name": it.name, "listen": Vec::from_iter(it.listeners.iter().map(ToString::to_string)), "drain": it.drain });
         Ok(match kind {
             Kind::Volume => {
-                Answer::part(self.remote.status(AtMost { volumes: usize::MAX, ..AtMost::NONE })?, |it| &it.volumes)
+                Answer::part(self.handle.status(AtMost { volumes: usize::MAX, ..AtMost::NONE })?, |it| &it.volumes)
             }
             Kind::Target => {
-                Answer::part(self.remote.status(AtMost { volumes: 0, connections: 0, ..AtMost::ALL })?, |it| {
+                Answer::part(self.handle.status(AtMost { volumes: 0, connections: 0, ..AtMost::ALL })?, |it| {
                     &it.targets
                 })
             }
-            Kind::Port => Answer::new(Value::from_iter(self.current().config.ports.iter().map(port))),
-            Kind::Host => Answer::new(HostList(self.current().config.clone())),
+            Kind::Port => Answer::new(Value::from_iter(self.manager.current().config.ports.iter().map(port))),
+            Kind::Host => Answer::new(HostList(self.manager.current().config.clone())),
         })
     }
 
@@ -168,16 +192,15 @@ impl Manager {
                 let target: Option<String> =
                     if matches!(kind, Kind::Volume | Kind::Host) { params.optional("target")? } else { None };
                 let lun = if kind == Kind::Volume && target.is_some() { params.optional("lun")? } else { None };
-                let remote = self.remote.clone();
+                let handle = self.handle.clone();
                 Box::new(move |document| {
                     document.add(kind, &name, &settings)?;
                     match target {
                         None => Ok(()),
                         Some(target) if kind == Kind::Host => document.admit(&target, &name),
                         Some(target) => {
-                            let its = target.clone();
-                            let unused = remote.visit(move |control, _| control.unused_lun(&its));
-                            document.add_lun(&target, lun.or(unused.map_err(|error| error.to_string())?), &name)
+                            let unused = handle.unused_lun(&target).map_err(|error| error.to_string())?;
+                            document.add_lun(&target, lun.or(unused), &name)
                         }
                     }
                 })
@@ -185,7 +208,7 @@ impl Manager {
             "resize" => {
                 let size: Value = params.required("size")?;
                 let bytes = size.as_u64().or_else(|| config::parse_size(size.as_str()?.trim()).ok());
-                let volume = self.volume_named(&name)?;
+                let volume = self.handle.volume(&name)?;
                 // For an offline one this is how a shorter file is accepted.
                 let volume = volume.filter(|volume| volume.state != "offline");
                 if let Some(volume) = volume.filter(|volume| bytes.is_some_and(|bytes| bytes < volume.bytes)) {

@@ -4,9 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use sd_notify::NotifyState;
+use tiderace_engine::Handle;
 use tiderace_engine::status::AtMost;
-
-use super::event_loop::Remote;
 
 fn notify(state: NotifyState) {
     // A manager that cannot be told times the unit out, and says so.
@@ -18,7 +17,7 @@ pub(super) fn stopping() {
 }
 
 /// Feeds the watchdog for as long as the control core and every data core answer. A stuck disk stalls none of them.
-pub(super) fn ready(remote: Remote) -> io::Result<()> {
+pub(super) fn ready(handle: Handle) -> io::Result<()> {
     let mut micros = 0;
     let is_watched = sd_notify::watchdog_enabled(false, &mut micros);
     let watch = move || {
@@ -27,7 +26,7 @@ pub(super) fn ready(remote: Remote) -> io::Result<()> {
             return;
         }
         loop {
-            let status = remote.status(AtMost::NONE);
+            let status = handle.status(AtMost::NONE);
             match status.map(|status| status.cores.iter().find(|core| !core.responding).map(|core| core.index)) {
                 Ok(None) => notify(NotifyState::Watchdog),
                 Ok(Some(core)) => tracing::warn!("data core {core} does not answer, so the watchdog is not fed"),

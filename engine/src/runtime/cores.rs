@@ -1,17 +1,20 @@
 //! Starts the data cores. Each sets up its own memory and ring, on its own CPU.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tiderace_bdev::{LateWrites, Volume};
 use tiderace_config::{Config, Hugepages, Poll, format_size};
-use tiderace_engine::control::CoreSetup;
-use tiderace_engine::data::{self, DataCore};
 use tiderace_rdma::Verbs;
 use tiderace_reactor::{Doorbell, Errno, MonotonicClock, Pages, Polling, Pool, Region, Span, Uring, cpu, narrow};
 
-use super::{Error, limits};
+use super::error::Error;
+use super::limits;
+use crate::control::CoreSetup;
+use crate::data::{self, DataCore};
 
 const MAILBOX_MESSAGES: usize = 256;
 /// Each that is busy costs a system call in every turn.
@@ -52,7 +55,8 @@ fn explain_no_ring(error: &io::Error) -> String {
 }
 
 fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Uring, Pool, Started), String> {
-    let (runtime, cpu) = (&config.runtime, config.runtime.cores[index]);
+    let runtime = &config.runtime;
+    let cpu = runtime.cores[index];
     cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
     let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, worst_pages(config))
         .map_err(|error| explain_no_memory("a buffer pool", runtime.pool_bytes as u64, &error, config))?;
@@ -66,65 +70,101 @@ fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Ur
         ring.add_polled_ring().map_err(|error| explain_no_ring(&error))?;
     }
     let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
-    let unregistered = has_disks.then(|| ring.register_pool(pool.span()).err()).flatten();
+    let unregistered = if has_disks { ring.register_pool(pool.span()).err() } else { None };
     let started = Started { pool: pool.span(), pages, unregistered };
     Ok((ring, pool, started))
 }
 
-/// The threads run until the process exits. `notes` gets a line for each thing that was fallen back from.
-pub fn start_cores<V: Verbs>(
-    config: &Arc<Config>,
-    volumes: &[Arc<Volume>],
-    clock: MonotonicClock,
-    control_bell: &Arc<Doorbell>,
-    notes: &mut Vec<String>,
-) -> Result<Vec<CoreSetup<V>>, Error> {
-    let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
-    let late_writes = LateWrites::new(config.runtime.cores.len());
-    let mut starting = Vec::new();
-    for index in 0..config.runtime.cores.len() {
-        let (handle, mail) = data::connect::<V>(MAILBOX_MESSAGES, control_bell.clone())?;
-        let (report, outcome) = mpsc::sync_channel(1);
-        let (config, volumes, late_writes) = (config.clone(), volumes.to_vec(), late_writes.clone());
-        std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
-            match prepare(index, &config, &volumes) {
-                Ok((ring, pool, started)) => {
-                    let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail, late_writes);
-                    drop((config, volumes, report.send(Ok(started))));
-                    tiderace_reactor::run(&mut core, &clock, polling);
-                }
-                Err(error) => drop(report.send(Err(error))),
-            }
-        })?;
-        starting.push((handle, outcome));
-    }
-    let mut pages = volumes.iter().filter_map(|volume| volume.pages()).max();
-    let (mut cores, mut unregistered) = (Vec::new(), None);
-    for ((handle, outcome), &cpu) in starting.into_iter().zip(&config.runtime.cores) {
-        let started = outcome
-            .recv_timeout(START_WITHIN)
-            .map_err(|_| format!("the data core on CPU {cpu} did not start; check what else runs there"))??;
-        (pages, unregistered) = (pages.max(Some(started.pages)), unregistered.or(started.unregistered));
-        cores.push(CoreSetup { handle, numa_node: cpu::numa_node(cpu), pool: started.pool });
-    }
-    notes.extend(fallbacks(config, pages, unregistered));
-    Ok(cores)
+/// Dropping this ends the threads, and waits for those that have started.
+#[derive(Default)]
+pub(super) struct CoreThreads {
+    must_end: Arc<AtomicBool>,
+    bells: Vec<Arc<Doorbell>>,
+    started: Vec<JoinHandle<()>>,
 }
 
-fn fallbacks(config: &Config, pages: Option<Pages>, unregistered: Option<io::Error>) -> impl Iterator<Item = String> {
+impl CoreThreads {
+    /// `notes` gets a line for each thing that was fallen back from.
+    pub fn start<V: Verbs>(
+        &mut self,
+        config: &Arc<Config>,
+        volumes: &[Arc<Volume>],
+        clock: MonotonicClock,
+        control_bell: &Arc<Doorbell>,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<CoreSetup<V>>, Error> {
+        let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
+        let late_writes = LateWrites::new(config.runtime.cores.len());
+        let mut starting = Vec::new();
+        for index in 0..config.runtime.cores.len() {
+            let (handle, mail) = data::connect::<V>(MAILBOX_MESSAGES, control_bell.clone())?;
+            self.bells.push(mail.bell().clone());
+            let (report, outcome) = mpsc::sync_channel(1);
+            let config = config.clone();
+            let volumes = volumes.to_vec();
+            let late_writes = late_writes.clone();
+            let must_end = self.must_end.clone();
+            let thread = std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
+                match prepare(index, &config, &volumes) {
+                    Ok((ring, pool, started)) => {
+                        let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail, late_writes);
+                        drop(config);
+                        drop(volumes);
+                        _ = report.send(Ok(started));
+                        tiderace_reactor::run(&mut core, &clock, polling, &must_end);
+                    }
+                    Err(error) => _ = report.send(Err(error)),
+                }
+            })?;
+            starting.push((thread, handle, outcome));
+        }
+        let mut pages = volumes.iter().filter_map(|volume| volume.pages()).max();
+        let mut unregistered = None;
+        let mut cores = Vec::new();
+        for ((thread, handle, outcome), &cpu) in starting.into_iter().zip(&config.runtime.cores) {
+            let started = outcome
+                .recv_timeout(START_WITHIN)
+                .map_err(|_| format!("the data core on CPU {cpu} did not start; check what else runs there"))??;
+            self.started.push(thread);
+            pages = pages.max(Some(started.pages));
+            unregistered = unregistered.or(started.unregistered);
+            cores.push(CoreSetup { handle, numa_node: cpu::numa_node(cpu), pool: started.pool });
+        }
+        notes.extend(pages.and_then(explain_pages));
+        notes.extend(unregistered.map(|error| explain_unregistered(config, &error)));
+        Ok(cores)
+    }
+}
+
+impl Drop for CoreThreads {
+    fn drop(&mut self) {
+        self.must_end.store(true, Ordering::SeqCst);
+        for bell in &self.bells {
+            // It may be about to sleep, and looks for no more than messages before it does.
+            bell.set_asleep(true);
+            bell.ring();
+        }
+        for thread in self.started.drain(..) {
+            // A core that has panicked has said so itself.
+            _ = thread.join();
+        }
+    }
+}
+
+fn explain_pages(pages: Pages) -> Option<String> {
     let pages = match pages {
-        Some(Pages::Transparent) => Some("transparent hugepages"),
-        Some(Pages::Plain) => Some("plain pages"),
-        Some(Pages::Hugetlb) | None => None,
+        Pages::Transparent => "transparent hugepages",
+        Pages::Plain => "plain pages",
+        Pages::Hugetlb => return None,
     };
+    Some(format!("too few hugepages are reserved (sysctl vm.nr_hugepages), so memory is on {pages}"))
+}
+
+fn explain_unregistered(config: &Config, error: &io::Error) -> String {
     let pools = format_size((config.runtime.pool_bytes * config.runtime.cores.len()) as u64);
-    let pages =
-        pages.map(|pages| format!("too few hugepages are reserved (sysctl vm.nr_hugepages), so memory is on {pages}"));
-    pages.into_iter().chain(unregistered.map(|error| {
-        format!(
-            "disk I/O uses unregistered buffers, which is slower: {error}; raise the memlock limit from {} to above {pools} \
-             (ulimit -l, LimitMEMLOCK=)",
-            limits::memlock()
-        )
-    }))
+    format!(
+        "disk I/O uses unregistered buffers, which is slower: {error}; raise the memlock limit from {} to above {pools} \
+         (ulimit -l, LimitMEMLOCK=)",
+        limits::memlock()
+    )
 }

@@ -1,20 +1,11 @@
 //! The process's limits, and whether the memory that it will reserve is there.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 use tiderace_config::{Config, format_size};
-use tiderace_engine::room;
 use tiderace_reactor::Pages;
 
 use super::cores::worst_pages;
-
-/// Takes all the descriptors and locked memory that the administrator allows.
-pub fn raise() {
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let maximum = getrlimit(resource).maximum;
-        // If this is refused, the old limit holds, and whatever runs into it says so.
-        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
-}
+use crate::room;
 
 pub fn memlock() -> String {
     getrlimit(Resource::Memlock).current.map_or("unlimited".into(), format_size)

@@ -1,22 +1,25 @@
 //! Opens volumes, so that no disk waits for another, and gives them their identities.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tiderace_bdev::backends::{Driver, Settings};
 use tiderace_bdev::{
     FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations, Volume, VolumeInfo,
+    VolumeSpec,
 };
 use tiderace_config::text::printable_path;
-use tiderace_config::{self as config, Backing, Config};
-use tiderace_engine::control::VolumeSetup;
-use tiderace_engine::fan_out::fan_out;
-use tiderace_engine::state::{Disks, Offline, State};
+use tiderace_config::{self as config, Config};
 
-use super::Error;
 use super::cores::{explain_no_memory, worst_pages};
 use super::disks::opening::{Opening, Refusal};
 use super::disks::{KernelDisks, Known};
+use super::error::Error;
+use crate::control::VolumeSetup;
+use crate::fan_out::fan_out;
+use crate::state::{Disks, Offline, State};
 
 /// udev takes a lock for a moment, and so does a process that is exiting. Its last writes must also have aged.
 const HELD_FOR_AT_MOST: Duration = QUIET_TIME.saturating_add(Duration::from_millis(100));
@@ -61,8 +64,18 @@ fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &D
     )
 }
 
+/// For a back end that a driver could not open, or that could not grow.
+pub(super) fn explain_backend_error(volume: &config::Volume, error: &io::Error, config: &Config) -> String {
+    let what = format!("volume {}", volume.name);
+    match volume.bytes() {
+        Some(bytes) if volume.is_ram() => explain_no_memory(&what, bytes, error, config),
+        _ => format!("{what}: {error}"),
+    }
+}
+
 pub(crate) struct Opener<'a> {
     pub config: &'a Arc<Config>,
+    pub drivers: &'a [Driver],
     pub state: &'a mut State,
     pub notes: &'a mut Vec<String>,
     /// A missing file is then waited for. In a change it is taken for a mistake.
@@ -75,21 +88,26 @@ pub(crate) struct Opener<'a> {
 type Outcome = Result<(VolumeSetup, Known), String>;
 
 impl Opener<'_> {
-    fn memory(&mut self, volume: &config::Volume, bytes: u64, old: Option<&Volume>) -> Outcome {
-        let (config, geometry) = (self.config, Geometry::new(bytes, volume.block_size));
-        let uuid = self.state.identify_memory(config, volume);
+    /// For a volume that is named by a driver and a size. `old` is the one whose data it takes over.
+    fn by_driver(&mut self, volume: &config::Volume, name: &str, bytes: u64, old: Option<&Volume>) -> Outcome {
+        let driver = self.drivers.iter().find(|driver| driver.name == name);
+        let driver = driver.ok_or_else(|| {
+            format!("volume {}: there is no back end \"{name}\"; give the engine its driver", volume.name)
+        })?;
+        let uuid = self.state.identify_memory(self.config, volume);
         let identity = Identity(uuid.into_bytes());
-        let made = match old {
-            Some(old) => old.reshaped(
-                VolumeInfo { identity, geometry, read_only: volume.read_only, ..old.info },
-                worst_pages(config),
-            ),
-            None if volume.is_ram() => Volume::ram(identity, geometry, volume.read_only, worst_pages(config)),
-            None => Ok(Volume::null(identity, geometry, volume.read_only)),
+        let geometry = Geometry::new(bytes, volume.block_size);
+        let read_only = volume.read_only;
+        let opened = match old {
+            Some(old) => old.reshaped(VolumeInfo { identity, geometry, read_only, ..old.info }),
+            None => {
+                let settings = Settings { volume: &volume.name, bytes, worst_pages: worst_pages(self.config) };
+                let spec = VolumeSpec { identity, geometry, read_only, cores: self.config.runtime.cores.len() };
+                driver.open(settings).and_then(|backend| Volume::new(driver.name, backend, spec))
+            }
         };
-        let made =
-            made.map_err(|error| explain_no_memory(&format!("volume {}", volume.name), bytes, &error, config))?;
-        Ok((VolumeSetup::new(Arc::new(made)), Known::new(volume, uuid)))
+        let opened = opened.map_err(|error| explain_backend_error(volume, &error, self.config))?;
+        Ok((VolumeSetup::new(Arc::new(opened)), Known::new(volume, uuid)))
     }
 
     fn disk(&mut self, volume: &config::Volume, mut disk: OpenedDisk) -> (VolumeSetup, Known) {
@@ -112,7 +130,8 @@ impl Opener<'_> {
     ///
     /// With no refusal, its disk has not answered.
     fn unopened(&self, volume: &config::Volume, refusal: Option<Refusal>, origin: Option<&Origin>) -> Outcome {
-        let (config, disks) = (self.config, self.state.disks());
+        let config = self.config;
+        let disks = self.state.disks();
         let why =
             refusal.as_ref().map_or("its disk does not answer; check it and the kernel log".into(), Refusal::to_string);
         let error = match refusal {
@@ -130,7 +149,7 @@ impl Opener<'_> {
         }
         // We hold the state folder, so whoever served this disk from it is dead, and its writes hold the lock.
         let is_held = error.as_ref().is_some_and(OpenError::is_held);
-        if let Some(uuid) = origin.filter(|_| is_held).and_then(|origin| disks.last_uuid(config, volume, origin)) {
+        if is_held && let Some(uuid) = origin.and_then(|origin| disks.last_uuid(config, volume, origin)) {
             return Ok(offline(volume, Offline { uuid: volume.uuid.unwrap_or(uuid), ..waiting }, &disks));
         }
         if self.is_start && !config.from_flags && matches!(error, Some(OpenError::Missing | OpenError::Written)) {
@@ -149,7 +168,8 @@ impl Opener<'_> {
 
     /// Each of these comes with the RAM or null volume whose data it takes over, if any.
     pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
-        let (config, disks) = (self.config.clone(), self.state.disks());
+        let config = self.config.clone();
+        let disks = self.state.disks();
         let on_disk = volumes.iter().map(|&(volume, _)| volume).filter(|volume| volume.path().is_some());
         let open = move |volume: config::Volume| {
             open_patiently(&Opening { config: &config, volume: &volume, disks: &disks, is_awaited: false })
@@ -157,9 +177,9 @@ impl Opener<'_> {
         let mut opened = fan_out("open", on_disk.cloned().collect(), OPEN_WITHIN, open).into_iter();
         let files = self.state.reservation_files();
         let open_one = |&(volume, old): &(&config::Volume, _)| {
-            let (mut setup, known) = match volume.backing {
-                Backing::Ram { bytes } | Backing::Null { bytes } => self.memory(volume, bytes, old),
-                Backing::File { .. } => match opened.next().flatten() {
+            let (mut setup, known) = match volume.driver() {
+                Some((driver, bytes)) => self.by_driver(volume, driver, bytes, old),
+                None => match opened.next().flatten() {
                     Some(Ok(disk)) => Ok(self.disk(volume, disk)),
                     Some(Err((error, origin))) => self.unopened(volume, Some(error), origin.as_deref()),
                     None => self.unopened(volume, None, None),
@@ -169,9 +189,9 @@ impl Opener<'_> {
                 self.notes.push(format!("volume {}: {error}", volume.name));
                 Reservations { lost: true, ..Reservations::default() }
             });
-            self.notes.extend(
-                setup.offline_reason.as_ref().map(|reason| format!("volume {} is offline: {reason}", volume.name)),
-            );
+            if let Some(reason) = &setup.offline_reason {
+                self.notes.push(format!("volume {} is offline: {reason}", volume.name));
+            }
             Ok((setup, known))
         };
         volumes.iter().map(open_one).collect()
@@ -180,12 +200,14 @@ impl Opener<'_> {
 
 pub fn open_all(
     config: &Arc<Config>,
+    drivers: &[Driver],
     mut state: State,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<VolumeSetup>, KernelDisks), Error> {
     let former_disks = state.disks().former_disks(config);
     state.release_absent(config);
-    let mut opener = Opener { config, state: &mut state, notes, is_start: true, polls: true, created: Vec::new() };
+    let mut opener =
+        Opener { config, drivers, state: &mut state, notes, is_start: true, polls: true, created: Vec::new() };
     let outcomes = opener.open(&Vec::from_iter(config.volumes.iter().map(|volume| (volume, None))));
     for (setup, known) in outcomes.iter().flatten() {
         let name = known.settings.name.as_str();

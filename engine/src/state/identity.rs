@@ -30,9 +30,9 @@ impl State {
         }
     }
 
-    /// For a RAM or null volume that starts blank. Only a null volume is then what it was before.
+    /// For a volume that a driver has just opened. Only a null volume is known to be what it was before.
     pub fn identify_memory(&mut self, config: &Config, volume: &Volume) -> Uuid {
-        if volume.is_ram() {
+        if volume.starts_blank() {
             return volume.uuid.unwrap_or_else(Uuid::new_v4);
         }
         let backing = Backing::Null(volume.name.to_ascii_lowercase());

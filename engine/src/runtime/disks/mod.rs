@@ -6,13 +6,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tiderace_bdev::{Finding, Identity, Kind, OpenedDisk, Origin, Presence, Reservations, Tripwire, Volume};
+use tiderace_bdev::backends::Backend;
+use tiderace_bdev::{
+    Finding, Geometry, Identity, Kind, OpenedDisk, Origin, Presence, Reservations, Tripwire, Volume, VolumeSpec,
+};
 use tiderace_config::{self as config, Config};
-use tiderace_engine::control::DiskFinder;
-use tiderace_engine::state::{Disks, ReservationFiles, State};
 use uuid::Uuid;
 
 use self::opening::Opening;
+use crate::control::DiskFinder;
+use crate::state::{Disks, ReservationFiles, State};
 
 const ANOTHER_DISK: &str = "another disk is in its place; put the right one back, or restart to serve this one";
 
@@ -28,6 +31,8 @@ pub(crate) struct Known {
     file_system: u64,
     has_only_a_name: bool,
     tripwire: Option<Arc<Tripwire>>,
+    /// A driver's, while its volume is offline. Opening it again could give other data under the same identity.
+    backend: Option<Arc<dyn Backend>>,
 }
 
 impl Known {
@@ -40,6 +45,7 @@ impl Known {
             file_system: 0,
             has_only_a_name: false,
             tripwire: None,
+            backend: None,
         }
     }
 
@@ -64,7 +70,7 @@ struct Served {
 
 impl Served {
     fn new(config: Arc<Config>, known: BTreeMap<u16, Known>, leaving: BTreeMap<u16, Known>) -> Self {
-        let is_passing = |known: &&Known| known.settings.is_ram() && known.settings.uuid.is_none();
+        let is_passing = |known: &&Known| known.settings.starts_blank() && known.settings.uuid.is_none();
         Self { passing: known.values().filter(is_passing).map(|known| known.uuid).collect(), config, known, leaving }
     }
 }
@@ -146,7 +152,11 @@ impl KernelDisks {
     /// One thread saves for all that come meanwhile. A change may remove thousands of volumes, and their threads
     /// must not pile up here.
     fn save_closed(&self) {
-        let mut owed = usize::from(self.saves_owed.fetch_add(1, Ordering::SeqCst) == 0);
+        let is_another_saving = self.saves_owed.fetch_add(1, Ordering::SeqCst) > 0;
+        if is_another_saving {
+            return;
+        }
+        let mut owed = 1;
         while owed > 0 {
             let mut state = self.state();
             if self.has_unsaved.swap(false, Ordering::Relaxed)
@@ -156,6 +166,12 @@ impl KernelDisks {
             }
             owed = self.saves_owed.fetch_sub(owed, Ordering::SeqCst) - owed;
         }
+    }
+
+    /// For an engine that has stopped. This may wait.
+    pub(super) fn close_backends(&self) {
+        let backends: Vec<_> = lock(&self.served).known.values_mut().map(|known| known.backend.take()).collect();
+        drop(backends);
     }
 
     /// Lets the next process have the state folder, even if a stuck disk keeps this one's descriptors open.
@@ -177,6 +193,21 @@ fn check_identity(disks: &Disks, config: &Config, known: &Known, origin: &Origin
     }
     let is_same = settings.uuid.or(remembered.map(|disk| disk.uuid)) == Some(known.uuid);
     if is_same { Ok(settings) } else { Err(ANOTHER_DISK.into()) }
+}
+
+/// A new volume on the back end that a driver's volume has kept.
+fn serve_again(known: &Known, driver: &'static str, bytes: u64, config: &Config) -> Result<Volume, String> {
+    let mut backend = known.backend.clone().ok_or("its back end has been closed; restart the target")?;
+    if backend.bytes() < bytes {
+        backend = backend.grow(bytes).map_err(|error| error.to_string())?;
+    }
+    let spec = VolumeSpec {
+        identity: Identity(known.uuid.into_bytes()),
+        geometry: Geometry::new(bytes, known.settings.block_size),
+        read_only: known.settings.read_only,
+        cores: config.runtime.cores.len(),
+    };
+    Volume::new(driver, backend, spec).map_err(|error| error.to_string())
 }
 
 impl DiskFinder for KernelDisks {
@@ -217,6 +248,9 @@ impl DiskFinder for KernelDisks {
         let mut served = lock(&self.served);
         let known = served.leaving.remove(&index).or_else(|| {
             let known = served.known.get_mut(&index)?;
+            if known.settings.driver().is_some() {
+                known.backend = volume.backend().cloned();
+            }
             Some(Known { tripwire: known.tripwire.take(), ..known.clone() })
         });
         drop(served);
@@ -246,8 +280,13 @@ impl DiskFinder for KernelDisks {
         let known = served.known.get(&index).ok_or("it has been removed")?.clone();
         let config = served.config.clone();
         drop(served);
+        if let Some((driver, bytes)) = known.settings.driver() {
+            let volume = serve_again(&known, driver, bytes, &config)?;
+            lock(&self.served).known.entry(index).and_modify(|it| it.backend = None);
+            return Ok(volume);
+        }
         let disks = self.state().disks();
-        // Looking first keeps us from locking a stranger's disk every second.
+        // Looking first keeps us from locking somebody else's disk every second.
         let origin = known.settings.path().and_then(Origin::of);
         check_identity(
             &disks,
@@ -262,11 +301,13 @@ impl DiskFinder for KernelDisks {
         }
         let mut state = self.state();
         // A change may have removed it meanwhile, and cannot while the state is locked.
-        let config = Some(lock(&self.served))
-            .filter(|it| it.known.contains_key(&index))
-            .ok_or("it has been removed")?
-            .config
-            .clone();
+        let config = {
+            let served = lock(&self.served);
+            if !served.known.contains_key(&index) {
+                return Err("it has been removed".into());
+            }
+            served.config.clone()
+        };
         let settings = check_identity(&state.disks(), &config, &known, &disk.origin)?;
         match state.identify(&config, &settings, &disk.origin, disk.traits.geometry) {
             Ok(uuid) if uuid == known.uuid => state.save().map_err(|error| error.to_string())?,

@@ -2,11 +2,12 @@
 
 use tiderace_bdev::{LockedDisk, OpenError, OpenOptions, OpenedDisk, Origin};
 use tiderace_config::{self as config, Config, format_size};
-use tiderace_engine::state::{Disks, Offline, Remembered};
 use uuid::Uuid;
 
+use crate::state::{Disks, Offline, Remembered};
+
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub enum Refusal {
     #[error(transparent)]
     Open(#[from] OpenError),
     /// Hosts know the volume, and this is not its disk, or not all of it.
@@ -19,7 +20,7 @@ pub(crate) enum Refusal {
     NotRaw { format: &'static str, fix: &'static str },
 }
 
-pub(crate) struct Opening<'a> {
+pub struct Opening<'a> {
     pub config: &'a Config,
     pub volume: &'a config::Volume,
     pub disks: &'a Disks,
@@ -77,9 +78,10 @@ impl Opening<'_> {
         let mut reason =
             format!("it has {} of its {}; put all of it back", format_size(bytes), format_size(disk.least_bytes));
         if whole_blocks > 0 {
-            let how = match self.config.from_flags {
-                true => "restart with --size".to_owned(),
-                false => format!("run tiderace volume resize {}", self.volume.name),
+            let how = if self.config.from_flags {
+                "restart with --size".to_owned()
+            } else {
+                format!("run tiderace volume resize {}", self.volume.name)
             };
             reason += &format!(", or if it is meant to be shorter, {how} {whole_blocks}");
         }

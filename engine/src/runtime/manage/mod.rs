@@ -1,189 +1,140 @@
-//! The methods of the control socket. Changes of the config are made one at a time, on a thread of their own, so a
-//! caller is answered in time even if that thread waits for a disk.
+//! Changes the config of a running engine. Changes are made one at a time, on a thread of their own, so a caller is
+//! answered in time even if that thread waits for a disk.
 
 mod change;
-mod methods;
-mod reopen;
+mod request;
 mod survey;
 mod volumes;
 mod watch;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use serde::Serialize;
-use signal_hook::iterator::Signals;
-use tiderace_config::edit::Document;
-use tiderace_config::{self as config, Config, Overrides, Step};
-use tiderace_engine::status;
+use tiderace_bdev::Identity;
+use tiderace_config as config;
+use tiderace_config::text::printable;
 
 use self::change::Changer;
+pub use self::request::{Change, Current, Edit, GENERATION_COMMENT, Options, Outcome};
+use self::request::{bare_text, generation_after};
+pub use self::watch::FileState;
 use self::watch::FileWatch;
-use crate::logging::Log;
-use crate::rpc::RpcError;
-use crate::serve::disks::{KernelDisks, lock};
-use crate::serve::event_loop::Remote;
+use super::disks::{KernelDisks, lock};
+use super::error::{CallError, CallErrorKind};
+use super::handle::Handle;
+use super::setup::Setup;
 
 /// A change that has not been saved by then is given up.
 const SAVED_WITHIN: Duration = Duration::from_secs(18);
 const ANSWERED_WITHIN: Duration = Duration::from_secs(25);
 /// One for each client and SIGHUP, and a few that their callers have given up on. Each may hold a whole config.
 const WAITING_CHANGES: usize = 24;
-/// Starts what `config show` prints, and is left out of what is applied.
-pub const GENERATION_COMMENT: &str = "# generation ";
 
-fn without_generation(text: String) -> String {
-    let rest = text.strip_prefix(GENERATION_COMMENT).and_then(|rest| rest.split_once('\n'));
-    rest.map(|(_, rest)| rest.into()).unwrap_or(text)
+struct Job {
+    change: Change,
+    options: Options,
+    deadline: Instant,
+    reply: SyncSender<Result<Outcome, CallError>>,
 }
 
-/// Where the first config came from, and how to read the next.
-pub struct Origin {
-    /// Absolute. `None` for flags.
-    pub file: Option<PathBuf>,
-    pub text: String,
-    pub overrides: Overrides,
-    /// Those that the process could use before it was pinned.
-    pub cpus: Vec<usize>,
-    /// From early in the start, when a SIGHUP must not end the process.
-    pub hangups: Option<Signals>,
-}
-
-/// The config in force.
-struct Current {
-    text: String,
-    config: Arc<Config>,
-    generation: u64,
-    /// What the text asks for beyond that.
-    needs_restart: Vec<String>,
-}
-
-/// Milliseconds since 1970, so that no number comes again after a restart.
-fn generation_after(last: u64) -> u64 {
-    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis());
-    u64::try_from(now).unwrap_or(0).max(last + 1)
-}
-
-#[derive(Clone, Copy, Default)]
-struct Options {
-    dry_run: bool,
-    force: bool,
-    /// The one that must be in force.
-    generation: Option<u64>,
-}
-
-type Edit = Box<dyn FnOnce(&mut Document) -> Result<(), String> + Send>;
-
-enum Wish {
-    /// With the folder that its file is in, if it came from one.
-    Text(String, Option<PathBuf>),
-    Edit(Edit),
-    Reread,
-}
-
-#[derive(Serialize)]
-struct Outcome {
-    /// Whether anything was changed, or would be.
-    changed: bool,
-    generation: u64,
-    steps: Vec<Step>,
-    notes: Vec<String>,
-}
-
-type Job = (Wish, Options, Instant, SyncSender<Result<Outcome, RpcError>>);
-
+/// Shows and changes an engine's config, from any thread.
 #[derive(Clone)]
-pub(crate) struct Manager {
+pub struct Manager {
     file: Option<PathBuf>,
     current: Arc<Mutex<Arc<Current>>>,
-    state_dir: PathBuf,
     watch: Option<Arc<FileWatch>>,
     jobs: SyncSender<Job>,
-    remote: Remote,
+    handle: Handle,
     disks: KernelDisks,
-    log: Log,
 }
 
 impl Manager {
-    pub fn start(
-        origin: Origin,
-        state_dir: PathBuf,
-        config: Arc<Config>,
-        remote: Remote,
-        disks: KernelDisks,
-        log: Log,
-    ) -> io::Result<Self> {
-        let Origin { file, text, overrides, cpus, hangups } = origin;
-        let current = Current {
-            text: without_generation(text),
-            config,
-            generation: generation_after(0),
-            needs_restart: Vec::new(),
-        };
-        let ((jobs, queue), current) =
-            (mpsc::sync_channel::<Job>(WAITING_CHANGES), Arc::new(Mutex::new(Arc::new(current))));
-        let watch = file.clone().map(|file| FileWatch::start(file, current.clone())).transpose()?;
-        let manager = Self {
-            state_dir,
-            watch: watch.clone(),
+    pub(super) fn start(setup: Setup, handle: Handle, disks: KernelDisks) -> io::Result<Self> {
+        let Setup { config, file, text, overrides, cpus, drivers } = setup;
+        let first =
+            Current { text: bare_text(text), config, generation: generation_after(0), needs_restart: Vec::new() };
+        let current = Arc::new(Mutex::new(Arc::new(first)));
+        let (jobs, queue) = mpsc::sync_channel::<Job>(WAITING_CHANGES);
+        let mut manager = Self {
             file: file.clone(),
             current: current.clone(),
+            watch: None,
             jobs,
-            remote: remote.clone(),
+            handle: handle.clone(),
             disks: disks.clone(),
-            log,
         };
-        let (Some(file), Some(watch)) = (file, watch) else { return Ok(manager) };
-        let changer = Changer { file, watch, overrides, cpus, current, remote, disks };
+        let Some(file) = file else { return Ok(manager) };
+        let watch = FileWatch::start(file.clone(), current.clone())?;
+        manager.watch = Some(watch.clone());
+        let changer = Changer { file, watch, overrides, cpus, drivers, current, handle, disks };
         thread::Builder::new().name("config".into()).spawn(move || {
-            queue.iter().for_each(|(wish, options, deadline, reply)| {
-                drop(reply.try_send(changer.make(wish, options, deadline)))
-            });
-        })?;
-        let rereader = manager.clone();
-        thread::Builder::new().name("hangup".into()).spawn(move || {
-            hangups.into_iter().for_each(|mut signals| signals.forever().for_each(|_| rereader.reread()));
+            for job in queue {
+                _ = job.reply.try_send(changer.make(job.change, job.options, job.deadline));
+            }
         })?;
         Ok(manager)
     }
 
-    fn current(&self) -> Arc<Current> {
+    pub fn current(&self) -> Arc<Current> {
         lock(&self.current).clone()
     }
 
-    fn volume_named(&self, name: &str) -> Result<Option<status::Volume>, RpcError> {
-        let name = name.to_owned();
-        self.remote.visit(move |control, _| control.volume_named(&name))
+    /// Where changes are saved.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
     }
 
-    fn change(&self, wish: Wish, options: Options) -> Result<Outcome, RpcError> {
+    /// Whether that file holds what is in force.
+    pub fn file_state(&self) -> FileState {
+        self.watch.as_ref().map(|watch| watch.look()).unwrap_or_default()
+    }
+
+    /// Makes all of a change and saves it, or none of it.
+    pub fn change(&self, change: Change, options: Options) -> Result<Outcome, CallError> {
         if self.file.is_none() {
-            return Err(RpcError::refused(
+            return Err(CallError::refused(
                 "this target was started without --config, so a change could not be saved; write `tiderace config show` to a file, and serve that",
             ));
         }
-        if let Wish::Text(text, _) = &wish {
+        if let Change::Text(text, _) = &change {
             // So that what is past a limit takes no place in the queue.
-            config::weigh(text).map_err(RpcError::refused)?;
+            config::weigh(text).map_err(CallError::refused)?;
         }
         let (reply, outcome) = mpsc::sync_channel(1);
-        let job = (wish, options, Instant::now() + SAVED_WITHIN, reply);
-        self.jobs.try_send(job).map_err(|_| RpcError::refused("too many changes are waiting; try again"))?;
+        let job = Job { change, options, deadline: Instant::now() + SAVED_WITHIN, reply };
+        self.jobs.try_send(job).map_err(|_| CallError::refused("too many changes are waiting; try again"))?;
         outcome.recv_timeout(ANSWERED_WITHIN).map_err(|_| {
-            RpcError::unfinished(
+            CallError::new(
+                CallErrorKind::Unfinished,
                 "a disk under the config, the state folder or a volume to be grown does not answer, and a change that waits for it may yet be made; check the disk, and `tiderace config show`",
             )
         })?
     }
 
-    fn reread(&self) {
-        match self.change(Wish::Reread, Options::default()) {
-            Ok(Outcome { changed: false, .. }) => tracing::info!("SIGHUP: the config is as it was"),
-            Ok(_) => {}
-            Err(error) => tracing::error!("SIGHUP: the config in force stays: {error}"),
+    /// The operator's word on a disk that the target will not close or accept by itself.
+    pub fn reopen_volume(&self, name: &str, force: bool) -> Result<(), CallError> {
+        let volume = self.handle.volume(name)?;
+        let name = printable(name);
+        let volume = volume
+            .ok_or_else(|| CallError::refused(format!("there is no volume {name}; see `tiderace volume list`")))?;
+        let identity = Identity(volume.uuid.into_bytes());
+        match (volume.state, force) {
+            ("stale", true) | ("flush_failed", _) => {
+                self.handle.visit(move |control, _| control.reopen_volume(identity))
+            }
+            ("stale", false) => Err(CallError::needs_force(format!(
+                "this closes the open file of volume {name}, which may be the only copy of its data; save it as \
+                 `tiderace status` says, and add --force"
+            ))),
+            ("offline", true) => self.disks.accept_disk(volume.uuid).map_err(CallError::refused),
+            ("offline", false) => Err(CallError::needs_force(format!(
+                "volume {name} is tried each second as it is; add --force to take a device without a WWID, or a file \
+                 that was cut and padded, for its disk"
+            ))),
+            _ => Err(CallError::refused(format!("volume {name} is online; there is nothing to reopen it for"))),
         }
     }
 }

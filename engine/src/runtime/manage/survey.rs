@@ -10,10 +10,11 @@ use tiderace_bdev::{Finding, Origin, Volume};
 use tiderace_config::files::disk_key;
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config, Facts, format_size};
-use tiderace_engine::control::Inventory;
-use tiderace_engine::fan_out::fan_out;
-use tiderace_engine::state::Disks;
 use uuid::Uuid;
+
+use crate::control::Inventory;
+use crate::fan_out::fan_out;
+use crate::state::Disks;
 
 /// A file system that takes longer does not hold up the change.
 const ANSWERED_WITHIN: Duration = Duration::from_secs(2);
@@ -99,7 +100,9 @@ pub(super) fn survey(
         facts.block_sizes.insert(index, volume.info.geometry.block_size);
         if !volume.info.online {
             facts.offline.insert(index);
-            awaited.extend(successor.is_none().then_some((facts.volumes[index].0, index)));
+            if successor.is_none() {
+                awaited.insert(facts.volumes[index].0, index);
+            }
         } else if !namesake.is_some_and(|next| stays_open(settings, next)) {
             questions.push(Question::Open(index, volume.clone()));
         }
@@ -115,10 +118,16 @@ pub(super) fn survey(
     for answer in answers.into_iter().flatten() {
         match answer {
             Answer::Open { index, metadata, finding } => {
-                facts.stale.extend(matches!(finding, Some(Finding::Stale { .. })).then_some(index));
-                facts.astray.extend((finding == Some(Finding::Moved)).then_some(index));
-                open_disks.extend(metadata.as_ref().map(|it| (disk_key(it), index)));
-                last_writes.extend(metadata.as_ref().and_then(last_write).map(|at| (facts.volumes[index].0, at)));
+                match finding {
+                    Some(Finding::Stale { .. }) => _ = facts.stale.insert(index),
+                    Some(Finding::Moved) => _ = facts.astray.insert(index),
+                    _ => {}
+                }
+                let Some(metadata) = metadata else { continue };
+                open_disks.insert(disk_key(&metadata), index);
+                if let Some(at) = last_write(&metadata) {
+                    last_writes.insert(facts.volumes[index].0, at);
+                }
             }
             Answer::Path(it) => found.push(it),
         }

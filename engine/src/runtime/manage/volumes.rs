@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use tiderace_bdev::{Geometry, Volume, VolumeInfo};
 use tiderace_config::{self as config, Config, Plan, Source};
-use tiderace_engine::control::{Inventory, NextVolume};
-use tiderace_engine::room;
-use tiderace_engine::state::State;
 
-use crate::serve::cores::{explain_no_memory, worst_pages};
-use crate::serve::disks::Known;
-use crate::serve::limits;
-use crate::serve::volumes::Opener;
+use crate::control::{Inventory, NextVolume};
+use crate::room;
+use crate::runtime::disks::Known;
+use crate::runtime::limits;
+use crate::runtime::volumes::{Opener, explain_backend_error};
+use crate::state::State;
 
 /// Each has an entry, with its slot, for each of the config's volumes.
 #[derive(Default)]
@@ -22,16 +21,18 @@ pub(super) struct Prepared {
 }
 
 fn reshape(old: &Volume, settings: &config::Volume, info: VolumeInfo, config: &Config) -> Result<Arc<Volume>, String> {
-    let explain =
-        |error| explain_no_memory(&format!("volume {}", settings.name), info.geometry.bytes(), &error, config);
-    old.reshaped(info, worst_pages(config)).map(Arc::new).map_err(explain)
+    old.reshaped(info).map(Arc::new).map_err(|error| explain_backend_error(settings, &error, config))
 }
 
 fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
     let differs = !settings.agrees_with(&old.info);
-    let Some(bytes) = settings.bytes().filter(|_| settings.path().is_none()) else {
+    let Some((_, bytes)) = settings.driver() else {
         // The disk is closed before it is opened afresh, and that must not fail.
-        if let Some(path) = settings.path().filter(|_| old.info.online && old.info.read_only && !settings.read_only) {
+        if old.info.online
+            && old.info.read_only
+            && !settings.read_only
+            && let Some(path) = settings.path()
+        {
             tiderace_bdev::check_writable(path).map_err(|error| format!("volume {}: {error}", settings.name))?;
         }
         let bytes = old.info.geometry.bytes();
@@ -43,10 +44,15 @@ fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<Next
         }
         return Ok(NextVolume::Kept { reshaped: None, reopens: differs });
     };
+    if !old.info.online {
+        // It takes these settings when it is served again.
+        return Ok(NextVolume::Kept { reshaped: None, reopens: false });
+    }
     let info =
         VolumeInfo { geometry: Geometry::new(bytes, settings.block_size), read_only: settings.read_only, ..old.info };
-    let reshaped = (differs || bytes != old.info.geometry.bytes()).then(|| reshape(old, settings, info, config));
-    Ok(NextVolume::Kept { reshaped: reshaped.transpose()?, reopens: false })
+    let is_changed = differs || bytes != old.info.geometry.bytes();
+    let reshaped = if is_changed { Some(reshape(old, settings, info, config)?) } else { None };
+    Ok(NextVolume::Kept { reshaped, reopens: false })
 }
 
 pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> Result<Prepared, String> {
@@ -64,7 +70,9 @@ pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> R
 
     let fresh = all().filter(|(_, source)| !matches!(source, Source::Kept(_)));
     let mut opened = opener.open(&Vec::from_iter(fresh.map(|(it, source)| (it, old(source))))).into_iter();
-    let (mut vacant, mut prepared, mut owners) = (inventory.vacant_slots.iter(), Prepared::default(), HashMap::new());
+    let mut vacant = inventory.vacant_slots.iter();
+    let mut prepared = Prepared::default();
+    let mut owners = HashMap::new();
     for (settings, source) in all() {
         let (slot, identity, next, known) = if let Source::Kept(index) = *source {
             let (slot, old) = &inventory.volumes[index];
@@ -99,14 +107,14 @@ pub(super) fn grow_disks(
     for ((settings, source), (_, next)) in config.volumes.iter().zip(&plan.volumes).zip(&mut prepared.volumes) {
         let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens: false }) = (source, next) else { continue };
         let old = &inventory.volumes[index].1;
-        let VolumeInfo { geometry, online, .. } = old.info;
-        if let Some(bytes) =
-            settings.bytes().filter(|&bytes| online && old.info.has_write_cache() && bytes > geometry.bytes())
+        if old.info.online
+            && settings.path().is_some()
+            && let Some(bytes) = settings.bytes()
+            && bytes > old.info.geometry.bytes()
         {
-            let bytes = old.grow_disk(bytes).map_err(|error| format!("volume {}: {error}", settings.name))?;
-            let geometry = Geometry { blocks: bytes / u64::from(geometry.block_size), ..geometry };
-            state.set_geometry(uuid::Uuid::from_bytes(old.info.identity.0), geometry);
-            *reshaped = Some(reshape(old, settings, VolumeInfo { geometry, ..old.info }, config)?);
+            let grown = old.grown(bytes).map_err(|error| format!("volume {}: {error}", settings.name))?;
+            state.set_geometry(uuid::Uuid::from_bytes(old.info.identity.0), grown.info.geometry);
+            *reshaped = Some(Arc::new(grown));
         }
     }
     Ok(())

@@ -12,8 +12,8 @@ use std::{io, thread};
 use serde::Serialize;
 use tiderace_config as config;
 
-use super::{Current, without_generation};
-use crate::serve::disks::lock;
+use super::request::{Current, bare_text};
+use crate::runtime::disks::lock;
 
 const ANSWERED_WITHIN: Duration = Duration::from_millis(500);
 const WAITING_CALLERS: usize = 32;
@@ -22,7 +22,7 @@ const SETTLED_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, Serialize)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
-pub(super) enum FileState {
+pub enum FileState {
     #[default]
     Applied,
     Edited,
@@ -95,7 +95,7 @@ impl FileWatch {
 }
 
 fn compare(file: &Path, current: &Current) -> FileState {
-    match config::read_text(file).map(without_generation) {
+    match config::read_text(file).map(bare_text) {
         Ok(text) if text == current.text => FileState::Applied,
         Ok(_) => FileState::Edited,
         Err(error) => FileState::Unknown(error.without_place().into()),

@@ -39,6 +39,6 @@ pub fn run(input: &[u8]) -> bool {
     if !input.starts_with("serve") {
         return Url::parse(&input).is_ok();
     }
-    let config = config::from_flags(&flags, &Overrides { cores, poll: None }, &[0, 1, 2, 3]);
+    let config = config::from_flags(&flags, &Overrides { cores, ..Overrides::default() }, &[0, 1, 2, 3]);
     config.map_err(assert_is_one_plain_line).is_ok()
 }

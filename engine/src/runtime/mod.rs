@@ -1,0 +1,20 @@
+//! The cores on real threads and the real kernel.
+
+mod cores;
+mod disks;
+mod engine;
+mod error;
+mod event_loop;
+mod handle;
+pub mod limits;
+pub mod manage;
+mod platform;
+pub mod process;
+mod setup;
+mod volumes;
+
+pub use self::disks::opening::{Opening, Refusal};
+pub use self::engine::{BoundListener, Engine, Ready, Reserved};
+pub use self::error::{CallError, CallErrorKind, Error};
+pub use self::handle::Handle;
+pub use self::setup::{Setup, with_drivers};
