@@ -22,8 +22,9 @@ impl CachePaddedAllocator {
 // SAFETY: every call goes to the system's allocator, with the same wider layout for the same block.
 unsafe impl GlobalAlloc for CachePaddedAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let Some(wide) = Self::widen(layout.size(), layout.align()) else { return std::ptr::null_mut() };
         // SAFETY: a wider layout is not empty.
-        Self::widen(layout.size(), layout.align()).map_or(std::ptr::null_mut(), |wide| unsafe { System.alloc(wide) })
+        unsafe { System.alloc(wide) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
@@ -40,8 +41,9 @@ unsafe impl GlobalAlloc for CachePaddedAllocator {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let layouts = Self::widen(layout.size(), layout.align()).zip(Self::widen(size, layout.align()));
+        let Some(old) = Self::widen(layout.size(), layout.align()) else { return std::ptr::null_mut() };
+        let Some(new) = Self::widen(size, layout.align()) else { return std::ptr::null_mut() };
         // SAFETY: the block was allocated with the first, and the second has shown that its size is valid.
-        layouts.map_or(std::ptr::null_mut(), |(old, new)| unsafe { System.realloc(block, old, new.size()) })
+        unsafe { System.realloc(block, old, new.size()) }
     }
 }

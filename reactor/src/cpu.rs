@@ -14,7 +14,11 @@ pub fn allowed() -> io::Result<Vec<usize>> {
 /// Keeps this thread, and those that it starts, on `cpus`.
 pub fn pin(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
+    for &cpu in cpus {
+        if cpu < CpuSet::MAX_CPU {
+            set.set(cpu);
+        }
+    }
     Ok(sched_setaffinity(None, &set)?)
 }
 

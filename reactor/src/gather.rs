@@ -95,7 +95,9 @@ impl Gather {
     }
 
     pub fn clear(&mut self, pool: &mut Pool) {
-        self.buffers.drain(..).for_each(|buffer| pool.give(buffer));
+        for buffer in self.buffers.drain(..) {
+            pool.give(buffer);
+        }
         self.copied.clear();
         self.pieces.clear();
         self.len = 0;
@@ -107,7 +109,8 @@ impl Gather {
     /// # Safety
     /// The buffers that were given to [`Self::push_part`] must not have been put to another use.
     pub unsafe fn unsent_bytes(&self) -> Vec<u8> {
-        let (mut bytes, mut copied) = (Vec::with_capacity(self.len), self.copied.as_slice());
+        let mut bytes = Vec::with_capacity(self.len);
+        let mut copied = self.copied.as_slice();
         for piece in &self.pieces {
             match piece {
                 Piece::Copied(len) => bytes.extend(copied.split_off(..*len).unwrap_or_default()),
@@ -125,12 +128,14 @@ impl Gather {
     /// The unsent bytes as a message. It is valid until the gather is moved or changed.
     pub(crate) fn message(&mut self) -> *const libc::msghdr {
         self.vectors.clear();
-        let (mut copied, mut skip) = (self.copied.as_mut_ptr(), self.sent);
+        let mut copied = self.copied.as_mut_ptr();
+        let mut skip = self.sent;
         for piece in &self.pieces {
             let (start, len) = match *piece {
                 Piece::Copied(len) => {
-                    let next = copied.wrapping_add(len);
-                    (std::mem::replace(&mut copied, next), len)
+                    let start = copied;
+                    copied = copied.wrapping_add(len);
+                    (start, len)
                 }
                 Piece::Borrowed(span) => (span.as_ptr(), span.len()),
             };

@@ -80,7 +80,8 @@ impl Region {
     pub fn reserve(len: usize, best: Pages, worst: Pages) -> io::Result<Self> {
         Pages::first_that_works(best, worst, |pages| {
             let region = Self::obtain(len, pages)?;
-            region.mapping.populate().map(|()| region)
+            region.mapping.populate()?;
+            Ok(region)
         })
     }
 

@@ -50,7 +50,8 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub fn new(len: usize, pages: Pages) -> io::Result<Self> {
-        let (bytes, mut options) = (pages.round_up(len)?, MmapOptions::new());
+        let bytes = pages.round_up(len)?;
+        let mut options = MmapOptions::new();
         let map = match pages {
             Pages::Hugetlb => options.len(bytes).huge(Some(HUGE_PAGE_SHIFT)).map_anon()?,
             Pages::Transparent => {

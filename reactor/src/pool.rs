@@ -6,12 +6,15 @@ use std::mem::ManuallyDrop;
 
 use serde::Serialize;
 
-use crate::shares::{Charge, Shares};
+use crate::shares::{Charge, Shares, column_of};
 use crate::{Accounts, Pages, Payer, Region, Span, narrow, wide};
 
 /// The large buffer, and so the piece in which long transfers move.
 pub const CHUNK_BYTES: u32 = 128 << 10;
 const SMALL_BYTES: u32 = 8 << 10;
+/// Indices of a pool's classes.
+const SMALL: usize = 0;
+const LARGE: usize = 1;
 
 /// A request for a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -148,14 +151,14 @@ impl Pool {
     #[inline]
     pub fn take(&mut self, want: Want) -> Option<Buffer> {
         assert!(want.bytes <= CHUNK_BYTES);
-        let size = usize::from(want.bytes > SMALL_BYTES);
+        let size = if want.bytes > SMALL_BYTES { LARGE } else { SMALL };
         let class = &mut self.classes[size];
         let free = narrow(class.free.len());
         let reserve = if want.arriving { 0 } else { class.count.div_ceil(8) };
         if free <= reserve {
             return None;
         }
-        let charge = self.shares.charge(want.payer, size * 2 + usize::from(want.arriving), free, class.count)?;
+        let charge = self.shares.charge(want.payer, column_of(size, want.arriving), free, class.count)?;
         let index = class.free.pop()?;
         self.charges[wide(index)] = charge;
         let offset = class.first_offset + wide(index - class.first_index) * wide(class.bytes);
@@ -166,7 +169,8 @@ impl Pool {
     pub fn give(&mut self, buffer: Buffer) {
         assert_eq!(buffer.span.region(), self.span().region(), "a buffer returns to the pool that it came from");
         self.shares.refund(self.charges[wide(buffer.index)]);
-        self.classes[usize::from(buffer.span.len() > wide(SMALL_BYTES))].free.push(buffer.index);
+        let size = if buffer.span.len() > wide(SMALL_BYTES) { LARGE } else { SMALL };
+        self.classes[size].free.push(buffer.index);
         self.refilled = true;
     }
 
@@ -185,11 +189,11 @@ impl Pool {
         self.shares.connections()
     }
 
-    /// Starts a connection slot's account afresh, whatever its last connection left in a disk.
     pub fn is_held_by(&self, connection: u16) -> bool {
         self.shares.holds_any(connection)
     }
 
+    /// Starts a connection slot's account afresh, whatever its last connection left in a disk.
     pub fn forget_connection(&mut self, connection: u16) {
         self.shares.forget_connection(connection);
     }

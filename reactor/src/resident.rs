@@ -13,7 +13,9 @@ pub fn lock_code() {
     let is_code_or_constants = |line: &&str| line.contains(" r-xp ") || (line.contains(" r--p ") && line.contains('/'));
     for line in String::from_utf8_lossy(&maps).lines().filter(is_code_or_constants) {
         let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).ok());
-        if let Some((start, end)) = bounds.next().flatten().zip(bounds.next().flatten()) {
+        if let Some(start) = bounds.next().flatten()
+            && let Some(end) = bounds.next().flatten()
+        {
             // SAFETY: locking changes no byte, and fails where nothing is mapped.
             unsafe { libc::mlock(std::ptr::without_provenance(start), end.saturating_sub(start)) };
         }

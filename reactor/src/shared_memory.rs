@@ -54,7 +54,8 @@ impl SharedMemory {
     pub fn reserve(len: usize, best: Pages, worst: Pages) -> io::Result<Self> {
         Pages::first_that_works(best, worst, |pages| {
             let mapping = Mapping::new(len, pages)?;
-            mapping.populate().map(|()| Self { mapping, len })
+            mapping.populate()?;
+            Ok(Self { mapping, len })
         })
     }
 

@@ -24,6 +24,12 @@ pub struct Payer {
 /// Holdings are counted apart for each size of buffer, and for data that was and was not asked for.
 pub(crate) const COLUMNS: usize = 4;
 
+/// Each size has two columns side by side. The second is for data that is already arriving.
+#[inline]
+pub(crate) fn column_of(size: usize, arriving: bool) -> usize {
+    size * 2 + if arriving { 1 } else { 0 }
+}
+
 /// What an owner holds of one size, as far as that counts against a request in `column`.
 ///
 /// Both kinds of data count, or a stuck owner would keep half the pool of one kind and half the rest of the other. But
@@ -75,7 +81,8 @@ impl Shares {
             None => &mut self.replies[usize::from(payer.target)],
         };
         let held = |columns| counted(columns, column, total);
-        let (of_connection, of_volume) = (held(&account.held), held(volume));
+        let of_connection = held(&account.held);
+        let of_volume = held(volume);
         let within_shares = of_connection < free && of_volume < free && held(target) / 2 < free;
         // A stuck volume also fills its hosts' and targets' accounts, and a stalled host its volumes'. Whoever holds
         // little on one of the two is not the cause, and goes on down to a floor. New hosts of a stuck volume look like

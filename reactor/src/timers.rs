@@ -48,7 +48,8 @@ impl Timers {
                 }
                 self.earliest_passed = self.earliest_passed.min(*deadline);
             }
-            self.earliest = std::mem::replace(&mut self.earliest_passed, Time::NEVER);
+            self.earliest = self.earliest_passed;
+            self.earliest_passed = Time::NEVER;
             self.cursor = 0;
         }
         None

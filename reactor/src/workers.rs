@@ -94,15 +94,18 @@ impl<T: Send + 'static> Shared<T> {
         loop {
             let mut lanes = self.lock();
             let kind = lanes.kind(name);
-            let has_room = kind.threads < most;
-            let Some(lane) = kind.waiting.pop_front_if(|_| has_room) else { return };
+            if kind.threads >= most {
+                return;
+            }
+            let Some(lane) = kind.waiting.pop_front() else { return };
             kind.threads += 1;
             drop(lanes);
             let shared = self.clone();
             if !spawn(name, move || shared.work(lane)) {
                 let mut lanes = self.lock();
                 lanes.kind(name).threads -= 1;
-                return lanes.kind(name).waiting.push_front(lane);
+                lanes.kind(name).waiting.push_front(lane);
+                return;
             }
         }
     }
@@ -129,9 +132,10 @@ impl<T: Send + 'static> Shared<T> {
         self.start_threads(name, THREADS_OF_A_KIND);
         let mut lanes = self.lock();
         let kind = lanes.kind(name);
-        if kind.waiting.is_empty() || std::mem::replace(&mut kind.is_watched, true) {
+        if kind.waiting.is_empty() || kind.is_watched {
             return true;
         }
+        kind.is_watched = true;
         drop(lanes);
         let shared = self.clone();
         let has_started = spawn("lane-watch", move || shared.watch(name));

@@ -36,7 +36,8 @@ pub(crate) struct Bounce {
 impl Bounce {
     /// `memory` has [`BOUNCE_BYTES`], and `requests` is the length of the send queue.
     pub fn new(memory: SharedMemory, key: u32, requests: u32) -> Box<Self> {
-        let (waiting, placed) = (resident(wide(requests)).into(), resident(wide(requests)).into());
+        let waiting = resident(wide(requests)).into();
+        let placed = resident(wide(requests)).into();
         Box::new(Self { memory, key, waiting, placed })
     }
 

@@ -135,7 +135,8 @@ impl Inbound {
     /// The oldest message that has not been consumed.
     #[inline]
     pub fn peek(&mut self) -> Option<&[u8]> {
-        let (offset, len) = (self.slots.offset(self.next_to_read), *self.lengths.front()?);
+        let offset = self.slots.offset(self.next_to_read);
+        let len = *self.lengths.front()?;
         Some(self.slots.region.slice(offset, wide(len)))
     }
 
@@ -238,8 +239,9 @@ impl Outbound {
     #[inline(always)]
     fn stage_message(&mut self, len: usize, operation: Operation) -> &mut [u8] {
         let index = if len <= wide(self.slots.bytes) {
-            let next = self.slots.after(self.next_slot);
-            std::mem::replace(&mut self.next_slot, next)
+            let slot = self.next_slot;
+            self.next_slot = self.slots.after(slot);
+            slot
         } else {
             assert!(len <= wide(self.long_bytes) && self.long_slot_until <= self.retired);
             self.long_slot_until = self.issued + 1;
@@ -288,7 +290,8 @@ impl Outbound {
 
     #[inline]
     fn begin(&mut self, unplaced: Span, operation: fn(Remote) -> Operation, held: Retired) {
-        assert!(self.scattered.replace(Scattered { unplaced, operation }).is_none());
+        let unfinished = self.scattered.replace(Scattered { unplaced, operation });
+        assert!(unfinished.is_none());
         self.held.push_back((u64::MAX, held));
         if unplaced.is_empty() {
             self.cut_short();
@@ -305,7 +308,8 @@ impl Outbound {
     #[inline]
     pub fn place(&mut self, remote: Remote, len: u32) {
         let Some(Scattered { unplaced, operation }) = &mut self.scattered else { return };
-        let (piece, left) = (unplaced.part(0, wide(len)), unplaced.len() - wide(len));
+        let piece = unplaced.part(0, wide(len));
+        let left = unplaced.len() - wide(len);
         let operation = operation(remote);
         *unplaced = unplaced.part(wide(len), left);
         self.stage_transfer(piece, operation);
@@ -317,8 +321,12 @@ impl Outbound {
     /// Ends that transfer where it stands. Its buffer comes back as any other does.
     #[inline]
     pub fn cut_short(&mut self) {
-        if self.scattered.take().is_some() {
-            self.held.back_mut().into_iter().for_each(|(sequence, _)| *sequence = self.issued);
+        if self.scattered.is_none() {
+            return;
+        }
+        self.scattered = None;
+        if let Some((sequence, _)) = self.held.back_mut() {
+            *sequence = self.issued;
         }
     }
 
@@ -331,8 +339,10 @@ impl Outbound {
         if (1..=self.issued - self.staged.len() as u64 - self.retired).contains(&ahead) {
             self.ended_early[place(self.retired + ahead)] = true;
         }
-        while std::mem::take(&mut self.ended_early[place(self.retired + 1)]) {
-            (self.retired, self.progress_at) = (self.retired + 1, now);
+        while self.ended_early[place(self.retired + 1)] {
+            self.retired += 1;
+            self.ended_early[place(self.retired)] = false;
+            self.progress_at = now;
         }
     }
 
@@ -373,7 +383,8 @@ impl<V: Verbs> Endpoint<V> {
         keys: Keys,
         bounce: Option<Box<Bounce>>,
     ) -> Self {
-        let (lengths, depth) = (resident(wide(receives.count)).into(), wide(sends.count));
+        let lengths = resident(wide(receives.count)).into();
+        let depth = wide(sends.count);
         let inbound = Inbound {
             slots: receives,
             posted: 0,
@@ -408,7 +419,9 @@ impl<V: Verbs> Endpoint<V> {
     /// Takes a completion that names this endpoint's slot. An error ends the connection.
     #[inline]
     pub fn complete(&mut self, completion: WorkCompletion, now: Time) -> Result<(), Cause> {
-        let (id, inbound, outbound) = (WorkId(completion.id), &mut self.inbound, &mut self.outbound);
+        let id = WorkId(completion.id);
+        let inbound = &mut self.inbound;
+        let outbound = &mut self.outbound;
         let result = if completion.status == 0 { Ok(()) } else { Err(Cause::Completion(completion.status)) };
         if id.0 & WorkId::CONNECTION != outbound.id.0 {
             if id.0 & WorkId::CONNECTION != outbound.send_id.0 {
@@ -421,21 +434,26 @@ impl<V: Verbs> Endpoint<V> {
             // A completion ends every earlier request too. One for a request that has ended says nothing new.
             let ended = id.distance_from(outbound.retired);
             if ended <= outbound.issued - outbound.staged.len() as u64 - outbound.retired {
-                (outbound.retired, outbound.progress_at) = (outbound.retired + ended, now);
+                outbound.retired += ended;
+                outbound.progress_at = now;
             }
             return result;
         }
         if id.distance_from(inbound.completed) != 0 || inbound.completed == inbound.posted {
-            return result.and(Err(Cause::Card("a receive completed out of order")));
+            result?;
+            return Err(Cause::Card("a receive completed out of order"));
         }
         inbound.completed += 1;
-        result.map(|()| inbound.lengths.push_back(completion.bytes.min(inbound.slots.bytes)))
+        result?;
+        inbound.lengths.push_back(completion.bytes.min(inbound.slots.bytes));
+        Ok(())
     }
 
     /// Posts what the protocol has staged. An error ends the connection.
     #[inline]
     pub fn flush(&mut self, now: Time) -> Result<(), Cause> {
-        let (inbound, outbound) = (&mut self.inbound, &mut self.outbound);
+        let inbound = &mut self.inbound;
+        let outbound = &mut self.outbound;
         let receive_id = WorkId(outbound.id.0 | WorkId::RECEIVE);
         while let vacant @ 1.. = inbound.consumed + u64::from(inbound.slots.count) - inbound.posted {
             let receives = (0..usize::try_from(vacant).unwrap_or(V::CHAIN).min(V::CHAIN)).map(|_| {
@@ -505,7 +523,9 @@ impl<V: Verbs> Endpoint<V> {
         if let Some(bounce) = &mut outbound.bounce {
             bounce.forget_transfers();
         }
-        outbound.held.iter_mut().for_each(|(sequence, _)| *sequence = outbound.issued.min(*sequence));
+        for (sequence, _) in &mut outbound.held {
+            *sequence = outbound.issued.min(*sequence);
+        }
     }
 
     /// Whether every posted request has come back.

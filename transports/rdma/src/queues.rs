@@ -82,7 +82,10 @@ impl<V: Verbs> Queues<V> {
                         handle(completion);
                     }
                 }
-                Err(_) => (queue.state, busy) = (State::Failed, true),
+                Err(_) => {
+                    queue.state = State::Failed;
+                    busy = true;
+                }
             }
         }
         busy
@@ -91,9 +94,15 @@ impl<V: Verbs> Queues<V> {
     /// Makes the next completion of any queue wake the ring. Poll once more before sleeping.
     pub fn arm(&mut self, ring: &mut impl Ring) {
         for queue in self.queues.iter_mut().filter(|queue| queue.state == State::Working) {
-            if !std::mem::replace(&mut queue.armed, true) && V::arm(&queue.cq).is_err() {
-                queue.state = State::Failed;
-            } else if !std::mem::replace(&mut queue.watched, true) {
+            if !queue.armed {
+                queue.armed = true;
+                if V::arm(&queue.cq).is_err() {
+                    queue.state = State::Failed;
+                    continue;
+                }
+            }
+            if !queue.watched {
+                queue.watched = true;
                 ring.watch(V::cq_descriptor(&queue.cq), Watched::Queue(queue.id));
             }
         }
@@ -102,7 +111,8 @@ impl<V: Verbs> Queues<V> {
     /// Takes the completion of a watch.
     pub fn notified(&mut self, id: QueueId) {
         if let Some(queue) = self.queues.iter_mut().find(|queue| queue.id == id) {
-            (queue.armed, queue.watched) = (false, false);
+            queue.armed = false;
+            queue.watched = false;
             if queue.state == State::Working && V::take_notification(&queue.cq).is_err() {
                 queue.state = State::Failed;
             }

@@ -1,7 +1,8 @@
 //! A connection's received bytes.
 //!
-//! A receive normally waits in the core's ring, on the connection's own small receive buffer. A connection is *eager* instead
-//! while more is likely to be there at once: the core then tries its socket in each turn, with a wide receive buffer on loan.
+//! A receive normally waits in the core's ring, on the connection's own small receive buffer. A connection is *eager*
+//! instead while more is likely to be there at once: the core then tries its socket in each turn, with a wide receive
+//! buffer on loan.
 
 use tiderace_reactor::{Errno, Handle, Sockets, Time, resident, wide};
 
@@ -94,7 +95,8 @@ impl Inbound {
 
     #[inline]
     pub(crate) fn received(&mut self, receive_buffer: Vec<u8>, bytes: u32, now: Time) {
-        (self.receive_buffer, self.received_at) = (Some(receive_buffer), now);
+        self.receive_buffer = Some(receive_buffer);
+        self.received_at = now;
         self.count(bytes);
     }
 
@@ -104,7 +106,9 @@ impl Inbound {
         self.backlogged = self.end >= OWN_BYTES;
         if self.end >= FIRST_BYTES {
             let own = self.set_aside.as_mut().or(self.receive_buffer.as_mut());
-            own.into_iter().for_each(|own| own.resize(OWN_BYTES, 0));
+            if let Some(own) = own {
+                own.resize(OWN_BYTES, 0);
+            }
         }
     }
 
@@ -112,13 +116,16 @@ impl Inbound {
     fn exchange(&mut self, mut other: Vec<u8>) -> Option<Vec<u8>> {
         let unread = self.unread();
         other[..unread.len()].copy_from_slice(unread);
-        (self.start, self.end) = (0, unread.len());
+        self.end = unread.len();
+        self.start = 0;
         self.receive_buffer.replace(other)
     }
 
     fn end_loan(&mut self, spares: &mut Spares) {
-        if let Some(own) = self.set_aside.take() {
-            spares.0.extend(self.exchange(own));
+        if let Some(own) = self.set_aside.take()
+            && let Some(loaned) = self.exchange(own)
+        {
+            spares.0.push(loaned);
         }
     }
 
@@ -127,14 +134,16 @@ impl Inbound {
     pub(crate) fn flush<S: Sockets>(
         &mut self,
         sockets: &mut S,
-        (socket, owner): (&Handle, u16),
+        socket: &Handle,
+        owner: u16,
         spares: &mut Spares,
         admit: Admit,
         now: Time,
     ) -> bool {
-        if !std::mem::take(&mut self.wants_more) {
+        if !self.wants_more {
             return false;
         }
+        self.wants_more = false;
         debug_assert!(self.end - self.start <= Self::LONGEST_WAIT);
         self.eager = match admit {
             Admit::None => false,
@@ -146,9 +155,14 @@ impl Inbound {
         } else if self.set_aside.is_none() {
             self.set_aside = spares.0.pop().and_then(|spare| self.exchange(spare));
         }
-        self.receive_buffer.iter_mut().for_each(|receive_buffer| receive_buffer.copy_within(self.start..self.end, 0));
-        (self.start, self.end) = (0, self.end - self.start);
-        if let Some(receive_buffer) = self.receive_buffer.take_if(|_| !self.eager) {
+        if let Some(receive_buffer) = &mut self.receive_buffer {
+            receive_buffer.copy_within(self.start..self.end, 0);
+        }
+        self.end -= self.start;
+        self.start = 0;
+        if !self.eager
+            && let Some(receive_buffer) = self.receive_buffer.take()
+        {
             sockets.receive(socket, owner, receive_buffer, self.end);
         }
         self.eager
@@ -163,8 +177,9 @@ impl Inbound {
         may_spin: bool,
         now: Time,
     ) -> Option<Result<u32, Errno>> {
-        let Some(receive_buffer) = self.receive_buffer.as_mut().filter(|_| self.eager) else {
-            return Some(Err(Errno::AGAIN));
+        let receive_buffer = match &mut self.receive_buffer {
+            Some(receive_buffer) if self.eager => receive_buffer,
+            _ => return Some(Err(Errno::AGAIN)),
         };
         let result = sockets.receive_now(socket, &mut receive_buffer[self.end..]);
         if result == Err(Errno::AGAIN) && may_spin && now.since(self.received_at) < S::SPIN {
@@ -182,7 +197,8 @@ impl Inbound {
 
     /// Nothing more is read.
     pub(crate) fn discard(&mut self, spares: &mut Spares) {
-        (self.start, self.eager) = (self.end, false);
+        self.start = self.end;
+        self.eager = false;
         self.end_loan(spares);
     }
 }

@@ -88,7 +88,8 @@ impl Network for KernelNetwork {
     fn accept(&mut self, listener: &KernelListener) -> io::Result<Option<Accepted>> {
         match listener.socket.accept() {
             Ok((socket, peer)) => {
-                let (peer, local) = (ip_address(Ok(peer))?, ip_address(socket.local_addr())?);
+                let peer = ip_address(Ok(peer))?;
+                let local = ip_address(socket.local_addr())?;
                 Ok(Some(Accepted { socket: OwnedFd::from(socket).into(), peer, local }))
             }
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
@@ -103,6 +104,9 @@ impl Network for KernelNetwork {
     }
 
     fn peer_user(&self, listener: &KernelListener, Accepted { peer, local, .. }: &Accepted) -> Option<u32> {
-        listener.owners.as_ref().filter(|_| peer.ip().is_loopback())?.of(*peer, *local)
+        if !peer.ip().is_loopback() {
+            return None;
+        }
+        listener.owners.as_ref()?.of(*peer, *local)
     }
 }

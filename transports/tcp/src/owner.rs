@@ -49,7 +49,8 @@ impl Owners {
 
     /// The user of the open socket at `from` that is connected to `to`. The kernel answers within the send.
     pub fn of(&self, from: SocketAddr, to: SocketAddr) -> Option<u32> {
-        let (from_address, to_address) = (from.ip().to_canonical(), to.ip().to_canonical());
+        let from_address = from.ip().to_canonical();
+        let to_address = to.ip().to_canonical();
         let family = if from_address.is_ipv4() { AF_INET } else { AF_INET6 };
         let sequence_and_sender = [0; 8];
         let request: [&[u8]; 12] = [
@@ -75,7 +76,10 @@ impl Owners {
         let is_open = u16::from_ne_bytes(field(reply, TYPE_AT)?) == SOCK_DIAG_BY_FAMILY
             && field(reply, STATE_AT)? != [TCP_LISTEN]
             && u32::from_ne_bytes(field(reply, INODE_AT)?) != 0;
-        field(reply, UID_AT).filter(|_| is_open).map(u32::from_ne_bytes)
+        if !is_open {
+            return None;
+        }
+        field(reply, UID_AT).map(u32::from_ne_bytes)
     }
 }
 

@@ -123,7 +123,10 @@ impl Stream {
         }
         self.outbound.draining = Some(batch);
         self.outbound.progress_at = now;
-        result.map(drop).or_else(failure)
+        match result {
+            Ok(_) => Ok(()),
+            Err(errno) => failure(errno),
+        }
     }
 
     /// Starts the send and the receive that are due. Says whether the connection has become eager instead.
@@ -137,7 +140,7 @@ impl Stream {
             outbound.progress_at = now;
             sockets.send(&self.socket, self.owner, batch);
         }
-        self.inbound.flush(sockets, (&self.socket, self.owner), spares, admit, now)
+        self.inbound.flush(sockets, &self.socket, self.owner, spares, admit, now)
     }
 
     /// How long a send has been waiting for the peer to take any of it.
@@ -178,12 +181,18 @@ impl Stream {
     /// Gives back the buffers of messages that will never be sent.
     pub fn discard_unsent(&mut self, pool: &mut Pool) {
         self.outbound.filling.clear(pool);
-        self.outbound.draining.iter_mut().for_each(|batch| batch.clear(pool));
+        if let Some(batch) = &mut self.outbound.draining {
+            batch.clear(pool);
+        }
     }
 }
 
 fn judge_receive(result: Result<u32, Errno>) -> Result<(), Cause> {
-    if result == Ok(0) { Err(Cause::PeerClosed) } else { result.map(drop).or_else(failure) }
+    match result {
+        Ok(0) => Err(Cause::PeerClosed),
+        Ok(_) => Ok(()),
+        Err(errno) => failure(errno),
+    }
 }
 
 fn failure(errno: Errno) -> Result<(), Cause> {

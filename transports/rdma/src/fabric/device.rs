@@ -51,7 +51,7 @@ impl<V: Verbs> Opened<V> {
     pub fn read_depth(&self, allowed: u8) -> u8 {
         let most = allowed.min(self.max_reads);
         // Most InfiniBand and RoCE drivers round any other number up to a power of two, past what was agreed.
-        most.checked_ilog2().filter(|_| !self.info.iwarp).map_or(most, |log| 1 << log)
+        if self.info.iwarp || most == 0 { most } else { 1 << most.ilog2() }
     }
 }
 
@@ -111,7 +111,8 @@ pub(super) struct Scanner {
 
 impl Scanner {
     pub fn hurry(&mut self, now: Time) {
-        (self.due, self.quick_scans) = (now, QUICK_SCANS);
+        self.due = now;
+        self.quick_scans = QUICK_SCANS;
     }
 
     pub fn has_scanned(&self) -> bool {
@@ -138,7 +139,7 @@ impl<V: Verbs> Device<V> {
     }
 
     pub fn ready(&self) -> Option<&Opened<V>> {
-        self.opened.as_ref().filter(|_| matches!(self.state, State::Ready))
+        if matches!(self.state, State::Ready) { self.opened.as_ref() } else { None }
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -150,7 +151,10 @@ impl<V: Verbs> Device<V> {
     }
 
     pub fn event_source(&self) -> Option<&Arc<V::Device>> {
-        self.ready().filter(|_| !self.fetching_events).map(|opened| &opened.device)
+        if self.fetching_events {
+            return None;
+        }
+        self.ready().map(|opened| &opened.device)
     }
 
     fn status(&self) -> DeviceStatus {
@@ -192,7 +196,9 @@ fn open<V: Verbs>(verbs: &V, index: u32, pools: &[Span]) -> Result<Opened<V>, St
         ));
     }
     let failed = |call, errno| format!("RDMA device {name}: {}", Cause::Call(call, errno));
-    let (mut shared_domain, mut registrations, mut keys) = (None, Vec::new(), Vec::new());
+    let mut shared_domain = None;
+    let mut registrations = Vec::new();
+    let mut keys = Vec::new();
     if !info.iwarp {
         let domain = V::create_domain(&device).map_err(|errno| failed("create a protection domain", errno))?;
         for &pool in pools {
@@ -204,7 +210,8 @@ fn open<V: Verbs>(verbs: &V, index: u32, pools: &[Span]) -> Result<Opened<V>, St
         }
         shared_domain = Some(Arc::new(domain));
     }
-    let (device, keys) = (Arc::new(device), Keys(keys.into()));
+    let device = Arc::new(device);
+    let keys = Keys(keys.into());
     Ok(Opened { registrations, shared_domain, device, info, keys, max_work_requests, max_reads, max_completions })
 }
 
@@ -231,7 +238,9 @@ impl<V: Verbs> Fabric<V> {
     /// Every sign of removal ends here, and any of them may come first, twice, or not at all.
     pub(super) fn device_gone(&mut self, index: u32) {
         let was_open = self.devices.get(&index).is_some_and(|device| device.opened.is_some());
-        self.listeners.iter_mut().for_each(|listener| listener.device_gone(index, was_open));
+        for listener in &mut self.listeners {
+            listener.device_gone(index, was_open);
+        }
         let Some(device) = self.devices.get_mut(&index).filter(|device| !device.gone) else { return };
         device.gone = true;
         if device.ready().is_some() {
@@ -250,15 +259,18 @@ impl<V: Verbs> Fabric<V> {
             return self.scanner.due;
         }
         self.scanner.due = now + if self.scanner.quick_scans > 0 { QUICK_SCAN } else { SCAN };
-        (self.scanner.busy, self.scanner.quick_scans) = (true, self.scanner.quick_scans.saturating_sub(1));
+        self.scanner.busy = true;
+        self.scanner.quick_scans = self.scanner.quick_scans.saturating_sub(1);
         // A device that we learn of while the scan runs may rightly be missing from it.
-        let (verbs, known) = (self.verbs.clone(), self.devices.keys().copied().collect());
+        let verbs = self.verbs.clone();
+        let known = self.devices.keys().copied().collect();
         self.work(Lane("rdma-scan", 0), move || Finished::Scan(known, verbs.list_devices()));
         Time::NEVER
     }
 
     pub(super) fn scanned(&mut self, known_before: &BTreeSet<u32>, present: Result<Vec<u32>, Errno>) {
-        (self.scanner.busy, self.scanner.scanned) = (false, true);
+        self.scanner.busy = false;
+        self.scanner.scanned = true;
         let Ok(present) = present else { return };
         for &index in known_before.iter().filter(|index| !present.contains(index)) {
             // A listener can be bound to a device that libibverbs does not list. It then waits, and says why.
@@ -296,12 +308,15 @@ impl<V: Verbs> Fabric<V> {
         let Some(device) = self.devices.get_mut(&index) else { return Time::NEVER };
         let unwanted = device.gone || self.stopping;
         match device.state {
-            State::Wanted | State::Failed(_) if unwanted && device.links == 0 => drop(self.devices.remove(&index)),
+            State::Wanted | State::Failed(_) if unwanted && device.links == 0 => {
+                self.devices.remove(&index);
+            }
             State::Wanted | State::Failed(_) if unwanted => {}
             State::Failed(retry_at) if now < retry_at => return retry_at,
             State::Wanted | State::Failed(_) => {
                 device.state = State::Opening;
-                let (verbs, pools) = (self.verbs.clone(), self.pools.clone());
+                let verbs = self.verbs.clone();
+                let pools = self.pools.clone();
                 self.work(setup_lane(index), move || {
                     Finished::Device(index, DeviceDone::Opened(open(&verbs, index, &pools)))
                 });
@@ -314,14 +329,16 @@ impl<V: Verbs> Fabric<V> {
                 for (&id, queue) in &mut device.queues {
                     // A queue goes with its last queue pair, so that no core polls one that nothing uses.
                     if queue.links == 0 && queue.cq.is_some() && !queue.detaching {
-                        (queue.retired, queue.detaching) = (true, true);
+                        queue.retired = true;
+                        queue.detaching = true;
                         self.outputs.push_back(Output::DetachQueue(queue.core, id));
                     }
                 }
                 if going && device.links == 0 && device.queues.is_empty() {
                     device.state = State::Closing;
                     let held = device.quarantined_buffers();
-                    let (mut opened, quarantine) = (device.opened.take(), std::mem::take(&mut device.quarantine));
+                    let mut opened = device.opened.take();
+                    let quarantine = std::mem::take(&mut device.quarantine);
                     self.work(teardown_lane(index), move || {
                         let shared = opened.as_mut().map(|opened| std::mem::take(&mut opened.registrations));
                         let freed = Quarantine::free_by_deregistering(quarantine, shared.unwrap_or_default());
@@ -340,20 +357,26 @@ impl<V: Verbs> Fabric<V> {
         match done {
             DeviceDone::Opened(Ok(opened)) => {
                 device.name.clone_from(&opened.info.name);
-                (device.opened, device.failure) = (Some(opened), None);
+                device.opened = Some(opened);
+                device.failure = None;
                 device.state = if device.gone { State::Going } else { State::Ready };
                 let line = format!("RDMA device {} is open", device.name);
                 self.notice(line, false);
             }
             DeviceDone::Opened(Err(reason)) => {
                 device.state = State::Failed(now + REOPEN);
-                if device.failure.replace(reason.clone()).is_none_or(|before| before != reason) && !device.gone {
+                let is_new_reason = device.failure.as_ref() != Some(&reason);
+                device.failure = Some(reason.clone());
+                if is_new_reason && !device.gone {
                     self.notice(reason, true);
                 }
             }
             DeviceDone::Events(events) => {
                 device.fetching_events = false;
-                return events.into_iter().for_each(|event| self.async_event(index, event));
+                for event in events {
+                    self.async_event(index, event);
+                }
+                return;
             }
             DeviceDone::QueueMade(id, Ok(cq)) => {
                 if let Some(queue) = device.queues.get_mut(&id) {
@@ -374,7 +397,8 @@ impl<V: Verbs> Fabric<V> {
                 self.lost_buffers += held;
                 self.devices.remove(&index);
                 self.notice(line, true);
-                return self.scanner.hurry(now);
+                self.scanner.hurry(now);
+                return;
             }
             DeviceDone::Closed(_, Ok(freed)) => {
                 let line = format!("RDMA device {} is closed", device.name);
@@ -382,7 +406,8 @@ impl<V: Verbs> Fabric<V> {
                 self.devices.remove(&index);
                 self.notice(line, false);
                 self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers)));
-                return self.scanner.hurry(now);
+                self.scanner.hurry(now);
+                return;
             }
         }
         self.changed.extend(self.links.iter().filter(|(_, link)| link.device() == Some(index)).map(|(&id, _)| id));
@@ -395,7 +420,7 @@ impl<V: Verbs> Fabric<V> {
             AsyncEvent::QpError(number) => {
                 self.end_links(Cause::Card("the card put the queue pair in error"), |link| link.has_qp(index, number));
             }
-            AsyncEvent::QpHeardPeer(number) => self.heard_peer(index, number),
+            AsyncEvent::QpHeardPeer(number) => self.received_before_established(index, number),
             AsyncEvent::Port { number, up } => {
                 let Some(info) =
                     self.devices.get_mut(&index).and_then(|device| Some(&mut device.opened.as_mut()?.info))
@@ -404,7 +429,9 @@ impl<V: Verbs> Fabric<V> {
                 };
                 if info.ports_down.contains(&number) == up {
                     info.ports_down.retain(|&down| down != number);
-                    info.ports_down.extend((!up).then_some(number));
+                    if !up {
+                        info.ports_down.push(number);
+                    }
                     let line = format!("RDMA device {} port {number} is {}", info.name, if up { "up" } else { "down" });
                     self.notice(line, !up);
                 }
@@ -417,11 +444,13 @@ impl<V: Verbs> Fabric<V> {
         let device = self.devices.get_mut(&index)?;
         let usable = |queue: &Queue<V>| queue.core == core && queue.room >= entries && !queue.retired;
         if let Some((&id, queue)) = device.queues.iter_mut().find(|(_, queue)| usable(queue)) {
-            (queue.room, queue.links) = (queue.room - entries, queue.links + 1);
+            queue.room -= entries;
+            queue.links += 1;
             return Some(id);
         }
         let opened = device.ready()?;
-        let (size, verbs_device) = (QUEUE_ENTRIES.max(entries).min(opened.max_completions), opened.device.clone());
+        let size = QUEUE_ENTRIES.max(entries).min(opened.max_completions);
+        let verbs_device = opened.device.clone();
         self.last_queue += 1;
         let id = self.last_queue;
         let room = size.checked_sub(entries)?;
@@ -433,10 +462,11 @@ impl<V: Verbs> Fabric<V> {
     }
 
     pub(super) fn retire_queue(&mut self, id: QueueId) {
-        self.devices
-            .values_mut()
-            .filter_map(|device| device.queues.get_mut(&id))
-            .for_each(|queue| queue.retired = true);
+        for device in self.devices.values_mut() {
+            if let Some(queue) = device.queues.get_mut(&id) {
+                queue.retired = true;
+            }
+        }
     }
 
     /// Ends the queue's connections, and nothing else.

@@ -54,7 +54,8 @@ pub(super) struct Link<V: Verbs> {
     remains: Option<Remains>,
     /// Buffers in the hands of its last job.
     destroying_with: usize,
-    heard_peer: bool,
+    /// Data has come before the end of the handshake, and the connection manager has yet to be told.
+    must_notify_established: bool,
 }
 
 pub(super) struct Built<V: Verbs> {
@@ -104,7 +105,9 @@ fn builder<V: Verbs>(
     plan: Plan,
     id: WorkId,
 ) -> impl FnOnce() -> Result<(Built<V>, Box<Endpoint<V>>), Cause> + use<V> {
-    let (device, shared_domain, keys) = (opened.device.clone(), opened.shared_domain.clone(), opened.keys.clone());
+    let device = opened.device.clone();
+    let shared_domain = opened.shared_domain.clone();
+    let keys = opened.keys.clone();
     move || {
         let no_memory = |_| Cause::Call("allocate message rings", Errno::NOMEM);
         let has_own_domain = shared_domain.is_none();
@@ -114,8 +117,11 @@ fn builder<V: Verbs>(
         };
         let receives = Region::on_demand(plan.receive_ring_bytes()).map_err(no_memory)?;
         let sends = Region::on_demand(plan.send_ring_bytes()).map_err(no_memory)?;
-        let open_memory = has_own_domain.then(|| SharedMemory::reserve(BOUNCE_BYTES, Pages::Plain, Pages::Plain));
-        let open_memory = open_memory.transpose().map_err(no_memory)?;
+        let open_memory = if has_own_domain {
+            Some(SharedMemory::reserve(BOUNCE_BYTES, Pages::Plain, Pages::Plain).map_err(no_memory)?)
+        } else {
+            None
+        };
         // Declared after the memory, so that a failure ends the registrations first.
         let mut registrations = Vec::new();
         let mut register = |memory| {
@@ -132,7 +138,10 @@ fn builder<V: Verbs>(
         let qp = Arc::new(qp);
         let inbound = Slots::new(receives, receive_key, plan.receives, plan.receive_bytes);
         let outbound = Slots::new(sends, send_key, plan.sends, plan.send_bytes);
-        let bounce = open_memory.zip(open_key).map(|(memory, key)| Bounce::new(memory, key, plan.sends));
+        let bounce = match (open_memory, open_key) {
+            (Some(memory), Some(key)) => Some(Bounce::new(memory, key, plan.sends)),
+            _ => None,
+        };
         let endpoint = Box::new(Endpoint::new(qp.clone(), id, inbound, outbound, plan.long_send_bytes, keys, bounce));
         Ok((Built { qp, number, registrations }, endpoint))
     }
@@ -140,7 +149,8 @@ fn builder<V: Verbs>(
 
 impl<V: Verbs> Fabric<V> {
     pub(super) fn connect_request(&mut self, listener_uid: u64, request: ConnectRequest) {
-        let (id, listener) = (self.new_uid(), self.listener_with_uid(listener_uid));
+        let id = self.new_uid();
+        let listener = self.listener_with_uid(listener_uid);
         let link = Link {
             listener,
             request,
@@ -158,7 +168,7 @@ impl<V: Verbs> Fabric<V> {
             stopped: false,
             remains: None,
             destroying_with: 0,
-            heard_peer: false,
+            must_notify_established: false,
         };
         self.links.insert(id, link);
         self.changed.insert(id);
@@ -187,21 +197,29 @@ impl<V: Verbs> Fabric<V> {
     pub fn accept(&mut self, id: LinkId, plan: Plan, placement: Placement) {
         let ring_bytes = self.ring_bytes_of(id, &plan);
         let Some(link) = self.link(id).filter(|link| link.stage == Stage::Offered) else { return };
-        let (device, entries, ending) = (link.device(), plan.sends + plan.receives, link.ending.is_some());
+        let device = link.device();
+        let entries = plan.sends + plan.receives;
+        let ending = link.ending.is_some();
         link.stage = Stage::Planned;
         link.plan = Some((plan, placement));
         link.ring_bytes = ring_bytes;
         self.ring_bytes += ring_bytes;
-        match device.filter(|_| !ending).and_then(|device| self.reserve_queue(device, placement.core, entries)) {
-            Some(queue) => drop(self.link(id).map(|link| link.queue = Some(queue))),
-            None => self.close(id, Cause::DeviceRemoved),
+        let queue = match device {
+            Some(device) if !ending => self.reserve_queue(device, placement.core, entries),
+            _ => None,
+        };
+        if queue.is_none() {
+            self.close(id, Cause::DeviceRemoved);
+        } else if let Some(link) = self.link(id) {
+            link.queue = queue;
         }
     }
 
     /// Answers an offer, with no [`Output::Refused`]. `private_data` tells the peer why, in its protocol's terms.
     pub fn reject(&mut self, id: LinkId, cause: Cause, private_data: Vec<u8>) {
         if let Some(link) = self.link(id) {
-            (link.reject_data, link.ending) = (private_data, link.ending.or(Some(cause)));
+            link.reject_data = private_data;
+            link.ending = link.ending.or(Some(cause));
         }
     }
 
@@ -216,29 +234,31 @@ impl<V: Verbs> Fabric<V> {
     pub fn close(&mut self, id: LinkId, cause: Cause) {
         let Some(link) = self.link(id).filter(|link| link.ending.is_none()) else { return };
         link.ending = Some(cause);
-        let output = match link.listener {
-            _ if link.stage >= Stage::Planned => Some(Output::Close(id, cause)),
-            listener => {
-                listener.map(|listener| Output::Refused { listener, peer: link.route.map(|route| route.peer), cause })
-            }
-        };
-        self.outputs.extend(output);
+        if link.stage >= Stage::Planned {
+            self.outputs.push_back(Output::Close(id, cause));
+        } else if let Some(listener) = link.listener {
+            let peer = link.route.map(|route| route.peer);
+            self.outputs.push_back(Output::Refused { listener, peer, cause });
+        }
     }
 
     /// The link's core has stopped using it, so its queue pair may be flushed.
     pub fn quiesced(&mut self, id: LinkId, cause: Cause) {
         if let Some(link) = self.link(id) {
-            (link.quiet, link.ending) = (true, link.ending.or(Some(cause)));
+            link.quiet = true;
+            link.ending = link.ending.or(Some(cause));
         }
     }
 
     /// The link's core has let go of it, drained or not.
     pub fn returned(&mut self, id: LinkId, endpoint: Endpoint<V>) {
-        let (drained, remains) = (endpoint.is_drained(), endpoint.dismantle());
+        let drained = endpoint.is_drained();
+        let remains = endpoint.dismantle();
         let link = self.link(id).expect("a link outlives its endpoint");
-        (link.quiet, link.remains) = (true, Some(remains));
+        link.quiet = true;
+        link.remains = Some(remains);
         // Its queue may have broken without a word, or may yet get completions that no reservation covers.
-        if let Some(queue) = link.queue.filter(|_| !drained) {
+        if !drained && let Some(queue) = link.queue {
             self.retire_queue(queue);
         }
     }
@@ -275,12 +295,14 @@ impl<V: Verbs> Fabric<V> {
 
     pub(super) fn end_links(&mut self, cause: Cause, chosen: impl Fn(&Link<V>) -> bool) {
         let ids: Vec<LinkId> = self.links.iter().filter(|(_, link)| chosen(link)).map(|(&id, _)| id).collect();
-        ids.into_iter().for_each(|id| self.close(id, cause));
+        for id in ids {
+            self.close(id, cause);
+        }
     }
 
-    pub(super) fn heard_peer(&mut self, device: u32, number: u32) {
+    pub(super) fn received_before_established(&mut self, device: u32, number: u32) {
         if let Some((&id, link)) = self.links.iter_mut().find(|(_, link)| link.has_qp(device, number)) {
-            link.heard_peer = true;
+            link.must_notify_established = true;
             self.changed.insert(id);
         }
     }
@@ -291,7 +313,9 @@ impl<V: Verbs> Fabric<V> {
             CmEventKind::HandshakeFailed => self.close(id, Cause::HandshakeFailed),
             CmEventKind::AddressChanged => self.close(id, Cause::AddressChanged),
             CmEventKind::DeviceRemoved => {
-                self.links.get(&id).and_then(Link::device).into_iter().for_each(|device| self.device_gone(device))
+                if let Some(device) = self.links.get(&id).and_then(Link::device) {
+                    self.device_gone(device);
+                }
             }
             // The first message may come before the handshake's end is reported, and is served either way.
             CmEventKind::Established | CmEventKind::Request(_) | CmEventKind::Other => {}
@@ -313,9 +337,11 @@ impl<V: Verbs> Fabric<V> {
     pub(super) fn advance_link(&mut self, id: LinkId) {
         let Some(link) = self.links.get_mut(&id).filter(|link| link.busy.is_none()) else { return };
         if link.ending.is_some() {
-            return self.advance_ending(id);
+            self.advance_ending(id);
+            return;
         }
-        let (cm_id, index) = (link.request.id, link.device().unwrap_or(0));
+        let cm_id = link.request.id;
+        let index = link.device().unwrap_or(0);
         let device = link.device().and_then(|index| self.devices.get(&index));
         match (link.stage, device.and_then(|device| Some((device, device.ready()?)))) {
             (Stage::Requested | Stage::Routed, _) if self.stopping => self.close(id, Cause::Shutdown),
@@ -330,8 +356,10 @@ impl<V: Verbs> Fabric<V> {
             (Stage::Routed, Some((_, opened))) => {
                 let (Some(listener), Some(Route { peer, local, .. })) = (link.listener, link.route) else { return };
                 link.stage = Stage::Offered;
-                let (device, numa_node) = (opened.info.name.clone(), opened.info.numa_node);
-                let (private_data, max_work_requests) = (link.request.private_data.clone(), opened.max_work_requests);
+                let device = opened.info.name.clone();
+                let numa_node = opened.info.numa_node;
+                let private_data = link.request.private_data.clone();
+                let max_work_requests = opened.max_work_requests;
                 let offer = Offer {
                     link: id,
                     listener,
@@ -348,7 +376,8 @@ impl<V: Verbs> Fabric<V> {
             }
             (Stage::Planned, Some((device, opened))) => {
                 let cq = link.queue.and_then(|queue| device.queues.get(&queue)?.cq.clone());
-                let Some((cq, (plan, placement))) = cq.zip(link.plan.clone()) else { return };
+                let Some(cq) = cq else { return };
+                let Some((plan, placement)) = link.plan.clone() else { return };
                 let build = builder(opened, cq, plan, WorkId::new(placement.slot, id));
                 self.call(id, "creating its queue pair", setup_lane(index), move |cm| match build() {
                     Ok((built, endpoint)) => {
@@ -363,21 +392,25 @@ impl<V: Verbs> Fabric<V> {
                 });
             }
             (Stage::Attached, Some((_, opened))) => {
-                let Some((built, (plan, _))) = link.built.as_ref().zip(link.plan.as_ref()) else { return };
-                let (qp, number, reply) = (built.qp.clone(), built.number, plan.reply.clone());
+                let Some(built) = &link.built else { return };
+                let Some((plan, _)) = &link.plan else { return };
+                let qp = built.qp.clone();
+                let number = built.number;
+                let reply = plan.reply.clone();
                 let tos = link.listener.and_then(|listener| self.listeners[listener].spec.tos);
                 let reads = opened.read_depth(link.request.reads);
                 self.call(id, "accepting", setup_lane(index), move |cm| {
                     let states = [QpState::Init, QpState::ReadyToReceive(tos), QpState::ReadyToSend(reads)];
                     let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
                     let accepted = ready.and_then(|()| cm.accept(cm_id, id, number, reads, &reply));
-                    accepted.map_or_else(
-                        |errno| LinkDone::Failed(Cause::Call("accept the connection", errno)),
-                        |()| LinkDone::Accepted,
-                    )
+                    match accepted {
+                        Ok(()) => LinkDone::Accepted,
+                        Err(errno) => LinkDone::Failed(Cause::Call("accept the connection", errno)),
+                    }
                 });
             }
-            (Stage::Accepted, _) if std::mem::take(&mut link.heard_peer) => {
+            (Stage::Accepted, _) if link.must_notify_established => {
+                link.must_notify_established = false;
                 self.call(id, "ending its handshake", setup_lane(index), move |cm| {
                     // Fails harmlessly if the handshake has ended by itself.
                     let _ = cm.notify_established(cm_id);
@@ -390,34 +423,44 @@ impl<V: Verbs> Fabric<V> {
 
     fn advance_ending(&mut self, id: LinkId) {
         let Some(link) = self.links.get_mut(&id) else { return };
-        let (cm_id, accepted, device) = (link.request.id, link.stage == Stage::Accepted, link.device());
-        if let Some(qp) = link.built.as_ref().filter(|_| link.quiet && !link.stopped).map(|built| built.qp.clone()) {
+        let cm_id = link.request.id;
+        let accepted = link.stage == Stage::Accepted;
+        let device = link.device();
+        if link.quiet
+            && !link.stopped
+            && let Some(built) = &link.built
+        {
+            let qp = built.qp.clone();
             link.stopped = true;
             // iWARP flushes nothing for a graceful close without a stream, and may wait a minute for a dead peer.
             let gracefully = accepted && !link.ending.is_some_and(peer_may_be_gone);
             // Apart from destroying, so that one queue pair that will not go does not keep the others running.
-            return self.call(
-                id,
-                "stopping its queue pair",
-                Lane("rdma-stop", device.unwrap_or(0).into()),
-                move |cm| {
-                    // If either fails, the drain's deadline passes and the pair is destroyed all the same.
-                    let _ = if gracefully { V::close_qp(&qp) } else { V::stop_qp(&qp) };
-                    let _ = accepted.then(|| cm.disconnect(cm_id));
-                    LinkDone::Called
-                },
-            );
+            let lane = Lane("rdma-stop", device.unwrap_or(0).into());
+            self.call(id, "stopping its queue pair", lane, move |cm| {
+                // If either fails, the drain's deadline passes and the pair is destroyed all the same.
+                let _ = if gracefully { V::close_qp(&qp) } else { V::stop_qp(&qp) };
+                if accepted {
+                    let _ = cm.disconnect(cm_id);
+                }
+                LinkDone::Called
+            });
+            return;
         }
         if link.built.is_some() && link.remains.is_none() {
             return;
         }
         link.destroying_with = link.remains.as_ref().map_or(0, |remains| remains.buffers.len());
         let core = link.plan.as_ref().map_or(0, |(_, placement)| placement.core);
-        let (parts, reject_data) = (link.built.take().zip(link.remains.take()), std::mem::take(&mut link.reject_data));
-        let lane =
-            device.filter(|_| parts.is_some()).map_or(Lane("rdma-reject", device.unwrap_or(0).into()), teardown_lane);
+        let parts = link.built.take().zip(link.remains.take());
+        let reject_data = std::mem::take(&mut link.reject_data);
+        let lane = match device {
+            Some(device) if parts.is_some() => teardown_lane(device),
+            _ => Lane("rdma-reject", device.unwrap_or(0).into()),
+        };
         self.call(id, "destroying its queue pair", lane, move |cm| {
-            let _ = (!accepted).then(|| cm.reject(cm_id, &reject_data));
+            if !accepted {
+                let _ = cm.reject(cm_id, &reject_data);
+            }
             let outcome = parts.map(|(Built { qp, registrations, .. }, remains)| {
                 let destroyed =
                     V::destroy_qp(Arc::into_inner(qp).expect("the endpoint and all other jobs have let go"));
@@ -439,7 +482,8 @@ impl<V: Verbs> Fabric<V> {
             LinkDone::Routed(Ok(route)) => self.routed(id, route),
             LinkDone::Routed(Err(errno)) => self.close(id, Cause::Call("find the connection's device", errno)),
             LinkDone::Built(built, endpoint, started) => {
-                (link.stage, link.built) = (Stage::Built, Some(built));
+                link.stage = Stage::Built;
+                link.built = Some(built);
                 match link.ending.or(started.err()) {
                     Some(cause) => {
                         self.close(id, cause);
@@ -462,7 +506,8 @@ impl<V: Verbs> Fabric<V> {
         let on_device = |link: &&Link<V>| link.device() == route.device.map(|(index, _)| index);
         let waiting = self.links.values().filter(on_device).filter(|link| link.waits_for_driver()).count();
         let Some(link) = self.links.get_mut(&id) else { return };
-        (link.stage, link.route) = (Stage::Routed, Some(route));
+        link.stage = Stage::Routed;
+        link.route = Some(route);
         // The kernel treats a loopback address as a wildcard.
         let bound = link.listener.map(|listener| self.listeners[listener].spec.address.ip());
         match route.device {
@@ -490,18 +535,25 @@ impl<V: Verbs> Fabric<V> {
     fn destroyed(&mut self, id: LinkId, outcome: Result<Freed, Quarantine<V>>) {
         let Some(link) = self.links.remove(&id) else { return };
         let ring_bytes = link.ring_bytes;
-        self.ring_bytes -= if outcome.is_ok() { ring_bytes } else { 0 };
+        if outcome.is_ok() {
+            self.ring_bytes -= ring_bytes;
+        }
         if link.plan.is_some() {
             self.outputs.push_back(Output::Gone(id));
         }
-        let Some(device) = link.device().filter(|_| link.counted).and_then(|index| self.devices.get_mut(&index)) else {
+        if !link.counted {
             return;
-        };
+        }
+        let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index)) else { return };
         device.links -= 1;
-        if let Some((queue, (plan, _))) = link.queue.and_then(|queue| device.queues.get_mut(&queue)).zip(link.plan) {
+        if let Some(queue) = link.queue.and_then(|queue| device.queues.get_mut(&queue))
+            && let Some((plan, _)) = &link.plan
+        {
             queue.links -= 1;
             // A queue pair that lives on may still complete into its share.
-            queue.room += if outcome.is_ok() { plan.sends + plan.receives } else { 0 };
+            if outcome.is_ok() {
+                queue.room += plan.sends + plan.receives;
+            }
         }
         match outcome {
             Ok(freed) => self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers))),

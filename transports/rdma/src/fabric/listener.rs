@@ -134,12 +134,14 @@ fn listen<V: Verbs>(verbs: &V, cm: &V::Cm, spec: ListenerSpec, uid: u64, dying: 
     let start = || {
         let device = cm.route(id)?.device.map(|(index, _)| index);
         // One that has only failed stays listed, and is opened afresh.
-        if let Some(device) = device.filter(|_| device == dying)
+        if device == dying
+            && let Some(device) = device
             && !verbs.list_devices()?.contains(&device)
         {
             return Err(Errno::NODEV);
         }
-        cm.listen(id).map(|()| Bound { id, device })
+        cm.listen(id)?;
+        Ok(Bound { id, device })
     };
     start().inspect_err(|_| cm.destroy(id))
 }
@@ -166,7 +168,10 @@ impl<V: Verbs> Fabric<V> {
         match self.listeners.get_mut(index) {
             None => self.listeners.push(new),
             Some(listener) if listener.removed => *listener = new,
-            Some(listener) => (listener.stale, listener.spec) = (listener.stale || listener.spec != spec, spec),
+            Some(listener) => {
+                listener.stale |= listener.spec != spec;
+                listener.spec = spec;
+            }
         }
     }
 
@@ -218,9 +223,10 @@ impl<V: Verbs> Fabric<V> {
 
     fn advance_listener(&mut self, index: usize, now: Time) -> Time {
         let Listener { spec, bound, stale, due, removed, dying, .. } = self.listeners[index];
-        let (lane, cm) = (Lane("rdma-listen", index as u64), self.cm.clone());
-        match bound.zip(cm.clone()) {
-            Some((bound, cm)) if stale || removed || self.stopping => {
+        let lane = Lane("rdma-listen", index as u64);
+        let cm = self.cm.clone();
+        match (bound, cm.clone()) {
+            (Some(bound), Some(cm)) if stale || removed || self.stopping => {
                 self.listeners[index].bound = None;
                 let reason = if stale { "its device or address has gone" } else { "the target is stopping" };
                 self.listeners[index].state = Some(ListenerState::Waiting(reason.into()));
@@ -230,9 +236,9 @@ impl<V: Verbs> Fabric<V> {
                 });
             }
             _ if removed || self.stopping => return Time::NEVER,
-            Some((Bound { device: None, .. }, _)) => return Time::NEVER,
+            (Some(Bound { device: None, .. }), Some(_)) => return Time::NEVER,
             _ if now < due => return due,
-            Some((Bound { device: Some(device), .. }, cm)) => {
+            (Some(Bound { device: Some(device), .. }), Some(cm)) => {
                 let uid = self.new_uid();
                 self.work(lane, move || {
                     Finished::Listener(
@@ -241,9 +247,11 @@ impl<V: Verbs> Fabric<V> {
                     )
                 });
             }
-            None => {
-                let (verbs, uid) = (self.verbs.clone(), self.new_uid());
-                (self.listeners[index].uid, self.listeners[index].stale) = (uid, false);
+            (None, _) | (_, None) => {
+                let verbs = self.verbs.clone();
+                let uid = self.new_uid();
+                self.listeners[index].uid = uid;
+                self.listeners[index].stale = false;
                 self.work(lane, move || {
                     let cm = cm.map_or_else(|| open_cm(&verbs), Ok);
                     let bound = cm.clone().and_then(|cm| {
@@ -263,17 +271,26 @@ impl<V: Verbs> Fabric<V> {
         match done {
             ListenerDone::Destroyed => listener.due = now,
             ListenerDone::Checked { moved } => {
-                (listener.stale, listener.due) = (listener.stale || moved, now + RECHECK)
+                listener.stale |= moved;
+                listener.due = now + RECHECK;
             }
             ListenerDone::Bound(cm, result) => {
-                self.cm = self.cm.take().or(cm);
+                if self.cm.is_none() {
+                    self.cm = cm;
+                }
                 listener.bound = result.as_ref().ok().copied();
                 listener.due = now + if result.is_ok() { RECHECK } else { RETRY };
                 if let Some(Bound { device, .. }) = listener.bound {
                     self.scanner.hurry(now);
-                    device.into_iter().for_each(|device| self.need_device(device));
+                    if let Some(device) = device {
+                        self.need_device(device);
+                    }
                 }
-                self.set_listener_state(index, result.map_or_else(|state| state, |_| ListenerState::Listening));
+                let state = match result {
+                    Ok(_) => ListenerState::Listening,
+                    Err(state) => state,
+                };
+                self.set_listener_state(index, state);
             }
         }
     }
@@ -283,10 +300,9 @@ impl<V: Verbs> Fabric<V> {
         let address = listener.spec.address;
         listener.state = Some(state.clone());
         // The first state is reported with the start.
-        if listener.announced.replace(state.clone()).is_some_and(|before| before != state)
-            && !listener.removed
-            && !self.stopping
-        {
+        let has_changed = listener.announced.as_ref().is_some_and(|before| *before != state);
+        listener.announced = Some(state.clone());
+        if has_changed && !listener.removed && !self.stopping {
             match state {
                 ListenerState::Listening => self.notice(format!("RDMA listener {address} is listening"), false),
                 ListenerState::Waiting(why) | ListenerState::Blocked(why) => {

@@ -89,7 +89,7 @@ pub enum Output<V: Verbs> {
     AttachQueue(usize, QueueId, Arc<V::Cq>),
     /// Call [`Fabric::queue_detached`] once that core has let go.
     DetachQueue(usize, QueueId),
-    /// A line for the log about a listener or device, and whether it is bad news.
+    /// A line for the log about a listener or device, and whether it reports a fault.
     Notice(String, bool),
 }
 
@@ -143,12 +143,12 @@ impl<V: Verbs> Fabric<V> {
         self.outputs.push_back(Output::Work(lane, Box::new(|| Done(job()))));
     }
 
-    fn notice(&mut self, line: String, bad: bool) {
-        self.outputs.push_back(Output::Notice(line, bad));
+    fn notice(&mut self, line: String, is_fault: bool) {
+        self.outputs.push_back(Output::Notice(line, is_fault));
     }
 
     fn event_source(&self) -> Option<&Arc<V::Cm>> {
-        self.cm.as_ref().filter(|_| self.links.len() < MAX_LINKS)
+        if self.links.len() < MAX_LINKS { self.cm.as_ref() } else { None }
     }
 
     /// What to wait on for [`Self::poll_events`] to find something.

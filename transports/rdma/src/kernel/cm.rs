@@ -61,7 +61,9 @@ impl KernelCm {
     fn bind_id(&self, id: CmId, address: SocketAddr, tos: Option<u8>) -> Result<(), Errno> {
         // Without this an IPv6 wildcard takes IPv4 too, unlike our TCP listeners.
         self.set_option(id, abi::OPTION_AF_ONLY, 1i32.as_bytes())?;
-        tos.map_or(Ok(()), |tos| self.set_option(id, abi::OPTION_TOS, &[tos]))?;
+        if let Some(tos) = tos {
+            self.set_option(id, abi::OPTION_TOS, &[tos])?;
+        }
         let (address, address_bytes) = abi::Address::new(address);
         self.tell(abi::BIND, abi::Bind { id: id.0, address_bytes, reserved: 0, address })
     }
@@ -96,7 +98,8 @@ impl Cm<Kernel> for KernelCm {
     }
 
     fn bind(&self, address: SocketAddr, tos: Option<u8>, uid: u64) -> Result<CmId, Errno> {
-        let (port_space, qp_type) = (abi::PORT_SPACE_TCP, abi::QP_TYPE_RC);
+        let port_space = abi::PORT_SPACE_TCP;
+        let qp_type = abi::QP_TYPE_RC;
         let id = CmId(self.ask(abi::CREATE_ID, |response| abi::CreateId {
             uid,
             response,

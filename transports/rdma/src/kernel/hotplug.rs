@@ -19,7 +19,8 @@ pub fn subscribe() -> Result<OwnedFd, Errno> {
 
 /// An event is only a hint to look at the device list, so a lost or forged one does no harm.
 pub fn take_event(socket: &OwnedFd) -> bool {
-    let (mut message, mut found) = ([0; 4096], false);
+    let mut message = [0; 4096];
+    let mut found = false;
     for _ in 0..MESSAGES_PER_CALL {
         match rustix::net::recv(socket, &mut message[..], RecvFlags::empty()) {
             Ok((len, _)) => {

@@ -56,12 +56,16 @@ impl<T> Owned<T> {
 
     fn destroy(mut self) -> Result<(), Errno> {
         // A driver that has pulled the context away has destroyed the object already.
-        self.destroy_once().or_else(|errno| if errno == Errno::IO { Ok(()) } else { Err(errno) })
+        match self.destroy_once() {
+            Err(Errno::IO) => Ok(()),
+            result => result,
+        }
     }
 
     fn destroy_once(&mut self) -> Result<(), Errno> {
+        let Some(destroy) = self.destroy.take() else { return Ok(()) };
         // SAFETY: the object is alive until here, and its callers use `self` no further.
-        self.destroy.take().map_or(Ok(()), |destroy| check(unsafe { destroy(self.as_ptr()) }))
+        check(unsafe { destroy(self.as_ptr()) })
     }
 }
 
@@ -109,7 +113,8 @@ impl Context {
         let mut opened = Self { context, iwarp: false, vendor: 0 };
         set_nonblocking(opened.async_descriptor())?;
         let (info, vendor) = opened.query()?;
-        (opened.iwarp, opened.vendor) = (info.iwarp, vendor);
+        opened.iwarp = info.iwarp;
+        opened.vendor = vendor;
         // Its provider has been loaded since the start.
         tiderace_reactor::lock_code();
         Ok((Arc::new(opened), info))

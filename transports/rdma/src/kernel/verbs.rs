@@ -130,12 +130,16 @@ impl Verbs for Kernel {
             // SAFETY: the context is open, and `RawEvent` has the layout of the library's event.
             if unsafe { sys::ibv_get_async_event(device.context.as_ptr(), ptr::from_mut(&mut raw).cast()) } != 0 {
                 // A context that has been pulled away stays readable, and fails every read.
-                events.extend((last_errno() == Errno::IO).then_some(AsyncEvent::DeviceFatal));
+                if last_errno() == Errno::IO {
+                    events.push(AsyncEvent::DeviceFatal);
+                }
                 break;
             }
             // SAFETY: the event was just fetched, and is acknowledged once, after it has been read.
             unsafe {
-                events.extend(raw.decode());
+                if let Some(event) = raw.decode() {
+                    events.push(event);
+                }
                 sys::ibv_ack_async_event(ptr::from_mut(&mut raw).cast());
             }
         }
@@ -184,12 +188,14 @@ impl Verbs for Kernel {
     }
 
     fn take_notification(cq: &Arc<Cq>) -> Result<(), Errno> {
-        let (mut queue, mut tag) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut tag = ptr::null_mut();
         // SAFETY: the channel is alive, and so is its only queue.
         if unsafe { sys::ibv_get_cq_event(cq.channel.as_ptr(), &mut queue, &mut tag) } != 0 {
-            return Some(last_errno())
-                .filter(|errno| !matches!(*errno, Errno::AGAIN | Errno::INTR))
-                .map_or(Ok(()), Err);
+            return match last_errno() {
+                Errno::AGAIN | Errno::INTR => Ok(()),
+                errno => Err(errno),
+            };
         }
         // SAFETY: one event of this queue was just fetched.
         unsafe { sys::ibv_ack_cq_events(queue, 1) };
