@@ -37,12 +37,17 @@ impl Log {
         std::thread::Builder::new().name("log".into()).spawn(move || {
             // There is nowhere to report that standard error has failed.
             for item in items {
-                if let count @ 1.. = dropped.swap(0, Ordering::Relaxed) {
+                let count = dropped.swap(0, Ordering::Relaxed);
+                if count > 0 {
                     tracing::warn!("{count} log lines were dropped because standard error was not being read");
                 }
                 match item {
-                    Item::Line(line) => drop(io::stderr().write_all(&line)),
-                    Item::Flush(done) => drop(done.try_send(())),
+                    Item::Line(line) => {
+                        let _ = io::stderr().write_all(&line);
+                    }
+                    Item::Flush(done) => {
+                        let _ = done.try_send(());
+                    }
                 }
             }
         })?;
@@ -55,13 +60,19 @@ impl Log {
 
     /// Gives the level that is then in force.
     pub fn set_level(&self, level: Option<tracing::Level>) -> String {
-        level.into_iter().for_each(|level| drop(self.level.reload(level)));
+        if let Some(level) = level {
+            let _ = self.level.reload(level);
+        }
         self.level.clone_current().map(|level| level.to_string()).unwrap_or_default()
     }
 
     /// The error that ends the process.
     pub fn last_words(&mut self, error: &dyn std::fmt::Display) {
-        if self.json { tracing::error!("{error}") } else { drop(self.write(format!("tiderace: {error}\n").as_bytes())) }
+        if self.json {
+            tracing::error!("{error}");
+        } else {
+            let _ = self.write(format!("tiderace: {error}\n").as_bytes());
+        }
     }
 
     /// Waits briefly for the lines so far to be written.

@@ -46,20 +46,21 @@ impl Sample {
 
     /// The items of a list, busiest first, with their counters turned into rates.
     fn rates(&self, before: &Self, list: &str, key: &str) -> Vec<Value> {
-        let (earlier, seconds) = (
-            HashMap::<_, _>::from_iter(before.list(list).iter().map(|it| (&it[key], it))),
-            (self.at - before.at).as_secs_f64(),
-        );
+        let earlier = HashMap::<_, _>::from_iter(before.list(list).iter().map(|it| (&it[key], it)));
+        let seconds = (self.at - before.at).as_secs_f64();
         let rates = |item: &Value| {
             let number = |item: &Value, name| item[name].as_f64().unwrap_or(0.0);
             let rate = |name| {
                 (number(item, name) - earlier.get(&item[key]).map_or(0.0, |it| number(it, name))).max(0.0) / seconds
             };
-            let (mut item, commands) = (item.clone(), rate("reads") + rate("writes"));
-            ["reads", "writes"].into_iter().for_each(|name| item[name] = rate(name).into());
-            ["read_bytes", "written_bytes"]
-                .into_iter()
-                .for_each(|name| item[name] = format!("{:.1}", rate(name) / 1_048_576.0).into());
+            let mut item = item.clone();
+            let commands = rate("reads") + rate("writes");
+            for name in ["reads", "writes"] {
+                item[name] = rate(name).into();
+            }
+            for name in ["read_bytes", "written_bytes"] {
+                item[name] = format!("{:.1}", rate(name) / 1_048_576.0).into();
+            }
             item["mean"] = (commands > 0.0).then(|| rate("latency_ns") / commands / 1000.0).into();
             item["busy"] = format!("{:.0}%", (rate("busy_ns") / 1e7).min(100.0)).into();
             if item["stuck"] == true || item["responding"] == false {
@@ -139,7 +140,9 @@ impl Screen {
             [(size.ws_col, 80), (size.ws_row, 24)].map(|(it, usual)| if it == 0 { usual } else { it.into() });
         let mut lines = Vec::new();
         for (number, section) in now.sections(before, height).iter().enumerate() {
-            lines.extend((number > 0).then(String::new));
+            if number > 0 {
+                lines.push(String::new());
+            }
             for (row, line) in section.lines().enumerate() {
                 let line: String = line.chars().take(width - 1).collect();
                 lines.push(if row == 0 && number > 0 { format!("\x1b[7m{line:0$}\x1b[m", width - 1) } else { line });
@@ -152,7 +155,8 @@ impl Screen {
 
     /// Waits for the interval, a key or a signal.
     fn wants_to_quit(&self) -> bool {
-        let (input, mut key) = (stdin(), [0]);
+        let input = stdin();
+        let mut key = [0];
         let has_key = poll(&mut [PollFd::new(&input, PollFlags::IN)], INTERVAL.try_into().ok().as_ref()) == Ok(1);
         has_key && (rustix::io::read(&input, &mut key) != Ok(1) || b"qQ\x04".contains(&key[0]))
     }

@@ -42,7 +42,7 @@ pub(super) struct Connection {
     sent: usize,
     receive_buffer: Vec<u8>,
     filled: usize,
-    heard_at: Instant,
+    received_at: Instant,
 }
 
 impl Connection {
@@ -54,7 +54,8 @@ impl Connection {
         ledger: Option<Ledger>,
     ) -> Result<Self> {
         stream.set_nonblocking(true)?;
-        let (salt, room) = (uuid::Uuid::new_v4().as_u64_pair().1, |bytes| if depth == 0 { 1024 } else { bytes });
+        let salt = uuid::Uuid::new_v4().as_u64_pair().1;
+        let room = |bytes| if depth == 0 { 1024 } else { bytes };
         let mut data = vec![0; room(wide(load.size))];
         pattern::fill(&mut data, salt, 0, 0);
         Ok(Self {
@@ -72,7 +73,7 @@ impl Connection {
             sent: 0,
             receive_buffer: vec![0; room(RECEIVE_BUFFER_BYTES)],
             filled: 0,
-            heard_at: Instant::now(),
+            received_at: Instant::now(),
         })
     }
 
@@ -92,20 +93,22 @@ impl Connection {
     pub fn turn(&mut self, submits: bool, tally: &mut Tally) -> Result<bool> {
         if submits {
             if !self.is_busy() && self.wire.has_room() {
-                self.heard_at = Instant::now();
+                self.received_at = Instant::now();
             }
             self.submit();
         }
         let sent = if self.has_unsent() { moved(self.stream.write(&self.outbox[self.sent..]))? } else { 0 };
         self.sent += sent;
         if self.sent >= self.outbox.len() / 2 {
-            self.outbox.drain(..std::mem::take(&mut self.sent));
+            self.outbox.drain(..self.sent);
+            self.sent = 0;
         }
         let received = moved(self.stream.read(&mut self.receive_buffer[self.filled..]))?;
         if received > 0 {
-            (self.filled, self.heard_at) = (self.filled + received, Instant::now());
+            self.filled += received;
+            self.received_at = Instant::now();
             self.take_messages(tally)?;
-        } else if submits | self.is_busy() && self.heard_at.elapsed() > PATIENCE {
+        } else if (submits || self.is_busy()) && self.received_at.elapsed() > PATIENCE {
             return Err(lost(&ErrorKind::TimedOut.into()).into());
         }
         Ok(sent + received > 0)
@@ -121,9 +124,11 @@ impl Connection {
             let piece = match &mut self.ledger {
                 None => self.random.below(self.pieces),
                 Some(ledger) => {
-                    let Some((index, is_first)) = ledger.claim(&mut self.random) else { return };
+                    let Some((index, is_first)) = ledger.reserve_piece(&mut self.random) else { return };
                     writes |= is_first;
-                    ledger.versions[index] = ledger.versions[index].wrapping_add(writes.into());
+                    if writes {
+                        ledger.versions[index] = ledger.versions[index].wrapping_add(1);
+                    }
                     ledger.first + index as u64
                 }
             };
@@ -136,7 +141,8 @@ impl Connection {
         if open.writes {
             self.prepare_data(open.piece);
         }
-        let (len, data) = (self.load.size, if open.writes { &self.data[..] } else { &[] });
+        let len = self.load.size;
+        let data = if open.writes { &self.data[..] } else { &[] };
         self.wire.submit(Io { tag, offset: open.piece * u64::from(len), len, data }, &mut self.outbox);
         self.open[usize::from(tag)] = Some(open);
     }
@@ -150,7 +156,8 @@ impl Connection {
     }
 
     fn take_messages(&mut self, tally: &mut Tally) -> Result<()> {
-        let (mut receive_buffer, mut start) = (std::mem::take(&mut self.receive_buffer), 0);
+        let mut receive_buffer = std::mem::take(&mut self.receive_buffer);
+        let mut start = 0;
         while let Some((event, len)) = self.wire.parse(&receive_buffer[start..self.filled], &mut self.outbox)? {
             self.handle(&event, tally)?;
             start += len;
@@ -158,7 +165,10 @@ impl Connection {
         receive_buffer.copy_within(start..self.filled, 0);
         self.filled -= start;
         if self.filled == receive_buffer.len() {
-            receive_buffer.resize(Some(2 * self.filled).filter(|&len| len <= 2 * wide(LARGEST_BYTES)).ok_or(STRAY)?, 0);
+            if self.filled > wide(LARGEST_BYTES) {
+                return Err(STRAY.into());
+            }
+            receive_buffer.resize(2 * self.filled, 0);
         }
         self.receive_buffer = receive_buffer;
         Ok(())
@@ -171,12 +181,12 @@ impl Connection {
             return Ok(());
         };
         let mut open = self.open.get_mut(usize::from(tag)).and_then(Option::take).ok_or(STRAY)?;
-        let part =
-            |offset: u32, len: usize| Some(wide(offset)..wide(offset) + len).filter(|it| it.end <= self.data.len());
         match *event {
             Event::Data { offset, bytes, last, .. } => {
-                let part =
-                    part(offset, bytes.len()).filter(|_| !open.writes && offset == open.received).ok_or(STRAY)?;
+                let part = wide(offset)..wide(offset) + bytes.len();
+                if part.end > self.data.len() || open.writes || offset != open.received {
+                    return Err(STRAY.into());
+                }
                 open.received += narrow(bytes.len());
                 if self.prepare_data(open.piece).is_some() && self.data[part] != *bytes {
                     let at = open.piece * u64::from(self.load.size);
@@ -190,11 +200,14 @@ impl Connection {
                 }
             }
             Event::WantsData { offset, len, token, .. } => {
-                let part = part(offset, wide(len)).filter(|_| open.writes).ok_or(STRAY)?;
+                let part = wide(offset)..wide(offset) + wide(len);
+                if part.end > self.data.len() || !open.writes {
+                    return Err(STRAY.into());
+                }
                 self.prepare_data(open.piece);
                 self.wire.send_data(tag, token, offset, &self.data[part], &mut self.outbox);
             }
-            Event::Busy { .. } if open.sent_at + PATIENCE < self.heard_at => {
+            Event::Busy { .. } if open.sent_at + PATIENCE < self.received_at => {
                 return Err("the target stays busy; lower --depth".into());
             }
             Event::Busy { .. } => {
@@ -214,7 +227,7 @@ impl Connection {
         if let Some(ledger) = &mut self.ledger {
             ledger.busy[usize::try_from(open.piece - ledger.first)?] = false;
         }
-        tally.count(open.writes, self.heard_at - open.sent_at);
+        tally.count(open.writes, self.received_at - open.sent_at);
         self.free.push(tag);
         Ok(())
     }

@@ -73,7 +73,8 @@ fn transfer_size(text: &str) -> std::result::Result<u32, &'static str> {
 
 fn run_time(text: &str) -> std::result::Result<Duration, &'static str> {
     let range = Duration::from_millis(10)..=Duration::from_secs(7 * 24 * 3600);
-    Some(parse_duration(text)?).filter(|time| range.contains(time)).ok_or("is out of range; write 10ms to 168h")
+    let time = parse_duration(text)?;
+    if range.contains(&time) { Ok(time) } else { Err("is out of range; write 10ms to 168h") }
 }
 
 pub fn run(args: &BenchArgs) -> Result<Report> {
@@ -88,7 +89,9 @@ pub fn run(args: &BenchArgs) -> Result<Report> {
 }
 
 fn check_size(load: &Load, disk: &Disk) -> Result<()> {
-    let (size, block, largest) = (format_size(load.size.into()), disk.block_size, disk.largest_bytes);
+    let size = format_size(load.size.into());
+    let block = disk.block_size;
+    let largest = disk.largest_bytes;
     if !load.size.is_multiple_of(block) {
         return Err(format!("{size} is not a number of {block}-byte blocks; change --size").into());
     }

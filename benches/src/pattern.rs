@@ -43,12 +43,15 @@ impl Ledger {
     }
 
     /// Gives a piece, and whether this has to be a write. `None` if all are busy.
-    pub fn claim(&mut self, random: &mut Random) -> Option<(usize, bool)> {
-        let (count, is_filling) = (self.busy.len(), self.filled < self.busy.len());
+    pub fn reserve_piece(&mut self, random: &mut Random) -> Option<(usize, bool)> {
+        let count = self.busy.len();
+        let is_filling = self.filled < self.busy.len();
         let start = if is_filling { self.filled } else { usize::try_from(random.below(count as u64)).ok()? };
         let piece = (start..count).chain(0..start).find(|&piece| !self.busy[piece])?;
         self.busy[piece] = true;
-        self.filled += usize::from(is_filling);
+        if is_filling {
+            self.filled += 1;
+        }
         Some((piece, is_filling))
     }
 }

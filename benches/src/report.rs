@@ -20,7 +20,11 @@ pub(super) struct Tally {
 impl Tally {
     #[inline]
     pub fn count(&mut self, writes: bool, latency: Duration) {
-        *if writes { &mut self.writes } else { &mut self.reads } += 1;
+        if writes {
+            self.writes += 1;
+        } else {
+            self.reads += 1;
+        }
         self.waited += latency;
         self.latency.record(latency.as_nanos().try_into().unwrap_or(u64::MAX), 1);
     }
@@ -59,7 +63,8 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(load: &Load, connections: u16, tally: &Tally) -> Self {
-        let (seconds, commands) = (load.time.as_secs_f64(), tally.commands() as f64);
+        let seconds = load.time.as_secs_f64();
+        let commands = tally.commands() as f64;
         Self {
             size: load.size,
             depth: load.depth,
@@ -80,7 +85,8 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { depth, connections, reads, writes, iops, mean_latency_us: mean, .. } = self;
-        let (LatencySummary { p50, p99, p999, max }, size) = (self.latency_us, format_size(self.size.into()));
+        let LatencySummary { p50, p99, p999, max } = self.latency_us;
+        let size = format_size(self.size.into());
         let checked = if self.verified { ", verified" } else { "" };
         writeln!(
             f,

@@ -42,9 +42,12 @@ struct Shared {
 
 /// Runs connections until `is_over`, and then until their commands have ended. Only what ends before that is counted.
 fn drive(connections: &mut [Connection], shared: &Shared, is_over: impl Fn(&Connection) -> bool) -> Result<Tally> {
-    let (mut tally, mut uncounted, mut moved_at) = (Tally::default(), Tally::default(), Instant::now());
+    let mut tally = Tally::default();
+    let mut uncounted = Tally::default();
+    let mut moved_at = Instant::now();
     while !shared.failed.load(Ordering::Relaxed) && connections.iter().any(|it| !is_over(it) || it.is_busy()) {
-        let (before, mut moved) = (tally.commands(), false);
+        let before = tally.commands();
+        let mut moved = false;
         for connection in connections.iter_mut() {
             let goes_on = !is_over(connection);
             moved |= connection.turn(goes_on, if goes_on { &mut tally } else { &mut uncounted })?;
@@ -79,7 +82,9 @@ impl Run {
             self.busy.iter_mut().chain(&mut self.idle).zip(readable).filter(|(_, readable)| *readable)
         {
             // The second turn sends what the first has called for.
-            (0..2).try_for_each(|_| connection.turn(false, &mut uncounted).map(drop))?;
+            for _ in 0..2 {
+                connection.turn(false, &mut uncounted)?;
+            }
         }
         Ok(())
     }
@@ -91,12 +96,16 @@ impl Run {
         is_over: impl Fn(&Connection) -> bool + Sync,
         done: impl Fn(u64) -> u64,
     ) -> Result<Tally> {
-        let (shared, began, mut busy) = (Shared::default(), Instant::now(), std::mem::take(&mut self.busy));
+        let shared = Shared::default();
+        let began = Instant::now();
+        let mut busy = std::mem::take(&mut self.busy);
         let share = busy.len().div_ceil(std::thread::available_parallelism()?.get());
         self.bar.set_prefix(name);
         let outcome = std::thread::scope(|scope| {
-            let (fail, main) = (|_: &_| shared.failed.store(true, Ordering::Relaxed), std::thread::current());
-            let (shared, is_over) = (&shared, &is_over);
+            let fail = |_: &_| shared.failed.store(true, Ordering::Relaxed);
+            let main = std::thread::current();
+            let shared = &shared;
+            let is_over = &is_over;
             let spawn = |part| {
                 let main = main.clone();
                 scope.spawn(move || {
@@ -106,7 +115,8 @@ impl Run {
                     tally
                 })
             };
-            let (threads, mut pinged): (Vec<_>, _) = (busy.chunks_mut(share).map(spawn).collect(), Ok(()));
+            let threads: Vec<_> = busy.chunks_mut(share).map(spawn).collect();
+            let mut pinged = Ok(());
             let is_running = || {
                 shared.ended.load(Ordering::Relaxed) < threads.len()
                     && !threads.iter().all(ScopedJoinHandle::is_finished)
@@ -137,7 +147,10 @@ pub fn measure(load: &Load, count: u16, attach: impl Fn(u16) -> Result<Attached>
     let bar = if load.shows_progress { ProgressBar::new(100) } else { ProgressBar::hidden() };
     bar.set_style(ProgressStyle::with_template("{prefix:10} {wide_bar} {msg:>14}")?);
     let mut run = Run { busy: Vec::new(), idle: Vec::new(), bar: bar.with_finish(indicatif::ProgressFinish::AndClear) };
-    let (busy, mut pieces, mut depth, mut pinged_at) = (count - load.idle, 0, load.depth, Instant::now());
+    let busy = count - load.idle;
+    let mut pieces = 0;
+    let mut depth = load.depth;
+    let mut pinged_at = Instant::now();
     for number in 0..count {
         let attached = attach(number)?;
         check_size(load, &attached.disk)?;
@@ -148,8 +161,8 @@ pub fn measure(load: &Load, count: u16, attach: impl Fn(u16) -> Result<Attached>
         } else if load.verify && pieces > MOST_VERIFIED_PIECES {
             return Err("the disk is too large to verify in pieces of this size; add --span".into());
         } else if number < busy {
-            let ledger =
-                load.verify.then_some(usize::try_from(own)?).map(|len| Ledger::new(own * u64::from(number), len));
+            let len = usize::try_from(own)?;
+            let ledger = if load.verify { Some(Ledger::new(own * u64::from(number), len)) } else { None };
             depth = depth.min(attached.depth);
             run.busy.push(Connection::new(attached, load, pieces, ledger)?);
         } else {

@@ -28,8 +28,8 @@ impl Url {
         let scheme = scheme.ok_or("is not iscsi:// or nvme+tcp://; measure RDMA with fio on the kernel's initiator")?;
         let mut parts = rest.trim_end_matches('/').splitn(3, '/');
         let (host, port) = split_authority(parts.next().unwrap_or_default())?;
-        let (name, units) =
-            (parts.next().unwrap_or_default(), if scheme.is_nvme() { 1..=0xffff_fffe } else { 0..=16383 });
+        let name = parts.next().unwrap_or_default();
+        let units = if scheme.is_nvme() { 1..=0xffff_fffe } else { 0..=16383 };
         let unit =
             parts.next().map_or(Some(*units.start()), |unit| unit.parse().ok().filter(|unit| units.contains(unit)));
         if name.len() > Registrant::MAX_NAME_BYTES {
@@ -45,7 +45,7 @@ impl Url {
     }
 
     pub fn connect(&self) -> Result<TcpStream> {
-        let connect = || {
+        let connect = || -> std::io::Result<TcpStream> {
             let mut outcome = Err(std::io::ErrorKind::NotFound.into());
             for address in (self.host.as_str(), self.port).to_socket_addrs()? {
                 outcome = outcome.or_else(|_: std::io::Error| TcpStream::connect_timeout(&address, PATIENCE));
@@ -53,9 +53,11 @@ impl Url {
             let stream = outcome?;
             stream.set_nodelay(true)?;
             stream.set_read_timeout(Some(PATIENCE))?;
-            stream.set_write_timeout(Some(PATIENCE)).map(|()| stream)
+            stream.set_write_timeout(Some(PATIENCE))?;
+            Ok(stream)
         };
-        let (host, port) = (printable(&self.host), self.port);
+        let host = printable(&self.host);
+        let port = self.port;
         Ok(connect().map_err(|error| {
             format!("cannot connect to {host} port {port}: {error}; check that a target listens there")
         })?)
@@ -63,9 +65,11 @@ impl Url {
 
     fn host_name(&self, chosen: Option<&str>) -> Result<String> {
         let usual = format!("{}.2026-12.local.tiderace:bench", if self.scheme.is_nvme() { "nqn" } else { "iqn" });
-        Some(chosen.map_or(usual, String::from))
-            .filter(|name| name.len() <= Registrant::MAX_NAME_BYTES)
-            .ok_or("--host-name is over 223 bytes long; shorten it".into())
+        let name = chosen.map_or(usual, String::from);
+        if name.len() > Registrant::MAX_NAME_BYTES {
+            return Err("--host-name is over 223 bytes long; shorten it".into());
+        }
+        Ok(name)
     }
 
     /// The same, with a name.

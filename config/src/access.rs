@@ -117,7 +117,8 @@ fn subnet(text: &str) -> std::result::Result<IpNet, String> {
     };
     let subnet = parse().ok_or("is not an address or a subnet; write one such as 192.0.2.7 or 192.0.2.0/24")?;
     if subnet != subnet.trunc() {
-        let (address, whole) = (subnet.addr(), subnet.trunc());
+        let address = subnet.addr();
+        let whole = subnet.trunc();
         return Err(format!("is ambiguous; write {address} for that one host, or {whole} for its whole subnet"));
     }
     // Peers are matched by their IPv4 address, which an IPv4-mapped subnet would never contain.

@@ -38,7 +38,8 @@ fn append(text: &str, cpus: &mut Vec<usize>) -> std::result::Result<(), String> 
     };
     for part in text.trim_end_matches(',').split(',') {
         let (first, last) = part.split_once(['-', '–']).unwrap_or((part, part));
-        let (first, last) = (number(first)?, number(last)?);
+        let first = number(first)?;
+        let last = number(last)?;
         if first > last {
             return Err(format!("has a range that runs backwards; write {last}-{first}"));
         }

@@ -56,9 +56,9 @@ fn to_table(settings: &Map<String, Json>) -> Table {
     let mut table: Table = present(settings).collect();
     if let Some(luns) = table.remove("luns") {
         let mut luns = luns.into_table().map_or_else(|other| other, Item::Table);
-        luns.as_table_mut()
-            .into_iter()
-            .for_each(|luns| luns.sort_values_by(|a, _, b, _| (a.len(), a).cmp(&(b.len(), b))));
+        if let Some(luns) = luns.as_table_mut() {
+            luns.sort_values_by(|a, _, b, _| (a.len(), a).cmp(&(b.len(), b)));
+        }
         table.insert("luns", luns);
     }
     table
@@ -77,7 +77,9 @@ pub fn render(config: &Json) -> String {
     }
     for kind in Kind::ALL {
         for (name, settings) in config[kind.section()].as_object().into_iter().flatten() {
-            settings.as_object().into_iter().for_each(|settings| document.insert(kind, name, to_table(settings)));
+            if let Some(settings) = settings.as_object() {
+                document.insert(kind, name, to_table(settings));
+            }
         }
     }
     document.text()
@@ -150,10 +152,12 @@ impl Document {
     fn spell_out_default_port(&mut self) {
         let defaults = || toml_edit::value(Array::from_iter([DEFAULT_URL, DEFAULT_NVME_URL]));
         let mut port = Table::new();
-        match self.toml.remove_entry("listen") {
-            Some((key, listen)) => drop(port.insert_formatted(&key, listen)),
-            None if self.section(Kind::Port).is_empty() => drop(port.insert("listen", defaults())),
-            None => return,
+        if let Some((key, listen)) = self.toml.remove_entry("listen") {
+            port.insert_formatted(&key, listen);
+        } else if self.section(Kind::Port).is_empty() {
+            port.insert("listen", defaults());
+        } else {
+            return;
         }
         self.insert(Kind::Port, DEFAULT_PORT_NAME, port);
     }
@@ -162,7 +166,8 @@ impl Document {
         if kind == Kind::Port && name.eq_ignore_ascii_case(DEFAULT_PORT_NAME) {
             self.spell_out_default_port();
         }
-        let (section, kind) = (self.section(kind), kind.name());
+        let section = self.section(kind);
+        let kind = kind.name();
         key_like(section, name).ok_or_else(|| {
             let fix = nearest(name, section.iter().map(|(key, _)| key));
             let fix =
@@ -197,7 +202,11 @@ impl Document {
         let luns = luns.as_table_like_mut().ok_or(format!("the luns of target {} must be a table", quoted(target)))?;
         let taken: HashSet<u16> = luns.iter().filter_map(|(key, _)| key.parse().ok()).collect();
         let is_free = |number: &u16| !taken.contains(number);
-        let free = number.map_or_else(|| (0..u16::MAX).find(is_free), |number| Some(number).filter(is_free));
+        let free = match number {
+            Some(number) if is_free(&number) => Some(number),
+            Some(_) => None,
+            None => (0..u16::MAX).find(is_free),
+        };
         let number = free.ok_or(format!("target {} has that LUN already; choose another", quoted(target)))?;
         luns.insert(&number.to_string(), toml_edit::value(volume));
         Ok(())
@@ -244,9 +253,13 @@ impl Document {
             return Err("this is the last port; add another first".into());
         }
         let forget = |item: Option<&mut Item>| edit_list(item, |list| list.retain(|value| !is_name(value, name)));
-        for volume in tables(self.toml.get_mut("volumes")).filter(|_| kind == Kind::Port) {
-            if let Some(paths) = volume.get_mut("paths").and_then(Item::as_table_like_mut) {
-                key_like(paths, name).into_iter().for_each(|key| drop(paths.remove(&key)));
+        if kind == Kind::Port {
+            for volume in tables(self.toml.get_mut("volumes")) {
+                if let Some(paths) = volume.get_mut("paths").and_then(Item::as_table_like_mut)
+                    && let Some(key) = key_like(paths, name)
+                {
+                    paths.remove(&key);
+                }
             }
         }
         for target in tables(self.toml.get_mut("targets")) {
@@ -259,8 +272,12 @@ impl Document {
                 Kind::Port => forget(target.get_mut("ports")),
                 Kind::Host => {
                     forget(target.get_mut("allow"));
-                    tables(target.get_mut("luns")).for_each(|lun| forget(lun.get_mut("allow")));
-                    choices(target).for_each(|lun| forget(TableLike::get_mut(lun, "allow")));
+                    for lun in tables(target.get_mut("luns")) {
+                        forget(lun.get_mut("allow"));
+                    }
+                    for lun in choices(target) {
+                        forget(TableLike::get_mut(lun, "allow"));
+                    }
                 }
                 Kind::Volume => remove_luns(target, name),
                 Kind::Target => {}
@@ -317,7 +334,9 @@ fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
             *value.decor_mut() = old.decor().clone();
             *old = value;
         }
-        None => drop(table.insert(key, value.into())),
+        None => {
+            table.insert(key, value.into());
+        }
     }
 }
 
@@ -355,7 +374,11 @@ fn remove_luns(target: &mut dyn TableLike, volume: &str) {
             }
             None => lun.as_value().or_else(|| lun.get("volume")?.as_value()).is_some_and(is_its),
         };
-        emptied.extend(is_gone.then(|| key.get().to_owned()));
+        if is_gone {
+            emptied.push(key.get().to_owned());
+        }
     }
-    emptied.iter().for_each(|key| drop(luns.remove(key)));
+    for key in &emptied {
+        luns.remove(key);
+    }
 }

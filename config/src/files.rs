@@ -43,7 +43,10 @@ pub fn make_private(file: &File) -> io::Result<()> {
 ///
 /// Gives a line for the log, unless there was nothing to do.
 pub fn hide_from_all(path: &Path) -> Option<String> {
-    fs::metadata(path).ok().filter(|metadata| metadata.is_file() && metadata.mode() & 0o004 != 0)?;
+    let metadata = fs::metadata(path).ok()?;
+    if !metadata.is_file() || metadata.mode() & 0o004 == 0 {
+        return None;
+    }
     let shown = crate::text::printable_path(path);
     Some(match File::open(path).and_then(|file| make_private(&file)) {
         Ok(()) => format!("{shown} holds a secret, and every user could read it; now only its owner can"),
@@ -77,6 +80,9 @@ fn replace_with_mask(path: &Path, bytes: &[u8], mask: u32) -> io::Result<()> {
         draft.sync_all()?;
         fs::rename(&draft_path, path)
     };
-    fill().inspect_err(|_| drop(fs::remove_file(&draft_path)))?;
+    if let Err(error) = fill() {
+        let _ = fs::remove_file(&draft_path);
+        return Err(error);
+    }
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }

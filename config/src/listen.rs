@@ -23,7 +23,8 @@ impl Listener {
 
     /// Whether both would take the same connections. `[::]` is IPv6 only, and port 0 is a new port each time.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.address, other.address);
+        let ours = self.address;
+        let theirs = other.address;
         let either_is_wildcard = ours.ip().is_unspecified() || theirs.ip().is_unspecified();
         self.scheme.is_rdma() == other.scheme.is_rdma()
             && ours.port() == theirs.port()
@@ -93,7 +94,8 @@ impl UrlReader {
     fn resolve(&mut self, host: &str) -> io::Result<SocketAddr> {
         // A lookup cannot be cancelled, so it runs on a thread that can be left behind.
         let (sender, receiver) = mpsc::channel();
-        let (lookup, name) = (self.lookup, host.to_owned());
+        let lookup = self.lookup;
+        let name = host.to_owned();
         std::thread::Builder::new().name("resolve".into()).spawn(move || sender.send(lookup(&name)))?;
         let answer = receiver.recv_timeout(self.deadline.saturating_duration_since(Instant::now()));
         let addresses = answer.map_err(|_| io::Error::other("the name server did not answer in time"))??;

@@ -95,10 +95,13 @@ fn poll(node: &Node) -> Result<Poll> {
 
 fn pool_bytes(node: &Node) -> Result<usize> {
     let bytes = node.parse(parse_size)?;
-    usize::try_from(bytes).ok().filter(|_| POOL_BYTES.contains(&bytes)).ok_or_else(|| {
-        let [given, least, most] = [bytes, *POOL_BYTES.start(), *POOL_BYTES.end()].map(format_size);
-        node.error(format!("{given} is out of range; write a size from {least} to {most}"))
-    })
+    if POOL_BYTES.contains(&bytes)
+        && let Ok(bytes) = usize::try_from(bytes)
+    {
+        return Ok(bytes);
+    }
+    let [given, least, most] = [bytes, *POOL_BYTES.start(), *POOL_BYTES.end()].map(format_size);
+    Err(node.error(format!("{given} is out of range; write a size from {least} to {most}")))
 }
 
 fn duration(node: &Node, range_ms: RangeInclusive<u64>) -> Result<Duration> {

@@ -88,7 +88,8 @@ impl<'a> Reader<'a> {
             (Some(_), Some(node)) => return Err(node.error(format!("{key} is given too; keep one of the two"))),
             (Some(node), None) => (node, node.untrimmed_text()?.to_owned()),
             (None, Some(node)) => {
-                let (path, mut text) = (volumes::path(node, self.base_dir)?, String::new());
+                let path = volumes::path(node, self.base_dir)?;
+                let mut text = String::new();
                 // Opening a pipe would wait for ever.
                 let file =
                     if path.is_file() { std::fs::File::open(path) } else { Err(std::io::ErrorKind::NotFound.into()) };
@@ -131,15 +132,17 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read(&mut self, table: &Node, fields: Fields) -> Result<Option<Secrets>> {
-        let (chap, our_chap) = (self.credential(fields, false)?, self.credential(fields, true)?);
-        let (key, our_key) = (self.key(fields, "dhchap_key")?, self.key(fields, "dhchap_target_key")?);
+        let chap = self.credential(fields, false)?;
+        let our_chap = self.credential(fields, true)?;
+        let key = self.key(fields, "dhchap_key")?;
+        let our_key = self.key(fields, "dhchap_target_key")?;
         if (chap.is_none() && our_chap.is_some()) || (key.is_none() && our_key.is_some()) {
             return Err(
                 table.error("the target authenticates only to a host that has done so; add the host's own secret")
             );
         }
-        let (chap, dhchap) =
-            (chap.map(|host| Account { host, target: our_chap }), key.map(|host| Keys { host, target: our_key }));
+        let chap = chap.map(|host| Account { host, target: our_chap });
+        let dhchap = key.map(|host| Keys { host, target: our_key });
         Ok((chap.is_some() || dhchap.is_some()).then(|| Secrets {
             owner: table.key().to_ascii_lowercase(),
             chap,

@@ -69,7 +69,9 @@ fn hosts_to_try<'a>(offers: &'a [Offer], steps: &mut usize) -> Option<Vec<Host<'
         for name in names.into_iter().flatten().filter(|name| may_be_nqn(name)) {
             let host = named.entry(name).or_insert_with(|| Host { name, ..Host::default() });
             host.peers.extend(addresses.clone().map(peer));
-            host.proven.extend(owner.cloned());
+            if let Some(owner) = owner {
+                host.proven.push(owner.clone());
+            }
         }
     }
     let unnamed = unnamed.into_iter().map(|(address, owner)| Host {
@@ -129,7 +131,9 @@ pub(super) fn warnings(config: &Config) -> Vec<String> {
             ));
             break;
         };
-        found.extend(warning);
+        if let Some(warning) = warning {
+            found.push(warning);
+        }
     }
     listed(found.into_iter(), "volumes that a host reaches through two NVMe subsystems").chain(unchecked).collect()
 }

@@ -81,7 +81,9 @@ impl<'a, 'b> Reader<'a, 'b> {
                 serial: fields.read("serial", |node| labels::text(node, 20))?.unwrap_or(usual.serial),
                 model: fields.read("model", |node| labels::text(node, 40))?.unwrap_or(usual.model),
             };
-            let (name, rates, drain) = (table.key().to_owned(), labels::rates(fields)?, fields.is_on("drain")?);
+            let name = table.key().to_owned();
+            let rates = labels::rates(fields)?;
+            let drain = fields.is_on("drain")?;
             targets.push(Target {
                 name,
                 srp_id: srp_id(&iqn),
@@ -139,7 +141,8 @@ impl<'a, 'b> Reader<'a, 'b> {
         if let Some(extra) = entries.get(MAX_LUNS_PER_TARGET) {
             return Err(extra.key_error(format!("too many LUNs; keep at most {MAX_LUNS_PER_TARGET} in a target")));
         }
-        let (mut luns, mut nsid_owners) = (BTreeMap::new(), HashMap::new());
+        let mut luns = BTreeMap::new();
+        let mut nsid_owners = HashMap::new();
         for entry in entries {
             let items = if let Value::List(items) = entry.value() { items } else { std::slice::from_ref(entry) };
             let choices = items.iter().map(|item| self.lun(item)).collect::<Result<Vec<_>>>()?;

@@ -96,7 +96,8 @@ fn scale(number: &str, unit: u64) -> Result<u64, BadNumber> {
     }
     let scaled = digits.parse::<u128>().ok().and_then(|digits| digits.checked_mul(unit.into()));
     let divisor = u32::try_from(fraction.len()).ok().and_then(|places| 10u128.checked_pow(places));
-    let (scaled, divisor) = scaled.zip(divisor).ok_or(BadNumber::TooLarge)?;
+    let scaled = scaled.ok_or(BadNumber::TooLarge)?;
+    let divisor = divisor.ok_or(BadNumber::TooLarge)?;
     if !scaled.is_multiple_of(divisor) {
         return Err(BadNumber::Fraction);
     }

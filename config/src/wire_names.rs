@@ -77,9 +77,14 @@ fn is_standard_nqn(name: &str) -> bool {
 pub(super) fn unusual_name_warnings(config: &Config) -> Vec<String> {
     let mut warnings = Vec::new();
     for target in &config.targets {
-        let unusual_iqn = standard_iscsi_name(&target.iqn).is_err().then_some((&target.iqn, "iqn"));
-        let unusual_nqn = (!is_standard_nqn(&target.nqn)).then_some((&target.nqn, "nqn"));
-        for (name, kind) in unusual_iqn.into_iter().chain(unusual_nqn) {
+        let mut unusual = Vec::new();
+        if standard_iscsi_name(&target.iqn).is_err() {
+            unusual.push((&target.iqn, "iqn"));
+        }
+        if !is_standard_nqn(&target.nqn) {
+            unusual.push((&target.nqn, "nqn"));
+        }
+        for (name, kind) in unusual {
             warnings.push(format!(
                 "{name} is not a standard name, so some hosts may refuse it; unless hosts already know it, write one \
                  such as {kind}.2026-12.com.example:disk0"

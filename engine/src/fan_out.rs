@@ -26,7 +26,8 @@ pub fn fan_out<I: Send + 'static, T: Send + 'static>(
     let waiting = || shared.0.lock().unwrap_or_else(PoisonError::into_inner);
     let (report, reports) = mpsc::channel();
     let start_thread = || {
-        let (shared, report) = (shared.clone(), report.clone());
+        let shared = shared.clone();
+        let report = report.clone();
         let work = move || {
             let next = || shared.0.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
             while let Some((index, item)) = next() {
@@ -43,7 +44,7 @@ pub fn fan_out<I: Send + 'static, T: Send + 'static>(
         let mut wanted = if ended_in_step < THREADS_PER_STEP { waiting().len().min(THREADS_PER_STEP) } else { 0 };
         if room::check("threads", (wanted * STACK_BYTES) as u64).is_err() {
             let has_none = Arc::strong_count(&shared) == 1;
-            wanted = has_none.into();
+            wanted = if has_none { 1 } else { 0 };
         }
         for _ in 0..wanted {
             start_thread();

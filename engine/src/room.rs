@@ -36,8 +36,12 @@ fn available(with_hugepages: bool) -> Option<u64> {
     let group = std::fs::read_to_string("/proc/self/cgroup").ok().and_then(|groups| {
         left_in_group(Path::new("/sys/fs/cgroup"), groups.lines().find_map(|line| line.strip_prefix("0::"))?)
     });
-    let huge = with_hugepages.then(|| number_in("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", ""));
-    let huge = huge.flatten().unwrap_or(0).saturating_mul(2 << 20);
+    let free_hugepages = if with_hugepages {
+        number_in("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "").unwrap_or(0)
+    } else {
+        0
+    };
+    let huge = free_hugepages.saturating_mul(2 << 20);
     let physical = plain.map(|plain| plain.min(group.unwrap_or(u64::MAX)).saturating_add(huge));
     let limits = [left_under_limit(Resource::Data, "VmData:"), left_under_limit(Resource::As, "VmSize:")];
     limits.into_iter().chain([physical]).flatten().min()

@@ -32,7 +32,8 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         Question::Connection(About { command, talk }) => (talk, "connection", command.call()),
         Question::LogLevel { level, talk } => (talk, "log", ("level", json!({ "level": level.map(|it| it.as_str()) }))),
     };
-    let (socket, is_dry) = (paths::socket(talk.socket.socket.clone()), params["dry_run"].as_bool());
+    let socket = paths::socket(talk.socket.socket.clone());
+    let is_dry = params["dry_run"].as_bool();
     let method = if verb.is_empty() { object.into() } else { format!("{object}.{verb}") };
     let answer = if is_dry.is_some() {
         rpc::call_to_change(socket, &method, params)

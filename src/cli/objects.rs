@@ -26,8 +26,9 @@ pub struct ChangeArgs {
 
 impl ChangeArgs {
     pub(super) fn with(&self, mut params: Value) -> Value {
-        (params["dry_run"], params["force"], params["generation"]) =
-            (self.dry_run.into(), self.force.into(), self.generation.into());
+        params["dry_run"] = self.dry_run.into();
+        params["force"] = self.force.into();
+        params["generation"] = self.generation.into();
         params
     }
 }
@@ -137,7 +138,9 @@ impl VolumeCommand {
                 let file = serde_json::to_value(file.as_deref().map(std::path::absolute).transpose()?)?;
                 let settings = json!({ "file": file, "ram": ram, "null": nothing, "size": size, "format": format, "block_size": block_size, "read_only": read_only.then_some(true) });
                 let mut params = json!({ "settings": settings, "target": target });
-                lun.iter().for_each(|&lun| params["lun"] = lun.into());
+                if let Some(lun) = *lun {
+                    params["lun"] = lun.into();
+                }
                 it.call("add", params)
             }
         })
@@ -177,8 +180,10 @@ impl TargetCommand {
         };
         let mut luns = Map::new();
         for (place, lun) in lun.iter().enumerate() {
-            let (number, volume) =
-                lun.split_once('=').map_or((place.to_string(), lun.as_str()), |(number, it)| (number.into(), it));
+            let (number, volume) = match lun.split_once('=') {
+                Some((number, volume)) => (number.to_owned(), volume),
+                None => (place.to_string(), lun.as_str()),
+            };
             if luns.insert(number, volume.into()).is_some() {
                 return Err("two of the LUNs have one number; give each its own".into());
             }

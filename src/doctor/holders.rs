@@ -29,8 +29,10 @@ pub(super) fn is_read_only(device: u64) -> bool {
 
 fn is_node_of(path: &str, numbers: &[String]) -> bool {
     // Other sources may name a file server.
-    let metadata = path.starts_with("/dev/").then(|| fs::metadata(path).ok()).flatten();
-    metadata.is_some_and(|it| it.file_type().is_block_device() && numbers.contains(&number(it.rdev())))
+    if !path.starts_with("/dev/") {
+        return false;
+    }
+    fs::metadata(path).is_ok_and(|it| it.file_type().is_block_device() && numbers.contains(&number(it.rdev())))
 }
 
 /// The kernel's tables write these characters in octal.
@@ -117,14 +119,13 @@ pub(super) fn examine_rules(top: &Path, devices: &[String], guarded: &[Guarded],
         let fix = format!("tiderace udev-rules --state-dir {} >{}", word(state_dir), udev::RULES_FILE);
         findings.push(Finding::warn("udev", found, fix));
     } else if installed == wanted && !wanted.is_empty() {
-        findings.push(match has_either && initramfs.is_some_and(|built| Some(built) < modified(&rules_file)) {
-            true => {
-                let found =
-                    format!("the initramfs is older than {}, so it may take a device at boot", udev::RULES_FILE);
-                Finding::warn("udev", found, "update-initramfs -u".into())
-            }
-            false => Finding::ok("udev", format!("{} keeps LVM and mdadm off the served devices", udev::RULES_FILE)),
-        });
+        if has_either && initramfs.is_some_and(|built| Some(built) < modified(&rules_file)) {
+            let found = format!("the initramfs is older than {}, so it may take a device at boot", udev::RULES_FILE);
+            findings.push(Finding::warn("udev", found, "update-initramfs -u".into()));
+        } else {
+            let found = format!("{} keeps LVM and mdadm off the served devices", udev::RULES_FILE);
+            findings.push(Finding::ok("udev", found));
+        }
     }
     findings
 }

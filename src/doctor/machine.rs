@@ -41,7 +41,10 @@ fn failing_if(is_needed: bool) -> Verdict {
 
 impl Doctor<'_> {
     fn note(&mut self, check: &'static str, found: String, problem: Option<(Verdict, String)>) {
-        let (verdict, fix) = problem.map_or((Verdict::Ok, None), |(verdict, fix)| (verdict, Some(fix)));
+        let (verdict, fix) = match problem {
+            Some((verdict, fix)) => (verdict, Some(fix)),
+            None => (Verdict::Ok, None),
+        };
         self.findings.push(Finding { check, verdict, found, fix });
     }
 
@@ -64,7 +67,8 @@ impl Doctor<'_> {
 
     fn io_uring(&mut self) {
         let Err(error) = Uring::new(1) else {
-            return self.note("io_uring", "it is allowed, and new enough".into(), None);
+            self.note("io_uring", "it is allowed, and new enough".into(), None);
+            return;
         };
         let fix = match self.read("proc/sys/kernel/io_uring_disabled").as_str() {
             "1" | "2" => "sysctl kernel.io_uring_disabled=0",
@@ -90,7 +94,7 @@ impl Doctor<'_> {
 
     /// Pools come from their cores' nodes, and RAM volumes from the control core's.
     fn hugepages(&mut self) {
-        let (runtime, mut wanted) = (&self.config.runtime, BTreeMap::<u32, u64>::new());
+        let runtime = &self.config.runtime;
         let pools = runtime.cores.iter().map(|&cpu| (cpu, runtime.pool_bytes as u64));
         let volumes = self
             .config
@@ -99,9 +103,10 @@ impl Doctor<'_> {
             .filter(|it| it.is_ram())
             .filter_map(|it| Some((runtime.control_cores[0], it.bytes()?)))
             .filter(|&(_, bytes)| bytes >= HUGE_PAGE || runtime.hugepages == Hugepages::Require);
-        pools
-            .chain(volumes)
-            .for_each(|(cpu, bytes)| *wanted.entry(self.node_of(cpu)).or_default() += bytes.div_ceil(HUGE_PAGE));
+        let mut wanted = BTreeMap::<u32, u64>::new();
+        for (cpu, bytes) in pools.chain(volumes) {
+            *wanted.entry(self.node_of(cpu)).or_default() += bytes.div_ceil(HUGE_PAGE);
+        }
         for (node, pages) in wanted {
             let of_node = format!("sys/devices/system/node/node{node}/hugepages/hugepages-2048kB");
             let folder = if self.top.join(&of_node).exists() {
@@ -131,15 +136,14 @@ impl Doctor<'_> {
     }
 
     fn rdma(&mut self) {
-        let (devices, verdict) = (self.entries("sys/class/infiniband"), failing_if(self.uses_rdma()));
+        let devices = self.entries("sys/class/infiniband");
+        let verdict = failing_if(self.uses_rdma());
         if devices.is_empty() {
             let fix =
                 "modprobe mlx5_ib  # or your card's driver; without a card: rdma link add rxe0 type rxe netdev eth0";
-            return self.note(
-                "rdma",
-                "there is no RDMA device".into(),
-                self.uses_rdma().then(|| (verdict, fix.into())),
-            );
+            let problem = if self.uses_rdma() { Some((verdict, fix.into())) } else { None };
+            self.note("rdma", "there is no RDMA device".into(), problem);
+            return;
         }
         let verbs = self.entries("sys/class/infiniband_verbs").into_keys().filter(|name| name.starts_with("uverbs"));
         for name in verbs.chain(["rdma_cm".into()]) {

@@ -12,8 +12,10 @@ use super::{Finding, word};
 const READABLE_BY_ALL: u32 = 0o004;
 
 pub(super) fn examine(config: &Config, file: &Path) -> Vec<Finding> {
-    let files: BTreeSet<&Path> =
-        config.secret_files.iter().map(PathBuf::as_path).chain(config.holds_secret.then_some(file)).collect();
+    let mut files: BTreeSet<&Path> = config.secret_files.iter().map(PathBuf::as_path).collect();
+    if config.holds_secret {
+        files.insert(file);
+    }
     let is_open = |path: &&&Path| path.metadata().is_ok_and(|it| it.mode() & READABLE_BY_ALL != 0);
     let finding = |path: &&Path| {
         let found = format!("{} holds a secret, and every user can read it", path.display());

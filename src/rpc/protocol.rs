@@ -92,7 +92,9 @@ pub(super) fn count_values(line: &[u8]) -> usize {
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
+            b'\\' => {
+                bytes.next();
+            }
             b',' | b':' | b'[' | b'{' if !in_string => count += 1,
             _ => {}
         }

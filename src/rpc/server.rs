@@ -105,7 +105,8 @@ fn admit(stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
             tracing::debug!("dropped a control connection: {error}");
         }
     };
-    thread::Builder::new().name("rpc-client".into()).spawn(serve).map(drop)
+    thread::Builder::new().name("rpc-client".into()).spawn(serve)?;
+    Ok(())
 }
 
 impl Service {
@@ -121,18 +122,21 @@ impl Service {
         let mut deadline = self.deadline();
         loop {
             let mut share = self.budget.share();
-            let mut verdict = Ok(());
+            let mut admission = Ok(());
             let may_grow_to = |bytes| {
-                verdict = admit_line(&mut share, bytes, 0);
-                verdict.is_ok()
+                admission = admit_line(&mut share, bytes, 0);
+                admission.is_ok()
             };
             let line = stream.read(may_grow_to, deadline);
-            if let Err(refusal) = verdict {
+            if let Err(refusal) = admission {
                 drop(share);
                 // The rest of the line is unread, so the connection ends.
                 return self.refuse(stream, refusal);
             }
-            let Some(line) = line?.filter(|_| !self.stopped.load(Ordering::Acquire)) else { return Ok(()) };
+            let Some(line) = line? else { return Ok(()) };
+            if self.stopped.load(Ordering::Acquire) {
+                return Ok(());
+            }
             if line.trim_ascii().is_empty() {
                 continue;
             }

@@ -136,7 +136,8 @@ fn counts(by_name: &Value) -> String {
 
 /// One of the lists, and a line for those of its items that the status has left out.
 fn list_section(status: &Value, name: &str, columns: &[Column]) -> String {
-    let (shown, totals) = (items(&status[name]), &status["totals"]);
+    let shown = items(&status[name]);
+    let totals = &status["totals"];
     let mut section = table(shown, columns);
     let total = totals[name].as_u64().unwrap_or(0);
     if total > shown.len() as u64 {
@@ -155,8 +156,14 @@ fn limits_section(status: &Value) -> Option<String> {
         &[("HELD BY A LIMIT", "/name"), ("COMMANDS", "/limited_commands"), ("LIMIT", "/limited_by")];
     let held = Vec::from_iter(items(&status["volumes"]).iter().filter(|it| it["limited_by"].is_string()).cloned());
     let others = status["totals"]["limited_volumes"].as_u64().unwrap_or(0).saturating_sub(held.len() as u64);
-    let others = (others > 0).then(|| format!("and {others} more\n"));
-    (!held.is_empty() || others.is_some()).then(|| table(&held, COLUMNS) + &others.unwrap_or_default())
+    if held.is_empty() && others == 0 {
+        return None;
+    }
+    let mut section = table(&held, COLUMNS);
+    if others > 0 {
+        section += &format!("and {others} more\n");
+    }
+    Some(section)
 }
 
 pub fn render(status: &Value) -> String {
@@ -167,13 +174,16 @@ pub fn render(status: &Value) -> String {
     for (name, columns) in TABLES.iter().filter(|(name, _)| !list(name).is_empty()) {
         sections.push(list_section(status, name, columns));
     }
-    sections.extend(limits_section(status));
+    if let Some(section) = limits_section(status) {
+        sections.push(section);
+    }
     let add_target = |target: &Value| {
         let lines = items(&target["add_target"]).iter();
         lines.map(|line| json!({ "name": target["name"], "line": line })).collect::<Vec<_>>()
     };
-    if let lines @ [_, ..] = &list("targets").iter().flat_map(add_target).collect::<Vec<_>>()[..] {
-        sections.push(table(lines, &[("TARGET", "/name"), ("SRP ADD_TARGET", "/line")]));
+    let lines: Vec<Value> = list("targets").iter().flat_map(add_target).collect();
+    if !lines.is_empty() {
+        sections.push(table(&lines, &[("TARGET", "/name"), ("SRP ADD_TARGET", "/line")]));
     }
     if let Some(count) = status["quarantined_buffers"].as_u64().filter(|&count| count > 0) {
         sections.push(format!("{count} buffers are quarantined\n"));
@@ -182,7 +192,8 @@ pub fn render(status: &Value) -> String {
     if !closed.is_empty() {
         sections.push(format!("Closed connections: {closed}\n"));
     }
-    if let events @ [_, ..] = list("events") {
+    let events = list("events");
+    if !events.is_empty() {
         sections.push(table(
             &events[events.len().saturating_sub(SHOWN_EVENTS)..],
             &[("SECONDS AGO", "/seconds_ago"), ("EVENT", "/text")],

@@ -27,7 +27,9 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
     let mut stores = Backstores::new();
     for saved in items(&json["storage_objects"]) {
         let path = format!("/backstores/{}/{}", text(&saved["plugin"]), text(&saved["name"]));
-        stores.extend(volume(saved, draft).map(|volume| (path, Backstore { volume, saved })));
+        if let Some(volume) = volume(saved, draft) {
+            stores.insert(path, Backstore { volume, saved });
+        }
     }
     for module in items(&json["fabric_modules"]).filter(|module| is_on(&module["discovery_enable_auth"])) {
         draft.guard_discovery(Option::as_slice(&with_account(&Host::default(), module, "discovery")));
@@ -60,7 +62,9 @@ fn volume(store: &Value, draft: &mut Draft) -> Option<String> {
     let (mut settings, usual_product) = match text(&store["plugin"]) {
         "fileio" => {
             // Only a file is served at the size that is saved.
-            if let Some(bytes) = number(&store["size"]).filter(|_| Disk::at(path).is_some_and(|disk| disk.is_file())) {
+            if let Some(bytes) = number(&store["size"])
+                && Disk::at(path).is_some_and(|disk| disk.is_file())
+            {
                 draft.compare_size(path, bytes, block_size.unwrap_or(512));
             }
             let is_write_through = !is_on(&store["write_back"]) || is_off(&attributes["emulate_write_cache"]);
@@ -96,9 +100,14 @@ fn volume(store: &Value, draft: &mut Draft) -> Option<String> {
     } else {
         draft.remark_unsaved(format!("the serial of {name}"));
     }
-    let protection = is_on(&attributes["pi_prot_type"]).then_some("pi_prot_type");
-    let no_reservations = is_off(&attributes["emulate_pr"]).then_some("emulate_pr");
-    draft.leave_out_settings(name, protection.into_iter().chain(no_reservations));
+    let mut left_out = Vec::new();
+    if is_on(&attributes["pi_prot_type"]) {
+        left_out.push("pi_prot_type");
+    }
+    if is_off(&attributes["emulate_pr"]) {
+        left_out.push("emulate_pr");
+    }
+    draft.leave_out_settings(name, left_out);
     draft.volume(name, settings)
 }
 
@@ -142,8 +151,10 @@ fn portals(group: &Value, draft: &mut Draft) -> Vec<Portal> {
         let address = text(&portal["ip_address"]);
         let port = port(&portal["port"], 3260);
         portals.extend(draft.dual_stack("iscsi", address, &port, tag));
-        if is_on(&portal["iser"]) {
-            portals.extend(draft.portal("iser", address, &port, tag));
+        if is_on(&portal["iser"])
+            && let Some(iser) = draft.portal("iser", address, &port, tag)
+        {
+            portals.push(iser);
         }
     }
     portals
@@ -172,7 +183,10 @@ fn with_account(host: &Host, owner: &Value, prefix: &str) -> Option<Host> {
     let target = (field("mutual_userid"), field("mutual_password"));
     // LIO heeds an account only once it has both parts.
     let is_whole = |(user, secret): &(&str, &str)| !user.is_empty() && !secret.is_empty();
-    is_whole(&account).then(|| host.with_chap(account, Some(target).filter(is_whole).unwrap_or_default()))
+    if !is_whole(&account) {
+        return None;
+    }
+    Some(host.with_chap(account, if is_whole(&target) { target } else { ("", "") }))
 }
 
 /// This host with what it must prove, or `None` if it cannot. `owner` is its ACL, or in demo mode the TPG.

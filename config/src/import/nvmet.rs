@@ -32,7 +32,9 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
         if items(&subsystem["passthru"]).any(|it| is_on(&it["enable"])) {
             draft.leave_out(format!("the passthru controller of {nqn}"), "add its namespaces as block devices");
         }
-        draft.leave_out_settings(nqn, is_on(&attributes["pi_enable"]).then_some("pi_enable"));
+        if is_on(&attributes["pi_enable"]) {
+            draft.leave_out_settings(nqn, ["pi_enable"]);
+        }
         let mut luns = Vec::new();
         let mut nsids = BTreeSet::new();
         // A high NSID has no LUN that follows from it, and no NVMe host sees the LUN.
@@ -47,7 +49,9 @@ pub(super) fn read(json: &Value, draft: &mut Draft) {
             let Some(volume) = volume(namespace, &what, draft) else { continue };
             for (port, portals) in &ports {
                 let Some(state) = ana_state(namespace, port) else { continue };
-                portals.iter().for_each(|portal| draft.set_path(&volume, portal, state));
+                for portal in portals {
+                    draft.set_path(&volume, portal, state);
+                }
             }
             let number = if nsid - 1 <= MAX_LUN_NUMBER.into() { Some(nsid - 1) } else { spare_numbers.next() };
             luns.push(Lun { nsid: Some(nsid), ..Lun::new(number.unwrap_or(u64::MAX), volume) });

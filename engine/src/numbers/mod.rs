@@ -103,7 +103,8 @@ impl History {
                 }
             }
         }
-        if let Some(excess) = self.targets.len().checked_sub(MAX_TARGET_NAMES) {
+        if self.targets.len() >= MAX_TARGET_NAMES {
+            let excess = self.targets.len() - MAX_TARGET_NAMES;
             let mut by_age = Vec::from_iter(self.targets.iter().map(|(name, entry)| (entry.seen, name.clone())));
             by_age.sort_unstable();
             for (_, name) in &by_age[..excess] {

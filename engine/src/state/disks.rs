@@ -81,7 +81,9 @@ impl Disks {
             previous.volume = None;
             previous.removed = true;
         }
-        self.by_file.extend(disk.file.clone().map(|file| (file, disk.uuid)));
+        if let Some(file) = &disk.file {
+            self.by_file.insert(file.clone(), disk.uuid);
+        }
         self.by_backing.insert(key, disk.uuid);
         self.by_uuid.insert(disk.uuid, disk);
     }
@@ -92,7 +94,9 @@ impl Disks {
         if let Some(claim) = &disk.volume {
             self.by_claimed_path.remove(&claim.path.0);
         }
-        if let Some(file) = disk.file.as_ref().filter(|&file| self.by_file.get(file) == Some(&uuid)) {
+        if let Some(file) = &disk.file
+            && self.by_file.get(file) == Some(&uuid)
+        {
             self.by_file.remove(file);
         }
         Some(disk)

@@ -75,7 +75,10 @@ fn private_file() -> OpenOptions {
 fn create_durably(dir: &Path) -> io::Result<()> {
     let missing = dir.ancestors().take_while(|path| !path.exists()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+    for parent in dir.ancestors().skip(1).take(missing) {
+        File::open(parent)?.sync_all()?;
+    }
+    Ok(())
 }
 
 pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> StateError {

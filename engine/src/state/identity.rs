@@ -102,7 +102,11 @@ impl State {
     /// For a volume that a change keeps open, under whichever name.
     pub fn note_name(&mut self, uuid: Uuid, name: &str) {
         if self.disks.get(uuid).and_then(|disk| disk.volume.as_ref()).is_some_and(|claim| claim.name != name) {
-            self.update(uuid, |disk| disk.volume.iter_mut().for_each(|claim| claim.name = name.into()));
+            self.update(uuid, |disk| {
+                if let Some(claim) = &mut disk.volume {
+                    claim.name = name.into();
+                }
+            });
         }
     }
 

@@ -76,7 +76,10 @@ pub struct State {
 }
 
 /// What a [`State`] held, for going back to after a change that has failed.
-pub struct Checkpoint(BTreeMap<String, u16>, Arc<Disks>);
+pub struct Checkpoint {
+    port_ids: BTreeMap<String, u16>,
+    disks: Arc<Disks>,
+}
 
 impl State {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
@@ -86,11 +89,12 @@ impl State {
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint(self.port_ids.clone(), self.disks.clone())
+        Checkpoint { port_ids: self.port_ids.clone(), disks: self.disks.clone() }
     }
 
-    pub fn restore(&mut self, Checkpoint(port_ids, disks): Checkpoint) {
-        (self.port_ids, self.disks) = (port_ids, disks);
+    pub fn restore(&mut self, checkpoint: Checkpoint) {
+        self.port_ids = checkpoint.port_ids;
+        self.disks = checkpoint.disks;
     }
 
     pub fn reservation_files(&self) -> ReservationFiles {

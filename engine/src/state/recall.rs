@@ -49,7 +49,8 @@ pub struct FormerDisk {
 impl FormerDisk {
     /// The cause and the fix, for a volume that gets another disk. The edit may be a typo.
     pub fn warning(&self, volume: &Volume) -> (String, String) {
-        let (old, new) = (printable_path(&self.path), volume.path().map(printable_path).unwrap_or_default());
+        let old = printable_path(&self.path);
+        let new = volume.path().map(printable_path).unwrap_or_default();
         (
             format!("it was last served from {old}, and {new} is another disk, without that data"),
             format!("if that is a mistake, set file back to {old} and restart"),
@@ -109,11 +110,12 @@ impl Disks {
         let named = volume.uuid.and_then(|uuid| self.get(uuid)).filter(|disk| disk.block_size.is_some() && !is_created);
         Ok(named.or(found).map(|disk| {
             let is_the_same_to_hosts = !disk.removed && volume.uuid.is_none_or(|uuid| uuid == disk.uuid);
+            // Version 1 stored no length, but made every file as long as its `size`.
+            let bytes = disk.bytes.or(volume.bytes()).unwrap_or(0);
             Remembered {
                 uuid: disk.uuid,
                 block_size: disk.block_size.unwrap_or(volume.block_size),
-                // Version 1 stored no length, but made every file as long as its `size`.
-                least_bytes: disk.bytes.or(volume.bytes()).filter(|_| is_the_same_to_hosts).unwrap_or(0),
+                least_bytes: if is_the_same_to_hosts { bytes } else { 0 },
                 is_restored: matches!((origin, &disk.file), (Origin::File(file), Some(known)) if !known.is(file)),
             }
         }))
@@ -154,10 +156,11 @@ impl Disks {
             Origin::File(file) if file.created => None,
             Origin::File(file) => self.same_file(file, &backing).or_else(|| {
                 let at_path = self.backed_by(&backing, false)?;
-                let is_awaited_there = match config.from_flags {
-                    true => !at_path.removed,
+                let is_awaited_there = if config.from_flags {
+                    !at_path.removed
+                } else {
                     // With another name and another file, nothing says that it is the same disk.
-                    false => expected.is_some_and(|disk| disk.uuid == at_path.uuid && is_claimed_by(disk, volume)),
+                    expected.is_some_and(|disk| disk.uuid == at_path.uuid && is_claimed_by(disk, volume))
                 };
                 // Version 1 knew a file only by its path.
                 let is_from_version_1 = at_path.file.is_none() && (config.from_flags || !at_path.removed);
@@ -179,7 +182,7 @@ impl Disks {
     fn same_file(&self, file: &FileOrigin, backing: &Backing) -> Option<&Disk> {
         let mut at_path = [false, true].into_iter().filter_map(|displaced| self.backed_by(backing, displaced));
         // At another path the file system counts too, as a snapshot of it has the same inodes and birth times.
-        let moved = || self.with_file(&FileId::of(file)).filter(|_| file.birth.is_some());
+        let moved = || if file.birth.is_some() { self.with_file(&FileId::of(file)) } else { None };
         let disk = at_path.find(|disk| disk.file.as_ref().is_some_and(|known| known.is(file))).or_else(moved)?;
         let is_modified = match disk.modified_ns {
             Some(time) => time != file.modified_ns,
@@ -191,7 +194,10 @@ impl Disks {
 
     /// The disk that a config last served from this volume's path, unless the config has since disowned it.
     fn expected(&self, config: &Config, volume: &Volume) -> Option<&Disk> {
-        let disk = self.claimed_at(volume.path()?).filter(|_| !config.from_flags)?;
+        if config.from_flags {
+            return None;
+        }
+        let disk = self.claimed_at(volume.path()?)?;
         let claimant = &disk.volume.as_ref()?.name;
         // A claimant that is gone was renamed to this volume. One that is still there has moved to another path.
         let is_claimant = claimant.eq_ignore_ascii_case(&volume.name)
@@ -202,9 +208,12 @@ impl Disks {
 
     /// Another volume of this config that stands for the disk, by a second path to it.
     fn other_owner<'a>(&self, config: &'a Config, volume: &Volume, disk: &Disk) -> Option<&'a Volume> {
-        let path = Some(disk.volume.as_ref()?.path.0.as_path()).filter(|&path| Some(path) != volume.path())?;
+        let path = disk.volume.as_ref()?.path.0.as_path();
+        if volume.path() == Some(path) {
+            return None;
+        }
         let other = config.volumes.iter().find(|other| other.path() == Some(path) && is_claimed_by(disk, other))?;
-        self.expected(config, other).map(|_| other)
+        if self.expected(config, other).is_some() { Some(other) } else { None }
     }
 }
 

@@ -36,7 +36,7 @@ struct Contents {
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct Registration {
-    #[serde(with = "StoredParty")]
+    #[serde(with = "StoredRegistrant")]
     party: Registrant,
     key: u64,
     holds: bool,
@@ -44,7 +44,7 @@ struct Registration {
 
 #[derive(Deserialize, Serialize)]
 #[serde(remote = "Registrant", rename_all = "snake_case", deny_unknown_fields)]
-enum StoredParty {
+enum StoredRegistrant {
     Iscsi {
         name: String,
         isid: [u8; 6],
@@ -66,8 +66,11 @@ enum StoredParty {
 
 /// `boot` names this boot of the machine.
 pub fn encode_reservations(volume: Identity, all: &Reservations, boot: &str) -> Vec<u8> {
-    let registration =
-        |(party, &key): (&Registrant, &u64)| Registration { party: party.clone(), key, holds: all.holds(party) };
+    let registration = |(registrant, &key): (&Registrant, &u64)| Registration {
+        party: registrant.clone(),
+        key,
+        holds: all.holds(registrant),
+    };
     let contents = Contents {
         volume: Uuid::from_bytes(volume.0),
         until_end_of_boot: (!all.persists).then(|| boot.into()),
@@ -106,7 +109,8 @@ pub fn decode_reservations(volume: Identity, bytes: &[u8], boot: &str) -> Result
     let reservation =
         contents.reservation.as_ref().map(|name| reservation(name).ok_or("its reservation makes no sense"));
     let keys: BTreeMap<_, _> = contents.registrations.iter().map(|it| (it.party.clone(), it.key)).collect();
-    let (generation, persists) = (contents.generation, contents.until_end_of_boot.is_none());
+    let generation = contents.generation;
+    let persists = contents.until_end_of_boot.is_none();
     Ok(Reservations {
         generation,
         persists,

@@ -15,7 +15,9 @@ fn subnet(text: &str) -> String {
 /// forbids. Hosts that do not ask for mutual CHAP still get in. Gives the loss.
 fn keep_one_way(table: &mut Value, hosts_secrets: &[Value], owner: &str) -> Option<String> {
     let table = table.as_object_mut()?;
-    table.get("chap_target_secret").filter(|secret| hosts_secrets.contains(secret))?;
+    if !hosts_secrets.contains(table.get("chap_target_secret")?) {
+        return None;
+    }
     table.retain(|key, _| !key.starts_with("chap_target_"));
     Some(format!(
         "mutual CHAP for {owner}: a host proves itself with the same secret; set chap_target_user and a new chap_target_secret"
@@ -26,7 +28,8 @@ fn keep_one_way(table: &mut Value, hosts_secrets: &[Value], owner: &str) -> Opti
 fn check_account(mut table: Value, place: impl Fn(Value) -> Value) -> Result<(), String> {
     let own_secret = [table["chap_secret"].clone()];
     keep_one_way(&mut table, &own_secret, "");
-    check(&place(table)).map(drop)
+    check(&place(table))?;
+    Ok(())
 }
 
 impl Draft {
@@ -35,10 +38,14 @@ impl Draft {
         let tables = self.hosts.values().chain(&self.discovery);
         let hosts_secrets = Vec::from_iter(tables.filter_map(|table| table.get("chap_secret").cloned()));
         for (name, table) in &mut self.hosts {
-            self.losses.extend(keep_one_way(table, &hosts_secrets, &format!("[hosts.{name}]")));
+            if let Some(loss) = keep_one_way(table, &hosts_secrets, &format!("[hosts.{name}]")) {
+                self.losses.push(loss);
+            }
         }
-        if let Some(table) = &mut self.discovery {
-            self.losses.extend(keep_one_way(table, &hosts_secrets, "[discovery]"));
+        if let Some(table) = &mut self.discovery
+            && let Some(loss) = keep_one_way(table, &hosts_secrets, "[discovery]")
+        {
+            self.losses.push(loss);
         }
     }
 

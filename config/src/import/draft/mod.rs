@@ -138,7 +138,10 @@ impl Draft {
                 settings[key] = Value::Null;
             }
         }
-        check(&json!({ "targets": { "a": settings } })).inspect_err(|why| self.leave_out(&target.name, why)).ok()?;
+        if let Err(why) = check(&json!({ "targets": { "a": settings } })) {
+            self.leave_out(&target.name, why);
+            return None;
+        }
         if settings["iqn"].as_str().is_some_and(|iqn| iqn != iqn.to_ascii_lowercase()) {
             self.remark(format!("discovery lists {} in lower case; hosts may log in with either", target.name));
         }

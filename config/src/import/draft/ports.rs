@@ -36,15 +36,20 @@ impl Draft {
         } else {
             format!("{scheme}://{address}:{port}")
         };
-        let config = check(&json!({ "listen": url })).inspect_err(|why| self.leave_out(&url, why)).ok()?;
-        Some(Portal { url: config.ports[0].listeners[0].to_string(), tag })
+        match check(&json!({ "listen": url })) {
+            Ok(config) => Some(Portal { url: config.ports[0].listeners[0].to_string(), tag }),
+            Err(why) => {
+                self.leave_out(&url, why);
+                None
+            }
+        }
     }
 
     /// For a TCP socket of the kernel's, which takes IPv4 hosts too when it is bound to `::`.
     pub fn dual_stack(&mut self, scheme: &str, address: &str, port: &str, tag: Option<u16>) -> Vec<Portal> {
         let is_any = address.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok_and(|it| it.is_unspecified());
-        let addresses = is_any.then_some("0.0.0.0").into_iter().chain([address]);
-        addresses.filter_map(|address| self.portal(scheme, address, port, tag)).collect()
+        let addresses = if is_any { vec!["0.0.0.0", address] } else { vec![address] };
+        addresses.into_iter().filter_map(|address| self.portal(scheme, address, port, tag)).collect()
     }
 
     /// A volume has one state on a port, so the worst stands.
@@ -61,7 +66,8 @@ impl Draft {
         if self.portals.get(url).is_none_or(|it| it.tags.is_empty()) {
             let urls = Vec::from_iter(self.portals_in_use().map(|(url, _)| url).chain([url]));
             if let Err(why) = check(&json!({ "listen": urls })) {
-                return self.leave_out(format!("target {target} at {url}"), why);
+                self.leave_out(format!("target {target} at {url}"), why);
+                return;
             }
         }
         self.portals.entry(url.clone()).or_default().tags.entry(target.into()).or_insert(*tag);

@@ -37,7 +37,10 @@ impl Draft {
     /// Gives its name. A disk that comes again is the same volume, and gains the keys that it did not have.
     pub fn volume(&mut self, wish: &str, mut settings: Value) -> Option<String> {
         self.drop_unusable_keys(wish, &mut settings);
-        check(&json!({ "volumes": { "a": settings } })).inspect_err(|why| self.leave_out(wish, why)).ok()?;
+        if let Err(why) = check(&json!({ "volumes": { "a": settings } })) {
+            self.leave_out(wish, why);
+            return None;
+        }
         let path: Option<PathBuf> =
             settings["file"].as_str().map(|file| Disk::at(file).map_or(file.into(), |disk| disk.path().into()));
         let name = match path.as_ref().and_then(|path| self.volume_names.get(path)).cloned() {
@@ -132,7 +135,7 @@ impl Draft {
         for (name, settings) in &mut self.volumes {
             let Some(&is_written) = self.is_written.get(name) else { continue };
             let unwritable = settings["file"].as_str().and_then(Disk::at).filter(Disk::is_read_only);
-            if let Some(disk) = unwritable.as_ref().filter(|_| is_written) {
+            if is_written && let Some(disk) = &unwritable {
                 self.remarks.push(format!("{} cannot be written to, so it is read-only", disk.path().display()));
             }
             settings["read_only"] = json!((!is_written || unwritable.is_some()).then_some(true));

@@ -51,7 +51,9 @@ pub(super) fn read<'a>(root: &'a Stanza, draft: &mut Draft) -> Devices<'a> {
     let mut devices = Devices::new();
     for handler in root.all("HANDLER") {
         for stanza in handler.all("DEVICE") {
-            devices.extend(device(handler.name(), stanza, setup_id, draft).map(|device| (stanza.name(), device)));
+            if let Some(device) = device(handler.name(), stanza, setup_id, draft) {
+                devices.insert(stanza.name(), device);
+            }
         }
     }
     devices
@@ -71,7 +73,9 @@ fn device(handler: &str, device: &Stanza, setup_id: u64, draft: &mut Draft) -> O
         }
         ("vdisk_fileio" | "vdisk_blockio", path) => {
             settings["file"] = json!(path);
-            if let Some((path, bytes)) = path.zip(bytes) {
+            if let Some(path) = path
+                && let Some(bytes) = bytes
+            {
                 draft.compare_size(path, bytes, block_size);
             }
         }
@@ -127,8 +131,12 @@ fn identity(handler: &str, device: &Stanza, setup_id: u64, draft: &mut Draft) ->
 
     let digits = |key| device.get(key).map(|id| id.trim_start_matches("0x")).filter(|id| !id.is_empty());
     let mut designators = vec![format!("t10.{vendor:<8}{specific_id}")];
-    designators.extend(digits("eui64_id").map(|id| format!("eui.{id}")));
-    designators.extend(digits("naa_id").map(|id| format!("naa.{id}")));
+    if let Some(id) = digits("eui64_id") {
+        designators.push(format!("eui.{id}"));
+    }
+    if let Some(id) = digits("naa_id") {
+        designators.push(format!("naa.{id}"));
+    }
     if designators.len() == 1 {
         // With neither, the first characters of the T10 id pass for an EUI-64. Linux names the disk by that.
         let start = std::array::from_fn(|index| t10_dev_id.as_bytes().get(index).copied().unwrap_or(0));

@@ -16,8 +16,8 @@ pub(super) fn fits(pattern: &str, address: Option<IpAddr>) -> bool {
 
 /// The patterns for the target's own addresses that its groups have, as in `NAME#ADDRESS`.
 pub(super) fn portal_patterns(target: &Stanza) -> impl Iterator<Item = &str> {
-    let groups = target.all("GROUP").filter(|_| target.is_on("per_portal_acl"));
-    groups.flat_map(|group| group.all("INITIATOR")).filter_map(|it| Some(it.name().split_once('#')?.1))
+    let groups = if target.is_on("per_portal_acl") { Vec::from_iter(target.all("GROUP")) } else { Vec::new() };
+    groups.into_iter().flat_map(|group| group.all("INITIATOR")).filter_map(|it| Some(it.name().split_once('#')?.1))
 }
 
 fn is_pattern(name: &str) -> bool {
@@ -99,11 +99,15 @@ pub(super) fn views(target: &Stanza, address: Option<IpAddr>, devices: &Devices,
             match members(line, target, address) {
                 Members::Nobody => {}
                 Members::Fitting(pattern) => {
-                    hosts.extend(host(pattern, &taken));
+                    if let Some(host) = host(pattern, &taken) {
+                        hosts.push(host);
+                    }
                     listed.push(pattern);
                 }
                 Members::AllBut(pattern) => {
-                    hosts.extend(host("*", &[&taken[..], &[pattern]].concat()));
+                    if let Some(host) = host("*", &[&taken[..], &[pattern]].concat()) {
+                        hosts.push(host);
+                    }
                     is_rest_known = false;
                 }
                 Members::Unclear => {
@@ -115,7 +119,9 @@ pub(super) fn views(target: &Stanza, address: Option<IpAddr>, devices: &Devices,
                 }
             }
         }
-        views.extend(luns(group, name, devices, draft).map(|luns| View { hosts, luns }));
+        if let Some(luns) = luns(group, name, devices, draft) {
+            views.push(View { hosts, luns });
+        }
         if !is_rest_known {
             if groups[index + 1..].iter().chain([&target]).any(|later| later.all("LUN").next().is_some()) {
                 let what = format!("the hosts of {name} that are not in group {}", group.name());
@@ -126,6 +132,8 @@ pub(super) fn views(target: &Stanza, address: Option<IpAddr>, devices: &Devices,
         taken.append(&mut listed);
     }
     let hosts = Vec::from_iter(host("*", &taken));
-    views.extend(luns(target, name, devices, draft).map(|luns| View { hosts, luns }));
+    if let Some(luns) = luns(target, name, devices, draft) {
+        views.push(View { hosts, luns });
+    }
     views
 }

@@ -42,7 +42,11 @@ pub(super) fn read(text: &str, file: &Path, network: &Network, draft: &mut Draft
     for driver in root.all("TARGET_DRIVER") {
         match driver.name() {
             "iscsi" => config.iscsi(driver, draft),
-            "ib_srpt" => driver.all("TARGET").for_each(|target| config.srp_target(target, draft)),
+            "ib_srpt" => {
+                for target in driver.all("TARGET") {
+                    config.srp_target(target, draft);
+                }
+            }
             // It lists the devices for EXTENDED COPY, and no host logs in to it.
             "copy_manager" => {}
             other => {
@@ -138,7 +142,8 @@ impl Config<'_> {
         let addresses = address.map_or(vec!["0.0.0.0".into(), "::".into()], |address| vec![address.to_string()]);
         let has_iser = self.network.has_scst_iser && !address.is_some_and(|address| address.is_loopback());
         let mut portals = Vec::new();
-        for scheme in ["iscsi"].into_iter().chain(has_iser.then_some("iser")) {
+        let schemes: &[&str] = if has_iser { &["iscsi", "iser"] } else { &["iscsi"] };
+        for &scheme in schemes {
             portals.extend(addresses.iter().filter_map(|address| draft.portal(scheme, address, 3260, Some(TAG))));
         }
         portals
@@ -163,7 +168,9 @@ impl Config<'_> {
             };
             for device in group.all("DEVICE").filter_map(|device| self.devices.get(device.name())) {
                 let Device::Disk { volume, .. } = device else { continue };
-                portals.iter().for_each(|portal| draft.set_path(volume, portal, state));
+                for portal in portals {
+                    draft.set_path(volume, portal, state);
+                }
             }
         }
     }
@@ -183,7 +190,9 @@ impl Config<'_> {
             }
             let hosts =
                 addresses.into_iter().map(|it| Host { from: Some(vec![it.into()]), ..Host::default() }).collect();
-            views.extend(groups::luns(group, &name, &self.devices, draft).map(|luns| View { hosts, luns }));
+            if let Some(luns) = groups::luns(group, &name, &self.devices, draft) {
+                views.push(View { hosts, luns });
+            }
         }
         match groups::luns(target, &name, &self.devices, draft) {
             Some(luns) if target.get("GROUP").is_none() => views.push(View { hosts: vec![Host::default()], luns }),

@@ -33,7 +33,10 @@ impl<'a> Spdk<'a> {
         let mut luns = Vec::new();
         let mut numbers = Numbers::starting_at(0);
         for lun in items(&node["luns"]) {
-            luns.extend(self.lun(numbers.take(number(&lun["lun_id"])), text(&lun["bdev_name"]), draft));
+            let lun_id = numbers.take(number(&lun["lun_id"]));
+            if let Some(lun) = self.lun(lun_id, text(&lun["bdev_name"]), draft) {
+                luns.push(lun);
+            }
         }
         draft.leave_out_settings(iqn, ["header_digest", "data_digest"].into_iter().filter(|key| is_on(&node[key])));
         let maps = items(&node["pg_ig_maps"]);

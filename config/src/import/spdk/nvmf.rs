@@ -66,7 +66,10 @@ impl<'a> Spdk<'a> {
             } else if listener["ana_state"].as_str().is_some_and(|state| state != "optimized") {
                 draft.leave_out(what, "its ANA state is not optimized; add it with `paths`");
             } else {
-                portals.extend(draft.portal(&format!("nvme+{transport}"), host, port(&address["trsvcid"], 4420), None));
+                let scheme = format!("nvme+{transport}");
+                if let Some(portal) = draft.portal(&scheme, host, port(&address["trsvcid"], 4420), None) {
+                    portals.push(portal);
+                }
             }
         }
         portals
@@ -95,7 +98,9 @@ impl<'a> Spdk<'a> {
             if host.as_ref().is_none_or(|host| !host.secrets.is_empty()) {
                 except.push(name.into());
             }
-            hosts.extend(host);
+            if let Some(host) = host {
+                hosts.push(host);
+            }
         }
         let latest = self.with("nvmf_subsystem_allow_any_host", "nqn", &subsystem["nqn"]).pop().unwrap_or(subsystem);
         if is_on(&latest["allow_any_host"]) {
