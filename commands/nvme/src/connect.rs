@@ -1,28 +1,40 @@
 //! The command that makes a connection one of a controller's queues.
 
+use std::mem::offset_of;
 use std::time::Duration;
 
 use tiderace_bdev::Registrant;
+use zerocopy::FromBytes;
 
-use crate::{Command, Reply, Status};
+use crate::wire::fabrics::{ConnectCommand, ConnectData, DYNAMIC_CONTROLLER};
+use crate::{ADMIN_QUEUE_ENTRIES, Command, Reply, Status};
 
 pub const CONNECT_DATA_BYTES: u32 = 1024;
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
-const IN_DATA: isize = 1 << 16;
 
-/// What a refusal points at, by its offset.
+/// The parameter that a refusal points at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Field {
-    Queue = 42,
-    QueueSize = 44,
-    Controller = IN_DATA | 16,
-    Subsystem = IN_DATA | 256,
-    Host = IN_DATA | 512,
+    Queue,
+    QueueSize,
+    Controller,
+    Subsystem,
+    Host,
 }
 
 impl Field {
+    /// Its result is the parameter's offset, and a bit that says whether that is in the command or in its data.
     pub fn refusal(self, status: Status) -> Reply {
-        Reply { result: self as u64, ..status.into() }
+        const IN_COMMAND: usize = offset_of!(Command, cdw10_to_15);
+        const IN_DATA: usize = 1 << 16;
+        let location = match self {
+            Self::Queue => IN_COMMAND + offset_of!(ConnectCommand, qid),
+            Self::QueueSize => IN_COMMAND + offset_of!(ConnectCommand, sqsize),
+            Self::Controller => IN_DATA + offset_of!(ConnectData, cntlid),
+            Self::Subsystem => IN_DATA + offset_of!(ConnectData, subnqn),
+            Self::Host => IN_DATA + offset_of!(ConnectData, hostnqn),
+        };
+        Reply { result: location as u64, ..status.into() }
     }
 }
 
@@ -55,31 +67,33 @@ fn is_of_another_protocol(name: &str) -> bool {
 impl Connect {
     /// An error also says why in words.
     pub fn parse(command: &Command, data: &[u8], max_entries: u16) -> Result<Self, (Reply, &'static str)> {
-        const ANY_CONTROLLER: u16 = 0xffff;
         let bad = |field: Field, why| (field.refusal(Status::CONNECT_PARAMETER), why);
-        let data: &[u8; CONNECT_DATA_BYTES as usize] =
-            data.try_into().map_err(|_| (Status::SGL_LENGTH_INVALID.into(), "its Connect data is not 1024 bytes"))?;
-        if command.u16(40) != 0 {
+        let Ok(data) = ConnectData::read_from_bytes(data) else {
+            return Err((Status::SGL_LENGTH_INVALID.into(), "its Connect data is not 1024 bytes"));
+        };
+        let fields: ConnectCommand = command.dwords();
+        if fields.recfmt.get() != 0 {
             return Err((Status::CONNECT_FORMAT.into(), "its Connect command has an unknown format"));
         }
-        let (queue, controller) = (command.u16(42), u16::from_le_bytes([data[16], data[17]]));
-        let most = if queue == 0 { crate::ADMIN_QUEUE_ENTRIES } else { max_entries };
-        if !(1..most).contains(&command.u16(44)) {
+        let queue = fields.qid.get();
+        let controller = data.cntlid.get();
+        let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { max_entries };
+        if !(1..most).contains(&fields.sqsize.get()) {
             return Err(bad(Field::QueueSize, "its queue has under 2 entries, or more than the controller takes"));
         }
-        if queue == 0 && controller != ANY_CONTROLLER {
+        if queue == 0 && controller != DYNAMIC_CONTROLLER {
             return Err(bad(Field::Controller, "it asks for a static controller, and ours are dynamic"));
         }
         Ok(Self {
             queue,
-            entries: command.u16(44) + 1,
-            flow_control: command.0[46] & 0x04 == 0,
-            keep_alive: Duration::from_millis(command.u32(48).into()),
-            host_id: std::array::from_fn(|index| data[index]),
+            entries: fields.sqsize.get() + 1,
+            flow_control: fields.cattr & ConnectCommand::DISABLE_SQ_FLOW_CONTROL == 0,
+            keep_alive: Duration::from_millis(u64::from(fields.kato.get())),
+            host_id: data.hostid,
             controller,
-            subsystem: nqn(&data[256..512]).ok_or_else(|| bad(Field::Subsystem, "its subsystem NQN is malformed"))?,
+            subsystem: nqn(&data.subnqn).ok_or_else(|| bad(Field::Subsystem, "its subsystem NQN is malformed"))?,
             // spdk_nvme_perf has no name unless it is given one.
-            host: nqn(&data[512..768])
+            host: nqn(&data.hostnqn)
                 .filter(|host| !is_of_another_protocol(host))
                 .ok_or_else(|| bad(Field::Host, "its host NQN is malformed"))?,
         })
@@ -89,17 +103,18 @@ impl Connect {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::put;
 
     #[test]
     fn a_host_may_have_no_name_but_not_another_protocols_or_an_endless_one() {
         for (host, is_taken) in
             [("nqn.a", true), ("", true), ("plain", true), ("iqn.a", false), (&"nqn.".repeat(64), false)]
         {
-            let (mut command, mut data) = (Command([0; 64]), [0; 1024]);
-            command.0[44] = 31;
-            put(&mut data, 16, &[0xff; 2]);
-            put(&mut data, 512, host.as_bytes());
+            let mut command = [0u8; 64];
+            command[44] = 31;
+            let command = Command::read_from_bytes(&command).unwrap();
+            let mut data = [0u8; 1024];
+            data[16..18].fill(0xff);
+            data[512..512 + host.len()].copy_from_slice(host.as_bytes());
             assert_eq!(Connect::parse(&command, &data, 2).is_ok(), is_taken, "{host}");
         }
     }

@@ -9,6 +9,13 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use subtle::ConstantTimeEq;
 use tiderace_reactor::{Cause, Denial};
+use zerocopy::byteorder::little_endian::{U16, U32};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::wire::dhchap::{
+    ChallengeMessage, FailureMessage, MessageHeader, MessageKind, NegotiateMessage, ProtocolDescriptor, ReplyMessage,
+    Success1Message, explanation, group,
+};
 
 /// RFC 7919, appendix A.1.
 const FFDHE_2048: U2048 = U2048::from_be_hex(concat!(
@@ -18,21 +25,10 @@ const FFDHE_2048: U2048 = U2048::from_be_hex(concat!(
     "DE394DF4AE56EDE76372BB190B07A7C8EE0A6D709E02FCE1CDF7E2ECC03404CD28342F619172FE9CE98583FF8E4F1232EEF28183",
     "C3FE3B1B4C6FAD733BB5FCBC2EC22005C58EF1837D1683B2C6F34A26C1B2EFFA886B423861285C97FFFFFFFFFFFFFFFF",
 ));
-const NO_GROUP: u8 = 0;
-const GROUP_2048: u8 = 1;
-const HEADER_BYTES: usize = 16;
+/// Of a Diffie-Hellman value in that group.
+const DH_VALUE_BYTES: u16 = 256;
 
-/// A message's type and id.
-mod kind {
-    pub const NEGOTIATE: [u8; 2] = [0, 0x00];
-    pub const HOST_FAILURE: [u8; 2] = [0, 0xf0];
-    pub const FAILURE: [u8; 2] = [0, 0xf1];
-    pub const CHALLENGE: [u8; 2] = [1, 1];
-    pub const REPLY: [u8; 2] = [1, 2];
-    pub const SUCCESS: [u8; 2] = [1, 3];
-    pub const HOST_SUCCESS: [u8; 2] = [1, 4];
-}
-
+/// Each under its hash identifier.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Hash {
     Sha256 = 1,
@@ -62,7 +58,12 @@ impl Hash {
             let mac = <M as KeyInit>::new_from_slice(key).expect("HMAC takes a key of any length");
             mac.chain_update(text).finalize().into_bytes().to_vec()
         }
-        [with::<Hmac<Sha256>>, with::<Hmac<Sha384>>, with::<Hmac<Sha512>>][self as usize - 1](key, &parts.concat())
+        let text = parts.concat();
+        match self {
+            Self::Sha256 => with::<Hmac<Sha256>>(key, &text),
+            Self::Sha384 => with::<Hmac<Sha384>>(key, &text),
+            Self::Sha512 => with::<Hmac<Sha512>>(key, &text),
+        }
     }
 }
 
@@ -85,7 +86,8 @@ impl Key {
         is_whole.then(|| Self { secret: secret.into(), transform })
     }
 
-    fn of(&self, nqn: &str) -> Vec<u8> {
+    /// The key as the owner of this NQN uses it.
+    fn transformed(&self, nqn: &str) -> Vec<u8> {
         self.transform
             .map_or(self.secret.clone(), |hash| hash.mac(&self.secret, &[nqn.as_bytes(), b"NVMe-over-Fabrics"]))
     }
@@ -98,7 +100,7 @@ pub struct Keys {
     pub target: Option<Key>,
 }
 
-/// Who is talking, and the keys that would count for that host, each with its name.
+/// The two NQNs, and the keys that would count for that host, each with its name.
 pub struct Parties<'a> {
     pub host: &'a str,
     pub subsystem: &'a str,
@@ -111,22 +113,27 @@ pub type Randomness = [u8; 100];
 struct Challenge {
     hash: Hash,
     bytes: Vec<u8>,
-    sequence: [u8; 4],
+    seqnum: U32,
     /// `None` without a group.
     exponent: Option<U256>,
 }
 
 #[derive(Default)]
 enum Stage {
+    /// Waits for the host's AUTH_Negotiate.
     #[default]
     Idle,
+    /// Waits for the host's reply to this challenge.
     Challenged(Challenge),
-    /// With the names of the keys that the host has, and whether it has yet to accept our own answer.
-    Proven(Vec<String>, bool),
+    /// The host has the keys with these names. The transaction ends when it has received our Success1.
+    Proven(Vec<String>),
+    /// The same, but the host has challenged us too, and has yet to accept our response with a Success2.
+    AwaitingSuccess2(Vec<String>),
+    /// For good: the connection is to end.
     Failed(Cause),
 }
 
-/// How a command has left the exchange.
+/// How a command has left the authentication transaction.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Progress {
     Unfinished,
@@ -136,63 +143,109 @@ pub enum Progress {
     Failed(Cause),
 }
 
-/// One queue's exchange. Another may follow once it has succeeded.
+/// One queue's authentication transaction. Another may follow once it has succeeded.
 #[derive(Default)]
 pub struct Authentication {
     stage: Stage,
-    transaction: [u8; 2],
+    t_id: U16,
     /// What the next Authentication Receive gets.
     outgoing: Option<Vec<u8>>,
 }
 
-/// The standard's explanation, and ours.
+/// The explanation for the host, and the cause for the log.
 struct Failure(u8, Cause);
 
-const MALFORMED: Failure = Failure(6, Cause::Refused("its DH-HMAC-CHAP message is malformed"));
-const OUT_OF_ORDER: Failure = Failure(7, Cause::Refused("it skipped or repeated a step of DH-HMAC-CHAP"));
+const MALFORMED: Failure =
+    Failure(explanation::INCORRECT_PAYLOAD, Cause::Refused("its DH-HMAC-CHAP message is malformed"));
+const OUT_OF_ORDER: Failure =
+    Failure(explanation::INCORRECT_MESSAGE, Cause::Refused("it skipped or repeated a step of DH-HMAC-CHAP"));
+
+fn refused(code: u8, why: &'static str) -> Failure {
+    Failure(code, Cause::Refused(why))
+}
 
 fn power(base: U2048, exponent: &U256) -> [u8; 256] {
     DynResidue::new(&base, DynResidueParams::new(&FFDHE_2048)).pow(exponent).retrieve().to_be_bytes()
 }
 
+/// The hash of the Diffie-Hellman secret, from our exponent and the host's value.
+fn session_key(hash: Hash, exponent: &U256, host_value: &[u8]) -> Result<Vec<u8>, Failure> {
+    let host_value = U2048::from_be_bytes(host_value.try_into().map_err(|_| MALFORMED)?);
+    // These would fix the key, whatever our exponent.
+    if host_value <= U2048::ONE || host_value >= FFDHE_2048.wrapping_sub(&U2048::ONE) {
+        return Err(MALFORMED);
+    }
+    Ok(hash.digest(&power(host_value, exponent)))
+}
+
+/// Chooses the hash and the group from the first `count` protocol descriptors.
+fn choose(descriptors: &[u8], count: u8) -> Result<(Hash, u8), Failure> {
+    let offer = descriptors
+        .chunks(size_of::<ProtocolDescriptor>())
+        .take(usize::from(count))
+        .filter_map(|bytes| ProtocolDescriptor::read_from_bytes(bytes).ok())
+        .find(|offer| offer.auth_id == ProtocolDescriptor::DHCHAP);
+    let Some(offer) = offer else {
+        return Err(refused(explanation::PROTOCOL_NOT_USABLE, "it does not offer DH-HMAC-CHAP"));
+    };
+    let Some(hash) = offer.hashes().iter().find_map(|&id| Hash::from_id(id)) else {
+        return Err(refused(explanation::HASH_NOT_USABLE, "it offers no SHA-2 hash"));
+    };
+    let Some(dhgid) = [group::FFDHE_2048, group::NULL].into_iter().find(|id| offer.groups().contains(id)) else {
+        return Err(refused(explanation::GROUP_NOT_USABLE, "it offers neither the group ffdhe2048 nor none"));
+    };
+    Ok((hash, dhgid))
+}
+
 impl Authentication {
-    fn message(&self, kind: [u8; 2], rest: &[&[u8]]) -> Option<Vec<u8>> {
-        Some([&kind[..], &[0, 0], &self.transaction, &rest.concat()].concat())
+    fn header(&self, kind: MessageKind) -> MessageHeader {
+        MessageHeader { kind, unused2: [0; 2], t_id: self.t_id }
+    }
+
+    fn failure_message(&self, rcodeex: u8) -> Vec<u8> {
+        let header = self.header(MessageKind::FAILURE1);
+        let message = FailureMessage { header, rcode: FailureMessage::AUTHENTICATION_FAILURE, rcodeex };
+        message.as_bytes().to_vec()
     }
 
     /// Takes the data of an Authentication Send.
     pub fn send(&mut self, data: &[u8], parties: Parties, random: Randomness) -> Progress {
-        let kind = data.first_chunk().copied().unwrap_or([0xff; 2]);
-        let is_next = self.outgoing.is_none() && data.get(4..6) == Some(&self.transaction);
-        let next = match (std::mem::take(&mut self.stage), kind) {
+        let kind = MessageKind::read_from_prefix(data).ok().map(|(kind, _)| kind);
+        let t_id = MessageHeader::read_from_prefix(data).ok().map(|(header, _)| header.t_id.get());
+        let is_next = self.outgoing.is_none() && t_id == Some(self.t_id.get());
+        let stage = std::mem::take(&mut self.stage);
+        let next = match (stage, kind) {
             (Stage::Failed(why), _) => return self.fail(why),
-            (_, kind::HOST_FAILURE) => {
+            (_, Some(MessageKind::FAILURE2)) => {
                 return self.fail(Cause::Refused(
                     "it gave DH-HMAC-CHAP up; check its key for the controller against dhchap_target_key",
                 ));
             }
-            (Stage::Idle, kind::NEGOTIATE) => self.challenge(data, &random),
-            (Stage::Challenged(challenge), kind::REPLY) if is_next => self.check(&challenge, data, parties),
-            (Stage::Proven(names, true), kind::HOST_SUCCESS) if is_next => return Progress::Proven(names),
+            (Stage::Idle, Some(MessageKind::NEGOTIATE)) => self.challenge(data, &random),
+            (Stage::Challenged(challenge), Some(MessageKind::REPLY)) if is_next => {
+                self.check(&challenge, data, parties)
+            }
+            (Stage::AwaitingSuccess2(names), Some(MessageKind::SUCCESS2)) if is_next => return Progress::Proven(names),
             _ => Err(OUT_OF_ORDER),
         };
-        self.stage = next.unwrap_or_else(|Failure(explanation, why)| {
-            self.outgoing = self.message(kind::FAILURE, &[&[1, explanation]]);
-            Stage::Failed(why)
-        });
+        match next {
+            Ok(stage) => self.stage = stage,
+            Err(Failure(code, why)) => {
+                self.outgoing = Some(self.failure_message(code));
+                self.stage = Stage::Failed(why);
+            }
+        }
         Progress::Unfinished
     }
 
     /// Gives the data of an Authentication Receive.
     pub fn receive(&mut self) -> (Vec<u8>, Progress) {
         let Some(data) = self.outgoing.take() else {
-            return (
-                self.message(kind::FAILURE, &[&[1, OUT_OF_ORDER.0]]).unwrap_or_default(),
-                self.fail(OUT_OF_ORDER.1),
-            );
+            let Failure(code, why) = OUT_OF_ORDER;
+            return (self.failure_message(code), self.fail(why));
         };
         let progress = match std::mem::take(&mut self.stage) {
-            Stage::Proven(names, false) => Progress::Proven(names),
+            Stage::Proven(names) => Progress::Proven(names),
             Stage::Failed(why) => self.fail(why),
             stage => {
                 self.stage = stage;
@@ -207,75 +260,99 @@ impl Authentication {
         Progress::Failed(why)
     }
 
+    /// Answers an AUTH_Negotiate.
     fn challenge(&mut self, data: &[u8], random: &Randomness) -> Result<Stage, Failure> {
-        const DHCHAP: u8 = 1;
-        let (&[.., low, high, secure_channel, count], rest) = data.split_first_chunk::<8>().ok_or(MALFORMED)?;
-        self.transaction = [low, high];
-        if secure_channel != 0 {
-            return Err(Failure(3, Cause::Refused("it asks for TLS, which this target does not offer")));
+        let (negotiate, descriptors) = NegotiateMessage::read_from_prefix(data).map_err(|_| MALFORMED)?;
+        self.t_id = negotiate.header.t_id;
+        if negotiate.sc_c != 0 {
+            return Err(refused(
+                explanation::CONCATENATION_MISMATCH,
+                "it asks for TLS, which this target does not offer",
+            ));
         }
-        let offer = rest.as_chunks::<64>().0.iter().take(count.into()).find(|offer| offer[0] == DHCHAP);
-        let offer = offer.ok_or(Failure(2, Cause::Refused("it does not offer DH-HMAC-CHAP")))?;
-        let [hashes, groups] =
-            [(4, offer[2]), (34, offer[3])].map(|(at, len)| &offer[at..][..usize::from(len).min(30)]);
-        let hash = hashes
-            .iter()
-            .find_map(|&id| Hash::from_id(id))
-            .ok_or(Failure(4, Cause::Refused("it offers no SHA-2 hash")))?;
-        let group = [GROUP_2048, NO_GROUP].into_iter().find(|group| groups.contains(group));
-        let group = group.ok_or(Failure(5, Cause::Refused("it offers neither the group ffdhe2048 nor none")))?;
-        let exponent = (group == GROUP_2048).then(|| U256::from_be_slice(&random[64..96]));
-        let ours = exponent.map(|exponent| power(U2048::from(2u8), &exponent).to_vec()).unwrap_or_default();
-        let (bytes, sequence) =
-            (random[..hash.len().into()].to_vec(), [random[96] | 1, random[97], random[98], random[99]]);
-        self.outgoing = self.message(
-            kind::CHALLENGE,
-            &[&[hash.len(), 0, hash as u8, group], &ours.len().to_le_bytes()[..2], &sequence, &bytes, &ours],
-        );
-        Ok(Stage::Challenged(Challenge { hash, bytes, sequence, exponent }))
+        let (hash, dhgid) = choose(descriptors, negotiate.napd)?;
+
+        let [rest @ .., a, b, c, d] = *random;
+        let (for_challenge, for_exponent) = rest.split_at(usize::from(Hash::Sha512.len()));
+        // A sequence number is never zero.
+        let seqnum = U32::new(u32::from_le_bytes([a, b, c, d]) | 1);
+        let bytes = for_challenge[..usize::from(hash.len())].to_vec();
+        let exponent = (dhgid == group::FFDHE_2048).then(|| U256::from_be_slice(for_exponent));
+
+        let message = ChallengeMessage {
+            header: self.header(MessageKind::CHALLENGE),
+            hl: hash.len(),
+            unused7: 0,
+            hash_id: hash as u8,
+            dhgid,
+            dhvlen: U16::new(if exponent.is_some() { DH_VALUE_BYTES } else { 0 }),
+            seqnum,
+        };
+        let mut outgoing = message.as_bytes().to_vec();
+        outgoing.extend_from_slice(&bytes);
+        if let Some(exponent) = &exponent {
+            outgoing.extend_from_slice(&power(U2048::from(2u8), exponent));
+        }
+        self.outgoing = Some(outgoing);
+        Ok(Stage::Challenged(Challenge { hash, bytes, seqnum, exponent }))
     }
 
+    /// Checks the host's reply, and answers its own challenge if it has one.
     fn check(
         &mut self,
         ours: &Challenge,
         data: &[u8],
         Parties { host, subsystem, keys }: Parties,
     ) -> Result<Stage, Failure> {
-        let (hash, len) = (ours.hash, usize::from(ours.hash.len()));
-        let (header, rest) =
-            data.split_first_chunk::<HEADER_BYTES>().filter(|(it, _)| it[6] == hash.len()).ok_or(MALFORMED)?;
-        let (both, theirs) = rest.split_at_checked(2 * len).ok_or(MALFORMED)?;
-        let ((given, challenge), is_mutual) = (both.split_at(len), header[8] & 1 == 1);
-        let theirs = theirs.get(..u16::from_le_bytes([header[10], header[11]]).into()).ok_or(MALFORMED)?;
-        let session_key = ours.exponent.map(|exponent| {
-            let theirs = U2048::from_be_bytes(theirs.try_into().map_err(|_| MALFORMED)?);
-            // These would fix the key, whatever our exponent.
-            let is_usable = theirs > U2048::ONE && theirs < FFDHE_2048.wrapping_sub(&U2048::ONE);
-            is_usable.then(|| hash.digest(&power(theirs, &exponent))).ok_or(MALFORMED)
-        });
-        let session_key = session_key.transpose()?;
-        let response = |key: &Key, challenge: &[u8], sequence: &[u8], role: &str, [from, to]: [&str; 2]| {
-            let challenge = session_key.as_ref().map_or(challenge.into(), |key| hash.mac(key, &[challenge]));
+        let hash = ours.hash;
+        let len = usize::from(hash.len());
+        let (reply, rest) = ReplyMessage::read_from_prefix(data).map_err(|_| MALFORMED)?;
+        if reply.hl != hash.len() {
+            return Err(MALFORMED);
+        }
+        let (host_response, rest) = rest.split_at_checked(len).ok_or(MALFORMED)?;
+        let (host_challenge, rest) = rest.split_at_checked(len).ok_or(MALFORMED)?;
+        let host_value = rest.get(..usize::from(reply.dhvlen.get())).ok_or(MALFORMED)?;
+        let session_key = ours.exponent.map(|exponent| session_key(hash, &exponent, host_value)).transpose()?;
+
+        let t_id = self.t_id.to_bytes();
+        let response = |key: &Key, challenge: &[u8], seqnum: U32, role: &str, [from, to]: [&str; 2]| {
+            let augmented: Vec<u8> = match &session_key {
+                Some(session_key) => hash.mac(session_key, &[challenge]),
+                None => challenge.to_vec(),
+            };
+            let seqnum = seqnum.to_bytes();
             hash.mac(
-                &key.of(from),
-                &[&challenge, sequence, &self.transaction, &[0], role.as_bytes(), from.as_bytes(), &[0], to.as_bytes()],
+                &key.transformed(from),
+                &[&augmented, &seqnum, &t_id, &[0], role.as_bytes(), from.as_bytes(), &[0], to.as_bytes()],
             )
         };
         let is_proven = |(_, keys): &(String, Keys)| {
-            response(&keys.host, &ours.bytes, &ours.sequence, "HostHost", [host, subsystem]).ct_eq(given).into()
+            let expected = response(&keys.host, &ours.bytes, ours.seqnum, "HostHost", [host, subsystem]);
+            bool::from(expected.ct_eq(host_response))
         };
-        let (names, proven): (Vec<_>, Vec<_>) = keys.into_iter().filter(is_proven).unzip();
-        let answer = match proven.iter().find_map(|keys| keys.target.as_ref()) {
-            _ if names.is_empty() => return Err(Failure(1, Cause::Denied(Denial::WrongSecret))),
-            _ if !is_mutual => vec![0; len],
-            _ if challenge == ours.bytes => {
-                return Err(Failure(1, Cause::Refused("it sent our own DH-HMAC-CHAP challenge back")));
+        let (names, proven): (Vec<String>, Vec<Keys>) = keys.into_iter().filter(is_proven).unzip();
+        if names.is_empty() {
+            return Err(Failure(explanation::FAILED, Cause::Denied(Denial::WrongSecret)));
+        }
+
+        let is_mutual = reply.has_challenge();
+        let our_response = if is_mutual {
+            if host_challenge == ours.bytes.as_slice() {
+                return Err(refused(explanation::FAILED, "it sent our own DH-HMAC-CHAP challenge back"));
             }
-            Some(key) => response(key, challenge, &header[12..], "Controller", [subsystem, host]),
-            None => return Err(Failure(1, Cause::Denied(Denial::NoTargetSecret))),
+            let Some(key) = proven.iter().find_map(|keys| keys.target.as_ref()) else {
+                return Err(Failure(explanation::FAILED, Cause::Denied(Denial::NoTargetSecret)));
+            };
+            response(key, host_challenge, reply.seqnum, "Controller", [subsystem, host])
+        } else {
+            vec![0; len]
         };
-        self.outgoing = self.message(kind::SUCCESS, &[&[hash.len(), 0, is_mutual.into()], &[0; 7], &answer]);
-        Ok(Stage::Proven(names, is_mutual))
+        let header = self.header(MessageKind::SUCCESS1);
+        let success =
+            Success1Message { header, hl: hash.len(), unused7: 0, rvalid: u8::from(is_mutual), unused9: [0; 7] };
+        self.outgoing = Some([success.as_bytes(), our_response.as_slice()].concat());
+        Ok(if is_mutual { Stage::AwaitingSuccess2(names) } else { Stage::Proven(names) })
     }
 }
 
@@ -284,6 +361,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    const NO_GROUP: u8 = 0;
 
     fn key(byte: u8) -> Key {
         Key { secret: vec![byte; 32], transform: None }

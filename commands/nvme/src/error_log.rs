@@ -1,60 +1,77 @@
 //! A controller's failed commands. Its queues record them from their own cores, without a lock or a message.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
-use crate::{Status, put};
+use zerocopy::{FromZeros, IntoBytes};
 
-const ENTRY_BYTES: usize = 64;
+use crate::Status;
+use crate::wire::logs::ErrorEntry;
 
 #[derive(Default)]
-struct Entry {
+struct Slot {
     /// Zero while the rest is being written.
-    number: AtomicU64,
-    /// The queue, the command's id and the status, as they lie in the page.
-    ids: AtomicU64,
-    nsid: AtomicU64,
+    error_count: AtomicU64,
+    sqid: AtomicU16,
+    cid: AtomicU16,
+    status: AtomicU16,
+    nsid: AtomicU32,
+}
+
+impl Slot {
+    /// `None` if the slot does not hold that error from the start of the read to its end.
+    fn read(&self, error_count: u64) -> Option<ErrorEntry> {
+        let before = self.error_count.load(SeqCst);
+        let mut entry = ErrorEntry::new_zeroed();
+        entry.error_count.set(error_count);
+        entry.sqid.set(self.sqid.load(SeqCst));
+        entry.cid.set(self.cid.load(SeqCst));
+        entry.status.set(self.status.load(SeqCst));
+        entry.parameter_error_location.set(ErrorEntry::NO_PARAMETER);
+        entry.nsid.set(self.nsid.load(SeqCst));
+        let after = self.error_count.load(SeqCst);
+        (before == error_count && after == error_count).then_some(entry)
+    }
 }
 
 #[derive(Default)]
 pub struct ErrorLog {
     count: AtomicU64,
-    entries: [Entry; Self::ENTRIES as usize],
+    slots: [Slot; Self::ENTRIES as usize],
 }
 
 impl ErrorLog {
     pub(crate) const ENTRIES: u8 = 16;
 
-    fn entry(&self, number: u64) -> &Entry {
-        &self.entries[usize::from(number.to_le_bytes()[0] % Self::ENTRIES)]
+    fn slot(&self, error_count: u64) -> &Slot {
+        let [low_byte, ..] = error_count.to_le_bytes();
+        &self.slots[usize::from(low_byte % Self::ENTRIES)]
     }
 
     #[cold]
-    pub fn record(&self, queue: u16, id: u16, nsid: u32, status: Status) {
-        const NO_PARAMETER: u64 = 0xffff << 48;
-        let number = self.count.fetch_add(1, Ordering::SeqCst) + 1;
-        let ids = u64::from(queue) | u64::from(id) << 16 | u64::from(status.field()) << 32 | NO_PARAMETER;
-        let entry = self.entry(number);
-        for (field, value) in
-            [(&entry.number, 0), (&entry.ids, ids), (&entry.nsid, nsid.into()), (&entry.number, number)]
-        {
-            field.store(value, Ordering::SeqCst);
-        }
+    pub fn record(&self, sqid: u16, cid: u16, nsid: u32, status: Status) {
+        let error_count = self.count.fetch_add(1, SeqCst) + 1;
+        let slot = self.slot(error_count);
+        slot.error_count.store(0, SeqCst);
+        slot.sqid.store(sqid, SeqCst);
+        slot.cid.store(cid, SeqCst);
+        slot.status.store(status.field(), SeqCst);
+        slot.nsid.store(nsid, SeqCst);
+        slot.error_count.store(error_count, SeqCst);
     }
 
     pub(crate) fn count(&self) -> u64 {
-        self.count.load(Ordering::SeqCst)
+        self.count.load(SeqCst)
     }
 
     /// Newest first. An entry that is being overwritten is left blank.
     pub(crate) fn page(&self) -> Vec<u8> {
-        let mut page = vec![0; usize::from(Self::ENTRIES) * ENTRY_BYTES];
-        for (bytes, number) in page.chunks_mut(ENTRY_BYTES).zip((1..=self.count()).rev()) {
-            let Entry { number: its, ids, nsid } = self.entry(number);
-            let [before, ids, nsid, after] = [its, ids, nsid, its].map(|field| field.load(Ordering::SeqCst));
-            if before == number && after == number {
-                [(0, number), (8, ids), (24, nsid)].into_iter().for_each(|(at, it)| put(bytes, at, &it.to_le_bytes()));
+        let mut page = vec![ErrorEntry::new_zeroed(); usize::from(Self::ENTRIES)];
+        for (place, error_count) in page.iter_mut().zip((1..=self.count()).rev()) {
+            if let Some(entry) = self.slot(error_count).read(error_count) {
+                *place = entry;
             }
         }
-        page
+        page.as_slice().as_bytes().to_vec()
     }
 }

@@ -4,13 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tiderace_bdev::{Access, Caller, Op, PolicyEvent, Storage, VolumeInfo};
-use tiderace_reactor::CHUNK_BYTES;
+use tiderace_reactor::{CHUNK_BYTES, narrow, wide};
 
+use crate::wire::io::{CopyCommand, DatasetManagement, DsmRange, ReadWrite, SourceRange, control};
+use crate::wire::reservations::{ReservationCommand, ReservationReport};
 use crate::{Command, MAX_FUSED_BYTES, MAX_TRANSFER_BYTES, Status, opcode, ranges, reservations};
-
-const FORCE_UNIT_ACCESS: u16 = 0x4000;
-const ZEROES_MAY_DEALLOCATE: u16 = 0x0200;
-const RANGES_ARE_TO_BE_DEALLOCATED: u8 = 0x04;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Namespace {
@@ -31,17 +29,18 @@ pub struct Namespaces {
 /// What a command does once it has its buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Then {
+    /// It asks for no buffer of its own.
     Nothing,
+    /// Deallocates the ranges that the buffer lists.
     Deallocate,
-    /// At this block.
+    /// Copies the ranges that the buffer lists to this block.
     CopyTo(u64),
-    /// At this offset.
+    /// Joins the other half of its fused pair, which works at this byte offset.
     Fuse(u64),
+    /// Builds a reservation report in it.
     Report,
-    Reserve {
-        opcode: u8,
-        control: u32,
-    },
+    /// Asks the control core to change the reservations, with the keys in the buffer.
+    Reserve { opcode: u8, fields: ReservationCommand },
 }
 
 /// A command that has passed its checks.
@@ -78,7 +77,7 @@ impl Namespaces {
 
     #[inline]
     pub fn get(&self, id: u32) -> Option<Namespace> {
-        let in_its_place = self.all.get(tiderace_reactor::wide(id.wrapping_sub(1))).filter(|it| it.id == id).copied();
+        let in_its_place = self.all.get(wide(id.wrapping_sub(1))).filter(|it| it.id == id).copied();
         in_its_place.or_else(|| self.all.binary_search_by_key(&id, |it| it.id).ok().map(|index| self.all[index]))
     }
 
@@ -102,8 +101,8 @@ impl Namespaces {
     /// See [`Storage::expect`]. The command has not been checked.
     #[inline]
     pub fn expect(&self, command: &Command, storage: &Storage) {
-        if command.opcode() == opcode::READ
-            && let Some(Namespace { volume, .. }) = self.get(command.nsid())
+        if command.opcode == opcode::READ
+            && let Some(Namespace { volume, .. }) = self.get(command.nsid.get())
             && let Ok((offset, len)) = range(command, &storage.volume(volume).info)
             && let Ok(len) = len.try_into()
         {
@@ -115,7 +114,7 @@ impl Namespaces {
     #[inline]
     pub fn decode(&self, command: &Command, host_bytes: u32, storage: &Storage) -> Result<Work, Status> {
         use opcode::*;
-        let access = match command.opcode() {
+        let access = match command.opcode {
             READ | COMPARE => Access::Read,
             WRITE | WRITE_ZEROES | DATASET_MANAGEMENT | COPY => Access::Write,
             FLUSH => Access::Flush,
@@ -123,20 +122,24 @@ impl Namespaces {
             RESERVATION_REGISTER | RESERVATION_ACQUIRE | RESERVATION_RELEASE => Access::Inspect,
             _ => return Err(Status::INVALID_OPCODE),
         };
-        let namespace = self.get(command.nsid()).ok_or(Status::INVALID_NAMESPACE)?;
-        let (volume, info) = (namespace.volume, &storage.volume(namespace.volume).info);
+        let namespace = self.get(command.nsid.get()).ok_or(Status::INVALID_NAMESPACE)?;
+        let volume = namespace.volume;
+        let info = &storage.volume(volume).info;
         storage.admits(volume, &self.caller, || access)?;
-        let (len, forced) = (host_bytes, command.u16(50) & FORCE_UNIT_ACCESS != 0);
         // An awaited volume's commands are checked against what its disk last was, and their jobs wait for it.
         let has_geometry = info.online || (storage.is_awaited(volume) && info.geometry.blocks > 0);
-        let op = match command.opcode() {
-            _ if !has_geometry && !matches!(access, Access::Inspect | Access::ReadReservations) => {
-                return Err(Status::NOT_READY);
-            }
-            _ if access == Access::Write && namespace.read_only => return Err(Status::WRITE_PROTECTED),
-            READ if !command.is_fused() => Op::Read { offset: transfer(command, info, len)?, len, flush_first: forced },
+        if !has_geometry && !matches!(access, Access::Inspect | Access::ReadReservations) {
+            return Err(Status::NOT_READY);
+        }
+        if access == Access::Write && namespace.read_only {
+            return Err(Status::WRITE_PROTECTED);
+        }
+        let len = host_bytes;
+        let fua = command.dwords::<ReadWrite>().control.get() & control::FUA != 0;
+        let op = match command.opcode {
+            READ if !command.is_fused() => Op::Read { offset: transfer(command, info, len)?, len, flush_first: fua },
             WRITE if !command.is_fused() => {
-                Op::Write { offset: transfer(command, info, len)?, len, fua: forced || self.writes_through() }
+                Op::Write { offset: transfer(command, info, len)?, len, fua: fua || self.writes_through() }
             }
             _ => {
                 let work = other_work(command, namespace, info, host_bytes)?;
@@ -148,68 +151,119 @@ impl Namespaces {
     }
 }
 
+/// The offset and length in bytes of the blocks that a command names.
 #[inline]
 fn range(command: &Command, info: &VolumeInfo) -> Result<(u64, u64), Status> {
-    info.geometry.range(command.u64(40), u64::from(command.u16(48)) + 1).ok_or(Status::OUT_OF_RANGE)
+    let fields: ReadWrite = command.dwords();
+    info.geometry.range(fields.slba.get(), u64::from(fields.nlb.get()) + 1).ok_or(Status::OUT_OF_RANGE)
 }
 
 /// The offset of a command whose data is its blocks.
 #[inline]
 fn transfer(command: &Command, info: &VolumeInfo, host_bytes: u32) -> Result<u64, Status> {
-    match range(command, info)? {
-        (_, len) if len > MAX_TRANSFER_BYTES.into() => Err(Status::INVALID_FIELD),
-        (_, len) if len != host_bytes.into() => Err(Status::SGL_LENGTH_INVALID),
-        (offset, _) => Ok(offset),
+    let (offset, len) = range(command, info)?;
+    if len > u64::from(MAX_TRANSFER_BYTES) {
+        return Err(Status::INVALID_FIELD);
     }
+    if len != u64::from(host_bytes) {
+        return Err(Status::SGL_LENGTH_INVALID);
+    }
+    Ok(offset)
 }
 
-/// All but a plain read or write.
+/// A command's first operation, if it has anything to do, and what follows that.
+type Steps = (Option<Op>, Then);
+
+/// All but a plain read or write. Here and below, `len` is the length of the command's SGL.
 #[inline(never)]
 fn other_work(command: &Command, namespace: Namespace, info: &VolumeInfo, len: u32) -> Result<Work, Status> {
     use opcode::*;
-    const EXTENDED_REPORT: u8 = 0x01;
-    // Some hosts describe a buffer for the most entries that there can be.
-    let list = |last: u8, each: u32, room| match (u32::from(last) + 1) * each {
-        needed if (needed..=256 * each).contains(&len) => Ok(Some(Op::Parameters { len: needed, room })),
-        _ => Err(Status::SGL_LENGTH_INVALID),
+    let control_bits = match command.opcode {
+        WRITE | WRITE_ZEROES => command.dwords::<ReadWrite>().control.get(),
+        COPY => command.dwords::<CopyCommand>().control.get(),
+        _ => 0,
     };
-    let (opcode, control) = (command.opcode(), command.u16(50));
-    let (op, then) = match (opcode, command.0[1] & 0x03) {
-        (COMPARE, 1) | (WRITE, 2) => match transfer(command, info, len)? {
-            _ if len > MAX_FUSED_BYTES => return Err(Status::ATOMIC_UNIT_EXCEEDED),
-            offset => (
-                Some(Op::Parameters { len, room: if opcode == WRITE { CHUNK_BYTES } else { len } }),
-                Then::Fuse(offset),
-            ),
-        },
-        (_, 1..) => return Err(Status::INVALID_FIELD),
-        (COMPARE, _) => {
-            (Some(Op::Compare { offset: transfer(command, info, len)?, len, write_first: false }), Then::Nothing)
+    let (op, then) = match command.opcode {
+        _ if command.is_fused() => fused_half(command, info, len)?,
+        COMPARE => {
+            let offset = transfer(command, info, len)?;
+            (Some(Op::Compare { offset, len, write_first: false }), Then::Nothing)
         }
-        (WRITE_ZEROES, _) => {
-            let ((offset, len), deallocate) =
-                (range(command, info)?, control & ZEROES_MAY_DEALLOCATE != 0 && info.can_discard);
+        WRITE_ZEROES => {
+            let (offset, len) = range(command, info)?;
+            let deallocate = control_bits & control::DEAC != 0 && info.can_discard;
             (Some(Op::Zero { offset, len, deallocate }), Then::Nothing)
         }
-        // All of its attributes are advice.
-        (DATASET_MANAGEMENT, _) => {
-            let deallocates = command.0[44] & RANGES_ARE_TO_BE_DEALLOCATED != 0 && info.can_discard;
-            (list(command.0[40], ranges::DEALLOCATION_BYTES, len)?.filter(|_| deallocates), Then::Deallocate)
-        }
-        (COPY, _) if command.0[49] & 0x0f != 0 => return Err(Status::INVALID_FIELD),
-        (COPY, _) if command.0[48] >= ranges::MAX_SOURCES => return Err(Status::SIZE_LIMIT_EXCEEDED),
-        (COPY, _) => (list(command.0[48], ranges::SOURCE_BYTES, CHUNK_BYTES)?, Then::CopyTo(command.u64(40))),
-        (FLUSH, _) => (Some(Op::Flush), Then::Nothing),
-        (RESERVATION_REPORT, _) => match (u64::from(command.u32(40)) + 1) * 4 {
-            _ if command.0[44] & EXTENDED_REPORT == 0 => return Err(Status::HOST_ID_FORMAT),
-            asked if asked != len.into() => return Err(Status::SGL_LENGTH_INVALID),
-            _ if len > CHUNK_BYTES => return Err(Status::INVALID_FIELD),
-            _ => (Some(Op::Reply { room: len }), Then::Report),
-        },
-        _ if !info.may_be_bound_by(namespace.read_only) => return Err(Status::WRITE_PROTECTED),
-        _ if len != reservations::data_bytes(opcode) => return Err(Status::SGL_LENGTH_INVALID),
-        _ => (Some(Op::Parameters { len, room: len }), Then::Reserve { opcode, control: command.u32(40) }),
+        DATASET_MANAGEMENT => dataset_management(command.dwords(), info, len)?,
+        COPY => copy(command.dwords(), len)?,
+        FLUSH => (Some(Op::Flush), Then::Nothing),
+        RESERVATION_REPORT => reservation_report(command.dwords(), len)?,
+        _ => reservation_change(command, namespace, info, len)?,
     };
-    let then_flush = control & FORCE_UNIT_ACCESS != 0 && matches!(opcode, WRITE | WRITE_ZEROES | COPY);
-    Ok(Work { volume: namespace.volume, op, then, then_flush })
+    Ok(Work { volume: namespace.volume, op, then, then_flush: control_bits & control::FUA != 0 })
+}
+
+fn fused_half(command: &Command, info: &VolumeInfo, len: u32) -> Result<Steps, Status> {
+    let room = match (command.opcode, command.fuse()) {
+        (opcode::COMPARE, Command::FUSE_FIRST) => len,
+        // The Write's buffer also takes the Compare's data.
+        (opcode::WRITE, Command::FUSE_SECOND) => CHUNK_BYTES,
+        _ => return Err(Status::INVALID_FIELD),
+    };
+    let offset = transfer(command, info, len)?;
+    if len > MAX_FUSED_BYTES {
+        return Err(Status::ATOMIC_UNIT_EXCEEDED);
+    }
+    Ok((Some(Op::Parameters { len, room }), Then::Fuse(offset)))
+}
+
+/// The length of a list of `nr` + 1 ranges of type `T`.
+fn list_bytes<T>(nr: u8, len: u32) -> Result<u32, Status> {
+    const MOST_RANGES: u32 = 256;
+    let range_bytes = narrow(size_of::<T>());
+    let needed = (u32::from(nr) + 1) * range_bytes;
+    // Some hosts describe a buffer for the most ranges that there can be.
+    if (needed..=MOST_RANGES * range_bytes).contains(&len) { Ok(needed) } else { Err(Status::SGL_LENGTH_INVALID) }
+}
+
+fn dataset_management(fields: DatasetManagement, info: &VolumeInfo, len: u32) -> Result<Steps, Status> {
+    let needed = list_bytes::<DsmRange>(fields.nr, len)?;
+    // All of its attributes are advice, so it succeeds even if nothing is done.
+    let deallocates = fields.attributes.get() & DatasetManagement::DEALLOCATE != 0 && info.can_discard;
+    Ok((deallocates.then_some(Op::Parameters { len: needed, room: len }), Then::Deallocate))
+}
+
+fn copy(fields: CopyCommand, len: u32) -> Result<Steps, Status> {
+    if fields.format & CopyCommand::FORMAT_MASK != 0 {
+        return Err(Status::INVALID_FIELD);
+    }
+    if fields.nr >= ranges::MAX_SOURCES {
+        return Err(Status::SIZE_LIMIT_EXCEEDED);
+    }
+    let needed = list_bytes::<SourceRange>(fields.nr, len)?;
+    Ok((Some(Op::Parameters { len: needed, room: CHUNK_BYTES }), Then::CopyTo(fields.sdlba.get())))
+}
+
+fn reservation_report(fields: ReservationReport, len: u32) -> Result<Steps, Status> {
+    if fields.flags.get() & ReservationReport::EDS == 0 {
+        return Err(Status::HOST_ID_FORMAT);
+    }
+    if (u64::from(fields.numd.get()) + 1) * 4 != u64::from(len) {
+        return Err(Status::SGL_LENGTH_INVALID);
+    }
+    if len > CHUNK_BYTES {
+        return Err(Status::INVALID_FIELD);
+    }
+    Ok((Some(Op::Reply { room: len }), Then::Report))
+}
+
+/// Reservation Register, Acquire or Release.
+fn reservation_change(command: &Command, namespace: Namespace, info: &VolumeInfo, len: u32) -> Result<Steps, Status> {
+    if !info.may_be_bound_by(namespace.read_only) {
+        return Err(Status::WRITE_PROTECTED);
+    }
+    if wide(len) != reservations::data_bytes(command.opcode) {
+        return Err(Status::SGL_LENGTH_INVALID);
+    }
+    Ok((Some(Op::Parameters { len, room: len }), Then::Reserve { opcode: command.opcode, fields: command.dwords() }))
 }

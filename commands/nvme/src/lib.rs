@@ -1,8 +1,8 @@
 //! What an NVMe command means, whichever fabric brought it.
 //!
 //! A [`Controller`] answers admin commands on the control core. A [`Task`] runs one I/O command on a data core.
+//! The layouts of commands and their data are in [`wire`].
 
-mod command;
 mod connect;
 mod controller;
 pub mod dhchap;
@@ -12,14 +12,15 @@ mod ranges;
 mod reservations;
 mod status;
 mod task;
+pub mod wire;
 
-pub use command::{COMMAND_BYTES, Command, Completion, fabrics, opcode};
 pub use connect::{CONNECT_DATA_BYTES, Connect, DISCOVERY_NQN, Field};
 pub use controller::{Answer, Change, Controller, Fabric, Listing, Nameplate, Reply, Subsystem, Transport};
 pub use error_log::ErrorLog;
 pub use io::{Namespace, Namespaces, Work};
 pub use status::Status;
 pub use task::{Action, Task};
+pub use wire::command::{COMMAND_BYTES, Command, Completion, opcode};
 
 /// The most data that comes in a command's own capsule.
 pub const MAX_CAPSULE_DATA_BYTES: u32 = 8192;
@@ -30,14 +31,3 @@ pub const MAX_TRANSFER_BYTES: u32 = 8 << 20;
 /// The least that the standard allows, and all that hosts ask for.
 pub const ADMIN_QUEUE_ENTRIES: u16 = 32;
 pub const MAX_IO_QUEUES: u16 = 128;
-
-/// Copies `bytes` into a structure that is being built.
-fn put(into: &mut [u8], at: usize, bytes: &[u8]) {
-    into[at..at + bytes.len()].copy_from_slice(bytes);
-}
-
-/// The same for a field of `len` bytes of text, which is cut to fit or padded with spaces.
-fn put_text(into: &mut [u8], at: usize, len: usize, text: &str) {
-    into[at..at + len].fill(b' ');
-    put(into, at, &text.as_bytes()[..text.len().min(len)]);
-}

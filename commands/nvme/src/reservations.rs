@@ -1,71 +1,105 @@
 //! Reservation Register, Acquire, Release and Report.
 
 use tiderace_bdev::{Expected, Registrant, Request, Reservations, Terms};
+use zerocopy::{FromZeros, IntoBytes};
 
-use crate::{Status, opcode, put};
+use crate::ranges::entry;
+use crate::wire::fabrics::DYNAMIC_CONTROLLER;
+use crate::wire::reservations::{
+    AcquireData, RegisterData, RegisteredController, ReleaseData, ReservationCommand, ReservationStatus, cptpl, racqa,
+    rrega, rrela,
+};
+use crate::wire::zero_padded;
+use crate::{Status, opcode};
 
+/// The values of RTYPE, in the order that [`Terms`] wants.
 const TYPES: [u8; 6] = [1, 2, 3, 4, 5, 6];
-const ENTRY_BYTES: usize = 64;
 
 /// Of the keys that come with the command.
-pub(crate) fn data_bytes(opcode: u8) -> u32 {
-    if opcode == opcode::RESERVATION_RELEASE { 8 } else { 16 }
+pub(crate) fn data_bytes(opcode: u8) -> usize {
+    match opcode {
+        opcode::RESERVATION_REGISTER => size_of::<RegisterData>(),
+        opcode::RESERVATION_ACQUIRE => size_of::<AcquireData>(),
+        _ => size_of::<ReleaseData>(),
+    }
 }
 
-/// `control` is the command's dword 10.
-pub(crate) fn request(opcode: u8, control: u32, data: &[u8]) -> Result<Request, Status> {
-    let [flags, code, _, top] = control.to_le_bytes();
-    let (action, ignores_key, (keys, _)) = (flags & 0x07, flags & 0x08 != 0, data.as_chunks());
-    let (key, other_key, terms) =
-        (u64::from_le_bytes(keys[0]), u64::from_le_bytes(keys[1]), Terms::from_code(code, TYPES));
-    let register = |expected, new_key| match top >> 6 {
-        1 => Err(Status::INVALID_FIELD),
-        change => {
-            Ok(Request::Register { expected, new_key, persists: (change > 0).then_some(change == 3), all_ports: false })
-        }
-    };
-    let present = if ignores_key { Expected::Registered } else { Expected::Key(key) };
-    match (opcode, action) {
+/// What a Register, Acquire or Release asks for.
+pub(crate) fn request(opcode: u8, command: ReservationCommand, data: &[u8]) -> Result<Request, Status> {
+    match opcode {
+        opcode::RESERVATION_REGISTER => register(command, entry(data, 0)?),
+        _ if command.iekey() => Err(Status::INVALID_FIELD),
+        opcode::RESERVATION_ACQUIRE => acquire(command, entry(data, 0)?),
+        _ => release(command, entry(data, 0)?),
+    }
+}
+
+fn register(command: ReservationCommand, data: RegisterData) -> Result<Request, Status> {
+    let crkey = data.crkey.get();
+    let nrkey = data.nrkey.get();
+    let (expected, new_key) = match command.action() {
         // To a SCSI host, which shares these, a key of zero is no registration.
-        (opcode::RESERVATION_REGISTER, 0) if other_key == 0 => Err(Status::INVALID_FIELD),
-        (opcode::RESERVATION_REGISTER, 1 | 2) if key == 0 && !ignores_key => Err(Status::RESERVATION_CONFLICT),
-        (opcode::RESERVATION_REGISTER, 0) => register(Expected::Unregistered, other_key),
-        (opcode::RESERVATION_REGISTER, 1) => register(present, 0),
-        (opcode::RESERVATION_REGISTER, 2) if ignores_key => register(Expected::Anything, other_key),
+        rrega::REGISTER if nrkey == 0 => return Err(Status::INVALID_FIELD),
+        rrega::REGISTER => (Expected::Unregistered, nrkey),
+        rrega::UNREGISTER if command.iekey() => (Expected::Registered, 0),
+        rrega::REPLACE if command.iekey() => (Expected::Anything, nrkey),
+        rrega::UNREGISTER | rrega::REPLACE if crkey == 0 => return Err(Status::RESERVATION_CONFLICT),
+        rrega::UNREGISTER => (Expected::Key(crkey), 0),
         // Linux unregisters by replacing its key with zero.
-        (opcode::RESERVATION_REGISTER, 2) => register(present, other_key),
-        _ if ignores_key => Err(Status::INVALID_FIELD),
-        (opcode::RESERVATION_ACQUIRE, 0) => Ok(Request::Reserve { key, terms: terms.ok_or(Status::INVALID_FIELD)? }),
-        (opcode::RESERVATION_ACQUIRE, 1 | 2) => {
-            Ok(Request::Preempt { key, victim: other_key, terms, aborts: action == 2 })
-        }
-        (opcode::RESERVATION_RELEASE, 0) => Ok(Request::Release { key, terms: terms.ok_or(Status::INVALID_FIELD)? }),
-        (opcode::RESERVATION_RELEASE, 1) => Ok(Request::Clear { key }),
+        rrega::REPLACE => (Expected::Key(crkey), nrkey),
+        _ => return Err(Status::INVALID_FIELD),
+    };
+    let persists = match command.cptpl() {
+        cptpl::NO_CHANGE => None,
+        cptpl::CLEAR => Some(false),
+        cptpl::SET => Some(true),
+        _ => return Err(Status::INVALID_FIELD),
+    };
+    Ok(Request::Register { expected, new_key, persists, all_ports: false })
+}
+
+fn acquire(command: ReservationCommand, data: AcquireData) -> Result<Request, Status> {
+    let key = data.crkey.get();
+    let victim = data.prkey.get();
+    let terms = Terms::from_code(command.rtype, TYPES);
+    match command.action() {
+        racqa::ACQUIRE => Ok(Request::Reserve { key, terms: terms.ok_or(Status::INVALID_FIELD)? }),
+        racqa::PREEMPT => Ok(Request::Preempt { key, victim, terms, aborts: false }),
+        racqa::PREEMPT_AND_ABORT => Ok(Request::Preempt { key, victim, terms, aborts: true }),
+        _ => Err(Status::INVALID_FIELD),
+    }
+}
+
+fn release(command: ReservationCommand, data: ReleaseData) -> Result<Request, Status> {
+    let key = data.crkey.get();
+    let terms = Terms::from_code(command.rtype, TYPES);
+    match command.action() {
+        rrela::RELEASE => Ok(Request::Release { key, terms: terms.ok_or(Status::INVALID_FIELD)? }),
+        rrela::CLEAR => Ok(Request::Clear { key }),
         _ => Err(Status::INVALID_FIELD),
     }
 }
 
 /// Fills all of `data` with the extended report, as far as it fits.
 pub(crate) fn report(all: &Reservations, data: &mut [u8]) {
-    const ANY_CONTROLLER: [u8; 2] = [0xff; 2];
-    let mut header = [0; ENTRY_BYTES];
-    put(&mut header, 0, &all.generation.to_le_bytes());
-    header[4] = all.reservation.as_ref().map_or(0, |reservation| reservation.terms.code(TYPES));
-    put(&mut header, 5, &all.keys.len().to_le_bytes()[..2]);
-    header[9] = all.persists.into();
-    let entries = all.keys.iter().map(|(registrant, key)| {
-        let mut entry = [0; ENTRY_BYTES];
-        put(&mut entry, 0, &ANY_CONTROLLER);
-        entry[2] = all.holds(registrant).into();
-        put(&mut entry, 8, &key.to_le_bytes());
-        match registrant {
-            Registrant::Nvme { id, .. } | Registrant::Srp { id, .. } => put(&mut entry, 16, id),
-            Registrant::Iscsi { isid, .. } => put(&mut entry, 16, isid),
-        }
-        entry
-    });
     data.fill(0);
-    for (place, entry) in data.chunks_mut(ENTRY_BYTES).zip([header].into_iter().chain(entries)) {
-        place.copy_from_slice(&entry[..place.len()]);
+    let mut header = ReservationStatus::new_zeroed();
+    header.generation.set(all.generation);
+    header.rtype = all.reservation.as_ref().map_or(0, |reservation| reservation.terms.code(TYPES));
+    header.regctl.set(u16::try_from(all.keys.len()).unwrap_or(u16::MAX));
+    header.ptpls = u8::from(all.persists);
+    let (start, rest) = data.split_at_mut(data.len().min(size_of::<ReservationStatus>()));
+    start.copy_from_slice(&header.as_bytes()[..start.len()]);
+
+    for (place, (registrant, key)) in rest.chunks_mut(size_of::<RegisteredController>()).zip(&all.keys) {
+        let mut controller = RegisteredController::new_zeroed();
+        controller.cntlid.set(DYNAMIC_CONTROLLER);
+        controller.rcsts = u8::from(all.holds(registrant));
+        controller.rkey.set(*key);
+        controller.hostid = match registrant {
+            Registrant::Nvme { id, .. } | Registrant::Srp { id, .. } => *id,
+            Registrant::Iscsi { isid, .. } => zero_padded(isid),
+        };
+        place.copy_from_slice(&controller.as_bytes()[..place.len()]);
     }
 }

@@ -22,7 +22,7 @@ pub enum Action {
         len: u32,
         buffer: Buffer,
     },
-    /// The data of one half of a fused pair. Keep the first's, and give both to the second's [`Task::swap`].
+    /// The data of one half of a fused pair. Keep the first's, and give both to the second's [`Task::compare_and_write`].
     Fused {
         len: u32,
         buffer: Buffer,
@@ -71,9 +71,14 @@ impl Task {
     }
 
     /// Writes what `buffer` starts with, if the volume holds `expected`.
-    pub fn swap(&mut self, expected: &[u8], mut buffer: Buffer) {
-        let (volume, offset, len) = self.fused_range().expect("only a fused command swaps");
-        let fua = self.work.as_mut().is_some_and(|work| std::mem::take(&mut work.then_flush));
+    pub fn compare_and_write(&mut self, expected: &[u8], mut buffer: Buffer) {
+        let (volume, offset, len) = self.fused_range().expect("only a fused command compares and writes");
+        // The job honours FUA itself, so no flush need follow it.
+        let mut fua = false;
+        if let Some(work) = &mut self.work {
+            fua = work.then_flush;
+            work.then_flush = false;
+        }
         buffer.bytes_mut().copy_within(..wide(len), wide(len));
         buffer.bytes_mut()[..wide(len)].copy_from_slice(expected);
         self.state =
@@ -82,7 +87,8 @@ impl Task {
 
     /// Drops the task's work. If it is stepped again, it ends with `status`.
     pub fn abort(&mut self, status: Status, storage: &mut Storage, handle: CommandHandle) {
-        if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
+        let before = std::mem::replace(&mut self.state, Err(status));
+        if let Ok(job) = before {
             job.abort(storage, handle);
         }
     }
@@ -94,14 +100,16 @@ impl Task {
                 Ok(job) => job,
                 Err(status) => return Action::Done(*status),
             };
-            let (volume, activity) = (job.volume(), job.activity());
+            let volume = job.volume();
+            let activity = job.activity();
             let action = match job.step(storage, owner) {
                 Step::Wait => return Action::Wait,
                 Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
                 Step::Send { offset, data, last: false } => return Action::Send { offset, data, last: false },
                 Step::Send { offset, data, last } => Action::Send { offset, data, last },
                 Step::Done(Err(failure)) => return Action::Done(failure.into()),
-                Step::Done(Ok(())) if self.work.take_if(|work| work.then_flush).is_some() => {
+                Step::Done(Ok(())) if self.work.as_ref().is_some_and(|work| work.then_flush) => {
+                    self.work = None;
                     self.state = Ok(Job::new(Op::Flush, volume, None));
                     continue;
                 }
@@ -113,8 +121,8 @@ impl Task {
                     }
                 }
             };
-            if let (Some(activity), Some(Op::Read { len, .. } | Op::Write { len, .. })) =
-                (activity, self.work.and_then(|work| work.op))
+            if let Some(activity) = activity
+                && let Some(Op::Read { len, .. } | Op::Write { len, .. }) = self.work.and_then(|work| work.op)
             {
                 storage.count(volume, activity, len, self.arrived);
             }
@@ -142,7 +150,7 @@ impl Task {
                 reservations::report(&storage.policy(volume).reservations, &mut buffer.bytes_mut()[..wide(len)]);
                 return Some(Action::Send { offset: 0, data: Data::new(buffer, len), last: true });
             }
-            Then::Reserve { opcode, control } => match reservations::request(opcode, control, buffer.bytes()) {
+            Then::Reserve { opcode, fields } => match reservations::request(opcode, fields, buffer.bytes()) {
                 Ok(request) => {
                     let control_op = ControlOp::Change(host.caller().clone(), Change::Reservations(request));
                     self.state = Ok(Job::control_request(storage, handle, volume, buffer, control_op));

@@ -7,5 +7,6 @@ mod mover;
 mod queue;
 pub mod rdma;
 pub mod tcp;
+pub mod wire;
 
 pub use queue::{Notice, Opening, Queue, Request, Settings, max_tasks};

@@ -1,6 +1,7 @@
 //! What a queue needs of its transport.
 
 use tiderace_bdev::CommandHandle;
+use tiderace_nvme::wire::command::Sgl;
 use tiderace_nvme::{Command, Completion, Status};
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Buffer, Data, wide};
@@ -8,12 +9,10 @@ use tiderace_reactor::{Buffer, Data, wide};
 /// Where a command's data comes from or goes, as its SGL says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
+    /// Behind the command, in its capsule.
     Capsule,
     /// By RDMA.
-    Keyed {
-        remote: Remote,
-        invalidate: bool,
-    },
+    Keyed { remote: Remote, invalidate: bool },
     /// In data PDUs.
     Stream,
 }
@@ -30,19 +29,23 @@ impl HostBuffer {
     /// Also gives the part of `capsule`, the bytes behind the command, that is its data.
     #[inline]
     pub fn parse<'a, M: Mover>(command: &Command, capsule: &'a [u8]) -> Result<(Self, &'a [u8]), Status> {
-        let (address, len) = (command.u64(24), command.u32(32));
-        match (command.0[39], M::KEYED) {
-            (kind @ (0x40 | 0x4f), true) => {
-                let (remote, len) = (Remote { address, key: command.u32(35) }, len & 0xff_ffff);
-                Ok((Self { place: Place::Keyed { remote, invalidate: kind == 0x4f && len > 0 }, len }, &[]))
+        let sgl = command.sgl;
+        let len = sgl.length.get();
+        match sgl.identifier {
+            Sgl::KEYED_DATA_BLOCK | Sgl::KEYED_DATA_BLOCK_INVALIDATE if M::KEYED => {
+                let keyed = sgl.keyed();
+                let len = keyed.length();
+                let remote = Remote { address: keyed.address.get(), key: keyed.key.get() };
+                let invalidate = sgl.identifier == Sgl::KEYED_DATA_BLOCK_INVALIDATE && len > 0;
+                Ok((Self { place: Place::Keyed { remote, invalidate }, len }, &[]))
             }
-            (0x5a, false) => Ok((Self { place: Place::Stream, len }, &[])),
+            Sgl::TRANSPORT_DATA_BLOCK if !M::KEYED => Ok((Self { place: Place::Stream, len }, &[])),
             // Hosts leave all sorts of things in the SGL of a command without data.
             _ if len == 0 => Ok((Self::NONE, &[])),
-            (0x01, _) if command.sends_data() => {
-                let rest = usize::try_from(address).ok().and_then(|offset| capsule.get(offset..));
-                let data =
-                    rest.ok_or(Status::SGL_OFFSET_INVALID)?.get(..wide(len)).ok_or(Status::SGL_LENGTH_INVALID)?;
+            Sgl::DATA_BLOCK_OFFSET if command.sends_data() => {
+                let offset = usize::try_from(sgl.address.get()).map_err(|_| Status::SGL_OFFSET_INVALID)?;
+                let rest = capsule.get(offset..).ok_or(Status::SGL_OFFSET_INVALID)?;
+                let data = rest.get(..wide(len)).ok_or(Status::SGL_LENGTH_INVALID)?;
                 Ok((Self { place: Place::Capsule, len }, data))
             }
             _ => Err(Status::SGL_TYPE_INVALID),
@@ -53,7 +56,7 @@ impl HostBuffer {
 /// A part of one command's data.
 #[derive(Clone, Copy)]
 pub(crate) struct Part {
-    pub id: u16,
+    pub cid: u16,
     pub host: HostBuffer,
     pub offset: u32,
 }
@@ -65,7 +68,7 @@ pub(crate) trait Mover {
     /// Whether some data and a completion can be sent.
     fn has_room(&self) -> bool;
     fn complete(&mut self, completion: Completion, host: HostBuffer);
-    /// The last data comes with the completion, which may be left out if it is `implied`.
+    /// The last data comes with the completion, which NVMe/TCP replaces by its SUCCESS flag if it is `implied`.
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool);
     /// Asks for `len` bytes. Gives the buffer back if they will come in the stream.
     fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer>;
@@ -81,5 +84,6 @@ pub(crate) trait StreamMover {
     fn room_for_copy(&self) -> u32;
     /// As [`Mover::send`].
     fn send_copy(&mut self, part: Part, bytes: &[u8], completion: Option<Completion>, implied: bool);
-    fn ask(&mut self, part: Part, len: u32, handle: CommandHandle);
+    /// Sends an R2T.
+    fn request_data(&mut self, part: Part, len: u32, handle: CommandHandle);
 }

@@ -4,55 +4,60 @@ use tiderace_bdev::{CommandHandle, Storage};
 use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, MAX_CAPSULE_DATA_BYTES, MAX_IO_QUEUES};
 use tiderace_rdma::{Inbound, Outbound, Plan, Remote, Retired};
 use tiderace_reactor::{Buffer, Cause, Data, narrow};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::Queue;
 use crate::mover::{HostBuffer, Mover, Part, Place};
+use crate::wire::rdma::{CmAccept, CmReject, CmRequest, sts};
 
 /// A status for the host, and what it means here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rejection(u8, pub Cause);
+pub struct Rejection(u16, pub Cause);
 
 impl Rejection {
     pub fn no_resources(cause: Cause) -> Self {
-        Self(6, cause)
+        Self(sts::NO_RESOURCES, cause)
     }
 
     pub fn encode(self) -> Vec<u8> {
-        vec![0, 0, self.0, 0]
+        let mut reject = CmReject::new_zeroed();
+        reject.sts.set(self.0);
+        reject.as_bytes().to_vec()
     }
 }
 
 /// The queue that a connection request is for, and the shape of its connection. `max_entries` fits the device.
 pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<(u16, Plan), Rejection> {
     let malformed = |status| Rejection(status, Cause::Protocol("its request is not NVMe's; check the port number"));
-    let request: &[u8; 32] = request.first_chunk().ok_or(malformed(1))?;
-    let [format, queue, receives, last_entry] =
-        [0, 2, 4, 6].map(|at| u16::from_le_bytes([request[at], request[at + 1]]));
-    let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { max_entries };
-    match () {
-        () if format != 0 => return Err(malformed(2)),
-        () if queue > MAX_IO_QUEUES => {
-            return Err(Rejection(3, Cause::Refused("it asks for more than 128 I/O queues; lower --nr-io-queues")));
-        }
-        () if !(1..most).contains(&last_entry) => {
-            return Err(Rejection(
-                4,
-                Cause::Refused("its queue has under 2 entries, or more than the controller takes; lower --queue-size"),
-            ));
-        }
-        () if receives < last_entry => return Err(malformed(5)),
-        () => {}
+    let Ok((request, _)) = CmRequest::read_from_prefix(request) else { return Err(malformed(sts::INVALID_LENGTH)) };
+    if request.recfmt.get() != 0 {
+        return Err(malformed(sts::INVALID_RECFMT));
     }
-    let entries = u32::from(last_entry + 1).min(max_work_requests);
-    let mut reply = vec![0; 32];
-    reply[2..4].copy_from_slice(&entries.to_le_bytes()[..2]);
+    let queue = request.qid.get();
+    if queue > MAX_IO_QUEUES {
+        let why = "it asks for more than 128 I/O queues; lower --nr-io-queues";
+        return Err(Rejection(sts::INVALID_QID, Cause::Refused(why)));
+    }
+    let hsqsize = request.hsqsize.get();
+    let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { max_entries };
+    if !(1..most).contains(&hsqsize) {
+        let why = "its queue has under 2 entries, or more than the controller takes; lower --queue-size";
+        return Err(Rejection(sts::INVALID_HSQSIZE, Cause::Refused(why)));
+    }
+    if request.hrqsize.get() < hsqsize {
+        return Err(malformed(sts::INVALID_HRQSIZE));
+    }
+    let crqsize = (hsqsize + 1).min(u16::try_from(max_work_requests).unwrap_or(u16::MAX));
+    let mut accept = CmAccept::new_zeroed();
+    accept.crqsize.set(crqsize);
+    let entries = u32::from(crqsize);
     let plan = Plan {
         receives: entries,
         receive_bytes: narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES,
         sends: (2 * entries + 32).min(max_work_requests),
         send_bytes: narrow(Completion::BYTES),
         long_send_bytes: 0,
-        reply,
+        reply: accept.as_bytes().to_vec(),
     };
     Ok((queue, plan))
 }
@@ -67,7 +72,7 @@ impl Framing {
         Self { can_invalidate }
     }
 
-    /// Lets the queue take what has arrived and say what it has to say.
+    /// Hands the queue what has arrived, and sends what it has ready.
     pub fn poll(
         &mut self,
         queue: &mut Queue,
@@ -83,8 +88,10 @@ impl Framing {
         }
         let mover = &mut RdmaMover { outbound, can_invalidate: self.can_invalidate };
         while let Some(message) = inbound.peek() {
-            let (command, capsule) = message.split_first_chunk().ok_or(Cause::Protocol("a capsule is too short"))?;
-            queue.command(&Command(*command), Ok(capsule), mover, storage)?;
+            let Ok((command, capsule)) = Command::read_from_prefix(message) else {
+                return Err(Cause::Protocol("a capsule is too short"));
+            };
+            queue.command(&command, Ok(capsule), mover, storage)?;
             inbound.consume();
         }
         queue.run(mover, storage);
@@ -119,13 +126,15 @@ impl Mover for RdmaMover<'_> {
             }
             _ => self.outbound.send(Completion::BYTES),
         };
-        message.copy_from_slice(&completion.encode());
+        message.copy_from_slice(completion.as_bytes());
     }
 
     #[inline]
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, _: bool) {
         self.outbound.write(data, remote(part));
-        completion.into_iter().for_each(|completion| self.complete(completion, part.host));
+        if let Some(completion) = completion {
+            self.complete(completion, part.host);
+        }
     }
 
     fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {

@@ -2,13 +2,15 @@
 
 use std::net::SocketAddr;
 
+use zerocopy::{FromZeros, IntoBytes};
+
 use super::{Subsystem, Transport};
-use crate::{ADMIN_QUEUE_ENTRIES, put, put_text};
+use crate::ADMIN_QUEUE_ENTRIES;
+use crate::wire::fabrics::DYNAMIC_CONTROLLER;
+use crate::wire::logs::{DISCOVERY_RECORD_BYTES, DiscoveryEntry, DiscoveryHeader};
+use crate::wire::{space_padded, zero_padded};
 
-/// Of the header, and of each entry.
-const RECORD_BYTES: usize = 1024;
-
-/// One way to one subsystem.
+/// An entry of the discovery log: one address of one subsystem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listing<'a> {
     pub nqn: &'a str,
@@ -18,35 +20,46 @@ pub struct Listing<'a> {
 }
 
 impl Listing<'_> {
-    fn encode(&self, record: &mut [u8]) {
-        const NVM_SUBSYSTEM: u8 = 2;
-        const MAY_DISABLE_FLOW_CONTROL: u8 = 0x04;
-        const CONNECTED_ANY_PROVIDER_RDMA_CM: [u8; 3] = [1, 1, 1];
-        let (transport, family) =
-            (if self.transport == Transport::Rdma { 1 } else { 3 }, if self.address.is_ipv4() { 1 } else { 2 });
-        put(record, 0, &[transport, family, NVM_SUBSYSTEM, MAY_DISABLE_FLOW_CONTROL]);
-        put(record, 4, &self.port_id.to_le_bytes());
-        put(record, 6, &[0xff, 0xff]);
-        put(record, 8, &ADMIN_QUEUE_ENTRIES.to_le_bytes());
-        put_text(record, 32, 32, &self.address.port().to_string());
-        put(record, 256, self.nqn.as_bytes());
-        put_text(record, 512, 256, &self.address.ip().to_string());
-        if self.transport == Transport::Rdma {
-            put(record, 768, &CONNECTED_ANY_PROVIDER_RDMA_CM);
+    fn entry(&self) -> DiscoveryEntry {
+        let mut entry = DiscoveryEntry::new_zeroed();
+        entry.adrfam = if self.address.is_ipv4() { DiscoveryEntry::ADRFAM_IPV4 } else { DiscoveryEntry::ADRFAM_IPV6 };
+        entry.subtype = DiscoveryEntry::SUBTYPE_NVM;
+        entry.treq = DiscoveryEntry::TREQ_MAY_DISABLE_SQ_FLOW_CONTROL;
+        entry.portid.set(self.port_id);
+        entry.cntlid.set(DYNAMIC_CONTROLLER);
+        entry.asqsz.set(ADMIN_QUEUE_ENTRIES);
+        entry.trsvcid = space_padded(&self.address.port().to_string());
+        entry.subnqn = zero_padded(self.nqn.as_bytes());
+        entry.traddr = space_padded(&self.address.ip().to_string());
+        match self.transport {
+            Transport::Rdma => {
+                entry.trtype = DiscoveryEntry::TRTYPE_RDMA;
+                entry.rdma_qptype = DiscoveryEntry::QPTYPE_RELIABLE_CONNECTED;
+                entry.rdma_prtype = DiscoveryEntry::PRTYPE_NOT_SPECIFIED;
+                entry.rdma_cms = DiscoveryEntry::CMS_RDMA_CM;
+            }
+            Transport::Tcp => entry.trtype = DiscoveryEntry::TRTYPE_TCP,
         }
+        entry
     }
 }
 
 /// The records that a read touches, and the offset of the first of them. The whole page may be very long.
 pub(super) fn part_of_page(all: &impl Subsystem, offset: usize, len: usize) -> (Vec<u8>, usize) {
-    let ((generation, listings), first) = (all.listings(), offset / RECORD_BYTES);
-    let end = offset.saturating_add(len).div_ceil(RECORD_BYTES).min(listings.len() + 1);
-    let mut part = vec![0; end.saturating_sub(first) * RECORD_BYTES];
-    for (record, index) in part.chunks_mut(RECORD_BYTES).zip(first..) {
-        match index.checked_sub(1) {
-            Some(entry) => listings[entry].encode(record),
-            None => put(record, 0, [generation, listings.len() as u64].map(u64::to_le_bytes).as_flattened()),
+    let (generation, listings) = all.listings();
+    // The header is record 0.
+    let first = offset / DISCOVERY_RECORD_BYTES;
+    let end = offset.saturating_add(len).div_ceil(DISCOVERY_RECORD_BYTES).min(listings.len() + 1);
+    let mut part: Vec<u8> = Vec::with_capacity(end.saturating_sub(first) * DISCOVERY_RECORD_BYTES);
+    for record in first..end {
+        if record == 0 {
+            let mut header = DiscoveryHeader::new_zeroed();
+            header.genctr.set(generation);
+            header.numrec.set(listings.len() as u64);
+            part.extend_from_slice(header.as_bytes());
+        } else {
+            part.extend_from_slice(listings[record - 1].entry().as_bytes());
         }
     }
-    (part, first * RECORD_BYTES)
+    (part, first * DISCOVERY_RECORD_BYTES)
 }

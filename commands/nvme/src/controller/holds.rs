@@ -43,7 +43,8 @@ impl Controller {
 
     /// The host has asked what this namespace is.
     pub(super) fn identified(&mut self, id: u32) {
-        if !self.scans_during_io() && self.holds.remove(&id).is_some() {
+        if !self.scans_during_io() && self.holds.contains_key(&id) {
+            self.holds.remove(&id);
             self.changes.push(Change::Rediscovered(vec![id]));
         }
     }

@@ -1,12 +1,13 @@
 //! One controller: its properties, and the admin commands that read and change its state.
 
+mod ana;
 mod discovery;
 mod events;
 mod features;
 mod holds;
 mod identify;
 mod logs;
-mod paths;
+mod properties;
 mod reservation_log;
 mod temperature;
 
@@ -21,11 +22,14 @@ use self::events::Events;
 use self::features::Settings;
 use self::holds::Hold;
 use self::reservation_log::ReservationLog;
-use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Namespaces, Status, fabrics, opcode};
+use crate::wire::admin::Abort;
+use crate::wire::fabrics::{cc, fctype};
+use crate::wire::features::{Features, fid};
+use crate::wire::logs::{GetLogPage, lid};
+use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Namespaces, Status, opcode};
 
+/// NVMe 1.4.0.
 const VERSION: u32 = 0x0001_0400;
-const ENABLE: u32 = 1;
-const SHUTDOWN_BITS: u32 = 0b11 << 14;
 /// The standard's limit for a discovery controller without keep-alive.
 const IDLE_DISCOVERY: Duration = Duration::from_secs(120);
 
@@ -108,9 +112,13 @@ pub enum Change {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
+    /// New or reset. It takes only Fabrics commands.
     Disabled,
+    /// The host has enabled it.
     Ready,
+    /// Its I/O queues are closing, or its namespaces are being flushed.
     ShuttingDown,
+    /// The shutdown is complete.
     ShutDown,
     /// The shutdown's flush has failed.
     Failed,
@@ -133,8 +141,9 @@ pub struct Controller {
     /// By NSID.
     holds: BTreeMap<u32, Hold>,
     most_namespaces: u32,
-    path_changes: u32,
+    ana_changes: u32,
     errors: Arc<ErrorLog>,
+    /// The property CC, as the host last set it.
     configuration: u32,
     state: State,
     granted_queues: u16,
@@ -156,8 +165,8 @@ impl Controller {
             id,
             nqn: connect.subsystem.clone(),
             nameplate,
-            most_namespaces: paths::most_namespaces(&namespaces),
-            path_changes: 0,
+            most_namespaces: ana::most_namespaces(&namespaces),
+            ana_changes: 0,
             host_id: connect.host_id,
             fabric,
             namespaces,
@@ -208,18 +217,14 @@ impl Controller {
         self.open_queues = count;
     }
 
-    fn is_shutting_down(&self) -> bool {
-        self.state == State::ShuttingDown
-    }
-
     /// Whether its host has asked for a shutdown, as it does when it detaches.
     pub fn was_shut_down(&self) -> bool {
-        self.configuration & SHUTDOWN_BITS != 0
+        self.configuration & cc::SHN != 0
     }
 
-    pub fn flushed(&mut self, durable: bool) {
-        if self.is_shutting_down() {
-            self.state = if durable { State::ShutDown } else { State::Failed };
+    pub fn flushed(&mut self, succeeded: bool) {
+        if self.state == State::ShuttingDown {
+            self.state = if succeeded { State::ShutDown } else { State::Failed };
         }
     }
 
@@ -229,7 +234,9 @@ impl Controller {
 
     /// Whether the command should wait for fresh [`Subsystem::counters`].
     pub fn needs_counters(&self, command: &Command) -> bool {
-        !self.is_discovery() && command.opcode() == opcode::GET_LOG_PAGE && command.0[40] == logs::HEALTH
+        !self.is_discovery()
+            && command.opcode == opcode::GET_LOG_PAGE
+            && command.dwords::<GetLogPage>().lid == lid::HEALTH
     }
 
     pub fn abort_reply(aborted: bool) -> Reply {
@@ -244,76 +251,42 @@ impl Controller {
         host_bytes: u32,
         all: &impl Subsystem,
     ) -> Answer {
-        Answer::Now(match (command.fabrics_kind(), command.opcode()) {
-            (Some(fabrics::PROPERTY_GET), _) => self.property(command).map_or_else(Reply::from, Reply::value),
-            (Some(fabrics::PROPERTY_SET), _) => self.set_property(command).into(),
-            (Some(fabrics::CONNECT), _) => Status::SEQUENCE_ERROR.into(),
-            (Some(_), _) => Status::INVALID_OPCODE.into(),
+        if let Some(kind) = command.fctype() {
+            return Answer::Now(self.execute_fabrics(kind, command));
+        }
+        let reply: Reply = match command.opcode {
             _ if self.state != State::Ready => Status::SEQUENCE_ERROR.into(),
             _ if command.is_fused() => Status::INVALID_FIELD.into(),
-            (_, opcode::IDENTIFY) => self.identify(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
-            (_, opcode::GET_LOG_PAGE) => self.log(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
-            (_, opcode::GET_FEATURES) => self.feature(command, host_bytes, all).unwrap_or_else(Reply::from),
-            (_, opcode::SET_FEATURES) if command.0[40] == features::PERSISTENCE => {
+            opcode::IDENTIFY => self.identify(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
+            opcode::GET_LOG_PAGE => self.log(command, host_bytes, all).map_or_else(Reply::from, Reply::data),
+            opcode::GET_FEATURES => self.get_feature(command, host_bytes, all).unwrap_or_else(Reply::from),
+            opcode::SET_FEATURES if command.dwords::<Features>().fid == fid::RESERVATION_PERSISTENCE => {
                 return self.set_persistence(command, all).unwrap_or_else(|status| Answer::Now(status.into()));
             }
-            (_, opcode::SET_FEATURES) => self.set_feature(command).map_or_else(Reply::from, Reply::value),
-            (_, opcode::EVENT_REQUEST) => return self.request_event(handle, command.id()),
-            (_, opcode::ABORT) if !self.is_discovery() => match (command.u16(40), command.u16(42)) {
-                (0, id) => Self::abort_reply(self.abort_event_request(id)),
-                (queue, id) => return Answer::Abort { queue, id },
-            },
+            opcode::SET_FEATURES => self.set_feature(command).map_or_else(Reply::from, Reply::value),
+            opcode::ASYNC_EVENT_REQUEST => return self.request_event(handle, command.cid.get()),
+            opcode::ABORT if !self.is_discovery() => return self.abort(command.dwords()),
             _ => Status::INVALID_OPCODE.into(),
-        })
+        };
+        Answer::Now(reply)
     }
 
-    fn property(&self, command: &Command) -> Result<u64, Status> {
-        const CONTIGUOUS_QUEUES: u64 = 1 << 16;
-        const READY_WITHIN_15_SECONDS: u64 = 30 << 24;
-        const NVM_COMMAND_SET: u64 = 1 << 37;
-        match (command.u32(44), command.0[40] & 0x07) {
-            (0x00, 1) => Ok(u64::from(self.fabric.max_entries - 1)
-                | CONTIGUOUS_QUEUES
-                | READY_WITHIN_15_SECONDS
-                | NVM_COMMAND_SET),
-            (0x08, 0) => Ok(VERSION.into()),
-            (0x14, 0) => Ok(self.configuration.into()),
-            (0x1c, 0) => Ok(match self.state {
-                // A reset is over once no command of the old queues can reach a disk.
-                State::Disabled => (self.open_queues > 0).into(),
-                State::Ready => 0b0001,
-                State::ShuttingDown => 0b0101,
-                State::ShutDown => 0b1001,
-                State::Failed => 0b0111,
-            }),
-            _ => Err(Status::INVALID_FIELD),
+    fn execute_fabrics(&mut self, kind: u8, command: &Command) -> Reply {
+        match kind {
+            fctype::PROPERTY_GET => self.get_property(command.dwords()).map_or_else(Reply::from, Reply::value),
+            fctype::PROPERTY_SET => self.set_property(command.dwords()).into(),
+            fctype::CONNECT => Status::SEQUENCE_ERROR.into(),
+            _ => Status::INVALID_OPCODE.into(),
         }
     }
 
-    fn set_property(&mut self, command: &Command) -> Status {
-        if (command.u32(44), command.0[40] & 0x07) != (0x14, 0) {
-            return Status::INVALID_FIELD;
+    fn abort(&mut self, fields: Abort) -> Answer {
+        let queue = fields.sqid.get();
+        let id = fields.cid.get();
+        if queue != 0 {
+            return Answer::Abort { queue, id };
         }
-        let (wanted, was_enabled) = (command.u32(48), self.configuration & ENABLE != 0);
-        match self.state {
-            _ if was_enabled && wanted & ENABLE == 0 => self.reset(),
-            State::Ready | State::Disabled if wanted & SHUTDOWN_BITS != 0 => {
-                self.state = State::ShuttingDown;
-                self.changes.push(Change::Shutdown);
-            }
-            _ if !was_enabled && wanted & ENABLE != 0 => self.state = State::Ready,
-            _ => {}
-        }
-        self.configuration = wanted;
-        Status::SUCCESS
-    }
-
-    fn reset(&mut self) {
-        let dropped = std::mem::take(&mut self.events).requests.into_iter();
-        self.changes.extend(dropped.map(|(handle, _)| Change::Answer(handle, None)).chain([Change::Reset]));
-        (self.state, self.granted_queues) = (State::Disabled, MAX_IO_QUEUES);
-        self.settings = Settings::default();
-        self.reservation_log.masks.clear();
-        self.namespaces.set_write_through(false);
+        let aborted = self.abort_event_request(id);
+        Answer::Now(Self::abort_reply(aborted))
     }
 }

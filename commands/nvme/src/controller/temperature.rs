@@ -3,6 +3,7 @@
 //! We have no thermometer. The standard lets the value stand for no physical point, so it is a nominal one.
 
 use crate::Status;
+use crate::wire::features::bits;
 
 pub(super) const NOMINAL_KELVIN: u16 = 298;
 pub(super) const WARNING_KELVIN: u16 = 343;
@@ -19,24 +20,26 @@ impl Default for Thresholds {
     }
 }
 
-/// Whether a command's dword 11 names the lower threshold. Only a Set Features may name all sensors.
-fn names_lower(dword: u32, is_set: bool) -> Result<bool, Status> {
-    const COMPOSITE: u32 = 0x0;
-    const ALL_SENSORS: u32 = 0xf;
-    let (sensor, kind) = (dword >> 16 & 0xf, dword >> 20 & 0x3);
-    let is_valid = kind <= 1 && (sensor == COMPOSITE || (sensor == ALL_SENSORS && is_set));
-    is_valid.then_some(kind == 1).ok_or(Status::INVALID_FIELD)
+/// Whether the feature's value names the lower threshold. Only a Set Features may name all sensors.
+fn names_lower(value: u32, is_set: bool) -> Result<bool, Status> {
+    let sensor = value & bits::TMPSEL;
+    let is_known_sensor = sensor == bits::TMPSEL_COMPOSITE || (sensor == bits::TMPSEL_ALL && is_set);
+    match value & bits::THSEL {
+        bits::THSEL_OVER if is_known_sensor => Ok(false),
+        bits::THSEL_UNDER if is_known_sensor => Ok(true),
+        _ => Err(Status::INVALID_FIELD),
+    }
 }
 
 impl Thresholds {
-    pub fn get(&self, dword: u32) -> Result<u32, Status> {
-        let kelvin = if names_lower(dword, false)? { self.under } else { self.over };
-        Ok(dword & 0x003f_0000 | u32::from(kelvin))
+    pub fn get(&self, value: u32) -> Result<u32, Status> {
+        let kelvin = if names_lower(value, false)? { self.under } else { self.over };
+        Ok((value & (bits::TMPSEL | bits::THSEL)) | u32::from(kelvin))
     }
 
-    pub fn set(&mut self, dword: u32) -> Result<(), Status> {
-        let threshold = if names_lower(dword, true)? { &mut self.under } else { &mut self.over };
-        *threshold = (dword & 0xffff) as u16;
+    pub fn set(&mut self, value: u32) -> Result<(), Status> {
+        let threshold = if names_lower(value, true)? { &mut self.under } else { &mut self.over };
+        *threshold = u16::try_from(value & bits::TMPTH).unwrap_or(u16::MAX);
         Ok(())
     }
 

@@ -1,22 +1,47 @@
 //! A command that the control core answers.
 //!
-//! A card reaches its data in the pool. In a stream it takes no buffer, which a stranger could hold by stalling.
+//! A card reaches its data in the pool. In a stream it takes no buffer, which an unauthenticated host could hold
+//! by stalling.
 
-use tiderace_bdev::{Owner, Storage};
-use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, fabrics, opcode};
+use tiderace_bdev::{CommandHandle, Owner, Storage};
+use tiderace_nvme::wire::fabrics::fctype;
+use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, opcode};
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, narrow, wide};
 
 enum Stage {
-    /// With what has come so far.
+    /// The host's data is on its way. This much has come so far.
     Fetching(Vec<u8>),
-    /// With the command's data.
+    /// The command and its data are ready to go to the control core.
     Complete(Vec<u8>),
+    /// The control core has yet to answer.
     Forwarded,
-    /// With the bytes that have been sent.
+    /// The reply is going to the host. This many bytes of its data have been sent.
     Replying(Reply, u32),
 }
 
-/// What an exchange needs of its transport next.
+/// The pool buffer through which a card moves the data.
+enum BufferState {
+    /// It has none, and has asked for none.
+    None,
+    /// It waits its turn at the pool.
+    Requested,
+    /// The pool has given it one, which its next step uses.
+    Granted(Buffer),
+}
+
+impl BufferState {
+    fn take_granted(&mut self) -> Option<Buffer> {
+        match std::mem::replace(self, Self::None) {
+            Self::Granted(buffer) => Some(buffer),
+            other => {
+                *self = other;
+                None
+            }
+        }
+    }
+}
+
+/// What an admin task needs of its transport next.
 pub(super) enum Due {
     Nothing,
     Fetch,
@@ -25,34 +50,33 @@ pub(super) enum Due {
     Done(Status),
 }
 
-pub(super) struct Exchange {
+pub(super) struct AdminTask {
     pub command: Command,
     stage: Stage,
-    buffer: Option<Buffer>,
-    waits_for_buffer: bool,
+    buffer: BufferState,
 }
 
-impl Exchange {
+impl AdminTask {
     /// `capsule` is the data that came with it. Only that of a Connect or an Authentication Send is looked at.
     pub fn new(command: &Command, host_bytes: u32, capsule: &[u8]) -> Box<Self> {
-        let stage = match command.fabrics_kind() {
-            Some(fabrics::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => {
+        let stage = match command.fctype() {
+            Some(fctype::CONNECT) if capsule.is_empty() && host_bytes == CONNECT_DATA_BYTES => {
                 Stage::Fetching(Vec::new())
             }
-            Some(fabrics::AUTHENTICATION_SEND)
+            Some(fctype::AUTHENTICATION_SEND)
                 if capsule.is_empty() && (1..=MAX_CAPSULE_DATA_BYTES).contains(&host_bytes) =>
             {
                 Stage::Fetching(Vec::new())
             }
-            Some(fabrics::CONNECT | fabrics::AUTHENTICATION_SEND) => Stage::Complete(capsule.to_vec()),
+            Some(fctype::CONNECT | fctype::AUTHENTICATION_SEND) => Stage::Complete(capsule.to_vec()),
             _ => Stage::Complete(Vec::new()),
         };
-        Box::new(Self { command: *command, stage, buffer: None, waits_for_buffer: false })
+        Box::new(Self { command: *command, stage, buffer: BufferState::None })
     }
 
     /// Every other reply fits a page.
     pub fn reads_long_log(&self, host_bytes: u32) -> bool {
-        self.command.opcode() == opcode::GET_LOG_PAGE && host_bytes > 4096
+        self.command.opcode == opcode::GET_LOG_PAGE && host_bytes > 4096
     }
 
     /// Gives the command's data once, when all of it is here.
@@ -72,7 +96,7 @@ impl Exchange {
     }
 
     pub fn granted(&mut self, buffer: Buffer) {
-        (self.buffer, self.waits_for_buffer) = (Some(buffer), false);
+        self.buffer = BufferState::Granted(buffer);
     }
 
     pub fn take_data(&mut self, data: &[u8]) {
@@ -87,11 +111,14 @@ impl Exchange {
         }
     }
 
-    pub fn abort(&mut self, status: Status, storage: &mut Storage, owner: Owner) {
-        if std::mem::take(&mut self.waits_for_buffer) {
-            storage.cancel_waits(|other| other == owner.handle);
+    pub fn abort(&mut self, status: Status, storage: &mut Storage, handle: CommandHandle) {
+        match std::mem::replace(&mut self.buffer, BufferState::None) {
+            BufferState::None => {}
+            BufferState::Requested => {
+                storage.cancel_waits(|other| other == handle);
+            }
+            BufferState::Granted(buffer) => storage.pool.give(buffer),
         }
-        self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
         self.reply(status.into());
     }
 
@@ -122,18 +149,22 @@ impl Exchange {
         let len = match due {
             Due::Nothing => return Action::Wait,
             Due::Done(status) => {
-                self.buffer.take().into_iter().for_each(|buffer| storage.pool.give(buffer));
+                if let Some(buffer) = self.buffer.take_granted() {
+                    storage.pool.give(buffer);
+                }
                 return Action::Done(status);
             }
             Due::Fetch => host_bytes,
             Due::Send(offset) => (host_bytes - offset).min(CHUNK_BYTES),
         };
-        if self.buffer.is_none() && !self.waits_for_buffer {
-            self.buffer =
-                storage.request_buffer(owner.handle, Want { bytes: len, payer: owner.payer, arriving: false });
-            self.waits_for_buffer = self.buffer.is_none();
+        if matches!(self.buffer, BufferState::None) {
+            let want = Want { bytes: len, payer: owner.payer, arriving: false };
+            self.buffer = match storage.request_buffer(owner.handle, want) {
+                Some(buffer) => BufferState::Granted(buffer),
+                None => BufferState::Requested,
+            };
         }
-        let Some(mut buffer) = self.buffer.take() else { return Action::Wait };
+        let Some(mut buffer) = self.buffer.take_granted() else { return Action::Wait };
         let Due::Send(offset) = due else { return Action::Fetch { offset: 0, len, buffer } };
         self.fill(&mut buffer.bytes_mut()[..wide(len)]);
         Action::Send { offset, data: Data::new(buffer, len), last: offset + len == host_bytes }

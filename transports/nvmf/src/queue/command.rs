@@ -1,10 +1,12 @@
 //! Commands, from their capsule to their completion.
 
 use tiderace_bdev::{AtOnce, CommandHandle, Event, Owner, Storage};
-use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, fabrics, opcode};
-use tiderace_reactor::{Buffer, Cause, Payer, Time, narrow, wide};
+use tiderace_nvme::wire::fabrics::fctype;
+use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, opcode};
+use tiderace_reactor::{Cause, Payer, Time, narrow, wide};
+use zerocopy::byteorder::little_endian::{U16, U64};
 
-use super::admin::{Due, Exchange};
+use super::admin::{AdminTask, Due};
 use super::fused::Fuse;
 use super::tasks::{Entry, Fetch, Work};
 use super::{Phase, Queue, Request};
@@ -37,10 +39,8 @@ impl Queue {
         storage: &mut Storage,
     ) -> Result<(), Cause> {
         self.head = if self.head + 1 >= self.opening.entries { 0 } else { self.head + 1 };
-        if let Some(first) = self.fusing.take_if(|_| self.phase == Phase::Stopping) {
-            self.settle_half(first, Status::INTERNAL_PATH_ERROR, storage);
-        } else if let Some(first) = self.fusing.take_if(|_| !command.ends_fused_pair()) {
-            self.settle_half(first, Status::MISSING_FUSED, storage);
+        if let Some(first) = self.fusing {
+            self.check_fused_pair(first, command, storage);
         }
         let parsed = capsule.and_then(|capsule| HostBuffer::parse::<M>(command, capsule));
         let (host, data) = parsed.unwrap_or((HostBuffer::NONE, &[]));
@@ -50,10 +50,10 @@ impl Queue {
             _ if self.tasks.len() >= self.opening.entries.into() => {
                 return Err(Cause::Protocol("the host has more commands open than its queue has entries"));
             }
-            Phase::Open if self.opening.queue != 0 && command.opcode() != opcode::FABRICS => {
+            Phase::Open if self.opening.queue != 0 && command.opcode != opcode::FABRICS => {
                 let work = parsed.and_then(|_| self.opening.namespaces.decode(command, host.len, storage));
                 if let Ok(work) = work
-                    && self.serve_at_once(command.id(), work, host, data, mover, storage)
+                    && self.serve_at_once(command.cid.get(), work, host, data, mover, storage)
                 {
                     return Ok(());
                 }
@@ -61,11 +61,11 @@ impl Queue {
             }
             _ => self.admin_work(command, parsed.map(|_| host), data, storage.now()),
         };
-        let (id, nsid, connection) = (command.id(), command.nsid(), self.settings.slot);
+        let connection = self.settings.slot;
         let entry = |slot| Entry {
             handle: storage.handle(connection, slot),
-            id,
-            nsid,
+            cid: command.cid.get(),
+            nsid: command.nsid.get(),
             host,
             work,
             fetch: None,
@@ -84,11 +84,25 @@ impl Queue {
         Ok(())
     }
 
+    /// Fails the first half of a fused pair, unless `next` will be taken as its second.
+    #[cold]
+    fn check_fused_pair(&mut self, first: CommandHandle, next: &Command, storage: &mut Storage) {
+        let status = if self.phase == Phase::Stopping {
+            Status::INTERNAL_PATH_ERROR
+        } else if next.ends_fused_pair() {
+            return;
+        } else {
+            Status::MISSING_FUSED
+        };
+        self.fusing = None;
+        self.settle_half(first, status, storage);
+    }
+
     /// Says whether it has served a read or write of memory, which needs no task.
     #[inline]
     fn serve_at_once(
         &mut self,
-        id: u16,
+        cid: u16,
         work: tiderace_nvme::Work,
         host: HostBuffer,
         data: &[u8],
@@ -97,13 +111,15 @@ impl Queue {
     ) -> bool {
         let data = (host.place == Place::Capsule).then_some(data);
         // Or new commands could take all room from those that wait for it.
-        let op = work.op.filter(|_| mover.has_room() && !self.tasks.has_ready());
-        let Some(done) = op.and_then(|op| storage.at_once(self.payer(), work.volume, op, data)) else {
+        if !mover.has_room() || self.tasks.has_ready() {
             return false;
-        };
-        let (completion, implied) = (self.completion(id, Status::SUCCESS, 0), !self.opening.flow_control);
+        }
+        let Some(op) = work.op else { return false };
+        let Some(done) = storage.at_once(self.payer(), work.volume, op, data) else { return false };
+        let completion = self.completion(cid, Status::SUCCESS, 0);
+        let implied = !self.opening.flow_control;
         match done {
-            AtOnce::Read(data) => mover.send(Part { id, host, offset: 0 }, data, Some(completion), implied),
+            AtOnce::Read(data) => mover.send(Part { cid, host, offset: 0 }, data, Some(completion), implied),
             AtOnce::Written => mover.complete(completion, host),
         }
         true
@@ -112,29 +128,38 @@ impl Queue {
     #[cold]
     fn admin_work(&mut self, command: &Command, host: Result<HostBuffer, Status>, data: &[u8], now: Time) -> Work {
         self.kept_alive_at = now;
-        let (is_connect, is_open) = (command.fabrics_kind() == Some(fabrics::CONNECT), self.phase == Phase::Open);
+        let is_connect = command.fctype() == Some(fctype::CONNECT);
+        let is_open = self.phase == Phase::Open;
         let status = match host {
             Err(status) => status,
             Ok(host) if host.len > MAX_TRANSFER_BYTES => Status::INVALID_FIELD,
             Ok(host) if command.authenticates() && (is_open || self.phase == Phase::Authenticating) => {
-                return Work::Admin(Exchange::new(command, host.len, data));
+                return Work::Admin(AdminTask::new(command, host.len, data));
             }
             Ok(_) if self.phase == Phase::Authenticating => Status::AUTHENTICATION_REQUIRED,
             Ok(_) if is_connect == is_open || self.phase == Phase::Connecting => Status::SEQUENCE_ERROR,
             Ok(_) if is_open && self.opening.queue != 0 => Status::INVALID_OPCODE,
-            Ok(_) if command.opcode() == opcode::KEEP_ALIVE => Status::SUCCESS,
+            Ok(_) if command.opcode == opcode::KEEP_ALIVE => Status::SUCCESS,
             Ok(host) => {
-                self.phase = if is_connect { Phase::Connecting } else { self.phase };
-                return Work::Admin(Exchange::new(command, host.len, data));
+                if is_connect {
+                    self.phase = Phase::Connecting;
+                }
+                return Work::Admin(AdminTask::new(command, host.len, data));
             }
         };
         Work::Io(Task::new(Err(status), now))
     }
 
     #[inline]
-    fn completion(&self, id: u16, status: Status, result: u64) -> Completion {
-        let head = if self.opening.flow_control { self.head } else { u16::MAX };
-        Completion { result, head, queue: self.opening.queue, id, status }
+    fn completion(&self, cid: u16, status: Status, result: u64) -> Completion {
+        let sqhd = if self.opening.flow_control { self.head } else { Completion::NO_SQHD };
+        Completion {
+            result: U64::new(result),
+            sqhd: U16::new(sqhd),
+            sqid: U16::new(self.opening.queue),
+            cid: U16::new(cid),
+            status: U16::new(status.field()),
+        }
     }
 
     /// Steps the tasks that can go on, as far as there is room.
@@ -159,9 +184,10 @@ impl Queue {
             return false;
         }
         let owner = self.owner(handle);
-        let Some(Entry { id, host, work, .. }) = self.tasks.get(slot) else { return false };
-        let (id, host) = (*id, *host);
-        let action = match work {
+        let Some(entry) = self.tasks.get(slot) else { return false };
+        let cid = entry.cid;
+        let host = entry.host;
+        let action = match &mut entry.work {
             Work::Io(task) => task.step(&self.opening.namespaces, storage, owner),
             Work::Admin(_) => self.step_admin(slot, owner, mover.as_stream(), storage),
         };
@@ -176,17 +202,19 @@ impl Queue {
                 return true;
             }
             Action::Fetch { offset, len, buffer } => {
-                let buffer = mover.fetch(Part { id, host, offset }, len, buffer, handle);
+                let buffer = mover.fetch(Part { cid, host, offset }, len, buffer, handle);
                 *fetch = Some(Fetch { offset, len, buffer, received: 0, failure: None });
             }
             Action::Send { offset, data, last } => {
-                let completion = last.then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
-                mover.send(Part { id, host, offset }, data, completion, self.is_implied(completion));
+                let completion = if last { self.finish(slot, Status::SUCCESS, storage) } else { None };
+                mover.send(Part { cid, host, offset }, data, completion, self.is_implied(completion));
                 self.tasks.wake(slot);
             }
             Action::Fused { len, buffer } => self.take_fused_data(slot, len, buffer, storage),
             Action::Done(status) => {
-                self.finish(slot, status, storage).into_iter().for_each(|it| mover.complete(it, host))
+                if let Some(completion) = self.finish(slot, status, storage) {
+                    mover.complete(completion, host);
+                }
             }
         }
         false
@@ -202,46 +230,56 @@ impl Queue {
         stream: Option<&mut dyn StreamMover>,
         storage: &mut Storage,
     ) -> Action {
-        let Some(Entry { handle, id, host, work: Work::Admin(exchange), fetch, .. }) = self.tasks.get(slot) else {
-            return Action::Wait;
-        };
-        let (handle, id, host, command) = (*handle, *id, *host, exchange.command);
-        if exchange.reads_long_log(host.len) && *self.long_log.get_or_insert(slot) != slot {
-            return Action::Wait;
+        let Some(entry) = self.tasks.get(slot) else { return Action::Wait };
+        let handle = entry.handle;
+        let cid = entry.cid;
+        let host = entry.host;
+        let Work::Admin(task) = &mut entry.work else { return Action::Wait };
+        if task.reads_long_log(host.len) {
+            if self.long_log.is_some_and(|reader| reader != slot) {
+                return Action::Wait;
+            }
+            self.long_log = Some(slot);
         }
-        let request = |data| Request::Command { handle, command, host_bytes: host.len, data };
-        self.requests.extend(exchange.forward().map(request));
-        match (exchange.due(host.len), stream) {
+        if let Some(data) = task.forward() {
+            let command = task.command;
+            self.requests.push_back(Request::Command { handle, command, host_bytes: host.len, data });
+        }
+        match (task.due(host.len), stream) {
             (Due::Fetch, Some(stream)) => {
-                stream.ask(Part { id, host, offset: 0 }, host.len, handle);
-                *fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
+                stream.request_data(Part { cid, host, offset: 0 }, host.len, handle);
+                entry.fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
             }
             (Due::Send(offset), Some(stream)) => {
-                let (mut piece, left) = ([0; 8 << 10], host.len - offset);
+                let mut piece = [0; 8 << 10];
+                let left = host.len - offset;
                 let len = left.min(stream.room_for_copy()).min(narrow(piece.len()));
                 let piece = &mut piece[..wide(len)];
-                exchange.fill(piece);
-                let completion = (len == left).then(|| self.finish(slot, Status::SUCCESS, storage)).flatten();
-                stream.send_copy(Part { id, host, offset }, piece, completion, self.is_implied(completion));
+                task.fill(piece);
+                let completion = if len == left { self.finish(slot, Status::SUCCESS, storage) } else { None };
+                stream.send_copy(Part { cid, host, offset }, piece, completion, self.is_implied(completion));
                 self.tasks.wake(slot);
             }
-            _ => return exchange.step(host.len, storage, owner),
+            _ => return task.step(host.len, storage, owner),
         }
         Action::Wait
     }
 
+    /// Whether the last data may stand for the completion, because that would tell the host nothing more.
     #[inline]
     fn is_implied(&self, completion: Option<Completion>) -> bool {
-        !self.opening.flow_control && completion.is_some_and(|completion| completion.result == 0)
+        !self.opening.flow_control && completion.is_some_and(|completion| completion.result.get() == 0)
     }
 
     #[inline]
     fn finish(&mut self, slot: u16, status: Status, storage: &mut Storage) -> Option<Completion> {
-        let Entry { id, nsid, work, fuse, .. } = self.tasks.remove(slot)?;
+        let Entry { cid, nsid, work, fuse, .. } = self.tasks.remove(slot)?;
         let status = if fuse == Fuse::None { status } else { self.end_half(fuse, status, storage) };
-        let result = if let Work::Admin(exchange) = &work { exchange.result() } else { 0 };
-        if status != Status::SUCCESS {
-            self.opening.errors.iter().for_each(|log| log.record(self.opening.queue, id, nsid, status));
+        let result = if let Work::Admin(task) = &work { task.result() } else { 0 };
+        if status != Status::SUCCESS
+            && let Some(log) = &self.opening.errors
+        {
+            log.record(self.opening.queue, cid, nsid, status);
         }
         match (work, self.refusal) {
             (Work::Admin(_), Some(cause)) => self.end(cause, storage),
@@ -251,81 +289,13 @@ impl Queue {
             (Work::Admin(_), None) if self.long_log == Some(slot) => {
                 self.long_log = None;
                 // In turn, or new commands in low slots could keep an old one waiting.
-                (slot..self.tasks.slots().end).chain(0..slot).for_each(|slot| self.tasks.wake(slot));
+                for other in (slot..self.tasks.slots().end).chain(0..slot) {
+                    self.tasks.wake(other);
+                }
             }
             _ => {}
         }
-        Some(self.completion(id, status, result))
-    }
-
-    /// Hands a task the data that it has asked for.
-    #[inline]
-    fn deliver(&mut self, handle: CommandHandle, buffer: Buffer, len: u32, storage: &mut Storage) {
-        let owner = self.owner(handle);
-        match self.tasks.by_handle(handle).map(|entry| &mut entry.work) {
-            Some(Work::Io(task)) => match task.job() {
-                Some(job) => job.fetched(storage, owner, buffer, len),
-                None => storage.pool.give(buffer),
-            },
-            Some(Work::Admin(exchange)) => {
-                exchange.take_data(&buffer.bytes()[..wide(len)]);
-                exchange.fetched();
-                storage.pool.give(buffer);
-            }
-            _ => storage.pool.give(buffer),
-        }
-        self.tasks.wake(handle.task);
-    }
-
-    /// Takes the buffer of a fetch whose data has all come.
-    pub(crate) fn fetched(&mut self, handle: CommandHandle, buffer: Buffer, storage: &mut Storage) {
-        self.data_at = storage.now();
-        match self.tasks.by_handle(handle).and_then(|entry| entry.fetch.take()) {
-            Some(Fetch { len, failure: None, .. }) => self.deliver(handle, buffer, len, storage),
-            fetch => {
-                storage.pool.give(buffer);
-                fetch.and_then(|fetch| fetch.failure).into_iter().for_each(|it| self.abort(handle.task, it, storage));
-            }
-        }
-    }
-
-    /// The offset and length of what the host has yet to send in the stream for this task.
-    pub(crate) fn expected_data(&mut self, task: u16, id: u16) -> Option<(u32, u32)> {
-        let fetch = self.tasks.get(task).filter(|entry| entry.id == id)?.fetch.as_ref()?;
-        Some((fetch.offset + fetch.received, fetch.len - fetch.received))
-    }
-
-    /// `data` is no more than [`Self::expected_data`] has said.
-    pub(crate) fn take_data(&mut self, task: u16, data: &[u8], now: Time) {
-        let Some(Entry { work, fetch: Some(fetch), .. }) = self.tasks.get(task).filter(|_| !data.is_empty()) else {
-            return;
-        };
-        match (&mut fetch.buffer, work) {
-            (Some(buffer), _) => buffer.bytes_mut()[wide(fetch.received)..][..data.len()].copy_from_slice(data),
-            (None, Work::Admin(exchange)) => exchange.take_data(data),
-            (None, Work::Io(_)) => return,
-        }
-        (fetch.received, self.data_at) = (fetch.received + narrow(data.len()), now);
-    }
-
-    /// The end of one data PDU.
-    pub(crate) fn end_data(&mut self, task: u16, intact: bool, storage: &mut Storage) {
-        let Some(entry) = self.tasks.get(task) else { return };
-        let (handle, Some(fetch)) = (entry.handle, &mut entry.fetch) else { return };
-        fetch.failure = fetch.failure.or((!intact).then_some(Status::TRANSIENT_TRANSPORT_ERROR));
-        if fetch.received < fetch.len {
-            return;
-        }
-        match (fetch.buffer.take(), fetch.failure, &mut entry.work) {
-            (Some(buffer), ..) => self.fetched(handle, buffer, storage),
-            (None, Some(status), _) => self.abort(task, status, storage),
-            (None, None, Work::Admin(exchange)) => {
-                exchange.fetched();
-                entry.fetch = None;
-                self.tasks.wake(task);
-            }
-            (None, None, Work::Io(_)) => {}
-        }
+        Some(self.completion(cid, status, result))
     }
 
     /// Watches late writes, and wakes the tasks that are held for a volume. Says whether there are any of those.
@@ -345,40 +315,12 @@ impl Queue {
         has_woken
     }
 
-    /// Nothing more of it enters a disk. If its data is on its way, it is answered when that has come.
-    pub(super) fn give_up(&mut self, slot: u16, status: Status, storage: &mut Storage) {
-        let Some(Entry { work: Work::Io(task), fetch, handle, .. }) = self.tasks.get(slot) else { return };
-        task.abort(status, storage, *handle);
-        fetch.iter_mut().for_each(|fetch| fetch.failure = Some(status));
-        self.tasks.wake(slot);
-    }
-
-    pub(super) fn give_up_all(&mut self, chosen: impl Fn(&Task) -> bool, status: Status, storage: &mut Storage) {
-        for slot in self.tasks.slots() {
-            if self.tasks.get(slot).is_some_and(|entry| matches!(&entry.work, Work::Io(task) if chosen(task))) {
-                self.give_up(slot, status, storage);
-            }
-        }
-    }
-
-    /// Stops a task's work, and has it end with `status`. A write that is in a disk keeps its claim.
-    pub(super) fn abort(&mut self, slot: u16, status: Status, storage: &mut Storage) {
-        let Some(owner) = self.tasks.get(slot).map(|entry| entry.handle).map(|handle| self.owner(handle)) else {
-            return;
-        };
-        let Some(entry) = self.tasks.get(slot) else { return };
-        entry.fetch.take().and_then(|fetch| fetch.buffer).into_iter().for_each(|buffer| storage.pool.give(buffer));
-        match &mut entry.work {
-            Work::Io(task) => task.abort(status, storage, owner.handle),
-            Work::Admin(exchange) => exchange.abort(status, storage, owner),
-        }
-        self.tasks.wake(slot);
-    }
-
     pub(super) fn reply(&mut self, handle: CommandHandle, reply: Option<Reply>) {
         match (self.tasks.by_handle(handle), reply) {
-            (Some(Entry { work: Work::Admin(exchange), .. }), Some(reply)) => exchange.reply(reply),
-            (Some(_), None) => drop(self.tasks.remove(handle.task)),
+            (Some(Entry { work: Work::Admin(task), .. }), Some(reply)) => task.reply(reply),
+            (Some(_), None) => {
+                self.tasks.remove(handle.task);
+            }
             _ => {}
         }
         self.tasks.wake(handle.task);
@@ -392,8 +334,11 @@ impl Queue {
                 Some(job) => job.handle(storage, event),
                 None => event.discard(&mut storage.pool),
             },
-            (Some(Work::Admin(exchange)), Event::Granted(buffer)) => exchange.granted(buffer),
-            (_, event) => return self.handle_flush(handle, event, storage),
+            (Some(Work::Admin(task)), Event::Granted(buffer)) => task.granted(buffer),
+            (_, event) => {
+                self.handle_flush(handle, event, storage);
+                return;
+            }
         }
         self.tasks.wake(handle.task);
     }

@@ -5,8 +5,8 @@ use tiderace_nvme::{Action, Status, Task, Work};
 
 use super::{Queue, Request};
 
-#[derive(Default)]
 pub(super) struct Flush {
+    /// The volumes that are still to be flushed.
     waiting: Vec<u16>,
     running: Option<(CommandHandle, Task)>,
     failed: bool,
@@ -20,8 +20,8 @@ impl Queue {
         let has_size = |volume| storage.volume(volume).info.geometry.blocks > 0;
         let written =
             self.opening.namespaces.iter().filter(|namespace| !namespace.read_only && has_size(namespace.volume));
-        self.flush =
-            Some(Flush { waiting: written.map(|namespace| namespace.volume).collect(), round, ..Flush::default() });
+        let waiting = written.map(|namespace| namespace.volume).collect();
+        self.flush = Some(Flush { waiting, running: None, failed: false, round });
     }
 
     pub(super) fn cancel_flush(&mut self, storage: &mut Storage) {
@@ -40,12 +40,17 @@ impl Queue {
                 };
                 flush.failed |= status != Status::SUCCESS;
             }
-            let is_served = |volume: &u16| self.opening.namespaces.iter().any(|it| it.volume == *volume);
-            let Some(volume) = std::iter::from_fn(|| flush.waiting.pop()).find(is_served) else {
-                return self.requests.push_back(Request::Flushed { round: flush.round, durable: !flush.failed });
+            let Some(volume) = flush.waiting.pop() else {
+                self.requests.push_back(Request::Flushed { round: flush.round, durable: !flush.failed });
+                return;
             };
-            let task = Task::new(Ok(Work::flush(volume)), storage.now());
-            self.flush = Some(Flush { running: Some((storage.handle(self.settings.slot, u16::MAX), task)), ..flush });
+            flush.running = None;
+            // A change of the config may have taken it away since.
+            if self.opening.namespaces.iter().any(|namespace| namespace.volume == volume) {
+                let task = Task::new(Ok(Work::flush(volume)), storage.now());
+                flush.running = Some((storage.handle(self.settings.slot, u16::MAX), task));
+            }
+            self.flush = Some(flush);
         }
     }
 

@@ -11,8 +11,11 @@ use super::tasks::{Entry, Work};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fuse {
+    /// The command is not fused.
     None,
+    /// The Compare. `second` is known once the Write has come, and `has_data` says that its own data is staged.
     First { second: Option<CommandHandle>, has_data: bool },
+    /// The Write.
     Second { first: CommandHandle },
 }
 
@@ -28,10 +31,10 @@ impl Queue {
         }
     }
 
-    /// Settles one half, unless it has failed by itself.
+    /// Gives one half its status, unless it has failed by itself.
     pub(super) fn settle_half(&mut self, handle: CommandHandle, status: Status, storage: &mut Storage) {
         if self.fused_range(handle).is_some() {
-            self.give_up(handle.task, status, storage);
+            self.fail_io(handle.task, status, storage);
         }
     }
 
@@ -40,19 +43,24 @@ impl Queue {
     pub(super) fn fuse(&mut self, command: &Command, handle: CommandHandle, storage: &mut Storage) {
         if !command.ends_fused_pair() {
             self.fusing = Some(handle);
-            return self.set_fuse(handle, |fuse| *fuse = Fuse::First { second: None, has_data: false });
+            self.set_fuse(handle, |fuse| *fuse = Fuse::First { second: None, has_data: false });
+            return;
         }
-        let Some(first) = self.fusing.take() else { return self.settle_half(handle, Status::MISSING_FUSED, storage) };
+        let Some(first) = self.fusing.take() else {
+            self.settle_half(handle, Status::MISSING_FUSED, storage);
+            return;
+        };
         self.set_fuse(handle, |fuse| *fuse = Fuse::Second { first });
         self.set_fuse(first, |fuse| {
             if let Fuse::First { second, .. } = fuse {
                 *second = Some(handle);
             }
         });
-        match self.fused_range(first) {
-            None => self.settle_half(handle, Status::FAILED_FUSED, storage),
-            range if range != self.fused_range(handle) => self.settle_half(handle, Status::INVALID_FIELD, storage),
-            _ => {}
+        let range = self.fused_range(first);
+        if range.is_none() {
+            self.settle_half(handle, Status::FAILED_FUSED, storage);
+        } else if range != self.fused_range(handle) {
+            self.settle_half(handle, Status::INVALID_FIELD, storage);
         }
     }
 
@@ -72,8 +80,9 @@ impl Queue {
     pub(super) fn take_fused_data(&mut self, slot: u16, len: u32, buffer: Buffer, storage: &mut Storage) {
         match self.tasks.get(slot) {
             Some(Entry { fuse: Fuse::Second { first }, work: Work::Io(task), .. }) => {
-                task.swap(&self.staging.of(first.task)[..wide(len)], buffer);
-                return self.tasks.wake(slot);
+                task.compare_and_write(&self.staging.of(first.task)[..wide(len)], buffer);
+                self.tasks.wake(slot);
+                return;
             }
             Some(Entry { fuse: Fuse::First { second, has_data }, .. }) => {
                 self.staging.of(slot)[..wide(len)].copy_from_slice(&buffer.bytes()[..wide(len)]);
@@ -97,7 +106,9 @@ impl Queue {
             (Fuse::First { second, .. }, _) => (second, Status::FAILED_FUSED, status),
             (Fuse::None, _) => (None, status, status),
         };
-        other.into_iter().for_each(|other| self.settle_half(other, its_status, storage));
+        if let Some(other) = other {
+            self.settle_half(other, its_status, storage);
+        }
         own_status
     }
 }

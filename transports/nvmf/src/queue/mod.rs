@@ -1,7 +1,9 @@
 //! One connection's queue, on its data core.
 
+mod abort;
 mod admin;
 mod command;
+mod data;
 mod flush;
 mod fused;
 mod tasks;
@@ -17,7 +19,7 @@ use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, Command, ErrorLog, MAX_CAPSULE_DATA_BYT
 use tiderace_reactor::{Cause, StagingBuffers, Time, Timeouts, wide};
 
 use self::flush::Flush;
-use self::tasks::{Entry, Work};
+use self::tasks::Entry;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -56,7 +58,7 @@ pub enum Request {
     Flushed { round: u64, durable: bool },
     /// Answers [`Notice::Fence`].
     Fenced(u64),
-    /// What a TCP connection's opening has settled.
+    /// What a TCP connection's ICReq and ICResp have settled.
     Digests { header: bool, data: bool },
 }
 
@@ -83,12 +85,17 @@ pub enum Notice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
+    /// Takes nothing but a Connect.
     New,
+    /// The control core has its Connect.
     Connecting,
+    /// Takes nothing but Authentication Send and Receive.
     Authenticating,
+    /// Takes the commands of its kind of queue.
     Open,
     /// Takes no new command, and ends once the open ones have.
     Stopping,
+    /// The connection is to close, once what has been sent has left.
     Ended(Cause),
 }
 
@@ -118,16 +125,15 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(settings: Settings, now: Time) -> std::io::Result<Self> {
-        let (tasks, namespaces) = (max_tasks(settings.max_entries), Namespaces::default());
-        let entries = ADMIN_QUEUE_ENTRIES;
+        let tasks = max_tasks(settings.max_entries);
         Ok(Self {
             settings,
             opening: Opening {
                 queue: 0,
-                entries,
+                entries: ADMIN_QUEUE_ENTRIES,
                 flow_control: true,
                 target: settings.first_target,
-                namespaces,
+                namespaces: Namespaces::default(),
                 errors: None,
             },
             phase: Phase::New,
@@ -160,43 +166,30 @@ impl Queue {
     pub fn notify(&mut self, notice: Notice, storage: &mut Storage) {
         match notice {
             Notice::Challenge(opening) if self.phase == Phase::Connecting => {
-                (self.head, self.opening, self.phase) = (self.head % opening.entries, opening, Phase::Authenticating);
+                self.head %= opening.entries;
+                self.opening = opening;
+                self.phase = Phase::Authenticating;
             }
             Notice::Open(opening) if matches!(self.phase, Phase::Connecting | Phase::Authenticating) => {
                 self.head %= opening.entries;
-                (self.opening, self.phase) = (opening, Phase::Open);
+                self.opening = opening;
+                self.phase = Phase::Open;
             }
             Notice::Open(_) | Notice::Challenge(_) => {}
             Notice::Refused(cause) => self.refusal = Some(cause),
             Notice::Reply(handle, reply) => self.reply(handle, reply),
-            Notice::KeepAlive(timeout) => (self.keep_alive, self.kept_alive_at) = (timeout, storage.now()),
-            Notice::Abort(handle, id) => {
-                // One whose data is on its way must stay until that has come.
-                let chosen = self.tasks.iter().find(|entry| entry.id == id && entry.fetch.is_none());
-                let slot = chosen.map(|entry| entry.handle.task);
-                slot.into_iter().for_each(|slot| self.abort(slot, Status::ABORTED, storage));
-                self.requests.push_back(Request::Aborted(handle, slot.is_some()));
+            Notice::KeepAlive(timeout) => {
+                self.keep_alive = timeout;
+                self.kept_alive_at = storage.now();
             }
-            Notice::Namespaces(new) => {
-                let verdict = |entry: &mut Entry| match (&entry.work, new.get(entry.nsid)) {
-                    (Work::Io(task), now) if task.volume()? != now.map_or(u16::MAX, |it| it.volume) => {
-                        Some(Status::INVALID_NAMESPACE)
-                    }
-                    (Work::Io(task), Some(now)) if task.writes() && now.read_only => Some(Status::WRITE_PROTECTED),
-                    _ => None,
-                };
-                for slot in self.tasks.slots() {
-                    self.tasks
-                        .get(slot)
-                        .and_then(verdict)
-                        .into_iter()
-                        .for_each(|status| self.give_up(slot, status, storage));
-                }
-                self.opening.namespaces = new;
+            Notice::Abort(handle, cid) => {
+                let aborted = self.abort_by_cid(cid, storage);
+                self.requests.push_back(Request::Aborted(handle, aborted));
             }
+            Notice::Namespaces(new) => self.set_namespaces(new, storage),
             Notice::Flush(round) => self.begin_flush(round, storage),
             Notice::Fence(round) => {
-                self.give_up_all(Task::writes, Status::INTERNAL_PATH_ERROR, storage);
+                self.fail_all_io(Task::writes, Status::INTERNAL_PATH_ERROR, storage);
                 self.requests.push_back(Request::Fenced(round));
             }
         }
@@ -205,7 +198,7 @@ impl Queue {
     /// The volume's policy has changed. The controller tells the host.
     pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
         if self.opening.queue != 0 && self.opening.namespaces.loses_commands(event) {
-            self.give_up_all(|task| task.volume() == Some(volume), Status::PREEMPTED, storage);
+            self.fail_all_io(|task| task.volume() == Some(volume), Status::PREEMPTED, storage);
         }
     }
 
@@ -264,7 +257,7 @@ impl Queue {
         self.phase = Phase::Ended(cause);
     }
 
-    /// Why the queue has said its last. Close the connection once that has been sent.
+    /// Why the queue has ended. Close the connection once its last output has been sent.
     #[inline]
     pub fn ended(&self) -> Option<Cause> {
         if let Phase::Ended(cause) = self.phase { Some(cause) } else { None }

@@ -4,22 +4,23 @@ use tiderace_bdev::CommandHandle;
 use tiderace_nvme::Status;
 use tiderace_reactor::Buffer;
 
-use super::admin::Exchange;
+use super::admin::AdminTask;
 use super::fused::Fuse;
 use crate::mover::HostBuffer;
 
 #[expect(clippy::large_enum_variant, reason = "a box would be an allocation for each I/O")]
 pub(super) enum Work {
     Io(tiderace_nvme::Task),
-    Admin(Box<Exchange>),
+    Admin(Box<AdminTask>),
 }
 
 /// Data that the host has been asked for.
 pub(super) struct Fetch {
     pub offset: u32,
     pub len: u32,
-    /// The rest is for data that comes in the stream, where an admin command has no buffer. Otherwise the card has it.
+    /// `None` while a card has the buffer, and for an admin command in a stream, which takes none.
     pub buffer: Option<Buffer>,
+    /// Of data that comes in the stream.
     pub received: u32,
     /// What the command ends with once the data is here, if that is of no use.
     pub failure: Option<Status>,
@@ -27,7 +28,7 @@ pub(super) struct Fetch {
 
 pub(super) struct Entry {
     pub handle: CommandHandle,
-    pub id: u16,
+    pub cid: u16,
     pub nsid: u32,
     pub host: HostBuffer,
     pub work: Work,

@@ -1,5 +1,6 @@
 use tiderace_nvme::{Completion, opcode};
 use tiderace_reactor::{Accounts, Buffer, Data, Pool, Region};
+use zerocopy::FromBytes;
 
 use super::*;
 use crate::mover::{HostBuffer, Mover, Part};
@@ -36,16 +37,19 @@ fn long_logs_are_read_one_at_a_time_and_show_nothing_of_a_used_buffer() {
     let mut queue = Queue { phase: Phase::Open, ..Queue::new(settings, Time::ZERO).unwrap() };
     let mover = &mut Hoarder::default();
     for (id, len) in [(1, 1u32 << 20), (2, 1 << 20), (3, 1 << 20), (4, 1024)] {
-        let mut command = Command([0; 64]);
-        (command.0[0], command.0[2], command.0[39]) = (opcode::GET_LOG_PAGE, id, 0x5a);
-        command.0[32..36].copy_from_slice(&len.to_le_bytes());
+        let mut bytes = [0u8; 64];
+        bytes[0] = opcode::GET_LOG_PAGE;
+        bytes[2] = id;
+        bytes[32..36].copy_from_slice(&len.to_le_bytes());
+        bytes[39] = 0x5a;
+        let command = Command::read_from_bytes(&bytes).unwrap();
         queue.command(&command, Ok(&[]), mover, storage).unwrap();
     }
     for expected in [&[1, 4][..], &[2], &[3], &[]] {
         queue.run(mover, storage);
         let mut forwarded = Vec::new();
         while let Some(Request::Command { handle, command, .. }) = queue.take_request() {
-            forwarded.push(command.id());
+            forwarded.push(command.cid.get());
             queue.notify(Notice::Reply(handle, Some(Status::SUCCESS.into())), storage);
         }
         assert_eq!(forwarded, expected);

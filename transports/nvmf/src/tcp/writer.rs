@@ -1,21 +1,25 @@
-//! Our PDUs.
+//! The PDUs that the controller sends.
 
 use crc32c::crc32c;
 use tiderace_bdev::CommandHandle;
 use tiderace_nvme::Completion;
 use tiderace_reactor::{Buffer, Data, narrow};
 use tiderace_tcp::Outbound;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::{COMMON_BYTES, DIGEST_BYTES, Fatal, OPENING_BYTES, SHORT_HEADER_BYTES, flag, kind};
+use super::Fatal;
 use crate::mover::{HostBuffer, Mover, Part, StreamMover};
+use crate::wire::tcp::{
+    CapsuleResp, CommonHeader, DIGEST_BYTES, IcResp, TermReq, TransferHeader, data_alignment, dgst, flag, pdu_type,
+};
 
 const MAX_ALIGNMENT_BYTES: usize = 128;
 /// All that goes around one piece of data, with its completion.
-const FRAME_BYTES: usize = MAX_ALIGNMENT_BYTES + SHORT_HEADER_BYTES + 2 * DIGEST_BYTES;
+const FRAME_BYTES: usize = MAX_ALIGNMENT_BYTES + size_of::<CapsuleResp>() + 2 * DIGEST_BYTES;
 /// Copied data goes in multiples of this.
 const COPY_UNIT_BYTES: usize = 512;
 
-/// What the opening of a connection has settled.
+/// What the ICReq and ICResp have settled.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Options {
     pub header_digest: bool,
@@ -25,10 +29,11 @@ pub(super) struct Options {
 }
 
 impl Options {
-    /// `alignment` is as the host has given it, and at most 31.
-    pub fn new(header_digest: bool, data_digest: bool, alignment: u8) -> Self {
-        let headers: u8 = if header_digest { 28 } else { 24 };
-        Self { header_digest, data_digest, data_offset: headers.next_multiple_of((alignment + 1) * 4) }
+    /// `hpda` has been checked.
+    pub fn new(header_digest: bool, data_digest: bool, hpda: u8) -> Self {
+        let header_end = size_of::<TransferHeader>() + DIGEST_BYTES * usize::from(header_digest);
+        let data_offset = header_end.next_multiple_of(usize::from(data_alignment(hpda)));
+        Self { header_digest, data_digest, data_offset: u8::try_from(data_offset).expect("it is at most 128") }
     }
 
     #[inline]
@@ -41,9 +46,26 @@ impl Options {
         DIGEST_BYTES * usize::from(self.data_digest)
     }
 
+    /// The digest flags of a PDU.
     #[inline]
     pub fn flags(self, has_data: bool) -> u8 {
-        flag::HEADER_DIGEST * u8::from(self.header_digest) + flag::DATA_DIGEST * u8::from(self.data_digest && has_data)
+        let header = if self.header_digest { flag::HDGSTF } else { 0 };
+        let data = if self.data_digest && has_data { flag::DDGSTF } else { 0 };
+        header | data
+    }
+
+    /// For a PDU with the header `H`, and `data_len` bytes of data or none.
+    #[inline]
+    fn common_header<H>(self, kind: u8, data_len: usize) -> CommonHeader {
+        let mut common = CommonHeader::new::<H>(kind);
+        common.flags = self.flags(data_len > 0);
+        if data_len == 0 {
+            common.plen.set(narrow(size_of::<H>() + self.header_digest_bytes()));
+        } else {
+            common.pdo = self.data_offset;
+            common.plen.set(narrow(usize::from(self.data_offset) + data_len + self.data_digest_bytes()));
+        }
+        common
     }
 }
 
@@ -52,72 +74,71 @@ pub(super) struct Writer<'a> {
     pub outbound: &'a mut Outbound,
 }
 
-#[inline]
-fn header<const N: usize>(kind: u8, flags: u8, data_offset: u8, total: usize) -> [u8; N] {
-    let mut header = [0; N];
-    header[..4].copy_from_slice(&[kind, flags, N.to_le_bytes()[0], data_offset]);
-    header[4..COMMON_BYTES].copy_from_slice(&narrow(total).to_le_bytes());
-    header
-}
-
-/// What the headers of data and of a request for data share.
-#[inline]
-fn range(part: Part, tag: u16, len: u32) -> [u8; 16] {
-    (u128::from(part.id) | u128::from(tag) << 16 | u128::from(part.offset) << 32 | u128::from(len) << 64).to_le_bytes()
-}
-
 impl Writer<'_> {
-    /// The first thing that is sent, so there is room for it.
-    pub fn opened(&mut self, longest_data: u32) {
-        let mut response = header::<OPENING_BYTES>(kind::OPENED, 0, 0, OPENING_BYTES);
-        response[11] = self.options.flags(true);
-        response[12..16].copy_from_slice(&longest_data.to_le_bytes());
-        self.outbound.batch().push_bytes(&response);
+    /// Sends the ICResp. It is the first thing that is sent, so there is room for it.
+    pub fn initialized(&mut self, maxh2cdata: u32) {
+        let mut response = IcResp::new_zeroed();
+        response.common = CommonHeader::new::<IcResp>(pdu_type::IC_RESP);
+        if self.options.header_digest {
+            response.dgst |= dgst::HEADER;
+        }
+        if self.options.data_digest {
+            response.dgst |= dgst::DATA;
+        }
+        response.maxh2cdata.set(maxh2cdata);
+        self.outbound.batch().push_bytes(response.as_bytes());
     }
 
     pub fn has_room_to_terminate(&self) -> bool {
-        self.outbound.has_room(SHORT_HEADER_BYTES + OPENING_BYTES)
+        self.outbound.has_room(size_of::<TermReq>() + TermReq::MAX_DATA_BYTES)
     }
 
     pub fn terminate(&mut self, fatal: Fatal, at_fault: &[u8]) {
-        let mut request =
-            header::<SHORT_HEADER_BYTES>(kind::TARGET_TERMINATES, 0, 0, SHORT_HEADER_BYTES + at_fault.len());
-        request[8] = fatal.status;
-        request[10..14].copy_from_slice(&fatal.detail.to_le_bytes());
-        self.outbound.batch().push_bytes(&request);
+        let mut request = TermReq::new_zeroed();
+        request.common = CommonHeader::new::<TermReq>(pdu_type::C2H_TERM_REQ);
+        request.common.plen.set(narrow(size_of::<TermReq>() + at_fault.len()));
+        request.fes.set(fatal.fes);
+        request.fei.set(fatal.fei);
+        self.outbound.batch().push_bytes(request.as_bytes());
         self.outbound.batch().push_bytes(at_fault);
     }
 
-    /// For a PDU that has `data_len` bytes of data, or none.
+    /// With its digest, if there is to be one.
     #[inline]
-    fn push_header(&mut self, kind: u8, flags: u8, fields: [u8; 16], data_len: usize) {
-        let (options, batch) = (self.options, self.outbound.batch());
-        let headers = SHORT_HEADER_BYTES + options.header_digest_bytes();
-        let (data_offset, total) = match data_len {
-            0 => (0, headers),
-            _ => (options.data_offset, usize::from(options.data_offset) + data_len + options.data_digest_bytes()),
-        };
-        let mut header = header::<SHORT_HEADER_BYTES>(kind, flags | options.flags(data_len > 0), data_offset, total);
-        header[COMMON_BYTES..].copy_from_slice(&fields);
-        batch.push_bytes(&header);
-        if options.header_digest {
-            batch.push_bytes(&crc32c(&header).to_le_bytes());
-        }
-        if let padding @ 1.. = usize::from(data_offset).saturating_sub(headers) {
-            batch.push_bytes(&[0; MAX_ALIGNMENT_BYTES][..padding]);
+    fn push_header(&mut self, header: &[u8]) {
+        self.outbound.batch().push_bytes(header);
+        if self.options.header_digest {
+            self.outbound.batch().push_bytes(&crc32c(header).to_le_bytes());
         }
     }
 
+    /// Sends a C2HData PDU as far as the start of its data.
     #[inline]
     fn begin_data(&mut self, part: Part, len: usize, is_last: bool, implied: bool) {
-        let flags = if is_last { flag::LAST | if implied { flag::SUCCESS } else { 0 } } else { 0 };
-        self.push_header(kind::TARGET_DATA, flags, range(part, 0, narrow(len)), len);
+        let mut common = self.options.common_header::<TransferHeader>(pdu_type::C2H_DATA, len);
+        if is_last {
+            common.flags |= flag::LAST_PDU;
+        }
+        if is_last && implied {
+            common.flags |= flag::SUCCESS;
+        }
+        let header = TransferHeader::new(common, part.cid, 0, part.offset, narrow(len));
+        self.push_header(header.as_bytes());
+        let header_end = size_of::<TransferHeader>() + self.options.header_digest_bytes();
+        let padding = usize::from(common.pdo).saturating_sub(header_end);
+        if padding > 0 {
+            self.outbound.batch().push_bytes(&[0; MAX_ALIGNMENT_BYTES][..padding]);
+        }
     }
 
     #[inline]
-    fn end_data(&mut self, part: Part, digest: Option<u32>, completion: Option<Completion>) {
-        digest.into_iter().for_each(|digest| self.outbound.batch().push_bytes(&digest.to_le_bytes()));
-        completion.into_iter().for_each(|completion| self.complete(completion, part.host));
+    fn end_data(&mut self, part: Part, digest: Option<u32>, completion: Option<Completion>, implied: bool) {
+        if let Some(digest) = digest {
+            self.outbound.batch().push_bytes(&digest.to_le_bytes());
+        }
+        if !implied && let Some(completion) = completion {
+            self.complete(completion, part.host);
+        }
     }
 }
 
@@ -131,7 +152,9 @@ impl Mover for Writer<'_> {
 
     #[inline]
     fn complete(&mut self, completion: Completion, _: HostBuffer) {
-        self.push_header(kind::RESPONSE, 0, completion.encode(), 0);
+        let common = self.options.common_header::<CapsuleResp>(pdu_type::CAPSULE_RESP, 0);
+        let response = CapsuleResp { common, completion };
+        self.push_header(response.as_bytes());
     }
 
     #[inline]
@@ -139,11 +162,11 @@ impl Mover for Writer<'_> {
         let digest = self.options.data_digest.then(|| crc32c(data.bytes()));
         self.begin_data(part, data.bytes().len(), completion.is_some(), implied);
         self.outbound.batch().push_data(data);
-        self.end_data(part, digest, completion.filter(|_| !implied));
+        self.end_data(part, digest, completion, implied);
     }
 
     fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {
-        self.ask(part, len, handle);
+        self.request_data(part, len, handle);
         Some(buffer)
     }
 
@@ -160,10 +183,12 @@ impl StreamMover for Writer<'_> {
     fn send_copy(&mut self, part: Part, bytes: &[u8], completion: Option<Completion>, implied: bool) {
         self.begin_data(part, bytes.len(), completion.is_some(), implied);
         self.outbound.batch().push_bytes(bytes);
-        self.end_data(part, self.options.data_digest.then(|| crc32c(bytes)), completion.filter(|_| !implied));
+        self.end_data(part, self.options.data_digest.then(|| crc32c(bytes)), completion, implied);
     }
 
-    fn ask(&mut self, part: Part, len: u32, handle: CommandHandle) {
-        self.push_header(kind::READY_FOR_DATA, 0, range(part, handle.task, len), 0);
+    fn request_data(&mut self, part: Part, len: u32, handle: CommandHandle) {
+        let common = self.options.common_header::<TransferHeader>(pdu_type::R2T, 0);
+        let r2t = TransferHeader::new(common, part.cid, handle.task, part.offset, len);
+        self.push_header(r2t.as_bytes());
     }
 }
