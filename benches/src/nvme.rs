@@ -2,17 +2,30 @@
 
 use std::net::TcpStream;
 
-use tiderace_nvme::{DISCOVERY_NQN, fabrics, opcode};
+use tiderace_bdev::Registrant;
+use tiderace_nvme::wire::command::Sgl;
+use tiderace_nvme::wire::fabrics::{
+    ConnectCommand, ConnectData, DYNAMIC_CONTROLLER, Property, cap, cc, csts, fctype, property,
+};
+use tiderace_nvme::wire::features::{Features, fid};
+use tiderace_nvme::wire::identify::{IdController, IdNamespace, Identify, cns};
+use tiderace_nvme::wire::io::ReadWrite;
+use tiderace_nvme::wire::logs::{DISCOVERY_RECORD_BYTES, DiscoveryEntry, DiscoveryHeader, GetLogPage, lid};
+use tiderace_nvme::wire::zero_padded;
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, DISCOVERY_NQN, opcode};
+use tiderace_nvmf::wire::tcp::{
+    CapsuleCmd, CapsuleResp, CommonHeader, IcReq, IcResp, MAX_PDA, TransferHeader, data_alignment, flag, pdu_type,
+};
 use tiderace_reactor::{narrow, wide};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::url::Url;
-use super::wire::{get, put, receive_up_to, send};
+use super::wire::{receive_up_to, send};
 use super::{Attached, Disk, Event, Io, LARGEST_BYTES, PATIENCE, Result, Wire};
 
-const SHORT_HEADER_BYTES: usize = 24;
+/// Of every PDU that a target sends after its ICResp.
+const HEADER_BYTES: usize = size_of::<CapsuleResp>();
 const NOT_NVME: &str = "the target does not speak NVMe/TCP; check the URL's scheme and port";
-
-type Command = [u8; 64];
 
 struct Queue {
     nsid: u32,
@@ -25,71 +38,85 @@ struct Queue {
     _admin: Option<TcpStream>,
 }
 
+/// The structure that the target's bytes start with.
 #[inline]
-fn word(pdu: &[u8], at: usize) -> u32 {
-    u32::from_le_bytes(get(pdu, at))
+fn decode<T: FromBytes>(bytes: &[u8]) -> Result<T> {
+    match T::read_from_prefix(bytes) {
+        Ok((structure, _)) => Ok(structure),
+        Err(_) => Err(NOT_NVME.into()),
+    }
 }
 
+/// Adds a PDU whose data, if it has any, starts at `pdo`.
 #[inline]
-fn command(opcode: u8, words: &[(usize, u32)]) -> Command {
-    let mut command = [0; 64];
-    put(&mut command, 0, [opcode, 0x40]);
-    words.iter().for_each(|&(at, value)| put(&mut command, at, value.to_le_bytes()));
-    command
+fn push(header: &[u8], pdo: u8, data: &[u8], out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend_from_slice(header);
+    out.resize(start + header.len().max(usize::from(pdo)), 0);
+    out.extend_from_slice(data);
 }
 
 impl Queue {
     fn open(url: &Url) -> Result<(TcpStream, Self)> {
-        let (stream, mut request, mut response) = (url.connect()?, [0; 128], Vec::new());
-        put(&mut request, 2, [128, 0, 128]);
-        send(&stream, &request)?;
-        receive_up_to(&stream, &mut response, 128)?;
-        if response[0] != 1 || response[10] > 31 {
+        let stream = url.connect()?;
+        let mut request = IcReq::new_zeroed();
+        request.common = CommonHeader::new::<IcReq>(pdu_type::IC_REQ);
+        send(&stream, request.as_bytes())?;
+        let mut received = Vec::new();
+        receive_up_to(&stream, &mut received, size_of::<IcResp>())?;
+        let response: IcResp = decode(&received)?;
+        if response.common.pdu_type != pdu_type::IC_RESP || response.cpda > MAX_PDA {
             return Err(NOT_NVME.into());
         }
-        let (max_data, alignment) = (wide(word(&response, 12)).max(4096), (response[10] + 1) * 4);
-        Ok((
-            stream,
-            Self { nsid: url.unit, block_size: 512, max_capsule_data: 8192, max_data, alignment, _admin: None },
-        ))
+        let queue = Self {
+            nsid: url.unit,
+            block_size: 512,
+            max_capsule_data: 8192,
+            max_data: wide(response.maxh2cdata.get()).max(4096),
+            alignment: data_alignment(response.cpda),
+            _admin: None,
+        };
+        Ok((stream, queue))
     }
 
+    /// For a PDU with the header `H` and this data.
     #[inline]
-    fn push(&self, kind: u8, flags: u8, fields: &[u8], data: &[u8], out: &mut Vec<u8>) {
-        let (start, header_len) = (out.len(), 8 + fields.len().to_le_bytes()[0]);
-        let data_offset = if data.is_empty() { 0 } else { header_len.next_multiple_of(self.alignment) };
-        let headers = usize::from(header_len.max(data_offset));
-        out.extend_from_slice(&[kind, flags, header_len, data_offset]);
-        out.extend_from_slice(&narrow(headers + data.len()).to_le_bytes());
-        out.extend_from_slice(fields);
-        out.resize(start + headers, 0);
-        out.extend_from_slice(data);
+    fn common_header<H>(&self, kind: u8, data: &[u8]) -> CommonHeader {
+        let mut common = CommonHeader::new::<H>(kind);
+        if !data.is_empty() {
+            common.pdo = common.hlen.next_multiple_of(self.alignment);
+            common.plen.set(narrow(usize::from(common.pdo) + data.len()));
+        }
+        common
     }
 
     #[inline]
     fn push_command(&self, mut command: Command, len: u32, data: &[u8], out: &mut Vec<u8>) {
         let inline = if data.len() <= self.max_capsule_data { data } else { &[] };
-        put(&mut command, 32, len.to_le_bytes());
-        command[39] = if inline.is_empty() { 0x5a } else { 0x01 };
-        self.push(4, 0, &command, inline, out);
+        command.sgl.length.set(len);
+        command.sgl.identifier = if inline.is_empty() { Sgl::TRANSPORT_DATA_BLOCK } else { Sgl::DATA_BLOCK_OFFSET };
+        let common = self.common_header::<CapsuleCmd>(pdu_type::CAPSULE_CMD, inline);
+        let header = CapsuleCmd { common, command };
+        push(header.as_bytes(), common.pdo, inline, out);
     }
 
     /// Gives the command's result, and `read` bytes of data.
-    fn ask(&mut self, stream: &TcpStream, command: Command, data: &[u8], read: usize) -> Result<(u32, Vec<u8>)> {
-        let (mut out, mut received) = (Vec::new(), Vec::new());
+    fn ask(&mut self, stream: &TcpStream, command: Command, data: &[u8], read: usize) -> Result<(u64, Vec<u8>)> {
+        let mut out = Vec::new();
         self.push_command(command, narrow(data.len() + read), data, &mut out);
         send(stream, &out)?;
+        let mut received: Vec<u8> = Vec::new();
         for _ in 0..=read {
             let mut pdu = Vec::new();
-            receive_up_to(stream, &mut pdu, SHORT_HEADER_BYTES)?;
-            let len = wide(word(&pdu, 4)).clamp(SHORT_HEADER_BYTES, read + 256);
-            receive_up_to(stream, &mut pdu, len)?;
+            receive_up_to(stream, &mut pdu, HEADER_BYTES)?;
+            let common: CommonHeader = decode(&pdu)?;
+            receive_up_to(stream, &mut pdu, wide(common.plen.get()).clamp(HEADER_BYTES, read + 256))?;
             let result = match self.parse(&pdu, &mut out)? {
                 Some((Event::Data { bytes, last, .. }, _)) => {
                     received.extend_from_slice(bytes);
                     last.then_some(0)
                 }
-                Some((Event::Succeeded { .. }, _)) => Some(word(&pdu, 8)),
+                Some((Event::Succeeded { .. }, _)) => Some(decode::<CapsuleResp>(&pdu)?.completion.result.get()),
                 _ => break,
             };
             match result {
@@ -101,76 +128,110 @@ impl Queue {
         Err(NOT_NVME.into())
     }
 
-    /// Gives the controller's id. `identity` is the data of the command.
-    fn connect(&mut self, stream: &TcpStream, identity: &[u8], queue: u16, last_entry: u16) -> Result<u32> {
-        let words = [(4, fabrics::CONNECT.into()), (40, u32::from(queue) << 16), (44, last_entry.into())];
+    /// For a command whose data is one `T` from the target.
+    fn read<T: FromBytes>(&mut self, stream: &TcpStream, command: Command) -> Result<T> {
+        let (_, data) = self.ask(stream, command, &[], size_of::<T>())?;
+        decode(&data)
+    }
+
+    /// Gives the controller's ID.
+    fn connect(&mut self, stream: &TcpStream, identity: &ConnectData, qid: u16, sqsize: u16) -> Result<u16> {
+        let mut fields = ConnectCommand::new_zeroed();
+        fields.qid.set(qid);
+        fields.sqsize.set(sqsize);
+        let command = Command::new_fabrics(fctype::CONNECT, &fields);
         let refused =
             |error| format!("Connect was refused ({error}); check the NQN, and that the target allows this host");
-        Ok(self.ask(stream, command(opcode::FABRICS, &words), identity, 0).map_err(refused)?.0)
+        let (result, _) = self.ask(stream, command, identity.as_bytes(), 0).map_err(refused)?;
+        Ok((result & 0xffff) as u16)
     }
 
-    fn property(&mut self, stream: &TcpStream, offset: u32) -> Result<u32> {
-        let words = [(4, fabrics::PROPERTY_GET.into()), (40, (offset == 0).into()), (44, offset)];
-        Ok(self.ask(stream, command(opcode::FABRICS, &words), &[], 0)?.0)
+    fn get_property(&mut self, stream: &TcpStream, offset: u32, size: u8) -> Result<u64> {
+        let mut fields = Property::new_zeroed();
+        fields.attrib = size;
+        fields.ofst.set(offset);
+        let (value, _) = self.ask(stream, Command::new_fabrics(fctype::PROPERTY_GET, &fields), &[], 0)?;
+        Ok(value)
     }
 
-    /// An admin queue of an enabled controller, with the data for the Connect of its I/O queue.
-    fn admin(url: &Url, subsystem: &str, host: &str) -> Result<(TcpStream, Self, Vec<u8>)> {
-        let ((stream, mut queue), mut identity) = (Self::open(url)?, vec![0; 1024]);
-        put(&mut identity, 0, uuid::Uuid::new_v4().as_bytes());
-        put(&mut identity, 16, [0xff; 2]);
-        put(&mut identity, 256, subsystem);
-        put(&mut identity, 512, host);
-        let controller = queue.connect(&stream, &identity, 0, 31)?;
-        put(&mut identity, 16, &controller.to_le_bytes()[..2]);
-        queue.ask(&stream, command(opcode::FABRICS, &[(44, 0x14), (48, 0x0046_0001)]), &[], 0)?;
+    fn enable_controller(&mut self, stream: &TcpStream) -> Result<()> {
+        let mut fields = Property::new_zeroed();
+        fields.ofst.set(property::CC);
+        fields.value.set(cc::EN | cc::IOSQES_64_BYTES | cc::IOCQES_16_BYTES);
+        self.ask(stream, Command::new_fabrics(fctype::PROPERTY_SET, &fields), &[], 0)?;
         let began = std::time::Instant::now();
-        while queue.property(&stream, 0x1c)? & 1 == 0 {
+        while self.get_property(stream, property::CSTS, Property::FOUR_BYTES)? & u64::from(csts::RDY) == 0 {
             if began.elapsed() > PATIENCE {
                 return Err("the controller never becomes ready; check the target's log".into());
             }
         }
+        Ok(())
+    }
+
+    /// An admin queue of an enabled controller, with the data for the Connect of its I/O queue.
+    fn admin(url: &Url, subsystem: &str, host: &str) -> Result<(TcpStream, Self, ConnectData)> {
+        let (stream, mut queue) = Self::open(url)?;
+        let mut identity = ConnectData::new_zeroed();
+        identity.hostid = uuid::Uuid::new_v4().into_bytes();
+        identity.cntlid.set(DYNAMIC_CONTROLLER);
+        identity.subnqn = zero_padded(subsystem.as_bytes());
+        identity.hostnqn = zero_padded(host.as_bytes());
+        let controller = queue.connect(&stream, &identity, 0, ADMIN_QUEUE_ENTRIES - 1)?;
+        identity.cntlid.set(controller);
+        queue.enable_controller(&stream)?;
         Ok((stream, queue, identity))
     }
 }
 
+/// Reads one record of the discovery log. The header is record 0.
+fn get_discovery_record(index: u64) -> Command {
+    let bytes = narrow(DISCOVERY_RECORD_BYTES);
+    let mut fields = GetLogPage::new_zeroed();
+    fields.lid = lid::DISCOVERY;
+    fields.numd.set(bytes / 4 - 1);
+    fields.lpo.set(index * u64::from(bytes));
+    Command::new(opcode::GET_LOG_PAGE, 0, &fields)
+}
+
 pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
-    const NVM_SUBSYSTEM: u8 = 2;
-    const MOST_RECORDS: u32 = 4096;
+    const MOST_RECORDS: u64 = 4096;
     let (stream, mut queue, _) = Queue::admin(url, DISCOVERY_NQN, host)?;
-    let mut record = |index: u32| {
-        let page = command(opcode::GET_LOG_PAGE, &[(40, 0x70 | 255 << 16), (48, index * 1024)]);
-        queue.ask(&stream, page, &[], 1024).map(|(_, record)| record)
-    };
-    let records: Vec<_> = (1..=word(&record(0)?, 8).min(MOST_RECORDS)).map(record).collect::<Result<_>>()?;
-    let name = |it: &Vec<u8>| {
-        String::from_utf8_lossy(&it[256..][..tiderace_bdev::Registrant::MAX_NAME_BYTES])
-            .trim_end_matches(['\0', ' '])
-            .to_owned()
-    };
-    Ok(records.iter().filter(|it| it[2] == NVM_SUBSYSTEM).map(name).collect())
+    let header: DiscoveryHeader = queue.read(&stream, get_discovery_record(0))?;
+    let mut names = Vec::new();
+    for index in 1..=header.numrec.get().min(MOST_RECORDS) {
+        let entry: DiscoveryEntry = queue.read(&stream, get_discovery_record(index))?;
+        if entry.subtype == DiscoveryEntry::SUBTYPE_NVM {
+            let name = String::from_utf8_lossy(&entry.subnqn[..Registrant::MAX_NAME_BYTES]);
+            names.push(name.trim_end_matches(['\0', ' ']).to_owned());
+        }
+    }
+    Ok(names)
 }
 
 pub(super) fn attach(url: &Url, host: &str, _: u16, depth: u16) -> Result<Attached> {
     let (admin_stream, mut admin, identity) = Queue::admin(url, &url.name, host)?;
+    let mqes = admin.get_property(&admin_stream, property::CAP, Property::EIGHT_BYTES)? & cap::MQES;
     // A queue has one entry more than it can have commands.
-    let depth = depth.min(u16::from_le_bytes(get(&admin.property(&admin_stream, 0)?.to_le_bytes(), 0))).max(1);
-    let mut identify = |nsid, structure| {
-        admin
-            .ask(&admin_stream, command(opcode::IDENTIFY, &[(4, nsid), (40, structure)]), &[], 4096)
-            .map(|(_, data)| data)
-    };
-    let (controller, namespace) = (identify(0, 1)?, identify(url.unit, 0)?);
-    admin.ask(&admin_stream, command(opcode::SET_FEATURES, &[(40, 0x07)]), &[], 0)?;
-    let block_shift = namespace[130 + 4 * usize::from(namespace[26] & 0x0f)];
-    if !(9..=16).contains(&block_shift) {
+    let depth = depth.min(u16::try_from(mqes).unwrap_or(u16::MAX)).max(1);
+    let identify = |nsid: u32, structure: u8| Command::new(opcode::IDENTIFY, nsid, &Identify { cns: structure });
+    let controller: IdController = admin.read(&admin_stream, identify(0, cns::CONTROLLER))?;
+    let namespace: IdNamespace = admin.read(&admin_stream, identify(url.unit, cns::NAMESPACE))?;
+    let mut one_queue = Features::new_zeroed();
+    one_queue.fid = fid::NUMBER_OF_QUEUES;
+    admin.ask(&admin_stream, Command::new(opcode::SET_FEATURES, 0, &one_queue), &[], 0)?;
+    let lbads = namespace.format_in_use().lbads;
+    if !(9..=16).contains(&lbads) {
         return Err(format!("there is no namespace {}; put another NSID at the end of the URL", url.unit).into());
     }
+
     let (stream, mut queue) = Queue::open(url)?;
     queue.connect(&stream, &identity, 1, depth)?;
-    let (block_size, max_capsule_data) = (1 << block_shift, (wide(word(&controller, 1792)) * 16).saturating_sub(64));
-    let bytes = u64::from_le_bytes(get(&namespace, 0)).saturating_mul(u64::from(block_size));
-    let largest_bytes = if let shift @ 1..=11 = controller[77] { 4096 << shift } else { LARGEST_BYTES };
+    let block_size: u32 = 1 << lbads;
+    let capsule_bytes = wide(controller.ioccsz.get()) * wide(IdController::CAPSULE_UNIT_BYTES);
+    let max_capsule_data = capsule_bytes.saturating_sub(COMMAND_BYTES);
+    let bytes = namespace.nsze.get().saturating_mul(u64::from(block_size));
+    let largest_bytes =
+        if (1..=11).contains(&controller.mdts) { IdController::PAGE_BYTES << controller.mdts } else { LARGEST_BYTES };
     let wire = Box::new(Queue { block_size, max_capsule_data, _admin: Some(admin_stream), ..queue });
     Ok(Attached { stream, wire, disk: Disk { bytes, block_size, largest_bytes }, depth })
 }
@@ -182,38 +243,51 @@ impl Wire for Queue {
 
     fn submit(&mut self, Io { tag, offset, len, data }: Io, out: &mut Vec<u8>) {
         let opcode = if data.is_empty() { opcode::READ } else { opcode::WRITE };
-        let mut command = command(opcode, &[(4, self.nsid), (48, len / self.block_size - 1)]);
-        put(&mut command, 2, tag.to_le_bytes());
-        put(&mut command, 40, (offset / u64::from(self.block_size)).to_le_bytes());
+        let mut fields = ReadWrite::new_zeroed();
+        fields.slba.set(offset / u64::from(self.block_size));
+        fields.nlb.set(u16::try_from(len / self.block_size - 1).unwrap_or(u16::MAX));
+        let mut command = Command::new(opcode, self.nsid, &fields);
+        command.cid.set(tag);
         self.push_command(command, len, data, out);
     }
 
     fn send_data(&mut self, tag: u16, token: u32, offset: u32, data: &[u8], out: &mut Vec<u8>) {
-        const LAST: u8 = 0x04;
+        let ttag = (token & 0xffff) as u16;
         for (index, part) in data.chunks(self.max_data).enumerate() {
             let start = index * self.max_data;
-            let fields =
-                [u32::from(tag) | token << 16, offset + narrow(start), narrow(part.len()), 0].map(u32::to_le_bytes);
-            self.push(6, if start + part.len() == data.len() { LAST } else { 0 }, fields.as_flattened(), part, out);
+            let mut common = self.common_header::<TransferHeader>(pdu_type::H2C_DATA, part);
+            if start + part.len() == data.len() {
+                common.flags = flag::LAST_PDU;
+            }
+            let header = TransferHeader::new(common, tag, ttag, offset + narrow(start), narrow(part.len()));
+            push(header.as_bytes(), common.pdo, part, out);
         }
     }
 
     fn parse<'a>(&mut self, bytes: &'a [u8], _: &mut Vec<u8>) -> Result<Option<(Event<'a>, usize)>> {
-        const SUCCESS: u8 = 0x08;
-        let len = bytes.get(..SHORT_HEADER_BYTES).map(|header| wide(word(header, 4)).max(SHORT_HEADER_BYTES));
-        let Some(pdu) = len.and_then(|len| bytes.get(..len)) else { return Ok(None) };
-        let half = |at| u16::from_le_bytes(get(pdu, at));
-        let event = match (pdu[0], half(22) >> 1 & 0x7ff) {
-            (5, 0) => Event::Succeeded { tag: half(20) },
-            (5, status) => return Err(format!("a command failed with NVMe status {status:#x}").into()),
-            (7, _) => {
-                let bytes = pdu.get(usize::from(pdu[3])..).ok_or(NOT_NVME)?;
-                Event::Data { tag: half(8), offset: word(pdu, 12), bytes, last: pdu[1] & SUCCESS != 0 }
+        let Ok((common, _)) = CommonHeader::read_from_prefix(bytes) else { return Ok(None) };
+        let Some(pdu) = bytes.get(..wide(common.plen.get()).max(HEADER_BYTES)) else { return Ok(None) };
+        let event = match common.pdu_type {
+            pdu_type::CAPSULE_RESP => {
+                let completion = decode::<CapsuleResp>(pdu)?.completion;
+                let status = completion.status_code();
+                if status != 0 {
+                    return Err(format!("a command failed with NVMe status {status:#x}").into());
+                }
+                Event::Succeeded { tag: completion.cid.get() }
             }
-            (9, _) => {
-                Event::WantsData { tag: half(8), offset: word(pdu, 12), len: word(pdu, 16), token: half(10).into() }
+            pdu_type::C2H_DATA => {
+                let header: TransferHeader = decode(pdu)?;
+                let bytes = pdu.get(usize::from(common.pdo)..).ok_or(NOT_NVME)?;
+                let last = common.flags & flag::SUCCESS != 0;
+                Event::Data { tag: header.cccid.get(), offset: header.offset.get(), bytes, last }
             }
-            (kind, _) => return Err(format!("the target broke off with PDU type {kind}; check its log").into()),
+            pdu_type::R2T => {
+                let r2t: TransferHeader = decode(pdu)?;
+                let token = u32::from(r2t.ttag.get());
+                Event::WantsData { tag: r2t.cccid.get(), offset: r2t.offset.get(), len: r2t.length.get(), token }
+            }
+            kind => return Err(format!("the target broke off with PDU type {kind}; check its log").into()),
         };
         Ok(Some((event, pdu.len())))
     }
