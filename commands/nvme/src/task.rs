@@ -22,7 +22,8 @@ pub enum Action {
         len: u32,
         buffer: Buffer,
     },
-    /// The data of one half of a fused pair. Keep the first's, and give both to the second's [`Task::compare_and_write`].
+    /// The data of one half of a fused pair. Keep the first's, and give both to the second's
+    /// [`Task::compare_and_write`].
     Fused {
         len: u32,
         buffer: Buffer,

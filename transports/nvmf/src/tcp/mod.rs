@@ -1,6 +1,7 @@
 //! NVMe/TCP: taking the host's PDUs from a byte stream.
 //!
-//! Input is never held up. A capsule's data is kept with its task, and other data is asked for only once it has a place.
+//! Input is never held up. A capsule's data is kept with its task, and other data is asked for only once it has a
+//! place.
 
 mod writer;
 
