@@ -81,7 +81,8 @@ impl<T: AsRef<CommandHandle>> CommandTable<T> {
     pub fn remove(&mut self, slot: u16) -> Option<T> {
         self.peek(slot)?;
         self.vacant.push(slot);
-        if std::mem::take(&mut self.is_ready[usize::from(slot)]) {
+        if self.is_ready[usize::from(slot)] {
+            self.is_ready[usize::from(slot)] = false;
             self.ready.retain(|&other| other != slot);
         }
         self.slots[usize::from(slot)].take()
@@ -105,7 +106,11 @@ impl<T: AsRef<CommandHandle>> CommandTable<T> {
     /// Says whether it has yet to be queued.
     #[inline]
     fn mark_ready(&mut self, slot: u16) -> bool {
-        self.peek(slot).is_some() && !std::mem::replace(&mut self.is_ready[usize::from(slot)], true)
+        if self.peek(slot).is_none() || self.is_ready[usize::from(slot)] {
+            return false;
+        }
+        self.is_ready[usize::from(slot)] = true;
+        true
     }
 
     #[inline]

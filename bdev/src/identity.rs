@@ -17,7 +17,8 @@ impl Identity {
     pub fn naa(&self) -> [u8; 16] {
         const BELOW_VERSION: u32 = 76;
         let uuid = u128::from_be_bytes(self.0);
-        let (high, low) = (uuid >> (BELOW_VERSION + 4), uuid & ((1 << BELOW_VERSION) - 1));
+        let high = uuid >> (BELOW_VERSION + 4);
+        let low = uuid & ((1 << BELOW_VERSION) - 1);
         (6 << 124 | high << BELOW_VERSION | low).to_be_bytes()
     }
 }

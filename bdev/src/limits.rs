@@ -99,7 +99,9 @@ impl Limits {
         if let Some(opens_at) = self.of(volume, target).map(|limiter| limiter.opens_at()).max().filter(|&at| at > now) {
             return Err(opens_at);
         }
-        self.of(volume, target).for_each(|limiter| limiter.charge(bytes, now));
+        for limiter in self.of(volume, target) {
+            limiter.charge(bytes, now);
+        }
         Ok(())
     }
 }
@@ -117,7 +119,8 @@ impl Throttle {
     }
 
     pub fn set(&mut self, limits: Option<Arc<Limits>>) {
-        (self.limits, self.due) = (limits, Time::ZERO);
+        self.limits = limits;
+        self.due = Time::ZERO;
     }
 
     #[inline]

@@ -19,7 +19,8 @@ pub(crate) fn read_stored(offset: u64, len: u32) -> DiskOp {
 
 /// Among the first `len` bytes of the buffer and of what is stored.
 pub(crate) fn first_difference(buffer: &[u8], len: u32) -> Option<u32> {
-    let (sent, stored) = (&buffer[..wide(len)], &buffer[wide(STORED_AT)..][..wide(len)]);
+    let sent = &buffer[..wide(len)];
+    let stored = &buffer[wide(STORED_AT)..][..wide(len)];
     (sent != stored).then(|| narrow(sent.iter().zip(stored).take_while(|(sent, stored)| sent == stored).count()))
 }
 

@@ -157,7 +157,9 @@ impl Policy {
 
     /// The policy after a change.
     pub fn changed(&self, caller: &Caller, change: Change) -> Result<(Self, PolicyEvent), Failure> {
-        let (mut next, mut event, registrant) = (self.clone(), PolicyEvent::default(), &caller.registrant);
+        let mut next = self.clone();
+        let mut event = PolicyEvent::default();
+        let registrant = &caller.registrant;
         let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != registrant);
         match change {
             Change::Reservations(_) if self.reserved_by.is_some() => return Err(Failure::Conflict),

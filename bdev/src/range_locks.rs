@@ -64,7 +64,8 @@ impl Slot {
     }
 
     fn footprint(&self) -> Footprint {
-        let (start, end) = (self.start.load(Acquire), self.end.load(Acquire));
+        let start = self.start.load(Acquire);
+        let end = self.end.load(Acquire);
         Footprint { bytes: start..end & !SYNCS, syncs: end & SYNCS != 0 }
     }
 
@@ -172,7 +173,8 @@ impl RangeLocks {
     pub fn overflow(&self, core: usize, footprint: Footprint) -> u64 {
         let slot = &self.overflows[core];
         if slot.number.load(Relaxed) != u64::MAX {
-            let (old, new) = (slot.footprint(), footprint);
+            let old = slot.footprint();
+            let new = footprint;
             let bytes = old.bytes.start.min(new.bytes.start)..old.bytes.end.max(new.bytes.end);
             slot.cover(Footprint { bytes, syncs: old.syncs || new.syncs });
             return self.draw();
@@ -196,7 +198,8 @@ impl RangeLocks {
     /// Whether the request may enter the disk. Once true, it stays safe to act on.
     pub fn is_granted(&self, lock: &RangeLock) -> bool {
         let ours = &self.group(lock).slots[wide(lock.slot)];
-        let (footprint, number) = (ours.footprint(), ours.number.load(Relaxed));
+        let footprint = ours.footprint();
+        let number = ours.number.load(Relaxed);
         // Overflows first: a write leaves one only after it has been published in a group.
         !self.overflows.iter().any(|overflow| overflow.precedes(&footprint, number))
             && !self.writes.any_precedes(&footprint, number)

@@ -127,7 +127,9 @@ impl Volume {
         let mut dispatch = self.dispatch.clone();
         let mut backend = self.backend.clone();
         let bytes = info.geometry.bytes();
-        if let Some(old) = self.backend.as_ref().filter(|_| bytes > self.info.geometry.bytes()) {
+        if bytes > self.info.geometry.bytes()
+            && let Some(old) = &self.backend
+        {
             let grown = old.clone().grow(bytes)?;
             check_size(&*grown, bytes)?;
             if !Arc::ptr_eq(old, &grown) {

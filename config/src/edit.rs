@@ -66,7 +66,7 @@ fn to_table(settings: &Map<String, Json>) -> Table {
 
 /// A whole config, from the JSON of the same shape.
 pub fn render(config: &Json) -> String {
-    let mut document = Document { toml: DocumentMut::new(), crlf: false };
+    let mut document = Document { toml: DocumentMut::new(), crlf: false, drivers: Vec::new() };
     for (key, value) in
         config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object() && !value.is_null())
     {
@@ -126,11 +126,22 @@ fn first_after(table: &mut Table, position: isize) -> Option<&mut Table> {
 pub struct Document {
     toml: DocumentMut,
     crlf: bool,
+    /// The keys that take a volume's size.
+    drivers: Vec<&'static str>,
 }
 
 impl Document {
     pub fn parse(text: &str) -> Result<Self> {
-        Ok(Self { toml: normalise(text).parse().map_err(|error| format!("{error}"))?, crlf: text.contains("\r\n") })
+        Ok(Self {
+            toml: normalise(text).parse().map_err(|error| format!("{error}"))?,
+            crlf: text.contains("\r\n"),
+            drivers: vec!["ram", "null"],
+        })
+    }
+
+    /// See [`crate::Overrides::drivers`].
+    pub fn add_drivers(&mut self, drivers: &[&'static str]) {
+        self.drivers.extend(drivers);
     }
 
     pub fn text(&self) -> String {
@@ -226,8 +237,9 @@ impl Document {
     }
 
     pub fn resize(&mut self, volume: &str, size: &Json) -> Result<()> {
+        let drivers = self.drivers.clone();
         let table = self.table(Kind::Volume, volume)?;
-        let key = ["ram", "null"].into_iter().find(|key| table.contains_key(key));
+        let key = drivers.into_iter().find(|key| table.contains_key(key));
         set(table, key.unwrap_or("size"), to_toml(size));
         Ok(())
     }

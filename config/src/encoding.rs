@@ -1,4 +1,4 @@
-//! From a config file's bytes to text, however an editor saved it.
+//! From a user's file to text.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,6 +9,7 @@ use super::{ConfigError, Result, format_size};
 
 /// Several times a config at every other limit; stops a disk image given by mistake from being read whole.
 const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+const MAX_SECRET_FILE_BYTES: u64 = 4096;
 
 pub(super) fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
@@ -32,19 +33,22 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
     Err(ConfigError::new(Place::Document, format!("a config holds at most {limit}; check that this is the right file")))
 }
 
-/// What cannot be decoded becomes U+FFFD, which is harmless in a comment and refused anywhere else.
+/// UTF-8, or UTF-16 with a byte-order mark. What cannot be decoded becomes U+FFFD, which is harmless in a comment and
+/// refused anywhere else.
 fn decode(bytes: &[u8]) -> String {
-    match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => decode_utf16(bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => decode_utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.into_owned()
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let units = pairs.iter().copied().map(unit).chain(odd_byte.iter().map(|_| 0xfffd));
-    char::decode_utf16(units).map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+/// The one line of a file that holds a secret.
+pub fn read_secret(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_SECRET_FILE_BYTES).read_to_end(&mut bytes)?;
+    let text = decode(&bytes);
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"));
+    }
+    Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }
 
 /// Drops a byte-order mark and a DOS end-of-file mark, and ends every line with LF.

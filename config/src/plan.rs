@@ -126,7 +126,8 @@ impl Planner<'_> {
     }
 
     fn runtime(&mut self) {
-        let (old, new) = (&self.old.runtime, &self.new.runtime);
+        let old = &self.old.runtime;
+        let new = &self.new.runtime;
         let fixed = [
             ("cores", old.cores != new.cores),
             ("control_cores", old.control_cores != new.control_cores),
@@ -136,7 +137,9 @@ impl Planner<'_> {
             ("metrics", old.metrics != new.metrics),
         ];
         if self.change("runtime", &fixed, None) {
-            self.plan.steps.iter_mut().for_each(|step| step.needs_restart = true);
+            for step in &mut self.plan.steps {
+                step.needs_restart = true;
+            }
         }
         let live = [
             ("peer_timeout", old.peer_timeout != new.peer_timeout),
@@ -150,9 +153,12 @@ impl Planner<'_> {
     }
 
     fn ports(&mut self) {
-        let (before, after) = (&self.old.ports, &self.new.ports);
+        let before = &self.old.ports;
+        let after = &self.new.ports;
         let pairs = by_name(before, after, |port| &port.name);
-        unpaired(before, &pairs).for_each(|(_, port)| self.step("remove", format!("port {}", port.name), None));
+        for (_, port) in unpaired(before, &pairs) {
+            self.step("remove", format!("port {}", port.name), None);
+        }
         for (new, old) in after.iter().zip(pairs) {
             let what = format!("port {}", new.name);
             let Some(old): Option<&Port> = old.map(|index| &before[index]) else {
@@ -174,11 +180,15 @@ impl Planner<'_> {
 
     fn hosts(&mut self) {
         self.change("discovery", &[("secrets", self.old.discovery != self.new.discovery)], None);
-        let (before, after) = (&self.old.hosts, &self.new.hosts);
+        let before = &self.old.hosts;
+        let after = &self.new.hosts;
         let pairs = by_name(before, after, |host| &host.name);
-        unpaired(before, &pairs).for_each(|(_, host)| self.step("remove", format!("host {}", host.name), None));
+        for (_, host) in unpaired(before, &pairs) {
+            self.step("remove", format!("host {}", host.name), None);
+        }
         for (host, old) in after.iter().zip(pairs) {
-            let (what, new) = (format!("host {}", host.name), &host.rule);
+            let what = format!("host {}", host.name);
+            let new = &host.rule;
             let Some(old) = old.map(|index| &before[index].rule) else {
                 self.step("add", what, None);
                 continue;
@@ -194,7 +204,8 @@ impl Planner<'_> {
     }
 
     fn volumes(&mut self) {
-        let (before, after) = (&self.old.volumes, &self.new.volumes);
+        let before = &self.old.volumes;
+        let after = &self.new.volumes;
         // A file is the same disk under any name, and at any path.
         let mut pairs = Vec::from_iter((0..after.len()).map(|index| self.facts.moved.get(&index).copied()));
         pair(&mut pairs, before, after, Volume::path);
@@ -272,7 +283,7 @@ impl Planner<'_> {
             (new.write_cache && !old.write_cache && new.may_have_write_cache() && self.attached.contains(&index))
                 .then_some("turns on a cache that attached SCSI hosts will not flush until you rescan the disk there");
         self.change(&what, &[("write_cache", old.write_cache != new.write_cache)], loss);
-        let loss = loss_in_reopening.filter(|_| is_renumbered).unwrap_or(OTHER_IDENTITY);
+        let loss = if is_renumbered { loss_in_reopening.unwrap_or(OTHER_IDENTITY) } else { OTHER_IDENTITY };
         self.change(&what, &[("uuid", is_renumbered), ("identifiers", old.labels != new.labels)], Some(loss));
         self.change(
             &what,
@@ -283,7 +294,8 @@ impl Planner<'_> {
     }
 
     fn targets(&mut self) {
-        let (before, after) = (&self.old.targets, &self.new.targets);
+        let before = &self.old.targets;
+        let after = &self.new.targets;
         let mut pairs = vec![None; after.len()];
         pair(&mut pairs, before, after, |target| Some(&target.iqn));
         pair(&mut pairs, before, after, |target| Some(&target.nqn));
@@ -306,7 +318,8 @@ impl Planner<'_> {
     }
 
     fn target(&mut self, index: usize, new: &Target) {
-        let (old, what) = (&self.old.targets[index], format!("target {}", new.name));
+        let old = &self.old.targets[index];
+        let what = format!("target {}", new.name);
         let ports = |config: &Config, target: &Target| {
             HashSet::<_>::from_iter(target.ports.iter().map(|&port| config.ports[port].name.to_ascii_lowercase()))
         };

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use tiderace_iscsi::{Account, Credential};
 use tiderace_nvme::dhchap::{Key, Keys};
 
+use super::encoding::read_secret;
 use super::node::{Fields, Node, Value};
 use super::{Result, volumes};
 
@@ -89,15 +89,12 @@ impl<'a> Reader<'a> {
             (Some(node), None) => (node, node.untrimmed_text()?.to_owned()),
             (None, Some(node)) => {
                 let path = volumes::path(node, self.base_dir)?;
-                let mut text = String::new();
                 // Opening a pipe would wait for ever.
-                let file =
-                    if path.is_file() { std::fs::File::open(path) } else { Err(std::io::ErrorKind::NotFound.into()) };
-                let read = file.and_then(|file| file.take(4096).read_to_string(&mut text));
-                read.map_err(|error| {
+                let read = if path.is_file() { read_secret(&path) } else { Err(std::io::ErrorKind::NotFound.into()) };
+                let text = read.map_err(|error| {
                     node.error(format!("cannot read it: {error}; name a text file that the target may read"))
                 })?;
-                (node, text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+                (node, text)
             }
         };
         Ok(Some((node, checked(node, &text)?)))

@@ -79,14 +79,28 @@ fn a_file_reads_the_same_however_it_was_saved() {
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        TWO_TENANTS.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         [b"# gr\xf6\xdfe\n", TWO_TENANTS.as_bytes()].concat(),
     ] {
         assert_eq!(load_bytes(&saved).unwrap(), clean);
     }
     let error = load_bytes(b"\r\nvolumes.a.file = 'gr\xf6\xdfe'").unwrap_err().to_string();
     assert!(error.contains("a.toml, line 2: ") && error.contains("UTF-8"), "{error}");
+    let unmarked = Vec::from_iter(TWO_TENANTS.encode_utf16().flat_map(u16::to_le_bytes));
+    assert!(load_bytes(&unmarked).unwrap_err().to_string().contains("save the file as UTF-8"));
     assert!(load_bytes(&vec![b'\n'; 9 << 20]).unwrap_err().to_string().contains("at most 8 MiB"));
+}
+
+#[test]
+fn a_secrets_file_reads_the_same_however_it_was_saved() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let read = |bytes: &[u8]| {
+        fs::write(&file, bytes).unwrap();
+        read_secret(file.path())
+    };
+    let windows = "\u{feff}open sesame 123\r\n";
+    assert_eq!(read(windows.as_bytes()).unwrap(), "open sesame 123");
+    assert_eq!(read(&Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes))).unwrap(), "open sesame 123");
+    assert!(read(b"gr\xf6\xdfe").unwrap_err().to_string().contains("not UTF-8"));
 }
 
 #[test]

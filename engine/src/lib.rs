@@ -2,7 +2,7 @@
 //!
 //! Make a [`Setup`] from a config, start an [`Engine`] on it, and call [`Engine::run`]. Other threads ask it things and
 //! stop it through a [`Handle`], and change its config through a [`manage::Manager`]. It logs through `tracing`.
-//! `examples/embed.rs` does all that with a back end of its own.
+//! `examples/embed` does all that with a back end of its own.
 //!
 //! [`control::Control`] and [`data::DataCore`] reach the outside only through traits, and each has a `turn` that the
 //! simulator calls instead.

@@ -1,6 +1,5 @@
 //! A host's secrets, from files or from prompts, so that none is in a command line or in a shell's history.
 
-use std::fs::File;
 use std::io::{BufRead, IsTerminal, Read, Write, stderr, stdin};
 use std::path::{Path, PathBuf};
 
@@ -75,11 +74,10 @@ impl SecretArgs {
 }
 
 fn read_file(path: &Path) -> Result<String, Error> {
-    let mut text = String::new();
-    File::open(path).and_then(|file| file.take(MAX_READ_BYTES).read_to_string(&mut text)).map_err(|error| {
+    tiderace_config::read_secret(path).map_err(|error| {
         format!("cannot read {}: {error}; name a text file with the secret on its one line", printable_path(path))
-    })?;
-    Ok(text)
+            .into()
+    })
 }
 
 /// From the terminal, twice. Without a terminal it is the next line of standard input.

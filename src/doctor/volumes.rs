@@ -150,7 +150,7 @@ impl Prober<'_> {
     fn open(&self, metadata: &Metadata) -> Option<Finding> {
         let Self { config, disks, volume, path, .. } = *self;
         let will_grow = metadata.is_file() && !volume.read_only && volume.bytes() > Some(metadata.len());
-        let backing = Backing::File { path: path.into(), bytes: volume.bytes().filter(|_| !will_grow) };
+        let backing = Backing::File { path: path.into(), bytes: if will_grow { None } else { volume.bytes() } };
         let volume = &Volume { backing, read_only: true, ..volume.clone() };
         match (Opening { config, volume, disks, is_awaited: false }).open() {
             Ok(disk) => (!disk.traits.direct).then(|| self.not_direct()),
@@ -208,7 +208,8 @@ pub(super) fn examine(config: &Arc<Config>, disks: &Arc<Disks>, served: &Value) 
     let questions = on_disk.iter().map(|&(volume, path)| {
         (volume.clone(), path.to_owned(), entry(path), former_disks.remove(volume.name.as_str()))
     });
-    let (config, disks) = (config.clone(), disks.clone());
+    let config = config.clone();
+    let disks = disks.clone();
     let probes = fan_out("doctor", questions.collect(), ANSWERED_WITHIN, move |(volume, path, served, former)| {
         Prober { config: &config, disks: &disks, volume: &volume, path: &path, served: &served, former }.probe()
     });
@@ -231,7 +232,9 @@ pub(super) fn examine(config: &Arc<Config>, disks: &Arc<Disks>, served: &Value) 
             let found = format!("{} ({}): {}", volume.name, path.display(), finding.found);
             report.findings.push(Finding { found, ..finding });
         }
-        report.devices.extend(probe.is_device.then(|| volume.name.clone()));
+        if probe.is_device {
+            report.devices.push(volume.name.clone());
+        }
         if let Some((system, holes)) = probe.holes {
             let bytes = holes.bytes;
             holes_by_system

@@ -7,6 +7,8 @@
 mod offline;
 mod slices;
 mod state;
+#[cfg(test)]
+mod tests;
 mod writes;
 
 use std::time::Duration;

@@ -160,11 +160,12 @@ impl Reservations {
 
     /// After an error, `self` is to be thrown away.
     pub(crate) fn apply(&mut self, caller: &Caller, request: Request) -> Result<PolicyEvent, Failure> {
-        let (registrant, mut event) = (&caller.registrant, PolicyEvent::default());
+        let registrant = &caller.registrant;
+        let mut event = PolicyEvent::default();
         match request {
             Request::ReplaceLost { new_key, terms, persists } if self.lost && new_key != 0 => {
-                let (keys, reservation) =
-                    ([(registrant.clone(), new_key)].into(), Some(Reservation::new(terms, registrant)));
+                let keys = [(registrant.clone(), new_key)].into();
+                let reservation = Some(Reservation::new(terms, registrant));
                 // Whether a host had turned the cache off is lost too, and off is the safe side.
                 *self = Self { generation: 0, persists, keys, reservation, lost: false, write_through: true };
             }
@@ -197,17 +198,20 @@ impl Reservations {
             },
             Request::Clear { .. } => {
                 self.tell_others(registrant, Notice::ReservationPreempted, &mut event);
-                (self.keys, self.reservation, self.generation) =
-                    (BTreeMap::new(), None, self.generation.wrapping_add(1));
+                self.keys = BTreeMap::new();
+                self.reservation = None;
+                self.generation = self.generation.wrapping_add(1);
             }
             Request::Preempt { victim, terms, aborts, .. } => {
                 self.preempt(registrant, victim, terms, &mut event)?;
-                (event.aborts, self.generation) = (aborts, self.generation.wrapping_add(1));
+                event.aborts = aborts;
+                self.generation = self.generation.wrapping_add(1);
             }
             Request::Move { to, new_key, unregisters, persists, .. } => {
                 self.hand_over(caller, to, new_key)?;
                 self.keys.retain(|other, _| !unregisters || other != registrant);
-                (self.persists, self.generation) = (persists, self.generation.wrapping_add(1));
+                self.persists = persists;
+                self.generation = self.generation.wrapping_add(1);
             }
             Request::Persist(persists) => self.persists = persists,
         }
@@ -253,7 +257,8 @@ impl Reservations {
         if !as_expected {
             return Err(Failure::Conflict);
         }
-        let elsewhere = caller.ports.iter().filter(|_| all_ports).map(|&port| caller.registrant.at(port));
+        let ports = if all_ports { caller.ports.as_slice() } else { &[] };
+        let elsewhere = ports.iter().map(|&port| caller.registrant.at(port));
         for registrant in elsewhere.chain([caller.registrant.clone()]) {
             _ = if new_key == 0 { self.keys.remove(&registrant) } else { self.keys.insert(registrant, new_key) };
         }

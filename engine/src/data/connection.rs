@@ -95,7 +95,8 @@ impl<V: Verbs> Connection<V> {
 
     /// The link says whether the host's machine is there, and the protocol whether its software is.
     fn watch_host(&mut self, slot: u16, storage: &Storage, sockets: &mut impl Sockets) -> Result<bool, Cause> {
-        let (now, timeouts) = (storage.now(), self.deadlines.host);
+        let now = storage.now();
+        let timeouts = self.deadlines.host;
         let is_gone = match &mut self.link {
             Link::Tcp(stream) => stream.is_peer_gone(sockets, timeouts.silence, now),
             Link::Rdma(endpoint) => endpoint.is_peer_gone(timeouts.silence, now),
@@ -151,7 +152,8 @@ impl<V: Verbs> Connection<V> {
         eager: &mut Eager,
         descriptors: &mut DescriptorCounts,
     ) -> Progress {
-        let (now, mut progress) = (storage.now(), Progress::default());
+        let now = storage.now();
+        let mut progress = Progress::default();
         if !matches!(self.phase, Phase::Closing(_)) {
             if self.failure.is_none() {
                 let result = self.serve(storage, ring, eager, descriptors);
@@ -212,7 +214,9 @@ impl<V: Verbs> Connection<V> {
             Link::Tcp(stream) if !stream.is_drained() => false,
             Link::Tcp(stream) => {
                 stream.discard_unsent(&mut storage.pool);
-                self.protocol.take_buffer().into_iter().for_each(|buffer| storage.pool.give(buffer));
+                if let Some(buffer) = self.protocol.take_buffer() {
+                    storage.pool.give(buffer);
+                }
                 true
             }
             Link::Rdma(endpoint) => {

@@ -171,7 +171,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
 
     #[cold]
     fn handle(&mut self, message: ToCore<V>) {
-        let (storage, connections, outbox) = (&mut self.storage, &mut self.connections, &mut self.mail.outbox);
+        let storage = &mut self.storage;
+        let connections = &mut self.connections;
+        let outbox = &mut self.mail.outbox;
         match message {
             ToCore::Attach(slot, mut connection) => {
                 if let Link::Rdma(endpoint) = &mut connection.link {
@@ -190,7 +192,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 }
             }
             ToCore::Close(slot, cause) => {
-                connections.wake(slot).into_iter().for_each(|connection| connection.note(Err(cause)))
+                if let Some(connection) = connections.wake(slot) {
+                    connection.note(Err(cause));
+                }
             }
             ToCore::Stop => connections.wake_all(|_, connection| connection.protocol.stop()),
             ToCore::Reset { round, volumes, by } => {
@@ -201,7 +205,11 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             }
             ToCore::AttachQueue(id, cq) => self.queues.attach(id, cq),
             ToCore::DetachQueue(id) => self.queues.detach(id, &mut self.ring),
-            ToCore::Release(buffers) => buffers.into_iter().for_each(|buffer| storage.pool.give(buffer)),
+            ToCore::Release(buffers) => {
+                for buffer in buffers {
+                    storage.pool.give(buffer);
+                }
+            }
             ToCore::Replace { index, volume, is_seamless } => {
                 if volume.info.online {
                     connections.wake_all(|_, connection| {
@@ -237,8 +245,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 }
             }
             ToCore::Report(mut report) => {
-                (report.turns, report.storage, report.descriptors) =
-                    (self.stats, Some(storage.stats()), self.descriptors);
+                report.turns = self.stats;
+                report.storage = Some(storage.stats());
+                report.descriptors = self.descriptors;
                 report.volumes.extend(storage.volume_counters());
                 storage.count_limited(&mut report.volumes);
                 report.connections.extend(connections.occupied().map(|slot| (slot, storage.connection_traffic(slot))));
@@ -421,7 +430,8 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
 
     fn sleep(&mut self, now: Time) {
         self.mail.bell.set_asleep(true);
-        if !std::mem::replace(&mut self.bell_watched, true) {
+        if !self.bell_watched {
+            self.bell_watched = true;
             self.ring.watch(self.mail.bell.as_fd().as_raw_fd(), Watched::Doorbell);
         }
         self.queues.arm(&mut self.ring);

@@ -37,7 +37,8 @@ impl<V: Verbs> Table<V> {
     #[inline]
     pub fn wake(&mut self, slot: u16) -> Option<&mut Connection<V>> {
         let connection = self.slots.get_mut(usize::from(slot))?.as_deref_mut()?;
-        if !std::mem::replace(&mut connection.listed, true) {
+        if !connection.listed {
+            connection.listed = true;
             self.to_poll.push_back(slot);
         }
         Some(connection)
@@ -49,7 +50,9 @@ impl<V: Verbs> Table<V> {
 
     pub fn wake_all(&mut self, mut visit: impl FnMut(u16, &mut Connection<V>)) {
         for slot in (0..).take(self.slots.len()) {
-            self.wake(slot).into_iter().for_each(|connection| visit(slot, connection));
+            if let Some(connection) = self.wake(slot) {
+                visit(slot, connection);
+            }
         }
     }
 

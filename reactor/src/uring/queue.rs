@@ -182,6 +182,8 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         // The kernel ends operations in its own time after the ring is closed.
-        self.pending.drain(..).flatten().for_each(std::mem::forget);
+        for held in self.pending.drain(..).flatten() {
+            std::mem::forget(held);
+        }
     }
 }

@@ -113,7 +113,7 @@ pub enum AsyncEvent {
     /// The queue pair with this number is broken.
     QpError(u32),
     /// The queue pair with this number has received data before its handshake ended.
-    QpHeardPeer(u32),
+    CommEstablished(u32),
     Port {
         number: u8,
         up: bool,

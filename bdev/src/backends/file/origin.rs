@@ -103,10 +103,14 @@ fn handle(file: &File) -> Option<String> {
     let mut mount = 0i32;
     // SAFETY: the kernel writes one integer to `mount`, and at most `len` bytes after the handle's header.
     let returned = unsafe {
-        let (descriptor, flags) = (file.as_raw_fd(), libc::AT_EMPTY_PATH);
+        let descriptor = file.as_raw_fd();
+        let flags = libc::AT_EMPTY_PATH;
         libc::syscall(libc::SYS_name_to_handle_at, descriptor, c"".as_ptr(), &raw mut handle, &raw mut mount, flags)
     };
-    let bytes = handle.bytes.get(..tiderace_reactor::wide(handle.len)).filter(|_| returned == 0)?;
+    if returned != 0 {
+        return None;
+    }
+    let bytes = handle.bytes.get(..tiderace_reactor::wide(handle.len))?;
     Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 

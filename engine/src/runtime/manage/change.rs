@@ -124,6 +124,7 @@ impl Changer {
             Change::Edit(edit) => {
                 let edited = reading(&current.text, || {
                     let mut document = Document::parse(&current.text).map_err(CallError::refused)?;
+                    document.add_drivers(&self.overrides.drivers);
                     edit(&mut document).map_err(CallError::refused)?;
                     Ok(document.text())
                 });

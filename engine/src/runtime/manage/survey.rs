@@ -138,7 +138,7 @@ pub(super) fn survey(
     for Found { index, metadata, origin, fate, disk } in found {
         let volume = &new.volumes[index];
         let open = metadata.as_ref().and_then(|it| open_disks.remove(&disk_key(it)));
-        let closed = || awaited.remove(&disk.filter(|_| served_paths[index].is_none())?);
+        let closed = || if served_paths[index].is_none() { awaited.remove(&disk?) } else { None };
         match open.or_else(closed).filter(|&old| served_paths[index] != Some(old)).zip(origin) {
             Some((old_index, origin)) => {
                 let path = volume.path().map(printable_path).unwrap_or_default();
@@ -164,7 +164,7 @@ pub(super) fn survey(
 
 /// A device does not tell.
 fn last_write(metadata: &Metadata) -> Option<SystemTime> {
-    metadata.modified().ok().filter(|_| metadata.is_file())
+    if metadata.is_file() { metadata.modified().ok() } else { None }
 }
 
 fn by_path(config: &Config) -> HashMap<&Path, usize> {
@@ -176,9 +176,11 @@ fn fate(config: &Config, volume: &config::Volume, origin: Option<&Origin>, disks
     let path = volume.path().unwrap_or(Path::new(""));
     let shown = printable_path(path);
     let Some(origin) = origin else {
-        return match volume.bytes().filter(|_| !volume.read_only && !disks.knows(config, volume)) {
-            Some(bytes) => format!("creates {shown} with {}", format_size(bytes)),
-            None => format!("{shown} is missing"),
+        return match volume.bytes() {
+            Some(bytes) if !volume.read_only && !disks.knows(config, volume) => {
+                format!("creates {shown} with {}", format_size(bytes))
+            }
+            _ => format!("{shown} is missing"),
         };
     };
     let data = match origin {

@@ -154,7 +154,7 @@ impl Rdma {
             && self.profile(device).reports_early_data()
             && env.random.percent(10)
         {
-            self.notify(env, Notice::Async(device, AsyncEvent::QpHeardPeer(accept.qp)));
+            self.notify(env, Notice::Async(device, AsyncEvent::CommEstablished(accept.qp)));
         } else if !silent {
             self.cm.raise(env, id, kind);
         }

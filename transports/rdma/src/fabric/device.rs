@@ -420,7 +420,7 @@ impl<V: Verbs> Fabric<V> {
             AsyncEvent::QpError(number) => {
                 self.end_links(Cause::Card("the card put the queue pair in error"), |link| link.has_qp(index, number));
             }
-            AsyncEvent::QpHeardPeer(number) => self.received_before_established(index, number),
+            AsyncEvent::CommEstablished(number) => self.received_before_established(index, number),
             AsyncEvent::Port { number, up } => {
                 let Some(info) =
                     self.devices.get_mut(&index).and_then(|device| Some(&mut device.opened.as_mut()?.info))

@@ -74,7 +74,7 @@ impl RawEvent {
             {
                 Some(AsyncEvent::QpError((*self.element.qp).qp_num))
             } else if is(Event::IBV_EVENT_COMM_EST) {
-                Some(AsyncEvent::QpHeardPeer((*self.element.qp).qp_num))
+                Some(AsyncEvent::CommEstablished((*self.element.qp).qp_num))
             } else if is(Event::IBV_EVENT_PORT_ACTIVE) || is(Event::IBV_EVENT_PORT_ERR) {
                 let up = is(Event::IBV_EVENT_PORT_ACTIVE);
                 u8::try_from(self.element.port_num).ok().map(|number| AsyncEvent::Port { number, up })

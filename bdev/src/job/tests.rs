@@ -1,0 +1,53 @@
+use std::sync::Arc;
+
+use tiderace_reactor::{Accounts, Pages, Pool, Region};
+
+use super::*;
+use crate::{Geometry, Identity, LateWrites, Policy, Volume};
+
+/// Gives a command's one block to its job while the volume is offline, and runs the job once the volume is back.
+fn run_across_an_outage(op: Op, block: [u8; 512]) -> (Result<(), Failure>, [u8; 512]) {
+    let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(4096, 512), false, Pages::Plain).unwrap());
+    let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
+    let pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
+    let mut storage = Storage::new(0, pool, std::slice::from_ref(&volume), 1, LateWrites::new(1));
+    storage.set_policy(0, Arc::new(Policy { awaited: true, ..Policy::default() }));
+    let replace = |storage: &mut Storage, volume| {
+        storage.replace(0, volume, false);
+        assert_eq!(storage.take_replaced(), Some(0));
+    };
+    let owner = Owner { handle: storage.handle(0, 0), payer: Payer::default() };
+    let mut job = Job::new(op, 0, None).timed_from(storage.now());
+
+    let Step::Fetch { mut buffer, .. } = job.step(&mut storage, owner) else { panic!("it asks for its data first") };
+    replace(&mut storage, Arc::new(Volume::offline(volume.info)));
+    buffer.bytes_mut()[..512].copy_from_slice(&block);
+    job.fetched(&mut storage, owner, buffer, 512);
+    assert!(matches!(job.step(&mut storage, owner), Step::Wait) && job.is_held());
+    replace(&mut storage, volume.clone());
+
+    let result = loop {
+        if let Step::Done(result) = job.step(&mut storage, owner) {
+            break result;
+        }
+        let (_, event) = storage.next_event().unwrap();
+        job.handle(&mut storage, event);
+    };
+    let mut stored = [0xff; 512];
+    assert!(volume.read_at_once(0, &mut stored));
+    (result, stored)
+}
+
+#[test]
+fn data_that_comes_during_an_outage_is_written_or_compared_afterwards() {
+    let block = [7; 512];
+    for op in [
+        Op::Write { offset: 0, len: 512, fua: false },
+        Op::Or { offset: 0, len: 512, fua: false },
+        Op::Compare { offset: 0, len: 512, write_first: true },
+    ] {
+        assert_eq!(run_across_an_outage(op, block), (Ok(()), block), "{op:?}");
+    }
+    let compare = Op::Compare { offset: 0, len: 512, write_first: false };
+    assert_eq!(run_across_an_outage(compare, block), (Err(Failure::Miscompare { at: 0 }), [0; 512]));
+}

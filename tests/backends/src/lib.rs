@@ -1,0 +1,24 @@
+//! The tests that every back end must pass. They run it under the real block layer, on two cores with real rings.
+//!
+//! `tests/ours.rs` runs them on the files and on every driver of `tiderace_bdev::backends::drivers`. For a back end
+//! that lives elsewhere, call [`check`] from a test of its own.
+//!
+//! The suite cannot cut a disk's power, so it sees that a flush reaches the back end, and not that it lasts.
+
+pub mod cases;
+mod faulty;
+mod rig;
+mod subject;
+
+use tiderace_bdev::backends::Driver;
+
+pub use self::rig::Core;
+pub use self::subject::Subject;
+
+/// Panics unless the driver's back ends pass every case. The driver is opened many times, for a few MiB each.
+pub fn check(driver: &Driver) {
+    let subject = Subject { driver: driver.clone(), stores_data: true };
+    for case in cases::ALL {
+        case(&subject);
+    }
+}
