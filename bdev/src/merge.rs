@@ -19,7 +19,8 @@ pub(crate) fn read_stored(offset: u64, len: u32) -> DiskOp {
 
 /// Among the first `len` bytes of the buffer and of what is stored.
 pub(crate) fn first_difference(buffer: &[u8], len: u32) -> Option<u32> {
-    let (sent, stored) = (&buffer[..wide(len)], &buffer[wide(STORED_AT)..][..wide(len)]);
+    let sent = &buffer[..wide(len)];
+    let stored = &buffer[wide(STORED_AT)..][..wide(len)];
     (sent != stored).then(|| narrow(sent.iter().zip(stored).take_while(|(sent, stored)| sent == stored).count()))
 }
 
@@ -30,7 +31,9 @@ impl Merge {
             return first_difference(buffer, len).is_none();
         }
         let (sent, stored) = buffer.split_at_mut(wide(STORED_AT));
-        sent[..wide(len)].iter_mut().zip(stored).for_each(|(sent, stored)| *sent |= *stored);
+        for (sent, stored) in sent[..wide(len)].iter_mut().zip(stored) {
+            *sent |= *stored;
+        }
         true
     }
 }

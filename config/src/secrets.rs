@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use tiderace_iscsi::{Account, Credential};
 use tiderace_nvme::dhchap::{Key, Keys};
 
+use super::encoding::read_secret;
 use super::node::{Fields, Node, Value};
 use super::{Result, volumes};
 
@@ -88,15 +88,13 @@ impl<'a> Reader<'a> {
             (Some(_), Some(node)) => return Err(node.error(format!("{key} is given too; keep one of the two"))),
             (Some(node), None) => (node, node.untrimmed_text()?.to_owned()),
             (None, Some(node)) => {
-                let (path, mut text) = (volumes::path(node, self.base_dir)?, String::new());
+                let path = volumes::path(node, self.base_dir)?;
                 // Opening a pipe would wait for ever.
-                let file =
-                    if path.is_file() { std::fs::File::open(path) } else { Err(std::io::ErrorKind::NotFound.into()) };
-                let read = file.and_then(|file| file.take(4096).read_to_string(&mut text));
-                read.map_err(|error| {
+                let read = if path.is_file() { read_secret(&path) } else { Err(std::io::ErrorKind::NotFound.into()) };
+                let text = read.map_err(|error| {
                     node.error(format!("cannot read it: {error}; name a text file that the target may read"))
                 })?;
-                (node, text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+                (node, text)
             }
         };
         Ok(Some((node, checked(node, &text)?)))
@@ -131,15 +129,17 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read(&mut self, table: &Node, fields: Fields) -> Result<Option<Secrets>> {
-        let (chap, our_chap) = (self.credential(fields, false)?, self.credential(fields, true)?);
-        let (key, our_key) = (self.key(fields, "dhchap_key")?, self.key(fields, "dhchap_target_key")?);
+        let chap = self.credential(fields, false)?;
+        let our_chap = self.credential(fields, true)?;
+        let key = self.key(fields, "dhchap_key")?;
+        let our_key = self.key(fields, "dhchap_target_key")?;
         if (chap.is_none() && our_chap.is_some()) || (key.is_none() && our_key.is_some()) {
             return Err(
                 table.error("the target authenticates only to a host that has done so; add the host's own secret")
             );
         }
-        let (chap, dhchap) =
-            (chap.map(|host| Account { host, target: our_chap }), key.map(|host| Keys { host, target: our_key }));
+        let chap = chap.map(|host| Account { host, target: our_chap });
+        let dhchap = key.map(|host| Keys { host, target: our_key });
         Ok((chap.is_some() || dhchap.is_some()).then(|| Secrets {
             owner: table.key().to_ascii_lowercase(),
             chap,

@@ -79,14 +79,28 @@ fn a_file_reads_the_same_however_it_was_saved() {
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        TWO_TENANTS.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         [b"# gr\xf6\xdfe\n", TWO_TENANTS.as_bytes()].concat(),
     ] {
         assert_eq!(load_bytes(&saved).unwrap(), clean);
     }
     let error = load_bytes(b"\r\nvolumes.a.file = 'gr\xf6\xdfe'").unwrap_err().to_string();
     assert!(error.contains("a.toml, line 2: ") && error.contains("UTF-8"), "{error}");
+    let unmarked = Vec::from_iter(TWO_TENANTS.encode_utf16().flat_map(u16::to_le_bytes));
+    assert!(load_bytes(&unmarked).unwrap_err().to_string().contains("save the file as UTF-8"));
     assert!(load_bytes(&vec![b'\n'; 9 << 20]).unwrap_err().to_string().contains("at most 8 MiB"));
+}
+
+#[test]
+fn a_secrets_file_reads_the_same_however_it_was_saved() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let read = |bytes: &[u8]| {
+        fs::write(&file, bytes).unwrap();
+        read_secret(file.path())
+    };
+    let windows = "\u{feff}open sesame 123\r\n";
+    assert_eq!(read(windows.as_bytes()).unwrap(), "open sesame 123");
+    assert_eq!(read(&Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes))).unwrap(), "open sesame 123");
+    assert!(read(b"gr\xf6\xdfe").unwrap_err().to_string().contains("not UTF-8"));
 }
 
 #[test]
@@ -180,7 +194,7 @@ fn runtime_values_are_held_to_their_limits() {
 fn port_cores_become_indices_and_follow_the_override() {
     let text = "runtime.cores = ['1-2', 1, 3]\n[ports.a]\nlisten = 'iscsi://127.0.0.1'\ncores = '1,3'";
     assert_eq!(config(text).ports[0].cores, Some(vec![0, 2, 3]));
-    let with_cores = |cores: &str| parse_with(text, &Overrides { cores: Some(cores.into()), poll: None });
+    let with_cores = |cores: &str| parse_with(text, &Overrides { cores: Some(cores.into()), ..Overrides::default() });
     let overridden = with_cores("0,2,3,1").unwrap();
     assert_eq!(overridden.ports[0].cores, Some(vec![2, 3]));
     assert_eq!(overridden.runtime.control_cores, [0, 1, 2, 3]);

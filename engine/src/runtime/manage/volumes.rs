@@ -1,0 +1,121 @@
+//! Gets the volumes of a change ready, while the old ones serve.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tiderace_bdev::{Geometry, Volume, VolumeInfo};
+use tiderace_config::{self as config, Config, Plan, Source};
+
+use crate::control::{Inventory, NextVolume};
+use crate::room;
+use crate::runtime::disks::Known;
+use crate::runtime::limits;
+use crate::runtime::volumes::{Opener, explain_backend_error};
+use crate::state::State;
+
+/// Each has an entry, with its slot, for each of the config's volumes.
+#[derive(Default)]
+pub(super) struct Prepared {
+    pub volumes: Vec<(u16, NextVolume)>,
+    pub known: Vec<(u16, Option<Known>)>,
+}
+
+fn reshape(old: &Volume, settings: &config::Volume, info: VolumeInfo, config: &Config) -> Result<Arc<Volume>, String> {
+    old.reshaped(info).map(Arc::new).map_err(|error| explain_backend_error(settings, &error, config))
+}
+
+fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
+    let differs = !settings.agrees_with(&old.info);
+    let Some((_, bytes)) = settings.driver() else {
+        // The disk is closed before it is opened afresh, and that must not fail.
+        if old.info.online
+            && old.info.read_only
+            && !settings.read_only
+            && let Some(path) = settings.path()
+        {
+            tiderace_bdev::check_writable(path).map_err(|error| format!("volume {}: {error}", settings.name))?;
+        }
+        let bytes = old.info.geometry.bytes();
+        if differs && old.info.online && (settings.bytes() > Some(bytes) || bytes < settings.block_size.into()) {
+            return Err(format!(
+                "volume {}: grow it in a change of its own, before read_only or block_size",
+                settings.name
+            ));
+        }
+        return Ok(NextVolume::Kept { reshaped: None, reopens: differs });
+    };
+    if !old.info.online {
+        // It takes these settings when it is served again.
+        return Ok(NextVolume::Kept { reshaped: None, reopens: false });
+    }
+    let info =
+        VolumeInfo { geometry: Geometry::new(bytes, settings.block_size), read_only: settings.read_only, ..old.info };
+    let is_changed = differs || bytes != old.info.geometry.bytes();
+    let reshaped = if is_changed { Some(reshape(old, settings, info, config)?) } else { None };
+    Ok(NextVolume::Kept { reshaped, reopens: false })
+}
+
+pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> Result<Prepared, String> {
+    let config = opener.config;
+    let old = |source: &Source| match *source {
+        Source::Kept(index) | Source::Renumbered(index) => Some(&*inventory.volumes[index].1),
+        Source::New => None,
+    };
+    let all = || config.volumes.iter().zip(&plan.volumes);
+    let more_ram = all().filter(|(it, _)| it.is_ram()).map(|(it, source)| {
+        it.bytes().unwrap_or(0).saturating_sub(old(source).map_or(0, |old| old.info.geometry.bytes()))
+    });
+    let more_ram = more_ram.filter(|&bytes| bytes > 0).map(|bytes| limits::ram_needed(bytes, config));
+    limits::check_memory(more_ram.fold(0, u64::saturating_add), room::RESERVE_BYTES)?;
+
+    let fresh = all().filter(|(_, source)| !matches!(source, Source::Kept(_)));
+    let mut opened = opener.open(&Vec::from_iter(fresh.map(|(it, source)| (it, old(source))))).into_iter();
+    let mut vacant = inventory.vacant_slots.iter();
+    let mut prepared = Prepared::default();
+    let mut owners = HashMap::new();
+    for (settings, source) in all() {
+        let (slot, identity, next, known) = if let Source::Kept(index) = *source {
+            let (slot, old) = &inventory.volumes[index];
+            opener.state.note_name(uuid::Uuid::from_bytes(old.info.identity.0), &settings.name);
+            (*slot, old.info.identity, keep(old, settings, config)?, None)
+        } else {
+            let (setup, known) = opened.next().expect("each fresh volume has an outcome")?;
+            let slot = vacant
+                .next()
+                .ok_or("too many removed volumes are still waiting for their disks; see `tiderace status`")?;
+            (*slot, setup.volume.info.identity, NextVolume::New(setup), Some(known))
+        };
+        if let Some(other) = owners.insert(identity.0, &settings.name) {
+            return Err(format!(
+                "volumes {other} and {} are the same disk, or have one uuid; keep only one",
+                settings.name
+            ));
+        }
+        prepared.volumes.push((slot, next));
+        prepared.known.push((slot, known));
+    }
+    Ok(prepared)
+}
+
+pub(super) fn grow_disks(
+    config: &Config,
+    plan: &Plan,
+    inventory: &Inventory,
+    prepared: &mut Prepared,
+    state: &mut State,
+) -> Result<(), String> {
+    for ((settings, source), (_, next)) in config.volumes.iter().zip(&plan.volumes).zip(&mut prepared.volumes) {
+        let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens: false }) = (source, next) else { continue };
+        let old = &inventory.volumes[index].1;
+        if old.info.online
+            && settings.path().is_some()
+            && let Some(bytes) = settings.bytes()
+            && bytes > old.info.geometry.bytes()
+        {
+            let grown = old.grown(bytes).map_err(|error| format!("volume {}: {error}", settings.name))?;
+            state.set_geometry(uuid::Uuid::from_bytes(old.info.identity.0), grown.info.geometry);
+            *reshaped = Some(Arc::new(grown));
+        }
+    }
+    Ok(())
+}

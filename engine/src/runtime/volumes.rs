@@ -1,0 +1,228 @@
+//! Opens volumes, so that no disk waits for another, and gives them their identities.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tiderace_bdev::backends::{Driver, Settings};
+use tiderace_bdev::{
+    FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations, Volume, VolumeInfo,
+    VolumeSpec,
+};
+use tiderace_config::text::printable_path;
+use tiderace_config::{self as config, Config};
+
+use super::cores::{explain_no_memory, worst_pages};
+use super::disks::opening::{Opening, Refusal};
+use super::disks::{KernelDisks, Known};
+use super::error::Error;
+use crate::control::VolumeSetup;
+use crate::fan_out::fan_out;
+use crate::state::{Disks, Offline, State};
+
+/// udev takes a lock for a moment, and so does a process that is exiting. Its last writes must also have aged.
+const HELD_FOR_AT_MOST: Duration = QUIET_TIME.saturating_add(Duration::from_millis(100));
+const HELD_RETRY: Duration = Duration::from_millis(50);
+const OPEN_WITHIN: Duration = Duration::from_secs(10);
+
+/// An error comes with what is at the path, if that is known.
+type Opened = Result<OpenedDisk, (Refusal, Option<Box<Origin>>)>;
+
+fn open_patiently(opening: &Opening) -> Opened {
+    let deadline = Instant::now() + HELD_FOR_AT_MOST;
+    loop {
+        match opening.open() {
+            Err(Refusal::Open(error)) if error.is_held() && Instant::now() < deadline => std::thread::sleep(HELD_RETRY),
+            outcome => {
+                return outcome.map_err(|error| (error, opening.volume.path().and_then(Origin::of).map(Box::new)));
+            }
+        }
+    }
+}
+
+/// Hosts that come meanwhile are told what the disk was when it was last served.
+fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &Disks) -> (VolumeSetup, Known) {
+    let mut info = VolumeInfo {
+        identity: Identity(uuid.into_bytes()),
+        kind: Kind::File,
+        geometry: Geometry::new(0, volume.block_size),
+        read_only: volume.read_only,
+        online: false,
+        // A host that is refused one discard sends no more.
+        can_discard: true,
+        rotational: false,
+    };
+    if let Some(geometry) = disks.last_geometry(volume, uuid)
+        && volume.agrees_with(&VolumeInfo { geometry, ..info })
+    {
+        info.geometry = geometry;
+    }
+    (
+        VolumeSetup { offline_reason: Some(reason), ..VolumeSetup::new(Arc::new(Volume::offline(info))) },
+        Known::new(volume, uuid),
+    )
+}
+
+/// For a back end that a driver could not open, or that could not grow.
+pub(super) fn explain_backend_error(volume: &config::Volume, error: &io::Error, config: &Config) -> String {
+    let what = format!("volume {}", volume.name);
+    match volume.bytes() {
+        Some(bytes) if volume.is_ram() => explain_no_memory(&what, bytes, error, config),
+        _ => format!("{what}: {error}"),
+    }
+}
+
+pub(crate) struct Opener<'a> {
+    pub config: &'a Arc<Config>,
+    pub drivers: &'a [Driver],
+    pub state: &'a mut State,
+    pub notes: &'a mut Vec<String>,
+    /// A missing file is then waited for. In a change it is taken for a mistake.
+    pub is_start: bool,
+    pub polls: bool,
+    /// The files that it has made.
+    pub created: Vec<PathBuf>,
+}
+
+type Outcome = Result<(VolumeSetup, Known), String>;
+
+impl Opener<'_> {
+    /// For a volume that is named by a driver and a size. `old` is the one whose data it takes over.
+    fn by_driver(&mut self, volume: &config::Volume, name: &str, bytes: u64, old: Option<&Volume>) -> Outcome {
+        let driver = self.drivers.iter().find(|driver| driver.name == name);
+        let driver = driver.ok_or_else(|| {
+            format!("volume {}: there is no back end \"{name}\"; give the engine its driver", volume.name)
+        })?;
+        let uuid = self.state.identify_memory(self.config, volume);
+        let identity = Identity(uuid.into_bytes());
+        let geometry = Geometry::new(bytes, volume.block_size);
+        let read_only = volume.read_only;
+        let opened = match old {
+            Some(old) => old.reshaped(VolumeInfo { identity, geometry, read_only, ..old.info }),
+            None => {
+                let settings = Settings { volume: &volume.name, bytes, worst_pages: worst_pages(self.config) };
+                let spec = VolumeSpec { identity, geometry, read_only, cores: self.config.runtime.cores.len() };
+                driver.open(settings).and_then(|backend| Volume::new(driver.name, backend, spec))
+            }
+        };
+        let opened = opened.map_err(|error| explain_backend_error(volume, &error, self.config))?;
+        Ok((VolumeSetup::new(Arc::new(opened)), Known::new(volume, uuid)))
+    }
+
+    fn disk(&mut self, volume: &config::Volume, mut disk: OpenedDisk) -> (VolumeSetup, Known) {
+        self.notes.extend(disk.notes.iter().map(|note| format!("volume {}: {note}", volume.name)));
+        if let Origin::File(FileOrigin { canonical_path, created: true, .. }) = &disk.origin {
+            self.created.push(canonical_path.clone());
+        }
+        let uuid = match self.state.identify(self.config, volume, &disk.origin, disk.traits.geometry) {
+            Ok(uuid) => uuid,
+            Err(why) => return offline(volume, why, &self.state.disks()),
+        };
+        let mut known = Known::new(volume, uuid);
+        known.opened(&mut disk);
+        disk.traits.pollable &= self.polls;
+        let cores = self.config.runtime.cores.len();
+        (VolumeSetup::new(Arc::new(Volume::disk(Identity(uuid.into_bytes()), disk.handle, disk.traits, cores))), known)
+    }
+
+    /// A volume that hosts know is offline, and the others do not wait for it. Any other is a mistake to be mended.
+    ///
+    /// With no refusal, its disk has not answered.
+    fn unopened(&self, volume: &config::Volume, refusal: Option<Refusal>, origin: Option<&Origin>) -> Outcome {
+        let config = self.config;
+        let disks = self.state.disks();
+        let why =
+            refusal.as_ref().map_or("its disk does not answer; check it and the kernel log".into(), Refusal::to_string);
+        let error = match refusal {
+            Some(Refusal::Offline(why)) => return Ok(offline(volume, why, &disks)),
+            Some(Refusal::Open(error)) => Some(error),
+            Some(Refusal::NotRaw { .. }) | None => None,
+        };
+        let is_missing = matches!(error, Some(OpenError::Missing));
+        let mut waiting = disks.missing(config, volume);
+        if !is_missing {
+            waiting.reason.clone_from(&why);
+        }
+        if disks.knows(config, volume) {
+            return Ok(offline(volume, waiting, &disks));
+        }
+        // We hold the state folder, so whoever served this disk from it is dead, and its writes hold the lock.
+        let is_held = error.as_ref().is_some_and(OpenError::is_held);
+        if is_held && let Some(uuid) = origin.and_then(|origin| disks.last_uuid(config, volume, origin)) {
+            return Ok(offline(volume, Offline { uuid: volume.uuid.unwrap_or(uuid), ..waiting }, &disks));
+        }
+        if self.is_start && !config.from_flags && matches!(error, Some(OpenError::Missing | OpenError::Written)) {
+            let (setup, mut known) = offline(volume, waiting, &disks);
+            known.is_new = true;
+            return Ok((setup, known));
+        }
+        let fix = match (is_missing, config.from_flags) {
+            (true, true) => "; check the path, or give --size to create a file",
+            (true, false) => "; check the path, or set `size` to create a file",
+            (false, _) => "",
+        };
+        let which = if config.from_flags { String::new() } else { format!("volume {}: ", volume.name) };
+        Err(format!("{which}cannot serve {}: {why}{fix}", volume.path().map(printable_path).unwrap_or_default()))
+    }
+
+    /// Each of these comes with the RAM or null volume whose data it takes over, if any.
+    pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
+        let config = self.config.clone();
+        let disks = self.state.disks();
+        let on_disk = volumes.iter().map(|&(volume, _)| volume).filter(|volume| volume.path().is_some());
+        let open = move |volume: config::Volume| {
+            open_patiently(&Opening { config: &config, volume: &volume, disks: &disks, is_awaited: false })
+        };
+        let mut opened = fan_out("open", on_disk.cloned().collect(), OPEN_WITHIN, open).into_iter();
+        let files = self.state.reservation_files();
+        let open_one = |&(volume, old): &(&config::Volume, _)| {
+            let (mut setup, known) = match volume.driver() {
+                Some((driver, bytes)) => self.by_driver(volume, driver, bytes, old),
+                None => match opened.next().flatten() {
+                    Some(Ok(disk)) => Ok(self.disk(volume, disk)),
+                    Some(Err((error, origin))) => self.unopened(volume, Some(error), origin.as_deref()),
+                    None => self.unopened(volume, None, None),
+                },
+            }?;
+            setup.reservations = files.load(setup.volume.info.identity).unwrap_or_else(|error| {
+                self.notes.push(format!("volume {}: {error}", volume.name));
+                Reservations { lost: true, ..Reservations::default() }
+            });
+            if let Some(reason) = &setup.offline_reason {
+                self.notes.push(format!("volume {} is offline: {reason}", volume.name));
+            }
+            Ok((setup, known))
+        };
+        volumes.iter().map(open_one).collect()
+    }
+}
+
+pub fn open_all(
+    config: &Arc<Config>,
+    drivers: &[Driver],
+    mut state: State,
+    notes: &mut Vec<String>,
+) -> Result<(Vec<VolumeSetup>, KernelDisks), Error> {
+    let former_disks = state.disks().former_disks(config);
+    state.release_absent(config);
+    let mut opener =
+        Opener { config, drivers, state: &mut state, notes, is_start: true, polls: true, created: Vec::new() };
+    let outcomes = opener.open(&Vec::from_iter(config.volumes.iter().map(|volume| (volume, None))));
+    for (setup, known) in outcomes.iter().flatten() {
+        let name = known.settings.name.as_str();
+        if let Some(former) = former_disks.get(name).filter(|it| setup.volume.info.online && it.uuid != known.uuid) {
+            // At once, since the next start cannot tell, even if this one fails.
+            let (cause, fix) = former.warning(&known.settings);
+            tracing::warn!("volume {name}: {cause}; {fix}");
+        }
+    }
+    if !config.from_flags && outcomes.iter().all(Result::is_ok) {
+        state.release_unclaimed();
+    }
+    // Even if another volume has failed: a file that was just made must keep its identity.
+    state.save()?;
+    let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
+    let polls = volumes.iter().any(|setup| setup.volume.is_polled());
+    Ok((volumes, KernelDisks::new(config, state, known, polls)))
+}
