@@ -321,6 +321,11 @@ impl<P: Platform> Control<P> {
         self.holds.advance(self.now)
     }
 
+    fn request_reports(&mut self) {
+        let placements = self.connections.placements();
+        self.reports.request(self.volumes.slot_count(), |core| placements.slot_count(core), &mut self.cores);
+    }
+
     fn notify(&mut self, id: ConnectionId, notice: Notice) {
         self.connections.notify(id, notice, &mut self.cores);
     }

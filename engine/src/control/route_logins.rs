@@ -10,7 +10,7 @@ use super::event_log::Event;
 use super::holds::LunMap;
 use super::ids::{ConnectionId, Round};
 use super::iscsi::{self, IscsiLogins, Negotiated};
-use super::nvme::{AdminCommand, Controllers, PendingConnect, View};
+use super::nvme::{AdminCommand, Controllers, LoginCommand, PendingConnect, View};
 use super::sessions::SessionKey;
 use super::srp::SrpLogins;
 use super::{Control, Platform, refusals};
@@ -182,8 +182,8 @@ impl<P: Platform> Control<P> {
         let connection = self.connections.get_mut(id);
         match request {
             Request::Command { handle, command, data, .. } if command.authenticates() => {
-                let pending =
-                    self.nvme.authenticate(connection, handle, &command, &data, &self.catalog, &mut self.controllers);
+                let command = LoginCommand { handle, command, data };
+                let pending = self.nvme.authenticate(connection, command, &self.catalog, &mut self.controllers);
                 self.open_queue_when_free(pending);
             }
             Request::Command { handle, command, host_bytes, .. } if self.controllers.is_member(id) => {
@@ -192,8 +192,8 @@ impl<P: Platform> Control<P> {
             // Its controller has gone, and it is about to.
             Request::Command { .. } if connection.is_closing() => {}
             Request::Command { handle, command, data, .. } => {
-                let pending =
-                    self.nvme.connect(connection, handle, &command, &data, &self.catalog, &mut self.controllers);
+                let command = LoginCommand { handle, command, data };
+                let pending = self.nvme.connect(connection, command, &self.catalog, &mut self.controllers);
                 self.open_queue_when_free(pending);
             }
             Request::Aborted(handle, has_aborted) => self.controllers.abort_ended(id, handle, has_aborted),

@@ -38,11 +38,6 @@ impl<P: Platform> Control<P> {
         self.request_reports();
     }
 
-    pub(super) fn request_reports(&mut self) {
-        let placements = self.connections.placements();
-        self.reports.request(self.volumes.slot_count(), |core| placements.slot_count(core), &mut self.cores);
-    }
-
     pub(super) fn take_report(&mut self, core: usize, report: Box<Report>) {
         for &(slot, traffic) in &report.connections {
             let id = self.connections.placements().occupant(core, slot);

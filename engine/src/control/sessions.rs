@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use tiderace_reactor::Time;
 use tiderace_srp::PortId;
 
-use super::connections::{Connection, Connections};
+use super::connections::Connections;
 use super::ids::ConnectionId;
 
 /// Names an I_T nexus. A new session under a key replaces the old one.
@@ -78,8 +78,8 @@ impl Sessions {
     fn must_wait(&self, id: ConnectionId, awaits_links: bool, connections: &Connections) -> bool {
         let member = &self.members[&id];
         let older = self.under(&member.key).take_while(|&other| other != id);
-        let replaced = older.filter(|&other| self.session_of(other) != Some(member.session));
-        replaced.map(|other| connections.get(other)).any(|other: &Connection| awaits_links || other.is_on_core())
+        let mut replaced = older.filter(|&other| self.session_of(other) != Some(member.session));
+        replaced.any(|other| awaits_links || connections.get(other).is_on_core())
     }
 
     /// The logins that need wait no longer. `is_delayed` says whether one has something else to wait for.

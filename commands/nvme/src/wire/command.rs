@@ -91,10 +91,6 @@ impl Command {
         dwords
     }
 
-    pub fn bytes<const N: usize>(&self, at: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.as_bytes()[at + index])
-    }
-
     #[inline]
     pub fn fuse(&self) -> u8 {
         self.flags & Self::FUSE_MASK

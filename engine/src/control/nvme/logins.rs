@@ -38,6 +38,13 @@ struct Login {
     is_open: bool,
 }
 
+/// A Connect, an Authentication Send or an Authentication Receive.
+pub(in crate::control) struct LoginCommand {
+    pub handle: CommandHandle,
+    pub command: Command,
+    pub data: Vec<u8>,
+}
+
 /// The command that ends a login, with its answer if the queue is admitted. No controller has been touched yet.
 pub(in crate::control) struct PendingConnect {
     pub connection: ConnectionId,
@@ -191,15 +198,13 @@ impl NvmeLogins {
     pub fn connect(
         &mut self,
         connection: &mut Connection,
-        handle: CommandHandle,
-        command: &Command,
-        data: &[u8],
+        LoginCommand { handle, command, data }: LoginCommand,
         catalog: &Catalog,
         controllers: &mut Controllers,
     ) -> Option<PendingConnect> {
         const MUST_AUTHENTICATE: u32 = 1 << 17;
         let id = connection.id();
-        let connect = match self.take_connect(connection, command, data, controllers) {
+        let connect = match self.take_connect(connection, &command, &data, controllers) {
             Ok(connect) => connect,
             Err(refusal) => {
                 refusal.send(id, handle, controllers);
@@ -252,16 +257,13 @@ impl NvmeLogins {
     pub fn authenticate(
         &mut self,
         connection: &mut Connection,
-        handle: CommandHandle,
-        command: &Command,
-        data: &[u8],
+        LoginCommand { handle, command, data }: LoginCommand,
         catalog: &Catalog,
         controllers: &mut Controllers,
     ) -> Option<PendingConnect> {
-        const DHCHAP: [u8; 3] = [1, 1, 0xe9];
         let id = connection.id();
         let login = self.login(id);
-        let is_valid = !connection.is_closing() && command.bytes(41) == DHCHAP;
+        let is_valid = !connection.is_closing() && command.names_dhchap();
         let Some(connect) = login.connect.as_ref().filter(|_| is_valid) else {
             controllers.outbox().reply(id, handle, Status::INVALID_FIELD.into());
             return None;
@@ -269,7 +271,7 @@ impl NvmeLogins {
         let (data, progress) = if command.sends_data() {
             let keys = dhchap_keys(Access::new(catalog, connection.arrival()), connect);
             let parties = Parties { host: &connect.host, subsystem: &connect.subsystem, keys };
-            (Vec::new(), login.authentication.send(data, parties, random()))
+            (Vec::new(), login.authentication.send(&data, parties, random()))
         } else {
             login.authentication.receive()
         };
@@ -311,7 +313,8 @@ impl NvmeLogins {
         controllers: &Controllers,
         now: Time,
     ) -> Option<PendingConnect> {
-        self.waiting.retain(|(pending, _)| connections.find(pending.connection).is_some_and(|it| !it.is_closing()));
+        let is_open = |id| connections.find(id).is_some_and(|connection| !connection.is_closing());
+        self.waiting.retain(|(pending, _)| is_open(pending.connection));
         let is_released = |(pending, until): &(PendingConnect, Time)| {
             now >= *until || !self.is_queue_id_taken(pending.connection, controllers)
         };
@@ -323,7 +326,7 @@ impl NvmeLogins {
         self.waiting.iter().map(|(_, until)| *until).min().unwrap_or(Time::NEVER)
     }
 
-    /// Makes the queue's controller, or joins it. If it says that it has not, it has sent the refusal.
+    /// Makes the queue's controller, or joins it. Gives `false` once it has sent a refusal instead.
     pub fn admit(
         &mut self,
         connection: &mut Connection,

@@ -7,6 +7,6 @@ mod outbox;
 mod view;
 
 pub(super) use self::controllers::{AdminCommand, Controllers};
-pub(super) use self::logins::{NvmeLogins, PendingConnect};
+pub(super) use self::logins::{LoginCommand, NvmeLogins, PendingConnect};
 pub(super) use self::outbox::Output;
 pub(super) use self::view::{DiscoveryLog, View};

@@ -1,12 +1,14 @@
 //! The volumes: their disks, which go and come back, and their policies.
 
 mod disks;
+mod output;
 mod policies;
 mod state;
 mod table;
 mod watch;
 
 pub use self::disks::{DiskDone, DiskFinder};
-pub(super) use self::policies::{ChangeRequest, Requester, VolumeChange};
+pub(super) use self::output::{Output, VolumeChange};
+pub(super) use self::policies::{ChangeRequest, Requester};
 pub use self::state::VolumeSetup;
-pub(super) use self::table::{Output, Volumes};
+pub(super) use self::table::Volumes;

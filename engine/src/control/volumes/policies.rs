@@ -10,6 +10,7 @@ use tiderace_config::text::printable;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
+use super::output::{Output, VolumeChange};
 use crate::control::broadcast::Broadcasts;
 use crate::control::cores::Cores;
 use crate::control::event_log::Event;
@@ -34,25 +35,6 @@ pub(in crate::control) struct ChangeRequest {
     pub from: ConnectionId,
     pub caller: Arc<Caller>,
     pub change: Change,
-}
-
-/// What NVMe controllers must be told of the volume with this slot.
-pub(in crate::control) enum VolumeChange {
-    Returned(u16),
-    PathsChanged(u16),
-    Policy(u16, Arc<PolicyEvent>),
-}
-
-pub(super) enum Output {
-    /// To be answered with [`Policies::saved`].
-    Save(u16, Reservations),
-    Event(Event),
-    Changed(VolumeChange),
-    AdminReply {
-        queue: ConnectionId,
-        handle: CommandHandle,
-        reply: ControlReply,
-    },
 }
 
 struct Waiting {
@@ -104,6 +86,8 @@ pub(super) struct Policies {
     reserved: BTreeMap<u16, ConnectionId>,
     publications: Broadcasts<Round, Publication>,
     preemptions: BTreeMap<Round, Preemption>,
+    /// Those that no worker has been given yet.
+    saves: VecDeque<(u16, Reservations)>,
     outputs: VecDeque<Output>,
 }
 
@@ -131,6 +115,11 @@ impl Policies {
 
     pub fn is_idle(&self, volume: u16) -> bool {
         !self.busy.contains(&volume) && self.preemptions_of(volume).next().is_none()
+    }
+
+    /// A volume's reservations, to be stored and then answered with [`Self::saved`].
+    pub fn next_save(&mut self) -> Option<(u16, Reservations)> {
+        self.saves.pop_front()
     }
 
     pub fn next_output(&mut self) -> Option<Output> {
@@ -253,7 +242,7 @@ impl Policies {
                 event,
             });
             self.busy.insert(volume);
-            self.outputs.push_back(Output::Save(volume, next.reservations));
+            self.saves.push_back((volume, next.reservations));
         } else {
             if next.reserved_by.is_some() {
                 self.reserved.entry(volume).or_insert(from);

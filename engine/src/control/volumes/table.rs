@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, ControlReply, DiskFault, Finding, Identity, Policy, Volume};
+use tiderace_bdev::{DiskFault, Finding, Identity, Policy, Volume};
 use tiderace_config as config;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
 use super::disks::{DiskDone, DiskJob};
-use super::policies::{self, ChangeRequest, Policies, VolumeChange};
+use super::output::{Output, VolumeChange};
+use super::policies::{ChangeRequest, Policies};
 use super::state::{Outage, REOPEN_EVERY, Stage, VolumeSetup, VolumeState};
 use super::watch::DiskWatch;
 use crate::control::broadcast::Broadcasts;
@@ -18,20 +19,6 @@ use crate::control::cores::Cores;
 use crate::control::event_log::Event;
 use crate::control::ids::{ConnectionId, Round};
 use crate::data::ToCore;
-
-/// What the volumes need of the rest of the control core. Take all after each call.
-pub(in crate::control) enum Output {
-    Work(DiskJob),
-    Event(Event),
-    /// For every NVMe controller.
-    Changed(VolumeChange),
-    /// To a change that an NVMe admin command has asked for.
-    AdminReply {
-        queue: ConnectionId,
-        handle: CommandHandle,
-        reply: ControlReply,
-    },
-}
 
 pub(in crate::control) struct Volumes {
     slots: Vec<VolumeState>,
@@ -91,15 +78,11 @@ impl Volumes {
     }
 
     pub fn next_output(&mut self) -> Option<Output> {
-        let Some(output) = self.policies.next_output() else { return self.outputs.pop_front() };
-        Some(match output {
-            policies::Output::Save(slot, reservations) => {
-                Output::Work(DiskJob::SaveReservations { slot, identity: self.get(slot).info().identity, reservations })
-            }
-            policies::Output::Event(event) => Output::Event(event),
-            policies::Output::Changed(change) => Output::Changed(change),
-            policies::Output::AdminReply { queue, handle, reply } => Output::AdminReply { queue, handle, reply },
-        })
+        if let Some((slot, reservations)) = self.policies.next_save() {
+            let identity = self.get(slot).info().identity;
+            return Some(Output::Work(DiskJob::SaveReservations { slot, identity, reservations }));
+        }
+        self.policies.next_output().or_else(|| self.outputs.pop_front())
     }
 
     /// Gives a volume a free slot, before any host is shown it. The cores must have it already.
