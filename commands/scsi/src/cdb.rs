@@ -1,10 +1,14 @@
 //! Fields of a command descriptor block.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
 use crate::Sense;
 
 /// Shorter commands are followed by bytes that mean nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
 pub struct Cdb(pub [u8; 16]);
+const _: () = assert!(size_of::<Cdb>() == 16);
 
 impl Cdb {
     #[inline]

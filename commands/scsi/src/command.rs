@@ -59,8 +59,13 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn unit(&self) -> Option<Unit> {
+    pub(crate) fn unit(&self) -> Option<Unit> {
         self.unit
+    }
+
+    /// By its LUN alone, since the unit may have become read-only or writable while the command was open.
+    pub(crate) fn is_for(&self, unit: Unit) -> bool {
+        self.unit.is_some_and(|its| its.number == unit.number)
     }
 
     /// Whether the buffer that counts is the host's data-out buffer.
@@ -79,14 +84,14 @@ impl Command {
     }
 
     /// The volume whose disk can hold the command up, if any can.
-    pub fn disk_volume(&self) -> Option<u16> {
+    pub(crate) fn disk_volume(&self) -> Option<u16> {
         self.unit
             .filter(|_| !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. }))))
             .map(|unit| unit.volume)
     }
 
     /// Whether it may read or write one of these volumes. A copy may reach any.
-    pub fn may_reach(&self, chosen: impl Fn(u16) -> bool) -> bool {
+    pub(crate) fn may_reach(&self, chosen: impl Fn(u16) -> bool) -> bool {
         self.unit.is_some_and(|unit| chosen(unit.volume)) || opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
     }
 

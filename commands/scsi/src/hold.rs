@@ -224,12 +224,12 @@ mod tests {
         let mut channel = held_since_its_login();
         let mut slow_channel = channel.clone();
         let successor = channel.successor(&[UNIT, Unit { number: 1, volume: 1, ..UNIT }], &[]).unwrap();
-        drop(channel.become_successor(successor.clone()));
+        drop(channel.update_lun_map(successor.clone()));
         assert!(is_first_held(&channel) && is_first_held(&slow_channel));
 
         probe(&mut slow_channel, 0);
         assert!(slow_channel.take_rediscovery());
-        drop(slow_channel.become_successor(successor));
+        drop(slow_channel.update_lun_map(successor));
         assert!(!is_first_held(&channel) && slow_channel.take_rediscovery());
     }
 }

@@ -1,7 +1,8 @@
 //! A SCSI disk (SPC-4, SBC-3): what each command means. No sockets, verbs or clock.
 //!
 //! A [`Nexus`] is one host's view of a target. It decodes a CDB into a [`Command`], which runs as a [`Task`] in the
-//! session's [`TaskSet`]. A transport only moves the bytes that the task asks for.
+//! connection's [`TaskManager`]. A transport only moves the bytes that the task asks for, and carries task management
+//! requests and responses.
 
 mod block;
 mod cdb;
@@ -9,6 +10,7 @@ mod command;
 mod copy;
 mod hold;
 mod inquiry;
+mod lun;
 mod maintenance;
 mod mode;
 mod nexus;
@@ -19,17 +21,22 @@ mod reports;
 mod reservations;
 mod sense;
 mod task;
+mod task_manager;
 mod task_set;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 pub use cdb::Cdb;
 pub use command::{Buffers, Command};
 pub use hold::Lineage;
-pub use nexus::{Attention, Lun, Nexus, TargetPort, Unit};
+pub use lun::{Lun, Unit};
+pub use nexus::{Nexus, TargetPort};
 pub use sense::{Sense, Status};
 pub use task::{Action, Outcome, Residual, Task};
-pub use task_set::{Attribute, Entry, TaskSet};
+pub use task_manager::{Broadcast, Function, ServiceResponse, TaskManager};
+pub use task_set::{Attribute, Entry};
+pub use transport::{FlowControl, Place, TransportState};
 
 /// The longest read or write: twice the most that Linux's iSER initiator can be set to.
 pub const MAX_TRANSFER_BYTES: u32 = 32 << 20;

@@ -12,31 +12,12 @@ use crate::hold::{self, HOLD_BITS, Scan};
 use crate::opcodes::{self, Kind};
 use crate::reply::Reply;
 use crate::{
-    Buffers, Cdb, Command, Sense, Status, block, copy, inquiry, maintenance, mode, provisioning, reports, reservations,
+    Buffers, Cdb, Command, Lun, Sense, Status, Unit, block, copy, inquiry, maintenance, mode, provisioning, reports,
+    reservations,
 };
 
 /// Holds any reply but a long list of LUNs.
 const REPLY_BYTES: u32 = 4096;
-
-/// A logical unit number as it travels (SAM-5, 4.7).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Lun(pub [u8; 8]);
-
-impl Lun {
-    const FLAT: u16 = 0x4000;
-
-    pub fn from_number(number: u16) -> Self {
-        let first_level = if number < 256 { number } else { Self::FLAT | number };
-        Self((u64::from(first_level) << 48).to_be_bytes())
-    }
-
-    /// Takes both the peripheral and the flat form of any number, as hosts differ.
-    #[inline]
-    pub fn number(self) -> Option<u16> {
-        let first_level = u16::from_be_bytes([self.0[0], self.0[1]]);
-        (first_level < 0x8000 && self.0[2..] == [0; 6]).then_some(first_level & !Self::FLAT)
-    }
-}
 
 /// The port that a host reaches the target through.
 #[derive(Clone, Debug, Default)]
@@ -50,16 +31,9 @@ pub struct TargetPort {
     pub device_name: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unit {
-    pub number: u16,
-    pub volume: u16,
-    pub read_only: bool,
-}
-
 /// An event that a host gets in place of its next command's result, most important first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attention {
+pub(crate) enum UnitAttention {
     PowerOn,
     Reset,
     RegistrationPreempted,
@@ -89,7 +63,7 @@ pub struct Nexus {
     port: TargetPort,
     caller: Arc<Caller>,
     copies: Arc<copy::Results>,
-    /// In order of number, each with a bit for every pending [`Attention`], and its [`HOLD_BITS`].
+    /// In order of number, each with a bit for every pending [`UnitAttention`], and its [`HOLD_BITS`].
     pub(crate) units: Arc<[(Unit, AtomicU16)]>,
     pub(crate) scan: Arc<Scan>,
     /// For [`Self::take_rediscovery`].
@@ -110,7 +84,7 @@ impl Nexus {
             port,
             caller: caller.into(),
             copies: Arc::default(),
-            units: units.into_iter().map(|unit| (unit, AtomicU16::new(1 << Attention::PowerOn as u8))).collect(),
+            units: units.into_iter().map(|unit| (unit, AtomicU16::new(1 << UnitAttention::PowerOn as u8))).collect(),
             scan: Arc::default(),
             has_rediscovered: false,
         }
@@ -127,10 +101,10 @@ impl Nexus {
             let before = self.same_unit(unit).map(|position| &self.units[position]);
             let hold = before.map_or(0, |(_, state)| state.load(Relaxed) & HOLD_BITS);
             let event = [
-                (Attention::PowerOn, before.is_none()),
-                (Attention::SettingsChanged, before.is_some_and(|(before, _)| *before != unit)),
-                (Attention::PathsChanged, self.caller.ports != ports),
-                (Attention::LunsChanged, is_other_list),
+                (UnitAttention::PowerOn, before.is_none()),
+                (UnitAttention::SettingsChanged, before.is_some_and(|(before, _)| *before != unit)),
+                (UnitAttention::PathsChanged, self.caller.ports != ports),
+                (UnitAttention::LunsChanged, is_other_list),
             ];
             let event: u16 = event.into_iter().map(|(attention, is_due)| u16::from(is_due) << attention as u8).sum();
             (unit, AtomicU16::new(event | hold))
@@ -140,7 +114,7 @@ impl Nexus {
     }
 
     /// Becomes its successor, and keeps what the host has yet to hear. Gives the test for commands that must end.
-    pub fn become_successor(&mut self, successor: Self) -> impl Fn(&Command) -> bool + use<> {
+    pub(crate) fn update_lun_map(&mut self, successor: Self) -> impl Fn(&Command) -> bool + use<> {
         let mut lost_any = false;
         let mut has_rediscovered = self.has_rediscovered;
         for (unit, pending) in self.units.iter() {
@@ -176,7 +150,9 @@ impl Nexus {
 
     /// A host hears of a new list of LUNs once, whichever unit tells it.
     fn list_is_known(&self) {
-        self.units.iter().for_each(|(_, pending)| _ = pending.fetch_and(!(1 << Attention::LunsChanged as u8), Relaxed));
+        self.units
+            .iter()
+            .for_each(|(_, pending)| _ = pending.fetch_and(!(1 << UnitAttention::LunsChanged as u8), Relaxed));
     }
 
     #[inline]
@@ -206,28 +182,28 @@ impl Nexus {
     }
 
     /// Raises what a change of the volume's policy means for this host. Says whether its commands are to be aborted.
-    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent) -> bool {
+    pub(crate) fn notify_event(&mut self, volume: u16, event: &PolicyEvent) -> bool {
         let attention = match event.notice_for(&self.caller.registrant) {
-            Some(Notice::RegistrationPreempted) => Attention::RegistrationPreempted,
-            Some(Notice::ReservationPreempted) => Attention::ReservationPreempted,
-            Some(Notice::ReservationReleased) => Attention::ReservationReleased,
-            Some(Notice::SettingsChanged) => Attention::SettingsChanged,
-            Some(Notice::Resized) => Attention::Resized,
-            Some(Notice::PathsChanged) => Attention::PathsChanged,
+            Some(Notice::RegistrationPreempted) => UnitAttention::RegistrationPreempted,
+            Some(Notice::ReservationPreempted) => UnitAttention::ReservationPreempted,
+            Some(Notice::ReservationReleased) => UnitAttention::ReservationReleased,
+            Some(Notice::SettingsChanged) => UnitAttention::SettingsChanged,
+            Some(Notice::Resized) => UnitAttention::Resized,
+            Some(Notice::PathsChanged) => UnitAttention::PathsChanged,
             None => return false,
         };
         self.raise(attention, |other| other == volume);
         event.aborts_commands_of(&self.caller.registrant)
     }
 
-    pub fn has_several_units(&self) -> bool {
+    pub(crate) fn has_several_units(&self) -> bool {
         self.units.len() > 1
     }
 
-    pub fn raise(&mut self, attention: Attention, on_volume: impl Fn(u16) -> bool) {
+    pub(crate) fn raise(&mut self, attention: UnitAttention, on_volume: impl Fn(u16) -> bool) {
         for (_, pending) in self.units.iter().filter(|(unit, _)| on_volume(unit.volume)) {
             // Power-on says all that a reset would.
-            if attention != Attention::Reset || pending.load(Relaxed) & 1 << Attention::PowerOn as u8 == 0 {
+            if attention != UnitAttention::Reset || pending.load(Relaxed) & 1 << UnitAttention::PowerOn as u8 == 0 {
                 pending.fetch_or(1 << attention as u8, Relaxed);
             }
         }
@@ -237,7 +213,7 @@ impl Nexus {
     fn take_attention(&mut self, position: usize) -> Option<Sense> {
         let without_first = |state: u16| (state & !HOLD_BITS != 0).then(|| state & (state - 1));
         let pending = self.units[position].1.fetch_update(Relaxed, Relaxed, without_first).ok()? & !HOLD_BITS;
-        if pending == 1 << Attention::LunsChanged as u8 {
+        if pending == 1 << UnitAttention::LunsChanged as u8 {
             self.list_is_known();
         }
         ATTENTIONS.get(wide(pending.trailing_zeros())).copied()

@@ -57,7 +57,7 @@ pub(crate) fn luns(cdb: &Cdb, numbers: impl ExactSizeIterator<Item = u16>, reply
     };
     reply.number::<4>(count * 8).zeroes(4);
     for number in numbers.take(count) {
-        reply.put(&Lun::from_number(number).0);
+        reply.put(zerocopy::IntoBytes::as_bytes(&Lun::from_number(number)));
     }
     Ok(())
 }

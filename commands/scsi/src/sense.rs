@@ -52,6 +52,8 @@ const ABORTED_COMMAND: u8 = 0xb;
 const MISCOMPARE: u8 = 0xe;
 
 impl Sense {
+    pub const FIXED_FORMAT_BYTES: usize = 18;
+
     pub const NONE: Self = Self::new(0, 0x00, 0x00);
     /// "Logical unit not ready, cause not reportable", which makes multipath hosts try another path.
     pub const OFFLINE: Self = Self::new(NOT_READY, 0x04, 0x00);
@@ -93,8 +95,8 @@ impl Sense {
     pub const WRITE_PROTECTED: Self = Self::new(DATA_PROTECT, 0x27, 0x00);
     pub const SPACE_ALLOCATION_FAILED: Self = Self::new(DATA_PROTECT, 0x27, 0x07);
 
-    /// "Protocol service CRC error": some of the command's data went missing on its way, so the host may try again.
-    pub const DATA_LOST: Self = Self::new(ABORTED_COMMAND, 0x47, 0x05);
+    /// Some of the command's data went missing on its way, so the host may try again.
+    pub const PROTOCOL_SERVICE_CRC_ERROR: Self = Self::new(ABORTED_COMMAND, 0x47, 0x05);
 
     const fn new(key: u8, code: u8, qualifier: u8) -> Self {
         Self { key, code: [code, qualifier], detail: Detail::None }

@@ -1,9 +1,11 @@
-//! One session's tasks, and the order in which their attributes let them run (SAM-5, 8.6).
+//! One connection's tasks, and the order in which their attributes let them run (SAM-5, 8.6).
 
 use tiderace_bdev::{CommandHandle, CommandTable, Storage};
 use tiderace_reactor::Time;
 
-use crate::Task;
+use crate::sense::Status;
+use crate::task::Task;
+use crate::transport::Place;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attribute {
@@ -17,10 +19,34 @@ pub struct Entry<T> {
     pub task: Task,
     pub transport: T,
     pub handle: CommandHandle,
+    /// A task starts in the window.
+    pub place: Place,
     attribute: Attribute,
     arrival: u64,
     /// It must wait for other tasks of its logical unit.
     dormant: bool,
+    is_aborted: bool,
+}
+
+impl<T> Entry<T> {
+    /// For a new task, whose command may have lain unread since `arrived`.
+    #[cold]
+    pub fn note_late_arrival(&mut self, arrived: Time, storage: &mut Storage) {
+        if let Some(job) = self.task.job() {
+            job.watch_from(arrived, storage, self.handle);
+        }
+    }
+
+    /// Whether the task manager has aborted it. It then moves no more data.
+    #[inline]
+    pub fn is_aborted(&self) -> bool {
+        self.is_aborted
+    }
+
+    pub(crate) fn abort(&mut self, storage: &mut Storage) {
+        self.task.abort(Status::TaskAborted, storage, self.handle);
+        self.is_aborted = true;
+    }
 }
 
 impl<T> AsRef<CommandHandle> for Entry<T> {
@@ -31,7 +57,7 @@ impl<T> AsRef<CommandHandle> for Entry<T> {
 }
 
 /// Has room for a fixed number of tasks, and never allocates after it is made.
-pub struct TaskSet<T> {
+pub(crate) struct TaskSet<T> {
     tasks: CommandTable<Entry<T>>,
     /// Oldest first.
     dormant: Vec<u16>,
@@ -78,11 +104,21 @@ impl<T> TaskSet<T> {
         handle: impl FnOnce(u16) -> CommandHandle,
     ) -> CommandHandle {
         self.arrivals += 1;
-        self.barriers += u16::from(attribute != Attribute::Simple);
+        if attribute != Attribute::Simple {
+            self.barriers += 1;
+        }
         let dormant = self.has_barrier() && attribute != Attribute::HeadOfQueue;
         let arrival = self.arrivals;
-        let handle =
-            self.tasks.insert(|slot| Entry { task, transport, handle: handle(slot), attribute, arrival, dormant });
+        let handle = self.tasks.insert(|slot| Entry {
+            task,
+            transport,
+            handle: handle(slot),
+            place: Place::Window,
+            attribute,
+            arrival,
+            dormant,
+            is_aborted: false,
+        });
         if dormant {
             self.dormant.push(handle.task);
         }
@@ -105,7 +141,9 @@ impl<T> TaskSet<T> {
 
     pub fn remove(&mut self, slot: u16) -> Option<Entry<T>> {
         let entry = self.tasks.peek(slot)?;
-        self.barriers -= u16::from(entry.attribute != Attribute::Simple);
+        if entry.attribute != Attribute::Simple {
+            self.barriers -= 1;
+        }
         if entry.dormant {
             self.dormant.retain(|&other| other != slot);
         }
@@ -127,14 +165,6 @@ impl<T> TaskSet<T> {
             }
         }
         has_woken
-    }
-
-    /// For a new task, whose command may have lain unread since `arrived`.
-    #[cold]
-    pub fn note_late_arrival(&mut self, handle: CommandHandle, arrived: Time, storage: &mut Storage) {
-        if let Some(job) = self.tasks.get(handle.task).and_then(|entry| entry.task.job()) {
-            job.watch_from(arrived, storage, handle);
-        }
     }
 
     /// Queues the task to be stepped. A dormant task is queued when its turn comes.

@@ -6,6 +6,8 @@ use proptest::prelude::*;
 use tiderace_bdev::{Caller, Geometry, Identity, Owner, Storage, Volume};
 use tiderace_reactor::{Accounts, Pages, Payer, Pool, Region, Time, narrow, wide};
 
+use crate::nexus::UnitAttention;
+use crate::task_set::TaskSet;
 use crate::*;
 
 const BLOCKS: u64 = 1024;
@@ -157,7 +159,7 @@ fn a_volume_past_two_tebibytes_sends_hosts_to_the_long_capacity_command() {
 #[test]
 fn a_unit_attention_passes_inquiry_by_and_is_reported_once() {
     let mut rig = Rig::new();
-    rig.nexus.raise(Attention::Reset, |volume| volume == 0);
+    rig.nexus.raise(UnitAttention::Reset, |volume| volume == 0);
     rig.data(0, &[0x12, 0, 0, 0, 36]);
     assert_eq!(rig.data(0, &[0x03, 0, 0, 0, 18]), Sense::DEVICE_RESET.fixed_format());
     assert_eq!([0, 1, 1, 300].map(|lun| rig.status(lun, &[0], &[]) == Status::Good), [true, false, true, true]);

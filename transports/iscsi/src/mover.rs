@@ -1,11 +1,15 @@
-//! What a session needs of TCP or iSER.
+//! What a session and its data mover, TCP or iSER, need of each other.
 
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Buffer, Data};
-use tiderace_scsi::{Outcome, Residual};
+use tiderace_scsi::Outcome;
+use zerocopy::IntoBytes;
 
-use crate::login::Parameters;
-use crate::pdu::{self, Header, flag};
+use crate::parameters::Parameters;
+use crate::pdu::{HEADER_BYTES, Header, Pdu, Reject, ResponseNumbers};
+
+/// Enough for sense data, or for the header that a Reject returns.
+pub(crate) const SMALL_DATA_BYTES: usize = HEADER_BYTES;
 
 /// Where the initiator lets us put a command's data and take it from. Only iSER has any.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,46 +18,36 @@ pub(crate) struct RemoteBuffers {
     pub data_out: Option<Remote>,
 }
 
-/// The sequence numbers that a PDU carries.
+/// A PDU that a mover offers to its session.
 #[derive(Clone, Copy)]
-pub(crate) struct Numbers {
-    pub stat_sn: u32,
-    pub exp_cmd_sn: u32,
-    pub max_cmd_sn: u32,
+pub(crate) struct Received<'a> {
+    pub header: &'a Header,
+    /// Unless `is_whole`, this is an unchecked start of the data, at least a login segment long.
+    pub data: &'a [u8],
+    pub is_whole: bool,
+    pub remote: RemoteBuffers,
 }
 
-impl Numbers {
-    #[inline]
-    pub fn stamp(self, header: Header) -> Header {
-        header
-            .with(pdu::STAT_SN, self.stat_sn)
-            .with(pdu::EXP_CMD_SN, self.exp_cmd_sn)
-            .with(pdu::MAX_CMD_SN, self.max_cmd_sn)
-    }
+/// What the session has done with a [`Received`] PDU.
+pub(crate) enum Disposition {
+    /// Nothing was taken. Offer the PDU again at the next poll.
+    Deferred,
+    /// Any data that is still to come may be passed to `Session::payload`, and is dropped.
+    Done,
+    /// Pass all of its data to `Session::payload`, from the start.
+    WantsPayload,
 }
 
 /// Part of a command's data, on its way to the initiator.
 #[derive(Clone, Copy)]
-pub(crate) struct DataIn {
+pub(crate) struct ReadChunk {
     pub task_tag: u32,
     pub offset: u32,
     pub data_sn: u32,
     pub remote: Remote,
-    pub numbers: Numbers,
+    pub numbers: ResponseNumbers,
     /// With the last part: the command's outcome, which is good.
     pub outcome: Option<Outcome>,
-}
-
-#[inline]
-pub(crate) fn with_outcome(mut header: Header, outcome: Outcome) -> Header {
-    let (flags, residual) = match outcome.residual {
-        Residual::None => (0, 0),
-        Residual::Under(bytes) => (flag::UNDERFLOW, bytes),
-        Residual::Over(bytes) => (flag::OVERFLOW, bytes),
-    };
-    header.0[1] |= flags;
-    header.0[3] = outcome.status.code();
-    header.with(pdu::RESIDUAL, residual)
 }
 
 /// Each call that sends needs [`Self::has_room`] to have said yes since the last.
@@ -73,7 +67,11 @@ pub(crate) trait Mover {
     /// Like [`Self::send`], for text of any negotiated length. Needs room for a login segment.
     fn send_text(&mut self, header: Header, text: Vec<u8>);
     /// Says how many Data-In PDUs that takes, unless it is the last part.
-    fn send_data(&mut self, data_in: DataIn, data: Data) -> u32;
+    fn send_data(&mut self, chunk: ReadChunk, data: Data) -> u32;
     /// Reads into part of `buffer`, which comes back with `tag`. Not called if data is solicited in band.
     fn fetch(&mut self, buffer: Buffer, skip: u32, len: u32, from: Remote, tag: u64);
+
+    fn reject(&mut self, rejected: &Header, reason: u8, numbers: ResponseNumbers) {
+        self.send(Reject::new(reason, numbers).header(), rejected.as_bytes());
+    }
 }

@@ -5,12 +5,12 @@ use tiderace_bdev::Storage;
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Buffer, Cause, Data, Gather, narrow, wide};
 use tiderace_tcp::{Inbound, Outbound, Stream};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::Session;
-use crate::login::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
-use crate::mover::{DataIn, Mover, RemoteBuffers, with_outcome};
-use crate::pdu::{self, HEADER_BYTES, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
-use crate::session::Opened;
+use crate::mover::{Disposition, Mover, ReadChunk, Received, RemoteBuffers};
+use crate::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
+use crate::pdu::{DataIn, FINAL, HEADER_BYTES, Header, LOGIN_SEGMENT_BYTES, NO_TAG, Pdu, opcode};
+use crate::session::Session;
 
 const DIGEST_BYTES: usize = 4;
 /// A header, both digests and the most padding.
@@ -41,7 +41,7 @@ struct Payload {
 
 /// A message that did not fit the batch. Nothing else is sent until it has gone.
 enum Unfinished {
-    Data { data_in: DataIn, data: Data, sent: usize },
+    Data { chunk: ReadChunk, data: Data, sent: usize },
     Text { text: Vec<u8>, sent: usize, digest: bool },
 }
 
@@ -61,7 +61,7 @@ struct Writer {
 }
 
 impl Framing {
-    /// Lets the session take what has arrived and say what it has to say.
+    /// Lets the session take what has arrived and send what is due.
     pub fn poll(&mut self, session: &mut Session, stream: &mut Stream, storage: &mut Storage) -> Result<(), Cause> {
         let mover = &mut TcpMover { writer: &mut self.writer, outbound: &mut stream.outbound };
         mover.resume();
@@ -126,10 +126,11 @@ fn read_header(
     storage: &mut Storage,
     payload: &mut Option<Payload>,
 ) -> Result<Progress, Cause> {
-    let (bytes, digests) = (inbound.unread(), mover.writer.digests);
-    let Some(header) = bytes.first_chunk().copied().map(Header) else { return Ok(Progress::NeedsMore) };
-    session.screen(&header)?;
-    let headers = HEADER_BYTES + header.additional_header_bytes();
+    let bytes = inbound.unread();
+    let digests = mover.writer.digests;
+    let Ok((header, _)) = Header::ref_from_prefix(bytes) else { return Ok(Progress::NeedsMore) };
+    session.check_header(header)?;
+    let headers = HEADER_BYTES + header.ahs_bytes();
     let data_start = headers + if digests.header { DIGEST_BYTES } else { 0 };
     let Some(rest) = bytes.get(data_start..) else { return Ok(Progress::NeedsMore) };
     if digests.header && !digest_matches(crc32c(&bytes[..headers]), &bytes[headers..]) {
@@ -148,15 +149,20 @@ fn read_header(
     if whole && total > padded && !digest_matches(crc32c(&rest[..padded]), &rest[padded..]) {
         return Err(BAD_DATA_DIGEST);
     }
-    if let Some(&next) = rest.get(total..).and_then(<[u8]>::first_chunk) {
-        session.expect(&Header(next), storage);
+    if let Some(after) = rest.get(total..)
+        && let Ok((next, _)) = Header::ref_from_prefix(after)
+    {
+        session.prefetch(next, storage);
     }
     let data = &rest[..len.min(rest.len())];
-    Ok(match session.open(&header, data, whole, RemoteBuffers::default(), mover, storage)? {
-        Opened::Later => Progress::HeldUp,
-        Opened::Done if whole => Progress::Took(data_start + total),
-        Opened::Payload if whole && session.payload(data, true, storage) => Progress::Took(data_start + total),
-        Opened::Done | Opened::Payload => {
+    let pdu = Received { header, data, is_whole: whole, remote: RemoteBuffers::default() };
+    Ok(match session.receive(&pdu, mover, storage)? {
+        Disposition::Deferred => Progress::HeldUp,
+        Disposition::Done if whole => Progress::Took(data_start + total),
+        Disposition::WantsPayload if whole && session.payload(data, true, storage) => {
+            Progress::Took(data_start + total)
+        }
+        Disposition::Done | Disposition::WantsPayload => {
             *payload = Some(Payload { remaining: len, padding: padding(len), digest: (total > padded).then_some(0) });
             Progress::Took(data_start)
         }
@@ -172,7 +178,8 @@ fn read_payload(
     let bytes = inbound.unread();
     let padded = payload.remaining + payload.padding;
     let total = padded + payload.digest.map_or(0, |_| DIGEST_BYTES);
-    let (data, last) = (&bytes[..payload.remaining.min(bytes.len())], bytes.len() >= total);
+    let data = &bytes[..payload.remaining.min(bytes.len())];
+    let last = bytes.len() >= total;
     if data.is_empty() && !last {
         return Ok(Progress::NeedsMore);
     }
@@ -183,7 +190,8 @@ fn read_payload(
     if !session.payload(data, last, storage) {
         return Ok(Progress::HeldUp);
     }
-    (payload.remaining, payload.digest) = (payload.remaining - data.len(), digest);
+    payload.remaining -= data.len();
+    payload.digest = digest;
     Ok(if last { Progress::Finished(total) } else { Progress::Took(data.len()) })
 }
 
@@ -214,7 +222,8 @@ impl Writer {
     }
 
     fn count_segments(&self, mut offset: u32, len: u32) -> u32 {
-        let (end, mut count) = (offset + len, 0);
+        let end = offset + len;
+        let mut count = 0;
         while offset < end {
             offset += self.next_segment(offset, end - offset).0;
             count += 1;
@@ -225,11 +234,11 @@ impl Writer {
 
 impl TcpMover<'_> {
     #[inline]
-    fn push_header(&mut self, header: Header, data_len: usize) {
-        let header = header.with_data_len(data_len);
-        self.outbound.batch().push_bytes(&header.0);
+    fn push_header(&mut self, mut header: Header, data_len: usize) {
+        header.set_data_len(data_len);
+        self.outbound.batch().push_bytes(header.as_bytes());
         if self.writer.digests.header {
-            self.outbound.batch().push_bytes(&crc32c(&header.0).to_le_bytes());
+            self.outbound.batch().push_bytes(&crc32c(header.as_bytes()).to_le_bytes());
         }
     }
 
@@ -237,7 +246,7 @@ impl TcpMover<'_> {
     fn resume(&mut self) {
         match self.writer.unfinished.take() {
             None => {}
-            Some(Unfinished::Data { data_in, data, sent }) => self.push_data(data_in, data, sent),
+            Some(Unfinished::Data { chunk, data, sent }) => self.push_data(chunk, data, sent),
             Some(Unfinished::Text { text, sent, digest }) => self.push_text(text, sent, digest),
         }
     }
@@ -257,35 +266,43 @@ impl TcpMover<'_> {
 
     /// The data's buffer goes with its last PDU, since batches are sent and freed in order.
     #[inline]
-    fn push_data(&mut self, mut data_in: DataIn, data: Data, mut sent: usize) {
+    fn push_data(&mut self, mut chunk: ReadChunk, data: Data, mut sent: usize) {
         loop {
             if !self.outbound.has_room(FRAMING_BYTES) {
-                self.writer.unfinished = Some(Unfinished::Data { data_in, data, sent });
+                self.writer.unfinished = Some(Unfinished::Data { chunk, data, sent });
                 return;
             }
             let remaining = data.bytes().len() - sent;
-            let (len, ends_burst) = self.writer.next_segment(data_in.offset, narrow(remaining));
-            let (bytes, last) = (wide(len), wide(len) == remaining);
-            let header = Header::new(opcode::DATA_IN, if ends_burst { flag::FINAL } else { 0 }, data_in.task_tag)
-                .with(pdu::TRANSFER_TAG, pdu::NO_TAG)
-                .with(pdu::DATA_SN, data_in.data_sn)
-                .with(pdu::BUFFER_OFFSET, data_in.offset);
-            let header = data_in.numbers.stamp(header);
-            let header = match data_in.outcome.filter(|_| last) {
-                Some(outcome) => with_outcome(header.with_bytes(1, &[flag::FINAL | flag::HAS_STATUS]), outcome),
-                None => header.with(pdu::STAT_SN, 0),
+            let (len, ends_burst) = self.writer.next_segment(chunk.offset, narrow(remaining));
+            let bytes = wide(len);
+            let last = bytes == remaining;
+            let mut pdu = DataIn {
+                opcode: opcode::DATA_IN,
+                flags: if ends_burst { FINAL } else { 0 },
+                initiator_task_tag: chunk.task_tag.into(),
+                target_transfer_tag: NO_TAG.into(),
+                numbers: chunk.numbers,
+                data_sn: chunk.data_sn.into(),
+                buffer_offset: chunk.offset.into(),
+                ..DataIn::new_zeroed()
             };
+            match chunk.outcome {
+                Some(outcome) if last => pdu.set_outcome(outcome),
+                _ => pdu.numbers.stat_sn.set(0),
+            }
             let part = sent..sent + bytes;
             let digest = self.writer.digests.data.then(|| crc32c(&data.bytes()[part.clone()]));
-            self.push_header(header, bytes);
+            self.push_header(pdu.header(), bytes);
             if last {
                 self.outbound.batch().push_last_part(data, part);
-                return push_trailer(self.outbound.batch(), bytes, digest);
+                push_trailer(self.outbound.batch(), bytes, digest);
+                return;
             }
             self.outbound.batch().push_part(&data, part);
             push_trailer(self.outbound.batch(), bytes, digest);
             sent += bytes;
-            (data_in.offset, data_in.data_sn) = (data_in.offset + len, data_in.data_sn + 1);
+            chunk.offset += len;
+            chunk.data_sn += 1;
         }
     }
 }
@@ -302,7 +319,8 @@ impl Mover for TcpMover<'_> {
 
     fn configure(&mut self, parameters: &Parameters) {
         self.writer.digests = Digests { header: parameters.header_digest, data: parameters.data_digest };
-        (self.writer.max_segment, self.writer.max_burst) = (parameters.max_send_segment, parameters.max_burst);
+        self.writer.max_segment = parameters.max_send_segment;
+        self.writer.max_burst = parameters.max_burst;
     }
 
     #[inline]
@@ -320,13 +338,13 @@ impl Mover for TcpMover<'_> {
     }
 
     #[inline]
-    fn send_data(&mut self, data_in: DataIn, data: Data) -> u32 {
-        let pdus = if data_in.outcome.is_some() {
+    fn send_data(&mut self, chunk: ReadChunk, data: Data) -> u32 {
+        let pdus = if chunk.outcome.is_some() {
             0
         } else {
-            self.writer.count_segments(data_in.offset, narrow(data.bytes().len()))
+            self.writer.count_segments(chunk.offset, narrow(data.bytes().len()))
         };
-        self.push_data(data_in, data, 0);
+        self.push_data(chunk, data, 0);
         pdus
     }
 

@@ -5,11 +5,11 @@ use std::ops::AddAssign;
 use serde::Serialize;
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Cause, wide};
+use zerocopy::FromBytes;
 
-use crate::field;
-use crate::unit::COMMAND_BYTES;
+use crate::wire::{Command, ImmediateDescriptor, IndirectDescriptor, MemoryDescriptor, descriptor_format};
 
-const SEGMENT_BYTES: usize = 16;
+const SEGMENT_BYTES: usize = size_of::<MemoryDescriptor>();
 const MAX_SEGMENTS: usize = 512;
 pub(crate) const MAX_IMMEDIATE_BYTES: u32 = 8192;
 /// What a task keeps of its command: a table, or immediate data.
@@ -57,14 +57,24 @@ pub(crate) struct Segment {
     pub len: u32,
 }
 
-impl Segment {
+impl From<&MemoryDescriptor> for Segment {
     #[inline]
-    fn parse(bytes: &[u8], at: usize) -> Option<Self> {
-        let (address, key) = (u64::from_be_bytes(field(bytes, at)?), u32::from_be_bytes(field(bytes, at + 8)?));
-        Some(Self { remote: Remote { address, key }, len: u32::from_be_bytes(field(bytes, at + 12)?) })
+    fn from(descriptor: &MemoryDescriptor) -> Self {
+        let remote = Remote { address: descriptor.virtual_address.get(), key: descriptor.memory_handle.get() };
+        Self { remote, len: descriptor.data_length.get() }
     }
 }
 
+impl Segment {
+    /// From the memory descriptor that `bytes` start with.
+    #[inline]
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (descriptor, _) = MemoryDescriptor::ref_from_prefix(bytes).ok()?;
+        Some(descriptor.into())
+    }
+}
+
+/// A data buffer descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Descriptor<'a> {
     None,
@@ -96,7 +106,7 @@ impl Descriptor<'_> {
 }
 
 pub(crate) fn check_table(table: &[u8], total: u32) -> Result<(), Cause> {
-    let segments = table.chunks(SEGMENT_BYTES).filter_map(|entry| Segment::parse(entry, 0));
+    let segments = table.chunks(SEGMENT_BYTES).filter_map(Segment::parse);
     if segments.map(|segment| u64::from(segment.len)).sum::<u64>() == total.into() {
         return Ok(());
     }
@@ -105,10 +115,10 @@ pub(crate) fn check_table(table: &[u8], total: u32) -> Result<(), Cause> {
 
 /// Also gives the bytes that it takes of the command.
 fn parse_indirect(bytes: &[u8], listed: u8) -> Result<(Descriptor<'_>, usize), Cause> {
-    const LIST_AT: usize = SEGMENT_BYTES + 4;
-    let table = Segment::parse(bytes, 0).ok_or(CUT_SHORT)?;
-    let total = u32::from_be_bytes(field(bytes, SEGMENT_BYTES).ok_or(CUT_SHORT)?);
-    let list = bytes[LIST_AT..].get(..usize::from(listed) * SEGMENT_BYTES).ok_or(CUT_SHORT)?;
+    let (indirect, rest) = IndirectDescriptor::ref_from_prefix(bytes).map_err(|_| CUT_SHORT)?;
+    let table = Segment::from(&indirect.table);
+    let total = indirect.total_length.get();
+    let list = rest.get(..usize::from(listed) * SEGMENT_BYTES).ok_or(CUT_SHORT)?;
     let descriptor = match wide(table.len) {
         len if len % SEGMENT_BYTES != 0 || len < list.len() => {
             return Err(Cause::Protocol("an indirect descriptor's table is not as long as its segments"));
@@ -117,38 +127,47 @@ fn parse_indirect(bytes: &[u8], listed: u8) -> Result<(Descriptor<'_>, usize), C
             return Err(Cause::Protocol("a command has more than 512 segments; lower the host's sg_tablesize"));
         }
         len if len > list.len() => Descriptor::RemoteTable { table, total },
-        _ => check_table(list, total).map(|()| Descriptor::Table { table: list, total })?,
+        _ => {
+            check_table(list, total)?;
+            Descriptor::Table { table: list, total }
+        }
     };
-    Ok((descriptor, LIST_AT + list.len()))
+    Ok((descriptor, size_of::<IndirectDescriptor>() + list.len()))
 }
 
 /// For data out, and for data in.
 #[inline]
 pub(crate) fn parse_descriptors<'a>(
-    header: &[u8; COMMAND_BYTES],
+    header: &Command,
     message: &'a [u8],
     immediate_offset: Option<u16>,
 ) -> Result<[Descriptor<'a>; 2], Cause> {
-    let mut at = COMMAND_BYTES + usize::from(header[31] & 0xfc);
+    let mut at = size_of::<Command>() + header.additional_cdb_bytes();
     let mut next = |format: u8, listed: u8, immediate_offset: Option<u16>| {
         let rest = message.get(at..).ok_or(CUT_SHORT)?;
         let (descriptor, len) = match (format, immediate_offset.map(usize::from)) {
-            (0, _) => (Descriptor::None, 0),
-            (1, _) => (Descriptor::Direct(Segment::parse(rest, 0).ok_or(CUT_SHORT)?), SEGMENT_BYTES),
-            (2, _) => parse_indirect(rest, listed)?,
-            (3, Some(offset)) => {
-                let len = u32::from_be_bytes(field(rest, 0).ok_or(CUT_SHORT)?);
-                if len > MAX_IMMEDIATE_BYTES || offset < at + 4 {
+            (descriptor_format::NONE, _) => (Descriptor::None, 0),
+            (descriptor_format::DIRECT, _) => {
+                (Descriptor::Direct(Segment::parse(rest).ok_or(CUT_SHORT)?), SEGMENT_BYTES)
+            }
+            (descriptor_format::INDIRECT, _) => parse_indirect(rest, listed)?,
+            (descriptor_format::IMMEDIATE, Some(offset)) => {
+                let (immediate, _) = ImmediateDescriptor::ref_from_prefix(rest).map_err(|_| CUT_SHORT)?;
+                let len = immediate.data_length.get();
+                if len > MAX_IMMEDIATE_BYTES || offset < at + size_of::<ImmediateDescriptor>() {
                     return Err(Cause::Protocol("immediate data is over 8192 bytes long, or overlaps its command"));
                 }
-                (Descriptor::Immediate(message.get(offset..offset + wide(len)).ok_or(CUT_SHORT)?), 4)
+                let data = message.get(offset..offset + wide(len)).ok_or(CUT_SHORT)?;
+                (Descriptor::Immediate(data), size_of::<ImmediateDescriptor>())
             }
             _ => return Err(Cause::Protocol("an SRP command has a descriptor format that its login did not agree")),
         };
         at += len;
         Ok(descriptor)
     };
-    Ok([next(header[5] >> 4, header[6], immediate_offset)?, next(header[5] & 0x0f, header[7], None)?])
+    let data_out = next(header.data_out_format(), header.data_out_descriptor_count, immediate_offset)?;
+    let data_in = next(header.data_in_format(), header.data_in_descriptor_count, None)?;
+    Ok([data_out, data_in])
 }
 
 /// How far a task has got through the host's buffer. Data moves in order.
@@ -169,7 +188,7 @@ impl Cursor {
     #[inline]
     pub fn take(&mut self, wanted: u32, table: &[u8]) -> Segment {
         while self.rest.len == 0 {
-            self.rest = Segment::parse(table, self.next).expect("the host's buffer holds all that a task moves");
+            self.rest = Segment::parse(&table[self.next..]).expect("the host's buffer holds all that a task moves");
             self.next += SEGMENT_BYTES;
         }
         let piece = Segment { remote: self.rest.remote, len: self.rest.len.min(wanted) };
@@ -183,7 +202,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::unit::Unit;
+    use crate::iu::InformationUnit;
 
     fn segment(address: u64, len: u32) -> Vec<u8> {
         [&address.to_be_bytes()[..], &[0, 0, 0, 7], &len.to_be_bytes()].concat()
@@ -199,7 +218,7 @@ mod tests {
     }
 
     fn parse(message: &[u8]) -> Result<[Descriptor<'_>; 2], Cause> {
-        parse_descriptors(message.first_chunk().unwrap(), message, Some(68))
+        parse_descriptors(Command::ref_from_prefix(message).unwrap().0, message, Some(68))
     }
 
     #[test]
@@ -215,7 +234,7 @@ mod tests {
     fn immediate_data_starts_at_the_logins_offset() {
         let message = command(0x30, 0, &[&[0, 0, 0, 2][..], &[0xee; 16], &[1, 2]].concat());
         assert_eq!(parse(&message), Ok([Descriptor::Immediate(&[1, 2]), Descriptor::None]));
-        assert!(parse_descriptors(message.first_chunk().unwrap(), &message, None).is_err());
+        assert!(parse_descriptors(Command::ref_from_prefix(&message).unwrap().0, &message, None).is_err());
     }
 
     #[test]
@@ -253,7 +272,7 @@ mod tests {
         ) {
             let rest: Vec<u8> = words.into_iter().flat_map(u32::to_be_bytes).collect();
             let message = command(formats, listed, &rest);
-            let Ok(Unit::Command(command)) = Unit::parse(&message, Some(68)) else { return Ok(()) };
+            let Ok(InformationUnit::Command(command)) = InformationUnit::parse(&message, Some(68)) else { return Ok(()) };
             for descriptor in [command.data_out, command.data_in] {
                 let Descriptor::Table { table, total: mut left } = descriptor else { continue };
                 let mut cursor = Cursor::default();

@@ -5,15 +5,10 @@
 
 mod channel;
 mod descriptor;
+mod iu;
 mod login;
-mod unit;
+mod wire;
 
 pub use channel::{Channel, Request, Settings};
 pub use descriptor::DescriptorCounts;
 pub use login::{Login, OldChannels, PortId, Rejection, target_port};
-
-/// The `N` bytes at `at`, if the message is that long.
-#[inline]
-fn field<const N: usize>(message: &[u8], at: usize) -> Option<[u8; N]> {
-    message.get(at..)?.first_chunk().copied()
-}

@@ -5,22 +5,19 @@ use std::fmt;
 use tiderace_rdma::Plan;
 use tiderace_reactor::{Cause, Denial, narrow};
 use tiderace_scsi::TargetPort;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::descriptor::MAX_IMMEDIATE_BYTES;
-use crate::field;
-use crate::unit::{COMMAND_BYTES, LONGEST_RESPONSE_BYTES};
+use crate::iu::LONGEST_RESPONSE_BYTES;
+use crate::wire::{
+    Command, ImmediateDescriptor, LoginReject, LoginRequest, LoginResponse, Tag, buffer_formats, iu_type,
+};
 
-const REQUEST_BYTES: usize = 56;
-const LOGIN_REQUEST: u8 = 0x00;
-const LOGIN_RESPONSE: u8 = 0xc0;
-const LOGIN_REJECT: u8 = 0xc2;
-const DIRECT_AND_INDIRECT: u16 = 0x0006;
-const IMMEDIATE_DATA: u8 = 0x80;
-
+const SUPPORTED_BUFFER_FORMATS: u16 = buffer_formats::DIRECT | buffer_formats::INDIRECT;
 /// Where Linux puts immediate data.
 const USUAL_IMMEDIATE_OFFSET: u32 = 68;
-const SHORTEST_UNIT_BYTES: u32 = 64;
-const LONGEST_UNIT_BYTES: u32 = USUAL_IMMEDIATE_OFFSET + MAX_IMMEDIATE_BYTES;
+const SHORTEST_IU_BYTES: u32 = 64;
+const LONGEST_IU_BYTES: u32 = USUAL_IMMEDIATE_OFFSET + MAX_IMMEDIATE_BYTES;
 /// Linux sizes its receives by this at its first login only, so it may never grow.
 const LONGEST_TO_INITIATOR_BYTES: u32 = 256;
 /// For a credit response and a logout, which cost no credit.
@@ -54,31 +51,36 @@ pub fn target_port(id: PortId, relative_id: u16, device_name: String) -> TargetP
     TargetPort { protocol: SRP_PROTOCOL, version_descriptor: SRP_VERSION, relative_id, port_name, device_name }
 }
 
-/// A reason's number, and what it means here.
+/// The reason code of a login reject, and what it means here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rejection(u32, pub Cause);
 
 impl Rejection {
-    pub const NO_SUCH_TARGET: Self = Self(3, Cause::Denied(Denial::NoSuchTarget));
-    pub const NOT_ALLOWED: Self = Self(0, Cause::Denied(Denial::NotAllowed));
-    pub const TOO_MANY_CHANNELS: Self = Self(6, Cause::Refused("the host has 512 channels already; lower ch_count"));
+    pub const NO_SUCH_TARGET: Self =
+        Self(LoginReject::UNABLE_TO_ASSOCIATE_CHANNEL, Cause::Denied(Denial::NoSuchTarget));
+    pub const NOT_ALLOWED: Self = Self(LoginReject::NO_REASON_SPECIFIED, Cause::Denied(Denial::NotAllowed));
+    pub const TOO_MANY_CHANNELS: Self =
+        Self(LoginReject::CHANNEL_LIMIT_REACHED, Cause::Refused("the host has 512 channels already; lower ch_count"));
 
     pub fn no_resources(cause: Cause) -> Self {
-        Self(1, cause)
+        Self(LoginReject::INSUFFICIENT_RESOURCES, cause)
     }
 
     /// The private data that answers `request`.
     pub fn encode(self, request: &[u8]) -> Vec<u8> {
-        let mut reject = vec![0; 32];
-        reject[0] = LOGIN_REJECT;
-        reject[4..8].copy_from_slice(&(0x1_0000 + self.0).to_be_bytes());
-        reject[8..16].copy_from_slice(&field(request, 0).unwrap_or([0; 8]));
-        reject[24..26].copy_from_slice(&DIRECT_AND_INDIRECT.to_be_bytes());
-        reject
+        let reject = LoginReject {
+            iu_type: iu_type::LOGIN_REJ,
+            reason: self.0.into(),
+            // The request starts with its tag, and may be too short for the rest.
+            tag: request.first_chunk().copied().unwrap_or_default(),
+            supported_buffer_formats: SUPPORTED_BUFFER_FORMATS.into(),
+            ..LoginReject::new_zeroed()
+        };
+        reject.as_bytes().to_vec()
     }
 }
 
-/// What became of the channels that the nexus had.
+/// What became of the channels that the nexus had: the multichannel result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OldChannels {
     None = 0,
@@ -92,8 +94,8 @@ pub struct Login {
     pub target: PortId,
     /// If not, the nexus's other channels must end first.
     pub joins_others: bool,
-    tag: [u8; 8],
-    unit_bytes: u32,
+    tag: Tag,
+    max_iu_bytes: u32,
     /// From the start of a command, if it may carry data.
     pub(crate) immediate_offset: Option<u16>,
 }
@@ -104,43 +106,45 @@ impl Login {
     pub fn negotiated(&self, credits: u16) -> Vec<(&'static str, String)> {
         vec![
             ("credits", credits.to_string()),
-            ("message_bytes", self.unit_bytes.to_string()),
+            ("message_bytes", self.max_iu_bytes.to_string()),
             ("immediate_data", self.immediate_offset.is_some().to_string()),
             ("multichannel", self.joins_others.to_string()),
         ]
     }
 
     pub fn parse(request: &[u8]) -> Result<Self, Rejection> {
-        let malformed = |what| Rejection(0, Cause::Protocol(what));
-        let request: &[u8; REQUEST_BYTES] = request
-            .first_chunk()
-            .filter(|request| request[11] == LOGIN_REQUEST)
-            .ok_or(malformed("its connection request is no SRP login; check the port number"))?;
-        let number = |at: usize, len| request[at..at + len].iter().fold(0, |sum, &byte| sum << 8 | u128::from(byte));
-        let (flags, asked_bytes) = (request[10], (number(12, 4) & 0xffff_ffff) as u32);
-        let offset = u16::from_be_bytes([request[48], request[49]]);
-        let wants_immediate = flags & IMMEDIATE_DATA != 0;
-        if asked_bytes < SHORTEST_UNIT_BYTES || flags & 0x03 > 1 {
+        let malformed = |what| Rejection(LoginReject::NO_REASON_SPECIFIED, Cause::Protocol(what));
+        let request = match LoginRequest::ref_from_prefix(request) {
+            Ok((request, _)) if request.iu_type == iu_type::LOGIN_REQ => request,
+            _ => return Err(malformed("its connection request is no SRP login; check the port number")),
+        };
+        let asked_bytes = request.requested_max_it_iu_length.get();
+        let multichannel_action = request.flags & LoginRequest::MULTICHANNEL_ACTION;
+        let wants_immediate = request.flags & LoginRequest::IMMEDIATE_DATA_REQUESTED != 0;
+        if asked_bytes < SHORTEST_IU_BYTES || multichannel_action > LoginRequest::INDEPENDENT_CHANNEL {
             return Err(malformed("its SRP login has a field out of range; check the port number"));
         }
-        if u16::from_be_bytes([request[8], request[9]]) & !DIRECT_AND_INDIRECT != 0 {
-            return Err(Rejection(4, Cause::Refused("it needs a descriptor format other than direct and indirect")));
+        if request.required_buffer_formats.get() & !SUPPORTED_BUFFER_FORMATS != 0 {
+            let cause = Cause::Refused("it needs a descriptor format other than direct and indirect");
+            return Err(Rejection(LoginReject::UNSUPPORTED_DESCRIPTOR_FORMAT, cause));
         }
         // Linux keeps to its own length whatever we answer, but that is short once it has no immediate data.
-        if asked_bytes > LONGEST_UNIT_BYTES && !wants_immediate {
+        if asked_bytes > LONGEST_IU_BYTES && !wants_immediate {
             return Err(Rejection(
-                2,
+                LoginReject::IT_IU_LENGTH_TOO_LARGE,
                 Cause::Refused("it asks to send messages of more than 8260 bytes; set max_it_iu_size=8260"),
             ));
         }
-        let offset_fits = (narrow(COMMAND_BYTES) + 4..asked_bytes).contains(&offset.into());
+        let offset = request.immediate_data_offset.get();
+        let lowest_offset = narrow(size_of::<Command>() + size_of::<ImmediateDescriptor>());
+        let offset_fits = (lowest_offset..asked_bytes).contains(&offset.into());
         Ok(Self {
-            initiator: PortId(number(16, 16)),
-            target: PortId(number(32, 16)),
-            joins_others: flags & 0x03 == 1,
-            tag: std::array::from_fn(|index| request[index]),
-            unit_bytes: asked_bytes.min(LONGEST_UNIT_BYTES),
-            immediate_offset: (wants_immediate && offset_fits && asked_bytes <= LONGEST_UNIT_BYTES).then_some(offset),
+            initiator: PortId(request.initiator_port_id.get()),
+            target: PortId(request.target_port_id.get()),
+            joins_others: multichannel_action == LoginRequest::INDEPENDENT_CHANNEL,
+            tag: request.tag,
+            max_iu_bytes: asked_bytes.min(LONGEST_IU_BYTES),
+            immediate_offset: (wants_immediate && offset_fits && asked_bytes <= LONGEST_IU_BYTES).then_some(offset),
         })
     }
 
@@ -148,21 +152,26 @@ impl Login {
     pub fn plan(&self, queue_depth: u16, max_work_requests: u32, old: OldChannels) -> (Plan, u16) {
         let room = u16::try_from(max_work_requests.saturating_sub(FREE_RECEIVES)).unwrap_or(u16::MAX);
         let credits = (queue_depth + 1).min(room).max(2);
-        let mut reply = vec![0; 52];
-        reply[0] = LOGIN_RESPONSE;
-        reply[4..8].copy_from_slice(&u32::from(credits).to_be_bytes());
-        reply[8..16].copy_from_slice(&self.tag);
-        reply[16..20].copy_from_slice(&self.unit_bytes.to_be_bytes());
-        reply[20..24].copy_from_slice(&LONGEST_TO_INITIATOR_BYTES.to_be_bytes());
-        reply[24..26].copy_from_slice(&DIRECT_AND_INDIRECT.to_be_bytes());
-        reply[26] = old as u8 | self.immediate_offset.map_or(0, |_| IMMEDIATE_DATA);
+        let mut response = LoginResponse {
+            iu_type: iu_type::LOGIN_RSP,
+            request_limit_delta: u32::from(credits).into(),
+            tag: self.tag,
+            max_it_iu_length: self.max_iu_bytes.into(),
+            max_ti_iu_length: LONGEST_TO_INITIATOR_BYTES.into(),
+            supported_buffer_formats: SUPPORTED_BUFFER_FORMATS.into(),
+            flags: old as u8,
+            ..LoginResponse::new_zeroed()
+        };
+        if self.immediate_offset.is_some() {
+            response.flags |= LoginResponse::IMMEDIATE_DATA_SUPPORTED;
+        }
         let plan = Plan {
             receives: u32::from(credits) + FREE_RECEIVES,
-            receive_bytes: self.unit_bytes.next_multiple_of(Plan::SLOT_ALIGNMENT),
+            receive_bytes: self.max_iu_bytes.next_multiple_of(Plan::SLOT_ALIGNMENT),
             sends: (2 * u32::from(credits) + 32).min(max_work_requests),
             send_bytes: narrow(LONGEST_RESPONSE_BYTES).next_multiple_of(Plan::SLOT_ALIGNMENT),
             long_send_bytes: 0,
-            reply,
+            reply: response.as_bytes().to_vec(),
         };
         (plan, credits)
     }

@@ -6,7 +6,7 @@ use sha2::Digest;
 use subtle::ConstantTimeEq;
 use tiderace_reactor::{Cause, Denial};
 
-use super::text;
+use crate::text;
 
 /// It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(super) fn algorithm(number: u32) -> Option<Algorithm> {
 }
 
 pub(super) fn binary(value: &str) -> Option<Vec<u8>> {
-    match (value.get(..2)?, &value[2..]) {
+    match value.split_at_checked(2)? {
         ("0x" | "0X", digits) => {
             let digits: Vec<u32> = digits.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
             // An odd number of digits has a zero in front.
@@ -72,7 +72,9 @@ impl Challenge {
         let chosen = offers.split(',').filter_map(text::number).find_map(|number| Some((number, algorithm(number)?)));
         let (number, algorithm) =
             chosen.ok_or(Cause::Refused("it offers none of MD5, SHA-1, SHA-256 and SHA3-256 for CHAP"))?;
-        let (id, bytes) = (random[0], random[1..=algorithm(0, "", &[]).len()].to_vec());
+        let [id, challenge @ ..] = random;
+        let digest_bytes = algorithm(0, "", &[]).len();
+        let bytes = challenge[..digest_bytes].to_vec();
         text::put(answers, "CHAP_A", number);
         text::put(answers, "CHAP_I", id);
         text::put(answers, "CHAP_C", hexadecimal(&bytes));

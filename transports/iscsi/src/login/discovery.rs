@@ -2,25 +2,19 @@
 
 use std::net::SocketAddr;
 
-use super::parameters::LENGTHS;
-use super::text::{self, MAX_TEXT_BYTES};
-use super::{Directory, SessionId};
-use crate::Reply;
-use crate::message::Then;
-use crate::pdu::{self, Header, NO_TAG, flag, opcode};
+use tiderace_reactor::{Cause, wide};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::directory::{Directory, SessionId};
+use crate::message::{AfterReply, Reply};
+use crate::parameters::LENGTHS;
+use crate::pdu::{CONTINUE, FINAL, NO_TAG, Pdu, Reject, ResponseNumbers, TextRequest, TextResponse, opcode};
+use crate::text::{self, MAX_TEXT_BYTES};
 
 /// In one request. Each may get an answer many times its size, which is kept until the initiator asks for it.
 const MAX_KEYS: usize = 128;
-/// Marks an exchange that is not over. A session has one at a time.
-const GO_ON: u32 = 1;
-
-/// A target, as one host may see it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Advert {
-    pub name: String,
-    /// Each with its portal group tag.
-    pub addresses: Vec<(SocketAddr, u16)>,
-}
+/// The transfer tag of an exchange that is not over. A session has one at a time.
+const UNFINISHED_TAG: u32 = 1;
 
 #[derive(Default)]
 pub(super) struct TextExchange {
@@ -33,39 +27,52 @@ impl TextExchange {
     /// `segment_limit` is the initiator's, and `ceiling` the most that its transport really takes.
     pub fn handle(
         &mut self,
-        header: &Header,
+        request: &TextRequest,
         data: &[u8],
         session: &SessionId,
-        (segment_limit, ceiling): (&mut u32, u32),
+        segment_limit: &mut u32,
+        ceiling: u32,
         directory: &impl Directory,
     ) -> Reply {
-        if header.get(pdu::TRANSFER_TAG) == NO_TAG {
+        if request.target_transfer_tag.get() == NO_TAG {
             *self = Self::default();
         }
         self.request.extend(data);
         let limit_before = *segment_limit;
+        let continues = request.flags & CONTINUE != 0;
         let understood = self.request.len() <= MAX_TEXT_BYTES
-            && (header.has(flag::CONTINUE) || self.answer(session, segment_limit, directory).is_some());
+            && (continues || self.answer(session, segment_limit, directory).is_some());
         if !understood {
             *self = Self::default();
-            let cause = tiderace_reactor::Cause::Protocol("a text request is malformed, or asks for too much");
-            let reject = Header::new(opcode::REJECT, flag::FINAL, NO_TAG).with_code(0x04);
-            return Reply { header: reject, data: header.0.into(), then: Then::Close(cause) };
+            let cause = Cause::Protocol("a text request is malformed, or asks for too much");
+            let reject = Reject::new(Reject::PROTOCOL_ERROR, ResponseNumbers::new_zeroed());
+            return Reply { header: reject.header(), data: request.as_bytes().into(), then: AfterReply::Close(cause) };
         }
-        let end =
-            self.response.len().min(self.sent + tiderace_reactor::wide(limit_before.min(*segment_limit).min(ceiling)));
-        let data = self.response[std::mem::replace(&mut self.sent, end)..end].to_vec();
-        let (flags, tag) = match (end < self.response.len(), header.has(flag::FINAL) && !header.has(flag::CONTINUE)) {
-            (true, _) => (flag::CONTINUE, GO_ON),
-            (false, false) => (0, GO_ON),
-            (false, true) => (flag::FINAL, NO_TAG),
+        let end = self.response.len().min(self.sent + wide(limit_before.min(*segment_limit).min(ceiling)));
+        let data = self.response[self.sent..end].to_vec();
+        self.sent = end;
+        let mut response = TextResponse {
+            opcode: opcode::TEXT_RESPONSE,
+            initiator_task_tag: request.initiator_task_tag,
+            target_transfer_tag: UNFINISHED_TAG.into(),
+            ..TextResponse::new_zeroed()
         };
-        if end == self.response.len() {
-            (self.response, self.sent) = (Vec::new(), 0);
+        if end < self.response.len() {
+            response.flags = CONTINUE;
+        } else {
+            self.response = Vec::new();
+            self.sent = 0;
+            if request.flags & FINAL != 0 && !continues {
+                response.flags = FINAL;
+                response.target_transfer_tag.set(NO_TAG);
+            }
         }
-        let header = Header::new(opcode::TEXT_RESPONSE, flags, header.get(pdu::TASK_TAG)).with(pdu::TRANSFER_TAG, tag);
-        let then = if *segment_limit == limit_before { Then::Continue } else { Then::LimitSegments(*segment_limit) };
-        Reply { header, data, then }
+        let then = if *segment_limit == limit_before {
+            AfterReply::Continue
+        } else {
+            AfterReply::LimitSegments(*segment_limit)
+        };
+        Reply { header: response.header(), data, then }
     }
 
     fn answer(&mut self, session: &SessionId, segment_limit: &mut u32, directory: &impl Directory) -> Option<()> {

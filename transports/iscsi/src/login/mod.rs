@@ -1,92 +1,40 @@
 //! The half of a connection that runs on the control core: login (RFC 7143, 6.3 and 11.12) and text requests.
 
 mod chap;
+mod directory;
 mod discovery;
-mod parameters;
 #[cfg(test)]
 mod tests;
-mod text;
 
 use tiderace_bdev::{Caller, Registrant};
 use tiderace_reactor::{Cause, Denial, wide};
-use tiderace_scsi::{Nexus, TargetPort, TaskSet, Unit};
+use tiderace_scsi::{Nexus, TargetPort};
+use zerocopy::FromZeros;
 
 use self::chap::Challenge;
 pub use self::chap::{Account, Credential};
-pub use self::discovery::Advert;
+pub use self::directory::{Admission, Advert, Directory, Portal, Refusal, SessionId};
 use self::discovery::TextExchange;
-pub(crate) use self::parameters::{MAX_RECEIVE_SEGMENT_BYTES, Parameters};
-use self::text::MAX_TEXT_BYTES;
-use crate::message::{FullFeature, Negotiation, Then};
-use crate::pdu::{self, Header, LOGIN_SEGMENT_BYTES, flag, opcode};
-use crate::session::{Tails, max_tasks};
-use crate::{Reply, Transport, iser};
+use crate::message::{AfterReply, FullFeature, Negotiation, Reply};
+use crate::parameters::{ISER_SESSION_SEGMENT_BYTES, MAX_RECEIVE_SEGMENT_BYTES, Parameters, Transport};
+use crate::pdu::stage::{FULL_FEATURE, OPERATIONAL, SECURITY};
+use crate::pdu::{LOGIN_SEGMENT_BYTES, LoginFlags, LoginRequest, LoginResponse, Pdu, login_status, opcode};
+use crate::task::TaskResources;
+use crate::text::{self, MAX_TEXT_BYTES};
 
-const SECURITY: u8 = 0;
-const OPERATIONAL: u8 = 1;
-const FULL_FEATURE: u8 = 3;
 /// The most text in one response over TCP. libiscsi takes only one, so it is generous.
 const TCP_TEXT_BYTES: u32 = 256 << 10;
-
-/// What the configuration says, as seen from one connection.
-pub trait Directory {
-    /// Those that would count for this initiator at this target, or for discovery, each with its name.
-    fn accounts(&self, initiator: &str, target: Option<&str>) -> Vec<(String, Account)>;
-    /// The target's portal group tag here, if that is not the portal's own.
-    fn tag(&self, _target: &str) -> Option<u16> {
-        None
-    }
-    /// Unpredictable bytes.
-    fn random(&self) -> [u8; 33];
-    /// `proven` are the names of the accounts that it has authenticated as.
-    fn admit(&self, initiator: &str, target: &str, proven: &[String]) -> Result<Admission, Refusal>;
-    fn discover(&self, initiator: &str) -> Vec<Advert>;
-    fn has_session(&self, handle: u16) -> bool;
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Admission {
-    /// The target's index.
-    pub target: u16,
-    pub units: Vec<Unit>,
-    /// The ids of all of its ports.
-    pub ports: Vec<u16>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    NoSuchTarget,
-    NotAllowed,
-    Drained,
-}
-
-/// Where a connection came in.
-#[derive(Clone, Copy, Debug)]
-pub struct Portal {
-    pub transport: Transport,
-    pub group: u16,
-    pub window: u16,
-}
-
-/// A second normal session with the same id replaces the first. Names are in lower case.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SessionId {
-    pub initiator: String,
-    pub isid: [u8; 6],
-    /// `None` for discovery.
-    pub target: Option<String>,
-    pub group: u16,
-}
 
 /// A login's status class and detail, and what it means.
 #[derive(Clone, Copy)]
 struct Failure(u16, Cause);
 
-const MALFORMED: Failure = Failure(0x0200, Cause::Refused("its login request is malformed or out of sequence"));
+const MALFORMED: Failure =
+    Failure(login_status::INITIATOR_ERROR, Cause::Refused("its login request is malformed or out of sequence"));
 
 enum Security {
     Open,
-    /// CHAP it is.
+    /// CHAP has been chosen, and its algorithm not yet.
     Chosen,
     Challenged(Challenge),
     Passed,
@@ -161,8 +109,9 @@ impl Login {
 
     /// By the keys' own names.
     pub fn negotiated(&self) -> Vec<(&'static str, String)> {
-        let (it, digest) = (self.parameters, |is_on| if is_on { "CRC32C" } else { "None" }.into());
-        let switch = |is_on| if is_on { "Yes" } else { "No" }.into();
+        let it = self.parameters;
+        let digest = |is_on| if is_on { "CRC32C" } else { "None" }.into();
+        let switch = |is_on| text::yes_or_no(is_on).into();
         vec![
             ("AuthMethod", if self.proven.is_empty() { "None" } else { "CHAP" }.into()),
             ("HeaderDigest", digest(it.header_digest)),
@@ -182,70 +131,89 @@ impl Login {
             let ceiling = match (self.portal.transport, &id.target) {
                 (Transport::Tcp, _) => TCP_TEXT_BYTES,
                 (Transport::Iser, None) => LOGIN_SEGMENT_BYTES,
-                (Transport::Iser, Some(_)) => iser::SESSION_SEGMENT_BYTES,
+                (Transport::Iser, Some(_)) => ISER_SESSION_SEGMENT_BYTES,
             };
-            return self.exchange.handle(
-                &header,
-                &data,
-                id,
-                (&mut self.parameters.max_send_segment, ceiling),
-                directory,
-            );
+            let segment_limit = &mut self.parameters.max_send_segment;
+            return self.exchange.handle(header.view(), &data, id, segment_limit, ceiling, directory);
         }
-        let response =
-            Header::new(opcode::LOGIN_RESPONSE, 0, header.get(pdu::TASK_TAG)).with_bytes(8, &header.bytes::<8>(8));
-        self.step(&header, &data, response, directory).unwrap_or_else(|Failure(status, cause)| {
-            // A challenge gets one answer.
-            self.security = Security::Refused;
-            Reply { header: response.with_bytes(36, &status.to_be_bytes()), data: Vec::new(), then: Then::Close(cause) }
-        })
+        let request = header.view::<LoginRequest>();
+        let mut response = LoginResponse {
+            opcode: opcode::LOGIN_RESPONSE,
+            isid: request.isid,
+            tsih: request.tsih,
+            initiator_task_tag: request.initiator_task_tag,
+            ..LoginResponse::new_zeroed()
+        };
+        match self.step(request, &data, response, directory) {
+            Ok(reply) => reply,
+            Err(Failure(status, cause)) => {
+                // A challenge gets one answer.
+                self.security = Security::Refused;
+                response.status.set(status);
+                Reply { header: response.header(), data: Vec::new(), then: AfterReply::Close(cause) }
+            }
+        }
     }
 
     fn step(
         &mut self,
-        header: &Header,
+        request: &LoginRequest,
         data: &[u8],
-        response: Header,
+        mut response: LoginResponse,
         directory: &impl Directory,
     ) -> Result<Reply, Failure> {
-        let (stage, next, transit) = (header.0[1] >> 2 & 3, header.0[1] & 3, header.has(flag::FINAL));
-        if header.0[3] != 0 {
-            return Err(Failure(0x0205, Cause::Refused("it needs an iSCSI version other than 0")));
+        if request.version_min != 0 {
+            return Err(Failure(
+                login_status::UNSUPPORTED_VERSION,
+                Cause::Refused("it needs an iSCSI version other than 0"),
+            ));
         }
-        match u16::from_be_bytes(header.bytes(14)) {
+        match request.tsih.get() {
             0 => {}
             handle if directory.has_session(handle) => {
+                let cause = Cause::Refused("a session has one connection at most; use multipath in place of MC/S");
+                return Err(Failure(login_status::TOO_MANY_CONNECTIONS, cause));
+            }
+            _ => {
                 return Err(Failure(
-                    0x0206,
-                    Cause::Refused("a session has one connection at most; use multipath in place of MC/S"),
+                    login_status::SESSION_DOES_NOT_EXIST,
+                    Cause::Refused("it asks to join a session that does not exist"),
                 ));
             }
-            _ => return Err(Failure(0x020a, Cause::Refused("it asks to join a session that does not exist"))),
         }
-        let valid_transit = next > stage && next != 2 && !header.has(flag::CONTINUE);
-        if stage > OPERATIONAL || *self.stage.get_or_insert(stage) != stage || (transit && !valid_transit) {
+        let stage = request.flags.current_stage();
+        let next_stage = request.flags.next_stage();
+        let may_enter = |next| next > stage && matches!(next, OPERATIONAL | FULL_FEATURE) && !request.flags.continues();
+        let is_expected_stage = stage <= OPERATIONAL && self.stage.is_none_or(|expected| expected == stage);
+        if !is_expected_stage || !next_stage.is_none_or(may_enter) {
             self.stage = None;
             return Err(MALFORMED);
         }
+        self.stage = Some(stage);
         self.text.extend(data);
         if self.text.len() > MAX_TEXT_BYTES {
-            return Err(Failure(0x0200, Cause::Refused("its login request has more than 64 KiB of text")));
+            return Err(Failure(
+                login_status::INITIATOR_ERROR,
+                Cause::Refused("its login request has more than 64 KiB of text"),
+            ));
         }
-        let stay = response.with_bytes(1, &[stage << 2]);
-        if header.has(flag::CONTINUE) {
-            return Ok(Reply { header: stay, data: Vec::new(), then: Then::Continue });
+        response.flags = LoginFlags::stay(stage);
+        if request.flags.continues() {
+            return Ok(Reply { header: response.header(), data: Vec::new(), then: AfterReply::Continue });
         }
-        let data = self.answer(header.bytes(8), stage, transit, directory)?;
-        if !transit || !matches!(self.security, Security::Passed) {
-            return Ok(Reply { header: stay, data, then: Then::Continue });
+        let data = self.answer(request.isid, stage, next_stage.is_some(), directory)?;
+        let mut then = AfterReply::Continue;
+        if let Some(next) = next_stage
+            && matches!(self.security, Security::Passed)
+        {
+            response.flags = LoginFlags::transit(stage, next);
+            if next == FULL_FEATURE {
+                response.tsih.set(self.handle);
+                then = AfterReply::EnterFullFeature(self.full_feature()?);
+            }
+            self.stage = Some(next);
         }
-        let response = response.with_bytes(1, &[flag::FINAL | stage << 2 | next]);
-        let (header, then) = match next {
-            FULL_FEATURE => (response.with_bytes(14, &self.handle.to_be_bytes()), Then::Begin(self.full_feature()?)),
-            _ => (response, Then::Continue),
-        };
-        self.stage = Some(next);
-        Ok(Reply { header, data, then })
+        Ok(Reply { header: response.header(), data, then })
     }
 
     fn answer(
@@ -255,7 +223,8 @@ impl Login {
         leaves: bool,
         directory: &impl Directory,
     ) -> Result<Vec<u8>, Failure> {
-        let (request, mut answers) = (std::mem::take(&mut self.text), Vec::new());
+        let request = std::mem::take(&mut self.text);
+        let mut answers = Vec::new();
         let mut pairs = text::parse(&request).ok_or(MALFORMED)?;
         if self.id.is_none() {
             self.identify(&pairs, isid)?;
@@ -272,22 +241,20 @@ impl Login {
                 // Only the first request's count.
                 "InitiatorName" | "TargetName" | "SessionType" => {}
                 "AuthMethod" | "CHAP_A" | "CHAP_I" | "CHAP_C" | "CHAP_N" | "CHAP_R" if stage == SECURITY => {}
-                _ => self
-                    .parameters
-                    .negotiate(key, value, self.portal.transport)
-                    .into_iter()
-                    .for_each(|answer| text::put(&mut answers, key, answer)),
+                _ => {
+                    if let Some(answer) = self.parameters.negotiate(key, value, self.portal.transport) {
+                        text::put(&mut answers, key, answer);
+                    }
+                }
             }
         }
-        if stage == OPERATIONAL
-            && self.portal.transport == Transport::Tcp
-            && !std::mem::replace(&mut self.declared_segment, true)
-        {
+        if stage == OPERATIONAL && self.portal.transport == Transport::Tcp && !self.declared_segment {
+            self.declared_segment = true;
             text::put(&mut answers, "MaxRecvDataSegmentLength", MAX_RECEIVE_SEGMENT_BYTES);
         }
         if answers.len() > wide(LOGIN_SEGMENT_BYTES) {
             return Err(Failure(
-                0x0200,
+                login_status::INITIATOR_ERROR,
                 Cause::Refused("its login request has more keys than one response can answer"),
             ));
         }
@@ -297,17 +264,23 @@ impl Login {
     fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6]) -> Result<(), Failure> {
         let value = |wanted| text::value(pairs, wanted);
         let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
-            Some(name) if name.len() > Registrant::MAX_NAME_BYTES => {
-                Err(Failure(0x0200, Cause::Refused("a name in its login is longer than 223 bytes")))
-            }
+            Some(name) if name.len() > Registrant::MAX_NAME_BYTES => Err(Failure(
+                login_status::INITIATOR_ERROR,
+                Cause::Refused("a name in its login is longer than 223 bytes"),
+            )),
             Some(name) => Ok(name.to_ascii_lowercase()),
-            None => Err(Failure(0x0207, Cause::Refused(missing))),
+            None => Err(Failure(login_status::MISSING_PARAMETER, Cause::Refused(missing))),
         };
         let initiator = name("InitiatorName", "its login has no InitiatorName")?;
         let target = match value("SessionType") {
             Some("Discovery") => None,
             Some("Normal") | None => Some(name("TargetName", "its login has no TargetName")?),
-            Some(_) => return Err(Failure(0x0209, Cause::Refused("it asks for an unknown SessionType"))),
+            Some(_) => {
+                return Err(Failure(
+                    login_status::SESSION_TYPE_NOT_SUPPORTED,
+                    Cause::Refused("it asks for an unknown SessionType"),
+                ));
+            }
         };
         self.id = Some(SessionId { initiator, isid, target, group: self.portal.group });
         Ok(())
@@ -322,7 +295,7 @@ impl Login {
         directory: &impl Directory,
         answers: &mut Vec<u8>,
     ) -> Result<(), Failure> {
-        let failed = |cause| Failure(0x0201, cause);
+        let failed = |cause| Failure(login_status::AUTHENTICATION_FAILURE, cause);
         let Some(SessionId { initiator, target, .. }) = &self.id else { return Err(MALFORMED) };
         let accounts = || directory.accounts(initiator, target.as_deref());
         let methods = text::value(pairs, "AuthMethod").filter(|_| stage == SECURITY);
@@ -355,9 +328,11 @@ impl Login {
         self.admission = match admission.transpose() {
             Ok(None) | Err(Refusal::NotAllowed) if lacks_proof => Err(failed(Cause::Denied(Denial::MustAuthenticate))),
             Ok(admission) => Ok(admission),
-            Err(Refusal::NoSuchTarget) => Err(Failure(0x0203, Cause::Denied(Denial::NoSuchTarget))),
-            Err(Refusal::Drained) => Err(Failure(0x0301, Cause::Denied(Denial::Drained))),
-            Err(Refusal::NotAllowed) => Err(Failure(0x0202, Cause::Denied(Denial::NotAllowed))),
+            Err(Refusal::NoSuchTarget) => Err(Failure(login_status::NOT_FOUND, Cause::Denied(Denial::NoSuchTarget))),
+            Err(Refusal::Drained) => Err(Failure(login_status::SERVICE_UNAVAILABLE, Cause::Denied(Denial::Drained))),
+            Err(Refusal::NotAllowed) => {
+                Err(Failure(login_status::AUTHORIZATION_FAILURE, Cause::Denied(Denial::NotAllowed)))
+            }
         }?;
         self.security = Security::Passed;
         Ok(())
@@ -368,12 +343,14 @@ impl Login {
         const ISCSI_VERSION: u16 = 0x0960;
         let parameters = self.parameters;
         let Some(SessionId { initiator: name, isid, target: Some(device_name), group }) = self.id.clone() else {
-            let (nexus, tasks) = (Nexus::default(), TaskSet::new(0));
-            return Ok(Box::new(FullFeature { parameters, target: None, nexus, tasks, tails: Tails::default() }));
+            return Ok(Box::new(FullFeature { parameters, target: None, resources: TaskResources::without_tasks() }));
         };
         let admission = self.admission.as_ref().ok_or(MALFORMED)?;
         if self.portal.transport == Transport::Iser && !parameters.rdma_extensions {
-            return Err(Failure(0x0200, Cause::Refused("it connects over RDMA without offering RDMAExtensions=Yes")));
+            return Err(Failure(
+                login_status::INITIATOR_ERROR,
+                Cause::Refused("it connects over RDMA without offering RDMAExtensions=Yes"),
+            ));
         }
         let registrant = Registrant::Iscsi { name, isid, target: device_name.clone(), port: self.portal.group };
         let caller = Caller { registrant, port: self.portal.group, ports: admission.ports.clone() };
@@ -384,10 +361,10 @@ impl Login {
             port_name: format!("{device_name},t,0x{group:04x}"),
             device_name,
         };
-        let capacity = max_tasks(self.portal.window);
-        let tails = Tails::new(capacity).map_err(|_| Failure(0x0302, Cause::OUT_OF_MEMORY))?;
-        let (nexus, tasks) = (Nexus::new(port, caller, admission.units.iter().copied()), TaskSet::new(capacity));
-        self.nexus = Some(nexus.clone());
-        Ok(Box::new(FullFeature { parameters, target: Some(admission.target), nexus, tasks, tails }))
+        let nexus = Nexus::new(port, caller, admission.units.iter().copied());
+        let resources = TaskResources::new(nexus.clone(), self.portal.window)
+            .map_err(|_| Failure(login_status::OUT_OF_RESOURCES, Cause::OUT_OF_MEMORY))?;
+        self.nexus = Some(nexus);
+        Ok(Box::new(FullFeature { parameters, target: Some(admission.target), resources }))
     }
 }

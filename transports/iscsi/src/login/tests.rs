@@ -2,7 +2,10 @@
 
 use proptest::prelude::*;
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::*;
+use crate::pdu::{Header, NO_TAG};
 
 const TARGET: &str = "iqn.2026-12.local.tiderace:disk0";
 const NAMES: &str = "InitiatorName=iqn.2026-12.local.test:Good TargetName=iqn.2026-12.local.tiderace:disk0";
@@ -51,7 +54,23 @@ fn exchange(login: &mut Login, header: Header, keys: &str) -> (Reply, String) {
 }
 
 fn request(flags: u8) -> Header {
-    Header::new(opcode::LOGIN_REQUEST, flags, 1)
+    raw_header(0x03, flags, 0)
+}
+
+fn text_request(transfer_tag: u32) -> Header {
+    raw_header(0x04, 0x80, transfer_tag)
+}
+
+fn raw_header(opcode: u8, flags: u8, transfer_tag: u32) -> Header {
+    let mut bytes = [0; 48];
+    bytes[..2].copy_from_slice(&[opcode, flags]);
+    bytes[19] = 1;
+    bytes[20..24].copy_from_slice(&transfer_tag.to_be_bytes());
+    Header::read_from_bytes(&bytes).unwrap()
+}
+
+fn field<const N: usize>(reply: &Reply, at: usize) -> [u8; N] {
+    *reply.header.as_bytes()[at..].first_chunk().unwrap()
 }
 
 #[test]
@@ -62,7 +81,7 @@ fn linuxs_iser_login_ends_in_one_round_with_no_key_that_it_did_not_offer() {
     let (reply, text) = exchange(&mut login, request(TO_FULL_FEATURE), &format!("{NAMES} {offer}"));
     let expected = "TargetPortalGroupTag=7 MaxBurstLength=1048576 InitialR2T=Yes FirstBurstLength=65536 \
                     RDMAExtensions=Yes InitiatorRecvDataSegmentLength=8192 TargetRecvDataSegmentLength=8192 ";
-    assert_eq!((reply.header.0[1], text.as_str()), (TO_FULL_FEATURE, expected));
+    assert_eq!((reply.header.as_bytes()[1], text.as_str()), (TO_FULL_FEATURE, expected));
     assert!(login.is_complete());
 }
 
@@ -70,12 +89,12 @@ fn linuxs_iser_login_ends_in_one_round_with_no_key_that_it_did_not_offer() {
 fn text_in_an_iser_session_comes_in_pieces_that_linux_can_receive() {
     let mut login = login(Transport::Iser);
     exchange(&mut login, request(TO_FULL_FEATURE), &format!("{NAMES} RDMAExtensions=Yes"));
-    let (mut all, mut keys, mut tag) = (String::new(), "SendTargets=", pdu::NO_TAG);
-    while all.is_empty() || tag != pdu::NO_TAG {
-        let header = Header::new(opcode::TEXT_REQUEST, flag::FINAL, 2).with(pdu::TRANSFER_TAG, tag);
+    let (mut all, mut keys, mut tag) = (String::new(), "SendTargets=", NO_TAG);
+    while all.is_empty() || tag != NO_TAG {
+        let header = text_request(tag);
         let (reply, text) = exchange(&mut login, header, std::mem::take(&mut keys));
         assert!((1..=128).contains(&text.len()));
-        (all, tag) = (all + &text, reply.header.get(pdu::TRANSFER_TAG));
+        (all, tag) = (all + &text, u32::from_be_bytes(field(&reply, 20)));
     }
     assert!(all.starts_with("TargetName=iqn") && all.ends_with(" TargetAddress=192.0.2.1:19,7 "), "{all}");
 }
@@ -85,9 +104,9 @@ fn a_text_request_with_too_many_keys_ends_the_connection() {
     for (keys, is_refused) in [(128, false), (129, true)] {
         let mut login = login(Transport::Tcp);
         exchange(&mut login, request(TO_FULL_FEATURE), "InitiatorName=any SessionType=Discovery");
-        let header = Header::new(opcode::TEXT_REQUEST, flag::FINAL, 2).with(pdu::TRANSFER_TAG, pdu::NO_TAG);
+        let header = text_request(NO_TAG);
         let (reply, _) = exchange(&mut login, header, &"a= ".repeat(keys));
-        assert_eq!(matches!(reply.then, Then::Close(_)), is_refused);
+        assert_eq!(matches!(reply.then, AfterReply::Close(_)), is_refused);
     }
 }
 
@@ -105,8 +124,8 @@ fn each_bad_login_gets_its_own_status_and_a_close() {
     for (flags, keys, status) in cases {
         let mut login = login(Transport::Tcp);
         let (reply, _) = exchange(&mut login, request(flags), &keys);
-        assert_eq!(u16::from_be_bytes(reply.header.bytes(36)), status, "{keys}");
-        assert!(matches!(reply.then, Then::Close(_)) && !login.is_complete());
+        assert_eq!(u16::from_be_bytes(field(&reply, 36)), status, "{keys}");
+        assert!(matches!(reply.then, AfterReply::Close(_)) && !login.is_complete());
     }
 }
 
@@ -126,7 +145,7 @@ proptest! {
         let mut login = login(Transport::Tcp);
         for (flags, keys) in requests {
             let (reply, _) = exchange(&mut login, request(flags), &(keys.join(" ") + " "));
-            prop_assert!(!matches!(reply.then, Then::Begin(begun) if begun.target.is_some()));
+            prop_assert!(!matches!(reply.then, AfterReply::EnterFullFeature(begun) if begun.target.is_some()));
         }
     }
 }
@@ -139,7 +158,7 @@ fn outcome(requests: &[(u8, &str)]) -> (u16, bool, String) {
     let mut login = login(Transport::Tcp);
     let answers = Vec::from_iter(requests.iter().map(|&(flags, keys)| exchange(&mut login, request(flags), keys)));
     let (reply, text) = answers.last().unwrap();
-    (u16::from_be_bytes(reply.header.bytes(36)), login.is_complete(), text.clone())
+    (u16::from_be_bytes(field(reply, 36)), login.is_complete(), text.clone())
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The host's right to send commands and task management requests. Each takes a credit, which we must give back.
 
 use tiderace_reactor::Cause;
+use tiderace_scsi::{FlowControl, Place};
 
 pub(super) struct Credits {
     limit: u16,
@@ -31,33 +32,37 @@ impl Credits {
         Ok(())
     }
 
-    /// A request has ended, with or without a response.
-    #[inline]
-    pub fn release(&mut self, parked: bool) {
-        if parked { self.parked -= 1 } else { self.owed += 1 }
-    }
-
     /// What a message that is about to be sent grants.
     #[inline]
     pub fn grant(&mut self) -> u32 {
         self.spent -= self.owed;
-        std::mem::take(&mut self.owed).into()
+        let granted = self.owed;
+        self.owed = 0;
+        granted.into()
     }
 
     pub fn owes(&self) -> bool {
         self.owed > 0
     }
+}
 
-    pub fn are_running_out(&self) -> bool {
+impl FlowControl for Credits {
+    #[inline]
+    fn release(&mut self, place: Place) {
+        if place == Place::Parked { self.parked -= 1 } else { self.owed += 1 }
+    }
+
+    fn is_nearly_closed(&self) -> bool {
         self.spent - self.owed > self.limit / 2
     }
 
     #[inline]
-    pub fn can_park(&self) -> bool {
+    fn can_park(&self) -> bool {
         self.parked < self.limit
     }
 
-    pub fn park(&mut self) {
-        (self.parked, self.owed) = (self.parked + 1, self.owed + 1);
+    fn park(&mut self) {
+        self.parked += 1;
+        self.owed += 1;
     }
 }

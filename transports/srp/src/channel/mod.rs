@@ -3,21 +3,23 @@
 mod command;
 mod credits;
 mod management;
+mod transfer;
 
 use std::ops::Range;
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, Event, LATE_AFTER, Storage};
+use tiderace_bdev::{CommandHandle, Event, LATE_AFTER, PolicyEvent, Storage};
 use tiderace_rdma::{Inbound, Outbound, Retired};
-use tiderace_reactor::{Cause, StagingBuffers, Time, Timeouts};
-use tiderace_scsi::{Attention, Nexus, TaskSet, Unit as LogicalUnit};
+use tiderace_reactor::{Cause, Payer, StagingBuffers, Time, Timeouts};
+use tiderace_scsi::{Nexus, TaskManager, Unit};
 
-use self::command::{HostBuffer, Moving, Transfer};
+use self::command::Commands;
 use self::credits::Credits;
 use self::management::Management;
-use crate::descriptor::STAGING_BYTES;
-use crate::unit::{self, Unit};
-use crate::{DescriptorCounts, Login};
+pub use self::management::Request;
+use crate::descriptor::{DescriptorCounts, STAGING_BYTES};
+use crate::iu::{self, InformationUnit};
+use crate::login::Login;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -26,21 +28,6 @@ pub struct Settings {
     /// The target's index.
     pub target: u16,
     pub credits: u16,
-}
-
-/// What a channel wants of the control core.
-#[derive(Clone, Copy, Debug)]
-pub enum Request {
-    /// Call [`Channel::clear`] on every channel of the nexus, and [`Channel::reset_done`] when they have answered.
-    Clear {
-        unit: LogicalUnit,
-        /// Also reset the volume for every other host.
-        reset: bool,
-    },
-    /// Answers this round of [`Channel::clear`], and all before it.
-    Cleared(u64),
-    /// The holds of its nexus have changed. This gets no answer.
-    Rediscovered,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,14 +49,10 @@ enum Probe {
 }
 
 pub struct Channel {
-    settings: Settings,
     immediate_offset: Option<u16>,
     phase: Phase,
     credits: Credits,
-    nexus: Nexus,
-    tasks: TaskSet<Transfer>,
-    staging: StagingBuffers,
-    moving: Option<Moving>,
+    commands: Commands,
     management: Management,
     probe: Probe,
     /// Or when the channel was made, until the host has been answered.
@@ -83,16 +66,16 @@ pub struct Channel {
 impl Channel {
     pub fn new(settings: Settings, login: &Login, nexus: Nexus, now: Time) -> std::io::Result<Self> {
         let credits = Credits::new(settings.credits);
+        let payer = Payer { connection: settings.slot, target: settings.target, volume: None };
+        // Each task management response holds a credit, which bounds them.
+        let tasks = TaskManager::new(nexus, credits.max_tasks(), settings.credits);
+        let staging = StagingBuffers::new(credits.max_tasks(), STAGING_BYTES)?;
         Ok(Self {
-            settings,
             immediate_offset: login.immediate_offset,
             phase: Phase::Opening,
-            nexus,
-            tasks: TaskSet::new(credits.max_tasks()),
-            staging: StagingBuffers::new(credits.max_tasks(), STAGING_BYTES)?,
             credits,
-            moving: None,
-            management: Management::new(settings.credits),
+            commands: Commands::new(payer, tasks, staging),
+            management: Management::default(),
             probe: Probe::None,
             heard_at: now,
             input_put_off_since: None,
@@ -103,7 +86,8 @@ impl Channel {
     /// The host has been sent its login response. Its first command may come before this call.
     pub fn accepted(&mut self, now: Time) {
         if self.phase == Phase::Opening {
-            (self.phase, self.heard_at) = (Phase::Open, now);
+            self.phase = Phase::Open;
+            self.heard_at = now;
         }
     }
 
@@ -115,10 +99,13 @@ impl Channel {
         storage: &mut Storage,
         counts: &mut DescriptorCounts,
     ) -> Result<(), Cause> {
-        self.move_on(outbound);
+        self.commands.continue_chunk(&mut self.credits, outbound);
         while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
             match fetched {
-                Some(tag) => self.fetched(CommandHandle::from_tag(self.settings.slot, tag), buffer, storage)?,
+                Some(tag) => {
+                    self.heard_at = storage.now();
+                    self.commands.fetched(tag, buffer, storage)?;
+                }
                 None => storage.pool.give(buffer),
             }
         }
@@ -127,46 +114,52 @@ impl Channel {
         while let Some(message) = inbound.peek() {
             self.accepted(storage.now());
             self.heard_at = storage.now();
-            match (Unit::parse(message, self.immediate_offset)?, self.phase) {
+            match (InformationUnit::parse(message, self.immediate_offset)?, self.phase) {
                 // The host sends it again when it has logged in to the next process.
-                (_, Phase::Ended(_)) | (Unit::Command(_) | Unit::Management(_), Phase::Stopping) => {}
-                (Unit::Command(command), _) => {
+                (_, Phase::Ended(_))
+                | (InformationUnit::Command(_) | InformationUnit::TaskManagement(_), Phase::Stopping) => {}
+                (InformationUnit::Command(command), _) => {
                     self.credits.spend()?;
-                    [command.data_out, command.data_in].iter().for_each(|descriptor| counts.count(descriptor));
-                    self.command(command, unread_since, outbound, storage);
+                    counts.count(&command.data_out);
+                    counts.count(&command.data_in);
+                    self.commands.receive(command, unread_since, &mut self.credits, outbound, storage);
                 }
-                (Unit::Management(_), _) if self.management.waits_for_others() => {
+                (InformationUnit::TaskManagement(_), _) if self.commands.tasks().awaits_broadcast() => {
                     self.input_put_off_since = unread_since.or(Some(storage.now()));
                     break;
                 }
-                (Unit::Management(request), _) => {
+                (InformationUnit::TaskManagement(request), _) => {
                     self.credits.spend()?;
-                    self.manage_tasks(request, storage);
-                    self.move_on(outbound);
+                    self.management.receive(request, self.commands.tasks(), &mut self.credits, storage);
+                    self.commands.continue_chunk(&mut self.credits, outbound);
                 }
-                (Unit::CreditResponse, _) => self.probe = if self.credits.owes() { Probe::Due } else { Probe::None },
-                (Unit::Logout, _) => return Err(Cause::LoggedOut),
+                (InformationUnit::CreditResponse, _) => {
+                    self.probe = if self.credits.owes() { Probe::Due } else { Probe::None }
+                }
+                (InformationUnit::Logout, _) => return Err(Cause::LoggedOut),
             }
             inbound.consume();
         }
         if matches!(self.phase, Phase::Open | Phase::Stopping) {
-            self.run_tasks(outbound, storage);
-            self.send_own(outbound);
+            self.commands.run(&mut self.credits, outbound, storage);
+            self.send_control(outbound);
         }
-        self.advance_clearing(outbound);
+        self.management.advance_clearing(self.commands.tasks(), outbound);
         Ok(())
     }
 
     /// Sends what answers no command.
     #[inline]
-    fn send_own(&mut self, outbound: &mut Outbound) {
-        let answered = self.send_answers(outbound);
+    fn send_control(&mut self, outbound: &mut Outbound) {
+        let tasks = self.commands.tasks();
+        management::send_responses(tasks, &mut self.credits, outbound);
         if self.probe == Probe::Due && outbound.has_room(1, 0) {
             self.probe = Probe::Unanswered;
-            unit::send_credit_request(outbound, self.credits.grant());
+            iu::send_credit_request(outbound, self.credits.grant());
         }
-        if self.phase == Phase::Stopping && answered && self.tasks.is_empty() && outbound.has_room(1, 0) {
-            unit::send_logout(outbound);
+        if self.phase == Phase::Stopping && tasks.queued_responses() == 0 && tasks.is_empty() && outbound.has_room(1, 0)
+        {
+            iu::send_logout(outbound);
             self.phase = Phase::Ended(Cause::Shutdown);
         }
     }
@@ -174,13 +167,16 @@ impl Channel {
     /// Takes a buffer or a disk's answer for one of the channel's tasks.
     #[inline]
     pub fn handle(&mut self, handle: CommandHandle, event: Event, storage: &mut Storage) {
-        let Some(entry) = self.tasks.by_handle(handle) else { return event.discard(&mut storage.pool) };
-        match (&mut entry.transport.host, entry.task.job(), event) {
-            (HostBuffer::AwaitingTable { landing, .. }, Some(_), Event::Granted(buffer)) => *landing = Some(buffer),
-            (_, Some(job), event) => job.handle(storage, event),
-            (_, None, event) => event.discard(&mut storage.pool),
+        self.commands.handle(handle, event, storage);
+    }
+
+    /// What the channel wants of the control core. Ask after each poll, until there is nothing.
+    #[inline]
+    pub fn take_request(&mut self) -> Option<Request> {
+        if let Some(request) = self.management.take_request() {
+            return Some(request);
         }
-        self.tasks.wake(handle.task);
+        self.commands.tasks().nexus_mut().take_rediscovery().then_some(Request::Rediscovered)
     }
 
     pub fn is_logged_in(&self) -> bool {
@@ -212,16 +208,51 @@ impl Channel {
         if silence >= timeouts.silence {
             self.input_is_delayed(silence, now);
         }
-        self.park_slow_tasks(now);
+        self.commands.tasks().park_slow_tasks(&mut self.credits, now);
         if self.probe == Probe::None && (silence >= timeouts.silence / 2 || self.credits.owes()) {
             self.probe = Probe::Due;
         }
         Ok(self.probe == Probe::Due)
     }
 
-    /// A volume's disk is back. It may have lost its cache or changed its size, as after a power cut.
+    /// See [`TaskManager::review`].
+    pub fn review_tasks(&mut self, storage: &mut Storage) -> bool {
+        self.commands.tasks().review(storage)
+    }
+
+    /// This channel's part in a [`Request::Clear`] of its nexus. It answers with [`Request::Cleared`].
+    pub fn clear(&mut self, round: u64, unit: Unit, storage: &mut Storage) {
+        self.management.clear(round, unit, self.commands.tasks(), storage);
+    }
+
+    /// The control core has carried out this channel's [`Request::Clear`].
+    pub fn reset_done(&mut self) {
+        self.commands.tasks().broadcast_done();
+    }
+
+    /// Some host, which may be this one, has reset these volumes.
+    pub fn reset(&mut self, is_reset: impl Fn(u16) -> bool, storage: &mut Storage) {
+        self.commands.tasks().reset_volumes(is_reset, storage);
+    }
+
+    /// See [`TaskManager::notify_event`].
+    pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
+        self.commands.tasks().notify_event(volume, event, storage);
+    }
+
+    /// See [`TaskManager::update_lun_map`].
+    pub fn update_lun_map(&mut self, successor: Nexus, storage: &mut Storage) {
+        self.commands.tasks().update_lun_map(successor, storage);
+    }
+
+    /// See [`TaskManager::volume_returned`].
     pub fn volume_returned(&mut self, volume: u16) {
-        self.nexus.raise(Attention::PowerOn, |other| other == volume);
+        self.commands.tasks().volume_returned(volume);
+    }
+
+    /// The connection is closing: nothing of the channel's enters a disk after this.
+    pub fn close(&mut self, storage: &mut Storage) {
+        self.commands.tasks().abort_all(&mut self.credits, storage);
     }
 
     /// Finishes the open commands, tells the host, and ends.
@@ -233,7 +264,7 @@ impl Channel {
         };
     }
 
-    /// Why the channel has said its last. Close the connection once that has been sent.
+    /// Why the channel has ended. Close the connection once its last message has been sent.
     #[inline]
     pub fn ended(&self) -> Option<Cause> {
         if let Phase::Ended(cause) = self.phase { Some(cause) } else { None }

@@ -1,6 +1,8 @@
 //! Command and status numbering (RFC 7143, 4.2.2).
 
-use crate::mover::Numbers;
+use tiderace_scsi::{FlowControl, Place};
+
+use crate::pdu::ResponseNumbers;
 
 /// Immediate commands that may be under way beside the window's.
 const IMMEDIATE_TASKS: u16 = 4;
@@ -10,16 +12,7 @@ pub fn max_tasks(window: u16) -> u16 {
     2 * window + IMMEDIATE_TASKS
 }
 
-/// What a task counts against.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
-    Window,
-    Immediate,
-    /// It waits for a slow disk, and has given its place in the window back to the host's other volumes.
-    Parked,
-}
-
-pub(super) struct Window {
+pub(crate) struct Window {
     size: u32,
     /// Numbered commands that have not ended. Each narrows the window by one.
     open: u32,
@@ -27,15 +20,25 @@ pub(super) struct Window {
     parked: u32,
     exp_cmd_sn: u32,
     stat_sn: u32,
+    /// It has opened with no response to say so.
+    must_be_announced: bool,
 }
 
 impl Window {
     pub fn new(size: u16, cmd_sn: u32, stat_sn: u32) -> Self {
-        Self { size: size.into(), open: 0, immediate: 0, parked: 0, exp_cmd_sn: cmd_sn, stat_sn }
+        Self {
+            size: size.into(),
+            open: 0,
+            immediate: 0,
+            parked: 0,
+            exp_cmd_sn: cmd_sn,
+            stat_sn,
+            must_be_announced: false,
+        }
     }
 
     #[inline]
-    pub fn contains(&self, cmd_sn: u32) -> bool {
+    fn contains(&self, cmd_sn: u32) -> bool {
         cmd_sn.wrapping_sub(self.exp_cmd_sn) < self.size - self.open
     }
 
@@ -51,13 +54,9 @@ impl Window {
         inside
     }
 
-    /// A command that the window has accepted always has room in it.
-    pub fn has_room(&self, place: Place) -> bool {
-        match place {
-            Place::Window => true,
-            Place::Immediate => self.immediate < IMMEDIATE_TASKS,
-            Place::Parked => self.parked < self.size,
-        }
+    /// A numbered command that the window has accepted always has room in it.
+    pub fn has_room_for_immediate(&self) -> bool {
+        self.immediate < IMMEDIATE_TASKS
     }
 
     /// For the command just accepted, before anything is sent: so MaxCmdSN never moves back.
@@ -69,7 +68,45 @@ impl Window {
         }
     }
 
-    pub fn release(&mut self, place: Place) {
+    /// That of the next status.
+    #[inline]
+    pub fn stat_sn(&self) -> u32 {
+        self.stat_sn
+    }
+
+    /// For a PDU that carries no status.
+    #[inline]
+    pub fn numbers(&self) -> ResponseNumbers {
+        let max_cmd_sn = self.exp_cmd_sn.wrapping_add(self.size - self.open).wrapping_sub(1);
+        ResponseNumbers {
+            stat_sn: self.stat_sn.into(),
+            exp_cmd_sn: self.exp_cmd_sn.into(),
+            max_cmd_sn: max_cmd_sn.into(),
+        }
+    }
+
+    #[inline]
+    pub fn next_status(&mut self) -> ResponseNumbers {
+        let numbers = self.numbers();
+        self.stat_sn = self.stat_sn.wrapping_add(1);
+        numbers
+    }
+
+    #[inline]
+    pub fn must_be_announced(&self) -> bool {
+        self.must_be_announced
+    }
+
+    /// For a PDU that is sent only to carry the numbers.
+    pub fn announce(&mut self) -> ResponseNumbers {
+        self.must_be_announced = false;
+        self.numbers()
+    }
+}
+
+impl FlowControl for Window {
+    #[inline]
+    fn release(&mut self, place: Place) {
         match place {
             Place::Window => self.open -= 1,
             Place::Immediate => self.immediate -= 1,
@@ -77,23 +114,19 @@ impl Window {
         }
     }
 
-    /// Whether the host can send no further command, or soon will not.
-    pub fn is_nearly_closed(&self) -> bool {
+    fn is_nearly_closed(&self) -> bool {
         self.open > self.size / 2
     }
 
-    /// For a PDU that carries no status.
     #[inline]
-    pub fn numbers(&self) -> Numbers {
-        let max_cmd_sn = self.exp_cmd_sn.wrapping_add(self.size - self.open).wrapping_sub(1);
-        Numbers { stat_sn: self.stat_sn, exp_cmd_sn: self.exp_cmd_sn, max_cmd_sn }
+    fn can_park(&self) -> bool {
+        self.parked < self.size
     }
 
-    #[inline]
-    pub fn next_status(&mut self) -> Numbers {
-        let numbers = self.numbers();
-        self.stat_sn = self.stat_sn.wrapping_add(1);
-        numbers
+    fn park(&mut self) {
+        self.release(Place::Window);
+        self.hold(Place::Parked);
+        self.must_be_announced = true;
     }
 }
 
@@ -108,7 +141,7 @@ mod tests {
         for cmd_sn in [u32::MAX, 0] {
             assert!(window.accept(cmd_sn));
             window.hold(Place::Window);
-            assert_eq!(window.numbers().max_cmd_sn, 0);
+            assert_eq!(window.numbers().max_cmd_sn.get(), 0);
         }
         assert!(!window.accept(1));
         window.release(Place::Window);

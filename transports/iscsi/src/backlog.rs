@@ -1,20 +1,20 @@
 //! How long a command may have lain unread, behind input that we could not take or on a path that was quiet.
 //!
-//! A command that acknowledges a status was sent after it. So it has waited only for the holds since that status.
+//! A command that acknowledges a status was sent after it. So it has waited only for the delays since that status.
 
 use std::time::Duration;
 
 use tiderace_reactor::Time;
 
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     /// Since when we have taken nothing more of the host's input.
-    held_since: Option<Time>,
-    /// `None` while the host has acknowledged a status from after every hold.
-    holds: Option<Holds>,
+    deferred_since: Option<Time>,
+    /// `None` while the host has acknowledged a status from after every delay.
+    delays: Option<Delays>,
 }
 
-struct Holds {
+struct Delays {
     /// The StatSN that parts the two sums.
     mark: u32,
     before_mark: Duration,
@@ -24,15 +24,15 @@ struct Holds {
 impl Backlog {
     /// Call for each piece of input, with whether it had to be left where it is, and with the next StatSN.
     #[inline]
-    pub fn note_input(&mut self, is_held: bool, stat_sn: u32, now: Time) {
-        if is_held {
-            self.held_since.get_or_insert(now);
-        } else if let Some(since) = self.held_since.take() {
-            match &mut self.holds {
-                Some(holds) => holds.since_mark += now.since(since),
+    pub fn note_input(&mut self, is_deferred: bool, stat_sn: u32, now: Time) {
+        if is_deferred {
+            self.deferred_since.get_or_insert(now);
+        } else if let Some(since) = self.deferred_since.take() {
+            match &mut self.delays {
+                Some(delays) => delays.since_mark += now.since(since),
                 None => {
-                    self.holds =
-                        Some(Holds { mark: stat_sn, before_mark: now.since(since), since_mark: Duration::ZERO })
+                    self.delays =
+                        Some(Delays { mark: stat_sn, before_mark: now.since(since), since_mark: Duration::ZERO })
                 }
             }
         }
@@ -40,20 +40,20 @@ impl Backlog {
 
     /// Every command that acknowledges no later status may have waited so much longer.
     pub fn note_delay(&mut self, delay: Duration, stat_sn: u32) {
-        let earlier = self.holds.as_ref().map_or(Duration::ZERO, |holds| holds.before_mark + holds.since_mark);
-        self.holds = Some(Holds { mark: stat_sn, before_mark: earlier + delay, since_mark: Duration::ZERO });
+        let earlier = self.delays.as_ref().map_or(Duration::ZERO, |delays| delays.before_mark + delays.since_mark);
+        self.delays = Some(Delays { mark: stat_sn, before_mark: earlier + delay, since_mark: Duration::ZERO });
     }
 
     /// The longest that the next command can have waited, if it can have at all.
     #[inline]
     pub fn longest_wait(&mut self, exp_stat_sn: u32, stat_sn: u32) -> Option<Duration> {
-        let holds = self.holds.as_mut()?;
-        if exp_stat_sn.wrapping_sub(holds.mark).cast_signed() > 0 {
-            *holds = Holds { mark: stat_sn, before_mark: holds.since_mark, since_mark: Duration::ZERO };
+        let delays = self.delays.as_mut()?;
+        if exp_stat_sn.wrapping_sub(delays.mark).cast_signed() > 0 {
+            *delays = Delays { mark: stat_sn, before_mark: delays.since_mark, since_mark: Duration::ZERO };
         }
-        let wait = holds.before_mark + holds.since_mark;
+        let wait = delays.before_mark + delays.since_mark;
         if wait.is_zero() {
-            self.holds = None;
+            self.delays = None;
         }
         Some(wait)
     }
@@ -65,7 +65,7 @@ mod tests {
 
     const STEP: Duration = Duration::from_millis(100);
 
-    /// Each command is held for a step and then answered. Its host had then seen all but the last `lag` statuses.
+    /// Each command is deferred for a step and then answered. Its host had then seen all but the last `lag` statuses.
     fn waits(lag: u32) -> Vec<Duration> {
         let mut backlog = Backlog::default();
         let command = |stat_sn: u32| {
@@ -77,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn short_holds_add_up_for_a_command_that_was_sent_before_them_all() {
+    fn short_delays_add_up_for_a_command_that_was_sent_before_them_all() {
         assert_eq!(waits(100).last(), Some(&(50 * STEP)));
     }
 

@@ -5,17 +5,15 @@ pub const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// `None` if the text is not such a list.
 pub fn parse(text: &[u8]) -> Option<Vec<(&str, &str)>> {
-    text.split(|&byte| byte == 0)
-        .filter(|pair| !pair.is_empty())
-        .map(|pair| {
-            let (key, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
-            // A value that we act on is ASCII or a name. An alias in another encoding must not fail a login.
-            Some((
-                str::from_utf8(key).ok().filter(|key| (1..64).contains(&key.len()))?,
-                str::from_utf8(&value[1..]).unwrap_or(""),
-            ))
-        })
-        .collect()
+    text.split(|&byte| byte == 0).filter(|pair| !pair.is_empty()).map(parse_pair).collect()
+}
+
+fn parse_pair(pair: &[u8]) -> Option<(&str, &str)> {
+    let mut parts = pair.splitn(2, |&byte| byte == b'=');
+    let key = str::from_utf8(parts.next()?).ok().filter(|key| (1..64).contains(&key.len()))?;
+    // A value that we act on is ASCII or a name. An alias in another encoding must not fail a login.
+    let value = str::from_utf8(parts.next()?).unwrap_or("");
+    Some((key, value))
 }
 
 pub fn value<'a>(pairs: &[(&str, &'a str)], wanted: &str) -> Option<&'a str> {
@@ -34,5 +32,15 @@ pub fn number(value: &str) -> Option<u32> {
 }
 
 pub fn boolean(value: &str) -> Option<bool> {
-    ["No", "Yes"].iter().position(|word| word.eq_ignore_ascii_case(value)).map(|index| index == 1)
+    if value.eq_ignore_ascii_case("Yes") {
+        Some(true)
+    } else if value.eq_ignore_ascii_case("No") {
+        Some(false)
+    } else {
+        None
+    }
+}
+
+pub fn yes_or_no(is_on: bool) -> &'static str {
+    if is_on { "Yes" } else { "No" }
 }

@@ -5,15 +5,22 @@ use std::ops::RangeInclusive;
 use tiderace_bdev::MAX_UNSOLICITED_BYTES;
 use tiderace_reactor::CHUNK_BYTES;
 
-use super::text::{boolean, number};
-use crate::Transport;
 use crate::pdu::LOGIN_SEGMENT_BYTES;
+use crate::text::{boolean, number, yes_or_no};
 
 /// One R2T's worth.
 pub const MAX_RECEIVE_SEGMENT_BYTES: u32 = CHUNK_BYTES;
+/// After its login, Linux's iSER posts receives with room for this much data, whatever it has negotiated.
+pub const ISER_SESSION_SEGMENT_BYTES: u32 = 128;
 const MAX_BURST_BYTES: u32 = 1 << 20;
 pub const LENGTHS: RangeInclusive<u32> = 512..=0xff_ffff;
 const REJECT: &str = "Reject";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    Iser,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Parameters {
@@ -48,20 +55,18 @@ impl Default for Parameters {
     }
 }
 
+/// Settles a numerical key at the lesser of the offer and `ours`, and gives the answer.
 fn lesser(value: &str, legal: RangeInclusive<u32>, ours: u32, result: &mut u32) -> String {
-    number(value).filter(|offer| legal.contains(offer)).map_or(REJECT.into(), |offer| {
-        *result = offer.min(ours);
-        result.to_string()
-    })
+    let Some(offer) = number(value).filter(|offer| legal.contains(offer)) else { return REJECT.into() };
+    *result = offer.min(ours);
+    result.to_string()
 }
 
+/// Settles a Yes or No key, and gives the answer.
 fn switch(value: &str, result: &mut bool, decide: impl FnOnce(bool) -> bool) -> String {
-    boolean(value)
-        .map_or(REJECT, |offer| {
-            *result = decide(offer);
-            if *result { "Yes" } else { "No" }
-        })
-        .into()
+    let Some(offer) = boolean(value) else { return REJECT.into() };
+    *result = decide(offer);
+    yes_or_no(*result).into()
 }
 
 /// The initiator's first choice that we can do.
