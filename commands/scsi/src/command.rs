@@ -1,9 +1,12 @@
 //! A command that has been checked, and what it asks for.
 
 use tiderace_bdev::{Access, Failure, Op};
+use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
+use crate::cdb::Cdb;
+use crate::lun::Unit;
 use crate::opcodes::{self, Kind};
-use crate::{Cdb, Sense, Status, Unit};
+use crate::sense::{Sense, Status};
 
 /// The sizes of the host's buffers, as the transport states them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +41,7 @@ impl Work {
         Self { op: Ok(Some(Op::Reply { room })), direction: Direction::In, wanted: allocation }
     }
 
+    /// A parameter list of `len` bytes, in a buffer of `room`. The host has `offered` so many.
     pub fn parameters(len: u32, room: u32, offered: u32) -> Self {
         let op = Some(Op::Parameters { len, room });
         let op = if offered < len { Err(Sense::INVALID_FIELD_IN_COMMAND_UNIT.into()) } else { Ok(op) };
@@ -47,6 +51,13 @@ impl Work {
     pub fn refused(status: Status) -> Self {
         Self { op: Err(status), ..Self::without_data(None) }
     }
+}
+
+/// The struct that part of a parameter list starts with, and the bytes behind it.
+pub(crate) fn split_list<T: FromBytes + KnownLayout + Immutable + Unaligned>(
+    list: &[u8],
+) -> Result<(&T, &[u8]), Sense> {
+    T::ref_from_prefix(list).map_err(|_| Sense::PARAMETER_LIST_LENGTH_ERROR)
 }
 
 /// A checked command that has not begun.
@@ -85,14 +96,19 @@ impl Command {
 
     /// The volume whose disk can hold the command up, if any can.
     pub(crate) fn disk_volume(&self) -> Option<u16> {
-        self.unit
-            .filter(|_| !matches!(self.work.op, Err(_) | Ok(None | Some(Op::Reply { .. }))))
-            .map(|unit| unit.volume)
+        match self.work.op {
+            Err(_) | Ok(None | Some(Op::Reply { .. })) => None,
+            Ok(Some(_)) => self.unit.map(|unit| unit.volume),
+        }
+    }
+
+    pub(crate) fn is_copy(&self) -> bool {
+        opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
     }
 
     /// Whether it may read or write one of these volumes. A copy may reach any.
     pub(crate) fn may_reach(&self, chosen: impl Fn(u16) -> bool) -> bool {
-        self.unit.is_some_and(|unit| chosen(unit.volume)) || opcodes::kind(&self.cdb) == Ok(Kind::ExtendedCopy)
+        self.unit.is_some_and(|unit| chosen(unit.volume)) || self.is_copy()
     }
 
     /// Whether it changes the volume's blocks.

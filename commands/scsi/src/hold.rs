@@ -11,8 +11,12 @@ use std::time::Duration;
 use tiderace_bdev::Access;
 use tiderace_reactor::Time;
 
+use crate::cdb::Cdb;
+use crate::lun::Unit;
+use crate::nexus::{Nexus, UnitState};
 use crate::opcodes::Kind;
-use crate::{Cdb, Nexus, Sense, Status, Unit};
+use crate::sense::{Sense, Status};
+use crate::wire::cdb::Inquiry;
 
 // These share a word with the unit attentions, so that a read or write tests for both at once.
 const HELD: u16 = 1 << 15;
@@ -46,12 +50,16 @@ pub(crate) struct Scan {
     lineage: AtomicU8,
 }
 
-pub(crate) fn is_held(state: &AtomicU16) -> bool {
-    state.load(Relaxed) & HELD != 0
+pub(crate) fn is_held(flags: &AtomicU16) -> bool {
+    flags.load(Relaxed) & HELD != 0
 }
 
-fn release(state: &AtomicU16) {
-    state.fetch_and(!HOLD_BITS, Relaxed);
+fn release(flags: &AtomicU16) {
+    flags.fetch_and(!HOLD_BITS, Relaxed);
+}
+
+fn is_inquiry_of_a_scan(inquiry: &Inquiry) -> bool {
+    inquiry.flags & Inquiry::EVPD == 0 && inquiry.allocation_length != UDEV_INQUIRY_BYTES
 }
 
 /// Gives a unit of a nexus's successor what has become of its hold since. Says whether that ends it.
@@ -68,16 +76,16 @@ pub(crate) fn carry_over(old: &AtomicU16, new: &AtomicU16) -> bool {
 impl Nexus {
     /// Holds the chosen units. Call before the host can send a command to them.
     pub fn hold(&self, chosen: impl Fn(Unit) -> bool) {
-        for (unit, state) in self.units.iter() {
+        for UnitState { unit, flags } in self.units.iter() {
             if chosen(*unit) {
-                state.fetch_or(HELD, Relaxed);
+                flags.fetch_or(HELD, Relaxed);
             }
         }
     }
 
     /// Each unit, with whether it is held.
     pub fn holds(&self) -> impl Iterator<Item = (Unit, bool)> {
-        self.units.iter().map(|(unit, state)| (*unit, is_held(state)))
+        self.units.iter().map(|UnitState { unit, flags }| (*unit, is_held(flags)))
     }
 
     pub fn lineage(&self) -> Lineage {
@@ -91,14 +99,20 @@ impl Nexus {
     /// Whether a hold has ended or the lineage has been decided, since this was last asked.
     #[inline]
     pub fn take_rediscovery(&mut self) -> bool {
-        self.has_rediscovered && std::mem::take(&mut self.has_rediscovered)
+        if !self.has_rediscovered {
+            return false;
+        }
+        self.has_rediscovered = false;
+        true
     }
 
     /// A login counts as a look at the list of LUNs, because boot firmware knows its LUN and asks for no list.
     pub fn begin_scan(&self, now: Time) {
         self.note_step(now);
-        for (_, state) in self.units.iter().filter(|(_, state)| is_held(state)) {
-            state.fetch_or(LISTED, Relaxed);
+        for UnitState { flags, .. } in self.units.iter() {
+            if is_held(flags) {
+                flags.fetch_or(LISTED, Relaxed);
+            }
         }
     }
 
@@ -110,8 +124,10 @@ impl Nexus {
 
     fn forget_old_steps(&self, now: u64) {
         if Duration::from_nanos(now.saturating_sub(self.scan.last_step.load(Relaxed))) > LONGEST_PAUSE {
-            for (_, state) in self.units.iter().filter(|(_, state)| state.load(Relaxed) & SCANNED != 0) {
-                state.fetch_and(!SCANNED, Relaxed);
+            for UnitState { flags, .. } in self.units.iter() {
+                if flags.load(Relaxed) & SCANNED != 0 {
+                    flags.fetch_and(!SCANNED, Relaxed);
+                }
             }
         }
     }
@@ -131,24 +147,26 @@ impl Nexus {
         }
         if kind == Some(Kind::ReportLuns) {
             self.begin_scan(now);
-            (0..self.units.len()).for_each(|position| self.release_if_scanned(position));
+            for position in 0..self.units.len() {
+                self.release_if_scanned(position);
+            }
             return Ok(());
         }
-        let Some(position) = position.filter(|&position| is_held(&self.units[position].1)) else { return Ok(()) };
-        if self.units[position].1.load(Relaxed) & SCANNED != 0 {
+        let Some(position) = position.filter(|&position| is_held(&self.units[position].flags)) else { return Ok(()) };
+        if self.units[position].flags.load(Relaxed) & SCANNED != 0 {
             self.forget_old_steps(now.nanos_since(Time::ZERO));
         }
-        let state = &self.units[position].1;
-        let steps = state.load(Relaxed);
+        let flags = &self.units[position].flags;
+        let steps = flags.load(Relaxed);
         // A scan probes only LUN 0 before it has the list.
-        let may_probe = steps & LISTED != 0 || self.units[position].0.number == 0;
+        let may_probe = steps & LISTED != 0 || self.units[position].unit.number == 0;
         let step = match kind {
-            Some(Kind::Inquiry) if may_probe && !cdb.flag(1, 0x01) && cdb.u16(3) != UDEV_INQUIRY_BYTES => INQUIRED,
+            Some(Kind::Inquiry) if may_probe && is_inquiry_of_a_scan(cdb.view()) => INQUIRED,
             Some(Kind::ReadCapacity) if steps & INQUIRED != 0 => MEASURED,
             Some(Kind::Inquiry | Kind::RequestSense) => return Ok(()),
-            Some(Kind::TestUnitReady | Kind::ModeSense | Kind::ReportOpcodes | Kind::ReportPortGroups)
-                if steps & INQUIRED != 0 =>
-            {
+            Some(
+                Kind::TestUnitReady | Kind::ModeSense | Kind::ReportSupportedOpcodes | Kind::ReportTargetPortGroups,
+            ) if steps & INQUIRED != 0 => {
                 return Ok(());
             }
             // Linux probes LUN 0 before it asks for the list, and may get to the partition table first.
@@ -156,29 +174,31 @@ impl Nexus {
             _ => {
                 if uses_data {
                     // The old device is still in use.
-                    state.fetch_and(!SCANNED, Relaxed);
+                    flags.fetch_and(!SCANNED, Relaxed);
                 }
                 return Err(Sense::LUN_NOT_SUPPORTED.into());
             }
         };
         self.note_step(now);
-        state.fetch_or(step, Relaxed);
+        flags.fetch_or(step, Relaxed);
         self.release_if_scanned(position);
         Ok(())
     }
 
     fn decide_lineage(&mut self, uses_data: bool) {
         if !uses_data {
-            self.units.iter().for_each(|(_, state)| release(state));
+            for UnitState { flags, .. } in self.units.iter() {
+                release(flags);
+            }
         }
         self.set_lineage(if uses_data { Lineage::Resumed } else { Lineage::Fresh });
         self.has_rediscovered = true;
     }
 
     fn release_if_scanned(&mut self, position: usize) {
-        let state = &self.units[position].1;
-        if state.load(Relaxed) & HOLD_BITS == HOLD_BITS {
-            release(state);
+        let flags = &self.units[position].flags;
+        if flags.load(Relaxed) & HOLD_BITS == HOLD_BITS {
+            release(flags);
             self.has_rediscovered = true;
         }
     }
@@ -207,7 +227,7 @@ mod tests {
     }
 
     fn is_first_held(nexus: &Nexus) -> bool {
-        is_held(&nexus.units[0].1)
+        is_held(&nexus.units[0].flags)
     }
 
     #[test]

@@ -1,23 +1,21 @@
 //! MODE SENSE and MODE SELECT (SPC-4, 6.11 to 6.14 and 7.5). The write cache and the software write protection can be
 //! changed.
 
+use std::mem::offset_of;
+
 use tiderace_bdev::{ModeSettings, Policy, VolumeInfo};
+use tiderace_reactor::wide;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::command::Work;
-use crate::reply::Reply;
-use crate::{Cdb, Sense};
-
-const ALL_PAGES: u8 = 0x3f;
-const ERROR_RECOVERY: u8 = 0x01;
-const CACHING: u8 = 0x08;
-const CONTROL: u8 = 0x0a;
-const EXCEPTIONS: u8 = 0x1c;
-/// In the first byte of the caching page's values.
-const WRITE_CACHE_ENABLED: u8 = 0x04;
-/// In the third byte of the control page's values.
-const SOFTWARE_PROTECTED: u8 = 0x08;
-/// Each page's code, and its length after the two bytes of its header.
-const PAGES: [(u8, u8); 4] = [(ERROR_RECOVERY, 10), (CACHING, 18), (CONTROL, 10), (EXCEPTIONS, 10)];
+use crate::cdb::Cdb;
+use crate::command::{Work, split_list};
+use crate::reply::{Reply, length};
+use crate::sense::Sense;
+use crate::wire::cdb::{ModeSelect6, ModeSelect10, ModeSense6, ModeSense10};
+use crate::wire::mode::{
+    CachingPage, ControlPage, ErrorRecoveryPage, ExceptionsPage, LongBlockDescriptor, ModeHeader6, ModeHeader10,
+    PageHeader, ShortBlockDescriptor, device_specific,
+};
 
 /// Which of a page's values a host asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,36 +27,62 @@ enum PageControl {
     Saved,
 }
 
-/// The first bytes of a page's values; the rest are zero.
-fn values(code: u8, which: PageControl, info: &VolumeInfo, policy: &Policy) -> [u8; 4] {
-    const TASK_SET_FOR_EACH_HOST: u8 = 0x20;
-    const NO_LOG_SAVING: u8 = 0x02;
-    const UNRESTRICTED_REORDERING: u8 = 0x10;
-    const TASK_ABORTED_STATUS: u8 = 0x40;
-    const EXCEPTIONS_DISABLED: u8 = 0x08;
-    match (code, which) {
-        (CACHING, _) if !info.has_write_cache() || policy.write_cache_forbidden => [0; 4],
-        (CACHING, PageControl::Current | PageControl::Saved) if policy.writes_through() => [0; 4],
-        (CACHING, _) => [WRITE_CACHE_ENABLED, 0, 0, 0],
-        (CONTROL, PageControl::Changeable) => [0, 0, SOFTWARE_PROTECTED, 0],
-        (CONTROL, _) => {
-            let protection =
-                if which == PageControl::Current && policy.write_protected { SOFTWARE_PROTECTED } else { 0 };
-            [TASK_SET_FOR_EACH_HOST | NO_LOG_SAVING, UNRESTRICTED_REORDERING, protection, TASK_ABORTED_STATUS]
+/// One set of values of all our pages.
+struct Pages {
+    error_recovery: ErrorRecoveryPage,
+    caching: CachingPage,
+    control: ControlPage,
+    exceptions: ExceptionsPage,
+}
+
+impl Pages {
+    fn new(which: PageControl, info: &VolumeInfo, policy: &Policy) -> Self {
+        let mut caching = CachingPage::new_zeroed();
+        let mut control = ControlPage::new_zeroed();
+        let mut exceptions = ExceptionsPage::new_zeroed();
+        let has_cache = info.has_write_cache() && !policy.write_cache_forbidden;
+        let is_turned_off = matches!(which, PageControl::Current | PageControl::Saved) && policy.writes_through();
+        if has_cache && !is_turned_off {
+            caching.flags = CachingPage::WCE;
         }
-        (EXCEPTIONS, _) if which != PageControl::Changeable => [EXCEPTIONS_DISABLED, 0, 0, 0],
-        _ => [0; 4],
+        if which == PageControl::Changeable || (which == PageControl::Current && policy.write_protected) {
+            control.protection_flags = ControlPage::SWP;
+        }
+        if which != PageControl::Changeable {
+            control.task_set_flags = ControlPage::TST_PER_NEXUS | ControlPage::GLTSD;
+            control.queue_flags = ControlPage::UNRESTRICTED_REORDERING;
+            control.abort_flags = ControlPage::TAS;
+            exceptions.flags = ExceptionsPage::DEXCPT;
+        }
+        Self { error_recovery: ErrorRecoveryPage::new_zeroed(), caching, control, exceptions }
+    }
+
+    /// Each page's code and bytes, in the order of their codes.
+    fn all(&self) -> [(u8, &[u8]); 4] {
+        [
+            (ErrorRecoveryPage::CODE, self.error_recovery.as_bytes()),
+            (CachingPage::CODE, self.caching.as_bytes()),
+            (ControlPage::CODE, self.control.as_bytes()),
+            (ExceptionsPage::CODE, self.exceptions.as_bytes()),
+        ]
+    }
+
+    fn get(&self, wanted: u8) -> Option<&[u8]> {
+        self.all().into_iter().find(|(code, _)| *code == wanted).map(|(_, page)| page)
     }
 }
 
-pub(crate) fn list_length(cdb: &Cdb) -> u32 {
-    if cdb.len() == 6 { cdb.0[4].into() } else { cdb.u16(7).into() }
+fn parameter_list_length(cdb: &Cdb) -> u32 {
+    if cdb.len() == 6 {
+        cdb.view::<ModeSelect6>().parameter_list_length.into()
+    } else {
+        cdb.view::<ModeSelect10>().parameter_list_length.get().into()
+    }
 }
 
 pub(crate) fn select(cdb: &Cdb, offered: u32) -> Result<Work, Sense> {
-    const REVERT_TO_DEFAULTS: u8 = 0x02;
-    cdb.forbid(1, REVERT_TO_DEFAULTS)?;
-    Ok(match list_length(cdb) {
+    cdb.forbid(offset_of!(ModeSelect6, flags), ModeSelect6::RTD)?;
+    Ok(match parameter_list_length(cdb) {
         0 => Work::without_data(None),
         len => Work::parameters(len, len, offered),
     })
@@ -66,35 +90,55 @@ pub(crate) fn select(cdb: &Cdb, offered: u32) -> Result<Work, Sense> {
 
 /// What the list would change, once it is known to change nothing that cannot be.
 pub(crate) fn selected(cdb: &Cdb, info: &VolumeInfo, policy: &Policy, buffer: &[u8]) -> Result<ModeSettings, Sense> {
-    let cut = |bytes, len| <[u8]>::split_at_checked(bytes, len).ok_or(Sense::PARAMETER_LIST_LENGTH);
-    let (header, rest) = cut(&buffer[..tiderace_reactor::wide(list_length(cdb))], if cdb.len() == 6 { 4 } else { 8 })?;
-    let descriptor_bytes = if cdb.len() == 6 { header[3].into() } else { u16::from_be_bytes([header[6], header[7]]) };
-    let (descriptor, mut pages) = cut(rest, descriptor_bytes.into())?;
+    let list = &buffer[..wide(parameter_list_length(cdb))];
+    let (descriptor_bytes, rest) = if cdb.len() == 6 {
+        let (header, rest) = split_list::<ModeHeader6>(list)?;
+        (header.block_descriptor_length.into(), rest)
+    } else {
+        let (header, rest) = split_list::<ModeHeader10>(list)?;
+        (header.block_descriptor_length.get().into(), rest)
+    };
+    let (descriptor, mut pages) = rest.split_at_checked(descriptor_bytes).ok_or(Sense::PARAMETER_LIST_LENGTH_ERROR)?;
+    // Both forms of the block descriptor end with the block length.
     if !descriptor.is_empty() && !descriptor.ends_with(&info.geometry.block_size.to_be_bytes()) {
-        return Err(Sense::INVALID_PARAMETER);
+        return Err(Sense::INVALID_FIELD_IN_PARAMETER_LIST);
     }
+    let current = Pages::new(PageControl::Current, info, policy);
+    let changeable = Pages::new(PageControl::Changeable, info, policy);
     let mut asked = ModeSettings::default();
     while !pages.is_empty() {
-        let (head, rest) = cut(pages, 2)?;
-        let (code, (given, rest)) = (head[0] & 0x7f, cut(rest, head[1].into())?);
-        if !PAGES.contains(&(code, head[1])) {
-            return Err(Sense::INVALID_PARAMETER);
-        }
-        let [current, changeable] =
-            [PageControl::Current, PageControl::Changeable].map(|it| values(code, it, info, policy));
-        let changed: [u8; 4] = std::array::from_fn(|byte| given[byte] ^ current[byte]);
-        let changes_fixed_bits = changed.iter().zip(changeable).any(|(changed, mask)| changed & !mask != 0);
-        if changes_fixed_bits || given[current.len()..].iter().any(|&byte| byte != 0) {
-            return Err(Sense::INVALID_PARAMETER);
-        }
-        match code {
-            _ if changed == [0; 4] => {}
-            CONTROL => asked.write_protected = Some(given[2] & SOFTWARE_PROTECTED != 0),
-            _ => asked.write_through = Some(given[0] & WRITE_CACHE_ENABLED == 0),
-        }
+        let (header, rest) = split_list::<PageHeader>(pages)?;
+        let (given, rest) =
+            rest.split_at_checked(header.page_length.into()).ok_or(Sense::PARAMETER_LIST_LENGTH_ERROR)?;
         pages = rest;
+        let code = header.page_code & !PageHeader::PS;
+        let (now, mask) = current.get(code).zip(changeable.get(code)).ok_or(Sense::INVALID_FIELD_IN_PARAMETER_LIST)?;
+        if given.len() != now.len() || (0..now.len()).any(|at| (given[at] ^ now[at]) & !mask[at] != 0) {
+            return Err(Sense::INVALID_FIELD_IN_PARAMETER_LIST);
+        }
+        if given == now {
+            continue;
+        }
+        if code == ControlPage::CODE
+            && let Ok(page) = ControlPage::ref_from_bytes(given)
+        {
+            asked.write_protected = Some(page.protection_flags & ControlPage::SWP != 0);
+        }
+        if code == CachingPage::CODE
+            && let Ok(page) = CachingPage::ref_from_bytes(given)
+        {
+            asked.write_through = Some(page.flags & CachingPage::WCE == 0);
+        }
     }
     Ok(asked)
+}
+
+pub(crate) fn allocation_length(cdb: &Cdb) -> u32 {
+    if cdb.len() == 6 {
+        cdb.view::<ModeSense6>().allocation_length.into()
+    } else {
+        cdb.view::<ModeSense10>().allocation_length.get().into()
+    }
 }
 
 pub(crate) fn sense(
@@ -104,44 +148,65 @@ pub(crate) fn sense(
     policy: &Policy,
     reply: &mut Reply,
 ) -> Result<(), Sense> {
-    const WRITE_PROTECTED: u8 = 0x80;
-    const DPO_AND_FUA: u8 = 0x10;
-    const SAVABLE: u8 = 0x80;
-    let wanted = cdb.0[2] & ALL_PAGES;
-    let which = match cdb.0[2] >> 6 {
+    let request = cdb.view::<ModeSense6>();
+    let which = match request.page >> ModeSense6::PAGE_CONTROL_SHIFT {
         0 => PageControl::Current,
         1 => PageControl::Changeable,
         2 => PageControl::Default,
         _ => PageControl::Saved,
     };
-    if wanted != ALL_PAGES && PAGES.iter().all(|(code, _)| *code != wanted) {
-        return Err(Sense::invalid_field(2));
+    let pages = Pages::new(which, info, policy);
+    let wanted = request.page & ModeSense6::PAGE_CODE;
+    if wanted != ModeSense6::ALL_PAGES && pages.get(wanted).is_none() {
+        return Err(Sense::invalid_field(offset_of!(ModeSense6, page)));
     }
-    if !matches!(cdb.0[3], 0x00 | 0xff) {
-        return Err(Sense::invalid_field(3));
+    if !matches!(request.subpage_code, 0 | ModeSense6::ALL_SUBPAGES) {
+        return Err(Sense::invalid_field(offset_of!(ModeSense6, subpage_code)));
     }
-    let header = [0, if read_only || policy.write_protected { WRITE_PROTECTED | DPO_AND_FUA } else { DPO_AND_FUA }];
-    let with_descriptor = !cdb.flag(1, 0x08);
-    let long = with_descriptor && cdb.len() == 10 && cdb.flag(1, 0x10);
-    let descriptor = |reply: &mut Reply| {
-        let geometry = info.geometry;
-        if long {
-            reply.u64(geometry.blocks).zeroes(4).u32(geometry.block_size);
-        } else if with_descriptor {
-            reply.u32(geometry.blocks.try_into().unwrap_or(u32::MAX)).u32(geometry.block_size);
-        }
-    };
-    let pages = |reply: &mut Reply| {
-        for (code, len) in PAGES.into_iter().filter(|(code, _)| wanted == ALL_PAGES || wanted == *code) {
-            let values = values(code, which, info, policy);
-            let savable = if code == CACHING { SAVABLE } else { 0 };
-            reply.put(&[code | savable, len]).put(&values).zeroes(usize::from(len) - values.len());
-        }
+    let protection = if read_only || policy.write_protected { device_specific::WP } else { 0 };
+    let device_specific = protection | device_specific::DPOFUA;
+    let block_length = info.geometry.block_size.into();
+    let long = LongBlockDescriptor { number_of_blocks: info.geometry.blocks.into(), reserved: [0; 4], block_length };
+    let number_of_blocks = u32::try_from(info.geometry.blocks).unwrap_or(u32::MAX).into();
+    let short = ShortBlockDescriptor { number_of_blocks, block_length };
+    let (descriptor, flags) = if request.flags & ModeSense6::DBD != 0 {
+        (&[][..], 0)
+    } else if cdb.len() == 10 && request.flags & ModeSense10::LLBAA != 0 {
+        (long.as_bytes(), ModeHeader10::LONGLBA)
+    } else {
+        (short.as_bytes(), 0)
     };
     if cdb.len() == 6 {
-        reply.counted::<1>(|reply| pages(reply.put(&header).counted::<1>(descriptor)));
+        let header = reply.reserve();
+        reply.put(descriptor);
+        put_pages(&pages, wanted, reply);
+        reply.fill_in(header, |len| ModeHeader6 {
+            mode_data_length: length(ModeHeader6::COUNTED_BYTES + len),
+            medium_type: 0,
+            device_specific,
+            block_descriptor_length: length(descriptor.len()),
+        });
     } else {
-        reply.counted::<2>(|reply| pages(reply.put(&header).put(&[long.into(), 0]).counted::<2>(descriptor)));
+        let header = reply.reserve();
+        reply.put(descriptor);
+        put_pages(&pages, wanted, reply);
+        reply.fill_in(header, |len| ModeHeader10 {
+            mode_data_length: length(ModeHeader10::COUNTED_BYTES + len),
+            device_specific,
+            flags,
+            block_descriptor_length: length(descriptor.len()),
+            ..ModeHeader10::new_zeroed()
+        });
     }
     Ok(())
+}
+
+fn put_pages(pages: &Pages, wanted: u8, reply: &mut Reply) {
+    for (code, page) in pages.all() {
+        if wanted == ModeSense6::ALL_PAGES || wanted == code {
+            let savable = if code == CachingPage::CODE { PageHeader::PS } else { 0 };
+            reply.put(&PageHeader { page_code: code | savable, page_length: length(page.len()) });
+            reply.put(page);
+        }
+    }
 }

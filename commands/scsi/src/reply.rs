@@ -1,9 +1,25 @@
 //! Builds a command's data in a buffer.
 
+use std::marker::PhantomData;
+
+use zerocopy::{Immutable, IntoBytes};
+
 /// Writes every byte that it counts, so nothing of the buffer's last user is ever sent.
 pub(crate) struct Reply<'a> {
     buffer: &'a mut [u8],
     len: usize,
+}
+
+/// The place of a header that states the length of what follows it, and so is written last.
+#[must_use]
+pub(crate) struct Reserved<H> {
+    offset: usize,
+    header: PhantomData<H>,
+}
+
+/// A length, as the type of the field that holds it.
+pub(crate) fn length<T: TryFrom<usize>>(bytes: usize) -> T {
+    T::try_from(bytes).ok().expect("our replies fit their length fields")
 }
 
 impl<'a> Reply<'a> {
@@ -16,51 +32,41 @@ impl<'a> Reply<'a> {
         self.len.min(self.buffer.len())
     }
 
-    /// Counts so many bytes, and gives those of them that fit.
-    fn room(&mut self, count: usize) -> &mut [u8] {
-        let start = self.len();
-        self.len += count;
-        let end = self.len();
-        &mut self.buffer[start..end]
+    /// Those of so many bytes at `offset` that fit.
+    fn room(&mut self, offset: usize, count: usize) -> &mut [u8] {
+        let end = self.buffer.len().min(offset + count);
+        &mut self.buffer[offset.min(end)..end]
     }
 
-    pub fn put(&mut self, bytes: &[u8]) -> &mut Self {
-        let room = self.room(bytes.len());
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let room = self.room(offset, bytes.len());
         room.copy_from_slice(&bytes[..room.len()]);
-        self
     }
 
-    pub fn zeroes(&mut self, count: usize) -> &mut Self {
-        self.room(count).fill(0);
-        self
+    pub fn put(&mut self, data: &(impl IntoBytes + Immutable + ?Sized)) {
+        self.write(self.len, data.as_bytes());
+        self.len += size_of_val(data);
     }
 
-    pub fn u16(&mut self, value: u16) -> &mut Self {
-        self.put(&value.to_be_bytes())
+    pub fn zeroes(&mut self, count: usize) {
+        self.room(self.len, count).fill(0);
+        self.len += count;
     }
 
-    pub fn u32(&mut self, value: u32) -> &mut Self {
-        self.put(&value.to_be_bytes())
+    /// Ends a string of `len` bytes with one to four zeroes, so that the whole is a multiple of four.
+    pub fn terminate_and_pad(&mut self, len: usize) {
+        self.zeroes(4 - len % 4);
     }
 
-    pub fn u64(&mut self, value: u64) -> &mut Self {
-        self.put(&value.to_be_bytes())
+    pub fn reserve<H>(&mut self) -> Reserved<H> {
+        let offset = self.len;
+        self.zeroes(size_of::<H>());
+        Reserved { offset, header: PhantomData }
     }
 
-    /// A length, in a field of `BYTES` bytes.
-    pub fn number<const BYTES: usize>(&mut self, value: usize) -> &mut Self {
-        let bytes = value.to_be_bytes();
-        let (high, low) = bytes.split_at(bytes.len() - BYTES);
-        assert!(high.iter().all(|&byte| byte == 0), "our replies fit their length fields");
-        self.put(low)
-    }
-
-    /// A length field of `BYTES` bytes, then what it counts.
-    pub fn counted<const BYTES: usize>(&mut self, fill: impl FnOnce(&mut Self)) -> &mut Self {
-        let field = self.len;
-        fill(self.zeroes(BYTES));
-        let end = std::mem::replace(&mut self.len, field);
-        self.number::<BYTES>(end - field - BYTES).len = end;
-        self
+    /// `header` is given the number of bytes that have been put behind it.
+    pub fn fill_in<H: IntoBytes + Immutable>(&mut self, place: Reserved<H>, header: impl FnOnce(usize) -> H) {
+        let following = self.len - place.offset - size_of::<H>();
+        self.write(place.offset, header(following).as_bytes());
     }
 }

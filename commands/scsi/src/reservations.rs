@@ -1,73 +1,74 @@
 //! PERSISTENT RESERVE IN and OUT (SPC-4, 6.15 and 6.16), and RESERVE and RELEASE (SPC-2).
 
+use std::mem::offset_of;
+
 use tiderace_bdev::{Expected, Registrant, Request, Reservations, Terms};
+use tiderace_reactor::{narrow, wide};
+use zerocopy::big_endian::U64;
+use zerocopy::{FromBytes, FromZeros};
 
-use crate::command::Work;
-use crate::reply::Reply;
-use crate::{Cdb, Sense};
+use crate::cdb::Cdb;
+use crate::command::{Work, split_list};
+use crate::reply::{Reply, length};
+use crate::sense::Sense;
+use crate::wire::cdb::{PersistentReserveOut, Reserve6};
+use crate::wire::opcode::{
+    CLEAR, PREEMPT, PREEMPT_AND_ABORT, READ_KEYS, READ_RESERVATION, REGISTER, REGISTER_AND_IGNORE, REGISTER_AND_MOVE,
+    RELEASE, REPORT_CAPABILITIES, RESERVE,
+};
+use crate::wire::reservations::{
+    BasicList, Capabilities, FullStatusDescriptor, IscsiTransportId, MoveList, ReportHeader, ReservationDescriptor,
+    SrpTransportId,
+};
 
+/// SCSI's codes for the reservation types, in the order of [`Terms::ALL`].
 const TYPES: [u8; 6] = [1, 3, 5, 6, 7, 8];
-const LIST_BYTES: u32 = 24;
-/// With the longest TransportID.
-const MOVE_LIST_BYTES: u32 = LIST_BYTES + 256;
+const LONGEST_TRANSPORT_ID_BYTES: usize = 256;
 
-const REGISTER: u8 = 0;
-const RESERVE: u8 = 1;
-const RELEASE: u8 = 2;
-const CLEAR: u8 = 3;
-const PREEMPT: u8 = 4;
-const PREEMPT_AND_ABORT: u8 = 5;
-const REGISTER_AND_IGNORE: u8 = 6;
-const REGISTER_AND_MOVE: u8 = 7;
-
-const SRP: u8 = 0x04;
-const ISCSI_WITH_ISID: u8 = 0x45;
-const NO_SCSI_PROTOCOL: u8 = 0x0f;
-
-/// For RESERVE and RELEASE.
-pub(crate) fn of_unit(cdb: &Cdb) -> Result<Work, Sense> {
-    const THIRD_PARTY_OR_EXTENT: u8 = 0x1f;
-    cdb.forbid(1, THIRD_PARTY_OR_EXTENT)?;
+pub(crate) fn reserve_or_release(cdb: &Cdb) -> Result<Work, Sense> {
+    cdb.forbid(offset_of!(Reserve6, flags), Reserve6::THIRD_PARTY_OR_EXTENT)?;
     Ok(Work::reply(0, 0))
 }
 
 fn terms(cdb: &Cdb) -> Result<Terms, Sense> {
-    // The upper half is the scope, which must be the logical unit.
-    Terms::from_code(cdb.0[2], TYPES).ok_or(Sense::invalid_field(2))
+    // The scope must be the logical unit, which is zero.
+    let code = cdb.view::<PersistentReserveOut>().scope_and_type;
+    Terms::from_code(code, TYPES).ok_or(Sense::invalid_field(offset_of!(PersistentReserveOut, scope_and_type)))
 }
 
 pub(crate) fn out(cdb: &Cdb, offered: u32) -> Result<Work, Sense> {
-    match cdb.u32(5) {
-        len @ LIST_BYTES..=MOVE_LIST_BYTES => Ok(Work::parameters(len, len, offered)),
-        _ => Err(Sense::PARAMETER_LIST_LENGTH),
+    let len = cdb.view::<PersistentReserveOut>().parameter_list_length.get();
+    if !(size_of::<BasicList>()..=size_of::<MoveList>() + LONGEST_TRANSPORT_ID_BYTES).contains(&wide(len)) {
+        return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
     }
+    Ok(Work::parameters(len, len, offered))
 }
 
+/// What a PERSISTENT RESERVE OUT asks for, once its parameter list has come.
 pub(crate) fn request(cdb: &Cdb, registrant: &Registrant, buffer: &[u8]) -> Result<Request, Sense> {
-    const PERSIST: u8 = 0x01;
-    const UNREGISTER: u8 = 0x02;
-    const ALL_PORTS: u8 = 0x04;
-    const SPECIFY_INITIATORS: u8 = 0x08;
-    let (action, list) = (cdb.service_action(), &buffer[..tiderace_reactor::wide(cdb.u32(5))]);
-    let (words, _) = list.as_chunks();
-    let (key, new_key, flags) = (u64::from_be_bytes(words[0]), u64::from_be_bytes(words[1]), list[20]);
+    let list = &buffer[..wide(cdb.view::<PersistentReserveOut>().parameter_list_length.get())];
+    let action = cdb.service_action();
     if action == REGISTER_AND_MOVE {
-        let (to, flags) = (destination(registrant, list).ok_or(Sense::INVALID_PARAMETER)?, list[17]);
+        let (list, rest) = split_list::<MoveList>(list)?;
         return Ok(Request::Move {
-            key,
-            to,
-            new_key,
-            unregisters: flags & UNREGISTER != 0,
-            persists: flags & PERSIST != 0,
+            key: list.reservation_key.get(),
+            to: destination(registrant, list, rest).ok_or(Sense::INVALID_FIELD_IN_PARAMETER_LIST)?,
+            new_key: list.service_action_reservation_key.get(),
+            unregisters: list.flags & MoveList::UNREG != 0,
+            persists: list.flags & MoveList::APTPL != 0,
         });
     }
-    if flags & SPECIFY_INITIATORS != 0 {
-        return Err(Sense::INVALID_PARAMETER);
+    let (list, rest) = split_list::<BasicList>(list)?;
+    if list.flags & BasicList::SPEC_I_PT != 0 {
+        return Err(Sense::INVALID_FIELD_IN_PARAMETER_LIST);
     }
-    if cdb.u32(5) != LIST_BYTES {
-        return Err(Sense::PARAMETER_LIST_LENGTH);
+    if !rest.is_empty() {
+        return Err(Sense::PARAMETER_LIST_LENGTH_ERROR);
     }
-    let (persists, all_ports) = (flags & PERSIST != 0, flags & ALL_PORTS != 0);
+    let key = list.reservation_key.get();
+    let new_key = list.service_action_reservation_key.get();
+    let persists = list.flags & BasicList::APTPL != 0;
+    let all_ports = list.flags & BasicList::ALL_TG_PT != 0;
     let register = |expected| Request::Register { expected, new_key, persists: Some(persists), all_ports };
     Ok(match action {
         REGISTER => register(Expected::Key(key)),
@@ -82,22 +83,26 @@ pub(crate) fn request(cdb: &Cdb, registrant: &Registrant, buffer: &[u8]) -> Resu
     })
 }
 
-/// The nexus that a REGISTER AND MOVE names. It is at the same target.
-fn destination(from: &Registrant, list: &[u8]) -> Option<Registrant> {
+/// The I_T nexus that a REGISTER AND MOVE names. It is at the same target.
+fn destination(from: &Registrant, list: &MoveList, rest: &[u8]) -> Option<Registrant> {
     let (Registrant::Iscsi { target, .. } | Registrant::Srp { target, .. }) = from else { return None };
-    let (port, len) = (u16::from_be_bytes([list[18], list[19]]), u32::from_be_bytes(*list[20..].first_chunk()?));
-    let id = list[24..].get(..tiderace_reactor::wide(len))?;
-    match *id.first()? {
-        SRP => {
+    let port = list.relative_target_port_identifier.get();
+    let transport_id = rest.get(..wide(list.transport_id_length.get()))?;
+    match *transport_id.first()? {
+        SrpTransportId::SRP => {
+            let (transport_id, _) = SrpTransportId::ref_from_prefix(transport_id).ok()?;
+            let id = transport_id.initiator_port_identifier;
             // Without a GUID it names no one host.
-            let id = *id.get(8..)?.first_chunk().filter(|id| id[8..] != [0; 8])?;
-            Some(Registrant::Srp { id, address: None, target: target.clone(), port })
+            let has_guid = !id.ends_with(&[0; 8]);
+            has_guid.then(|| Registrant::Srp { id, address: None, target: target.clone(), port })
         }
-        ISCSI_WITH_ISID => {
-            let text = str::from_utf8(id.get(4..)?.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
-            let (name, isid) = text
-                .rsplit_once(",i,0x")
-                .filter(|(name, isid)| name.len() <= Registrant::MAX_NAME_BYTES && isid.len() == 12)?;
+        IscsiTransportId::WITH_ISID => {
+            let (_, padded) = IscsiTransportId::ref_from_prefix(transport_id).ok()?;
+            let text = str::from_utf8(padded.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
+            let (name, isid) = text.rsplit_once(IscsiTransportId::SEPARATOR)?;
+            if name.len() > Registrant::MAX_NAME_BYTES || isid.len() != IscsiTransportId::ISID_DIGITS {
+                return None;
+            }
             let isid = *u64::from_str_radix(isid, 16).ok()?.to_be_bytes().last_chunk()?;
             Some(Registrant::Iscsi { name: name.into(), isid, target: target.clone(), port })
         }
@@ -105,45 +110,93 @@ fn destination(from: &Registrant, list: &[u8]) -> Option<Registrant> {
     }
 }
 
-fn transport_id(registrant: &Registrant, reply: &mut Reply) {
-    match registrant {
-        Registrant::Iscsi { name, isid, .. } => reply.put(&[ISCSI_WITH_ISID, 0]).counted::<2>(|reply| {
-            reply.put(name.as_bytes()).put(b",i,0x");
-            for digit in isid.iter().flat_map(|byte| [byte >> 4, byte & 0x0f]) {
-                reply.put(&[b"0123456789abcdef"[usize::from(digit)]]);
-            }
-            reply.zeroes(4 - (name.len() + 17) % 4);
-        }),
-        Registrant::Srp { id, .. } => reply.put(&[SRP]).zeroes(7).put(id),
-        Registrant::Nvme { id, .. } => reply.put(&[NO_SCSI_PROTOCOL]).zeroes(7).put(id),
+fn put_transport_id(registrant: &Registrant, reply: &mut Reply) {
+    const HEXADECIMAL: &[u8; 16] = b"0123456789abcdef";
+    let binary = |format_and_protocol, id: &[u8; 16]| SrpTransportId {
+        format_and_protocol,
+        reserved: [0; 7],
+        initiator_port_identifier: *id,
     };
+    match registrant {
+        Registrant::Iscsi { name, isid, .. } => {
+            let header = reply.reserve();
+            reply.put(name.as_bytes());
+            reply.put(IscsiTransportId::SEPARATOR);
+            for byte in isid {
+                reply.put(&[HEXADECIMAL[usize::from(byte >> 4)], HEXADECIMAL[usize::from(byte & 0x0f)]]);
+            }
+            reply.terminate_and_pad(name.len() + IscsiTransportId::SEPARATOR.len() + IscsiTransportId::ISID_DIGITS);
+            reply.fill_in(header, |len| IscsiTransportId {
+                format_and_protocol: IscsiTransportId::WITH_ISID,
+                reserved: 0,
+                additional_length: length(len),
+            });
+        }
+        Registrant::Srp { id, .. } => reply.put(&binary(SrpTransportId::SRP, id)),
+        Registrant::Nvme { id, .. } => reply.put(&binary(SrpTransportId::NO_SPECIFIC_PROTOCOL, id)),
+    }
 }
 
 /// PERSISTENT RESERVE IN.
 pub(crate) fn report(cdb: &Cdb, all: &Reservations, reply: &mut Reply) {
-    const READ_KEYS: u8 = 0;
-    const READ_RESERVATION: u8 = 1;
-    const REPORT_CAPABILITIES: u8 = 2;
-    const REPLACES_LOST_SHARES_WITH_RESERVE_ALL_PORTS_AND_PERSISTS: u8 = 0x95;
-    /// TEST UNIT READY passes any reservation, and MODE SENSE a write-exclusive one.
-    const TYPES_ARE_GIVEN_AND_COMMANDS_ALLOWED: u8 = 0xb0;
-    const EVERY_TYPE: u16 = 0xea01;
     if cdb.service_action() == REPORT_CAPABILITIES {
-        let flags = TYPES_ARE_GIVEN_AND_COMMANDS_ALLOWED | u8::from(all.persists);
-        reply.u16(8).put(&[REPLACES_LOST_SHARES_WITH_RESERVE_ALL_PORTS_AND_PERSISTS, flags]).u16(EVERY_TYPE).u16(0);
+        reply.put(&capabilities(all));
         return;
     }
-    let code = all.reservation.as_ref().map_or(0, |reservation| reservation.terms.code(TYPES));
-    reply.u32(all.generation).counted::<4>(|reply| match cdb.service_action() {
-        READ_KEYS => all.keys.values().for_each(|&key| _ = reply.u64(key)),
-        READ_RESERVATION => all.reservation.iter().for_each(|reservation| {
-            let key = reservation.holder.as_ref().and_then(|holder| all.keys.get(holder));
-            reply.u64(key.map_or(0, |key| *key)).zeroes(5).put(&[code, 0, 0]);
-        }),
-        _ => all.keys.iter().for_each(|(registrant, &key)| {
-            let held = if all.holds(registrant) { [1, code] } else { [0, 0] };
-            reply.u64(key).zeroes(4).put(&held).zeroes(4).u16(registrant.port().unwrap_or(0));
-            reply.counted::<4>(|reply| transport_id(registrant, reply));
-        }),
+    let header = reply.reserve();
+    match cdb.service_action() {
+        READ_KEYS => {
+            for &key in all.keys.values() {
+                reply.put(&U64::new(key));
+            }
+        }
+        READ_RESERVATION => put_reservation(all, reply),
+        _ => put_full_status(all, reply),
+    }
+    reply.fill_in(header, |len| ReportHeader {
+        generation: all.generation.into(),
+        additional_length: narrow(len).into(),
     });
+}
+
+fn capabilities(all: &Reservations) -> Capabilities {
+    let persistence = if all.persists { Capabilities::PTPL_A } else { 0 };
+    Capabilities {
+        length: length(size_of::<Capabilities>()),
+        capability_flags: Capabilities::RLR_C | Capabilities::CRH | Capabilities::ATP_C | Capabilities::PTPL_C,
+        state_flags: Capabilities::TMV | Capabilities::ALLOW_COMMANDS | persistence,
+        type_mask: Capabilities::ALL_SIX_TYPES.into(),
+        reserved: [0; 2],
+    }
+}
+
+fn put_reservation(all: &Reservations, reply: &mut Reply) {
+    let Some(reservation) = &all.reservation else { return };
+    // One that all registrants hold has no key.
+    let key = reservation.holder.as_ref().and_then(|holder| all.keys.get(holder)).copied().unwrap_or(0);
+    reply.put(&ReservationDescriptor {
+        reservation_key: key.into(),
+        scope_and_type: reservation.terms.code(TYPES),
+        ..ReservationDescriptor::new_zeroed()
+    });
+}
+
+fn put_full_status(all: &Reservations, reply: &mut Reply) {
+    for (registrant, &key) in &all.keys {
+        let mut descriptor = FullStatusDescriptor {
+            reservation_key: key.into(),
+            relative_target_port_identifier: registrant.port().unwrap_or(0).into(),
+            ..FullStatusDescriptor::new_zeroed()
+        };
+        if all.holds(registrant) {
+            descriptor.flags = FullStatusDescriptor::R_HOLDER;
+            descriptor.scope_and_type = all.reservation.as_ref().map_or(0, |reservation| reservation.terms.code(TYPES));
+        }
+        let place = reply.reserve();
+        put_transport_id(registrant, reply);
+        reply.fill_in(place, |len| FullStatusDescriptor {
+            additional_descriptor_length: narrow(len).into(),
+            ..descriptor
+        });
+    }
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 use tiderace_bdev::{CommandHandle, Job, Owner, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time};
 
-use crate::command::Direction;
-use crate::nexus::Next;
-use crate::{Command, Nexus, Status, copy, provisioning};
+use crate::command::{Command, Direction};
+use crate::execute::{Next, execute};
+use crate::nexus::Nexus;
+use crate::sense::Status;
+use crate::{copy, provisioning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Residual {
@@ -57,7 +59,7 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(command: Command, arrived: Time) -> Self {
+    pub(crate) fn new(command: Command, arrived: Time) -> Self {
         let state = match command.work.op {
             Ok(Some(op)) => Ok(Job::new(op, command.unit.map_or(0, |unit| unit.volume), None).timed_from(arrived)),
             Ok(None) => Err(Status::Good),
@@ -71,12 +73,12 @@ impl Task {
     }
 
     /// Whether a disk has kept it far longer than a working one would, and far shorter than a host waits.
-    pub fn is_slow(&self, now: Time) -> bool {
+    pub(crate) fn is_slow(&self, now: Time) -> bool {
         self.command.disk_volume().is_some() && now.since(self.arrived) >= Duration::from_secs(1)
     }
 
     /// Settles the status of a task that has not begun.
-    pub fn refuse(&mut self, status: Status) {
+    pub(crate) fn refuse(&mut self, status: Status) {
         self.state = Err(status);
     }
 
@@ -93,7 +95,7 @@ impl Task {
         }
     }
 
-    pub fn step(&mut self, nexus: &mut Nexus, storage: &mut Storage, owner: Owner) -> Action {
+    pub(crate) fn step(&mut self, nexus: &mut Nexus, storage: &mut Storage, owner: Owner) -> Action {
         loop {
             let job = match &mut self.state {
                 Ok(job) => job,
@@ -107,7 +109,8 @@ impl Task {
                 Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
                 Step::Send { offset, data, last } => {
                     self.sent = offset + tiderace_reactor::narrow(data.bytes().len());
-                    return Action::Send { offset, data, outcome: last.then(|| self.succeed(storage)) };
+                    let outcome = if last { Some(self.succeed(storage)) } else { None };
+                    return Action::Send { offset, data, outcome };
                 }
                 Step::Done(Ok(())) => return Action::Done(self.succeed(storage)),
                 Step::Done(Err(failure)) => self.state = Err(self.command.status_for(failure)),
@@ -134,7 +137,7 @@ impl Task {
         mut buffer: Buffer,
     ) -> Option<Action> {
         let volume = self.command.unit.map_or(0, |unit| unit.volume);
-        self.state = match nexus.proceed(&self.command, storage, buffer.bytes_mut()) {
+        self.state = match execute(&self.command, nexus, storage, buffer.bytes_mut()) {
             Ok(Next::Reply(len)) => return Some(self.reply(storage, buffer, len)),
             Ok(Next::Run(op, record)) => {
                 self.copy = record;
@@ -166,7 +169,9 @@ impl Task {
     }
 
     fn succeed(&mut self, storage: &mut Storage) -> Outcome {
-        self.copy.iter().for_each(copy::Record::succeed);
+        if let Some(copy) = &self.copy {
+            copy.succeed();
+        }
         if let Ok(job) = &self.state
             && let Some(activity) = job.activity()
         {
@@ -181,7 +186,8 @@ impl Task {
     }
 
     fn outcome(&self, status: Status) -> Outcome {
-        let (work, buffer) = (&self.command.work, self.command.host_buffer());
+        let work = &self.command.work;
+        let buffer = self.command.host_buffer();
         let moved = match (status, work.direction) {
             (Status::Good, _) => work.wanted,
             (_, Direction::In) => self.sent,

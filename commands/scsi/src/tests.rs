@@ -5,6 +5,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use tiderace_bdev::{Caller, Geometry, Identity, Owner, Storage, Volume};
 use tiderace_reactor::{Accounts, Pages, Payer, Pool, Region, Time, narrow, wide};
+use zerocopy::IntoBytes;
 
 use crate::nexus::UnitAttention;
 use crate::task_set::TaskSet;
@@ -132,7 +133,7 @@ fn one_bad_unmap_descriptor_leaves_every_range_alone() {
         [vec![0, 38, 0, 32, 0, 0, 0, 0], descriptor(1), descriptor(second)].concat()
     };
     let unmap = [0x42, 0, 0, 0, 0, 0, 0, 0, 40];
-    assert_eq!(rig.status(0, &unmap, &list(BLOCKS)), check(Sense::BLOCK_OUT_OF_RANGE));
+    assert_eq!(rig.status(0, &unmap, &list(BLOCKS)), check(Sense::LBA_OUT_OF_RANGE));
     assert_eq!(rig.data(0, &[0x08, 0, 0, 0, 4]), [7; 2048]);
     assert_eq!(rig.status(0, &unmap, &list(3)), Status::Good);
     assert_eq!(rig.data(0, &[0x08, 0, 0, 0, 4]), [[7; 512], [0; 512], [7; 512], [0; 512]].concat());
@@ -161,7 +162,7 @@ fn a_unit_attention_passes_inquiry_by_and_is_reported_once() {
     let mut rig = Rig::new();
     rig.nexus.raise(UnitAttention::Reset, |volume| volume == 0);
     rig.data(0, &[0x12, 0, 0, 0, 36]);
-    assert_eq!(rig.data(0, &[0x03, 0, 0, 0, 18]), Sense::DEVICE_RESET.fixed_format());
+    assert_eq!(rig.data(0, &[0x03, 0, 0, 0, 18]), Sense::DEVICE_RESET.fixed_format().as_bytes());
     assert_eq!([0, 1, 1, 300].map(|lun| rig.status(lun, &[0], &[]) == Status::Good), [true, false, true, true]);
 }
 

@@ -2,6 +2,7 @@
 
 use tiderace_rdma::Outbound;
 use tiderace_reactor::{Cause, narrow};
+use tiderace_scsi::wire::sense::FixedSense;
 use tiderace_scsi::{Attribute, Cdb, Lun, Outcome, Residual, Status};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -9,7 +10,7 @@ use crate::descriptor::{Descriptor, parse_descriptors};
 use crate::wire::{self, CreditRequest, Response, ResponseData, Tag, TargetLogout, TaskManagement, iu_type};
 
 /// With sense data in the fixed format.
-pub(crate) const LONGEST_RESPONSE_BYTES: usize = size_of::<Response>() + tiderace_scsi::Sense::FIXED_FORMAT_BYTES;
+pub(crate) const LONGEST_RESPONSE_BYTES: usize = size_of::<Response>() + size_of::<FixedSense>();
 const SHORTEST_IU_BYTES: usize = size_of::<CreditRequest>();
 
 /// A command whose descriptors have been checked.

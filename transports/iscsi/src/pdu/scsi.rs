@@ -1,5 +1,6 @@
 //! The PDUs that carry SCSI commands, their data, and task management.
 
+use tiderace_scsi::wire::sense::FixedSense;
 use tiderace_scsi::{Cdb, Lun, Outcome, Residual, Sense};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -94,7 +95,7 @@ impl ScsiResponse {
 #[repr(C)]
 pub struct SenseSegment {
     pub sense_length: U16,
-    pub sense_data: [u8; 18],
+    pub sense_data: FixedSense,
 }
 const _: () = assert!(size_of::<SenseSegment>() == 20);
 
