@@ -3,13 +3,15 @@
 use std::os::fd::AsFd;
 
 use serde_json::{Value, json};
+use tiderace_config::text::{printable, printable_path};
+use tiderace_config::{self as config, files};
+use tiderace_engine::manage::GENERATION_COMMENT;
+use tiderace_engine::status::AtMost;
 
 use super::{About, Question};
 use crate::serve::Error;
-use crate::serve::manage::GENERATION_COMMENT;
-use crate::status::{AtMost, items};
-use crate::text::{printable, printable_path};
-use crate::{config, files, paths, rpc, status};
+use crate::status::items;
+use crate::{paths, rpc, status};
 
 /// Gives what to print.
 pub fn ask(question: &Question) -> Result<String, Error> {
@@ -30,7 +32,8 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         Question::Connection(About { command, talk }) => (talk, "connection", command.call()),
         Question::LogLevel { level, talk } => (talk, "log", ("level", json!({ "level": level.map(|it| it.as_str()) }))),
     };
-    let (socket, is_dry) = (paths::socket(talk.socket.socket.clone()), params["dry_run"].as_bool());
+    let socket = paths::socket(talk.socket.socket.clone());
+    let is_dry = params["dry_run"].as_bool();
     let method = if verb.is_empty() { object.into() } else { format!("{object}.{verb}") };
     let answer = if is_dry.is_some() {
         rpc::call_to_change(socket, &method, params)

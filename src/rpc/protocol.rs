@@ -4,8 +4,7 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-use crate::text::printable;
+use tiderace_config::text::printable;
 
 /// Bounds the work and the reply that one line can ask for.
 const MAX_BATCH_REQUESTS: usize = 64;
@@ -93,7 +92,9 @@ pub(super) fn count_values(line: &[u8]) -> usize {
     while let Some(byte) = bytes.next() {
         match byte {
             b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
+            b'\\' => {
+                bytes.next();
+            }
             b',' | b':' | b'[' | b'{' if !in_string => count += 1,
             _ => {}
         }

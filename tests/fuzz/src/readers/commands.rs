@@ -1,9 +1,9 @@
 //! What the commands read: the flags of `serve`, the URL of `bench`, and the status that the others show.
 
 use clap::Parser;
-use tiderace::bench::Url;
-use tiderace::config::{self, Flags, Overrides};
 use tiderace::status;
+use tiderace_bench::Url;
+use tiderace_config::{self as config, Flags, Overrides};
 
 use super::assert_is_one_plain_line;
 
@@ -39,6 +39,6 @@ pub fn run(input: &[u8]) -> bool {
     if !input.starts_with("serve") {
         return Url::parse(&input).is_ok();
     }
-    let config = config::from_flags(&flags, &Overrides { cores, poll: None }, &[0, 1, 2, 3]);
+    let config = config::from_flags(&flags, &Overrides { cores, ..Overrides::default() }, &[0, 1, 2, 3]);
     config.map_err(assert_is_one_plain_line).is_ok()
 }

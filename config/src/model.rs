@@ -1,0 +1,299 @@
+//! A checked configuration: every default is filled in and every reference resolved.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tiderace_bdev::{Labels, PathState, Rates, VolumeInfo};
+use tiderace_nvme::Nameplate;
+use tiderace_srp::PortId;
+use uuid::Uuid;
+
+use super::{Allow, Rule, Secrets};
+
+/// How often a connection's deadlines are checked.
+pub const TICK: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub node: String,
+    pub runtime: Runtime,
+    pub ports: Vec<Port>,
+    pub hosts: Vec<Host>,
+    pub discovery: Option<Secrets>,
+    pub volumes: Vec<Volume>,
+    /// The index of the volume that sets each uuid.
+    pub uuid_owners: HashMap<Uuid, usize>,
+    pub targets: Vec<Target>,
+    /// Whether its text has a secret in it, and not just the name of a file with one.
+    pub holds_secret: bool,
+    pub secret_files: Vec<PathBuf>,
+    /// Whether this came from `serve`'s flags, which decides how errors word their fix.
+    pub from_flags: bool,
+    /// One line each, for `serve` and `check` to show.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Runtime {
+    /// The CPU of each data core. Never empty; a CPU may repeat.
+    pub cores: Vec<usize>,
+    /// The CPUs of the control core and its workers. Never empty.
+    pub control_cores: Vec<usize>,
+    pub poll: Poll,
+    pub pool_bytes: usize,
+    pub hugepages: Hugepages,
+    /// The connections of a machine that does not answer are gone within this time.
+    pub peer_timeout: Duration,
+    /// How long an initiator may be silent on a machine that answers.
+    pub quiet_timeout: Duration,
+    /// From accepting a connection to the end of its login.
+    pub login_timeout: Duration,
+    /// How long a closing connection waits for its flushed work requests.
+    pub drain_timeout: Duration,
+    /// How long hosts are kept waiting for a volume that is offline.
+    pub offline_timeout: Duration,
+    /// Where Prometheus is answered.
+    pub metrics: Option<SocketAddr>,
+}
+
+impl Runtime {
+    /// How long a peer may be silent, so that closing and draining still end within `peer_timeout`.
+    pub fn silence_limit(&self) -> Duration {
+        let limit = self.peer_timeout;
+        let closing = self.drain_timeout + 2 * TICK;
+        limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
+    }
+
+    pub fn timeouts(&self) -> tiderace_reactor::Timeouts {
+        let silence = self.silence_limit();
+        tiderace_reactor::Timeouts { login: self.login_timeout, silence, quiet: self.quiet_timeout.max(silence) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poll {
+    Adaptive,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hugepages {
+    Try,
+    Require,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    /// The portal group tag. Where it is left out, the state folder gives one and keeps it.
+    pub id: Option<u16>,
+    pub listeners: Vec<Listener>,
+    /// Indices into [`Runtime::cores`]. `None` leaves the choice to the card's NUMA node.
+    pub cores: Option<Vec<usize>>,
+    pub tos: Option<u8>,
+    /// Commands that one connection may have in flight.
+    pub queue_depth: u16,
+    /// The TCP port on which each NVMe/TCP address also answers discovery.
+    pub discovery_port: Option<u16>,
+    /// It takes no new login.
+    pub drain: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    pub rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub scheme: Scheme,
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Iscsi,
+    Iser,
+    Srp,
+    NvmeTcp,
+    NvmeRdma,
+}
+
+impl Scheme {
+    pub const ALL: [Self; 5] = [Self::Iscsi, Self::Iser, Self::Srp, Self::NvmeTcp, Self::NvmeRdma];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Iscsi => "iscsi",
+            Self::Iser => "iser",
+            Self::Srp => "srp",
+            Self::NvmeTcp => "nvme+tcp",
+            Self::NvmeRdma => "nvme+rdma",
+        }
+    }
+
+    /// RDMA has port numbers of its own, apart from TCP's.
+    pub fn is_rdma(self) -> bool {
+        !matches!(self, Self::Iscsi | Self::NvmeTcp)
+    }
+
+    pub fn is_nvme(self) -> bool {
+        matches!(self, Self::NvmeTcp | Self::NvmeRdma)
+    }
+
+    /// SRP has no registered port.
+    pub fn default_port(self) -> u16 {
+        match self {
+            Self::Iscsi | Self::Iser => 3260,
+            Self::Srp => 5555,
+            Self::NvmeTcp | Self::NvmeRdma => 4420,
+        }
+    }
+}
+
+impl std::fmt::Display for Listener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}://{}", self.scheme.name(), self.address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Volume {
+    pub name: String,
+    pub backing: Backing,
+    /// Unless `sets_block_size`, a file or device may have another: the one that it was served with, or the device's.
+    pub block_size: u32,
+    pub sets_block_size: bool,
+    /// What SCSI hosts are told in place of the disk's own.
+    pub physical_block_size: Option<u32>,
+    /// Its file is to be served byte for byte, even if it looks like an image in another format.
+    pub is_raw: bool,
+    pub read_only: bool,
+    /// Without it every write is durable when it is acknowledged.
+    pub write_cache: bool,
+    pub uuid: Option<Uuid>,
+    /// One for each of the config's ports, or none if all are optimized.
+    pub paths: Vec<PathState>,
+    /// `paths` has its effect.
+    pub drain: bool,
+    pub labels: Labels,
+    pub rates: Rates,
+}
+
+impl Volume {
+    /// The file or block device behind this volume, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.backing {
+            Backing::File { path, .. } => Some(path),
+            Backing::Ram { .. } | Backing::Null { .. } | Backing::Other { .. } => None,
+        }
+    }
+
+    /// As the config asks for it.
+    pub fn bytes(&self) -> Option<u64> {
+        match self.backing {
+            Backing::Ram { bytes } | Backing::Null { bytes } | Backing::Other { bytes, .. } => Some(bytes),
+            Backing::File { bytes, .. } => bytes,
+        }
+    }
+
+    /// Whether a disk that is open like this need not be opened afresh for these settings.
+    pub fn agrees_with(&self, open: &VolumeInfo) -> bool {
+        let takes_any_block_size = self.path().is_some() && !self.sets_block_size;
+        open.read_only == self.read_only && (takes_any_block_size || open.geometry.block_size == self.block_size)
+    }
+
+    /// The name of its back end's driver, and its size. `None` for a file or device.
+    pub fn driver(&self) -> Option<(&'static str, u64)> {
+        match self.backing {
+            Backing::Ram { bytes } => Some(("ram", bytes)),
+            Backing::Null { bytes } => Some(("null", bytes)),
+            Backing::Other { driver, bytes } => Some((driver, bytes)),
+            Backing::File { .. } => None,
+        }
+    }
+
+    /// Whether it may hold other data each time that it is opened, and so keeps its identity only by a `uuid`.
+    pub fn starts_blank(&self) -> bool {
+        matches!(self.backing, Backing::Ram { .. } | Backing::Other { .. })
+    }
+
+    pub fn may_have_write_cache(&self) -> bool {
+        matches!(self.backing, Backing::File { .. } | Backing::Other { .. })
+    }
+
+    pub fn is_ram(&self) -> bool {
+        matches!(self.backing, Backing::Ram { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Backing {
+    Ram {
+        bytes: u64,
+    },
+    Null {
+        bytes: u64,
+    },
+    /// One of [`crate::Overrides::drivers`], of which nothing more is known here.
+    Other {
+        driver: &'static str,
+        bytes: u64,
+    },
+    /// A file or block device, by absolute path. `bytes` creates or grows a file.
+    File {
+        path: PathBuf,
+        bytes: Option<u64>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub name: String,
+    /// In lower case.
+    pub iqn: String,
+    pub nqn: String,
+    pub srp_id: PortId,
+    /// Indices into [`Config::ports`].
+    pub ports: Vec<usize>,
+    /// Its portal group tag on those of the ports where that is not the port's id.
+    pub tags: BTreeMap<usize, u16>,
+    pub allow: Allow,
+    /// In ascending order of number. Of several with one number, a host sees the first that admits it.
+    pub luns: Vec<Lun>,
+    pub nameplate: Nameplate,
+    pub rates: Rates,
+    /// It takes no new login.
+    pub drain: bool,
+}
+
+impl Target {
+    /// What Linux's SRP initiator takes to attach it. That needs an address, which a wildcard leaves to the user.
+    ///
+    /// Linux would let one stuck LUN take all of a channel's commands.
+    pub fn add_target_line(&self, listener: SocketAddr, port: &Port) -> String {
+        const LINUX_QUEUE_SIZE: u16 = 62;
+        let half = port.queue_depth.min(LINUX_QUEUE_SIZE).div_ceil(2);
+        let share = if self.luns.len() > 1 { format!(",max_cmd_per_lun={half}") } else { String::new() };
+        let dest = match listener {
+            SocketAddr::V4(v4) if v4.ip().is_unspecified() => format!("ADDRESS:{}", v4.port()),
+            SocketAddr::V6(v6) if v6.ip().is_unspecified() => format!("[ADDRESS]:{}", v6.port()),
+            _ => SocketAddr::new(listener.ip(), listener.port()).to_string(),
+        };
+        format!("id_ext={:016x},ioc_guid={:016x},dest={dest}{share}", self.srp_id.extension(), self.srp_id.guid())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lun {
+    pub number: u16,
+    pub nsid: u32,
+    /// An index into [`Config::volumes`].
+    pub volume: usize,
+    /// `None` admits whoever the target admits.
+    pub allow: Option<Allow>,
+    pub read_only: bool,
+}

@@ -1,0 +1,39 @@
+//! The process's limits, and whether the memory that it will reserve is there.
+
+use rustix::process::{Resource, getrlimit};
+use tiderace_config::{Config, format_size};
+use tiderace_reactor::Pages;
+
+use super::cores::worst_pages;
+use crate::room;
+
+pub fn memlock() -> String {
+    getrlimit(Resource::Memlock).current.map_or("unlimited".into(), format_size)
+}
+
+/// What a RAM volume of this size takes, or growing one by this much.
+pub fn ram_needed(bytes: u64, config: &Config) -> u64 {
+    tiderace_bdev::ram_footprint(bytes, worst_pages(config))
+}
+
+/// For its pools and RAM volumes.
+pub fn memory_needed(config: &Config) -> u64 {
+    let pool = config.runtime.pool_bytes.next_multiple_of(Pages::HUGE_BYTES) as u64;
+    let volumes = config.volumes.iter().filter(|it| it.is_ram()).filter_map(|it| it.bytes());
+    volumes.map(|bytes| ram_needed(bytes, config)).fold(pool * config.runtime.cores.len() as u64, u64::saturating_add)
+}
+
+/// Faulting in more than there is would end in the out-of-memory killer, which may choose another process.
+///
+/// `reserve` must be left over.
+pub fn check_memory(needed: u64, reserve: u64) -> Result<(), String> {
+    let available = room::available_bytes().map(|available| available.saturating_sub(reserve));
+    match available.filter(|&available| available < needed) {
+        Some(available) => Err(format!(
+            "RAM volumes and buffer pools need {}, but only {} is available; make them smaller, or use a file",
+            format_size(needed.div_ceil(1 << 20).saturating_mul(1 << 20)),
+            format_size(available >> 20 << 20)
+        )),
+        None => Ok(()),
+    }
+}

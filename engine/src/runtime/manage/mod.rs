@@ -1,0 +1,140 @@
+//! Changes the config of a running engine. Changes are made one at a time, on a thread of their own, so a caller is
+//! answered in time even if that thread waits for a disk.
+
+mod change;
+mod request;
+mod survey;
+mod volumes;
+mod watch;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use tiderace_bdev::Identity;
+use tiderace_config as config;
+use tiderace_config::text::printable;
+
+use self::change::Changer;
+pub use self::request::{Change, Current, Edit, GENERATION_COMMENT, Options, Outcome};
+use self::request::{bare_text, generation_after};
+pub use self::watch::FileState;
+use self::watch::FileWatch;
+use super::disks::{KernelDisks, lock};
+use super::error::{CallError, CallErrorKind};
+use super::handle::Handle;
+use super::setup::Setup;
+
+/// A change that has not been saved by then is given up.
+const SAVED_WITHIN: Duration = Duration::from_secs(18);
+const ANSWERED_WITHIN: Duration = Duration::from_secs(25);
+/// One for each client and SIGHUP, and a few that their callers have given up on. Each may hold a whole config.
+const WAITING_CHANGES: usize = 24;
+
+struct Job {
+    change: Change,
+    options: Options,
+    deadline: Instant,
+    reply: SyncSender<Result<Outcome, CallError>>,
+}
+
+/// Shows and changes an engine's config, from any thread.
+#[derive(Clone)]
+pub struct Manager {
+    file: Option<PathBuf>,
+    current: Arc<Mutex<Arc<Current>>>,
+    watch: Option<Arc<FileWatch>>,
+    jobs: SyncSender<Job>,
+    handle: Handle,
+    disks: KernelDisks,
+}
+
+impl Manager {
+    pub(super) fn start(setup: Setup, handle: Handle, disks: KernelDisks) -> io::Result<Self> {
+        let Setup { config, file, text, overrides, cpus, drivers } = setup;
+        let first =
+            Current { text: bare_text(text), config, generation: generation_after(0), needs_restart: Vec::new() };
+        let current = Arc::new(Mutex::new(Arc::new(first)));
+        let (jobs, queue) = mpsc::sync_channel::<Job>(WAITING_CHANGES);
+        let mut manager = Self {
+            file: file.clone(),
+            current: current.clone(),
+            watch: None,
+            jobs,
+            handle: handle.clone(),
+            disks: disks.clone(),
+        };
+        let Some(file) = file else { return Ok(manager) };
+        let watch = FileWatch::start(file.clone(), current.clone())?;
+        manager.watch = Some(watch.clone());
+        let changer = Changer { file, watch, overrides, cpus, drivers, current, handle, disks };
+        thread::Builder::new().name("config".into()).spawn(move || {
+            for job in queue {
+                _ = job.reply.try_send(changer.make(job.change, job.options, job.deadline));
+            }
+        })?;
+        Ok(manager)
+    }
+
+    pub fn current(&self) -> Arc<Current> {
+        lock(&self.current).clone()
+    }
+
+    /// Where changes are saved.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    /// Whether that file holds what is in force.
+    pub fn file_state(&self) -> FileState {
+        self.watch.as_ref().map(|watch| watch.look()).unwrap_or_default()
+    }
+
+    /// Makes all of a change and saves it, or none of it.
+    pub fn change(&self, change: Change, options: Options) -> Result<Outcome, CallError> {
+        if self.file.is_none() {
+            return Err(CallError::refused(
+                "this target was started without --config, so a change could not be saved; write `tiderace config show` to a file, and serve that",
+            ));
+        }
+        if let Change::Text(text, _) = &change {
+            // So that what is past a limit takes no place in the queue.
+            config::weigh(text).map_err(CallError::refused)?;
+        }
+        let (reply, outcome) = mpsc::sync_channel(1);
+        let job = Job { change, options, deadline: Instant::now() + SAVED_WITHIN, reply };
+        self.jobs.try_send(job).map_err(|_| CallError::refused("too many changes are waiting; try again"))?;
+        outcome.recv_timeout(ANSWERED_WITHIN).map_err(|_| {
+            CallError::new(
+                CallErrorKind::Unfinished,
+                "a disk under the config, the state folder or a volume to be grown does not answer, and a change that waits for it may yet be made; check the disk, and `tiderace config show`",
+            )
+        })?
+    }
+
+    /// The operator's word on a disk that the target will not close or accept by itself.
+    pub fn reopen_volume(&self, name: &str, force: bool) -> Result<(), CallError> {
+        let volume = self.handle.volume(name)?;
+        let name = printable(name);
+        let volume = volume
+            .ok_or_else(|| CallError::refused(format!("there is no volume {name}; see `tiderace volume list`")))?;
+        let identity = Identity(volume.uuid.into_bytes());
+        match (volume.state, force) {
+            ("stale", true) | ("flush_failed", _) => {
+                self.handle.visit(move |control, _| control.reopen_volume(identity))
+            }
+            ("stale", false) => Err(CallError::needs_force(format!(
+                "this closes the open file of volume {name}, which may be the only copy of its data; save it as \
+                 `tiderace status` says, and add --force"
+            ))),
+            ("offline", true) => self.disks.accept_disk(volume.uuid).map_err(CallError::refused),
+            ("offline", false) => Err(CallError::needs_force(format!(
+                "volume {name} is tried each second as it is; add --force to take a device without a WWID, or a file \
+                 that was cut and padded, for its disk"
+            ))),
+            _ => Err(CallError::refused(format!("volume {name} is online; there is nothing to reopen it for"))),
+        }
+    }
+}
