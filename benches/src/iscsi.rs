@@ -1,25 +1,33 @@
 //! As much of an iSCSI initiator as a load needs.
 
+use std::mem::offset_of;
 use std::net::TcpStream;
+use std::ops::Range;
 
+use tiderace_iscsi::pdu::{
+    AnyResponse, DataIn, DataOut, FINAL, HEADER_BYTES, Header, LoginFlags, LoginRequest, LoginResponse, NO_TAG, NopIn,
+    NopOut, Pdu, R2t, RequestNumbers, ScsiCommand, ScsiResponse, SenseSegment, TextRequest, TextResponse, login_status,
+    opcode, stage,
+};
 use tiderace_reactor::{narrow, wide};
+use tiderace_scsi::wire::cdb::{Block16, ReadCapacity16};
+use tiderace_scsi::wire::opcode::{READ_16, READ_CAPACITY_16, SERVICE_ACTION_IN_16, WRITE_16};
+use tiderace_scsi::wire::reports::Capacity16;
+use tiderace_scsi::wire::sense::{FixedSense, sense_key, status};
+use tiderace_scsi::{Cdb, Lun};
+use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
 use super::url::Url;
-use super::wire::{get, put, receive_up_to, send};
+use super::wire::{receive_up_to, send};
 use super::{Attached, Disk, Event, Io, LARGEST_BYTES, Result, Wire};
 
-const HEADER_BYTES: usize = 48;
-const NO_TAG: [u8; 4] = [0xff; 4];
-const FINAL: u8 = 0x80;
 const OFFER: &str = "HeaderDigest=None\0DataDigest=None\0MaxRecvDataSegmentLength=262144\0";
 const SESSION_OFFER: &str = "InitialR2T=Yes\0ImmediateData=Yes\0FirstBurstLength=262144\0MaxBurstLength=1048576\0";
 /// Bounds the messages of one exchange while attaching.
 const MOST_ROUNDS: usize = 1000;
 
-type Header = [u8; HEADER_BYTES];
-
 struct Session {
-    lun: [u8; 2],
+    lun: Lun,
     block_size: u32,
     cmd_sn: u32,
     max_cmd_sn: u32,
@@ -28,24 +36,42 @@ struct Session {
     max_immediate: usize,
 }
 
-#[inline]
-fn word(pdu: &[u8], at: usize) -> u32 {
-    u32::from_be_bytes(get(pdu, at))
-}
-
 /// Where a PDU's data is, and where the PDU ends.
 #[inline]
-fn extent(header: &[u8]) -> (std::ops::Range<usize>, usize) {
-    let (start, len) = (HEADER_BYTES + 4 * usize::from(header[4]), wide(word(header, 4) & 0xff_ffff));
+fn extent(header: &Header) -> (Range<usize>, usize) {
+    let start = HEADER_BYTES + header.ahs_bytes();
+    let len = wide(header.data_len());
     (start..start + len, start + len.next_multiple_of(4))
+}
+
+#[inline]
+fn has_status(data_in: &DataIn) -> bool {
+    data_in.flags & DataIn::HAS_STATUS != 0
+}
+
+/// Another target may send less of a struct than we would. `None` if that is under `needed` bytes.
+fn read_padded<T: FromBytes + IntoBytes>(data: &[u8], needed: usize) -> Option<T> {
+    let mut value = T::new_zeroed();
+    let len = data.len().min(size_of::<T>());
+    value.as_mut_bytes()[..len].copy_from_slice(&data[..len]);
+    (len >= needed).then_some(value)
+}
+
+/// From the data of a SCSI Response.
+fn sense(data: &[u8]) -> Option<FixedSense> {
+    let needed = offset_of!(SenseSegment, sense_data.field_replaceable_unit_code);
+    read_padded::<SenseSegment>(data, needed).map(|segment| segment.sense_data)
 }
 
 fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     text.split('\0').filter_map(move |pair| pair.strip_prefix(key)?.strip_prefix('='))
 }
 
-fn describe_failure(status: u8, sense: &[u8]) -> String {
-    let sense = sense.get(..16).map(|it| format!(", sense {:02x}/{:02x}/{:02x}", it[4] & 0x0f, it[14], it[15]));
+fn describe_failure(status: u8, data: &[u8]) -> String {
+    let sense = sense(data).map(|it| {
+        let key = it.sense_key & sense_key::MASK;
+        format!(", sense {key:02x}/{:02x}/{:02x}", it.additional_sense_code, it.additional_sense_code_qualifier)
+    });
     format!(
         "a command failed with SCSI status {status:#04x}{}; check the LUN and the target's log",
         sense.unwrap_or_default()
@@ -54,41 +80,47 @@ fn describe_failure(status: u8, sense: &[u8]) -> String {
 
 impl Session {
     #[inline]
-    fn header(&self, opcode: u8, flags: u8, tag: [u8; 4]) -> Header {
-        let mut header = [0; HEADER_BYTES];
-        put(&mut header, 0, [opcode, flags]);
-        put(&mut header, 16, tag);
-        put(&mut header, 24, self.cmd_sn.to_be_bytes());
-        put(&mut header, 28, self.exp_stat_sn.to_be_bytes());
-        header
+    fn numbers(&self) -> RequestNumbers {
+        RequestNumbers { cmd_sn: self.cmd_sn.into(), exp_stat_sn: self.exp_stat_sn.into() }
     }
 
     #[inline]
     fn push(mut header: Header, data: &[u8], out: &mut Vec<u8>) {
-        put(&mut header, 4, narrow(data.len()).to_be_bytes());
-        out.extend_from_slice(&header);
+        header.set_data_len(data.len());
+        out.extend_from_slice(header.as_bytes());
         out.extend_from_slice(data);
         out.resize(out.len() + data.len().wrapping_neg() % 4, 0);
     }
 
     #[inline]
-    fn command(&mut self, tag: u16, cdb: &[u8], len: u32, data: &[u8], out: &mut Vec<u8>) {
-        const SIMPLE: u8 = 0x01;
-        let direction = if data.is_empty() { 0x40 } else { 0x20 };
-        let mut header = self.header(0x01, FINAL | direction | SIMPLE, u32::from(tag).to_be_bytes());
-        put(&mut header, 8, self.lun);
-        put(&mut header, 20, len.to_be_bytes());
-        put(&mut header, 32, cdb);
+    fn command(&mut self, tag: u16, cdb: Cdb, len: u32, data: &[u8], out: &mut Vec<u8>) {
+        let direction = if data.is_empty() { ScsiCommand::READ } else { ScsiCommand::WRITE };
+        let command = ScsiCommand {
+            opcode: opcode::SCSI_COMMAND,
+            flags: FINAL | direction | ScsiCommand::SIMPLE,
+            lun: self.lun,
+            initiator_task_tag: u32::from(tag).into(),
+            expected_data_transfer_length: len.into(),
+            numbers: self.numbers(),
+            cdb,
+            ..ScsiCommand::new_zeroed()
+        };
         self.cmd_sn = self.cmd_sn.wrapping_add(1);
-        Self::push(header, &data[..data.len().min(self.max_immediate)], out);
+        Self::push(command.header(), &data[..data.len().min(self.max_immediate)], out);
     }
 
     /// Takes a PDU's numbers.
     #[inline]
-    fn observe(&mut self, pdu: &[u8]) {
-        self.max_cmd_sn = word(pdu, 32);
-        if !matches!((pdu[0] & 0x3f, pdu[1] & 1), (0x20 | 0x31, _) | (0x25, 0)) {
-            self.exp_stat_sn = word(pdu, 24).wrapping_add(1);
+    fn observe(&mut self, header: &Header) {
+        let numbers = header.view::<AnyResponse>().numbers;
+        self.max_cmd_sn = numbers.max_cmd_sn.get();
+        let is_status = match header.opcode() {
+            opcode::NOP_IN | opcode::R2T => false,
+            opcode::DATA_IN => has_status(header.view()),
+            _ => true,
+        };
+        if is_status {
+            self.exp_stat_sn = numbers.stat_sn.get().wrapping_add(1);
         }
     }
 
@@ -97,14 +129,19 @@ impl Session {
         for _ in 0..MOST_ROUNDS {
             let mut pdu = Vec::new();
             receive_up_to(stream, &mut pdu, HEADER_BYTES)?;
-            if !matches!(pdu[0] & 0x3f, 0x20..=0x26 | 0x31 | 0x32 | 0x3f) {
+            let Ok(header) = Header::read_from_bytes(&pdu) else { break };
+            let is_of_a_target = matches!(
+                header.opcode(),
+                opcode::NOP_IN..=opcode::LOGOUT_RESPONSE | opcode::R2T | opcode::ASYNC_MESSAGE | opcode::REJECT
+            );
+            if !is_of_a_target {
                 break;
             }
-            let (data, end) = extent(&pdu);
+            let (data, end) = extent(&header);
             receive_up_to(stream, &mut pdu, end)?;
-            self.observe(&pdu);
-            if pdu[0] & 0x3f != 0x20 {
-                return Ok((get(&pdu, 0), pdu[data].to_vec()));
+            self.observe(&header);
+            if header.opcode() != opcode::NOP_IN {
+                return Ok((header, pdu[data].to_vec()));
             }
         }
         Err("the target does not speak iSCSI; check the URL's scheme and port".into())
@@ -118,9 +155,8 @@ impl Session {
     }
 
     fn log_in(stream: &TcpStream, number: u16, keys: &str) -> Result<Self> {
-        const OPERATIONAL_TO_FULL_FEATURE: u8 = 0x87;
         let mut session = Self {
-            lun: [0; 2],
+            lun: Lun::default(),
             block_size: 512,
             cmd_sn: 1,
             max_cmd_sn: 0,
@@ -128,19 +164,29 @@ impl Session {
             max_segment: 8192,
             max_immediate: 0,
         };
-        let (mut answer, mut request) = (String::new(), keys.as_bytes());
+        let mut answer = String::new();
+        let mut unsent = keys.as_bytes();
+        // The process's id keeps two runs from replacing each other's sessions.
+        const RANDOM_ISID: u8 = 0x80;
+        let [_, process @ ..] = std::process::id().to_be_bytes();
+        let isid = [&[RANDOM_ISID][..], &process, &number.to_be_bytes()].concat().try_into().expect("six bytes");
         for _ in 0..MOST_ROUNDS {
-            let mut header = session.header(0x43, OPERATIONAL_TO_FULL_FEATURE, [0; 4]);
-            // The process's id keeps two runs from replacing each other's sessions.
-            put(&mut header, 8, (std::process::id() & 0xff_ffff | 1 << 31).to_be_bytes());
-            put(&mut header, 12, number.to_be_bytes());
-            let (response, text) = session.exchange(stream, header, std::mem::take(&mut request))?;
-            if response[36] != 0 {
-                let status = format!("{:02x}{:02x}", response[36], response[37]);
-                return Err(format!("the login was refused with status {status}; check the target's name, and that it allows this host without CHAP").into());
+            let request = LoginRequest {
+                opcode: opcode::IMMEDIATE | opcode::LOGIN_REQUEST,
+                flags: LoginFlags::transit(stage::OPERATIONAL, stage::FULL_FEATURE),
+                isid,
+                numbers: session.numbers(),
+                ..LoginRequest::new_zeroed()
+            };
+            let (response, text) = session.exchange(stream, request.header(), unsent)?;
+            unsent = &[];
+            let response = response.view::<LoginResponse>();
+            let status = response.status.get();
+            if status & login_status::CLASS != login_status::SUCCESS {
+                return Err(format!("the login was refused with status {status:04x}; check the target's name, and that it allows this host without CHAP").into());
             }
             answer += &String::from_utf8_lossy(&text);
-            if response[1] & 0x83 == 0x83 {
+            if response.flags.next_stage() == Some(stage::FULL_FEATURE) {
                 let size = |key, usual: usize| {
                     values(&answer, key).find_map(|it| it.parse().ok()).unwrap_or(usual).clamp(512, 1 << 23)
                 };
@@ -155,21 +201,25 @@ impl Session {
     }
 
     /// Sends it again after a unit attention.
-    fn read(&mut self, stream: &TcpStream, cdb: &[u8], len: u32) -> Result<Vec<u8>> {
-        const UNIT_ATTENTION: u8 = 0x06;
-        let (mut out, mut received) = (Vec::new(), Vec::new());
+    fn read(&mut self, stream: &TcpStream, cdb: Cdb, len: u32) -> Result<Vec<u8>> {
+        let mut out = Vec::new();
+        let mut received = Vec::new();
         self.command(0, cdb, len, &[], &mut out);
         for _ in 0..MOST_ROUNDS {
-            send(stream, &std::mem::take(&mut out))?;
-            match self.receive(stream)? {
-                ([0x25, flags, ..], data) if flags & 1 == 0 => received.extend(data),
-                ([0x25, _, _, 0, ..], data) => return Ok([received, data].concat()),
-                ([0x21, _, 0, 0, ..], _) => return Ok(received),
-                (_, sense) if sense.get(4).is_some_and(|key| key & 0x0f == UNIT_ATTENTION) => {
+            send(stream, &out)?;
+            out.clear();
+            let (header, data) = self.receive(stream)?;
+            // A Data-In has its status in the same place.
+            let ScsiResponse { response, status, .. } = *header.view();
+            match (header.opcode(), response, status) {
+                (opcode::DATA_IN, ..) if !has_status(header.view()) => received.extend(data),
+                (opcode::DATA_IN, _, status::GOOD) => return Ok([received, data].concat()),
+                (opcode::SCSI_RESPONSE, ScsiResponse::COMPLETED_AT_TARGET, status::GOOD) => return Ok(received),
+                _ if sense(&data).is_some_and(|it| it.sense_key & sense_key::MASK == sense_key::UNIT_ATTENTION) => {
                     received.clear();
                     self.command(0, cdb, len, &[], &mut out);
                 }
-                (header, sense) => return Err(describe_failure(header[3], &sense).into()),
+                _ => return Err(describe_failure(status, &data).into()),
             }
         }
         Err("the disk never becomes ready; check the target's log".into())
@@ -179,14 +229,23 @@ impl Session {
 pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     let stream = url.connect()?;
     let mut session = Session::log_in(&stream, 0, &format!("InitiatorName={host}\0SessionType=Discovery\0{OFFER}"))?;
-    let (mut text, mut request, mut transfer_tag) = (Vec::new(), &b"SendTargets=All\0"[..], NO_TAG);
+    let mut text = Vec::new();
+    let mut unsent = &b"SendTargets=All\0"[..];
+    let mut target_transfer_tag = NO_TAG.into();
     for _ in 0..MOST_ROUNDS {
-        let mut header = session.header(0x44, FINAL, [0; 4]);
-        put(&mut header, 20, transfer_tag);
-        let (response, part) = session.exchange(&stream, header, std::mem::take(&mut request))?;
+        let request = TextRequest {
+            opcode: opcode::IMMEDIATE | opcode::TEXT_REQUEST,
+            flags: FINAL,
+            target_transfer_tag,
+            numbers: session.numbers(),
+            ..TextRequest::new_zeroed()
+        };
+        let (response, part) = session.exchange(&stream, request.header(), unsent)?;
+        unsent = &[];
         text.extend(part);
-        transfer_tag = get(&response, 20);
-        if response[1] & FINAL != 0 || text.len() > wide(LARGEST_BYTES) {
+        let response = response.view::<TextResponse>();
+        target_transfer_tag = response.target_transfer_tag;
+        if response.flags & FINAL != 0 || text.len() > wide(LARGEST_BYTES) {
             break;
         }
     }
@@ -194,17 +253,23 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
 }
 
 pub(super) fn attach(url: &Url, host: &str, number: u16, depth: u16) -> Result<Attached> {
-    const READ_CAPACITY: [u8; 16] = [0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32, 0, 0];
     let stream = url.connect()?;
     let keys = format!("InitiatorName={host}\0SessionType=Normal\0TargetName={}\0{OFFER}{SESSION_OFFER}", url.name);
     let mut session = Session::log_in(&stream, number, &keys)?;
-    let lun = u16::try_from(url.unit)?;
-    session.lun = if lun < 256 { lun } else { lun | 0x4000 }.to_be_bytes();
-    let capacity = session.read(&stream, &READ_CAPACITY, 32)?;
-    let capacity =
-        capacity.get(..12).filter(|it| word(it, 8) > 0).ok_or("the LUN has no capacity; check that it is a disk")?;
-    session.block_size = word(capacity, 8);
-    let bytes = u64::from_be_bytes(get(capacity, 0)).saturating_add(1).saturating_mul(session.block_size.into());
+    session.lun = Lun::from_number(u16::try_from(url.unit)?);
+    let len = narrow(size_of::<Capacity16>());
+    let read_capacity = ReadCapacity16 {
+        opcode: SERVICE_ACTION_IN_16,
+        service_action: READ_CAPACITY_16,
+        allocation_length: len.into(),
+        ..ReadCapacity16::new_zeroed()
+    };
+    let data = session.read(&stream, transmute!(read_capacity), len)?;
+    let capacity = read_padded::<Capacity16>(&data, offset_of!(Capacity16, protection_flags))
+        .filter(|capacity| capacity.block_length != 0)
+        .ok_or("the LUN has no capacity; check that it is a disk")?;
+    session.block_size = capacity.block_length.get();
+    let bytes = capacity.last_lba.get().saturating_add(1).saturating_mul(session.block_size.into());
     let disk = Disk { bytes, block_size: session.block_size, largest_bytes: LARGEST_BYTES };
     let window = session.max_cmd_sn.wrapping_sub(session.cmd_sn).wrapping_add(1);
     let depth = u16::try_from(window).map_or(depth, |window| depth.min(window.max(1)));
@@ -218,54 +283,80 @@ impl Wire for Session {
     }
 
     fn submit(&mut self, Io { tag, offset, len, data }: Io, out: &mut Vec<u8>) {
-        let mut cdb = [0; 16];
-        cdb[0] = if data.is_empty() { 0x88 } else { 0x8a };
-        put(&mut cdb, 2, (offset / u64::from(self.block_size)).to_be_bytes());
-        put(&mut cdb, 10, (len / self.block_size).to_be_bytes());
-        self.command(tag, &cdb, len, data, out);
+        let cdb = Block16 {
+            opcode: if data.is_empty() { READ_16 } else { WRITE_16 },
+            lba: (offset / u64::from(self.block_size)).into(),
+            transfer_length: (len / self.block_size).into(),
+            ..Block16::new_zeroed()
+        };
+        self.command(tag, transmute!(cdb), len, data, out);
     }
 
     fn send_data(&mut self, tag: u16, token: u32, offset: u32, data: &[u8], out: &mut Vec<u8>) {
         for (index, part) in data.chunks(self.max_segment).enumerate() {
             let start = index * self.max_segment;
-            let flags = if start + part.len() == data.len() { FINAL } else { 0 };
-            let mut header = self.header(0x05, flags, u32::from(tag).to_be_bytes());
-            put(&mut header, 8, self.lun);
-            for (at, value) in [(20, token), (24, 0), (36, narrow(index)), (40, offset + narrow(start))] {
-                put(&mut header, at, value.to_be_bytes());
-            }
-            Self::push(header, part, out);
+            let data_out = DataOut {
+                opcode: opcode::DATA_OUT,
+                flags: if start + part.len() == data.len() { FINAL } else { 0 },
+                lun: self.lun,
+                initiator_task_tag: u32::from(tag).into(),
+                target_transfer_tag: token.into(),
+                exp_stat_sn: self.exp_stat_sn.into(),
+                data_sn: narrow(index).into(),
+                buffer_offset: (offset + narrow(start)).into(),
+                ..DataOut::new_zeroed()
+            };
+            Self::push(data_out.header(), part, out);
         }
     }
 
     fn parse<'a>(&mut self, bytes: &'a [u8], out: &mut Vec<u8>) -> Result<Option<(Event<'a>, usize)>> {
-        const BUSY: u8 = 0x08;
-        const TASK_SET_FULL: u8 = 0x28;
-        let Some((data, end)) = bytes.get(..HEADER_BYTES).map(extent).filter(|(_, end)| *end <= bytes.len()) else {
+        let Ok((header, _)) = Header::ref_from_prefix(bytes) else { return Ok(None) };
+        let (data, end) = extent(header);
+        if end > bytes.len() {
             return Ok(None);
-        };
-        self.observe(bytes);
-        let (tag, has_status) = (u16::try_from(word(bytes, 16)).unwrap_or(u16::MAX), bytes[1] & 1 != 0);
-        let event = match (bytes[0] & 0x3f, bytes[2], bytes[3]) {
-            (0x25, _, status) if !has_status || status == 0 => {
-                Event::Data { tag, offset: word(bytes, 40), bytes: &bytes[data], last: has_status }
+        }
+        self.observe(header);
+        let tag = u16::try_from(header.task_tag()).unwrap_or(u16::MAX);
+        let event = match header.opcode() {
+            opcode::DATA_IN => {
+                let data_in = header.view::<DataIn>();
+                if has_status(data_in) && data_in.status != status::GOOD {
+                    return Err(describe_failure(data_in.status, &bytes[data]).into());
+                }
+                Event::Data { tag, offset: data_in.buffer_offset.get(), bytes: &bytes[data], last: has_status(data_in) }
             }
-            (0x21, 0, 0) => Event::Succeeded { tag },
-            (0x21, 0, BUSY | TASK_SET_FULL) => Event::Busy { tag },
-            (0x21 | 0x25, _, status) => return Err(describe_failure(status, &bytes[data]).into()),
-            (0x31, ..) => {
-                Event::WantsData { tag, offset: word(bytes, 40), len: word(bytes, 44), token: word(bytes, 20) }
+            opcode::SCSI_RESPONSE => {
+                let response = header.view::<ScsiResponse>();
+                let is_completed = response.response == ScsiResponse::COMPLETED_AT_TARGET;
+                match response.status {
+                    status::GOOD if is_completed => Event::Succeeded { tag },
+                    status::BUSY | status::TASK_SET_FULL if is_completed => Event::Busy { tag },
+                    status => return Err(describe_failure(status, &bytes[data]).into()),
+                }
             }
-            (0x20, ..) => {
-                if get(bytes, 20) != NO_TAG {
-                    let mut pong = self.header(0x40, FINAL, NO_TAG);
-                    put(&mut pong, 8, &bytes[8..16]);
-                    put(&mut pong, 20, &bytes[20..24]);
-                    Self::push(pong, &[], out);
+            opcode::R2T => {
+                let r2t = header.view::<R2t>();
+                let len = r2t.desired_data_transfer_length.get();
+                Event::WantsData { tag, offset: r2t.buffer_offset.get(), len, token: r2t.target_transfer_tag.get() }
+            }
+            opcode::NOP_IN => {
+                let ping = header.view::<NopIn>();
+                if ping.target_transfer_tag != NO_TAG {
+                    let answer = NopOut {
+                        opcode: opcode::IMMEDIATE | opcode::NOP_OUT,
+                        flags: FINAL,
+                        lun: ping.lun,
+                        initiator_task_tag: NO_TAG.into(),
+                        target_transfer_tag: ping.target_transfer_tag,
+                        numbers: self.numbers(),
+                        ..NopOut::new_zeroed()
+                    };
+                    Self::push(answer.header(), &[], out);
                 }
                 Event::Nothing
             }
-            (opcode, ..) => return Err(format!("the target broke off with PDU {opcode:#04x}; check its log").into()),
+            opcode => return Err(format!("the target broke off with PDU {opcode:#04x}; check its log").into()),
         };
         Ok(Some((event, end)))
     }

@@ -87,15 +87,3 @@ pub(super) fn receive_up_to(mut stream: &TcpStream, message: &mut Vec<u8>, len: 
     message.resize(len, 0);
     Ok(stream.read_exact(message.get_mut(start..).unwrap_or_default()).map_err(|error| lost(&error))?)
 }
-
-/// Copies `bytes` into a header.
-#[inline]
-pub(super) fn put(header: &mut [u8], at: usize, bytes: impl AsRef<[u8]>) {
-    header[at..at + bytes.as_ref().len()].copy_from_slice(bytes.as_ref());
-}
-
-/// The `N` bytes at `at` of a message whose length has been checked.
-#[inline]
-pub(super) fn get<const N: usize>(message: &[u8], at: usize) -> [u8; N] {
-    std::array::from_fn(|index| message[at + index])
-}

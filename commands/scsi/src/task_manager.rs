@@ -301,7 +301,7 @@ impl<T: TransportState> TaskManager<T> {
         }
     }
 
-    /// The config has changed what the host sees. Tasks end if they have lost their logical unit, or the right to write.
+    /// The config has changed what the host sees. Tasks end that have lost their unit, or the right to write.
     pub fn update_lun_map(&mut self, successor: Nexus, storage: &mut Storage) {
         let must_end = self.nexus.update_lun_map(successor);
         self.abort_with_status(must_end, storage);

@@ -186,6 +186,95 @@ fn an_ordered_task_waits_for_its_own_unit_only_and_holds_back_later_ones() {
     assert_eq!(after(Some(1)), [2]);
 }
 
+/// A transport with one connection to a nexus.
+struct Tagged {
+    tag: u32,
+    is_fetching: bool,
+}
+
+impl TransportState for Tagged {
+    type Tag = u32;
+    type Response = ServiceResponse;
+    const NEXUS_SPANS_CONNECTIONS: bool = false;
+
+    fn tag(&self) -> u32 {
+        self.tag
+    }
+
+    fn is_fetching(&self) -> bool {
+        self.is_fetching
+    }
+
+    fn release_buffers(&mut self, _: tiderace_bdev::CommandHandle, _: &mut Storage) {}
+}
+
+/// Counts the places that come back.
+#[derive(Default)]
+struct Released(usize);
+
+impl FlowControl for Released {
+    fn release(&mut self, _: Place) {
+        self.0 += 1;
+    }
+
+    fn is_nearly_closed(&self) -> bool {
+        false
+    }
+
+    fn can_park(&self) -> bool {
+        true
+    }
+
+    fn park(&mut self) {}
+}
+
+impl Rig {
+    /// With a read open on each of LUNs 0, 1 and 300, whose tag is that number.
+    fn manager(&mut self, is_fetching: bool) -> TaskManager<Tagged> {
+        let mut manager = TaskManager::new(self.nexus.clone(), 4, 4);
+        for lun in [0, 1, 300] {
+            let buffers = Buffers { data_in: 512, data_out: 0 };
+            let command = self.nexus.decode(Lun::from_number(lun), cdb(&[0x08, 0, 0, 0, 1]), buffers, &self.storage);
+            let transport = Tagged { tag: lun.into(), is_fetching };
+            manager.start(command, Attribute::Simple, transport, 0, &Released::default(), &mut self.storage);
+        }
+        manager
+    }
+}
+
+/// Each open task's tag, and whether it is to end with TASK ABORTED.
+fn open_tasks(manager: &TaskManager<Tagged>) -> Vec<(u32, bool)> {
+    manager.iter().map(|entry| (entry.transport.tag, entry.is_aborted())).collect()
+}
+
+#[test]
+fn abort_task_set_ends_a_read_whose_unit_has_since_become_read_only() {
+    let mut rig = Rig::new();
+    let mut manager = rig.manager(false);
+    let units = Vec::from_iter(rig.nexus.units().map(|unit| Unit { read_only: true, ..unit }));
+    manager.update_lun_map(rig.nexus.successor(&units, &[]).unwrap(), &mut rig.storage);
+    let mut released = Released::default();
+    let response = manager.execute(Function::AbortTaskSet(Lun::from_number(0)), &mut released, &mut rig.storage);
+    assert_eq!((response, released.0), (ServiceResponse::FunctionComplete, 1));
+    assert_eq!(open_tasks(&manager), [(1, false), (300, false)]);
+}
+
+#[test]
+fn a_reset_reaches_the_volumes_other_lun_and_its_response_waits_for_other_hosts_and_for_rdma_reads() {
+    let mut rig = Rig::new();
+    let mut manager = rig.manager(true);
+    let reset = Function::LogicalUnitReset(Lun::from_number(0));
+    let response = manager.execute(reset, &mut Released::default(), &mut rig.storage);
+    assert!(matches!(response, ServiceResponse::CompleteAfter(Broadcast::ResetUnit(Unit { volume: 0, .. }))));
+    assert_eq!(open_tasks(&manager), [(1, true), (300, false)]);
+    manager.queue_response(response);
+    assert_eq!(manager.take_response(), None);
+    manager.broadcast_done();
+    assert_eq!(manager.take_response(), None);
+    manager.orphaned_fetch_ended();
+    assert_eq!(manager.take_response(), Some(response));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 300, failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -70,7 +70,7 @@ pub struct Session {
 
 /// What the data mover calls.
 impl Session {
-    /// Refuses a peer that is no initiator on its first bytes, without waiting for the rest of what they seem to promise.
+    /// Refuses a peer that is no initiator on its first header, without waiting for the data that it announces.
     #[inline]
     pub(crate) fn check_header(&self, header: &Header) -> Result<(), Cause> {
         match self.phase {

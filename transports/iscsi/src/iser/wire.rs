@@ -43,7 +43,9 @@ impl ControlHeader {
     pub const READ_STAG_VALID: u8 = 0x04;
 }
 
-/// A Hello or HelloReply (RFC 7145, 9.3 and 9.4), as long as RFC 5046 has it. RFC 7145 pads it to a [`ControlHeader`]'s size.
+/// A Hello or HelloReply (RFC 7145, 9.3 and 9.4), as long as RFC 5046 has it.
+///
+/// RFC 7145 pads it to a [`ControlHeader`]'s size.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Hello {

@@ -15,6 +15,8 @@ pub mod stage {
 
 /// The status class and detail of a Login Response (RFC 7143, 11.13.5).
 pub mod login_status {
+    /// The bits that are the class.
+    pub const CLASS: u16 = 0xff00;
     pub const SUCCESS: u16 = 0x0000;
     pub const INITIATOR_ERROR: u16 = 0x0200;
     pub const AUTHENTICATION_FAILURE: u16 = 0x0201;

@@ -48,7 +48,9 @@ fn decode(request: &TaskManagementRequest) -> Result<Function<u32>, u8> {
     }
 }
 
-/// The response to an ABORT TASK that found none. A command that was numbered but never sent counts as received and aborted.
+/// The response to an ABORT TASK that found none.
+///
+/// A command that was numbered but never sent counts as received and aborted.
 fn abort_missing_task(request: &TaskManagementRequest, window: &mut Window) -> u8 {
     let ref_cmd_sn = request.ref_cmd_sn.get();
     let is_earlier = request.numbers.cmd_sn.get().wrapping_sub(ref_cmd_sn).cast_signed() > 0;

@@ -1,4 +1,4 @@
-//! One buffer's worth of a task's write data as it arrives: unsolicited, or in answer to R2Ts (RFC 7143, 11.7 and 11.8).
+//! One buffer of a task's write data as it arrives: unsolicited, or in answer to R2Ts (RFC 7143, 11.7 and 11.8).
 
 use std::ops::Range;
 use std::time::Duration;

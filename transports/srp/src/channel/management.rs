@@ -79,7 +79,7 @@ impl Management {
         tasks.queue_response(ManagementResponse { tag: request.tag, rsp_code });
     }
 
-    /// Aborts the unit's tasks, and asks for [`Request::Cleared`] once the last of their responses has reached the host.
+    /// Aborts the unit's tasks, and asks for [`Request::Cleared`] once their responses have reached the host.
     pub fn clear(&mut self, round: u64, unit: Unit, tasks: &mut TaskManager<Transfer>, storage: &mut Storage) {
         tasks.abort_task_set(unit, storage);
         self.clearing = Some((round, Clearing::Responding));
