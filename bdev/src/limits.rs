@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tiderace_reactor::Time;
 
-use crate::{CommandHandle, Event, VolumeCounters};
+use crate::{CommandHandle, Event, Rates, VolumeCounters};
 
 /// How far a limit may be overdrawn. It covers a core's being late.
 const BURST_NANOS: u64 = 20_000_000;
@@ -16,12 +16,6 @@ const BURST_NANOS: u64 = 20_000_000;
 const LEAST_WAIT: Duration = Duration::from_micros(200);
 /// Commands that are let go in one turn.
 pub(crate) const BATCH: usize = 64;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rates {
-    pub iops: Option<u64>,
-    pub bytes_per_second: Option<u64>,
-}
 
 /// The limit that a command waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

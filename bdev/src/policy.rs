@@ -3,21 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::Serialize;
-
-use crate::{Caller, Failure, Labels, Registrant, Request, Reservations};
-
-/// How a port leads to a volume.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PathState {
-    #[default]
-    Optimized,
-    NonOptimized,
-    /// It serves settings and reservations, and no data.
-    Standby,
-    Unavailable,
-}
+use crate::{Caller, Failure, Labels, PathState, Registrant, Request, Reservations};
 
 /// What a command does, as far as reservations and paths care (SPC-4, 5.13.1 and 5.15.2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,9 +26,6 @@ pub enum Registrant {
 }
 
 impl Registrant {
-    /// Of an iSCSI name (RFC 7143, 4.2.7.1), and of an NQN.
-    pub const MAX_NAME_BYTES: usize = 223;
-
     /// The id of its target port, if it is tied to one.
     pub fn port(&self) -> Option<u16> {
         match self {

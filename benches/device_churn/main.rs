@@ -172,7 +172,7 @@ static HEAP: tiderace_reactor::CachePaddedAllocator = tiderace_reactor::CachePad
 
 fn main() -> ExitCode {
     tiderace_reactor::lock_code();
-    let config = config::parse(CONFIG, ".".as_ref(), &Overrides::default(), &cpu::allowed().unwrap()).unwrap();
+    let config = config::parse(CONFIG, ".".as_ref(), &Overrides::default(), &config::allowed_cpus().unwrap()).unwrap();
     let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(16 << 20, 512), false, Pages::Plain).unwrap());
     let (clock, bell, verbs) = (MonotonicClock::start(), Doorbell::new().unwrap(), SlowVerbs::default());
     let (handle, mail) = data::connect(256, bell.clone()).unwrap();

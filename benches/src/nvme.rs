@@ -2,7 +2,6 @@
 
 use std::net::TcpStream;
 
-use tiderace_bdev::Registrant;
 use tiderace_nvme::wire::command::Sgl;
 use tiderace_nvme::wire::fabrics::{
     ConnectCommand, ConnectData, DYNAMIC_CONTROLLER, Property, cap, cc, csts, fctype, property,
@@ -17,6 +16,7 @@ use tiderace_nvmf::wire::tcp::{
     CapsuleCmd, CapsuleResp, CommonHeader, IcReq, IcResp, MAX_PDA, TransferHeader, data_alignment, flag, pdu_type,
 };
 use tiderace_reactor::{narrow, wide};
+use tiderace_settings::MAX_NAME_BYTES;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::url::Url;
@@ -201,7 +201,7 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     for index in 1..=header.numrec.get().min(MOST_RECORDS) {
         let entry: DiscoveryEntry = queue.read(&stream, get_discovery_record(index))?;
         if entry.subtype == DiscoveryEntry::SUBTYPE_NVM {
-            let name = String::from_utf8_lossy(&entry.subnqn[..Registrant::MAX_NAME_BYTES]);
+            let name = String::from_utf8_lossy(&entry.subnqn[..MAX_NAME_BYTES]);
             names.push(name.trim_end_matches(['\0', ' ']).to_owned());
         }
     }

@@ -2,9 +2,9 @@
 
 use std::net::{TcpStream, ToSocketAddrs};
 
-use tiderace_bdev::Registrant;
 use tiderace_config::text::printable;
 use tiderace_config::{Scheme, split_authority};
+use tiderace_settings::MAX_NAME_BYTES;
 
 use super::{Attached, PATIENCE, Result, iscsi, nvme};
 
@@ -32,7 +32,7 @@ impl Url {
         let units = if scheme.is_nvme() { 1..=0xffff_fffe } else { 0..=16383 };
         let unit =
             parts.next().map_or(Some(*units.start()), |unit| unit.parse().ok().filter(|unit| units.contains(unit)));
-        if name.len() > Registrant::MAX_NAME_BYTES {
+        if name.len() > MAX_NAME_BYTES {
             return Err("has a name of more than 223 bytes; check it");
         }
         Ok(Self {
@@ -66,7 +66,7 @@ impl Url {
     fn host_name(&self, chosen: Option<&str>) -> Result<String> {
         let usual = format!("{}.2026-12.local.tiderace:bench", if self.scheme.is_nvme() { "nqn" } else { "iqn" });
         let name = chosen.map_or(usual, String::from);
-        if name.len() > Registrant::MAX_NAME_BYTES {
+        if name.len() > MAX_NAME_BYTES {
             return Err("--host-name is over 223 bytes long; shorten it".into());
         }
         Ok(name)

@@ -1,6 +1,6 @@
 //! CPU lists, in the kernel's `2-15,34` form.
 
-use rustix::thread::CpuSet;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::error::Place;
 use super::node::{Node, Value};
@@ -8,10 +8,11 @@ use super::{ConfigError, Result};
 
 /// The CPUs that the calling thread may run on, in ascending order.
 pub fn allowed_cpus() -> Result<Vec<usize>> {
-    tiderace_reactor::cpu::allowed().map_err(|error| {
+    let set = sched_getaffinity(None).map_err(|error| {
         let message = format!("cannot tell which CPUs this process may use: {error}; allow it sched_getaffinity");
         ConfigError::new(Place::Document, message)
-    })
+    })?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
 }
 
 /// Reads `"2-4,7"`, `[2, 3]` or `["2-4", 7]`, keeping order and repeats. The result is never empty.

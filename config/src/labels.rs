@@ -1,6 +1,6 @@
 //! Keys that volumes and targets share the reading of: identifiers from another target, and limits.
 
-use tiderace_bdev::{Designator, Labels, Rates};
+use tiderace_settings::{Designator, Labels, Rates};
 
 use super::Result;
 use super::node::{Fields, Node};

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tiderace_bdev::{Labels, PathState, Rates, VolumeInfo};
-use tiderace_nvme::Nameplate;
-use tiderace_srp::PortId;
+use tiderace_settings::Nameplate;
+use tiderace_settings::PortId;
+use tiderace_settings::{Labels, PathState, Rates};
 use uuid::Uuid;
 
 use super::{Allow, Rule, Secrets};
@@ -64,11 +64,6 @@ impl Runtime {
         let limit = self.peer_timeout;
         let closing = self.drain_timeout + 2 * TICK;
         limit.saturating_sub(closing).clamp(limit / 2, limit * 4 / 5)
-    }
-
-    pub fn timeouts(&self) -> tiderace_reactor::Timeouts {
-        let silence = self.silence_limit();
-        tiderace_reactor::Timeouts { login: self.login_timeout, silence, quiet: self.quiet_timeout.max(silence) }
     }
 }
 
@@ -201,9 +196,9 @@ impl Volume {
     }
 
     /// Whether a disk that is open like this need not be opened afresh for these settings.
-    pub fn agrees_with(&self, open: &VolumeInfo) -> bool {
+    pub fn agrees_with(&self, read_only: bool, block_size: u32) -> bool {
         let takes_any_block_size = self.path().is_some() && !self.sets_block_size;
-        open.read_only == self.read_only && (takes_any_block_size || open.geometry.block_size == self.block_size)
+        read_only == self.read_only && (takes_any_block_size || block_size == self.block_size)
     }
 
     /// The name of its back end's driver, and its size. `None` for a file or device.

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use tiderace_iscsi::{Account, Credential};
-use tiderace_nvme::dhchap::{Key, Keys};
+use tiderace_settings::{Account, Credential};
+use tiderace_settings::{Key, Keys};
 
 use super::encoding::read_secret;
 use super::node::{Fields, Node, Value};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use tiderace_nvme::{Nameplate, Namespace};
+use tiderace_settings::{MAX_NSID, Nameplate};
 
 use super::access::Hosts;
 use super::error::quoted;
@@ -183,7 +183,7 @@ impl<'a, 'b> Reader<'a, 'b> {
         let volume = self.volume_index.resolve(volume)?;
         Ok(Lun {
             number,
-            nsid: fields.read("nsid", |nsid| nsid.integer(1..=Namespace::MAX_ID))?.unwrap_or(u32::from(number) + 1),
+            nsid: fields.read("nsid", |nsid| nsid.integer(1..=MAX_NSID))?.unwrap_or(u32::from(number) + 1),
             volume,
             allow: fields.read("allow", |list| self.hosts.allow(list))?,
             read_only: fields.is_on("read_only")? || self.volumes[volume].read_only,

@@ -138,7 +138,7 @@ fn a_later_format_is_refused() {
 
 #[test]
 fn a_port_without_a_path_state_is_optimized_unless_another_is_said_to_be() {
-    use tiderace_bdev::PathState::{NonOptimized, Optimized, Standby};
+    use tiderace_settings::PathState::{NonOptimized, Optimized, Standby};
     let with = |paths| {
         format!(
             "ports.a.listen = 'iscsi://127.0.0.1:1'\nports.b.listen = 'iscsi://127.0.0.1:2'\nvolumes.v = {{ ram = '1M', paths = {paths} }}"

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use tiderace_bdev::PathState;
+use tiderace_settings::PathState;
 use uuid::Uuid;
 
 use super::error::quoted;

@@ -1,8 +1,8 @@
 //! The names that hosts and targets go by on the wire.
 
-use tiderace_bdev::Registrant;
-use tiderace_nvme::Nameplate;
-use tiderace_srp::PortId;
+use tiderace_settings::MAX_NAME_BYTES;
+use tiderace_settings::Nameplate;
+use tiderace_settings::PortId;
 use uuid::Uuid;
 use wildmatch::WildMatch;
 
@@ -28,7 +28,7 @@ pub fn default_nameplate(nqn: &str) -> Nameplate {
 /// Letter case counts in it, so it is kept as typed.
 pub(super) fn subsystem_name(text: &str) -> Parsed {
     target_name(text)?;
-    if text == tiderace_nvme::DISCOVERY_NQN {
+    if text == tiderace_settings::DISCOVERY_NQN {
         return Err("is not an NVMe subsystem's name; write one such as nqn.2026-12.com.example:disk0".into());
     }
     Ok(text.into())
@@ -167,8 +167,8 @@ fn srp_name(id: &str) -> Parsed {
 }
 
 fn wire_name(text: &str) -> Parsed {
-    if text.len() > Registrant::MAX_NAME_BYTES {
-        return Err(format!("is {} bytes long; shorten it to {}", text.len(), Registrant::MAX_NAME_BYTES));
+    if text.len() > MAX_NAME_BYTES {
+        return Err(format!("is {} bytes long; shorten it to {}", text.len(), MAX_NAME_BYTES));
     }
     Ok(text.to_ascii_lowercase())
 }

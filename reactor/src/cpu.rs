@@ -3,13 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
-/// The CPUs that this thread may use.
-pub fn allowed() -> io::Result<Vec<usize>> {
-    let set = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
-}
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// Keeps this thread, and those that it starts, on `cpus`.
 pub fn pin(cpus: &[usize]) -> io::Result<()> {

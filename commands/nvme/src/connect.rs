@@ -3,14 +3,13 @@
 use std::mem::offset_of;
 use std::time::Duration;
 
-use tiderace_bdev::Registrant;
+use tiderace_settings::MAX_NAME_BYTES;
 use zerocopy::FromBytes;
 
 use crate::wire::fabrics::{ConnectCommand, ConnectData, DYNAMIC_CONTROLLER};
 use crate::{ADMIN_QUEUE_ENTRIES, Command, Reply, Status};
 
 pub const CONNECT_DATA_BYTES: u32 = 1024;
-pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 /// The parameter that a refusal points at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +53,7 @@ pub struct Connect {
 }
 
 fn nqn(field: &[u8]) -> Option<String> {
-    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= Registrant::MAX_NAME_BYTES)?;
+    let len = field.iter().position(|&byte| byte == 0).filter(|&len| len <= MAX_NAME_BYTES)?;
     String::from_utf8(field[..len].to_vec()).ok()
 }
 

@@ -1,7 +1,5 @@
 //! DH-HMAC-CHAP, one-way and both ways (NVMe 2.0, 8.13.5).
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use crypto_bigint::modular::runtime_mod::{DynResidue, DynResidueParams};
 use crypto_bigint::{Encoding, U256, U2048};
 use hmac::digest::KeyInit;
@@ -9,6 +7,7 @@ use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use subtle::ConstantTimeEq;
 use tiderace_reactor::{Cause, Denial};
+pub use tiderace_settings::{Key, Keys};
 use zerocopy::byteorder::little_endian::{U16, U32};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -67,37 +66,12 @@ impl Hash {
     }
 }
 
-/// It has no `Debug`, so that it cannot reach a log.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Key {
-    secret: Vec<u8>,
-    /// What binds it to its owner's NQN.
-    transform: Option<Hash>,
-}
-
-impl Key {
-    /// As `nvme gen-dhchap-key` writes it.
-    pub fn parse(text: &str) -> Option<Self> {
-        let (transform, digits) = text.strip_prefix("DHHC-1:")?.strip_suffix(':')?.split_once(':')?;
-        let transform = if transform == "00" { None } else { Some(Hash::from_id(transform.parse().ok()?)?) };
-        let bytes = STANDARD.decode(digits).ok()?;
-        let (secret, checksum) = bytes.split_last_chunk()?;
-        let is_whole = matches!(secret.len(), 32 | 48 | 64) && crc32fast::hash(secret) == u32::from_le_bytes(*checksum);
-        is_whole.then(|| Self { secret: secret.into(), transform })
+/// The key as the owner of this NQN uses it.
+fn transformed(key: &Key, nqn: &str) -> Vec<u8> {
+    match key.transform.and_then(Hash::from_id) {
+        Some(hash) => hash.mac(&key.secret, &[nqn.as_bytes(), b"NVMe-over-Fabrics"]),
+        None => key.secret.clone(),
     }
-
-    /// The key as the owner of this NQN uses it.
-    fn transformed(&self, nqn: &str) -> Vec<u8> {
-        self.transform
-            .map_or(self.secret.clone(), |hash| hash.mac(&self.secret, &[nqn.as_bytes(), b"NVMe-over-Fabrics"]))
-    }
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Keys {
-    pub host: Key,
-    /// What we answer with, if the host challenges us.
-    pub target: Option<Key>,
 }
 
 /// The two NQNs, and the keys that would count for that host, each with its name.
@@ -323,7 +297,7 @@ impl Authentication {
             };
             let seqnum = seqnum.to_bytes();
             hash.mac(
-                &key.transformed(from),
+                &transformed(key, from),
                 &[&augmented, &seqnum, &t_id, &[0], role.as_bytes(), from.as_bytes(), &[0], to.as_bytes()],
             )
         };

@@ -70,13 +70,13 @@ pub struct Command {
 }
 
 impl Command {
-    pub(crate) fn unit(&self) -> Option<Unit> {
-        self.unit
+    /// What tasks are told apart by, since a unit may become read-only or writable while a command is open.
+    pub(crate) fn lun(&self) -> Option<u16> {
+        self.unit.map(|unit| unit.number)
     }
 
-    /// By its LUN alone, since the unit may have become read-only or writable while the command was open.
     pub(crate) fn is_for(&self, unit: Unit) -> bool {
-        self.unit.is_some_and(|its| its.number == unit.number)
+        self.lun() == Some(unit.number)
     }
 
     /// Whether the buffer that counts is the host's data-out buffer.

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use tiderace_bdev::{Expected, Registrant, Request, Reservations, Terms};
+use tiderace_bdev::{Expected, MAX_NAME_BYTES, Registrant, Request, Reservations, Terms};
 use tiderace_reactor::{narrow, wide};
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, FromZeros};
@@ -100,7 +100,7 @@ fn destination(from: &Registrant, list: &MoveList, rest: &[u8]) -> Option<Regist
             let (_, padded) = IscsiTransportId::ref_from_prefix(transport_id).ok()?;
             let text = str::from_utf8(padded.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
             let (name, isid) = text.rsplit_once(IscsiTransportId::SEPARATOR)?;
-            if name.len() > Registrant::MAX_NAME_BYTES || isid.len() != IscsiTransportId::ISID_DIGITS {
+            if name.len() > MAX_NAME_BYTES || isid.len() != IscsiTransportId::ISID_DIGITS {
                 return None;
             }
             let isid = *u64::from_str_radix(isid, 16).ok()?.to_be_bytes().last_chunk()?;

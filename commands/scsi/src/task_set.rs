@@ -194,11 +194,11 @@ impl<T> TaskSet<T> {
         let mut position = 0;
         while let Some(&slot) = self.dormant.get(position) {
             let Some(entry) = self.tasks.peek(slot) else { return };
-            let lun = entry.task.command().unit();
+            let lun = entry.task.command().lun();
             let ordered = entry.attribute == Attribute::Ordered;
             let blocks = |other: &Entry<T>| {
                 let first = other.arrival < entry.arrival && (ordered || other.attribute != Attribute::Simple);
-                (first || other.attribute == Attribute::HeadOfQueue) && other.task.command().unit() == lun
+                (first || other.attribute == Attribute::HeadOfQueue) && other.task.command().lun() == lun
             };
             if self.iter().any(blocks) {
                 position += 1;

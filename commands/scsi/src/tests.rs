@@ -260,6 +260,22 @@ fn abort_task_set_ends_a_read_whose_unit_has_since_become_read_only() {
 }
 
 #[test]
+fn an_ordered_task_waits_for_one_from_before_its_unit_became_read_only() {
+    let mut rig = Rig::new();
+    let mut manager = rig.manager(false);
+    let older = manager.iter().next().unwrap().handle;
+    let units = Vec::from_iter(rig.nexus.units().map(|unit| Unit { read_only: true, ..unit }));
+    manager.update_lun_map(rig.nexus.successor(&units, &[]).unwrap(), &mut rig.storage);
+    let buffers = Buffers { data_in: 512, data_out: 0 };
+    let command = manager.nexus_mut().decode(Lun::from_number(0), cdb(&[0x08, 0, 0, 0, 1]), buffers, &rig.storage);
+    let transport = Tagged { tag: 7, is_fetching: false };
+    manager.start(command, Attribute::Ordered, transport, 0, &Released::default(), &mut rig.storage);
+    assert!(!manager.has_ready());
+    manager.remove(older, &mut Released::default());
+    assert!(manager.has_ready());
+}
+
+#[test]
 fn a_reset_reaches_the_volumes_other_lun_and_its_response_waits_for_other_hosts_and_for_rdma_reads() {
     let mut rig = Rig::new();
     let mut manager = rig.manager(true);

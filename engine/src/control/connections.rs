@@ -160,7 +160,7 @@ impl<P: Platform> Control<P> {
 
     /// Hands a placed connection to its core.
     pub(super) fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let deadlines = Deadlines { host: self.config.runtime.timeouts(), drain: self.config.runtime.drain_timeout };
+        let deadlines = Deadlines::of(&self.config.runtime);
         let record = self.record(id);
         record.stage = Stage::OnCore;
         let (Placement { core, slot }, ending) = (record.placement, record.ending);

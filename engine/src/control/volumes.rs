@@ -176,7 +176,7 @@ impl VolumeState {
 
     /// Its settings may have changed while its disk was being opened.
     fn wants(&self, Volume { info, .. }: &Volume) -> bool {
-        !self.removed && self.settings.agrees_with(info)
+        !self.removed && self.settings.agrees_with(info.read_only, info.geometry.block_size)
     }
 
     pub fn is_stale(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tiderace_bdev::{GIVEN_UP_AFTER, Storage};
+use tiderace_config::Runtime;
 use tiderace_rdma::{Endpoint, Verbs};
 use tiderace_reactor::{Cause, Ring, Sockets, Time, Timeouts};
 use tiderace_srp::DescriptorCounts;
@@ -24,6 +25,14 @@ pub struct Deadlines {
     pub host: Timeouts,
     /// For flushed work requests.
     pub drain: Duration,
+}
+
+impl Deadlines {
+    pub fn of(runtime: &Runtime) -> Self {
+        let silence = runtime.silence_limit();
+        let host = Timeouts { login: runtime.login_timeout, silence, quiet: runtime.quiet_timeout.max(silence) };
+        Self { host, drain: runtime.drain_timeout }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -54,7 +54,7 @@ fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &D
         rotational: false,
     };
     if let Some(geometry) = disks.last_geometry(volume, uuid)
-        && volume.agrees_with(&VolumeInfo { geometry, ..info })
+        && volume.agrees_with(info.read_only, geometry.block_size)
     {
         info.geometry = geometry;
     }

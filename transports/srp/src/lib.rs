@@ -11,4 +11,5 @@ mod wire;
 
 pub use channel::{Channel, Request, Settings};
 pub use descriptor::DescriptorCounts;
-pub use login::{Login, OldChannels, PortId, Rejection, target_port};
+pub use login::{Login, OldChannels, Rejection, target_port};
+pub use tiderace_settings::PortId;

@@ -1,10 +1,9 @@
 //! A login, in the form that it has in the private data of the RDMA connection manager.
 
-use std::fmt;
-
 use tiderace_rdma::Plan;
 use tiderace_reactor::{Cause, Denial, narrow};
 use tiderace_scsi::TargetPort;
+use tiderace_settings::PortId;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::descriptor::MAX_IMMEDIATE_BYTES;
@@ -22,27 +21,6 @@ const LONGEST_IU_BYTES: u32 = USUAL_IMMEDIATE_OFFSET + MAX_IMMEDIATE_BYTES;
 const LONGEST_TO_INITIATOR_BYTES: u32 = 256;
 /// For a credit response and a logout, which cost no credit.
 const FREE_RECEIVES: u32 = 2;
-
-/// An initiator's or a target's port identifier: an extension, then a GUID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PortId(pub u128);
-
-impl PortId {
-    pub fn extension(self) -> u64 {
-        (self.0 >> 64) as u64
-    }
-
-    pub fn guid(self) -> u64 {
-        (self.0 & 0xffff_ffff_ffff_ffff) as u64
-    }
-}
-
-/// As an `allow` list has it.
-impl fmt::Display for PortId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "srp:{:032x}", self.0)
-    }
-}
 
 pub fn target_port(id: PortId, relative_id: u16, device_name: String) -> TargetPort {
     const SRP_PROTOCOL: u8 = 0x4;

@@ -11,16 +11,11 @@ use crate::wire::identify::{
 };
 use crate::wire::{space_padded, zero_padded};
 use crate::{
-    COMMAND_BYTES, Command, Completion, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_FUSED_BYTES, MAX_TRANSFER_BYTES,
-    Namespace, Status, ranges,
+    COMMAND_BYTES, Command, Completion, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_FUSED_BYTES, MAX_NSID,
+    MAX_TRANSFER_BYTES, Namespace, Status, ranges,
 };
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
-
-impl Namespace {
-    /// Every controller reports this as its highest, so that masks give nothing away. Linux asks for a list.
-    pub const MAX_ID: u32 = 65_536;
-}
 
 fn exponent(power_of_two: u32) -> u8 {
     u8::try_from(power_of_two.trailing_zeros()).unwrap_or(u8::MAX)
@@ -105,7 +100,7 @@ impl Controller {
                 let labels = &all.policy(namespace.volume).labels;
                 describe_namespace(namespace, &all.volume(namespace.volume), labels).as_bytes().to_vec()
             }
-            (cns::NAMESPACE, None) if (1..=Namespace::MAX_ID).contains(&nsid) => vec![0; IDENTIFY_BYTES],
+            (cns::NAMESPACE, None) if (1..=MAX_NSID).contains(&nsid) => vec![0; IDENTIFY_BYTES],
             (cns::ACTIVE_NAMESPACES, _) if nsid < END_OF_NSIDS => {
                 let nsids = self.list_namespaces(nsid, NamespaceList::CAPACITY, is_active);
                 NamespaceList::new(nsids).as_bytes().to_vec()
@@ -169,9 +164,9 @@ impl Controller {
         data.cctemp.set(temperature::CRITICAL_KELVIN);
         data.anatt = ANA_TRANSITION_SECONDS;
         data.anacap = anacap::OPTIMIZED | anacap::NON_OPTIMIZED | anacap::INACCESSIBLE | anacap::FIXED_GROUP_IDS;
-        data.anagrpmax.set(Namespace::MAX_ID);
+        data.anagrpmax.set(MAX_NSID);
         data.nanagrpid.set(self.most_namespaces);
-        data.nn.set(Namespace::MAX_ID);
+        data.nn.set(MAX_NSID);
         data.oncs.set(oncs::COMPARE | oncs::DATASET_MANAGEMENT | oncs::WRITE_ZEROES | oncs::RESERVATIONS | oncs::COPY);
         data.fuses.set(fuses::COMPARE_AND_WRITE);
         // Even with RAM alone. A host asks once, and would never flush a file that is added later.

@@ -26,7 +26,7 @@ use crate::wire::admin::Abort;
 use crate::wire::fabrics::{cc, fctype};
 use crate::wire::features::{Features, fid};
 use crate::wire::logs::{GetLogPage, lid};
-use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Namespaces, Status, opcode};
+use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Nameplate, Namespaces, Status, opcode};
 
 /// NVMe 1.4.0.
 const VERSION: u32 = 0x0001_0400;
@@ -122,13 +122,6 @@ enum State {
     ShutDown,
     /// The shutdown's flush has failed.
     Failed,
-}
-
-/// What a subsystem calls itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Nameplate {
-    pub serial: String,
-    pub model: String,
 }
 
 pub struct Controller {

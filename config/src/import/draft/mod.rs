@@ -87,7 +87,7 @@ impl Draft {
     fn luns(&mut self, target: &Target) -> Value {
         let mut by_number: BTreeMap<u64, Vec<Value>> = BTreeMap::new();
         for Lun { number, volume, read_only, nsid, hosts } in &target.luns {
-            if *number > MAX_LUN_NUMBER.into() || nsid.is_some_and(|it| it > tiderace_nvme::Namespace::MAX_ID.into()) {
+            if *number > MAX_LUN_NUMBER.into() || nsid.is_some_and(|it| it > tiderace_settings::MAX_NSID.into()) {
                 let what = format!("{volume} as number {} of {}", nsid.unwrap_or(*number), target.name);
                 self.leave_out(what, "that number is too high; give it a lower one");
                 continue;

@@ -34,7 +34,7 @@ impl<'a> Spdk<'a> {
             let portals = self.listeners(nqn, draft);
             draft.target(Target { name: text(nqn).into(), settings, hosts, luns }, &portals);
         }
-        if !self.with("nvmf_subsystem_add_listener", "nqn", &json!(tiderace_nvme::DISCOVERY_NQN)).is_empty() {
+        if !self.with("nvmf_subsystem_add_listener", "nqn", &json!(tiderace_settings::DISCOVERY_NQN)).is_empty() {
             draft.leave_out("the listeners for discovery alone", "each listener answers it, and so does TCP port 8009");
         }
         self.leave_out_stray_calls(draft);
@@ -44,7 +44,8 @@ impl<'a> Spdk<'a> {
         let known = BTreeSet::from_iter(self.all("nvmf_create_subsystem").into_iter().map(|it| text(&it["nqn"])));
         for method in CHANGES {
             for nqn in self.all(method).into_iter().map(|call| text(&call["nqn"])) {
-                let is_for_discovery = method == "nvmf_subsystem_add_listener" && nqn == tiderace_nvme::DISCOVERY_NQN;
+                let is_for_discovery =
+                    method == "nvmf_subsystem_add_listener" && nqn == tiderace_settings::DISCOVERY_NQN;
                 if !known.contains(nqn) && !is_for_discovery {
                     draft.leave_out(format!("{method} for {nqn}"), "this file makes no such subsystem; check the name");
                 }

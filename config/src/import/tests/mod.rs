@@ -7,7 +7,7 @@ mod tgt;
 use std::net::IpAddr;
 
 use serde_json::json;
-use tiderace_bdev::{Designator, PathState};
+use tiderace_settings::{Designator, PathState};
 
 use super::*;
 use crate::{Config, Overrides, Volume};

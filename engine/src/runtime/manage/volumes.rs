@@ -25,7 +25,7 @@ fn reshape(old: &Volume, settings: &config::Volume, info: VolumeInfo, config: &C
 }
 
 fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
-    let differs = !settings.agrees_with(&old.info);
+    let differs = !settings.agrees_with(old.info.read_only, old.info.geometry.block_size);
     let Some((_, bytes)) = settings.driver() else {
         // The disk is closed before it is opened afresh, and that must not fail.
         if old.info.online

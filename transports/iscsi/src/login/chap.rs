@@ -5,22 +5,9 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use sha2::Digest;
 use subtle::ConstantTimeEq;
 use tiderace_reactor::{Cause, Denial};
+use tiderace_settings::Account;
 
 use crate::text;
-
-/// It has no `Debug`, so that it cannot reach a log.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Credential {
-    pub user: String,
-    pub secret: String,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Account {
-    pub host: Credential,
-    /// What we answer with, if the host challenges us.
-    pub target: Option<Credential>,
-}
 
 type Algorithm = fn(u8, &str, &[u8]) -> Vec<u8>;
 

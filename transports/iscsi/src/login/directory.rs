@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use tiderace_scsi::Unit;
+use tiderace_settings::Account;
 
-use super::chap::Account;
 use crate::parameters::Transport;
 
 /// What the configuration says, as seen from one connection.

@@ -6,13 +6,13 @@ mod discovery;
 #[cfg(test)]
 mod tests;
 
-use tiderace_bdev::{Caller, Registrant};
+use tiderace_bdev::{Caller, MAX_NAME_BYTES, Registrant};
 use tiderace_reactor::{Cause, Denial, wide};
 use tiderace_scsi::{Nexus, TargetPort};
+pub use tiderace_settings::{Account, Credential};
 use zerocopy::FromZeros;
 
 use self::chap::Challenge;
-pub use self::chap::{Account, Credential};
 pub use self::directory::{Admission, Advert, Directory, Portal, Refusal, SessionId};
 use self::discovery::TextExchange;
 use crate::message::{AfterReply, FullFeature, Negotiation, Reply};
@@ -264,7 +264,7 @@ impl Login {
     fn identify(&mut self, pairs: &[(&str, &str)], isid: [u8; 6]) -> Result<(), Failure> {
         let value = |wanted| text::value(pairs, wanted);
         let name = |key, missing| match value(key).filter(|name| !name.is_empty()) {
-            Some(name) if name.len() > Registrant::MAX_NAME_BYTES => Err(Failure(
+            Some(name) if name.len() > MAX_NAME_BYTES => Err(Failure(
                 login_status::INITIATOR_ERROR,
                 Cause::Refused("a name in its login is longer than 223 bytes"),
             )),

@@ -1,7 +1,6 @@
 //! Logins against a directory of one target.
 
 use proptest::prelude::*;
-
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::*;

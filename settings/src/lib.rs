@@ -1,0 +1,9 @@
+//! The plain values that a config holds and the data path acts on. They are here so that neither needs the other.
+
+mod credentials;
+mod names;
+mod volume;
+
+pub use credentials::{Account, Credential, Key, Keys};
+pub use names::{DISCOVERY_NQN, MAX_NAME_BYTES, MAX_NSID, Nameplate, PortId};
+pub use volume::{Designator, Labels, PathState, Rates};
