@@ -10,7 +10,7 @@ use tiderace_reactor::{narrow, wide};
 use crate::rig::{CORES, Core};
 use crate::subject::{Subject, VOLUME_BYTES};
 
-pub const ALL: [fn(&Subject); 10] = [
+pub(crate) const ALL: [fn(&Subject); 10] = [
     every_core_reads_what_was_written,
     many_requests_at_once_each_end_with_their_own_data,
     blocks_stay_whole_while_cores_race,
@@ -44,7 +44,7 @@ fn fill(core: &mut Core) -> Vec<u8> {
     contents
 }
 
-pub fn every_core_reads_what_was_written(subject: &Subject) {
+fn every_core_reads_what_was_written(subject: &Subject) {
     for block_size in [512, 4096] {
         for volume in subject.volumes(block_size) {
             let [mut writer, mut reader] = cores(&volume);
@@ -63,7 +63,7 @@ pub fn every_core_reads_what_was_written(subject: &Subject) {
     }
 }
 
-pub fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
+fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
     const COMMANDS: usize = 400;
     for volume in subject.volumes(512) {
         let mut core = Core::new(0, &volume);
@@ -83,7 +83,7 @@ pub fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
 }
 
 /// Each core overwrites and reads the same blocks, and counts up another by compare-and-write.
-pub fn blocks_stay_whole_while_cores_race(subject: &Subject) {
+fn blocks_stay_whole_while_cores_race(subject: &Subject) {
     const ROUNDS: u8 = 100;
     const BLOCK: usize = 4 * KIB;
     const COUNTER_AT: u64 = 1 << 20;
@@ -114,7 +114,7 @@ pub fn blocks_stay_whole_while_cores_race(subject: &Subject) {
     }
 }
 
-pub fn flushes_and_fua_reach_it(subject: &Subject) {
+fn flushes_and_fua_reach_it(subject: &Subject) {
     let data = pattern(1, 4 * KIB);
     let fua_write = Op::Write { offset: 0, len: narrow(data.len()), fua: true };
     for volume in subject.volumes(512) {
@@ -138,7 +138,7 @@ pub fn flushes_and_fua_reach_it(subject: &Subject) {
     }
 }
 
-pub fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
+fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
     for volume in subject.volumes(512) {
         let [mut writer, mut reader] = cores(&volume);
         let mut contents = fill(&mut writer);
@@ -175,7 +175,7 @@ pub fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
 }
 
 /// One core has requests under way, and takes the new size later than the other.
-pub fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
+fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
     for volume in subject.volumes(512) {
         let [mut early, mut late] = cores(&volume);
         let mut contents = fill(&mut early);
@@ -201,7 +201,7 @@ pub fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
 }
 
 /// A thin back end may really take this size.
-pub fn a_growth_that_fails_changes_nothing(subject: &Subject) {
+fn a_growth_that_fails_changes_nothing(subject: &Subject) {
     const HUGE: u64 = 1 << 60;
     let volume = subject.volume(512);
     let mut core = Core::new(0, &volume);
@@ -216,7 +216,7 @@ pub fn a_growth_that_fails_changes_nothing(subject: &Subject) {
     subject.assert_holds(&core.read(0, ALL_BYTES), &contents, "the old blocks");
 }
 
-pub fn an_error_fails_only_its_own_command(subject: &Subject) {
+fn an_error_fails_only_its_own_command(subject: &Subject) {
     let (volume, faults) = subject.faulty_volume(512);
     let [mut core, mut other] = cores(&volume);
     let contents = fill(&mut core);
@@ -243,7 +243,7 @@ pub fn an_error_fails_only_its_own_command(subject: &Subject) {
 }
 
 /// A host gives up on a write, and sends another to the same blocks by another core.
-pub fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject) {
+fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject) {
     const ELSEWHERE: u64 = 1 << 20;
     let (volume, faults) = subject.faulty_volume(512);
     let [mut first, mut second] = cores(&volume);
@@ -271,7 +271,7 @@ pub fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject)
     subject.assert_holds(&first.read(0, newer.len()), &newer, "the blocks of the stuck request");
 }
 
-pub fn it_is_closed_once_the_cores_have_let_go(subject: &Subject) {
+fn it_is_closed_once_the_cores_have_let_go(subject: &Subject) {
     for volume in subject.volumes(512) {
         let backend = Arc::downgrade(volume.backend().expect("it is online"));
         let offline = Arc::new(Volume::offline(volume.info));

@@ -5,20 +5,25 @@
 //!
 //! The suite cannot cut a disk's power, so it sees that a flush reaches the back end, and not that it lasts.
 
-pub mod cases;
+mod cases;
 mod faulty;
 mod rig;
 mod subject;
 
 use tiderace_bdev::backends::Driver;
 
-pub use self::rig::Core;
 pub use self::subject::Subject;
 
 /// Panics unless the driver's back ends pass every case. The driver is opened many times, for a few MiB each.
 pub fn check(driver: &Driver) {
-    let subject = Subject { driver: driver.clone(), stores_data: true };
-    for case in cases::ALL {
-        case(&subject);
+    Subject { driver: driver.clone(), stores_data: true }.check();
+}
+
+impl Subject {
+    pub fn check(&self) {
+        println!("back end: {}", self.driver.name);
+        for case in cases::ALL {
+            case(self);
+        }
     }
 }

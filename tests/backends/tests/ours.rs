@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use tiderace_backend_suite::{Subject, cases};
+use tiderace_backend_suite::Subject;
 use tiderace_bdev::OpenOptions;
 use tiderace_bdev::backends::file::FileBackend;
 use tiderace_bdev::backends::{Driver, Settings, drivers};
@@ -24,30 +24,9 @@ fn subjects() -> Vec<Subject> {
     all.into_iter().map(|driver| Subject { stores_data: driver.name != "null", driver }).collect()
 }
 
-macro_rules! on_every_back_end {
-    ($($case:ident,)*) => {
-        const _: () = assert!([$(stringify!($case)),*].len() == cases::ALL.len(), "each case needs its test");
-        $(
-            #[test]
-            fn $case() {
-                for subject in subjects() {
-                    println!("back end: {}", subject.driver.name);
-                    cases::$case(&subject);
-                }
-            }
-        )*
-    };
-}
-
-on_every_back_end! {
-    every_core_reads_what_was_written,
-    many_requests_at_once_each_end_with_their_own_data,
-    blocks_stay_whole_while_cores_race,
-    flushes_and_fua_reach_it,
-    zeroes_and_discards_clear_their_range_and_no_more,
-    growth_keeps_the_data_and_adds_zeroes,
-    a_growth_that_fails_changes_nothing,
-    an_error_fails_only_its_own_command,
-    a_request_that_never_ends_holds_up_only_its_own_blocks,
-    it_is_closed_once_the_cores_have_let_go,
+#[test]
+fn every_back_end_passes_the_suite() {
+    for subject in subjects() {
+        subject.check();
+    }
 }

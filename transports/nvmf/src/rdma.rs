@@ -2,7 +2,7 @@
 
 use tiderace_bdev::{CommandHandle, Storage};
 use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, MAX_CAPSULE_DATA_BYTES, MAX_IO_QUEUES};
-use tiderace_rdma::{Inbound, Outbound, Plan, Remote, Retired};
+use tiderace_rdma::{Inbound, Outbound, Plan, Remote};
 use tiderace_reactor::{Buffer, Cause, Data, narrow};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -80,11 +80,8 @@ impl Framing {
         outbound: &mut Outbound,
         storage: &mut Storage,
     ) -> Result<(), Cause> {
-        while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
-            match fetched {
-                Some(tag) => queue.fetched(CommandHandle::from_tag(queue.slot(), tag), buffer, storage),
-                None => storage.pool.give(buffer),
-            }
+        while let Some((tag, buffer)) = outbound.next_fetched(&mut storage.pool) {
+            queue.fetched(CommandHandle::from_tag(queue.slot(), tag), buffer, storage);
         }
         let mover = &mut RdmaMover { outbound, can_invalidate: self.can_invalidate };
         while let Some(message) = inbound.peek() {

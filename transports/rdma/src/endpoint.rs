@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, Cause, Data, Region, Span, Time, narrow, resident, wide};
+use tiderace_reactor::{Buffer, Cause, Data, Pool, Region, Span, Time, narrow, resident, wide};
 
 use crate::bounce::Bounce;
 use crate::{Local, Operation, Receive, Remote, SendRequest, Verbs, WorkCompletion};
@@ -343,6 +343,18 @@ impl Outbound {
             self.retired += 1;
             self.ended_early[place(self.retired)] = false;
             self.progress_at = now;
+        }
+    }
+
+    /// The tag and buffer of an RDMA READ that has ended. Buffers that have been sent meanwhile go back to `pool`.
+    #[inline]
+    pub fn next_fetched(&mut self, pool: &mut Pool) -> Option<(u64, Buffer)> {
+        loop {
+            let Retired { buffer, fetched } = self.next_retired()?;
+            match fetched {
+                Some(tag) => return Some((tag, buffer)),
+                None => pool.give(buffer),
+            }
         }
     }
 

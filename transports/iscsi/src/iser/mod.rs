@@ -3,7 +3,7 @@
 mod wire;
 
 use tiderace_bdev::Storage;
-use tiderace_rdma::{Inbound, Offer, Outbound, Plan, Remote, Retired};
+use tiderace_rdma::{Inbound, Offer, Outbound, Plan, Remote};
 use tiderace_reactor::{Buffer, Cause, Data, narrow, wide};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -60,11 +60,8 @@ impl Framing {
         outbound: &mut Outbound,
         storage: &mut Storage,
     ) -> Result<(), Cause> {
-        while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
-            match fetched {
-                Some(tag) => session.fetched(tag, buffer, storage),
-                None => storage.pool.give(buffer),
-            }
+        while let Some((tag, buffer)) = outbound.next_fetched(&mut storage.pool) {
+            session.fetched(tag, buffer, storage);
         }
         let mover = &mut IserMover { outbound, invalidates: self.invalidates };
         session.run(mover, storage);

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tiderace_bdev::{CommandHandle, Event, LATE_AFTER, PolicyEvent, Storage};
-use tiderace_rdma::{Inbound, Outbound, Retired};
+use tiderace_rdma::{Inbound, Outbound};
 use tiderace_reactor::{Cause, Payer, StagingBuffers, Time, Timeouts};
 use tiderace_scsi::{Nexus, TaskManager, Unit};
 
@@ -100,14 +100,9 @@ impl Channel {
         counts: &mut DescriptorCounts,
     ) -> Result<(), Cause> {
         self.commands.continue_chunk(&mut self.credits, outbound);
-        while let Some(Retired { buffer, fetched }) = outbound.next_retired() {
-            match fetched {
-                Some(tag) => {
-                    self.heard_at = storage.now();
-                    self.commands.fetched(tag, buffer, storage)?;
-                }
-                None => storage.pool.give(buffer),
-            }
+        while let Some((tag, buffer)) = outbound.next_fetched(&mut storage.pool) {
+            self.heard_at = storage.now();
+            self.commands.fetched(tag, buffer, storage)?;
         }
         let delayed_since = (storage.now() < self.delay.end).then_some(self.delay.start);
         let unread_since = self.input_put_off_since.take().or(delayed_since);
