@@ -1,4 +1,6 @@
-//! The layouts of SRP's information units (IUs) and data buffer descriptors. Each cites T10 SRP by its section's title.
+//! The layouts of SRP's information units (IUs) and data buffer descriptors.
+//!
+//! "SRP" is revision 16a of the T10 SCSI RDMA Protocol. A struct cites its section by number, or else by its title.
 
 use tiderace_scsi::{Cdb, Lun};
 use zerocopy::big_endian::{U16, U32, U64, U128};
@@ -35,7 +37,7 @@ pub mod descriptor_format {
 /// Chosen by the sender of a request, and returned in its response.
 pub type Tag = [u8; 8];
 
-/// The fields of an "SRP_LOGIN_REQ request", as Linux packs them into the private data of the RDMA connection manager.
+/// The fields of SRP_LOGIN_REQ (SRP, 6.2), as Linux packs them into the private data of the RDMA connection manager.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LoginRequest {
@@ -58,7 +60,7 @@ impl LoginRequest {
     pub const IMMEDIATE_DATA_REQUESTED: u8 = 0x80;
 }
 
-/// "SRP_LOGIN_RSP response".
+/// SRP_LOGIN_RSP (SRP, 6.3).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LoginResponse {
@@ -79,7 +81,7 @@ impl LoginResponse {
     pub const IMMEDIATE_DATA_SUPPORTED: u8 = 0x80;
 }
 
-/// "SRP_LOGIN_REJ response".
+/// SRP_LOGIN_REJ (SRP, 6.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LoginReject {
@@ -102,7 +104,7 @@ impl LoginReject {
     pub const CHANNEL_LIMIT_REACHED: u32 = 0x1_0006;
 }
 
-/// "SRP_CMD request". Any additional CDB follows, then the data-out and the data-in descriptor.
+/// SRP_CMD (SRP, 6.8). Any additional CDB follows, then the data-out and the data-in descriptor.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Command {
@@ -147,7 +149,7 @@ impl Command {
     }
 }
 
-/// "SRP_TSK_MGMT request".
+/// SRP_TSK_MGMT (SRP, 6.7).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct TaskManagement {
@@ -172,7 +174,7 @@ impl TaskManagement {
     pub const LOGICAL_UNIT_RESET: u8 = 0x08;
 }
 
-/// "SRP_RSP response". Any [`ResponseData`] follows, then any sense data.
+/// SRP_RSP (SRP, 6.9). Any [`ResponseData`] follows, then any sense data.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Response {
@@ -200,7 +202,7 @@ impl Response {
     pub const DIUNDER: u8 = 0x20;
 }
 
-/// The result of a task management function, in an "SRP_RSP response".
+/// The result of a task management function, in an SRP_RSP (SRP, 6.9).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ResponseData {
@@ -215,7 +217,7 @@ impl ResponseData {
     pub const FUNCTION_FAILED: u8 = 5;
 }
 
-/// "SRP_CRED_REQ request". No IU is shorter.
+/// SRP, "SRP_CRED_REQ request". No IU is shorter.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CreditRequest {
@@ -227,7 +229,7 @@ pub struct CreditRequest {
 }
 const _: () = assert!(size_of::<CreditRequest>() == 16);
 
-/// "SRP_T_LOGOUT request".
+/// SRP_T_LOGOUT (SRP, 6.6).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct TargetLogout {
@@ -240,7 +242,7 @@ pub struct TargetLogout {
 }
 const _: () = assert!(size_of::<TargetLogout>() == 16);
 
-/// One range of the host's memory ("Memory descriptors"). By itself, it is a direct data buffer descriptor.
+/// One range of the host's memory. By itself, it is a direct data buffer descriptor (SRP, 5.6.2.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct MemoryDescriptor {
@@ -250,7 +252,7 @@ pub struct MemoryDescriptor {
 }
 const _: () = assert!(size_of::<MemoryDescriptor>() == 16);
 
-/// "Indirect data buffer descriptor format". The first memory descriptors of the table follow it in the command.
+/// An indirect data buffer descriptor (SRP, 5.6.2.5). The table's first memory descriptors follow it in the command.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct IndirectDescriptor {
@@ -260,7 +262,7 @@ pub struct IndirectDescriptor {
 }
 const _: () = assert!(size_of::<IndirectDescriptor>() == 20);
 
-/// SRP-2's immediate data buffer descriptor. The data is at the offset that the login named.
+/// SRP-2, "Immediate data buffer descriptor". The data is at the offset that the login named.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ImmediateDescriptor {

@@ -3,7 +3,7 @@
 use zerocopy::byteorder::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// NVMe 1.4, "Abort command".
+/// NVMe 1.4, 5.1, "Abort command".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Abort {
@@ -12,7 +12,7 @@ pub struct Abort {
 }
 const _: () = assert!(size_of::<Abort>() == 4);
 
-/// The results of an Asynchronous Event Request. NVMe 1.4, "Asynchronous Event Request command".
+/// The results of an Asynchronous Event Request. NVMe 1.4, 5.2, "Asynchronous Event Request command".
 pub mod event {
     use crate::wire::logs::lid;
 

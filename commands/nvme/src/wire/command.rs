@@ -40,7 +40,7 @@ pub mod opcode {
     pub const FABRICS: u8 = 0x7f;
 }
 
-/// NVMe 1.4, "Submission Queue Entry - Command Format".
+/// NVMe 1.4, 4.2, "Submission Queue Entry - Command Format".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Command {
@@ -138,7 +138,7 @@ impl Command {
     }
 }
 
-/// A Data Block or Transport Data Block descriptor. NVMe 1.4, "Scatter Gather List (SGL)".
+/// A Data Block or Transport Data Block descriptor. NVMe 1.4, 4.4, "Scatter Gather List (SGL)".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Sgl {
@@ -168,7 +168,7 @@ impl Sgl {
     }
 }
 
-/// A Keyed Data Block descriptor. NVMe 1.4, "Scatter Gather List (SGL)".
+/// A Keyed Data Block descriptor. NVMe 1.4, 4.4, "Scatter Gather List (SGL)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct KeyedSgl {
@@ -188,7 +188,7 @@ impl KeyedSgl {
     }
 }
 
-/// NVMe 1.4, "Completion Queue Entry".
+/// NVMe 1.4, 4.6, "Completion Queue Entry".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Completion {

@@ -57,7 +57,7 @@ pub struct NegotiateMessage {
 }
 const _: () = assert!(size_of::<NegotiateMessage>() == 8);
 
-/// What the host offers. NVMe 2.0, 8.13.5.
+/// What the host offers. NVMe 2.0, 8.13.5, "DH-HMAC-CHAP Authentication Protocol Descriptor".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ProtocolDescriptor {
@@ -85,7 +85,8 @@ impl ProtocolDescriptor {
     }
 }
 
-/// The challenge and the controller's Diffie-Hellman value follow this. NVMe 2.0, 8.13.5, "DH-HMAC-CHAP_Challenge".
+/// The challenge and the controller's Diffie-Hellman value follow this.
+/// NVMe 2.0, 8.13.5.3, "DH-HMAC-CHAP_Challenge Message".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ChallengeMessage {
@@ -102,7 +103,8 @@ pub struct ChallengeMessage {
 }
 const _: () = assert!(size_of::<ChallengeMessage>() == 16);
 
-/// The host's response, challenge and Diffie-Hellman value follow this. NVMe 2.0, 8.13.5, "DH-HMAC-CHAP_Reply".
+/// The host's response, challenge and Diffie-Hellman value follow this.
+/// NVMe 2.0, 8.13.5.4, "DH-HMAC-CHAP_Reply Message".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ReplyMessage {
@@ -123,7 +125,7 @@ impl ReplyMessage {
     }
 }
 
-/// The controller's response follows this. NVMe 2.0, 8.13.5, "DH-HMAC-CHAP_Success1".
+/// The controller's response follows this. NVMe 2.0, 8.13.5, "DH-HMAC-CHAP_Success1 Message".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Success1Message {

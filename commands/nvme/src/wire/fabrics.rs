@@ -17,7 +17,7 @@ pub mod fctype {
     pub const AUTHENTICATION_RECEIVE: u8 = 0x06;
 }
 
-/// NVMe-oF 1.1, "Connect Command and Response".
+/// NVMe-oF 1.1, 3.3, "Connect Command and Response".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ConnectCommand {
@@ -39,7 +39,7 @@ impl ConnectCommand {
     pub const DISABLE_SQ_FLOW_CONTROL: u8 = 0x04;
 }
 
-/// NVMe-oF 1.1, "Connect Command and Response".
+/// NVMe-oF 1.1, 3.3, "Connect Command and Response".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ConnectData {
@@ -54,7 +54,7 @@ const _: () = assert!(size_of::<ConnectData>() == 1024);
 const _: () = assert!(offset_of!(ConnectData, subnqn) == 256);
 const _: () = assert!(offset_of!(ConnectData, hostnqn) == 512);
 
-/// NVMe-oF 1.1, "Property Get Command and Response" and "Property Set Command and Response".
+/// NVMe-oF 1.1, 3.5, "Property Get Command and Response", and 3.6, "Property Set Command and Response".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Property {
@@ -77,7 +77,7 @@ impl Property {
     }
 }
 
-/// The offsets of properties. NVMe 1.4, "Controller Registers".
+/// The offsets of properties. NVMe 1.4, 3.1, "Register Definition".
 pub mod property {
     /// Controller Capabilities.
     pub const CAP: u32 = 0x00;
@@ -122,7 +122,8 @@ pub mod csts {
     pub const SHST_COMPLETE: u32 = 0b10 << 2;
 }
 
-/// NVMe-oF 1.1, "Authentication Send Command and Response" and "Authentication Receive Command and Response".
+/// NVMe-oF 1.1, 3.1, "Authentication Receive Command and Response",
+/// and 3.2, "Authentication Send Command and Response".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Authentication {

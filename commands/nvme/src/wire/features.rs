@@ -19,7 +19,7 @@ pub mod fid {
     pub const RESERVATION_PERSISTENCE: u8 = 0x83;
 }
 
-/// The parts of each feature's value. NVMe 1.4, "Feature Specific Information".
+/// The parts of each feature's value. NVMe 1.4, 5.21.1, "Feature Specific Information".
 pub mod bits {
     /// Arbitration: the burst, and the three weights.
     pub const ARBITRATION_FIELDS: u32 = 0xffff_ff07;
@@ -53,7 +53,7 @@ pub mod bits {
     pub const PTPL: u32 = 0x01;
 }
 
-/// NVMe 1.4, "Get Features command" and "Set Features command".
+/// NVMe 1.4, "Get Features command", and 5.21, "Set Features command".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Features {

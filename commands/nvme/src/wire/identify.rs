@@ -16,7 +16,7 @@ pub mod cns {
     pub const NAMESPACE_DESCRIPTORS: u8 = 0x03;
 }
 
-/// NVMe 1.4, "Identify command".
+/// NVMe 1.4, 5.15, "Identify command".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Identify {
@@ -24,7 +24,9 @@ pub struct Identify {
 }
 const _: () = assert!(size_of::<Identify>() == 1);
 
-/// NVMe 1.4, "Identify Controller data structure". The fields from `ioccsz` on are those of NVMe-oF 1.1.
+/// NVMe 1.4, 5.15.2.2, "Identify Controller data structure".
+///
+/// The fields from `ioccsz` on are those of NVMe-oF 1.1, 4.1.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IdController {
@@ -206,7 +208,7 @@ pub mod sgls {
     pub const TRANSPORT_DATA_BLOCK: u32 = 1 << 21;
 }
 
-/// NVMe 1.4, "Identify Namespace data structure". The limits of Copy are those of NVM Command Set 1.0.
+/// NVMe 1.4, 5.15.2.1, "Identify Namespace data structure". The limits of Copy are those of NVM Command Set 1.0.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IdNamespace {
@@ -302,7 +304,7 @@ pub mod nsattr {
     pub const WRITE_PROTECTED: u8 = 0x01;
 }
 
-/// NVMe 1.4, "Identify Namespace data structure".
+/// NVMe 1.4, 5.15.2.1, "Identify Namespace data structure".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LbaFormat {
@@ -315,7 +317,7 @@ pub struct LbaFormat {
 }
 const _: () = assert!(size_of::<LbaFormat>() == 4);
 
-/// The identifier itself follows this. NVMe 1.4, "Namespace Identification Descriptor list".
+/// The identifier itself follows this. NVMe 1.4, 5.15.2.4, "Namespace Identification Descriptor list".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct NamespaceDescriptor {

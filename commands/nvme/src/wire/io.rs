@@ -13,7 +13,7 @@ pub mod control {
     pub const DEAC: u16 = 0x0200;
 }
 
-/// Also of Compare and Write Zeroes. NVMe 1.4, "Read command" and "Write command".
+/// Also of Compare and Write Zeroes. NVMe 1.4, 6.9, "Read command", and "Write command".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ReadWrite {

@@ -17,7 +17,7 @@ pub mod lid {
     pub const RESERVATION_NOTIFICATION: u8 = 0x80;
 }
 
-/// NVMe 1.4, "Get Log Page command".
+/// NVMe 1.4, 5.14, "Get Log Page command".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct GetLogPage {
@@ -39,7 +39,7 @@ impl GetLogPage {
     pub const RGO: u8 = 0x01;
 }
 
-/// NVMe 1.4, "Error Information (Log Identifier 01h)".
+/// NVMe 1.4, 5.14.1, "Error Information (Log Identifier 01h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ErrorEntry {
@@ -60,7 +60,7 @@ impl ErrorEntry {
     pub const NO_PARAMETER: u16 = 0xffff;
 }
 
-/// NVMe 1.4, "SMART / Health Information (Log Identifier 02h)".
+/// NVMe 1.4, 5.14.1.2, "SMART / Health Information (Log Identifier 02h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct HealthLog {
@@ -91,7 +91,7 @@ impl HealthLog {
     pub const DATA_UNIT_BYTES: u64 = 512_000;
 }
 
-/// NVMe 1.4, "Firmware Slot Information (Log Identifier 03h)".
+/// NVMe 1.4, 5.14.1, "Firmware Slot Information (Log Identifier 03h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FirmwareSlotLog {
@@ -104,7 +104,7 @@ pub struct FirmwareSlotLog {
 }
 const _: () = assert!(size_of::<FirmwareSlotLog>() == 512);
 
-/// NVMe 1.4, "Commands Supported and Effects (Log Identifier 05h)".
+/// NVMe 1.4, 5.14.1.5, "Commands Supported and Effects (Log Identifier 05h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CommandEffectsLog {
@@ -123,7 +123,7 @@ impl CommandEffectsLog {
     pub const LBCC: u32 = 0x02;
 }
 
-/// The groups follow this. NVMe 1.4, "Asymmetric Namespace Access (Log Identifier 0Ch)".
+/// The groups follow this. NVMe 1.4, 5.14.1, "Asymmetric Namespace Access (Log Identifier 0Ch)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct AnaHeader {
@@ -133,7 +133,7 @@ pub struct AnaHeader {
 }
 const _: () = assert!(size_of::<AnaHeader>() == 16);
 
-/// Its NSIDs follow this. NVMe 1.4, "Asymmetric Namespace Access (Log Identifier 0Ch)".
+/// Its NSIDs follow this. NVMe 1.4, 5.14.1, "Asymmetric Namespace Access (Log Identifier 0Ch)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct AnaGroup {
@@ -151,7 +151,7 @@ impl AnaGroup {
     pub const INACCESSIBLE: u8 = 3;
 }
 
-/// NVMe 1.4, "Reservation Notification (Log Identifier 80h)".
+/// NVMe 1.4, 5.14.1, "Reservation Notification (Log Identifier 80h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ReservationNotification {
@@ -176,7 +176,7 @@ impl ReservationNotification {
 /// Of the discovery log's header, and of each of its entries.
 pub const DISCOVERY_RECORD_BYTES: usize = 1024;
 
-/// The entries follow this. NVMe-oF 1.1, "Discovery Log Page (Log Identifier 70h)".
+/// The entries follow this. NVMe-oF 1.1, 5.3, "Discovery Log Page (Log Identifier 70h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DiscoveryHeader {
@@ -190,7 +190,7 @@ pub struct DiscoveryHeader {
 }
 const _: () = assert!(size_of::<DiscoveryHeader>() == DISCOVERY_RECORD_BYTES);
 
-/// NVMe-oF 1.1, "Discovery Log Page (Log Identifier 70h)".
+/// NVMe-oF 1.1, 5.3, "Discovery Log Page (Log Identifier 70h)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DiscoveryEntry {

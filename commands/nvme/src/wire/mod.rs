@@ -3,6 +3,8 @@
 //! "NVMe" is the NVM Express Base Specification, and "NVMe-oF" is NVMe over Fabrics. A field `unusedN` starts at byte N
 //! of its struct. It is reserved, or holds fields that we leave zero and never read.
 //!
+//! A struct cites its section by title, behind the number of that section or of one that contains it, if we know one.
+//!
 //! A command's own struct, such as [`io::ReadWrite`], starts at its dword 10: see [`command::Command::dwords`].
 
 pub mod admin;

@@ -43,7 +43,7 @@ impl Common {
     pub const SERVICE_ACTION: u8 = 0x1f;
 }
 
-/// READ(6) and WRITE(6) (SBC-3, "READ (6) command").
+/// READ(6) and WRITE(6) (SBC-2, 5.5), which SBC-3 makes obsolete.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Block6 {
@@ -60,7 +60,7 @@ impl Block6 {
     pub const LBA: u32 = 0x1f_ffff;
 }
 
-/// A 10-byte command for a range of blocks (SBC-3, "READ (10) command").
+/// A 10-byte command for a range of blocks (SBC-3, 5.11, "READ (10) command").
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Block10 {
@@ -73,7 +73,7 @@ pub struct Block10 {
 }
 const _: () = assert!(size_of::<Block10>() == 10);
 
-/// A 12-byte command for a range of blocks (SBC-3, "READ (12) command").
+/// A 12-byte command for a range of blocks (SBC-3, 5.12, "READ (12) command").
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Block12 {
@@ -86,7 +86,7 @@ pub struct Block12 {
 }
 const _: () = assert!(size_of::<Block12>() == 12);
 
-/// A 16-byte command for a range of blocks (SBC-3, "READ (16) command").
+/// A 16-byte command for a range of blocks (SBC-3, 5.13, "READ (16) command").
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Block16 {
@@ -99,7 +99,7 @@ pub struct Block16 {
 }
 const _: () = assert!(size_of::<Block16>() == 16);
 
-/// SBC-3, "COMPARE AND WRITE command". With its reserved bytes zero, it is also a [`Block16`].
+/// COMPARE AND WRITE (SBC-3, 5.2). With its reserved bytes zero, it is also a [`Block16`].
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CompareAndWrite {
@@ -113,7 +113,7 @@ pub struct CompareAndWrite {
 }
 const _: () = assert!(size_of::<CompareAndWrite>() == 16);
 
-/// SBC-3, "START STOP UNIT command".
+/// START STOP UNIT (SBC-3, 5.25).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct StartStopUnit {
@@ -170,7 +170,7 @@ impl SendDiagnostic {
     pub const SELFTEST: u8 = 0x04;
 }
 
-/// SPC-4, "REQUEST SENSE command".
+/// REQUEST SENSE (SPC-4, 6.39).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct RequestSense {
@@ -370,7 +370,7 @@ impl Unmap {
     pub const ANCHOR: u8 = 0x01;
 }
 
-/// GET LBA STATUS (SBC-3, 5.6).
+/// GET LBA STATUS (SBC-3, 5.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct GetLbaStatus {
@@ -383,7 +383,7 @@ pub struct GetLbaStatus {
 }
 const _: () = assert!(size_of::<GetLbaStatus>() == 16);
 
-/// EXTENDED COPY with one-byte list ids (SPC-4, 6.4).
+/// EXTENDED COPY with one-byte list ids (SPC-4, 6.5).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ExtendedCopy {
@@ -396,7 +396,7 @@ pub struct ExtendedCopy {
 }
 const _: () = assert!(size_of::<ExtendedCopy>() == 16);
 
-/// RECEIVE COPY RESULTS with one-byte list ids (SPC-4, 6.22).
+/// RECEIVE COPY RESULTS with one-byte list ids (SPC-4, 6.22 and 6.25), where each service action is a command.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ReceiveCopyResults {

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::inquiry::DesignationHeader;
 
-/// The header of the parameter list (SPC-4, 6.4). The CSCD descriptors follow, and then the segment descriptors.
+/// The header of the parameter list (SPC-4, 6.5). The CSCD descriptors follow, and then the segment descriptors.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CopyHeader {
@@ -25,7 +25,7 @@ impl CopyHeader {
     pub const LIST_ID_USAGE: u8 = 0x18;
 }
 
-/// A copy source or copy destination (CSCD) that is named by a designator (SPC-4, 6.4).
+/// A copy source or copy destination (CSCD) that is named by a designator (SPC-4, 6.4.5.6).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CscdDescriptor {
@@ -54,7 +54,7 @@ impl CscdDescriptor {
     }
 }
 
-/// A segment descriptor that copies from block device to block device (SPC-4, 6.4).
+/// A segment descriptor that copies from block device to block device (SPC-4, 6.4.6.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct SegmentDescriptor {
@@ -76,7 +76,7 @@ impl SegmentDescriptor {
     pub const BLOCK_TO_BLOCK: u8 = 0x02;
 }
 
-/// What COPY STATUS returns (SPC-4, 6.22).
+/// What COPY STATUS returns (SPC-4, 6.25).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CopyStatus {
@@ -90,7 +90,7 @@ impl CopyStatus {
     pub const COUNTED_BYTES: usize = size_of::<Self>() - offset_of!(Self, progress);
 }
 
-/// The part of [`CopyStatus`] behind its length (SPC-4, 6.22).
+/// The part of [`CopyStatus`] behind its length (SPC-4, 6.25).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CopyProgress {

@@ -30,7 +30,7 @@ pub mod version_descriptor {
     pub const SBC_3: u16 = 0x04c0;
 }
 
-/// SPC-4, 6.6, "Standard INQUIRY data".
+/// SPC-4, 6.6.2, "Standard INQUIRY data".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct StandardInquiry {
@@ -108,7 +108,7 @@ impl DesignationHeader {
     pub const SCSI_NAME_STRING: u8 = 0x08;
 }
 
-/// The designator of a relative target port, or of a target port group (SPC-4, 7.8.6).
+/// The designator of a relative target port, or of a target port group (SPC-4, 7.8.6.7 and 7.8.6.8).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct PortDesignator {
@@ -117,7 +117,7 @@ pub struct PortDesignator {
 }
 const _: () = assert!(size_of::<PortDesignator>() == 4);
 
-/// SPC-4, 7.8, "Extended INQUIRY Data VPD page".
+/// SPC-4, 7.8.7, "Extended INQUIRY Data VPD page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ExtendedInquiryData {
@@ -137,7 +137,7 @@ impl ExtendedInquiryData {
     pub const V_SUP: u8 = 0x01;
 }
 
-/// SBC-3, 6.6, "Block Limits VPD page". Its lengths are in blocks.
+/// SBC-3, 6.6.3, "Block Limits VPD page". Its lengths are in blocks.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct BlockLimits {
@@ -161,7 +161,7 @@ impl BlockLimits {
     pub const WSNZ: u8 = 0x01;
 }
 
-/// SBC-3, 6.6, "Block Device Characteristics VPD page".
+/// SBC-3, 6.6.2, "Block Device Characteristics VPD page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct BlockDeviceCharacteristics {
@@ -176,7 +176,7 @@ impl BlockDeviceCharacteristics {
     pub const NON_ROTATING: u16 = 1;
 }
 
-/// SBC-3, 6.6, "Logical Block Provisioning VPD page".
+/// SBC-3, 6.6.4, "Logical Block Provisioning VPD page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LogicalBlockProvisioning {

@@ -13,7 +13,7 @@ pub mod device_specific {
     pub const DPOFUA: u8 = 0x10;
 }
 
-/// SPC-4, 7.5, "Mode parameter header formats", for the 6-byte commands.
+/// SPC-4, 7.5.5, "Mode parameter header formats", for the 6-byte commands.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ModeHeader6 {
@@ -29,7 +29,7 @@ impl ModeHeader6 {
     pub const COUNTED_BYTES: usize = size_of::<Self>() - offset_of!(Self, medium_type);
 }
 
-/// SPC-4, 7.5, "Mode parameter header formats", for the 10-byte commands.
+/// SPC-4, 7.5.5, "Mode parameter header formats", for the 10-byte commands.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ModeHeader10 {
@@ -48,7 +48,7 @@ impl ModeHeader10 {
     pub const LONGLBA: u8 = 0x01;
 }
 
-/// SBC-3, "Short LBA mode parameter block descriptor".
+/// SBC-3, 6.5.2.2, "Short LBA mode parameter block descriptor".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ShortBlockDescriptor {
@@ -58,7 +58,7 @@ pub struct ShortBlockDescriptor {
 }
 const _: () = assert!(size_of::<ShortBlockDescriptor>() == 8);
 
-/// SBC-3, "Long LBA mode parameter block descriptor".
+/// SBC-3, 6.5.2.3, "Long LBA mode parameter block descriptor".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LongBlockDescriptor {
@@ -68,7 +68,7 @@ pub struct LongBlockDescriptor {
 }
 const _: () = assert!(size_of::<LongBlockDescriptor>() == 16);
 
-/// The start of a mode page that has no subpages (SPC-4, 7.5).
+/// The start of a mode page that has no subpages (SPC-4, 7.5.7).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct PageHeader {
@@ -83,7 +83,7 @@ impl PageHeader {
     pub const PS: u8 = 0x80;
 }
 
-/// SBC-3, "Read-Write Error Recovery mode page".
+/// SBC-3, 6.5.8, "Read-Write Error Recovery mode page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ErrorRecoveryPage {
@@ -101,7 +101,7 @@ impl ErrorRecoveryPage {
     pub const CODE: u8 = 0x01;
 }
 
-/// SBC-3, "Caching mode page".
+/// SBC-3, 6.5.5, "Caching mode page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CachingPage {
@@ -125,7 +125,7 @@ impl CachingPage {
     pub const WCE: u8 = 0x04;
 }
 
-/// SPC-4, 7.5, "Control mode page".
+/// SPC-4, 7.5.8, "Control mode page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ControlPage {
@@ -153,7 +153,7 @@ impl ControlPage {
     pub const TAS: u8 = 0x40;
 }
 
-/// SBC-3, "Informational Exceptions Control mode page".
+/// SBC-3, 6.5.6, "Informational Exceptions Control mode page".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ExceptionsPage {

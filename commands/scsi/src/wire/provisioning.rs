@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// The header of an UNMAP parameter list (SBC-3, 5.28).
+/// The header of an UNMAP parameter list (SBC-3, 5.28.2).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct UnmapHeader {
@@ -25,7 +25,7 @@ pub struct UnmapDescriptor {
 }
 const _: () = assert!(size_of::<UnmapDescriptor>() == 16);
 
-/// GET LBA STATUS parameter data with one descriptor (SBC-3, 5.6).
+/// GET LBA STATUS parameter data with one descriptor (SBC-3, 5.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct LbaStatus {

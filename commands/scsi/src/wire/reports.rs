@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// READ CAPACITY(10) parameter data (SBC-3, 5.15).
+/// READ CAPACITY(10) parameter data (SBC-3, 5.15.2).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Capacity10 {
@@ -14,7 +14,7 @@ pub struct Capacity10 {
 }
 const _: () = assert!(size_of::<Capacity10>() == 8);
 
-/// READ CAPACITY(16) parameter data (SBC-3, 5.16).
+/// READ CAPACITY(16) parameter data (SBC-3, 5.16.2).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Capacity16 {
@@ -127,7 +127,7 @@ pub struct PortDescriptor {
 }
 const _: () = assert!(size_of::<PortDescriptor>() == 4);
 
-/// One command in the list of all (SPC-4, 6.35).
+/// One command in the list of all (SPC-4, 6.35.2).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CommandDescriptor {
@@ -147,7 +147,7 @@ impl CommandDescriptor {
     pub const SERVACTV: u8 = 0x01;
 }
 
-/// The header of the report on one command (SPC-4, 6.35). Its CDB usage data follows.
+/// The header of the report on one command (SPC-4, 6.35.3). Its CDB usage data follows.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct OneCommandHeader {
@@ -165,7 +165,7 @@ impl OneCommandHeader {
     pub const SUPPORTED: u8 = 3;
 }
 
-/// A command timeouts descriptor (SPC-4, 6.35). A timeout of zero is not stated.
+/// A command timeouts descriptor (SPC-4, 6.35.4). A timeout of zero is not stated.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct CommandTimeouts {

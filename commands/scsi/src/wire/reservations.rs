@@ -3,7 +3,7 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// The basic parameter list of PERSISTENT RESERVE OUT (SPC-4, 6.16).
+/// The basic parameter list of PERSISTENT RESERVE OUT (SPC-4, 6.16.3).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct BasicList {
@@ -25,7 +25,7 @@ impl BasicList {
     pub const APTPL: u8 = 0x01;
 }
 
-/// The parameter list of REGISTER AND MOVE (SPC-4, 6.16). A TransportID follows.
+/// The parameter list of REGISTER AND MOVE (SPC-4, 6.16.4). A TransportID follows.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct MoveList {
@@ -54,7 +54,7 @@ pub struct ReportHeader {
 }
 const _: () = assert!(size_of::<ReportHeader>() == 8);
 
-/// What READ RESERVATION returns if there is one (SPC-4, 6.15).
+/// What READ RESERVATION returns if there is one (SPC-4, 6.15.3).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct ReservationDescriptor {
@@ -66,7 +66,7 @@ pub struct ReservationDescriptor {
 }
 const _: () = assert!(size_of::<ReservationDescriptor>() == 16);
 
-/// What REPORT CAPABILITIES returns (SPC-4, 6.15).
+/// What REPORT CAPABILITIES returns (SPC-4, 6.15.4).
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Capabilities {
@@ -96,7 +96,7 @@ impl Capabilities {
     pub const ALL_SIX_TYPES: u16 = 0xea01;
 }
 
-/// One registrant in READ FULL STATUS data (SPC-4, 6.15). Its TransportID follows.
+/// One registrant in READ FULL STATUS data (SPC-4, 6.15.5). Its TransportID follows.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct FullStatusDescriptor {
@@ -115,7 +115,7 @@ impl FullStatusDescriptor {
     pub const R_HOLDER: u8 = 0x01;
 }
 
-/// The start of an iSCSI TransportID (SPC-4, "TransportID identifiers"). A name follows, padded with zeroes.
+/// The start of an iSCSI TransportID (SPC-4, 7.6.4.6). A name follows, padded with zeroes.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct IscsiTransportId {
@@ -132,7 +132,7 @@ impl IscsiTransportId {
     pub const ISID_DIGITS: usize = 12;
 }
 
-/// An SRP TransportID (SPC-4, "TransportID identifiers"). We show an NVMe host in the same shape.
+/// An SRP TransportID (SPC-4, 7.6.4.5). We show an NVMe host in the same shape.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct SrpTransportId {

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// SAM-5, "Status codes".
+/// SAM-5, 5.3.1, "Status codes".
 pub mod status {
     pub const GOOD: u8 = 0x00;
     pub const CHECK_CONDITION: u8 = 0x02;
@@ -30,7 +30,7 @@ pub mod sense_key {
     pub const MISCOMPARE: u8 = 0xe;
 }
 
-/// SPC-4, 4.5, "Fixed format sense data".
+/// SPC-4, 4.5.3, "Fixed format sense data".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct FixedSense {
@@ -61,7 +61,7 @@ impl FixedSense {
     pub const IN_CDB: u8 = 0x40;
 }
 
-/// SPC-4, 4.5, "Descriptor format sense data", with no descriptor.
+/// SPC-4, 4.5.2, "Descriptor format sense data", with no descriptor.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct DescriptorSense {

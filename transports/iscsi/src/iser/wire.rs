@@ -12,6 +12,8 @@ pub mod opcode {
 }
 
 /// What both sides put in the private data of the RDMA connection manager, as Linux lays it out.
+///
+/// InfiniBand Architecture Specification, annex A12, "iSER CM REQ Message Private Data Format".
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct PrivateData {

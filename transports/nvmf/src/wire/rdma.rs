@@ -3,7 +3,7 @@
 use zerocopy::byteorder::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// NVMe-oF 1.1, RDMA transport, "RDMA_CM_REQUEST Private Data Format".
+/// NVMe-oF 1.1, 7.3.6.4, figure 51, "RDMA_CM_REQUEST Private Data Format".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CmRequest {
@@ -19,7 +19,7 @@ pub struct CmRequest {
 }
 const _: () = assert!(size_of::<CmRequest>() == 32);
 
-/// NVMe-oF 1.1, RDMA transport, "RDMA_CM_ACCEPT Private Data Format".
+/// NVMe-oF 1.1, 7.3.6.4, figure 52, "RDMA_CM_ACCEPT Private Data Format".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CmAccept {
@@ -30,7 +30,7 @@ pub struct CmAccept {
 }
 const _: () = assert!(size_of::<CmAccept>() == 32);
 
-/// NVMe-oF 1.1, RDMA transport, "RDMA_CM_REJECT Private Data Format".
+/// NVMe-oF 1.1, 7.3.6.4, figure 53, "RDMA_CM_REJECT Private Data Format".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CmReject {

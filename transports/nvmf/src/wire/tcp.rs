@@ -52,7 +52,7 @@ pub mod fes {
     pub const UNSUPPORTED_PARAMETER: u16 = 6;
 }
 
-/// How every PDU starts. NVMe-oF 1.1, TCP transport, "PDU Common Header (CH)".
+/// How every PDU starts. NVMe-oF 1.1, 7.4.10.1, "PDU Common Header (CH)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct CommonHeader {
@@ -84,7 +84,7 @@ pub fn data_alignment(pda: u8) -> u8 {
     (pda + 1) * 4
 }
 
-/// NVMe-oF 1.1, TCP transport, "Initialize Connection Request PDU (ICReq)".
+/// NVMe-oF 1.1, 7.4.10.2, "Initialize Connection Request PDU (ICReq)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IcReq {
@@ -101,7 +101,7 @@ pub struct IcReq {
 }
 const _: () = assert!(size_of::<IcReq>() == 128);
 
-/// NVMe-oF 1.1, TCP transport, "Initialize Connection Response PDU (ICResp)".
+/// NVMe-oF 1.1, 7.4.10.3, "Initialize Connection Response PDU (ICResp)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IcResp {
@@ -118,7 +118,7 @@ pub struct IcResp {
 const _: () = assert!(size_of::<IcResp>() == 128);
 
 /// The header that was at fault follows this.
-/// NVMe-oF 1.1, TCP transport, "Controller to Host Terminate Connection Request PDU (C2HTermReq)".
+/// NVMe-oF 1.1, 7.4.10.5, "Controller to Host Terminate Connection Request PDU (C2HTermReq)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TermReq {
@@ -136,7 +136,7 @@ impl TermReq {
     pub const MAX_DATA_BYTES: usize = 128;
 }
 
-/// NVMe-oF 1.1, TCP transport, "Command Capsule PDU (CapsuleCmd)".
+/// NVMe-oF 1.1, 7.4.10.6, "Command Capsule PDU (CapsuleCmd)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct CapsuleCmd {
@@ -145,7 +145,7 @@ pub struct CapsuleCmd {
 }
 const _: () = assert!(size_of::<CapsuleCmd>() == 72);
 
-/// NVMe-oF 1.1, TCP transport, "Response Capsule PDU (CapsuleResp)".
+/// NVMe-oF 1.1, 7.4.10.7, "Response Capsule PDU (CapsuleResp)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CapsuleResp {
@@ -154,7 +154,7 @@ pub struct CapsuleResp {
 }
 const _: () = assert!(size_of::<CapsuleResp>() == 24);
 
-/// Three PDUs have this layout. NVMe-oF 1.1, TCP transport, "H2CData", "C2HData" and "Ready to Transfer PDU (R2T)".
+/// Three PDUs have this layout. NVMe-oF 1.1, 7.4.10.8 (H2CData), 7.4.10.9 (C2HData) and 7.4.10.10 (R2T).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TransferHeader {
