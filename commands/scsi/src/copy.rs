@@ -1,4 +1,4 @@
-//! EXTENDED COPY and RECEIVE COPY RESULTS with one-byte list ids (SPC-4, 6.4 and 6.22), between a host's own LUNs.
+//! EXTENDED COPY and RECEIVE COPY RESULTS with one-byte list ids (SPC-4, 6.5, 6.22 and 6.25), between a host's own LUNs.
 
 use std::mem::offset_of;
 use std::sync::Arc;
