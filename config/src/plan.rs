@@ -230,7 +230,7 @@ impl Planner<'_> {
             return Some(DISCARDS);
         }
         if self.old.volumes[index].starts_blank() {
-            return Some("closes its back end, whose data may end with that");
+            return Some("may discard its data");
         }
         self.facts.stale.contains(&index).then_some(CLOSES_STALE)
     }

@@ -100,10 +100,14 @@ fn backing(
 ) -> Result<Backing> {
     let mut sources = ["file", "ram", "null"].iter().chain(further_drivers).filter_map(|key| fields.get(key));
     let source = sources.next().ok_or_else(|| {
-        table.error("nothing backs this volume; add file = \"disk.img\", ram = \"1GiB\" or null = \"1TiB\"")
+        let further = String::from_iter(further_drivers.iter().map(|driver| format!(", {driver} = \"1GiB\"")));
+        table.error(format!(
+            "nothing backs this volume; add file = \"disk.img\"{further}, ram = \"1GiB\" or null = \"1TiB\""
+        ))
     })?;
     if let Some(second) = sources.next() {
-        let choices = second.wording("file, ram and null", "FILE, --ram and --null");
+        let keys = format!("{} and {}", source.key(), second.key());
+        let choices = if second.is_flag() { "FILE, --ram and --null" } else { &keys };
         return Err(second.error(format!("a volume has one backing; keep only one of {choices}")));
     }
     if source.key() != "file"
@@ -115,7 +119,8 @@ fn backing(
     match (source.key(), fields.get("size")) {
         ("file", _) => Ok(Backing::File { path: path(source, base_dir)?, bytes: fields.read("size", size)? }),
         (_, Some(extra)) => {
-            let fix = extra.wording("remove it, since ram and null take the size", "name one, or use --ram SIZE");
+            let remove = format!("remove it, since {} takes the size", source.key());
+            let fix = if extra.is_flag() { "name one, or use --ram SIZE" } else { &remove };
             Err(extra.error(format!("this applies only to a file; {fix}")))
         }
         ("ram", None) => Ok(Backing::Ram { bytes: size(source)? }),

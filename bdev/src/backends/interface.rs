@@ -43,7 +43,8 @@ pub trait Channel: Send {
     /// Starts a request, which must come back exactly once: from [`Self::poll`], or through `ring` if it is passed on
     /// with [`BlockRequest::start_on`]. Requests may end in any order.
     ///
-    /// At most [`BlockRequest::MAX_IN_FLIGHT`] are in one channel. Each lies inside the back end, in whole blocks. No
+    /// At most [`BlockRequest::MAX_IN_FLIGHT`] are in one channel. Each lies inside the back end, in whole sectors of 512
+    /// bytes. No
     /// write overlaps another request that a host waits for, on any core.
     fn submit(&mut self, request: BlockRequest, ring: &mut dyn Disks);
 
@@ -52,6 +53,7 @@ pub trait Channel: Send {
     fn poll(&mut self) -> Option<BlockCompletion>;
 
     /// A descriptor, such as an eventfd, that is readable from when a request ends until [`Self::poll`] gives `None`.
+    /// So `poll` must clear it, and look for an ended request once more after that, or a wake-up may be lost.
     ///
     /// Without one, a core that has requests in the channel wakes every 100 µs to poll it.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -100,7 +102,8 @@ impl BlockRequest {
         self.op
     }
 
-    /// What a write is to store, or where a read is to put its data. Other operations have none.
+    /// What a write is to store, or where a read is to put its data: exactly the operation's `len` bytes, with its `skip`
+    /// already applied. Other operations have none. A read must fill all of it, since it holds another command's data.
     #[inline]
     pub fn data(&mut self) -> &mut [u8] {
         match self.op {
@@ -131,7 +134,8 @@ impl BlockRequest {
         BlockCompletion { id: self.id, buffer: self.buffer, result: result.map(|()| len) }
     }
 
-    /// Has the core's io_uring carry out the request on an open file. Its end goes straight to the block layer.
+    /// Has the core's io_uring carry out the request on an open file. Its end goes straight to the block layer, so
+    /// this suits a back end that stores the bytes as they are, at the same offset. `file/backend.rs` uses it.
     #[inline]
     pub fn start_on(self, file: &Handle, route: Route, ring: &mut (impl Disks + ?Sized)) {
         ring.start(file, self.op, route, self.id, self.buffer);
@@ -148,7 +152,8 @@ pub struct BlockCompletion {
     pub(crate) result: Result<u32, Errno>,
 }
 
-/// What the config says of the volume that a back end is opened for.
+/// What the config says of the volume that a back end is opened for. A driver that needs more, such as a path, has it
+/// from the program that makes the driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings<'a> {
     pub volume: &'a str,
@@ -169,7 +174,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// `open` may wait. It is called once for each volume, when the engine starts or the volume is added.
+    /// `open` may wait. It is called once for each volume, when the engine starts or the volume is added. Blocks that
+    /// have never been written must read as zeroes.
     pub fn new<B: Backend>(
         name: &'static str,
         open: impl Fn(Settings) -> io::Result<B> + Send + Sync + 'static,

@@ -13,7 +13,7 @@ mod interface;
 pub(crate) mod null;
 pub(crate) mod ram;
 
-pub use tiderace_reactor::{DiskOp, Disks, Errno};
+pub use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 
 pub use self::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Driver, Extent, Settings};
 pub use self::ram::ram_footprint;

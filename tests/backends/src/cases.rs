@@ -10,7 +10,10 @@ use tiderace_reactor::{narrow, wide};
 use crate::rig::{CORES, Core};
 use crate::subject::{Subject, VOLUME_BYTES};
 
-pub(crate) const ALL: [fn(&Subject); 10] = [
+pub(crate) const ALL: [fn(&Subject); 13] = [
+    a_new_one_reads_as_zeroes,
+    blocks_past_4_gib_are_their_own,
+    its_descriptor_lets_an_idle_core_sleep,
     every_core_reads_what_was_written,
     many_requests_at_once_each_end_with_their_own_data,
     blocks_stay_whole_while_cores_race,
@@ -42,6 +45,42 @@ fn fill(core: &mut Core) -> Vec<u8> {
     let contents = pattern(0, ALL_BYTES);
     core.write(0, &contents);
     contents
+}
+
+/// Its core's buffers hold other data, which a read that skips a hole would show.
+fn a_new_one_reads_as_zeroes(subject: &Subject) {
+    for volume in subject.volumes(512) {
+        let mut core = Core::new(0, &volume);
+        let half = ALL_BYTES / 2;
+        core.write(0, &pattern(1, half));
+        subject.assert_holds(&core.read(half as u64, half), &vec![0; half], "blocks that were never written");
+    }
+}
+
+fn blocks_past_4_gib_are_their_own(subject: &Subject) {
+    const FAR: u64 = 1 << 32;
+    if !subject.may_be_large {
+        return;
+    }
+    let volume = Arc::new(subject.volume(512).grown(FAR + VOLUME_BYTES).expect("it grows past 4 GiB"));
+    let mut core = Core::new(0, &volume);
+    let contents = fill(&mut core);
+    let mut data = pattern(1, 8 * KIB);
+    core.write(FAR, &data);
+    core.run(Op::Zero { offset: FAR, len: 512, deallocate: false }, &[]).expect("zeroes are written");
+    data[..512].fill(0);
+    subject.assert_holds(&core.read(FAR, data.len()), &data, "blocks past 4 GiB");
+    subject.assert_holds(&core.read(0, ALL_BYTES), &contents, "the first blocks, after writes past 4 GiB");
+}
+
+/// A held request keeps the core polling, while the back end itself has none.
+fn its_descriptor_lets_an_idle_core_sleep(subject: &Subject) {
+    let (volume, faults) = subject.faulty_volume(512);
+    let mut core = Core::new(0, &volume);
+    core.write(0, &pattern(1, 512));
+    faults.plan().holds_next = true;
+    core.start_read(0, 512);
+    core.run_until("its descriptor stays readable after `poll` has given `None`", |_| !faults.plan().stays_readable);
 }
 
 fn every_core_reads_what_was_written(subject: &Subject) {

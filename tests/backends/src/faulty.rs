@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tiderace_bdev::backends::{
     Backend, BlockCompletion, BlockRequest, Capabilities, Channel, DiskOp, Disks, Errno, Extent,
 };
@@ -15,6 +16,8 @@ pub(crate) struct Plan {
     /// The next request does not end. It goes on with the first that follows [`Self::releases`] on its core.
     pub holds_next: bool,
     pub releases: bool,
+    /// Whether the descriptor was readable after the last poll that gave nothing.
+    pub stays_readable: bool,
     /// Every request so far.
     pub seen: Vec<DiskOp>,
 }
@@ -84,6 +87,13 @@ impl Channel for FaultyChannel {
     }
 
     fn poll(&mut self) -> Option<BlockCompletion> {
-        self.failed.pop().or_else(|| self.inner.poll())
+        let completion = self.failed.pop().or_else(|| self.inner.poll());
+        if completion.is_none()
+            && let Some(descriptor) = self.inner.descriptor()
+        {
+            let ready = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default()));
+            self.faults.plan().stays_readable = ready != Ok(0);
+        }
+        completion
     }
 }

@@ -14,9 +14,10 @@ use tiderace_bdev::backends::Driver;
 
 pub use self::subject::Subject;
 
-/// Panics unless the driver's back ends pass every case. The driver is opened many times, for a few MiB each.
+/// Panics unless the driver's back ends pass every case. The driver is opened many times, for a new disk of a few MiB
+/// each, and one of those is grown past 4 GiB.
 pub fn check(driver: &Driver) {
-    Subject { driver: driver.clone(), stores_data: true }.check();
+    Subject { driver: driver.clone(), stores_data: true, may_be_large: true }.check();
 }
 
 impl Subject {

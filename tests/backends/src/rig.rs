@@ -13,7 +13,7 @@ pub(crate) const CORES: usize = 2;
 const POOL_BYTES: usize = 16 << 20;
 const MAX_COMMANDS: usize = 1024;
 /// Long enough for a slow disk on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 struct Command {
     handle: CommandHandle,

@@ -15,6 +15,8 @@ pub struct Subject {
     pub driver: Driver,
     /// Otherwise every read must give zeroes.
     pub stores_data: bool,
+    /// Whether it may be grown past 4 GiB. RAM would take that much memory.
+    pub may_be_large: bool,
 }
 
 impl Subject {

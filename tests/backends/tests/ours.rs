@@ -21,7 +21,9 @@ fn subjects() -> Vec<Subject> {
     let mut all = drivers();
     all.push(Driver::new("file", |settings| open_file(env!("CARGO_TARGET_TMPDIR").as_ref(), settings)));
     all.push(Driver::new("file on tmpfs", |settings| open_file("/dev/shm".as_ref(), settings)));
-    all.into_iter().map(|driver| Subject { stores_data: driver.name != "null", driver }).collect()
+    all.into_iter()
+        .map(|driver| Subject { stores_data: driver.name != "null", may_be_large: driver.name != "ram", driver })
+        .collect()
 }
 
 #[test]
