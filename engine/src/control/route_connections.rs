@@ -86,8 +86,7 @@ impl<P: Platform> Control<P> {
     }
 
     fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
-        let runtime = &self.catalog.config().runtime;
-        let deadlines = Deadlines { host: runtime.timeouts(), drain: runtime.drain_timeout };
+        let deadlines = Deadlines::of(&self.catalog.config().runtime);
         self.connections.attach(id, link, deadlines, &mut self.cores);
     }
 

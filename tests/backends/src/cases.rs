@@ -10,7 +10,10 @@ use tiderace_reactor::{narrow, wide};
 use crate::rig::{CORES, Core};
 use crate::subject::{Subject, VOLUME_BYTES};
 
-pub const ALL: [fn(&Subject); 10] = [
+pub(crate) const ALL: [fn(&Subject); 13] = [
+    a_new_one_reads_as_zeroes,
+    blocks_past_4_gib_are_their_own,
+    its_descriptor_lets_an_idle_core_sleep,
     every_core_reads_what_was_written,
     many_requests_at_once_each_end_with_their_own_data,
     blocks_stay_whole_while_cores_race,
@@ -44,7 +47,43 @@ fn fill(core: &mut Core) -> Vec<u8> {
     contents
 }
 
-pub fn every_core_reads_what_was_written(subject: &Subject) {
+/// Its core's buffers hold other data, which a read that skips a hole would show.
+fn a_new_one_reads_as_zeroes(subject: &Subject) {
+    for volume in subject.volumes(512) {
+        let mut core = Core::new(0, &volume);
+        let half = ALL_BYTES / 2;
+        core.write(0, &pattern(1, half));
+        subject.assert_holds(&core.read(half as u64, half), &vec![0; half], "blocks that were never written");
+    }
+}
+
+fn blocks_past_4_gib_are_their_own(subject: &Subject) {
+    const FAR: u64 = 1 << 32;
+    if !subject.may_be_large {
+        return;
+    }
+    let volume = Arc::new(subject.volume(512).grown(FAR + VOLUME_BYTES).expect("it grows past 4 GiB"));
+    let mut core = Core::new(0, &volume);
+    let contents = fill(&mut core);
+    let mut data = pattern(1, 8 * KIB);
+    core.write(FAR, &data);
+    core.run(Op::Zero { offset: FAR, len: 512, deallocate: false }, &[]).expect("zeroes are written");
+    data[..512].fill(0);
+    subject.assert_holds(&core.read(FAR, data.len()), &data, "blocks past 4 GiB");
+    subject.assert_holds(&core.read(0, ALL_BYTES), &contents, "the first blocks, after writes past 4 GiB");
+}
+
+/// A held request keeps the core polling, while the back end itself has none.
+fn its_descriptor_lets_an_idle_core_sleep(subject: &Subject) {
+    let (volume, faults) = subject.faulty_volume(512);
+    let mut core = Core::new(0, &volume);
+    core.write(0, &pattern(1, 512));
+    faults.plan().holds_next = true;
+    core.start_read(0, 512);
+    core.run_until("its descriptor stays readable after `poll` has given `None`", |_| !faults.plan().stays_readable);
+}
+
+fn every_core_reads_what_was_written(subject: &Subject) {
     for block_size in [512, 4096] {
         for volume in subject.volumes(block_size) {
             let [mut writer, mut reader] = cores(&volume);
@@ -63,7 +102,7 @@ pub fn every_core_reads_what_was_written(subject: &Subject) {
     }
 }
 
-pub fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
+fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
     const COMMANDS: usize = 400;
     for volume in subject.volumes(512) {
         let mut core = Core::new(0, &volume);
@@ -83,7 +122,7 @@ pub fn many_requests_at_once_each_end_with_their_own_data(subject: &Subject) {
 }
 
 /// Each core overwrites and reads the same blocks, and counts up another by compare-and-write.
-pub fn blocks_stay_whole_while_cores_race(subject: &Subject) {
+fn blocks_stay_whole_while_cores_race(subject: &Subject) {
     const ROUNDS: u8 = 100;
     const BLOCK: usize = 4 * KIB;
     const COUNTER_AT: u64 = 1 << 20;
@@ -114,7 +153,7 @@ pub fn blocks_stay_whole_while_cores_race(subject: &Subject) {
     }
 }
 
-pub fn flushes_and_fua_reach_it(subject: &Subject) {
+fn flushes_and_fua_reach_it(subject: &Subject) {
     let data = pattern(1, 4 * KIB);
     let fua_write = Op::Write { offset: 0, len: narrow(data.len()), fua: true };
     for volume in subject.volumes(512) {
@@ -138,7 +177,7 @@ pub fn flushes_and_fua_reach_it(subject: &Subject) {
     }
 }
 
-pub fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
+fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
     for volume in subject.volumes(512) {
         let [mut writer, mut reader] = cores(&volume);
         let mut contents = fill(&mut writer);
@@ -175,7 +214,7 @@ pub fn zeroes_and_discards_clear_their_range_and_no_more(subject: &Subject) {
 }
 
 /// One core has requests under way, and takes the new size later than the other.
-pub fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
+fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
     for volume in subject.volumes(512) {
         let [mut early, mut late] = cores(&volume);
         let mut contents = fill(&mut early);
@@ -201,7 +240,7 @@ pub fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
 }
 
 /// A thin back end may really take this size.
-pub fn a_growth_that_fails_changes_nothing(subject: &Subject) {
+fn a_growth_that_fails_changes_nothing(subject: &Subject) {
     const HUGE: u64 = 1 << 60;
     let volume = subject.volume(512);
     let mut core = Core::new(0, &volume);
@@ -216,7 +255,7 @@ pub fn a_growth_that_fails_changes_nothing(subject: &Subject) {
     subject.assert_holds(&core.read(0, ALL_BYTES), &contents, "the old blocks");
 }
 
-pub fn an_error_fails_only_its_own_command(subject: &Subject) {
+fn an_error_fails_only_its_own_command(subject: &Subject) {
     let (volume, faults) = subject.faulty_volume(512);
     let [mut core, mut other] = cores(&volume);
     let contents = fill(&mut core);
@@ -243,7 +282,7 @@ pub fn an_error_fails_only_its_own_command(subject: &Subject) {
 }
 
 /// A host gives up on a write, and sends another to the same blocks by another core.
-pub fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject) {
+fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject) {
     const ELSEWHERE: u64 = 1 << 20;
     let (volume, faults) = subject.faulty_volume(512);
     let [mut first, mut second] = cores(&volume);
@@ -271,7 +310,7 @@ pub fn a_request_that_never_ends_holds_up_only_its_own_blocks(subject: &Subject)
     subject.assert_holds(&first.read(0, newer.len()), &newer, "the blocks of the stuck request");
 }
 
-pub fn it_is_closed_once_the_cores_have_let_go(subject: &Subject) {
+fn it_is_closed_once_the_cores_have_let_go(subject: &Subject) {
     for volume in subject.volumes(512) {
         let backend = Arc::downgrade(volume.backend().expect("it is online"));
         let offline = Arc::new(Volume::offline(volume.info));

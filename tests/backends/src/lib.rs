@@ -5,20 +5,26 @@
 //!
 //! The suite cannot cut a disk's power, so it sees that a flush reaches the back end, and not that it lasts.
 
-pub mod cases;
+mod cases;
 mod faulty;
 mod rig;
 mod subject;
 
 use tiderace_bdev::backends::Driver;
 
-pub use self::rig::Core;
 pub use self::subject::Subject;
 
-/// Panics unless the driver's back ends pass every case. The driver is opened many times, for a few MiB each.
+/// Panics unless the driver's back ends pass every case. The driver is opened many times, for a new disk of a few MiB
+/// each, and one of those is grown past 4 GiB.
 pub fn check(driver: &Driver) {
-    let subject = Subject { driver: driver.clone(), stores_data: true };
-    for case in cases::ALL {
-        case(&subject);
+    Subject { driver: driver.clone(), stores_data: true, may_be_large: true }.check();
+}
+
+impl Subject {
+    pub fn check(&self) {
+        println!("back end: {}", self.driver.name);
+        for case in cases::ALL {
+            case(self);
+        }
     }
 }

@@ -40,7 +40,7 @@ pub mod opcode {
     pub const FABRICS: u8 = 0x7f;
 }
 
-/// NVMe 1.4, "Submission Queue Entry - Command Format".
+/// NVMe 1.4, 4.2, "Submission Queue Entry - Command Format".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Command {
@@ -134,7 +134,7 @@ impl Command {
     }
 }
 
-/// A Data Block or Transport Data Block descriptor. NVMe 1.4, "Scatter Gather List (SGL)".
+/// A Data Block or Transport Data Block descriptor. NVMe 1.4, 4.4, "Scatter Gather List (SGL)".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Sgl {
@@ -164,7 +164,7 @@ impl Sgl {
     }
 }
 
-/// A Keyed Data Block descriptor. NVMe 1.4, "Scatter Gather List (SGL)".
+/// A Keyed Data Block descriptor. NVMe 1.4, 4.4, "Scatter Gather List (SGL)".
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct KeyedSgl {
@@ -184,7 +184,7 @@ impl KeyedSgl {
     }
 }
 
-/// NVMe 1.4, "Completion Queue Entry".
+/// NVMe 1.4, 4.6, "Completion Queue Entry".
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Completion {

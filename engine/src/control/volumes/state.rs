@@ -170,7 +170,7 @@ impl VolumeState {
 
     /// Its settings may have changed while its disk was being opened.
     pub(super) fn wants(&self, opened: &Volume) -> bool {
-        !self.is_removed && self.settings.agrees_with(&opened.info)
+        !self.is_removed && self.settings.agrees_with(opened.info.read_only, opened.info.geometry.block_size)
     }
 
     /// What the cores have in its place while it is offline.
