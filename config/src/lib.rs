@@ -52,7 +52,7 @@ pub use targets::{MAX_LUN_NUMBER, MAX_TARGETS};
 pub use units::format_size;
 pub use units::{parse_duration, parse_size};
 pub use weight::weigh;
-pub use wire_names::default_nameplate;
+pub use wire_names::default_subsystem_labels;
 
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_NODE: &str = "tiderace";

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tiderace_settings::Nameplate;
 use tiderace_settings::PortId;
+use tiderace_settings::SubsystemLabels;
 use tiderace_settings::{Labels, PathState, Rates};
 use uuid::Uuid;
 
@@ -259,7 +259,7 @@ pub struct Target {
     pub allow: Allow,
     /// In ascending order of number. Of several with one number, a host sees the first that admits it.
     pub luns: Vec<Lun>,
-    pub nameplate: Nameplate,
+    pub subsystem_labels: SubsystemLabels,
     pub rates: Rates,
     /// It takes no new login.
     pub drain: bool,

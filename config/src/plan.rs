@@ -335,7 +335,7 @@ impl Planner<'_> {
         let names = [
             ("iqn", old.iqn != new.iqn),
             ("nqn", old.nqn != new.nqn),
-            ("serial or model", old.nameplate != new.nameplate),
+            ("serial or model", old.subsystem_labels != new.subsystem_labels),
         ];
         self.change(&what, &names, Some(OTHER_IDENTITY));
 

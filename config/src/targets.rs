@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use tiderace_settings::{MAX_NSID, Nameplate};
+use tiderace_settings::{MAX_NSID, SubsystemLabels};
 
 use super::access::Hosts;
 use super::error::quoted;
 use super::names::{Index, named_tables};
 use super::node::{Fields, Node, Value};
 use super::wire_names::{
-    default_iqn, default_nameplate, default_nqn, srp_id, standard_iscsi_name, subsystem_name, target_name,
+    default_iqn, default_nqn, default_subsystem_labels, srp_id, standard_iscsi_name, subsystem_name, target_name,
 };
 use super::{Allow, DEFAULT_NODE, Lun, Port, Result, Rule, Target, Volume, labels};
 
@@ -76,8 +76,8 @@ impl<'a, 'b> Reader<'a, 'b> {
                 None => self.default_allow(table, &ports)?,
             };
             let luns = fields.read("luns", |luns| self.luns(luns))?.unwrap_or_default();
-            let usual = default_nameplate(&nqn);
-            let nameplate = Nameplate {
+            let usual = default_subsystem_labels(&nqn);
+            let subsystem_labels = SubsystemLabels {
                 serial: fields.read("serial", |node| labels::text(node, 20))?.unwrap_or(usual.serial),
                 model: fields.read("model", |node| labels::text(node, 40))?.unwrap_or(usual.model),
             };
@@ -93,7 +93,7 @@ impl<'a, 'b> Reader<'a, 'b> {
                 tags,
                 allow,
                 luns,
-                nameplate,
+                subsystem_labels,
                 rates,
                 drain,
             });

@@ -280,7 +280,7 @@ fn nvme_names_and_ids_have_defaults_and_may_not_clash() {
     assert_eq!((&*target.nqn, target.luns[0].nsid, target.luns[1].nsid), ("nqn.2026-12.local.tiderace:a", 1, 7));
     assert!(check_report(&config(text)).unwrap().contains("nqn.2026-12.local.tiderace:a on [default]"));
     assert!(check_report(&config(text)).unwrap().contains("LUN 2 and NSID 7: v"));
-    assert_eq!(default_nameplate("nqn.2026-12.local.tiderace:disk0").serial, "90dad7a31b995b258e93");
+    assert_eq!(default_subsystem_labels("nqn.2026-12.local.tiderace:disk0").serial, "90dad7a31b995b258e93");
     assert_eq!(config(&format!("{text}nqn = 'nqn.2026-12.com.Example:A'")).targets[0].nqn, "nqn.2026-12.com.Example:A");
     assert_refused(&[
         (text.replace("7", "1").trim_end(), "also has NSID 1"),

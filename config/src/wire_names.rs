@@ -1,8 +1,8 @@
 //! The names that hosts and targets go by on the wire.
 
 use tiderace_settings::MAX_NAME_BYTES;
-use tiderace_settings::Nameplate;
 use tiderace_settings::PortId;
+use tiderace_settings::SubsystemLabels;
 use uuid::Uuid;
 use wildmatch::WildMatch;
 
@@ -20,9 +20,9 @@ pub(super) fn default_nqn(node: &str, target: &str) -> String {
 }
 
 /// The serial is twenty hexadecimal digits of a name-based UUID. Hosts store it, so this rule never changes.
-pub fn default_nameplate(nqn: &str) -> Nameplate {
+pub fn default_subsystem_labels(nqn: &str) -> SubsystemLabels {
     let serial = format!("{:020x}", Uuid::new_v5(&Uuid::NAMESPACE_URL, nqn.as_bytes()).as_u128() >> 48);
-    Nameplate { serial, model: "Tiderace".into() }
+    SubsystemLabels { serial, model: "Tiderace".into() }
 }
 
 /// Letter case counts in it, so it is kept as typed.

@@ -5,5 +5,5 @@ mod names;
 mod volume;
 
 pub use credentials::{Account, Credential, Key, Keys};
-pub use names::{DISCOVERY_NQN, MAX_NAME_BYTES, MAX_NSID, Nameplate, PortId};
+pub use names::{DISCOVERY_NQN, MAX_NAME_BYTES, MAX_NSID, PortId, SubsystemLabels};
 pub use volume::{Designator, Labels, PathState, Rates};

@@ -10,7 +10,7 @@ pub const MAX_NSID: u32 = 65_536;
 
 /// What an NVMe subsystem calls itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Nameplate {
+pub struct SubsystemLabels {
     pub serial: String,
     pub model: String,
 }

@@ -37,7 +37,7 @@ fn may(policy: &Policy, host: u16) -> &'static str {
 }
 
 #[test]
-fn each_type_leaves_its_holder_registrants_and_strangers_the_right_access() {
+fn each_type_leaves_its_holder_registrants_and_others_the_right_access() {
     let access = Terms::ALL.map(|terms| [1, 2, 4].map(|host| may(&reserved(terms), host)));
     let shared = [["rw", "rw", "r"], ["rw", "rw", ""]];
     assert_eq!(access[..], [[["rw", "r", "r"], ["rw", "", ""]], shared, shared].concat());

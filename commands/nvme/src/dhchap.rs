@@ -75,7 +75,7 @@ fn transformed(key: &Key, nqn: &str) -> Vec<u8> {
 }
 
 /// The two NQNs, and the keys that would count for that host, each with its name.
-pub struct Parties<'a> {
+pub struct Peers<'a> {
     pub host: &'a str,
     pub subsystem: &'a str,
     pub keys: Vec<(String, Keys)>,
@@ -183,7 +183,7 @@ impl Authentication {
     }
 
     /// Takes the data of an Authentication Send.
-    pub fn send(&mut self, data: &[u8], parties: Parties, random: Randomness) -> Progress {
+    pub fn send(&mut self, data: &[u8], peers: Peers, random: Randomness) -> Progress {
         let kind = MessageKind::read_from_prefix(data).ok().map(|(kind, _)| kind);
         let t_id = MessageHeader::read_from_prefix(data).ok().map(|(header, _)| header.t_id.get());
         let is_next = self.outgoing.is_none() && t_id == Some(self.t_id.get());
@@ -196,9 +196,7 @@ impl Authentication {
                 ));
             }
             (Stage::Idle, Some(MessageKind::NEGOTIATE)) => self.challenge(data, &random),
-            (Stage::Challenged(challenge), Some(MessageKind::REPLY)) if is_next => {
-                self.check(&challenge, data, parties)
-            }
+            (Stage::Challenged(challenge), Some(MessageKind::REPLY)) if is_next => self.check(&challenge, data, peers),
             (Stage::AwaitingSuccess2(names), Some(MessageKind::SUCCESS2)) if is_next => return Progress::Proven(names),
             _ => Err(OUT_OF_ORDER),
         };
@@ -276,7 +274,7 @@ impl Authentication {
         &mut self,
         ours: &Challenge,
         data: &[u8],
-        Parties { host, subsystem, keys }: Parties,
+        Peers { host, subsystem, keys }: Peers,
     ) -> Result<Stage, Failure> {
         let hash = ours.hash;
         let len = usize::from(hash.len());
@@ -344,7 +342,7 @@ mod tests {
 
     fn send(it: &mut Authentication, data: &[u8]) -> Progress {
         let keys = vec![("h".into(), Keys { host: key(1), target: Some(key(2)) })];
-        it.send(data, Parties { host: "nqn.h", subsystem: "nqn.s", keys }, [7; 100])
+        it.send(data, Peers { host: "nqn.h", subsystem: "nqn.s", keys }, [7; 100])
     }
 
     fn negotiation(group: u8) -> Vec<u8> {

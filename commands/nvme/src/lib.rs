@@ -15,12 +15,12 @@ mod task;
 pub mod wire;
 
 pub use connect::{CONNECT_DATA_BYTES, Connect, Field};
-pub use controller::{Answer, Change, Controller, Fabric, Listing, Reply, Subsystem, Transport};
+pub use controller::{Answer, Change, Controller, DiscoveredPath, Fabric, Reply, Subsystem, Transport};
 pub use error_log::ErrorLog;
 pub use io::{Namespace, Namespaces, Work};
 pub use status::Status;
 pub use task::{Action, Task};
-pub use tiderace_settings::{DISCOVERY_NQN, MAX_NSID, Nameplate};
+pub use tiderace_settings::{DISCOVERY_NQN, MAX_NSID, SubsystemLabels};
 pub use wire::command::{COMMAND_BYTES, Command, Completion, opcode};
 
 /// The most data that comes in a command's own capsule.

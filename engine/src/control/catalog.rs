@@ -106,7 +106,10 @@ impl Catalog {
             return untouched;
         }
         for ((slot, target), old_index) in self.targets().zip(&change.old_target_indices) {
-            let Some(old_index) = old_index.filter(|_| slots.contains(&slot)) else { continue };
+            let Some(old_index) = *old_index else { continue };
+            if !slots.contains(&slot) {
+                continue;
+            }
             let old = with_volume_slots(&change.old_config.targets[old_index], &change.old_volume_slots);
             if old == with_volume_slots(target, &self.volume_slots) {
                 untouched.insert(slot);

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use tiderace_config::{Scheme, Target};
 use tiderace_iscsi::{
-    self as iscsi, Account, Admission, Advert, Directory, Negotiation, Portal, Refusal, Reply, Session, SessionId, iser,
+    self as iscsi, Account, Admission, Directory, DiscoveredTarget, Negotiation, Portal, Refusal, Reply, Session,
+    SessionId, iser,
 };
 use tiderace_reactor::Time;
 use tiderace_scsi::Nexus;
@@ -97,7 +98,7 @@ impl IscsiLogins {
             proven: login.proven.clone(),
         }));
         connection.set_target(login.admission().map(|admission| admission.target));
-        let begun = login.id().filter(|_| login.is_complete() && !was_complete).cloned();
+        let begun = if login.is_complete() && !was_complete { login.id().cloned() } else { None };
         self.logins.insert(id, login);
         match begun {
             None => Negotiated::Reply(reply),
@@ -139,7 +140,7 @@ impl<'a> PortalDirectory<'a> {
         if is_usable { arrival.reaches(entry.url().address) } else { None }
     }
 
-    fn advert(&self, target: &Target) -> Advert {
+    fn discovered(&self, target: &Target) -> DiscoveredTarget {
         let catalog = self.access.catalog;
         let mut addresses = Vec::new();
         for entry in catalog.listeners().open().filter(|entry| target.ports.contains(&entry.port())) {
@@ -150,7 +151,7 @@ impl<'a> PortalDirectory<'a> {
                 addresses.push((address, tag));
             }
         }
-        Advert { name: target.iqn.clone(), addresses }
+        DiscoveredTarget { name: target.iqn.clone(), addresses }
     }
 }
 
@@ -182,8 +183,8 @@ impl Directory for PortalDirectory<'_> {
         Ok(Admission { target: slot, units, ports: self.access.catalog.port_ids_of(target) })
     }
 
-    fn discover(&self, initiator: &str) -> Vec<Advert> {
-        self.access.discoverable_targets(initiator).map(|target| self.advert(target)).collect()
+    fn discover(&self, initiator: &str) -> Vec<DiscoveredTarget> {
+        self.access.discoverable_targets(initiator).map(|target| self.discovered(target)).collect()
     }
 
     fn has_session(&self, handle: u16) -> bool {

@@ -198,7 +198,7 @@ impl<P: Platform> Control<P> {
             }
             Request::Aborted(handle, has_aborted) => self.controllers.abort_ended(id, handle, has_aborted),
             Request::Flushed { round, durable } => self.controllers.flushed(id, round, durable),
-            Request::Fenced(admin) => self.controllers.old_writes_aborted(id, admin),
+            Request::WritesAborted(admin) => self.controllers.old_writes_aborted(id, admin),
             Request::Digests { header, data } => {
                 connection.note_negotiated([("header_digest", header.to_string()), ("data_digest", data.to_string())]);
             }

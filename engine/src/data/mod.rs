@@ -288,7 +288,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 (Link::Tcp(stream), Completion::Sent { batch, .. }) => {
                     // A send that had to wait went on because the peer took data.
                     if stream.stalled_for(now) >= TICK / 10 {
-                        connection.protocol.heard_peer(now);
+                        connection.protocol.note_peer_activity(now);
                     }
                     stream.sent(batch, result, &mut self.storage.pool, now)
                 }

@@ -121,9 +121,9 @@ impl Protocol {
     }
 
     /// The peer has taken data from a full socket. Our ping may be far behind that.
-    pub(super) fn heard_peer(&mut self, now: Time) {
+    pub(super) fn note_peer_activity(&mut self, now: Time) {
         if let Self::Iscsi(session, _) = self {
-            session.heard_peer(now);
+            session.note_peer_activity(now);
         }
     }
 

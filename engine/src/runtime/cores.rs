@@ -28,11 +28,6 @@ struct Started {
     unregistered: Option<io::Error>,
 }
 
-/// The worst pages that the config accepts.
-pub(crate) fn worst_pages(config: &Config) -> Pages {
-    if config.runtime.hugepages == Hugepages::Require { Pages::Hugetlb } else { Pages::Plain }
-}
-
 pub(crate) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, config: &Config) -> String {
     let fix = match config.runtime.hugepages {
         Hugepages::Require => "add 2 MiB hugepages (sysctl vm.nr_hugepages), or set hugepages = \"try\"",
@@ -58,7 +53,7 @@ fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Ur
     let runtime = &config.runtime;
     let cpu = runtime.cores[index];
     cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
-    let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, worst_pages(config))
+    let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, limits::worst_pages(config))
         .map_err(|error| explain_no_memory("a buffer pool", runtime.pool_bytes as u64, &error, config))?;
     let pages = region.pages();
     let pool = data::new_pool(region);

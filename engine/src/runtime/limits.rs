@@ -1,11 +1,15 @@
 //! The process's limits, and whether the memory that it will reserve is there.
 
 use rustix::process::{Resource, getrlimit};
-use tiderace_config::{Config, format_size};
+use tiderace_config::{Config, Hugepages, format_size};
 use tiderace_reactor::Pages;
 
-use super::cores::worst_pages;
 use crate::room;
+
+/// The worst pages that the config accepts.
+pub(crate) fn worst_pages(config: &Config) -> Pages {
+    if config.runtime.hugepages == Hugepages::Require { Pages::Hugetlb } else { Pages::Plain }
+}
 
 pub fn memlock() -> String {
     getrlimit(Resource::Memlock).current.map_or("unlimited".into(), format_size)

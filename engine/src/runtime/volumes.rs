@@ -13,10 +13,11 @@ use tiderace_bdev::{
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config};
 
-use super::cores::{explain_no_memory, worst_pages};
+use super::cores::explain_no_memory;
 use super::disks::opening::{Opening, Refusal};
 use super::disks::{KernelDisks, Known};
 use super::error::Error;
+use super::limits::worst_pages;
 use crate::control::VolumeSetup;
 use crate::fan_out::fan_out;
 use crate::state::{Disks, Offline, State};

@@ -32,7 +32,7 @@ enum Entry {
 pub(crate) struct Sleep {
     pub until: Time,
     /// Whether the core had marked its doorbell asleep. If not, no message wakes it.
-    pub hears_bell: bool,
+    pub wakes_on_bell: bool,
 }
 
 #[derive(Default)]
@@ -146,7 +146,7 @@ impl Ring for SimRing {
     fn sleep(&mut self, at_most: Duration) {
         self.machine.with(|machine| {
             machine.submit(self.core);
-            let sleep = Sleep { until: machine.env.now + at_most, hears_bell: self.bell.is_asleep() };
+            let sleep = Sleep { until: machine.env.now + at_most, wakes_on_bell: self.bell.is_asleep() };
             machine.rings[self.core].sleep = Some(sleep);
         });
     }

@@ -30,7 +30,7 @@ mod text;
 mod timers;
 mod window;
 
-pub use login::{Account, Admission, Advert, Credential, Directory, Login, Portal, Refusal, SessionId};
+pub use login::{Account, Admission, Credential, Directory, DiscoveredTarget, Login, Portal, Refusal, SessionId};
 pub use message::{Negotiation, Reply, Request};
 pub use parameters::Transport;
 pub use session::{Session, Settings};

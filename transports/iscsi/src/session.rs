@@ -112,7 +112,7 @@ impl Session {
             (Phase::AwaitingLogin | Phase::Login, _) => self.negotiate(pdu.header, pdu.data),
             (_, _) => self.receive_control(pdu.header, pdu.data, pdu.is_whole, mover, storage)?,
         };
-        self.timers.heard_peer(storage.now());
+        self.timers.note_peer_activity(storage.now());
         self.input_deferred = matches!(disposition, Disposition::Deferred);
         // Data that finds no buffer is noted by `payload`.
         self.backlog.note_input(self.input_deferred, self.window.stat_sn(), storage.now());
@@ -209,7 +209,7 @@ impl Session {
     ///
     /// Returns false, having taken nothing, while there is no buffer for it.
     pub(crate) fn payload(&mut self, data: &[u8], last: bool, storage: &mut Storage) -> bool {
-        self.timers.heard_peer(storage.now());
+        self.timers.note_peer_activity(storage.now());
         let is_taken = match self.commands.payload(data, last, storage) {
             Delivery::Dropped => return true,
             Delivery::Taken => true,
@@ -224,7 +224,7 @@ impl Session {
 
     /// Takes the buffer of an RDMA READ that has succeeded.
     pub(crate) fn fetched(&mut self, tag: u64, buffer: Buffer, storage: &mut Storage) {
-        self.timers.heard_peer(storage.now());
+        self.timers.note_peer_activity(storage.now());
         self.commands.fetched(tag, buffer, storage);
     }
 
@@ -338,7 +338,7 @@ impl Session {
 
     pub fn reply(&mut self, reply: Reply, now: Time) {
         self.reply = Some(reply);
-        self.timers.heard_peer(now);
+        self.timers.note_peer_activity(now);
     }
 
     /// Takes a buffer or a disk's answer for one of the session's tasks.
@@ -348,8 +348,8 @@ impl Session {
     }
 
     /// The peer has shown that it is alive, in some other way than by a PDU.
-    pub fn heard_peer(&mut self, now: Time) {
-        self.timers.heard_peer(now);
+    pub fn note_peer_activity(&mut self, now: Time) {
+        self.timers.note_peer_activity(now);
     }
 
     pub fn is_logged_in(&self) -> bool {
@@ -382,7 +382,7 @@ impl Session {
             return Ok(false);
         }
         if self.input_deferred {
-            self.timers.heard_peer(now);
+            self.timers.note_peer_activity(now);
         }
         self.timers.check_session(timeouts, now)?;
         // The host may have given this path up, with commands stuck on it in a proxy or a paused machine.

@@ -14,7 +14,7 @@ enum Ping {
 
 pub(crate) struct Timers {
     connected_at: Time,
-    heard_at: Time,
+    received_at: Time,
     /// When write data last arrived, or the host owed none.
     data_at: Time,
     /// The host's silence up to here has been given by [`Self::take_silence`].
@@ -24,13 +24,13 @@ pub(crate) struct Timers {
 
 impl Timers {
     pub fn new(now: Time) -> Self {
-        Self { connected_at: now, heard_at: now, data_at: now, silence_taken_at: now, ping: Ping::None }
+        Self { connected_at: now, received_at: now, data_at: now, silence_taken_at: now, ping: Ping::None }
     }
 
     /// The host is alive, or its silence is our own doing.
     #[inline]
-    pub fn heard_peer(&mut self, now: Time) {
-        self.heard_at = now;
+    pub fn note_peer_activity(&mut self, now: Time) {
+        self.received_at = now;
     }
 
     /// Write data has arrived, or the host owes none.
@@ -45,7 +45,7 @@ impl Timers {
 
     /// See [`Time::excuse`].
     pub fn excuse(&mut self, stall: Duration, now: Time) {
-        for since in [&mut self.connected_at, &mut self.heard_at, &mut self.data_at, &mut self.silence_taken_at] {
+        for since in [&mut self.connected_at, &mut self.received_at, &mut self.data_at, &mut self.silence_taken_at] {
             since.excuse(stall, now);
         }
     }
@@ -55,28 +55,28 @@ impl Timers {
         if now.since(self.connected_at) >= timeouts.login {
             return Err(Cause::LoginTimeout);
         }
-        if now.since(self.heard_at) >= timeouts.silence && !is_our_turn {
+        if now.since(self.received_at) >= timeouts.silence && !is_our_turn {
             return Err(Cause::PeerSilent);
         }
         Ok(())
     }
 
     pub fn check_session(&self, timeouts: Timeouts, now: Time) -> Result<(), Cause> {
-        if now.since(self.heard_at) >= timeouts.quiet { Err(Cause::PeerQuiet) } else { Ok(()) }
+        if now.since(self.received_at) >= timeouts.quiet { Err(Cause::PeerQuiet) } else { Ok(()) }
     }
 
     /// Once the host has been silent for too long: the part of that silence which no earlier call has given.
     pub fn take_silence(&mut self, timeouts: Timeouts, now: Time) -> Option<Duration> {
-        if now.since(self.heard_at) < timeouts.silence {
+        if now.since(self.received_at) < timeouts.silence {
             return None;
         }
-        let silence = now.since(self.heard_at.max(self.silence_taken_at));
+        let silence = now.since(self.received_at.max(self.silence_taken_at));
         self.silence_taken_at = now;
         Some(silence)
     }
 
     pub fn ping_if_silent(&mut self, timeouts: Timeouts, now: Time) {
-        if now.since(self.heard_at) >= timeouts.silence / 2 && self.ping == Ping::None {
+        if now.since(self.received_at) >= timeouts.silence / 2 && self.ping == Ping::None {
             self.ping = Ping::Due;
         }
     }

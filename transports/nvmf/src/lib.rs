@@ -9,4 +9,4 @@ pub mod rdma;
 pub mod tcp;
 pub mod wire;
 
-pub use queue::{Notice, Opening, Queue, Request, Settings, max_tasks};
+pub use queue::{Notice, Queue, QueueParameters, Request, Settings, max_tasks};

@@ -12,14 +12,14 @@ use crate::wire::{space_padded, zero_padded};
 
 /// An entry of the discovery log: one address of one subsystem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Listing<'a> {
+pub struct DiscoveredPath<'a> {
     pub nqn: &'a str,
     pub transport: Transport,
     pub address: SocketAddr,
     pub port_id: u16,
 }
 
-impl Listing<'_> {
+impl DiscoveredPath<'_> {
     fn entry(&self) -> DiscoveryEntry {
         let mut entry = DiscoveryEntry::new_zeroed();
         entry.adrfam = if self.address.is_ipv4() { DiscoveryEntry::ADRFAM_IPV4 } else { DiscoveryEntry::ADRFAM_IPV6 };

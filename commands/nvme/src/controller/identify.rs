@@ -121,8 +121,8 @@ impl Controller {
 
     fn describe(&self) -> IdController {
         let mut data = IdController::new_zeroed();
-        data.sn = space_padded(&self.nameplate.serial);
-        data.mn = space_padded(&self.nameplate.model);
+        data.sn = space_padded(&self.subsystem_labels.serial);
+        data.mn = space_padded(&self.subsystem_labels.model);
         data.fr = space_padded(FIRMWARE);
         data.mdts = exponent(MAX_TRANSFER_BYTES / IdController::PAGE_BYTES);
         data.cntlid.set(self.id);

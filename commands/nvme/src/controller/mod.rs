@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use tiderace_bdev::{CommandHandle, Policy, VolumeCounters, VolumeInfo};
 
-pub use self::discovery::Listing;
+pub use self::discovery::DiscoveredPath;
 use self::events::Events;
 use self::features::Settings;
 use self::holds::Hold;
@@ -26,7 +26,7 @@ use crate::wire::admin::Abort;
 use crate::wire::fabrics::{cc, fctype};
 use crate::wire::features::{Features, fid};
 use crate::wire::logs::{GetLogPage, lid};
-use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Nameplate, Namespaces, Status, opcode};
+use crate::{Command, Connect, DISCOVERY_NQN, ErrorLog, MAX_IO_QUEUES, Namespaces, Status, SubsystemLabels, opcode};
 
 /// NVMe 1.4.0.
 const VERSION: u32 = 0x0001_0400;
@@ -54,7 +54,7 @@ pub trait Subsystem {
     fn counters(&self, index: u16) -> VolumeCounters;
     fn uptime(&self) -> Duration;
     /// The discovery log's generation and entries.
-    fn listings(&self) -> (u64, Vec<Listing<'_>>);
+    fn listings(&self) -> (u64, Vec<DiscoveredPath<'_>>);
 }
 
 #[derive(Clone, Debug)]
@@ -127,7 +127,7 @@ enum State {
 pub struct Controller {
     id: u16,
     nqn: String,
-    nameplate: Nameplate,
+    subsystem_labels: SubsystemLabels,
     host_id: [u8; 16],
     fabric: Fabric,
     namespaces: Namespaces,
@@ -153,11 +153,17 @@ impl Controller {
     /// Aborts that may wait for their I/O queues at once.
     pub const MAX_ABORTS: u8 = 4;
 
-    pub fn new(id: u16, connect: &Connect, nameplate: Nameplate, fabric: Fabric, namespaces: Namespaces) -> Self {
+    pub fn new(
+        id: u16,
+        connect: &Connect,
+        subsystem_labels: SubsystemLabels,
+        fabric: Fabric,
+        namespaces: Namespaces,
+    ) -> Self {
         Self {
             id,
             nqn: connect.subsystem.clone(),
-            nameplate,
+            subsystem_labels,
             most_namespaces: ana::most_namespaces(&namespaces),
             ana_changes: 0,
             host_id: connect.host_id,

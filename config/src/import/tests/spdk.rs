@@ -45,8 +45,8 @@ fn what_a_call_leaves_out_has_spdks_default() {
     let (config, _) = imported(&[&text]);
     let views = ["nqn.one", "nqn.tls"].map(|name| view(&config, "nqn.2016-06.io.spdk:n", name, HOST));
     assert_eq!(views, [Some("0=malloc0".into()), None]);
-    let nameplate = &target(&config, "nqn.2016-06.io.spdk:n").nameplate;
-    assert_eq!([&nameplate.serial, &nameplate.model], ["00000000000000000000", "SPDK bdev Controller"]);
+    let subsystem_labels = &target(&config, "nqn.2016-06.io.spdk:n").subsystem_labels;
+    assert_eq!([&subsystem_labels.serial, &subsystem_labels.model], ["00000000000000000000", "SPDK bdev Controller"]);
     assert!(!volume(&config, "aio0").write_cache);
 }
 

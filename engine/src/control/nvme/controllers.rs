@@ -121,7 +121,7 @@ impl Controllers {
         let is_older = |other: &&Association| other.is_sibling_of(new) && other.origin.listener == new.origin.listener;
         let old_queues: Vec<_> = self.all.values().filter(is_older).flat_map(Association::io_queues).collect();
         for &old_queue in &old_queues {
-            self.outbox.notify(old_queue, Notice::Fence(queue));
+            self.outbox.notify(old_queue, Notice::AbortWrites(queue));
         }
         self.held_connects.insert(queue, HeldConnect { handle, reply, old_queues });
     }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tiderace_bdev::{Caller, CommandHandle, Registrant};
-use tiderace_config::default_nameplate;
-use tiderace_nvme::dhchap::{Authentication, Keys, Parties, Progress};
+use tiderace_config::default_subsystem_labels;
+use tiderace_nvme::dhchap::{Authentication, Keys, Peers, Progress};
 use tiderace_nvme::{
-    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Nameplate, Namespaces, Reply, Status, Transport,
+    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Namespaces, Reply, Status, SubsystemLabels, Transport,
 };
 use tiderace_nvmf::rdma::{self, Rejection};
-use tiderace_nvmf::{Notice, Opening, Queue, Settings, tcp};
+use tiderace_nvmf::{Notice, Queue, QueueParameters, Settings, tcp};
 use tiderace_rdma::{Offer, Plan};
 use tiderace_reactor::{Cause, Denial, Time};
 use uuid::Uuid;
@@ -83,7 +83,7 @@ impl Refusal {
 struct Admission {
     /// The target's slot, or `None` for discovery.
     target: Option<u16>,
-    nameplate: Nameplate,
+    subsystem_labels: SubsystemLabels,
     namespaces: Namespaces,
 }
 
@@ -110,8 +110,8 @@ fn dhchap_keys(access: Access, connect: &Connect) -> Vec<(String, Keys)> {
 
 fn admission(access: Access, connect: &Connect, proven: &[String]) -> Result<Admission, Refusal> {
     if connect.subsystem == DISCOVERY_NQN {
-        let nameplate = default_nameplate(DISCOVERY_NQN);
-        return Ok(Admission { target: None, nameplate, namespaces: Namespaces::default() });
+        let subsystem_labels = default_subsystem_labels(DISCOVERY_NQN);
+        return Ok(Admission { target: None, subsystem_labels, namespaces: Namespaces::default() });
     }
     let found = access.targets().find(|(_, target)| target.nqn == connect.subsystem);
     let Some((slot, target)) = found.filter(|_| !access.listener().only_discovery()) else {
@@ -126,7 +126,7 @@ fn admission(access: Access, connect: &Connect, proven: &[String]) -> Result<Adm
     let registrant = Registrant::Nvme { id: connect.host_id, nqn: connect.host.clone() };
     let caller = Caller { registrant, port: access.arrival.port_id, ports: Vec::new() };
     let namespaces = Namespaces::new(caller, namespaces);
-    Ok(Admission { target: Some(slot), nameplate: target.nameplate.clone(), namespaces })
+    Ok(Admission { target: Some(slot), subsystem_labels: target.subsystem_labels.clone(), namespaces })
 }
 
 fn join_controller(connection: &Connection, connect: &Connect, controllers: &mut Controllers) -> Result<(), Refusal> {
@@ -217,8 +217,8 @@ impl NvmeLogins {
         // Every queue must authenticate, since a controller's id is easy to guess.
         let Connect { queue, entries, flow_control, controller, .. } = *connect;
         let namespaces = Namespaces::default();
-        let opening = Opening { queue, entries, flow_control, target: NO_TARGET, namespaces, errors: None };
-        controllers.outbox().notify(id, Notice::Challenge(opening));
+        let parameters = QueueParameters { queue, entries, flow_control, target: NO_TARGET, namespaces, errors: None };
+        controllers.outbox().notify(id, Notice::Challenge(parameters));
         controllers.outbox().reply(id, handle, Reply::value(u32::from(controller) | MUST_AUTHENTICATE));
         None
     }
@@ -270,8 +270,8 @@ impl NvmeLogins {
         };
         let (data, progress) = if command.sends_data() {
             let keys = dhchap_keys(Access::new(catalog, connection.arrival()), connect);
-            let parties = Parties { host: &connect.host, subsystem: &connect.subsystem, keys };
-            (Vec::new(), login.authentication.send(&data, parties, random()))
+            let peers = Peers { host: &connect.host, subsystem: &connect.subsystem, keys };
+            (Vec::new(), login.authentication.send(&data, peers, random()))
         } else {
             login.authentication.receive()
         };
@@ -347,14 +347,14 @@ impl NvmeLogins {
     ) -> Result<(), Refusal> {
         let login = self.login(connection.id());
         let connect = login.connect.as_ref().expect("a queue is admitted after its Connect");
-        let Admission { target, nameplate, namespaces } =
+        let Admission { target, subsystem_labels, namespaces } =
             admission(Access::new(catalog, connection.arrival()), connect, connection.proven())?;
         if connect.queue != 0 {
             join_controller(connection, connect, controllers)?;
         } else if controllers.association(connect.controller).is_some() {
             return Err(Refusal::new(Status::CONNECT_BUSY, "its controller id went to another while it authenticated"));
         } else {
-            let controller = Controller::new(connect.controller, connect, nameplate, login.fabric, namespaces);
+            let controller = Controller::new(connect.controller, connect, subsystem_labels, login.fabric, namespaces);
             controllers.insert(connect.controller, Association::new(controller, connection, connect));
         }
         login.is_open = true;
@@ -378,7 +378,7 @@ impl NvmeLogins {
         let Some(association) = controllers.association(controller) else { return };
         let admin = association.admin;
         let keep_alive = association.controller.keep_alive();
-        let opening = Opening {
+        let parameters = QueueParameters {
             queue,
             entries,
             flow_control,
@@ -386,7 +386,7 @@ impl NvmeLogins {
             namespaces: association.controller.usable_namespaces(),
             errors: Some(association.controller.errors().clone()),
         };
-        controllers.outbox().notify(id, Notice::Open(opening));
+        controllers.outbox().notify(id, Notice::Open(parameters));
         // A Connect counts as a keep-alive.
         controllers.outbox().notify(admin, Notice::KeepAlive(keep_alive));
         if id != admin {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tiderace_bdev::{Policy, VolumeCounters, VolumeInfo};
-use tiderace_nvme::{Listing, Subsystem, Transport};
+use tiderace_nvme::{DiscoveredPath, Subsystem, Transport};
 use tiderace_rdma::{Fabric, ListenerState, Verbs};
 use tiderace_reactor::Time;
 
@@ -76,7 +76,7 @@ impl<V: Verbs> Subsystem for View<'_, V> {
         self.now.since(Time::ZERO)
     }
 
-    fn listings(&self) -> (u64, Vec<Listing<'_>>) {
+    fn listings(&self) -> (u64, Vec<DiscoveredPath<'_>>) {
         let Access { catalog, arrival } = self.access;
         let mut listings = Vec::new();
         for target in self.access.discoverable_targets(self.host) {
@@ -87,7 +87,7 @@ impl<V: Verbs> Subsystem for View<'_, V> {
                 {
                     let transport = if entry.rdma().is_some() { Transport::Rdma } else { Transport::Tcp };
                     let port_id = catalog.port_ids()[entry.port()];
-                    listings.push(Listing { nqn: &target.nqn, transport, address, port_id });
+                    listings.push(DiscoveredPath { nqn: &target.nqn, transport, address, port_id });
                 }
             }
         }

@@ -186,7 +186,7 @@ impl Volumes {
             if now < retry_at {
                 self.watch.reopen.set_by(retry_at);
             } else {
-                state.stage = Stage::Opening;
+                state.stage = Stage::QueueSettings;
                 self.outputs.push_back(Output::Work(DiskJob::Reopen(slot)));
             }
         }

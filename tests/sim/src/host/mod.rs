@@ -126,7 +126,7 @@ pub(crate) struct Host {
     pub reconnects: usize,
     /// It sends and dials nothing before this.
     resume_at: Time,
-    heard_at: Time,
+    received_at: Time,
     /// With their disks. They may land until the next login has ended.
     lost_writes: Vec<(usize, WriteId)>,
     pub errands: VecDeque<Manage>,
@@ -190,7 +190,7 @@ impl Host {
             has_logged_in: false,
             reconnects: 0,
             resume_at: Time::ZERO,
-            heard_at: machine.env.now,
+            received_at: machine.env.now,
             lost_writes: Vec::new(),
             errands: VecDeque::new(),
             luns,
@@ -259,10 +259,10 @@ impl Host {
             && self.initiator.managing() == 0
             && self.initiator.has_room()
         {
-            self.heard_at = now;
+            self.received_at = now;
         }
         for Answer { number, outcome, data } in self.initiator.poll(machine)? {
-            self.heard_at = now;
+            self.received_at = now;
             let (io, check) = self.in_flight.remove(&number).expect("an initiator answers each request once");
             let ledger = &mut ledgers[self.luns[&io.lun()].disk];
             match check {

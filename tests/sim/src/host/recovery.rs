@@ -66,15 +66,15 @@ impl Host {
                 });
                 (self.spec.protocol, self.spec.address) = path;
                 self.initiator = dial(machine, self.number, &self.spec, self.target.as_ref(), &self.luns);
-                (self.reconnects, self.disconnected, self.heard_at) = (self.reconnects + 1, false, now);
+                (self.reconnects, self.disconnected, self.received_at) = (self.reconnects + 1, false, now);
                 now
             }
             Session::Ready if !expects_answer && self.waiting.is_empty() => return,
             Session::Ready if now < self.resume_at => self.resume_at,
-            _ if now < self.heard_at + timeout => self.heard_at + timeout,
+            _ if now < self.received_at + timeout => self.received_at + timeout,
             Session::Ready if self.initiator.managing() == 0 => {
                 self.initiator.manage(machine, Manage::ResetTarget);
-                self.heard_at = now;
+                self.received_at = now;
                 now + timeout
             }
             _ => {

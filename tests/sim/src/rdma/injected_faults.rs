@@ -104,7 +104,7 @@ impl Rdma {
         env.note("completion lost");
         self.injected_faults.completions_to_lose -= 1;
         self.damage.lost_receives += usize::from(!is_send);
-        // Only the news is lost: the places are free.
+        // Only the event is lost: the places are free.
         self.free_places(&entry);
         None
     }

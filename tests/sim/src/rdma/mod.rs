@@ -1,7 +1,7 @@
 //! RDMA cards, their connection manager, and the hosts' ends of their connections.
 //!
 //! [`Rdma`] is the state. `objects`, `queue_pair` and `cm` are the target's side of it, `peer` is a host's, and
-//! `backend` dresses it as the traits that the target is written against. `cards`, `notices` and `mishaps` are its faults.
+//! `backend` dresses it as the traits that the target is written against. `cards`, `notices` and `injected_faults` are its faults.
 
 mod backend;
 mod cards;

@@ -192,7 +192,7 @@ impl Target {
             *sleeps_next = idle && machine.env.random.percent(SLEEP_PERCENT);
             let sleep = machine.rings[index].sleep;
             // The core has already done what follows its sleep, which includes marking the bell awake.
-            sleep.into_iter().for_each(|sleep| bell.set_asleep(sleep.hears_bell));
+            sleep.into_iter().for_each(|sleep| bell.set_asleep(sleep.wakes_on_bell));
             machine.env.after(sleep.map_or(now, |sleep| sleep.until), Event::Core(index));
         });
     }

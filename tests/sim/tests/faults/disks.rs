@@ -1,4 +1,4 @@
-//! Disks that stick, fail or are pulled, and the fences that keep old writes off new ones.
+//! Disks that stick, fail or are pulled, and the range locks that keep old writes off new ones.
 
 use tiderace_reactor::Errno;
 use tiderace_sim::{Fault, Manage, OpKind, Recovery};

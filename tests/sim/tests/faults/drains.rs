@@ -127,7 +127,7 @@ fn late_completions_and_events_of_a_freed_connection_do_not_touch_its_successor(
         world.settle();
         assert_eq!(world.run(new, Io::read(DISK, 0, 512)), Outcome::Good);
 
-        // The kernel's id of this one is used again while the news of its end is held up.
+        // The kernel's id of this one is used again while the event of its end is held up.
         world.inject(Fault::DelayEvents(seconds(1)));
         world.dismiss(new);
         let last = world.connect(HostSpec::new(protocol, "t"));

@@ -19,7 +19,7 @@ pub trait Directory {
     fn random(&self) -> [u8; 33];
     /// `proven` are the names of the accounts that it has authenticated as.
     fn admit(&self, initiator: &str, target: &str, proven: &[String]) -> Result<Admission, Refusal>;
-    fn discover(&self, initiator: &str) -> Vec<Advert>;
+    fn discover(&self, initiator: &str) -> Vec<DiscoveredTarget>;
     fn has_session(&self, handle: u16) -> bool;
 }
 
@@ -59,7 +59,7 @@ pub struct SessionId {
 
 /// A target, as one host may see it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Advert {
+pub struct DiscoveredTarget {
     pub name: String,
     /// Each with its portal group tag.
     pub addresses: Vec<(SocketAddr, u16)>,

@@ -103,9 +103,11 @@ impl TextExchange {
                     || value.eq_ignore_ascii_case(name)
                     || (value.is_empty() && session.target.is_some()))
         };
-        for advert in directory.discover(&session.initiator).into_iter().filter(|advert| wanted(&advert.name)) {
-            text::put(&mut self.response, "TargetName", advert.name);
-            for (address, tag) in advert.addresses {
+        for discovered in
+            directory.discover(&session.initiator).into_iter().filter(|discovered| wanted(&discovered.name))
+        {
+            text::put(&mut self.response, "TargetName", discovered.name);
+            for (address, tag) in discovered.addresses {
                 // A scope is ours alone, and means nothing to the host.
                 let address = SocketAddr::new(address.ip(), address.port());
                 text::put(&mut self.response, "TargetAddress", format_args!("{address},{tag}"));

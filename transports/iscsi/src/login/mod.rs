@@ -13,7 +13,7 @@ pub use tiderace_settings::{Account, Credential};
 use zerocopy::FromZeros;
 
 use self::chap::Challenge;
-pub use self::directory::{Admission, Advert, Directory, Portal, Refusal, SessionId};
+pub use self::directory::{Admission, Directory, DiscoveredTarget, Portal, Refusal, SessionId};
 use self::discovery::TextExchange;
 use crate::message::{AfterReply, FullFeature, Negotiation, Reply};
 use crate::parameters::{ISER_SESSION_SEGMENT_BYTES, MAX_RECEIVE_SEGMENT_BYTES, Parameters, Transport};
@@ -127,7 +127,9 @@ impl Login {
     }
 
     pub fn handle(&mut self, Negotiation { header, data }: Negotiation, directory: &impl Directory) -> Reply {
-        if let Some(id) = self.id.as_ref().filter(|_| self.is_complete()) {
+        if self.is_complete()
+            && let Some(id) = &self.id
+        {
             let ceiling = match (self.portal.transport, &id.target) {
                 (Transport::Tcp, _) => TCP_TEXT_BYTES,
                 (Transport::Iser, None) => LOGIN_SEGMENT_BYTES,
@@ -298,7 +300,7 @@ impl Login {
         let failed = |cause| Failure(login_status::AUTHENTICATION_FAILURE, cause);
         let Some(SessionId { initiator, target, .. }) = &self.id else { return Err(MALFORMED) };
         let accounts = || directory.accounts(initiator, target.as_deref());
-        let methods = text::value(pairs, "AuthMethod").filter(|_| stage == SECURITY);
+        let methods = if stage == SECURITY { text::value(pairs, "AuthMethod") } else { None };
         let offers = |wanted| methods.is_some_and(|methods| methods.split(',').any(|method| method == wanted));
         match &self.security {
             Security::Passed => return Ok(()),

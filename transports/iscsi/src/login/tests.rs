@@ -31,9 +31,9 @@ impl Directory for OneTarget {
         }
     }
 
-    fn discover(&self, _: &str) -> Vec<Advert> {
+    fn discover(&self, _: &str) -> Vec<DiscoveredTarget> {
         let addresses = (1..20).map(|port| (([192, 0, 2, 1], port).into(), 7)).collect();
-        vec![Advert { name: TARGET.into(), addresses }]
+        vec![DiscoveredTarget { name: TARGET.into(), addresses }]
     }
 
     fn has_session(&self, _: u16) -> bool {

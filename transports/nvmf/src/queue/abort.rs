@@ -39,7 +39,7 @@ impl Queue {
             };
             self.fail_io(slot, status, storage);
         }
-        self.opening.namespaces = new;
+        self.parameters.namespaces = new;
     }
 
     /// For an Abort command. Says whether the command with this identifier was aborted.

@@ -15,7 +15,7 @@ use crate::mover::{HostBuffer, Mover, Part, Place, StreamMover};
 impl Queue {
     #[inline]
     fn payer(&self) -> Payer {
-        Payer { connection: self.settings.slot, target: self.opening.target, volume: None }
+        Payer { connection: self.settings.slot, target: self.parameters.target, volume: None }
     }
 
     #[inline]
@@ -26,7 +26,7 @@ impl Queue {
     /// See [`Storage::expect`].
     #[inline]
     pub(crate) fn expect(&self, command: &Command, storage: &Storage) {
-        self.opening.namespaces.expect(command, storage);
+        self.parameters.namespaces.expect(command, storage);
     }
 
     /// `capsule` is what came behind the command, or the status for having come damaged.
@@ -38,7 +38,7 @@ impl Queue {
         mover: &mut M,
         storage: &mut Storage,
     ) -> Result<(), Cause> {
-        self.head = if self.head + 1 >= self.opening.entries { 0 } else { self.head + 1 };
+        self.head = if self.head + 1 >= self.parameters.entries { 0 } else { self.head + 1 };
         if let Some(first) = self.fusing {
             self.check_fused_pair(first, command, storage);
         }
@@ -47,11 +47,11 @@ impl Queue {
         let work = match self.phase {
             // The host sends it again when it has connected to the next process.
             Phase::Stopping | Phase::Ended(_) => return Ok(()),
-            _ if self.tasks.len() >= self.opening.entries.into() => {
+            _ if self.tasks.len() >= self.parameters.entries.into() => {
                 return Err(Cause::Protocol("the host has more commands open than its queue has entries"));
             }
-            Phase::Open if self.opening.queue != 0 && command.opcode != opcode::FABRICS => {
-                let work = parsed.and_then(|_| self.opening.namespaces.decode(command, host.len, storage));
+            Phase::Open if self.parameters.queue != 0 && command.opcode != opcode::FABRICS => {
+                let work = parsed.and_then(|_| self.parameters.namespaces.decode(command, host.len, storage));
                 if let Ok(work) = work
                     && self.serve_at_once(command.cid.get(), work, host, data, mover, storage)
                 {
@@ -72,7 +72,7 @@ impl Queue {
             fuse: Fuse::None,
         };
         let handle = self.tasks.insert(entry);
-        if command.is_fused() && self.opening.queue != 0 {
+        if command.is_fused() && self.parameters.queue != 0 {
             self.fuse(command, handle, storage);
         }
         // Data that finds a buffer at once is copied only once.
@@ -117,7 +117,7 @@ impl Queue {
         let Some(op) = work.op else { return false };
         let Some(done) = storage.at_once(self.payer(), work.volume, op, data) else { return false };
         let completion = self.completion(cid, Status::SUCCESS, 0);
-        let implied = !self.opening.flow_control;
+        let implied = !self.parameters.flow_control;
         match done {
             AtOnce::Read(data) => mover.send(Part { cid, host, offset: 0 }, data, Some(completion), implied),
             AtOnce::Written => mover.complete(completion, host),
@@ -138,7 +138,7 @@ impl Queue {
             }
             Ok(_) if self.phase == Phase::Authenticating => Status::AUTHENTICATION_REQUIRED,
             Ok(_) if is_connect == is_open || self.phase == Phase::Connecting => Status::SEQUENCE_ERROR,
-            Ok(_) if is_open && self.opening.queue != 0 => Status::INVALID_OPCODE,
+            Ok(_) if is_open && self.parameters.queue != 0 => Status::INVALID_OPCODE,
             Ok(_) if command.opcode == opcode::KEEP_ALIVE => Status::SUCCESS,
             Ok(host) => {
                 if is_connect {
@@ -152,11 +152,11 @@ impl Queue {
 
     #[inline]
     fn completion(&self, cid: u16, status: Status, result: u64) -> Completion {
-        let sqhd = if self.opening.flow_control { self.head } else { Completion::NO_SQHD };
+        let sqhd = if self.parameters.flow_control { self.head } else { Completion::NO_SQHD };
         Completion {
             result: U64::new(result),
             sqhd: U16::new(sqhd),
-            sqid: U16::new(self.opening.queue),
+            sqid: U16::new(self.parameters.queue),
             cid: U16::new(cid),
             status: U16::new(status.field()),
         }
@@ -188,7 +188,7 @@ impl Queue {
         let cid = entry.cid;
         let host = entry.host;
         let action = match &mut entry.work {
-            Work::Io(task) => task.step(&self.opening.namespaces, storage, owner),
+            Work::Io(task) => task.step(&self.parameters.namespaces, storage, owner),
             Work::Admin(_) => self.step_admin(slot, owner, mover.as_stream(), storage),
         };
         let Some(Entry { fetch, .. }) = self.tasks.get(slot) else { return false };
@@ -268,7 +268,7 @@ impl Queue {
     /// Whether the last data may stand for the completion, because that would tell the host nothing more.
     #[inline]
     fn is_implied(&self, completion: Option<Completion>) -> bool {
-        !self.opening.flow_control && completion.is_some_and(|completion| completion.result.get() == 0)
+        !self.parameters.flow_control && completion.is_some_and(|completion| completion.result.get() == 0)
     }
 
     #[inline]
@@ -277,9 +277,9 @@ impl Queue {
         let status = if fuse == Fuse::None { status } else { self.end_half(fuse, status, storage) };
         let result = if let Work::Admin(task) = &work { task.result() } else { 0 };
         if status != Status::SUCCESS
-            && let Some(log) = &self.opening.errors
+            && let Some(log) = &self.parameters.errors
         {
-            log.record(self.opening.queue, cid, nsid, status);
+            log.record(self.parameters.queue, cid, nsid, status);
         }
         match (work, self.refusal) {
             (Work::Admin(_), Some(cause)) => self.end(cause, storage),

@@ -19,7 +19,7 @@ impl Queue {
         // One without a size has had no disk since the start.
         let has_size = |volume| storage.volume(volume).info.geometry.blocks > 0;
         let written =
-            self.opening.namespaces.iter().filter(|namespace| !namespace.read_only && has_size(namespace.volume));
+            self.parameters.namespaces.iter().filter(|namespace| !namespace.read_only && has_size(namespace.volume));
         let waiting = written.map(|namespace| namespace.volume).collect();
         self.flush = Some(Flush { waiting, running: None, failed: false, round });
     }
@@ -34,7 +34,7 @@ impl Queue {
     pub(super) fn advance_flush(&mut self, storage: &mut Storage) {
         while let Some(mut flush) = self.flush.take() {
             if let Some((handle, task)) = &mut flush.running {
-                let Action::Done(status) = task.step(&self.opening.namespaces, storage, self.owner(*handle)) else {
+                let Action::Done(status) = task.step(&self.parameters.namespaces, storage, self.owner(*handle)) else {
                     self.flush = Some(flush);
                     return;
                 };
@@ -46,7 +46,7 @@ impl Queue {
             };
             flush.running = None;
             // A change of the config may have taken it away since.
-            if self.opening.namespaces.iter().any(|namespace| namespace.volume == volume) {
+            if self.parameters.namespaces.iter().any(|namespace| namespace.volume == volume) {
                 let task = Task::new(Ok(Work::flush(volume)), storage.now());
                 flush.running = Some((storage.handle(self.settings.slot, u16::MAX), task));
             }

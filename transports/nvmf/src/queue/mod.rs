@@ -38,7 +38,7 @@ pub fn max_tasks(max_entries: u16) -> u16 {
 
 /// What a Connect has settled.
 #[derive(Clone)]
-pub struct Opening {
+pub struct QueueParameters {
     pub queue: u16,
     pub entries: u16,
     pub flow_control: bool,
@@ -56,17 +56,17 @@ pub enum Request {
     Aborted(CommandHandle, bool),
     /// Answers [`Notice::Flush`].
     Flushed { round: u64, durable: bool },
-    /// Answers [`Notice::Fence`].
-    Fenced(u64),
+    /// Answers [`Notice::AbortWrites`].
+    WritesAborted(u64),
     /// What a TCP connection's ICReq and ICResp have settled.
     Digests { header: bool, data: bool },
 }
 
 pub enum Notice {
     /// Comes before the reply to a Connect that has succeeded.
-    Open(Opening),
+    Open(QueueParameters),
     /// The same, for a queue that takes nothing but authentication until it is opened.
-    Challenge(Opening),
+    Challenge(QueueParameters),
     /// Comes before the reply with which the connection ends.
     Refused(Cause),
     /// `None` drops the command without a completion.
@@ -78,7 +78,7 @@ pub enum Notice {
     /// Of every namespace. The number, here and below, comes back with the answer.
     Flush(u64),
     /// Its host has connected again, and may have given this queue up. Its open writes end, to be sent again if not.
-    Fence(u64),
+    AbortWrites(u64),
     /// The config has changed what the host sees.
     Namespaces(Namespaces),
 }
@@ -101,7 +101,7 @@ enum Phase {
 
 pub struct Queue {
     settings: Settings,
-    opening: Opening,
+    parameters: QueueParameters,
     phase: Phase,
     /// Why the connection ends, once the command that was refused has been answered.
     refusal: Option<Cause>,
@@ -128,7 +128,7 @@ impl Queue {
         let tasks = max_tasks(settings.max_entries);
         Ok(Self {
             settings,
-            opening: Opening {
+            parameters: QueueParameters {
                 queue: 0,
                 entries: ADMIN_QUEUE_ENTRIES,
                 flow_control: true,
@@ -165,14 +165,14 @@ impl Queue {
 
     pub fn notify(&mut self, notice: Notice, storage: &mut Storage) {
         match notice {
-            Notice::Challenge(opening) if self.phase == Phase::Connecting => {
-                self.head %= opening.entries;
-                self.opening = opening;
+            Notice::Challenge(parameters) if self.phase == Phase::Connecting => {
+                self.head %= parameters.entries;
+                self.parameters = parameters;
                 self.phase = Phase::Authenticating;
             }
-            Notice::Open(opening) if matches!(self.phase, Phase::Connecting | Phase::Authenticating) => {
-                self.head %= opening.entries;
-                self.opening = opening;
+            Notice::Open(parameters) if matches!(self.phase, Phase::Connecting | Phase::Authenticating) => {
+                self.head %= parameters.entries;
+                self.parameters = parameters;
                 self.phase = Phase::Open;
             }
             Notice::Open(_) | Notice::Challenge(_) => {}
@@ -188,16 +188,16 @@ impl Queue {
             }
             Notice::Namespaces(new) => self.set_namespaces(new, storage),
             Notice::Flush(round) => self.begin_flush(round, storage),
-            Notice::Fence(round) => {
+            Notice::AbortWrites(round) => {
                 self.fail_all_io(Task::writes, Status::INTERNAL_PATH_ERROR, storage);
-                self.requests.push_back(Request::Fenced(round));
+                self.requests.push_back(Request::WritesAborted(round));
             }
         }
     }
 
     /// The volume's policy has changed. The controller tells the host.
     pub fn notify_event(&mut self, volume: u16, event: &PolicyEvent, storage: &mut Storage) {
-        if self.opening.queue != 0 && self.opening.namespaces.loses_commands(event) {
+        if self.parameters.queue != 0 && self.parameters.namespaces.loses_commands(event) {
             self.fail_all_io(|task| task.volume() == Some(volume), Status::PREEMPTED, storage);
         }
     }
@@ -229,7 +229,7 @@ impl Queue {
             self.data_at = now;
         }
         // Only the admin queue gets keep-alives: the I/O queues go with it.
-        let expects_keep_alives = self.opening.queue == 0 && !self.keep_alive.is_zero();
+        let expects_keep_alives = self.parameters.queue == 0 && !self.keep_alive.is_zero();
         match self.phase {
             Phase::New | Phase::Connecting | Phase::Authenticating if now.since(self.began_at) >= timeouts.login => {
                 Err(Cause::LoginTimeout)
@@ -245,7 +245,7 @@ impl Queue {
     /// Finishes the open commands, and ends. An admin queue stays, or its host would give up the others at once.
     pub fn stop(&mut self) {
         self.phase = match self.phase {
-            Phase::Open if self.opening.queue == 0 => Phase::Open,
+            Phase::Open if self.parameters.queue == 0 => Phase::Open,
             Phase::Open | Phase::Stopping => Phase::Stopping,
             Phase::New | Phase::Connecting | Phase::Authenticating => Phase::Ended(Cause::Shutdown),
             Phase::Ended(_) => self.phase,

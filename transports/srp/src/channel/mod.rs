@@ -56,7 +56,7 @@ pub struct Channel {
     management: Management,
     probe: Probe,
     /// Or when the channel was made, until the host has been answered.
-    heard_at: Time,
+    received_at: Time,
     /// We have put the next message off, so the peer's silence says nothing.
     input_put_off_since: Option<Time>,
     /// Messages that are read before its end may be as old as its start.
@@ -77,7 +77,7 @@ impl Channel {
             commands: Commands::new(payer, tasks, staging),
             management: Management::default(),
             probe: Probe::None,
-            heard_at: now,
+            received_at: now,
             input_put_off_since: None,
             delay: Time::ZERO..Time::ZERO,
         })
@@ -87,7 +87,7 @@ impl Channel {
     pub fn accepted(&mut self, now: Time) {
         if self.phase == Phase::Opening {
             self.phase = Phase::Open;
-            self.heard_at = now;
+            self.received_at = now;
         }
     }
 
@@ -101,14 +101,14 @@ impl Channel {
     ) -> Result<(), Cause> {
         self.commands.continue_chunk(&mut self.credits, outbound);
         while let Some((tag, buffer)) = outbound.next_fetched(&mut storage.pool) {
-            self.heard_at = storage.now();
+            self.received_at = storage.now();
             self.commands.fetched(tag, buffer, storage)?;
         }
         let delayed_since = (storage.now() < self.delay.end).then_some(self.delay.start);
         let unread_since = self.input_put_off_since.take().or(delayed_since);
         while let Some(message) = inbound.peek() {
             self.accepted(storage.now());
-            self.heard_at = storage.now();
+            self.received_at = storage.now();
             match (InformationUnit::parse(message, self.immediate_offset)?, self.phase) {
                 // The host sends it again when it has logged in to the next process.
                 (_, Phase::Ended(_))
@@ -180,7 +180,7 @@ impl Channel {
 
     /// See [`Time::excuse`].
     pub fn excuse(&mut self, stall: Duration, now: Time) {
-        self.heard_at.excuse(stall, now);
+        self.received_at.excuse(stall, now);
     }
 
     /// What the host sends next may have been on its way for so long.
@@ -191,9 +191,9 @@ impl Channel {
     /// Checks the deadlines. An error ends the connection; `true` asks for a poll.
     pub fn tick(&mut self, timeouts: Timeouts, now: Time) -> Result<bool, Cause> {
         if self.input_put_off_since.is_some() {
-            self.heard_at = now;
+            self.received_at = now;
         }
-        let silence = now.since(self.heard_at);
+        let silence = now.since(self.received_at);
         if self.phase == Phase::Opening {
             return if silence < timeouts.login { Ok(false) } else { Err(Cause::LoginTimeout) };
         }
