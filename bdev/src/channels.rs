@@ -17,24 +17,29 @@ const POLL_INTERVAL: Duration = Duration::from_micros(100);
 /// `None` while its core has it.
 type Home = Option<Box<dyn Channel>>;
 
-/// By core. Only that core takes its lock, and only to borrow the channel or to give it back.
-pub(crate) struct Channels(Box<[Mutex<Home>]>);
+pub(crate) struct Channels {
+    /// Only that core takes its lock, and only to borrow the channel or to give it back.
+    by_core: Box<[Mutex<Home>]>,
+    /// Those from before the back end grew into another. A core gives its own back whenever its requests have ended, and
+    /// must not then be the one to drop them all.
+    _outgrown: Option<Arc<Channels>>,
+}
 
 impl Channels {
-    pub fn open(backend: &Arc<dyn Backend>, cores: usize) -> io::Result<Self> {
+    pub fn open(backend: &Arc<dyn Backend>, cores: usize, outgrown: Option<Arc<Self>>) -> io::Result<Self> {
         let mut channels = Vec::with_capacity(cores);
         for _ in 0..cores {
             channels.push(Mutex::new(Some(backend.clone().channel()?)));
         }
-        Ok(Self(channels.into()))
+        Ok(Self { by_core: channels.into(), _outgrown: outgrown })
     }
 
     pub fn cores(&self) -> usize {
-        self.0.len()
+        self.by_core.len()
     }
 
     fn of(&self, core: usize) -> MutexGuard<'_, Home> {
-        self.0[core].lock().unwrap_or_else(PoisonError::into_inner)
+        self.by_core[core].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -124,12 +124,29 @@ impl Volume {
 
     /// The same data under another description. The back end is grown if it is too short for that, which may wait.
     pub fn reshaped(&self, info: VolumeInfo) -> io::Result<Self> {
+        Ok(Self { info, ..self.with_backend_of(info.geometry.bytes())? })
+    }
+
+    /// The same data in as many whole blocks as the back end has once it has grown to `bytes`. A device may have more.
+    pub fn grown(&self, bytes: u64) -> io::Result<Self> {
+        let mut grown = self.with_backend_of(bytes)?;
+        if let Some(backend) = &grown.backend {
+            grown.info.geometry.blocks = backend.bytes() / u64::from(self.info.geometry.block_size);
+        }
+        Ok(grown)
+    }
+
+    /// This volume as it is described now, on a back end that has at least `bytes`.
+    fn with_backend_of(&self, bytes: u64) -> io::Result<Self> {
         let mut dispatch = self.dispatch.clone();
         let mut backend = self.backend.clone();
-        let bytes = info.geometry.bytes();
-        if bytes > self.info.geometry.bytes()
+        let served = self.info.geometry.bytes();
+        if bytes > served
             && let Some(old) = &self.backend
         {
+            if let Some(file) = self.dispatch.file() {
+                file.check_uncut(served).map_err(io::Error::other)?;
+            }
             let grown = old.clone().grow(bytes)?;
             check_size(&*grown, bytes)?;
             if !Arc::ptr_eq(old, &grown) {
@@ -137,18 +154,7 @@ impl Volume {
             }
             backend = Some(grown);
         }
-        Ok(Self { info, capabilities: self.capabilities, dispatch, disk: self.disk.clone(), backend })
-    }
-
-    /// The same data in at least `bytes`, and in more if the back end then has more, as a device may.
-    pub fn grown(&self, bytes: u64) -> io::Result<Self> {
-        let block_size = u64::from(self.info.geometry.block_size);
-        let geometry = Geometry { blocks: bytes.div_ceil(block_size), ..self.info.geometry };
-        let mut grown = self.reshaped(VolumeInfo { geometry, ..self.info })?;
-        if let Some(backend) = &grown.backend {
-            grown.info.geometry.blocks = backend.bytes() / block_size;
-        }
-        Ok(grown)
+        Ok(Self { info: self.info, capabilities: self.capabilities, dispatch, disk: self.disk.clone(), backend })
     }
 
     /// Whether `other` is this volume reshaped, and not its disk closed or opened afresh.

@@ -38,7 +38,7 @@ impl Dispatch {
         }
         match any.downcast::<FileBackend>() {
             Ok(file) => Ok(Self::File(file)),
-            Err(_) => Ok(Self::Channels(Arc::new(Channels::open(backend, cores)?))),
+            Err(_) => Ok(Self::Channels(Arc::new(Channels::open(backend, cores, None)?))),
         }
     }
 
@@ -49,7 +49,9 @@ impl Dispatch {
             (Self::Memory(Memory::Ram { stripes, .. }), Some(ram)) => {
                 Ok(Self::Memory(Memory::Ram { ram: ram.clone(), stripes: stripes.clone() }))
             }
-            (Self::Channels(old), _) => Ok(Self::Channels(Arc::new(Channels::open(grown, old.cores())?))),
+            (Self::Channels(old), _) => {
+                Ok(Self::Channels(Arc::new(Channels::open(grown, old.cores(), Some(old.clone()))?)))
+            }
             _ => Ok(self.clone()),
         }
     }

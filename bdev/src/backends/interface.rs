@@ -24,7 +24,8 @@ pub trait Backend: Any + Send + Sync {
     /// Makes it at least `bytes` long, while its channels are in use. The new blocks must read as zeroes.
     ///
     /// Return `self`, or another back end that shares its data. In the second case each core moves to a channel of the
-    /// new one, once its requests in the old one have ended. After an error the old size and data must still be served.
+    /// new one, once its requests in the old one have ended, and the old channels are dropped with the volume.
+    /// After an error the old size and data must still be served.
     fn grow(self: Arc<Self>, bytes: u64) -> io::Result<Arc<dyn Backend>>;
 
     /// The run of data, or the hole, that starts at `offset`. It need not end at a block's edge.

@@ -4,7 +4,8 @@
 //!    a host is logged in, and fewer when memory is short.
 //! 2. When they pass that limit or anything else runs out, an eighth of them are closed, the oldest from the addresses
 //!    that have the most, and then no more until those are gone or a second has passed.
-//! 3. That waits until each of those addresses has had unauthenticated connections for half a second without a break.
+//! 3. If one of those addresses has had unauthenticated connections for under half a second, the closing first waits
+//!    half a second, but only once a minute.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -28,6 +29,9 @@ const LOWEST_LIMIT: usize = 64;
 const MEMORY_RESERVE: usize = 16 << 20;
 /// Enough for a burst of hosts to log in.
 const GRACE: Duration = Duration::from_millis(500);
+/// A flood could otherwise put off every closing, by keeping one of its addresses new. It is far longer than a refused
+/// host takes to try again.
+const GRACE_EVERY: Duration = Duration::from_secs(60);
 /// For closed connections to be gone. Without it, one stalled core would keep hosts from the others.
 const GONE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -99,6 +103,7 @@ pub(super) struct Unauthenticated {
     /// As the last arrival found it.
     current_limit: usize,
     evictions: BTreeMap<Shortage, Eviction>,
+    last_grace_began: Option<Time>,
 }
 
 impl Unauthenticated {
@@ -196,10 +201,12 @@ impl Unauthenticated {
             return Vec::new();
         }
         let chosen = self.choose(&shortage);
-        let end_of_grace = |id| self.addresses[&self.connections[id].address].since + GRACE;
-        let Some(due) = chosen.iter().map(end_of_grace).max() else { return Vec::new() };
-        if now < due {
-            self.evictions.insert(shortage, Eviction { closing: BTreeSet::new(), until: due });
+        if chosen.is_empty() {
+            return chosen;
+        }
+        let has_new_address = chosen.iter().any(|id| now < self.addresses[&self.connections[id].address].since + GRACE);
+        if has_new_address && let Some(until) = self.grace_until(now) {
+            self.evictions.insert(shortage, Eviction { closing: BTreeSet::new(), until });
             return Vec::new();
         }
         for &id in &chosen {
@@ -208,6 +215,14 @@ impl Unauthenticated {
         let closing = chosen.iter().copied().collect();
         self.evictions.insert(shortage, Eviction { closing, until: now + GONE_WITHIN });
         chosen
+    }
+
+    /// The end of the grace that is under way or begins now. `None` if the last one is too recent for another.
+    fn grace_until(&mut self, now: Time) -> Option<Time> {
+        if self.last_grace_began.is_none_or(|began| now >= began + GRACE_EVERY) {
+            self.last_grace_began = Some(now);
+        }
+        self.last_grace_began.map(|began| began + GRACE).filter(|&until| now < until)
     }
 
     /// An eighth, so that one search serves many arrivals.
@@ -298,16 +313,19 @@ mod tests {
     }
 
     #[test]
-    fn an_address_has_its_grace_again_only_after_a_break() {
+    fn a_flood_cannot_put_off_the_closing_by_keeping_its_busiest_address_new() {
         let mut all = Unauthenticated::default();
-        connect(&mut all, 0..1, 1, at(0));
-        assert!(all.evict(Shortage::Limit, at(499)).is_empty());
-        connect(&mut all, 1..2, 1, at(499));
-        all.log_in(0);
-        assert_eq!(all.evict(Shortage::Limit, at(500)), [1]);
-        all.forget(1);
-        connect(&mut all, 2..3, 1, at(600));
-        assert!(all.evict(Shortage::Limit, at(1099)).is_empty());
-        assert_eq!(all.evict(Shortage::Limit, at(1100)), [2]);
+        for host in 0..6 {
+            connect(&mut all, host.into()..u64::from(host) + 1, host, at(0));
+        }
+        let mut redial = |now: Time| {
+            all.forget(100);
+            all.forget(101);
+            connect(&mut all, 100..102, 100, now);
+            all.evict(Shortage::Limit, now)
+        };
+        // Each grace lasts half a second, and the next is due a minute after the start of the last.
+        let closed = [1000, 1400, 1500, 11_000, 60_999, 61_000, 61_500].map(|now| redial(at(now)).len());
+        assert_eq!(closed, [0, 0, 1, 1, 1, 0, 1]);
     }
 }

@@ -10,7 +10,7 @@ use tiderace_reactor::{narrow, wide};
 use crate::rig::{CORES, Core};
 use crate::subject::{Subject, VOLUME_BYTES};
 
-pub(crate) const ALL: [fn(&Subject); 13] = [
+pub(crate) const ALL: [fn(&Subject); 14] = [
     a_new_one_reads_as_zeroes,
     blocks_past_4_gib_are_their_own,
     its_descriptor_lets_an_idle_core_sleep,
@@ -21,6 +21,7 @@ pub(crate) const ALL: [fn(&Subject); 13] = [
     zeroes_and_discards_clear_their_range_and_no_more,
     growth_keeps_the_data_and_adds_zeroes,
     a_growth_that_fails_changes_nothing,
+    no_core_is_left_to_close_an_outgrown_channel,
     an_error_fails_only_its_own_command,
     a_request_that_never_ends_holds_up_only_its_own_blocks,
     it_is_closed_once_the_cores_have_let_go,
@@ -237,6 +238,20 @@ fn growth_keeps_the_data_and_adds_zeroes(subject: &Subject) {
         contents[ALL_BYTES - 4096..][..data.len()].copy_from_slice(&data);
         subject.assert_holds(&early.read(0, 2 * ALL_BYTES), &contents, "the grown volume");
     }
+}
+
+fn no_core_is_left_to_close_an_outgrown_channel(subject: &Subject) {
+    let (volume, faults) = subject.faulty_volume(512);
+    let mut core = Core::new(0, &volume);
+    core.read(0, 512);
+    let grown = Arc::new(volume.grown(2 * VOLUME_BYTES).expect("it grows"));
+    core.storage.reshape(0, grown.clone());
+    drop(volume);
+    core.read(VOLUME_BYTES, 512);
+    drop(core);
+    assert_eq!(faults.plan().closed_channels, 0);
+    drop(grown);
+    assert_eq!(faults.plan().closed_channels, 2 * CORES);
 }
 
 /// A thin back end may really take this size.

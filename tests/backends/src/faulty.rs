@@ -18,6 +18,8 @@ pub(crate) struct Plan {
     pub releases: bool,
     /// Whether the descriptor was readable after the last poll that gave nothing.
     pub stays_readable: bool,
+    /// How many channels have been dropped.
+    pub closed_channels: usize,
     /// Every request so far.
     pub seen: Vec<DiskOp>,
 }
@@ -64,6 +66,14 @@ struct FaultyChannel {
     faults: Faults,
     failed: Vec<BlockCompletion>,
     held: Option<BlockRequest>,
+}
+
+impl Drop for FaultyChannel {
+    fn drop(&mut self) {
+        if let Ok(mut plan) = self.faults.0.lock() {
+            plan.closed_channels += 1;
+        }
+    }
 }
 
 impl Channel for FaultyChannel {

@@ -36,7 +36,7 @@ pub struct DiskTraits {
 pub struct FileBackend {
     pub(super) handle: Handle,
     traits: DiskTraits,
-    /// Its size in whole blocks, when it was opened or last grown.
+    /// Its size when it was opened or last grown.
     bytes: AtomicU64,
     /// Until the kernel refuses.
     polled: AtomicBool,
@@ -72,12 +72,19 @@ impl FileBackend {
         request.start_on(&self.handle, route, ring);
     }
 
+    fn measure(&self) -> Result<u64, OpenError> {
+        rustix::fs::seek(&self.handle, SeekFrom::End(0)).map_err(failed("measure it"))
+    }
+
+    /// Growing a file that has been cut short would hide the loss behind zeroes.
+    pub(crate) fn check_uncut(&self, served: u64) -> Result<(), OpenError> {
+        let found = self.measure()?;
+        if found < served { Err(OpenError::Cut { found, served }) } else { Ok(()) }
+    }
+
     /// Grows a file to `bytes`, or finds that a device has grown to that. Gives the size that it then has.
     fn lengthen(&self, bytes: u64) -> Result<u64, OpenError> {
-        let found = rustix::fs::seek(&self.handle, SeekFrom::End(0)).map_err(failed("measure it"))?;
-        if found < self.bytes() {
-            return Err(OpenError::Cut { found, served: self.bytes() });
-        }
+        let found = self.measure()?;
         if found >= bytes {
             return Ok(found);
         }
@@ -114,7 +121,7 @@ impl Backend for FileBackend {
 
     fn grow(self: Arc<Self>, bytes: u64) -> io::Result<Arc<dyn Backend>> {
         let found = self.lengthen(bytes).map_err(io::Error::other)?;
-        self.bytes.store(found - found % u64::from(self.traits.geometry.block_size), Ordering::Relaxed);
+        self.bytes.store(found, Ordering::Relaxed);
         Ok(self)
     }
 
@@ -145,5 +152,30 @@ impl Channel for FileChannel {
 
     fn poll(&mut self) -> Option<BlockCompletion> {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Identity, OpenOptions, Volume};
+
+    #[test]
+    fn growth_serves_whole_blocks_and_is_judged_by_the_size_that_is_served() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        let options =
+            OpenOptions { path: path.clone(), block_size: 4096, read_only: false, bytes: Some(8192), create: true };
+        let disk = crate::open(&options).unwrap();
+        let volume = Volume::disk(Identity([1; 16]), disk.handle, disk.traits, 1);
+        let set_len = |bytes| std::fs::File::options().write(true).open(&path).unwrap().set_len(bytes).unwrap();
+
+        assert_eq!(volume.grown(8704).unwrap().info.geometry.blocks, 2);
+        assert_eq!(path.metadata().unwrap().len(), 8704);
+        // A growth that was given up, and undone by hand.
+        volume.grown(1 << 20).unwrap();
+        set_len(8192);
+        assert_eq!(volume.grown(16384).unwrap().info.geometry.blocks, 4);
+        set_len(4096);
+        assert!(volume.grown(16384).err().unwrap().to_string().contains("cut to 4096 of its 8192"));
     }
 }

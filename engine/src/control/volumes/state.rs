@@ -42,7 +42,7 @@ pub(super) enum Stage {
         retry_at: Time,
     },
     /// By a worker.
-    QueueSettings,
+    Opening,
     /// It has been removed, and nothing of it is left.
     Vacant,
 }
@@ -204,7 +204,7 @@ impl VolumeState {
         match self.stage {
             Stage::Replacing { .. } if !self.volume.info.online => Some("its requests to leave the disk"),
             Stage::Closing => Some("its disk to be closed"),
-            Stage::QueueSettings => Some("its disk to be opened"),
+            Stage::Opening => Some("its disk to be opened"),
             Stage::Online if self.is_removed => Some("its disk to be flushed"),
             Stage::Online if self.is_unchecked => Some("its file system to answer a check"),
             Stage::Offline { .. } if self.awaited_since.is_some() => {

@@ -82,7 +82,15 @@ impl Volumes {
             let identity = self.get(slot).info().identity;
             return Some(Output::Work(DiskJob::SaveReservations { slot, identity, reservations }));
         }
-        self.policies.next_output().or_else(|| self.outputs.pop_front())
+        self.outputs.pop_front().or_else(|| self.policies.next_output())
+    }
+
+    /// Behind all that the policies have put out so far, so that outputs leave in the order in which they came about.
+    fn emit(&mut self, output: Output) {
+        while let Some(earlier) = self.policies.next_output() {
+            self.outputs.push_back(earlier);
+        }
+        self.outputs.push_back(output);
     }
 
     /// Gives a volume a free slot, before any host is shown it. The cores must have it already.
@@ -166,7 +174,7 @@ impl Volumes {
         }
         // Only a check or a stop takes a volume offline, so these are still the same disks when the answer comes.
         let open = self.all_slots().filter(|&slot| self.get(slot).has_open_disk()).collect();
-        self.outputs.push_back(Output::Work(DiskJob::CheckDisks(open)));
+        self.emit(Output::Work(DiskJob::CheckDisks(open)));
     }
 
     fn check_files(&mut self, file_system: u64, slots: Vec<u16>) {
@@ -176,18 +184,18 @@ impl Volumes {
         }
         if has_begun {
             let volumes = slots.into_iter().map(|slot| (slot, Arc::downgrade(&self.get(slot).volume))).collect();
-            self.outputs.push_back(Output::Work(DiskJob::CheckFiles { file_system, volumes }));
+            self.emit(Output::Work(DiskJob::CheckFiles { file_system, volumes }));
         }
     }
 
     fn reopen_disks(&mut self, now: Time) {
-        for (slot, state) in (0..).zip(&mut self.slots) {
-            let Stage::Offline { retry_at } = state.stage else { continue };
+        for slot in self.all_slots() {
+            let Stage::Offline { retry_at } = self.get(slot).stage else { continue };
             if now < retry_at {
                 self.watch.reopen.set_by(retry_at);
             } else {
-                state.stage = Stage::QueueSettings;
-                self.outputs.push_back(Output::Work(DiskJob::Reopen(slot)));
+                self.get_mut(slot).stage = Stage::Opening;
+                self.emit(Output::Work(DiskJob::Reopen(slot)));
             }
         }
     }
@@ -201,7 +209,7 @@ impl Volumes {
             }
             let name = &self.get(slot).settings.name;
             let text = format!("volume {name} is still offline after offline_timeout; hosts now get errors");
-            self.outputs.push_back(Output::Event(Event::warning("volume_offline", text)));
+            self.emit(Output::Event(Event::warning("volume_offline", text)));
             self.set_awaited(slot, false, cores, now);
         }
     }
@@ -279,13 +287,13 @@ impl Volumes {
             self.close_disk(slot, Outage::Truncated, cores, now);
         } else {
             let event = state.note_finding(finding);
-            self.outputs.push_back(Output::Event(event));
+            self.emit(Output::Event(event));
             self.publish_state(slot, cores);
         }
     }
 
     pub fn note_fault(&mut self, fault: DiskFault, now: Time) {
-        self.outputs.push_back(Output::Event(self.get(fault.volume).describe_fault(fault)));
+        self.emit(Output::Event(self.get(fault.volume).describe_fault(fault)));
         // The disk may have been pulled.
         self.watch.check_soon(now);
     }
@@ -358,11 +366,13 @@ impl Volumes {
         state.offline_reason = outage.map(|outage| outage.reason().into());
         if !state.is_removed && !self.is_stopping {
             let name = &state.settings.name;
-            self.outputs.push_back(Output::Event(match &state.offline_reason {
+            let event = match &state.offline_reason {
                 Some(reason) => Event::warning("volume_offline", format!("volume {name} is offline: {reason}")),
                 None => Event::info("volume_online", format!("volume {name} is online")),
-            }));
+            };
+            self.emit(Output::Event(event));
         }
+        let state = &mut self.slots[usize::from(slot)];
         let is_seamless = state.outage == Some(Outage::Reopening)
             && state.awaited_since.is_some()
             && volume.info.geometry == state.info().geometry;
@@ -371,7 +381,7 @@ impl Volumes {
         let message = |_| ToCore::Replace { index: slot, volume: state.volume.clone(), is_seamless };
         self.replacements.send(cores.all(), slot, old, message);
         if state.info().online {
-            self.outputs.push_back(Output::Changed(VolumeChange::Returned(slot)));
+            self.emit(Output::Changed(VolumeChange::Returned(slot)));
         }
     }
 
@@ -393,7 +403,7 @@ impl Volumes {
 
     fn have_closed(&mut self, slot: u16, disk: Arc<Volume>) {
         self.get_mut(slot).stage = Stage::Closing;
-        self.outputs.push_back(Output::Work(DiskJob::Close(slot, disk)));
+        self.emit(Output::Work(DiskJob::Close(slot, disk)));
     }
 
     /// Retries are at multiples of [`REOPEN_EVERY`], so that many offline volumes cost one pass over the list.
@@ -410,7 +420,7 @@ impl Volumes {
     /// Answers the control request with this number, once a worker has asked the disk.
     pub fn map_extent(&mut self, slot: u16, offset: u64, core: usize, number: u32) {
         let volume = self.get(slot).volume.clone();
-        self.outputs.push_back(Output::Work(DiskJob::MapExtent { slot, volume, offset, core, number }));
+        self.emit(Output::Work(DiskJob::MapExtent { slot, volume, offset, core, number }));
     }
 
     pub fn change_policy<V: Verbs>(&mut self, slot: u16, request: ChangeRequest, cores: &mut Cores<V>, now: Time) {
