@@ -45,7 +45,7 @@ pub fn read_secret(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_SECRET_FILE_BYTES).read_to_end(&mut bytes)?;
     let text = decode(&bytes);
-    if text.contains(char::REPLACEMENT_CHARACTER) {
+    if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"));
     }
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())

@@ -100,7 +100,9 @@ fn a_secrets_file_reads_the_same_however_it_was_saved() {
     let windows = "\u{feff}open sesame 123\r\n";
     assert_eq!(read(windows.as_bytes()).unwrap(), "open sesame 123");
     assert_eq!(read(&Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes))).unwrap(), "open sesame 123");
-    assert!(read(b"gr\xf6\xdfe").unwrap_err().to_string().contains("not UTF-8"));
+    for undecodable in [b"gr\xf6\xdfe", b"o\0p\0\n"] {
+        assert!(read(undecodable).unwrap_err().to_string().contains("not UTF-8"));
+    }
 }
 
 #[test]

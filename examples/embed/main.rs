@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
@@ -118,7 +119,17 @@ impl Channel for ThinChannel {
     }
 }
 
-fn main() -> Result<(), Error> {
+fn main() -> ExitCode {
+    match serve() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve() -> Result<(), Error> {
     let state_dir = std::env::args_os().nth(1).ok_or("name a folder for the target's state")?;
     let mut engine = Engine::start(Setup::from_text(CONFIG, vec![driver()])?, state_dir.as_ref())?;
     let handle = engine.handle();

@@ -84,8 +84,9 @@ fn read_file(path: &Path) -> Result<String, Error> {
 fn ask(title: &str, key: &str) -> Result<String, Error> {
     let read_line = || -> Result<String, Error> {
         let mut line = String::new();
-        if stdin().lock().take(MAX_READ_BYTES).read_line(&mut line)? == 0 {
-            let flag = key.replace('_', "-");
+        let flag = key.replace('_', "-");
+        let read = stdin().lock().take(MAX_READ_BYTES).read_line(&mut line);
+        if read.map_err(|error| format!("cannot read {key} from standard input: {error}; give --{flag}-file"))? == 0 {
             return Err(format!("standard input ended before {key}; type it, or give --{flag}-file").into());
         }
         Ok(line)
