@@ -85,6 +85,13 @@ impl Requests {
         id
     }
 
+    /// Gives the id of an entry that only keeps `buffer` for a while, and goes to no volume.
+    pub fn file(&mut self, op: DiskOp, buffer: Buffer) -> u32 {
+        let id = self.vacant.pop().expect("there is an entry for each buffer");
+        self[id] = Request { op, buffer: Some(buffer), ..Request::VACANT };
+        id
+    }
+
     /// For a request that is in no disk and no list, and has released its lock.
     pub fn remove(&mut self, id: u32) -> Removed {
         self.vacant.push(id);

@@ -36,7 +36,7 @@ pub use latency::{Latency, LatencySummary};
 pub use mailbox::{Doorbell, Receiver, Sender, mailbox};
 pub use memory::{Region, RegionId, Span};
 pub use pages::Pages;
-pub use pool::{Buffer, CHUNK_BYTES, Data, Pool, PoolStats, Want};
+pub use pool::{Buffer, CHUNK_BYTES, Claims, Data, Pool, PoolStats, Want};
 pub use resident::{lock_code, resident, touch};
 pub use ring::{Completion, DiskOp, Disks, Errno, Ring, Route, Sockets, TcpPeer, Watched};
 pub use run::{LoopStats, Polling, Turn, run};

@@ -91,6 +91,14 @@ impl Data {
     }
 }
 
+/// The right to so many large buffers. They count as taken, but stay in the pool until they are needed, so that each is
+/// then the one that is still in the cache.
+#[derive(Default)]
+pub struct Claims {
+    charge: Charge,
+    count: u32,
+}
+
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct PoolStats {
     pub bytes: usize,
@@ -102,6 +110,8 @@ pub struct PoolStats {
 struct Class {
     /// A stack, so that the buffer used next is the one still in the cache.
     free: Vec<u32>,
+    /// So many of those are spoken for by [`Claims`].
+    claimed: u32,
     first_index: u32,
     first_offset: usize,
     count: u32,
@@ -110,7 +120,13 @@ struct Class {
 
 impl Class {
     fn new(first_index: u32, first_offset: usize, count: u32, bytes: u32) -> Self {
-        Self { free: (first_index..first_index + count).rev().collect(), first_index, first_offset, count, bytes }
+        let free = (first_index..first_index + count).rev().collect();
+        Self { free, claimed: 0, first_index, first_offset, count, bytes }
+    }
+
+    #[inline]
+    fn available(&self) -> u32 {
+        narrow(self.free.len()) - self.claimed
     }
 }
 
@@ -152,17 +168,50 @@ impl Pool {
     pub fn take(&mut self, want: Want) -> Option<Buffer> {
         assert!(want.bytes <= CHUNK_BYTES);
         let size = if want.bytes > SMALL_BYTES { LARGE } else { SMALL };
-        let class = &mut self.classes[size];
-        let free = narrow(class.free.len());
-        let reserve = if want.arriving { 0 } else { class.count.div_ceil(8) };
-        if free <= reserve {
+        let charge = self.charge(size, want.payer, want.arriving)?;
+        self.pop(size, charge)
+    }
+
+    #[inline]
+    fn charge(&mut self, size: usize, payer: Payer, arriving: bool) -> Option<Charge> {
+        let class = &self.classes[size];
+        let reserve = if arriving { 0 } else { class.count.div_ceil(8) };
+        if class.available() <= reserve {
             return None;
         }
-        let charge = self.shares.charge(want.payer, column_of(size, want.arriving), free, class.count)?;
+        self.shares.charge(payer, column_of(size, arriving), class.available(), class.count)
+    }
+
+    #[inline]
+    fn pop(&mut self, size: usize, charge: Charge) -> Option<Buffer> {
+        let class = &mut self.classes[size];
         let index = class.free.pop()?;
         self.charges[wide(index)] = charge;
         let offset = class.first_offset + wide(index - class.first_index) * wide(class.bytes);
         Some(Buffer { span: self.region.span(offset, wide(class.bytes)), index })
+    }
+
+    /// Adds a claim, if `payer` could take a large buffer now. All of `claims` must have the same payer.
+    pub fn claim(&mut self, claims: &mut Claims, payer: Payer) -> bool {
+        let Some(charge) = self.charge(LARGE, payer, false) else { return false };
+        self.classes[LARGE].claimed += 1;
+        *claims = Claims { charge, count: claims.count + 1 };
+        true
+    }
+
+    /// `None` only if no claim is left.
+    #[inline]
+    pub fn redeem(&mut self, claims: &mut Claims) -> Option<Buffer> {
+        claims.count = claims.count.checked_sub(1)?;
+        self.classes[LARGE].claimed -= 1;
+        self.pop(LARGE, claims.charge)
+    }
+
+    #[inline]
+    pub fn release(&mut self, claims: &mut Claims) {
+        while let Some(buffer) = self.redeem(claims) {
+            self.give(buffer);
+        }
     }
 
     #[inline]
@@ -200,8 +249,8 @@ impl Pool {
 
     pub fn stats(&self) -> PoolStats {
         let buffers = narrow(self.charges.len());
-        let free: usize = self.classes.iter().map(|class| class.free.len()).sum();
-        PoolStats { bytes: self.span().len(), pages: self.region.pages(), buffers, in_use: buffers - narrow(free) }
+        let available: u32 = self.classes.iter().map(Class::available).sum();
+        PoolStats { bytes: self.span().len(), pages: self.region.pages(), buffers, in_use: buffers - available }
     }
 }
 
@@ -243,6 +292,24 @@ mod tests {
         assert_eq!(all.iter().map(|buffer| buffer.bytes().len()).sum::<usize>(), Pool::MIN_BYTES);
         assert!(all.windows(2).all(|pair| pair[0].bytes().as_ptr_range().end == pair[1].bytes().as_ptr()));
         all.into_iter().for_each(|buffer| pool.give(buffer));
+        assert_eq!(pool.stats().in_use, 0);
+    }
+
+    #[test]
+    fn claims_count_as_taken_and_give_the_buffer_that_came_back_last() {
+        let mut pool = pool(32 << 20);
+        let first = pool.take(want(0, 0, 0)).unwrap();
+        let mut claims = Claims::default();
+        while pool.claim(&mut claims, want(0, 0, 0).payer) {}
+        assert_eq!(pool.stats().in_use, 96);
+        assert!(pool.take(want(0, 0, 0)).is_none());
+        let index = first.index();
+        pool.give(first);
+        let second = pool.redeem(&mut claims).unwrap();
+        assert_eq!(second.index(), index);
+        pool.give(second);
+        pool.release(&mut claims);
+        assert!(pool.redeem(&mut claims).is_none() && !pool.is_held_by(0));
         assert_eq!(pool.stats().in_use, 0);
     }
 

@@ -106,6 +106,8 @@ pub trait Sockets {
 
     /// Fails with `AGAIN` instead of waiting. No other receive may be in flight.
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno>;
+    /// The same, for bytes that go on in `rest` once `first` is full.
+    fn receive_now_in_two(&mut self, socket: &Handle, first: &mut [u8], rest: &mut [u8]) -> Result<u32, Errno>;
     /// Receives into `receive_buffer` from its byte `skip`.
     fn receive(&mut self, socket: &Handle, owner: u16, receive_buffer: Vec<u8>, skip: usize);
     /// Sends some or all of the batch's unsent bytes.

@@ -1,10 +1,12 @@
 //! One block operation, moved in chunks between a peer and a volume.
 //!
-//! A job never waits for a buffer while it has one in hand: what it has passed to a disk or a peer comes back by
-//! itself. Reads go to the disk a chunk at a time, so that they reach the peer in order; a write fetches its next chunk
-//! while earlier ones are in the disk.
+//! A long read or write keeps a window of chunks with the disk and the peer. Only the first of those waits for its buffer:
+//! the others are asked for as far as buffers can be had at once. So a job never waits for a buffer while it has one.
 
+mod fetches;
 mod offline;
+mod reads;
+mod shelf;
 mod slices;
 mod state;
 #[cfg(test)]
@@ -13,17 +15,21 @@ mod writes;
 
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Time, Want, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Claims, Data, DiskOp, Errno, Payer, Time, Want, wide};
 
+pub use self::fetches::Fetch;
+use self::shelf::Shelf;
 use self::state::{Next, State};
 use crate::event::Ended;
 use crate::failure::{failure, is_declined};
 use crate::late::{Lateness, Scope};
 use crate::limits::Demand;
-use crate::merge::{Merge, STORED_AT, first_difference, read_stored};
+use crate::merge::{STORED_AT, first_difference, read_stored};
 use crate::stopwatch::{Stopwatch, Wait};
 use crate::{Activity, Change, CommandHandle, ControlOp, CopySegment, Event, Extent, Failure, Op, Storage};
 
+/// The most that one command has asked of its disk or its peer, and has yet to pass on.
+const WINDOW_BYTES: u32 = 8 * CHUNK_BYTES;
 /// For jobs that need the other half of their buffer for something else.
 const HALF_SLICE: u32 = STORED_AT;
 /// The most that a peer may send unasked, which must fit any job's first fetch.
@@ -47,12 +53,8 @@ pub enum Step {
         data: Data,
         last: bool,
     },
-    /// Fill the start of `buffer` with these bytes of the command's data, then call [`Job::fetched`].
-    Fetch {
-        offset: u32,
-        len: u32,
-        buffer: Buffer,
-    },
+    /// Fill its buffer, then call [`Job::fetched`]. Step again meanwhile while [`Job::may_fetch_ahead`] says so.
+    Fetch(Fetch),
     /// The end of [`Op::Parameters`], [`Op::Reply`] and [`Op::Scratch`].
     Buffer(Buffer),
     /// The answer to [`ControlOp::Extent`].
@@ -66,6 +68,14 @@ pub struct Job {
     state: State,
     /// Bytes that have been sent, fetched or zeroed.
     position: u64,
+    /// Bytes past `position` that the disk has been asked to read, or the peer to send.
+    ahead: u32,
+    /// Those of them that the peer has yet to send.
+    owed: u32,
+    /// Those of them that have come before their turn.
+    shelf: Shelf,
+    /// For bytes past those, which the peer has been asked to send in a stream.
+    claims: Claims,
     /// The range of a discard, or the segment of a copy, that `position` is in.
     range: u32,
     /// Its requests that have yet to end.
@@ -92,6 +102,10 @@ impl Job {
             volume,
             state: State::New,
             position: 0,
+            ahead: 0,
+            owed: 0,
+            shelf: Shelf::default(),
+            claims: Claims::default(),
             range: 0,
             in_disk: 0,
             listed: buffer.as_ref().and_then(|list| writes::listed_scope(op, volume, list)),
@@ -139,22 +153,6 @@ impl Job {
         }
     }
 
-    /// The length of the first fetch, and the size of buffer that it needs. For data that a peer sends unasked.
-    pub fn first_fetch(&self) -> Option<(u32, u32)> {
-        match self.op {
-            Op::Write { len, .. } if len > 0 => Some((len.min(CHUNK_BYTES), len.min(CHUNK_BYTES))),
-            Op::Compare { len, .. } | Op::Or { len, .. } if len > 0 => Some((len.min(HALF_SLICE), CHUNK_BYTES)),
-            Op::Parameters { len, room } => Some((len, room)),
-            _ => None,
-        }
-    }
-
-    /// How much of a fetch's first `len` bytes the job can take now, leaving the rest to its next fetch.
-    pub fn usable_part(&self, len: u32, storage: &Storage) -> Option<u32> {
-        let block_size = storage.volume(self.volume).info.geometry.block_size;
-        (!matches!(self.op, Op::Parameters { .. })).then_some(len - len % block_size)
-    }
-
     /// Gives the job the buffer for its first fetch.
     pub fn provide(&mut self, buffer: Buffer) {
         assert!(self.buffer.is_none(), "a job has one buffer in hand at most");
@@ -181,29 +179,6 @@ impl Job {
             storage.note_slow(owner.handle.connection, self.stopwatch.result(self.op, self.volume, false));
         }
         step
-    }
-
-    /// The answer to [`Step::Fetch`]. It may be as short as [`Self::usable_part`] says.
-    pub fn fetched(&mut self, storage: &mut Storage, owner: Owner, buffer: Buffer, len: u32) {
-        self.state = State::Ready(Next::Slice);
-        if len == 0 {
-            storage.pool.give(buffer);
-            return;
-        }
-        if !storage.volume(self.volume).info.online && matches!(self.op, Op::Write { .. } | Op::Or { .. }) {
-            self.keep(buffer, Next::WriteFetched(len));
-            return;
-        }
-        let position = self.position;
-        self.position += u64::from(len);
-        let write = |start, fua| DiskOp::Write { offset: start + position, skip: 0, len, fua };
-        match self.op {
-            Op::Write { offset, fua, .. } => self.write(storage, owner, write(offset, fua), None, buffer),
-            Op::Or { offset, fua, .. } => self.write(storage, owner, write(offset, fua), Some(Merge::Or), buffer),
-            Op::Compare { offset, write_first: true, .. } => self.keep(buffer, Next::Compare(write(offset, true))),
-            Op::Compare { offset, .. } => self.keep(buffer, Next::Compare(read_stored(offset + position, len))),
-            _ => self.keep(buffer, Next::GiveParameters),
-        }
     }
 
     pub fn handle(&mut self, storage: &mut Storage, event: Event) {
@@ -235,9 +210,19 @@ impl Job {
         if self.in_disk > 0 {
             storage.cancel_requests(self.volume, |other| other == handle);
         }
+        self.give_back(storage);
+    }
+
+    /// Returns all buffers that are not with a disk or a peer.
+    #[inline]
+    fn give_back(&mut self, storage: &mut Storage) {
         if let Some(buffer) = self.buffer.take() {
             storage.pool.give(buffer);
         }
+        while let Some((buffer, _)) = self.shelf.take_first(&mut storage.requests) {
+            storage.pool.give(buffer);
+        }
+        storage.pool.release(&mut self.claims);
     }
 
     #[inline]
@@ -271,12 +256,15 @@ impl Job {
     }
 
     fn advance(&mut self, next: Next, storage: &mut Storage, owner: Owner) -> Step {
+        if self.owed > 0 {
+            return self.fetch_ahead(storage, owner);
+        }
         if self.failure.is_some() {
             return self.finish(storage, owner);
         }
         match next {
             Next::Slice | Next::UseRead => self.advance_slice(matches!(next, Next::UseRead), storage, owner),
-            Next::WriteFetched(len) => self.write_fetched(storage, owner, len),
+            Next::WriteFetched => self.write_fetched(storage, owner),
             Next::Compare(op) => {
                 self.with_buffer(storage, owner, 0, |job, storage, buffer| job.run(storage, owner, op, buffer))
             }
@@ -325,7 +313,11 @@ impl Job {
                 return;
             }
             (Op::Flush, ..) => self.state = State::Ready(Next::Finish),
-            (Op::Read { .. } | Op::Copy { .. }, DiskOp::Read { .. }, _) => self.state = State::Ready(Next::UseRead),
+            (Op::Read { offset, .. }, ..) => {
+                self.chunk_read(storage, offset, request, buffer);
+                return;
+            }
+            (Op::Copy { .. }, DiskOp::Read { .. }, _) => self.state = State::Ready(Next::UseRead),
             (_, DiskOp::Flush, _) => {}
             (Op::Compare { .. }, DiskOp::Write { offset, len, .. }, _) => {
                 self.state = State::Ready(Next::Compare(read_stored(offset, len)));
@@ -340,7 +332,7 @@ impl Job {
         }
         match self.op {
             // These have several requests at once, each with a buffer of its own.
-            Op::Write { .. } | Op::Or { .. } => storage.pool.give(buffer),
+            Op::Read { .. } | Op::Write { .. } | Op::Or { .. } => storage.pool.give(buffer),
             _ => self.buffer = Some(buffer),
         }
     }
@@ -403,9 +395,7 @@ impl Job {
         if must_flush && self.in_disk == 0 && self.failure.is_none() {
             return self.flush_own_writes(storage, owner);
         }
-        if let Some(buffer) = self.buffer.take() {
-            storage.pool.give(buffer);
-        }
+        self.give_back(storage);
         if self.in_disk > 0 { self.wait(State::WaitingForDisk) } else { Step::Done(self.failure.map_or(Ok(()), Err)) }
     }
 }

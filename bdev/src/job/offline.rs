@@ -65,10 +65,15 @@ impl Job {
 
     /// Goes on with data that came while the volume was offline.
     #[cold]
-    pub(super) fn write_fetched(&mut self, storage: &mut Storage, owner: Owner, len: u32) -> Step {
-        self.with_buffer(storage, owner, len, |job, storage, buffer| {
-            job.fetched(storage, owner, buffer, len);
-            job.advance(Next::Slice, storage, owner)
-        })
+    pub(super) fn write_fetched(&mut self, storage: &mut Storage, owner: Owner) -> Step {
+        if self.may_be_held(storage)
+            && let Some(step) = self.await_volume(storage, owner)
+        {
+            return step;
+        }
+        while let Some((buffer, len)) = self.shelf.take_first(&mut storage.requests) {
+            self.use_fetched(storage, owner, buffer, len);
+        }
+        self.advance(Next::Slice, storage, owner)
     }
 }

@@ -1,8 +1,7 @@
 //! What each operation does with its next slice.
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, narrow, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, narrow, wide};
 
-use super::state::State;
 use super::{HALF_SLICE, Job, Owner, Step};
 use crate::merge::Merge;
 use crate::{CopySegment, DiscardRange, Kind, Op, Storage};
@@ -44,7 +43,7 @@ impl Job {
             Op::Copy { segments } => self.copy(storage, owner, segments, is_read),
             Op::Zero { .. } | Op::Fill { .. } | Op::Discard { .. } => self.overwrite(storage, owner),
             Op::Parameters { len, room } => {
-                self.with_buffer(storage, owner, room, |job, _, buffer| job.fetch(len, buffer))
+                self.with_buffer(storage, owner, room, |job, _, buffer| Step::Fetch(job.fetch(len, buffer)))
             }
             Op::Reply { room } => self.with_buffer(storage, owner, room, |_, _, buffer| Step::Buffer(buffer)),
             Op::Scratch => self.with_buffer(storage, owner, 0, |_, _, buffer| Step::Buffer(buffer)),
@@ -56,7 +55,7 @@ impl Job {
     }
 
     /// The length of the slice at `position`, which is 0 at the end of `len`.
-    fn next_slice(&self, len: u64, limit: u32) -> u32 {
+    pub(super) fn next_slice(&self, len: u64, limit: u32) -> u32 {
         u32::try_from(len - self.position).map_or(limit, |left| left.min(limit))
     }
 
@@ -64,29 +63,7 @@ impl Job {
         if len == 0 {
             return self.finish(storage, owner);
         }
-        self.with_buffer(storage, owner, buffer_bytes, |job, _, buffer| job.fetch(len, buffer))
-    }
-
-    fn fetch(&mut self, len: u32, buffer: Buffer) -> Step {
-        self.state = State::WaitingForData;
-        Step::Fetch { offset: self.offset_in_command(), len, buffer }
-    }
-
-    fn read(&mut self, storage: &mut Storage, owner: Owner, start: u64, total: u32, is_read: bool) -> Step {
-        let offset = start + self.position;
-        let len = self.next_slice(total.into(), CHUNK_BYTES);
-        if len == 0 {
-            return self.finish(storage, owner);
-        }
-        let whole_blocks = len.next_multiple_of(storage.volume(self.volume).info.geometry.block_size);
-        self.with_buffer(storage, owner, whole_blocks, |job, storage, mut buffer| {
-            if !is_read && !storage.volume(job.volume).read_at_once(offset, &mut buffer.bytes_mut()[..wide(len)]) {
-                return job.run(storage, owner, DiskOp::Read { offset, skip: 0, len: whole_blocks }, buffer);
-            }
-            let offset = job.offset_in_command();
-            job.position += u64::from(len);
-            Step::Send { offset, data: Data::new(buffer, len), last: offset + len == total }
-        })
+        self.with_buffer(storage, owner, buffer_bytes, |job, _, buffer| Step::Fetch(job.fetch(len, buffer)))
     }
 
     fn verify(&mut self, storage: &mut Storage, owner: Owner, start: u64, total: u32) -> Step {

@@ -17,23 +17,21 @@ pub(super) enum State {
     Held(Next, Hold),
     /// The pool has no buffer for it, until [`crate::Event::Granted`].
     WaitingForBuffer,
-    /// Its transport is filling a buffer with the peer's data, until [`super::Job::fetched`].
-    WaitingForData,
     /// It can go on only after a request has left the volume, with [`crate::Event::Done`].
     WaitingForDisk,
     /// The control core has its request, until [`crate::Event::Decided`].
     WaitingForControl,
 }
 
-/// What a job that can run does next. For all but the first, the job has its buffer in hand.
+/// What a job that can run does next. To use, compare or give something, it has that buffer in hand.
 #[derive(Clone, Copy)]
 pub(super) enum Next {
     /// Starts on its next slice, or ends if none is left.
     Slice,
     /// Sends the slice that it has read, or writes it to the destination of a copy.
     UseRead,
-    /// Writes so many bytes, which were fetched while the volume was offline.
-    WriteFetched(u32),
+    /// Writes the chunks on its shelf, which were fetched while the volume was offline.
+    WriteFetched,
     /// Submits this request for the slice that it compares: the write of a write-and-verify, or the read.
     Compare(DiskOp),
     /// Gives its command the parameters that have been fetched.
@@ -70,7 +68,7 @@ impl State {
             Self::Throttled => Some(Wait::Held),
             Self::WaitingForBuffer => Some(Wait::Buffer),
             Self::WaitingForDisk | Self::WaitingForControl => Some(Wait::Disk),
-            Self::New | Self::Ready(_) | Self::Held(..) | Self::WaitingForData => None,
+            Self::New | Self::Ready(_) | Self::Held(..) => None,
         }
     }
 }

@@ -19,10 +19,12 @@ fn run_across_an_outage(op: Op, block: [u8; 512]) -> (Result<(), Failure>, [u8; 
     let owner = Owner { handle: storage.handle(0, 0), payer: Payer::default() };
     let mut job = Job::new(op, 0, None).timed_from(storage.now());
 
-    let Step::Fetch { mut buffer, .. } = job.step(&mut storage, owner) else { panic!("it asks for its data first") };
+    let Step::Fetch(Fetch { mut buffer, .. }) = job.step(&mut storage, owner) else {
+        panic!("it asks for its data first")
+    };
     replace(&mut storage, Arc::new(Volume::offline(volume.info)));
     buffer.bytes_mut()[..512].copy_from_slice(&block);
-    job.fetched(&mut storage, owner, buffer, 512);
+    job.fetched(&mut storage, owner, buffer);
     assert!(matches!(job.step(&mut storage, owner), Step::Wait) && job.is_held());
     replace(&mut storage, volume.clone());
 

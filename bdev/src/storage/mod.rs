@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Errno, Payer, Pool, Time, Want, resident, wide};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Claims, Data, DiskOp, Errno, Payer, Pool, Time, Want, resident, wide};
 
 use crate::late::{Watcher, Writer};
 use crate::limits::{self, Demand, Throttle};
@@ -47,7 +47,7 @@ pub struct Storage {
     core: usize,
     now: Time,
     slots: Vec<Slot>,
-    requests: Requests,
+    pub(crate) requests: Requests,
     to_dispatch: Vec<u16>,
     /// At most one for each command, oldest first.
     waiters: VecDeque<(CommandHandle, Want)>,
@@ -275,11 +275,21 @@ impl Storage {
         self.events.push_back((handle, Event::Decided(request.buffer, reply)));
     }
 
+    /// Buffers that have come back belong to those who were waiting already.
     #[inline]
-    fn take_buffer(&mut self, want: Want) -> Option<Buffer> {
-        // Buffers that have come back belong to those who were waiting already.
-        let may_take = self.waiters.is_empty() || !self.pool.refilled();
-        if may_take { self.pool.take(want) } else { None }
+    fn may_take(&self) -> bool {
+        self.waiters.is_empty() || !self.pool.refilled()
+    }
+
+    /// A buffer, if one can be had at once.
+    #[inline]
+    pub(crate) fn take_buffer(&mut self, want: Want) -> Option<Buffer> {
+        if self.may_take() { self.pool.take(want) } else { None }
+    }
+
+    /// The same, for a large buffer that is needed only later.
+    pub(crate) fn claim_buffer(&mut self, claims: &mut Claims, payer: Payer) -> bool {
+        self.may_take() && self.pool.claim(claims, payer)
     }
 
     /// A buffer now, or [`Event::Granted`] when the command's turn has come.

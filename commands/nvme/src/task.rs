@@ -1,6 +1,6 @@
 //! An I/O command from its start to its status.
 
-use tiderace_bdev::{Change, CommandHandle, ControlOp, Job, Op, Owner, Step, Storage};
+use tiderace_bdev::{Change, CommandHandle, ControlOp, Fetch, Job, Op, Owner, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time, wide};
 
 use crate::io::Then;
@@ -16,12 +16,8 @@ pub enum Action {
         data: Data,
         last: bool,
     },
-    /// Fill the start of `buffer` with these bytes of the host's data, and hand it to the task's job.
-    Fetch {
-        offset: u32,
-        len: u32,
-        buffer: Buffer,
-    },
+    /// Fill its buffer with the host's data, and hand that to the task's job.
+    Fetch(Fetch),
     /// The data of one half of a fused pair. Keep the first's, and give both to the second's
     /// [`Task::compare_and_write`].
     Fused {
@@ -105,7 +101,7 @@ impl Task {
             let activity = job.activity();
             let action = match job.step(storage, owner) {
                 Step::Wait => return Action::Wait,
-                Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
+                Step::Fetch(fetch) => return Action::Fetch(fetch),
                 Step::Send { offset, data, last: false } => return Action::Send { offset, data, last: false },
                 Step::Send { offset, data, last } => Action::Send { offset, data, last },
                 Step::Done(Err(failure)) => return Action::Done(failure.into()),

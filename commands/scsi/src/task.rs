@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, Job, Owner, Step, Storage};
+use tiderace_bdev::{CommandHandle, Fetch, Job, Owner, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time};
 
 use crate::command::{Command, Direction};
@@ -40,12 +40,8 @@ pub enum Action {
         data: Data,
         outcome: Option<Outcome>,
     },
-    /// Fill the start of `buffer` with these bytes of the host's data, and hand it to the task's job.
-    Fetch {
-        offset: u32,
-        len: u32,
-        buffer: Buffer,
-    },
+    /// Fill its buffer with the host's data, and hand that to the task's job.
+    Fetch(Fetch),
     Done(Outcome),
 }
 
@@ -88,6 +84,12 @@ impl Task {
         self.state.as_mut().ok()
     }
 
+    /// Whether it may be stepped while it has fetches open. See [`Job::may_fetch_ahead`].
+    #[inline]
+    pub fn may_fetch_ahead(&self) -> bool {
+        self.state.as_ref().is_ok_and(Job::may_fetch_ahead)
+    }
+
     /// Drops the task's work. If it is stepped again, it ends with `status`.
     pub fn abort(&mut self, status: Status, storage: &mut Storage, handle: CommandHandle) {
         if let Ok(job) = std::mem::replace(&mut self.state, Err(status)) {
@@ -106,7 +108,7 @@ impl Task {
             };
             match job.step(storage, owner) {
                 Step::Wait => return Action::Wait,
-                Step::Fetch { offset, len, buffer } => return Action::Fetch { offset, len, buffer },
+                Step::Fetch(fetch) => return Action::Fetch(fetch),
                 Step::Send { offset, data, last } => {
                     self.sent = offset + tiderace_reactor::narrow(data.bytes().len());
                     let outcome = if last { Some(self.succeed(storage)) } else { None };

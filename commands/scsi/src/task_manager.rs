@@ -167,9 +167,7 @@ impl<T: TransportState> TaskManager<T> {
     #[inline]
     pub fn remove(&mut self, handle: CommandHandle, flow: &mut impl FlowControl) -> Option<Entry<T>> {
         let entry = self.tasks.remove(handle.task)?;
-        if entry.transport.is_fetching() {
-            self.orphaned_fetches += 1;
-        }
+        self.orphaned_fetches += entry.transport.open_fetches();
         flow.release(entry.place);
         Some(entry)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use proptest::prelude::*;
-use tiderace_bdev::{Caller, Geometry, Identity, Owner, Storage, Volume};
+use tiderace_bdev::{Caller, Fetch, Geometry, Identity, Owner, Storage, Volume};
 use tiderace_reactor::{Accounts, Pages, Payer, Pool, Region, Time, narrow, wide};
 use zerocopy::IntoBytes;
 
@@ -71,9 +71,9 @@ impl Rig {
                         break outcome;
                     }
                 }
-                Action::Fetch { offset, len, mut buffer } => {
+                Action::Fetch(Fetch { offset, len, mut buffer }) => {
                     buffer.bytes_mut()[..wide(len)].copy_from_slice(&out[wide(offset)..][..wide(len)]);
-                    task.job().unwrap().fetched(&mut self.storage, owner, buffer, len);
+                    task.job().unwrap().fetched(&mut self.storage, owner, buffer);
                 }
                 Action::Done(outcome) => break outcome,
             }
@@ -201,8 +201,8 @@ impl TransportState for Tagged {
         self.tag
     }
 
-    fn is_fetching(&self) -> bool {
-        self.is_fetching
+    fn open_fetches(&self) -> u16 {
+        self.is_fetching.into()
     }
 
     fn release_buffers(&mut self, _: tiderace_bdev::CommandHandle, _: &mut Storage) {}

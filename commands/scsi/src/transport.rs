@@ -12,8 +12,8 @@ pub trait TransportState {
     const NEXUS_SPANS_CONNECTIONS: bool;
 
     fn tag(&self) -> Self::Tag;
-    /// Whether an RDMA READ of the host's buffer is under way.
-    fn is_fetching(&self) -> bool;
+    /// How many chunks are being fetched from the host's buffer by RDMA READ.
+    fn open_fetches(&self) -> u16;
     /// The task has been aborted: gives back any buffer that the transport has for it, and ends any wait for one.
     fn release_buffers(&mut self, handle: CommandHandle, storage: &mut Storage);
 }

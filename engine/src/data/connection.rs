@@ -14,6 +14,8 @@ use super::eager::Eager;
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
+/// Each takes a chunk at most, which bounds a turn.
+const BULK_RECEIVES: usize = 4;
 
 pub enum Link<V: Verbs> {
     Tcp(Stream),
@@ -191,7 +193,7 @@ impl<V: Verbs> Connection<V> {
     ) -> Result<Progress, Cause> {
         match &mut self.link {
             Link::Tcp(stream) => {
-                self.protocol.poll_stream(stream, storage)?;
+                serve_stream(&mut self.protocol, stream, storage, ring)?;
                 let admit = eager.admit();
                 let eager = stream.flush(ring, &mut eager.spares, admit, storage.now());
                 Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
@@ -235,5 +237,34 @@ impl<V: Verbs> Connection<V> {
                 endpoint.is_drained() || matches!(self.phase, Phase::Closing(deadline) if storage.now() >= deadline)
             }
         }
+    }
+}
+
+/// Polls the protocol, and again after each piece of bulk data that the socket has ready for it.
+#[inline]
+fn serve_stream(
+    protocol: &mut Protocol,
+    stream: &mut Stream,
+    storage: &mut Storage,
+    sockets: &mut impl Sockets,
+) -> Result<(), Cause> {
+    let now = storage.now();
+    let mut receives_left = BULK_RECEIVES;
+    loop {
+        protocol.poll_stream(stream, storage)?;
+        let mut received = Ok(0);
+        let has_received = stream.inbound.is_exhausted()
+            && protocol.receive_bulk(storage, |room| {
+                if receives_left == 0 {
+                    stream.inbound.expect_bulk();
+                } else {
+                    received = stream.receive_bulk(sockets, room, now);
+                }
+                received.unwrap_or(0)
+            });
+        if !has_received {
+            return received.map(drop);
+        }
+        receives_left -= 1;
     }
 }

@@ -66,6 +66,16 @@ impl Protocol {
         }
     }
 
+    /// Lets `receive` put the next bytes of the stream straight into an I/O buffer, if they are bulk data. Says whether it has.
+    #[inline]
+    pub(super) fn receive_bulk(&mut self, storage: &mut Storage, receive: impl FnOnce(&mut [u8]) -> usize) -> bool {
+        match self {
+            Self::Iscsi(session, framing) => framing.receive_bulk(session, storage, receive),
+            Self::NvmeTcp(queue, framing) => framing.receive_bulk(queue, storage, receive),
+            Self::Iser(..) | Self::Srp(_) | Self::NvmeRdma(..) => false,
+        }
+    }
+
     #[inline]
     pub(super) fn poll_endpoint<V: Verbs>(
         &mut self,

@@ -5,13 +5,13 @@
 mod queue;
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 use io_uring::types::{CancelBuilder, Fd};
 use io_uring::{IoUring, opcode};
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
 
 use self::queue::{Queue, SUBMISSION_ENTRIES};
 use crate::{
@@ -132,6 +132,12 @@ impl Sockets for Uring {
     #[inline]
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno> {
         recv(socket, into, RecvFlags::DONTWAIT).map(|(bytes, _)| narrow(bytes))
+    }
+
+    fn receive_now_in_two(&mut self, socket: &Handle, first: &mut [u8], rest: &mut [u8]) -> Result<u32, Errno> {
+        let parts = &mut [IoSliceMut::new(first), IoSliceMut::new(rest)];
+        let received = recvmsg(socket, parts, &mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)?;
+        Ok(narrow(received.bytes))
     }
 
     fn receive(&mut self, socket: &Handle, owner: u16, mut receive_buffer: Vec<u8>, skip: usize) {

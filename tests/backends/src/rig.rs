@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, Failure, Job, LateWrites, Op, Owner, Step, Storage, Volume};
+use tiderace_bdev::{CommandHandle, Failure, Fetch, Job, LateWrites, Op, Owner, Step, Storage, Volume};
 use tiderace_reactor::{
     Accounts, CHUNK_BYTES, Clock, Completion, MonotonicClock, Payer, Pool, Region, Ring, Time, Uring, Want, Watched,
     narrow, wide,
@@ -174,9 +174,9 @@ impl Command {
                     self.result = Some(Ok(()));
                 }
             }
-            Step::Fetch { offset, len, mut buffer } => {
+            Step::Fetch(Fetch { offset, len, mut buffer }) => {
                 buffer.bytes_mut()[..wide(len)].copy_from_slice(&self.data[wide(offset)..][..wide(len)]);
-                job.fetched(storage, owner, buffer, len);
+                job.fetched(storage, owner, buffer);
             }
             Step::Done(result) => self.result = Some(result),
             Step::Buffer(_) | Step::Extent(..) => unreachable!("only block operations are started"),

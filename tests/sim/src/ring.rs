@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tiderace_reactor::{
     Buffer, Completion, DiskOp, Disks, Doorbell, Errno, Gather, Handle, Ring, Route, Sockets, TcpPeer, Time, Watched,
+    wide,
 };
 
 use crate::env::Event;
@@ -114,6 +115,12 @@ impl Sockets for SimRing {
 
     fn receive_now(&mut self, socket: &Handle, into: &mut [u8]) -> Result<u32, Errno> {
         self.machine.with(|machine| machine.net.receive_now(&mut machine.env, socket.descriptor(), into))
+    }
+
+    fn receive_now_in_two(&mut self, socket: &Handle, first: &mut [u8], rest: &mut [u8]) -> Result<u32, Errno> {
+        let len = self.receive_now(socket, first)?;
+        let is_full = wide(len) == first.len();
+        Ok(len + if is_full { self.receive_now(socket, rest).unwrap_or(0) } else { 0 })
     }
 
     fn receive(&mut self, socket: &Handle, owner: u16, receive_buffer: Vec<u8>, skip: usize) {

@@ -22,7 +22,7 @@ pub(crate) struct RemoteBuffers {
 #[derive(Clone, Copy)]
 pub(crate) struct Received<'a> {
     pub header: &'a Header,
-    /// Unless `is_whole`, this is an unchecked start of the data, at least a login segment long.
+    /// Unless `is_whole`, this is an unchecked start of the data, at least a login segment long unless it is bulk data.
     pub data: &'a [u8],
     pub is_whole: bool,
     pub remote: RemoteBuffers,

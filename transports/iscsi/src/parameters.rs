@@ -8,7 +8,7 @@ use tiderace_reactor::CHUNK_BYTES;
 use crate::pdu::LOGIN_SEGMENT_BYTES;
 use crate::text::{boolean, number, yes_or_no};
 
-/// One R2T's worth.
+/// A PDU's data must fit a chunk.
 pub const MAX_RECEIVE_SEGMENT_BYTES: u32 = CHUNK_BYTES;
 /// After its login, Linux's iSER posts receives with room for this much data, whatever it has negotiated.
 pub const ISER_SESSION_SEGMENT_BYTES: u32 = 128;

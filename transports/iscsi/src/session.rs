@@ -222,6 +222,16 @@ impl Session {
         is_taken
     }
 
+    /// Like [`Self::payload`] for a part that is not the last, which `fill` writes in its place. Says how long that is.
+    pub(crate) fn fill_payload(&mut self, storage: &mut Storage, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        let len = self.commands.fill_with(storage, fill);
+        if len > 0 {
+            self.timers.note_peer_activity(storage.now());
+            self.timers.data_is_on_time(storage.now());
+        }
+        len
+    }
+
     /// Takes the buffer of an RDMA READ that has succeeded.
     pub(crate) fn fetched(&mut self, tag: u64, buffer: Buffer, storage: &mut Storage) {
         self.timers.note_peer_activity(storage.now());

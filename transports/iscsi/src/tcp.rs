@@ -34,6 +34,7 @@ struct Digests {
 /// A data segment that is being taken as it arrives.
 struct Payload {
     remaining: usize,
+    is_bulk: bool,
     padding: usize,
     /// So far, if the segment has one.
     digest: Option<u32>,
@@ -91,6 +92,25 @@ impl Framing {
         Ok(())
     }
 
+    /// Lets `receive` put the next part of a long data segment straight into its I/O buffer. Says whether it has.
+    #[inline]
+    pub fn receive_bulk(
+        &mut self,
+        session: &mut Session,
+        storage: &mut Storage,
+        receive: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        let Some(payload) = self.payload.as_mut().filter(|it| it.is_bulk && it.remaining > 0) else { return false };
+        let len = session.fill_payload(storage, |room| {
+            let wanted = room.len().min(payload.remaining);
+            let len = receive(&mut room[..wanted]);
+            payload.digest = payload.digest.map(|digest| crc32c_append(digest, &room[..len]));
+            len
+        });
+        payload.remaining -= len;
+        len > 0
+    }
+
     pub fn is_idle(&self) -> bool {
         self.writer.unfinished.is_none()
     }
@@ -143,7 +163,8 @@ fn read_header(
     let padded = len + padding(len);
     let total = padded + if digests.data && len > 0 { DIGEST_BYTES } else { 0 };
     let whole = rest.len() >= total;
-    if !whole && bytes.len() < Inbound::LONGEST_WAIT {
+    let is_bulk = len >= Inbound::BULK_BYTES && matches!(header.opcode(), opcode::SCSI_COMMAND | opcode::DATA_OUT);
+    if !whole && !is_bulk && bytes.len() < Inbound::LONGEST_WAIT {
         return Ok(Progress::NeedsMore);
     }
     if whole && total > padded && !digest_matches(crc32c(&rest[..padded]), &rest[padded..]) {
@@ -163,7 +184,8 @@ fn read_header(
             Progress::Took(data_start + total)
         }
         Disposition::Done | Disposition::WantsPayload => {
-            *payload = Some(Payload { remaining: len, padding: padding(len), digest: (total > padded).then_some(0) });
+            let digest = (total > padded).then_some(0);
+            *payload = Some(Payload { remaining: len, is_bulk, padding: padding(len), digest });
             Progress::Took(data_start)
         }
     })

@@ -70,8 +70,8 @@ pub(crate) trait Mover {
     fn complete(&mut self, completion: Completion, host: HostBuffer);
     /// The last data comes with the completion, which NVMe/TCP replaces by its SUCCESS flag if it is `implied`.
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, implied: bool);
-    /// Asks for `len` bytes. Gives the buffer back if they will come in the stream.
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer>;
+    /// Reads `len` bytes into `buffer`, which comes back with `handle`. Not called for a stream.
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle);
 
     fn as_stream(&mut self) -> Option<&mut dyn StreamMover> {
         None

@@ -134,9 +134,8 @@ impl Mover for RdmaMover<'_> {
         }
     }
 
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {
+    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) {
         self.outbound.read(buffer, 0, len, remote(part), handle.tag());
-        None
     }
 }
 

@@ -3,14 +3,18 @@
 //! A receive normally waits in the core's ring, on the connection's own small receive buffer. A connection is *eager*
 //! instead while more is likely to be there at once: the core then tries its socket in each turn, with a wide receive
 //! buffer on loan.
+//!
+//! Bulk data passes through neither. It is received straight into its I/O buffer, with only the headers behind it.
 
-use tiderace_reactor::{Errno, Handle, Sockets, Time, resident, wide};
+use tiderace_reactor::{Errno, Handle, Sockets, Time, narrow, resident, wide};
 
 const OWN_BYTES: usize = 20 << 10;
 /// A receive buffer grows from this into its capacity, so that an idle connection touches little memory.
 const FIRST_BYTES: usize = 2 << 10;
 /// A wider one was no faster.
 const WIDE_BYTES: usize = 128 << 10;
+/// What is received at once where bulk data is likely to follow. It holds the commands of a busy host.
+const HEADERS_BYTES: usize = FIRST_BYTES;
 
 /// A core's wide receive buffers.
 pub struct Spares(Vec<Vec<u8>>);
@@ -54,12 +58,16 @@ pub struct Inbound {
     wants_more: bool,
     eager: bool,
     backlogged: bool,
+    /// Bulk data has come, and no run of small messages since.
+    expects_bulk: bool,
     received_at: Time,
 }
 
 impl Inbound {
     /// A protocol may wait for this many bytes to be unread at once, and no more.
     pub const LONGEST_WAIT: usize = OWN_BYTES / 2;
+    /// A PDU with this much data is worth a system call of its own, to save a copy.
+    pub const BULK_BYTES: usize = 32 << 10;
 
     pub(crate) fn new() -> Self {
         let mut receive_buffer = Vec::with_capacity(OWN_BYTES);
@@ -72,6 +80,7 @@ impl Inbound {
             wants_more: false,
             eager: false,
             backlogged: false,
+            expects_bulk: false,
             received_at: Time::ZERO,
         }
     }
@@ -181,7 +190,12 @@ impl Inbound {
             Some(receive_buffer) if self.eager => receive_buffer,
             _ => return Some(Err(Errno::AGAIN)),
         };
-        let result = sockets.receive_now(socket, &mut receive_buffer[self.end..]);
+        let mut room = &mut receive_buffer[self.end..];
+        if self.expects_bulk && room.len() > HEADERS_BYTES {
+            room = &mut room[..HEADERS_BYTES];
+        }
+        let result = sockets.receive_now(socket, room);
+        self.expects_bulk &= result != Ok(narrow(room.len()));
         if result == Err(Errno::AGAIN) && may_spin && now.since(self.received_at) < S::SPIN {
             return None;
         }
@@ -189,6 +203,40 @@ impl Inbound {
         self.eager = false;
         self.received_at = if result.is_ok() { now } else { Time::ZERO };
         Some(result)
+    }
+
+    /// Whether the protocol has taken all that has come, and wants more.
+    #[inline]
+    pub fn is_exhausted(&self) -> bool {
+        self.wants_more && self.start == self.end
+    }
+
+    /// The protocol is in the middle of bulk data, and the socket is likely to have more of it.
+    pub fn expect_bulk(&mut self) {
+        self.expects_bulk = true;
+        self.backlogged = true;
+    }
+
+    /// Receives into `room`, and on into the receive buffer. Only for a connection that [is exhausted](Self::is_exhausted).
+    pub(crate) fn receive_bulk(
+        &mut self,
+        sockets: &mut impl Sockets,
+        socket: &Handle,
+        room: &mut [u8],
+        now: Time,
+    ) -> Result<u32, Errno> {
+        let receive_buffer = self.receive_buffer.as_mut().ok_or(Errno::AGAIN)?;
+        let result = sockets.receive_now_in_two(socket, room, &mut receive_buffer[..HEADERS_BYTES]);
+        let len = wide(result.unwrap_or(0));
+        self.start = 0;
+        self.end = len.saturating_sub(room.len());
+        self.backlogged = len >= room.len();
+        self.expects_bulk = self.end < HEADERS_BYTES;
+        if len > 0 {
+            self.wants_more = false;
+            self.received_at = now;
+        }
+        result
     }
 
     pub(crate) fn is_home(&self) -> bool {

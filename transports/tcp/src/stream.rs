@@ -110,6 +110,12 @@ impl Stream {
         self.inbound.try_socket(sockets, &self.socket, may_spin, now).map(judge_receive)
     }
 
+    /// Receives bulk data into `room` without waiting, and says how much. What is behind it becomes unread input.
+    pub fn receive_bulk(&mut self, sockets: &mut impl Sockets, room: &mut [u8], now: Time) -> Result<usize, Cause> {
+        let result = self.inbound.receive_bulk(sockets, &self.socket, room, now);
+        judge_receive(result).map(|()| wide(result.unwrap_or(0)).min(room.len()))
+    }
+
     pub fn sent(
         &mut self,
         mut batch: Box<Gather>,

@@ -7,7 +7,7 @@ use tiderace_reactor::{Buffer, Cause, Payer};
 use tiderace_scsi::{Action, Attribute, Buffers, Nexus, Outcome, Place, Sense, Status, TaskManager};
 use zerocopy::IntoBytes;
 
-use super::data_out::{Delivery, Fetch, PartialBlocks, WriteData};
+use super::data_out::{Delivery, PartialBlocks, WriteData};
 use super::management::MAX_QUEUED_RESPONSES;
 use super::sequence::Sequence;
 use super::transfer::Transfer;
@@ -183,7 +183,7 @@ impl Commands {
             unsolicited: 0,
             has_partial_block: false,
             sequence: (unsolicited > 0).then(|| Sequence::unsolicited(unsolicited)),
-            fetching: None,
+            open_fetches: 0,
         };
         let entry = self.tasks.start(command, attribute, transfer, self.payer.connection, window, storage);
         if let Some(wait) = late_by {
@@ -221,7 +221,7 @@ impl Commands {
             self.write_data.solicit(entry, window, mover);
             return;
         }
-        if entry.transport.fetching.is_some() {
+        if entry.transport.open_fetches > 0 && !entry.task.may_fetch_ahead() {
             return;
         }
         let Some((action, entry)) = self.tasks.step(Owner { handle, payer: self.payer }, storage) else { return };
@@ -230,9 +230,8 @@ impl Commands {
         let remote = entry.transport.remote.data_in.unwrap_or_default();
         match action {
             Action::Wait => {}
-            Action::Fetch { offset, len, buffer } => {
-                let has_data = self.write_data.fetch(entry, Fetch { offset, len, buffer }, window, mover, storage);
-                if has_data {
+            Action::Fetch(fetch) => {
+                if self.write_data.fetch(entry, fetch, window, mover, storage) {
                     self.tasks.wake(handle);
                 }
             }
@@ -289,6 +288,11 @@ impl Commands {
     /// See [`WriteData::payload`].
     pub fn payload(&mut self, data: &[u8], last: bool, storage: &mut Storage) -> Delivery {
         self.write_data.payload(data, last, &mut self.tasks, storage)
+    }
+
+    /// See [`WriteData::fill_with`].
+    pub fn fill_with(&mut self, storage: &mut Storage, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        self.write_data.fill_with(&mut self.tasks, storage, fill)
     }
 
     /// See [`WriteData::fetched`].

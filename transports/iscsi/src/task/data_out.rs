@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, Owner, Storage};
+use tiderace_bdev::{CommandHandle, Fetch, Intake, Owner, Storage};
 use tiderace_reactor::{Buffer, Cause, Payer, StagingBuffers, wide};
 use tiderace_scsi::{Entry, Sense, Status, TaskManager};
 use zerocopy::FromZeros;
@@ -67,13 +67,6 @@ pub(crate) enum Delivery {
     Taken,
     /// Nothing was taken, because there is no buffer for it yet.
     Stalled,
-}
-
-/// What a task has asked for: `len` bytes of its data from `offset`, at the start of `buffer`.
-pub(super) struct Fetch {
-    pub offset: u32,
-    pub len: u32,
-    pub buffer: Buffer,
 }
 
 pub(super) struct WriteData {
@@ -172,20 +165,35 @@ impl WriteData {
                 }
             }
         }
-        sequence.store(data);
-        if last {
-            self.destination = None;
+        sequence.intake.store(data, task.job(), storage);
+        if !last {
+            return Delivery::Taken;
         }
-        if last && ends_burst {
-            if let Some(sequence) = transport.sequence.take_if(|sequence| sequence.is_complete()) {
-                if let Some(bytes) = sequence.unsolicited_bytes() {
-                    transport.unsolicited = bytes;
-                }
-                sequence.finish(task.job(), owner, storage);
+        self.destination = None;
+        sequence.hand_over(task.job(), ends_burst, owner, storage);
+        if ends_burst {
+            if let Some(sequence) = transport.sequence.take_if(|sequence| sequence.is_complete())
+                && let Some(bytes) = sequence.unsolicited_bytes()
+            {
+                transport.unsolicited = bytes;
             }
             tasks.wake(handle);
         }
         Delivery::Taken
+    }
+
+    /// Lets `fill` write the next part of a PDU's data in its place, if it has one. See [`Intake::fill_with`].
+    pub fn fill_with(
+        &self,
+        tasks: &mut TaskManager<Transfer>,
+        storage: &mut Storage,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> usize {
+        let Some(entry) = self.destination.and_then(|destination| tasks.get(destination.handle)) else { return 0 };
+        match (&mut entry.transport.sequence, entry.task.job()) {
+            (Some(sequence), Some(job)) => sequence.intake.fill_with(job, storage, fill),
+            _ => 0,
+        }
     }
 
     /// Whether we are keeping the connection's input waiting for a buffer.
@@ -194,7 +202,7 @@ impl WriteData {
         entry.transport.sequence.as_ref().is_some_and(Sequence::is_waiting_for_buffer)
     }
 
-    /// Gets what a task asks for, and says whether it has it already.
+    /// Gets what a task asks for, and says whether the task can go on meanwhile.
     ///
     /// If that is its first data, the buffer holds what came unsolicited.
     pub fn fetch<M: Mover>(
@@ -223,25 +231,24 @@ impl WriteData {
         if let Some(usable) = usable {
             transport.has_partial_block = usable < here;
             self.partial_blocks.keep(handle.task, &buffer.bytes()[wide(usable)..wide(here)]);
-            job.fetched(storage, self.owner(handle), buffer, usable);
+            job.fetched_part(storage, self.owner(handle), buffer, usable);
             return true;
         }
         if transport.has_partial_block {
             transport.has_partial_block = false;
             self.partial_blocks.restore(handle.task, &mut buffer.bytes_mut()[..wide(here)]);
         }
-        let received = offset + here;
         if M::SOLICITS_IN_BAND {
-            transport.sequence =
-                Some(Sequence::solicited(buffer, offset..offset + len, received, transfer_tag(handle)));
+            let intake = Intake::new(Fetch { offset, len, buffer }, here, job, self.owner(handle), storage);
+            transport.sequence = Some(Sequence::solicited(intake, transfer_tag(handle)));
             self.solicit(entry, window, mover);
-        } else {
-            let not_covered = if self.address_covers_unsolicited { 0 } else { transport.unsolicited };
-            let from = transport.remote.data_out.unwrap_or_default().at(received - not_covered);
-            transport.fetching = Some(len);
-            mover.fetch(buffer, here, len - here, from, handle.tag());
+            return false;
         }
-        false
+        let not_covered = if self.address_covers_unsolicited { 0 } else { transport.unsolicited };
+        let from = transport.remote.data_out.unwrap_or_default().at(offset + here - not_covered);
+        transport.open_fetches += 1;
+        mover.fetch(buffer, here, len - here, from, handle.tag());
+        job.may_fetch_ahead()
     }
 
     /// Sends the task's next R2T, if it is between two bursts.
@@ -277,8 +284,9 @@ impl WriteData {
             storage.pool.give(buffer);
             return;
         };
-        match transport.fetching.take().zip(task.job()) {
-            Some((len, job)) => job.fetched(storage, self.owner(handle), buffer, len),
+        transport.open_fetches -= 1;
+        match task.job() {
+            Some(job) => job.fetched(storage, self.owner(handle), buffer),
             None => storage.pool.give(buffer),
         }
         tasks.wake(handle);

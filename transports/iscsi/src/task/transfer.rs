@@ -19,8 +19,8 @@ pub(crate) struct Transfer {
     pub(super) has_partial_block: bool,
     /// Write data that the initiator is sending, or is about to be asked for.
     pub(super) sequence: Option<Sequence>,
-    /// The length of the job's fetch that an RDMA READ is completing.
-    pub(super) fetching: Option<u32>,
+    /// The job's fetches that RDMA READs are completing.
+    pub(super) open_fetches: u16,
 }
 
 /// A response that may leave only when the tasks that its request has aborted are over.
@@ -40,8 +40,8 @@ impl TransportState for Transfer {
     }
 
     #[inline]
-    fn is_fetching(&self) -> bool {
-        self.fetching.is_some()
+    fn open_fetches(&self) -> u16 {
+        self.open_fetches
     }
 
     fn release_buffers(&mut self, handle: CommandHandle, storage: &mut Storage) {

@@ -4,15 +4,15 @@ use tiderace_bdev::Storage;
 use tiderace_nvme::{Namespaces, Status, Task};
 
 use super::Queue;
-use super::tasks::{Entry, Work};
+use super::tasks::{Entry, Owed, Work};
 
 impl Queue {
     /// Nothing more of this I/O command enters a disk. If its data is on its way, it is answered when that has come.
     pub(super) fn fail_io(&mut self, slot: u16, status: Status, storage: &mut Storage) {
-        let Some(Entry { work: Work::Io(task), fetch, handle, .. }) = self.tasks.get(slot) else { return };
+        let Some(Entry { work: Work::Io(task), owed, handle, .. }) = self.tasks.get(slot) else { return };
         task.abort(status, storage, *handle);
-        if let Some(fetch) = fetch {
-            fetch.failure = Some(status);
+        if let Some(Owed::Stream(intake)) = owed {
+            intake.release(&mut storage.pool);
         }
         self.tasks.wake(slot);
     }
@@ -45,7 +45,7 @@ impl Queue {
     /// For an Abort command. Says whether the command with this identifier was aborted.
     pub(super) fn abort_by_cid(&mut self, cid: u16, storage: &mut Storage) -> bool {
         // One whose data is on its way must stay until that has come.
-        let chosen = self.tasks.iter().find(|entry| entry.cid == cid && entry.fetch.is_none());
+        let chosen = self.tasks.iter().find(|entry| entry.cid == cid && entry.owed.is_none());
         let Some(slot) = chosen.map(|entry| entry.handle.task) else { return false };
         self.abort(slot, Status::ABORTED, storage);
         true
@@ -54,8 +54,8 @@ impl Queue {
     /// Stops a task's work, and has it end with `status`. A write that is in a disk keeps its range lock.
     pub(super) fn abort(&mut self, slot: u16, status: Status, storage: &mut Storage) {
         let Some(entry) = self.tasks.get(slot) else { return };
-        if let Some(buffer) = entry.fetch.take().and_then(|fetch| fetch.buffer) {
-            storage.pool.give(buffer);
+        if let Some(Owed::Stream(mut intake)) = entry.owed.take() {
+            intake.release(&mut storage.pool);
         }
         match &mut entry.work {
             Work::Io(task) => task.abort(status, storage, entry.handle),

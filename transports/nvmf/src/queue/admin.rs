@@ -3,7 +3,7 @@
 //! A card reaches its data in the pool. In a stream it takes no buffer, which an unauthenticated host could hold
 //! by stalling.
 
-use tiderace_bdev::{CommandHandle, Owner, Storage};
+use tiderace_bdev::{CommandHandle, Fetch, Owner, Storage};
 use tiderace_nvme::wire::fabrics::fctype;
 use tiderace_nvme::{Action, CONNECT_DATA_BYTES, Command, MAX_CAPSULE_DATA_BYTES, Reply, Status, opcode};
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, Want, narrow, wide};
@@ -165,7 +165,7 @@ impl AdminTask {
             };
         }
         let Some(mut buffer) = self.buffer.take_granted() else { return Action::Wait };
-        let Due::Send(offset) = due else { return Action::Fetch { offset: 0, len, buffer } };
+        let Due::Send(offset) = due else { return Action::Fetch(Fetch { offset: 0, len, buffer }) };
         self.fill(&mut buffer.bytes_mut()[..wide(len)]);
         Action::Send { offset, data: Data::new(buffer, len), last: offset + len == host_bytes }
     }

@@ -1,6 +1,6 @@
 //! Commands, from their capsule to their completion.
 
-use tiderace_bdev::{AtOnce, CommandHandle, Event, Owner, Storage};
+use tiderace_bdev::{AtOnce, CommandHandle, Event, Fetch, Intake, Owner, Storage};
 use tiderace_nvme::wire::fabrics::fctype;
 use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, opcode};
 use tiderace_reactor::{Cause, Payer, Time, narrow, wide};
@@ -8,7 +8,7 @@ use zerocopy::byteorder::little_endian::{U16, U64};
 
 use super::admin::{AdminTask, Due};
 use super::fused::Fuse;
-use super::tasks::{Entry, Fetch, Work};
+use super::tasks::{Entry, Owed, Work};
 use super::{Phase, Queue, Request};
 use crate::mover::{HostBuffer, Mover, Part, Place, StreamMover};
 
@@ -68,7 +68,7 @@ impl Queue {
             nsid: command.nsid.get(),
             host,
             work,
-            fetch: None,
+            owed: None,
             fuse: Fuse::None,
         };
         let handle = self.tasks.insert(entry);
@@ -179,7 +179,11 @@ impl Queue {
     /// Moves at most one chunk of a task. Says whether that used up `capsule`, its data that is not yet staged.
     #[inline]
     fn step(&mut self, slot: u16, capsule: Option<&[u8]>, mover: &mut impl Mover, storage: &mut Storage) -> bool {
-        let Some(&mut Entry { handle, fuse, fetch: None, .. }) = self.tasks.get(slot) else { return false };
+        let Some(entry) = self.tasks.get(slot) else { return false };
+        if entry.waits_for_data() {
+            return false;
+        }
+        let Entry { handle, fuse, .. } = *entry;
         if fuse != Fuse::None && self.waits_for_other_half(handle, fuse) {
             return false;
         }
@@ -191,20 +195,16 @@ impl Queue {
             Work::Io(task) => task.step(&self.parameters.namespaces, storage, owner),
             Work::Admin(_) => self.step_admin(slot, owner, mover.as_stream(), storage),
         };
-        let Some(Entry { fetch, .. }) = self.tasks.get(slot) else { return false };
         match action {
             Action::Wait => {}
-            Action::Fetch { offset, len, mut buffer } if host.place == Place::Capsule => {
+            Action::Fetch(Fetch { offset, len, mut buffer }) if host.place == Place::Capsule => {
                 let data = capsule.unwrap_or_else(|| self.staging.of(slot));
                 buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
-                self.deliver(handle, buffer, len, storage);
+                self.deliver(handle, buffer, storage);
                 // A capsule's data is shorter than any job's chunk.
                 return true;
             }
-            Action::Fetch { offset, len, buffer } => {
-                let buffer = mover.fetch(Part { cid, host, offset }, len, buffer, handle);
-                *fetch = Some(Fetch { offset, len, buffer, received: 0, failure: None });
-            }
+            Action::Fetch(fetch) => self.fetch(handle, fetch, mover, storage),
             Action::Send { offset, data, last } => {
                 let completion = if last { self.finish(slot, Status::SUCCESS, storage) } else { None };
                 mover.send(Part { cid, host, offset }, data, completion, self.is_implied(completion));
@@ -248,7 +248,7 @@ impl Queue {
         match (task.due(host.len), stream) {
             (Due::Fetch, Some(stream)) => {
                 stream.request_data(Part { cid, host, offset: 0 }, host.len, handle);
-                entry.fetch = Some(Fetch { offset: 0, len: host.len, buffer: None, received: 0, failure: None });
+                entry.owed = Some(Owed::Stream(Intake::without_buffer(host.len)));
             }
             (Due::Send(offset), Some(stream)) => {
                 let mut piece = [0; 8 << 10];

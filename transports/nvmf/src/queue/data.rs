@@ -1,24 +1,50 @@
 //! A command's data on its way from the host: by RDMA READ, or in the data PDUs that answer an R2T.
 
-use tiderace_bdev::{CommandHandle, Storage};
+use std::ops::Range;
+
+use tiderace_bdev::{CommandHandle, Fetch, Intake, Storage};
 use tiderace_nvme::Status;
-use tiderace_reactor::{Buffer, Time, narrow, wide};
+use tiderace_reactor::{Buffer, wide};
 
 use super::Queue;
-use super::tasks::{Entry, Fetch, Work};
+use super::tasks::{Entry, Owed, Work};
+use crate::mover::{Mover, Part};
 
 impl Queue {
-    /// Hands a task the data that it has asked for.
+    /// Asks the host for what a task wants.
     #[inline]
-    pub(super) fn deliver(&mut self, handle: CommandHandle, buffer: Buffer, len: u32, storage: &mut Storage) {
+    pub(super) fn fetch(&mut self, handle: CommandHandle, fetch: Fetch, mover: &mut impl Mover, storage: &mut Storage) {
         let owner = self.owner(handle);
-        match self.tasks.by_handle(handle).map(|entry| &mut entry.work) {
-            Some(Work::Io(task)) => match task.job() {
-                Some(job) => job.fetched(storage, owner, buffer, len),
+        let entry = self.tasks.get(handle.task).expect("it has just been stepped");
+        let part = Part { cid: entry.cid, host: entry.host, offset: fetch.offset };
+        if let Some(stream) = mover.as_stream() {
+            let Work::Io(task) = &mut entry.work else { unreachable!("an admin command takes no buffer in a stream") };
+            let intake = Intake::new(fetch, 0, task.job().expect("only a job fetches"), owner, storage);
+            stream.request_data(part, intake.missing().end - part.offset, handle);
+            entry.owed = Some(Owed::Stream(intake));
+            return;
+        }
+        mover.fetch(part, fetch.len, fetch.buffer, handle);
+        match &mut entry.owed {
+            Some(Owed::Card { open_fetches }) => *open_fetches += 1,
+            owed => *owed = Some(Owed::Card { open_fetches: 1 }),
+        }
+        if !entry.waits_for_data() {
+            self.tasks.wake(handle.task);
+        }
+    }
+
+    /// Hands a task the buffer of its oldest fetch.
+    #[inline]
+    pub(super) fn deliver(&mut self, handle: CommandHandle, buffer: Buffer, storage: &mut Storage) {
+        let owner = self.owner(handle);
+        match self.tasks.by_handle(handle) {
+            Some(Entry { work: Work::Io(task), .. }) => match task.job() {
+                Some(job) => job.fetched(storage, owner, buffer),
                 None => storage.pool.give(buffer),
             },
-            Some(Work::Admin(task)) => {
-                task.take_data(&buffer.bytes()[..wide(len)]);
+            Some(Entry { work: Work::Admin(task), host, .. }) => {
+                task.take_data(&buffer.bytes()[..wide(host.len)]);
                 task.fetched();
                 storage.pool.give(buffer);
             }
@@ -27,58 +53,86 @@ impl Queue {
         self.tasks.wake(handle.task);
     }
 
-    /// Takes the buffer of a fetch whose data has all come.
+    /// Takes the buffer of an RDMA READ that has succeeded.
     pub(crate) fn fetched(&mut self, handle: CommandHandle, buffer: Buffer, storage: &mut Storage) {
         self.data_at = storage.now();
-        match self.tasks.by_handle(handle).and_then(|entry| entry.fetch.take()) {
-            Some(Fetch { len, failure: None, .. }) => self.deliver(handle, buffer, len, storage),
-            Some(Fetch { failure: Some(status), .. }) => {
-                storage.pool.give(buffer);
-                self.abort(handle.task, status, storage);
+        if let Some(entry) = self.tasks.by_handle(handle)
+            && let Some(Owed::Card { open_fetches }) = &mut entry.owed
+        {
+            *open_fetches -= 1;
+            if *open_fetches == 0 {
+                entry.owed = None;
             }
-            None => storage.pool.give(buffer),
+            self.deliver(handle, buffer, storage);
+        } else {
+            storage.pool.give(buffer);
         }
     }
 
-    /// The offset and length of what the host has yet to send in the stream for this task.
-    pub(crate) fn expected_data(&mut self, slot: u16, cid: u16) -> Option<(u32, u32)> {
-        let fetch = self.tasks.get(slot).filter(|entry| entry.cid == cid)?.fetch.as_ref()?;
-        Some((fetch.offset + fetch.received, fetch.len - fetch.received))
+    /// What the host has yet to send in the stream for this task.
+    pub(crate) fn expected_data(&mut self, slot: u16, cid: u16) -> Option<Range<u32>> {
+        match &self.tasks.get(slot).filter(|entry| entry.cid == cid)?.owed {
+            Some(Owed::Stream(intake)) => Some(intake.missing()),
+            _ => None,
+        }
     }
 
     /// `data` is no more than [`Self::expected_data`] has said.
-    pub(crate) fn take_data(&mut self, slot: u16, data: &[u8], now: Time) {
+    pub(crate) fn take_data(&mut self, slot: u16, data: &[u8], storage: &mut Storage) {
         if data.is_empty() {
             return;
         }
-        let Some(Entry { work, fetch: Some(fetch), .. }) = self.tasks.get(slot) else { return };
-        match (&mut fetch.buffer, work) {
-            (Some(buffer), _) => buffer.bytes_mut()[wide(fetch.received)..][..data.len()].copy_from_slice(data),
-            (None, Work::Admin(task)) => task.take_data(data),
-            (None, Work::Io(_)) => return,
+        let Some(Entry { work, owed: Some(Owed::Stream(intake)), .. }) = self.tasks.get(slot) else {
+            return;
+        };
+        match work {
+            Work::Io(task) => intake.store(data, task.job(), storage),
+            Work::Admin(task) => {
+                task.take_data(data);
+                intake.store(data, None, storage);
+            }
         }
-        fetch.received += narrow(data.len());
-        self.data_at = now;
+        self.data_at = storage.now();
+    }
+
+    /// Like [`Self::take_data`], for data that `fill` writes in its place. Says how long that is.
+    pub(crate) fn fill_data(
+        &mut self,
+        slot: u16,
+        storage: &mut Storage,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> usize {
+        let Some(Entry { work: Work::Io(task), owed: Some(owed), .. }) = self.tasks.get(slot) else { return 0 };
+        let (Owed::Stream(intake), Some(job)) = (owed, task.job()) else { return 0 };
+        let len = intake.fill_with(job, storage, fill);
+        if len > 0 {
+            self.data_at = storage.now();
+        }
+        len
     }
 
     /// The end of one data PDU.
     pub(crate) fn end_data(&mut self, slot: u16, intact: bool, storage: &mut Storage) {
-        let Some(entry) = self.tasks.get(slot) else { return };
-        let handle = entry.handle;
-        let Some(fetch) = &mut entry.fetch else { return };
-        if !intact && fetch.failure.is_none() {
-            fetch.failure = Some(Status::TRANSIENT_TRANSPORT_ERROR);
+        let Some(handle) = self.tasks.peek(slot).map(|entry| entry.handle) else { return };
+        let owner = self.owner(handle);
+        let Some(Entry { work, owed, .. }) = self.tasks.get(slot) else { return };
+        let Some(Owed::Stream(intake)) = owed else { return };
+        let is_complete = intake.missing().is_empty();
+        match work {
+            Work::Io(task) => match task.job() {
+                Some(job) if intact => intake.hand_over(job, owner, storage),
+                Some(_) => {
+                    intake.release(&mut storage.pool);
+                    task.abort(Status::TRANSIENT_TRANSPORT_ERROR, storage, handle);
+                }
+                None => {}
+            },
+            Work::Admin(task) if !intact => task.abort(Status::TRANSIENT_TRANSPORT_ERROR, storage, handle),
+            Work::Admin(task) if is_complete => task.fetched(),
+            Work::Admin(_) => {}
         }
-        if fetch.received < fetch.len {
-            return;
-        }
-        if let Some(buffer) = fetch.buffer.take() {
-            self.fetched(handle, buffer, storage);
-        } else if let Some(status) = fetch.failure {
-            self.abort(slot, status, storage);
-        } else if let Work::Admin(task) = &mut entry.work {
-            task.fetched();
-            entry.fetch = None;
+        if is_complete {
+            *owed = None;
             self.tasks.wake(slot);
         }
     }

@@ -225,7 +225,7 @@ impl Queue {
 
     /// Checks the deadlines. An error ends the connection; `true` asks for a poll.
     pub fn tick(&mut self, timeouts: Timeouts, now: Time) -> Result<bool, Cause> {
-        if !self.tasks.iter().any(|entry| entry.fetch.is_some()) {
+        if !self.tasks.iter().any(|entry| entry.owed.is_some()) {
             self.data_at = now;
         }
         // Only the admin queue gets keep-alives: the I/O queues go with it.

@@ -1,8 +1,6 @@
 //! What a queue keeps for each open command.
 
-use tiderace_bdev::CommandHandle;
-use tiderace_nvme::Status;
-use tiderace_reactor::Buffer;
+use tiderace_bdev::{CommandHandle, Intake};
 
 use super::admin::AdminTask;
 use super::fused::Fuse;
@@ -14,16 +12,12 @@ pub(super) enum Work {
     Admin(Box<AdminTask>),
 }
 
-/// Data that the host has been asked for.
-pub(super) struct Fetch {
-    pub offset: u32,
-    pub len: u32,
-    /// `None` while a card has the buffer, and for an admin command in a stream, which takes none.
-    pub buffer: Option<Buffer>,
-    /// Of data that comes in the stream.
-    pub received: u32,
-    /// What the command ends with once the data is here, if that is of no use.
-    pub failure: Option<Status>,
+/// Data that the host has been asked for. Its command is not answered before that has come, even if it has failed.
+pub(super) enum Owed {
+    /// So many chunks are being fetched by RDMA READ.
+    Card { open_fetches: u16 },
+    /// An R2T has been sent. An admin command's data takes no buffer.
+    Stream(Intake),
 }
 
 pub(super) struct Entry {
@@ -32,8 +26,20 @@ pub(super) struct Entry {
     pub nsid: u32,
     pub host: HostBuffer,
     pub work: Work,
-    pub fetch: Option<Fetch>,
+    pub owed: Option<Owed>,
     pub fuse: Fuse,
+}
+
+impl Entry {
+    /// Whether it can do nothing until data has come that the host owes.
+    #[inline]
+    pub fn waits_for_data(&mut self) -> bool {
+        match (&self.owed, &mut self.work) {
+            (None, _) => false,
+            (Some(Owed::Card { .. }), Work::Io(task)) => !task.job().is_some_and(|job| job.may_fetch_ahead()),
+            (Some(_), _) => true,
+        }
+    }
 }
 
 impl AsRef<CommandHandle> for Entry {

@@ -22,8 +22,8 @@ impl Mover for Hoarder {
         self.0.push(data);
     }
 
-    fn fetch(&mut self, _: Part, _: u32, buffer: Buffer, _: CommandHandle) -> Option<Buffer> {
-        Some(buffer)
+    fn fetch(&mut self, _: Part, _: u32, buffer: Buffer, _: CommandHandle) {
+        self.0.push(buffer);
     }
 }
 

@@ -20,6 +20,8 @@ use crate::wire::tcp::{
 };
 use crate::{Queue, Request};
 
+/// A PDU's data must fit a chunk.
+const MAX_H2C_DATA_BYTES: u32 = CHUNK_BYTES;
 const NOT_NVME_TCP: &str = "it does not speak NVMe/TCP; check the port number";
 
 /// A fatal transport error: what a termination request tells the host, and what the log tells the operator.
@@ -47,6 +49,7 @@ impl Fatal {
 struct Payload {
     task: u16,
     remaining: usize,
+    is_bulk: bool,
     /// So far, if it has one.
     digest: Option<u32>,
 }
@@ -161,7 +164,14 @@ impl Framing {
             let bytes = inbound.unread();
             let taken = match self.state {
                 State::Header => self.read_header(bytes, queue, writer, storage),
-                State::Payload(_) => Ok(self.read_payload(bytes, queue, storage)),
+                State::Payload(_) => {
+                    let len = self.read_payload(bytes, queue, storage);
+                    // Data that was received in its place leaves nothing to take.
+                    if len == 0 && matches!(self.state, State::Header) {
+                        continue;
+                    }
+                    Ok(len)
+                }
                 State::Initializing => self.initialize(bytes, queue, writer),
                 State::Terminating(..) | State::Terminated => break,
             };
@@ -185,6 +195,27 @@ impl Framing {
             self.state = State::Terminated;
         }
         Ok(())
+    }
+
+    /// Lets `receive` put the next part of a long H2CData PDU straight into its I/O buffer. Says whether it has.
+    #[inline]
+    pub fn receive_bulk(
+        &mut self,
+        queue: &mut Queue,
+        storage: &mut Storage,
+        receive: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        let State::Payload(payload @ Payload { is_bulk: true, remaining: 1.., .. }) = &mut self.state else {
+            return false;
+        };
+        let len = queue.fill_data(payload.task, storage, |room| {
+            let wanted = room.len().min(payload.remaining);
+            let len = receive(&mut room[..wanted]);
+            payload.digest = payload.digest.map(|digest| crc32c_append(digest, &room[..len]));
+            len
+        });
+        payload.remaining -= len;
+        len > 0
     }
 
     pub fn is_idle(&self) -> bool {
@@ -228,7 +259,7 @@ impl Framing {
         self.state = State::Header;
         queue.requests.push_back(Request::Digests { header: header_digest, data: data_digest });
         writer.options = self.options;
-        writer.initialized(CHUNK_BYTES);
+        writer.initialized(MAX_H2C_DATA_BYTES);
         Ok(BYTES)
     }
 
@@ -262,24 +293,27 @@ impl Framing {
         let Ok((header, _)) = TransferHeader::read_from_prefix(before_data) else { return Ok(0) };
         let task = header.ttag.get();
         let len = layout.data_len;
-        let Some((offset, left)) = queue.expected_data(task, header.cccid.get()) else {
+        let Some(missing) = queue.expected_data(task, header.cccid.get()) else {
             return Err(Fatal::field(offset_of!(TransferHeader, ttag), "data came that was not asked for"));
         };
         if len == 0 || wide(header.length.get()) != len {
             return Err(Fatal::field(offset_of!(TransferHeader, length), "a data PDU's two lengths disagree"));
         }
-        if header.offset.get() != offset || len > wide(left) {
+        if header.offset.get() != missing.start || len > missing.len() {
             return Err(Fatal::new(fes::DATA_OUT_OF_RANGE, "a data PDU is not the next part of what was asked for"));
         }
+        if len > wide(MAX_H2C_DATA_BYTES) {
+            return Err(Fatal::new(fes::DATA_LIMIT_EXCEEDED, "a data PDU is longer than MAXH2CDATA"));
+        }
         let digest = self.options.data_digest.then_some(0);
-        self.state = State::Payload(Payload { task, remaining: len, digest });
+        self.state = State::Payload(Payload { task, remaining: len, is_bulk: len >= Inbound::BULK_BYTES, digest });
         Ok(layout.data_start)
     }
 
     fn read_payload(&mut self, bytes: &[u8], queue: &mut Queue, storage: &mut Storage) -> usize {
         let State::Payload(payload) = &mut self.state else { return 0 };
         let (data, rest) = bytes.split_at(bytes.len().min(payload.remaining));
-        queue.take_data(payload.task, data, storage.now());
+        queue.take_data(payload.task, data, storage);
         payload.remaining -= data.len();
         payload.digest = payload.digest.map(|digest| crc32c_append(digest, data));
         let trailer = self.options.data_digest_bytes();

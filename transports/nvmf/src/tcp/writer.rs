@@ -165,9 +165,8 @@ impl Mover for Writer<'_> {
         self.end_data(part, digest, completion, implied);
     }
 
-    fn fetch(&mut self, part: Part, len: u32, buffer: Buffer, handle: CommandHandle) -> Option<Buffer> {
-        self.request_data(part, len, handle);
-        Some(buffer)
+    fn fetch(&mut self, _: Part, _: u32, _: Buffer, _: CommandHandle) {
+        unreachable!("a stream asks for data by R2T")
     }
 
     fn as_stream(&mut self) -> Option<&mut dyn StreamMover> {

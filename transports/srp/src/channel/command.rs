@@ -1,6 +1,6 @@
 //! SCSI commands, from their information unit to their response.
 
-use tiderace_bdev::{AtOnce, CommandHandle, Event, Owner, Storage};
+use tiderace_bdev::{AtOnce, CommandHandle, Event, Fetch, Owner, Storage};
 use tiderace_rdma::Outbound;
 use tiderace_reactor::{Buffer, Cause, Payer, StagingBuffers, Time, Want, wide};
 use tiderace_scsi::{Action, Attribute, Buffers, Entry, FlowControl, Outcome, Place, Sense, TaskManager};
@@ -75,7 +75,7 @@ impl Commands {
             }
             Descriptor::Immediate(_) => HostBuffer::Immediate,
         };
-        let transfer = Transfer { tag: request.tag, host, fetching: None };
+        let transfer = Transfer { tag: request.tag, host, open_fetches: 0 };
         let entry = self.tasks.start(command, attribute, transfer, self.payer.connection, credits, storage);
         if let Some(arrived) = unread_since {
             entry.note_late_arrival(arrived, storage);
@@ -145,7 +145,8 @@ impl Commands {
     ) -> bool {
         let owner = Owner { handle, payer: self.payer };
         let Some(Entry { task, transport, .. }) = self.tasks.get(handle) else { return false };
-        if transport.fetching.is_some() {
+        let awaits_table = matches!(transport.host, HostBuffer::AwaitingTable { .. });
+        if transport.open_fetches > 0 && (awaits_table || !task.may_fetch_ahead()) {
             return false;
         }
         if let HostBuffer::AwaitingTable { table, has_requested_buffer, buffer, .. } = &mut transport.host
@@ -157,7 +158,7 @@ impl Commands {
                     storage.request_buffer(handle, Want { bytes: table.len, payer: owner.payer, arriving: false });
             }
             if let Some(buffer) = buffer.take() {
-                transport.fetching = Some(table.len);
+                transport.open_fetches += 1;
                 outbound.read(buffer, 0, table.len, table.remote, handle.tag());
             }
             return false;
@@ -165,16 +166,16 @@ impl Commands {
         let Some((action, Entry { task, transport, .. })) = self.tasks.step(owner, storage) else { return false };
         match action {
             Action::Wait => {}
-            Action::Fetch { offset, len, mut buffer } if matches!(transport.host, HostBuffer::Immediate) => {
+            Action::Fetch(Fetch { offset, len, mut buffer }) if matches!(transport.host, HostBuffer::Immediate) => {
                 let data = immediate.unwrap_or_else(|| self.staging.of(handle.task));
                 buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
-                task.job().expect("only a job fetches").fetched(storage, owner, buffer, len);
+                task.job().expect("only a job fetches").fetched(storage, owner, buffer);
                 self.tasks.wake(handle);
                 // Immediate data is shorter than any job's chunk.
                 return true;
             }
-            Action::Fetch { len, buffer, .. } => {
-                transport.fetching = Some(len);
+            Action::Fetch(Fetch { len, buffer, .. }) => {
+                transport.open_fetches += 1;
                 outbound.begin_read(buffer, len, handle.tag());
                 self.open_chunk = Some(OpenChunk { handle, outcome: None });
             }
@@ -222,15 +223,16 @@ impl Commands {
             return Ok(());
         };
         let mut checked = Ok(());
-        match (transport.fetching.take().zip(task.job()), &transport.host) {
-            (Some((len, _)), &HostBuffer::AwaitingTable { total, .. }) => {
+        transport.open_fetches -= 1;
+        match (task.job(), &transport.host) {
+            (Some(_), &HostBuffer::AwaitingTable { table: Segment { len, .. }, total, .. }) => {
                 let table = &mut self.staging.of(handle.task)[..wide(len)];
                 table.copy_from_slice(&buffer.bytes()[..wide(len)]);
                 storage.pool.give(buffer);
                 checked = check_table(table, total);
                 transport.host = HostBuffer::Remote(Cursor::default());
             }
-            (Some((len, job)), _) => job.fetched(storage, Owner { handle, payer: self.payer }, buffer, len),
+            (Some(job), _) => job.fetched(storage, Owner { handle, payer: self.payer }, buffer),
             (None, _) => storage.pool.give(buffer),
         }
         self.tasks.wake(handle);

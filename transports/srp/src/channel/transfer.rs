@@ -20,8 +20,8 @@ pub(super) enum HostBuffer {
 pub(super) struct Transfer {
     pub tag: Tag,
     pub host: HostBuffer,
-    /// The length that RDMA READs are fetching.
-    pub fetching: Option<u32>,
+    /// The chunks, or the table, that RDMA READs are fetching.
+    pub open_fetches: u16,
 }
 
 /// The response to a task management request.
@@ -40,8 +40,8 @@ impl TransportState for Transfer {
     }
 
     #[inline]
-    fn is_fetching(&self) -> bool {
-        self.fetching.is_some()
+    fn open_fetches(&self) -> u16 {
+        self.open_fetches
     }
 
     fn release_buffers(&mut self, handle: CommandHandle, storage: &mut Storage) {
