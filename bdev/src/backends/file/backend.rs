@@ -23,6 +23,10 @@ pub struct DiskTraits {
     pub geometry: Geometry,
     pub read_only: bool,
     pub direct: bool,
+    /// The number of the device, or of the one that a file's file system reports.
+    pub device: u64,
+    /// It is a whole blk-mq device or a partition of one, whose submission honours the no-wait flag.
+    pub multi_queue: bool,
     /// The device has queues that can be asked for completions, without an interrupt.
     pub pollable: bool,
     /// It is a file on tmpfs.

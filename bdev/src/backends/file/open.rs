@@ -100,18 +100,16 @@ impl LockedDisk {
         let metadata = file.metadata().map_err(failed("examine it"))?;
         let mut notes = Vec::new();
         let mut tripwire = None;
-        let (mut traits, device) = match &origin {
-            Origin::Device(_) => {
-                (measure_device(&file, bytes, &Sysfs::of(metadata.rdev()), options, &mut notes)?, metadata.rdev())
-            }
+        let mut traits = match &origin {
+            Origin::Device(_) => measure_device(&file, bytes, metadata.rdev(), options, &mut notes)?,
             Origin::File(FileOrigin { canonical_path, created, .. }) => {
-                let measured = measure_file(&file, bytes, canonical_path, options, &mut notes);
+                let measured = measure_file(&file, bytes, metadata.dev(), canonical_path, options, &mut notes);
                 if measured.is_err() && *created {
                     let _ = fs::remove_file(canonical_path);
                 }
                 let traits = measured?;
                 tripwire = Tripwire::set(&file, traits.geometry.bytes());
-                (traits, metadata.dev())
+                traits
             }
         };
         match enable_direct(&file, traits.kind, options.block_size) {
@@ -122,7 +120,7 @@ impl LockedDisk {
             handle: OwnedFd::from(file).into(),
             traits,
             origin,
-            presence: Presence::of(device),
+            presence: Presence::of(traits.device),
             file_system: metadata.dev(),
             tripwire,
             notes,
@@ -193,6 +191,7 @@ fn geometry(bytes: u64, physical: u32, options: &OpenOptions, notes: &mut Vec<St
 fn measure_file(
     file: &File,
     mut bytes: u64,
+    device: u64,
     path: &Path,
     options: &OpenOptions,
     notes: &mut Vec<String>,
@@ -214,6 +213,8 @@ fn measure_file(
         geometry,
         read_only: options.read_only,
         direct: false,
+        device,
+        multi_queue: false,
         pollable: false,
         in_ram: is_on_tmpfs(file) && !has_swap(),
         can_discard,
@@ -230,10 +231,11 @@ fn has_swap() -> bool {
 fn measure_device(
     file: &File,
     bytes: u64,
-    sysfs: &Sysfs,
+    device: u64,
     options: &OpenOptions,
     notes: &mut Vec<String>,
 ) -> Result<DiskTraits, OpenError> {
+    let sysfs = Sysfs::of(device);
     let logical = rustix::fs::ioctl_blksszget(file).map_err(failed("measure it"))?;
     let physical = rustix::fs::ioctl_blkpbszget(file).map_err(failed("measure it"))?;
     if !options.read_only && sysfs.is_read_only() {
@@ -246,6 +248,8 @@ fn measure_device(
         geometry: geometry(bytes, physical, options, notes)?,
         read_only: options.read_only,
         direct: false,
+        device,
+        multi_queue: sysfs.is_multi_queue(),
         pollable: sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),
         in_ram: false,
         can_discard: !options.read_only && zeroes_itself && logical <= options.block_size,

@@ -22,6 +22,11 @@ impl Sysfs {
         if self.read("partition").is_some() { self.read(&format!("../{name}")) } else { self.read(name) }
     }
 
+    /// md and bio-based device-mapper devices have no such folder.
+    pub fn is_multi_queue(&self) -> bool {
+        self.0.join(if self.read("partition").is_some() { "../mq" } else { "mq" }).is_dir()
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.read("ro").as_deref() == Some("1")
     }

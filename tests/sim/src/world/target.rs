@@ -86,6 +86,8 @@ impl VolumeMaker {
             geometry,
             read_only,
             direct: self.direct,
+            device: 0,
+            multi_queue: false,
             pollable: false,
             in_ram: false,
             can_discard: true,
