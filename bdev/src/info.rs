@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::Identity;
+use crate::{DiscardLimits, Identity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
@@ -61,6 +61,7 @@ pub struct VolumeInfo {
     pub online: bool,
     /// Discarded blocks read as zeroes.
     pub can_discard: bool,
+    pub discard_limits: DiscardLimits,
     pub rotational: bool,
 }
 

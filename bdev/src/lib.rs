@@ -8,6 +8,7 @@ pub mod backends;
 mod channels;
 mod command_table;
 mod control_request;
+mod discard_limits;
 mod disk_queue;
 mod event;
 mod failure;
@@ -39,6 +40,7 @@ pub use backends::file::{
 pub use backends::{Extent, ram_footprint};
 pub use command_table::CommandTable;
 pub use control_request::{ControlOp, ControlReply, ControlRequest};
+pub use discard_limits::{DiscardBlocks, DiscardLimits};
 pub use event::{CommandHandle, Event};
 pub use failure::Failure;
 pub use identity::Identity;

@@ -99,6 +99,7 @@ impl Volume {
             read_only,
             online: true,
             can_discard: capabilities.discard,
+            discard_limits: capabilities.discard_limits,
             rotational: capabilities.rotational,
         };
         let disk = info.has_write_cache().then(|| DiskState::new(cores, read_only));

@@ -10,6 +10,7 @@ mod conformance;
 mod cost;
 mod counter;
 mod damage;
+mod discards;
 mod doctor;
 mod edits;
 mod faults;

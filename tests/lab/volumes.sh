@@ -27,13 +27,18 @@ block_device_volume_verifies() {
   holds_pattern /dev/ram1 4
 }
 
-# As a zvol has them.
-large_physical_blocks_are_only_the_preferred_granularity() {
-  local device
-  modprobe scsi_debug dev_size_mb=16 physblk_exp=8
+# add_debug_disk [scsi_debug's parameters]: sets $device.
+add_debug_disk() {
+  modprobe scsi_debug dev_size_mb=16 "$@"
   wait_for "the disk" compgen -G '/sys/bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*'
   device=/dev/$(basename /sys/bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*)
   wait_for "its node" test -b "$device"
+}
+
+# As a zvol has them.
+large_physical_blocks_are_only_the_preferred_granularity() {
+  local device
+  add_debug_disk physblk_exp=8
   [[ $(blockdev --getpbsz "$device") == 131072 ]] || fail "the device has other physical blocks"
   serve iscsi "$device" --listen "nvme+tcp://$address"
   attach tcp
@@ -43,6 +48,50 @@ large_physical_blocks_are_only_the_preferred_granularity() {
   attach nvme-tcp
   (($(blockdev --getpbsz "$disk") <= 4096)) || fail "the NVMe host sees physical blocks of $(blockdev --getpbsz "$disk")"
   [[ $(blockdev --getiomin "$disk") == 131072 ]] || fail "the NVMe host prefers $(blockdev --getiomin "$disk") bytes"
+  detach
+  stop_target
+  modprobe -r scsi_debug
+}
+
+# expect_attribute DEVICE NAME VALUE
+expect_attribute() {
+  local found
+  found=$(<"/sys/class/block/${1##*/}/$2")
+  [[ $found == "$3" ]] || fail "$1 has a $2 of $found instead of $3"
+}
+
+# In whole units, since scsi_debug zeroes nothing less.
+discard_twice_the_largest() {
+  write_pattern 4
+  blkdiscard --force --offset 128KiB --length 3840KiB "$disk"
+  dd if=/dev/zero of="$work/pattern" bs=64k seek=2 count=60 conv=notrunc status=none
+  holds_pattern "$disk" 4
+}
+
+# The disk frees units of 384 sectors, so the first whole one of a partition at 1 MiB starts at its sector 256.
+hosts_are_told_a_partitions_own_discard_limits() {
+  local device preferred
+  add_debug_disk lbpu=1 lbpws=1 unmap_granularity=384 unmap_max_blocks=3840
+  addpart "$device" 1 2048 16384
+  wait_for "the partition" test -b "${device}1"
+  expect_attribute "${device}1" discard_alignment $((256 * 512))
+  serve iscsi "${device}1" --listen "nvme+tcp://$address"
+
+  attach tcp
+  expect_attribute "$disk" queue/discard_granularity $((384 * 512))
+  expect_attribute "$disk" queue/discard_max_bytes $((3840 * 512))
+  # For a whole disk, many kernels show another alignment under that name.
+  addpart "$disk" 1 384 384
+  expect_attribute "${disk}1" discard_alignment $((256 * 512))
+  delpart "$disk" 1
+  discard_twice_the_largest
+  detach
+
+  attach nvme-tcp
+  # Linux 6.12 does not put these in sysfs.
+  preferred=$(nvme id-ns "$disk" --output-format json | jq -c '[.npdg, .npda]')
+  [[ $preferred == '[383,127]' ]] || fail "the NVMe host is told $preferred as NPDG and NPDA"
+  discard_twice_the_largest
   detach
   stop_target
   modprobe -r scsi_debug
@@ -160,6 +209,7 @@ run_scenarios \
   mounted_device_is_refused \
   another_device_at_a_known_node_is_served_only_on_the_operators_word \
   large_physical_blocks_are_only_the_preferred_granularity \
+  hosts_are_told_a_partitions_own_discard_limits \
   full_file_system_fails_only_that_write \
   failing_disk_gives_medium_errors \
   discarded_blocks_read_as_zeroes \

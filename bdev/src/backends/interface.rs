@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Handle, Pages, Route, wide};
 
+use crate::DiscardLimits;
+
 /// The half of a back end that all cores share.
 ///
 /// Dropping it closes it. The engine first flushes it and waits for its requests to end. Except where a method says
@@ -70,6 +72,7 @@ pub struct Capabilities {
     pub fua: bool,
     /// It takes [`DiskOp::Zero`] with `deallocate`. Otherwise hosts are told that they cannot discard.
     pub discard: bool,
+    pub discard_limits: DiscardLimits,
     /// It takes [`DiskOp::Zero`] without `deallocate`. Otherwise zeroes are written to it.
     pub write_zeroes: bool,
     pub rotational: bool,

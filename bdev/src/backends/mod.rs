@@ -17,6 +17,7 @@ pub use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 
 pub use self::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Driver, Extent, Settings};
 pub use self::ram::ram_footprint;
+pub use crate::DiscardLimits;
 
 /// The back ends that a volume names with a size, as in `ram = "1GiB"`. A file is named by its path instead.
 pub fn drivers() -> Vec<Driver> {

@@ -20,7 +20,7 @@ impl Backend for Null {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { fua: true, discard: true, write_zeroes: true, rotational: false }
+        Capabilities { fua: true, discard: true, write_zeroes: true, ..Capabilities::default() }
     }
 
     fn channel(self: Arc<Self>) -> io::Result<Box<dyn Channel>> {

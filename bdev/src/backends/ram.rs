@@ -109,7 +109,7 @@ impl Backend for Ram {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { fua: true, discard: true, write_zeroes: true, rotational: false }
+        Capabilities { fua: true, discard: true, write_zeroes: true, ..Capabilities::default() }
     }
 
     fn channel(self: Arc<Self>) -> io::Result<Box<dyn Channel>> {

@@ -175,9 +175,16 @@ fn block_limits(Facts { info, .. }: &Facts, reply: &mut Reply) {
         ..BlockLimits::new_zeroed()
     };
     if info.can_discard {
-        limits.maximum_unmap_lba_count.set(MAX_UNMAP_BLOCKS);
+        let discard = info.discard_limits.in_blocks(info.geometry);
+        // UNMAP itself is held only to our own limit, since a host may have read this page before the disk was reopened.
+        limits.maximum_unmap_lba_count.set(discard.max.min(MAX_UNMAP_BLOCKS));
         limits.maximum_unmap_block_descriptor_count.set(MAX_UNMAP_RANGES);
-        limits.optimal_unmap_granularity.set(granularity);
+        // Linux cannot split a discard into parts that are smaller than the granularity.
+        let unit = discard.granularity.min(MAX_UNMAP_BLOCKS);
+        limits.optimal_unmap_granularity.set(unit);
+        if let Some(alignment) = discard.alignment {
+            limits.unmap_granularity_alignment.set(BlockLimits::UGAVALID | (alignment % unit));
+        }
     }
     reply.put(&limits);
 }

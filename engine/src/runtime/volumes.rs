@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use tiderace_bdev::backends::{Driver, Settings};
 use tiderace_bdev::{
-    FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations, Volume, VolumeInfo,
-    VolumeSpec,
+    DiscardLimits, FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations,
+    Volume, VolumeInfo, VolumeSpec,
 };
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config};
@@ -52,6 +52,7 @@ fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &D
         online: false,
         // A host that is refused one discard sends no more.
         can_discard: true,
+        discard_limits: DiscardLimits::default(),
         rotational: false,
     };
     if let Some(geometry) = disks.last_geometry(volume, uuid)

@@ -11,7 +11,7 @@ use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 use super::error::{OpenError, failed};
 use super::origin::own_path_of;
 use crate::backends::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Extent};
-use crate::{Geometry, Kind};
+use crate::{DiscardLimits, Geometry, Kind};
 
 /// Longer reads of a file in RAM are left to workers, which keeps a turn short.
 const MAX_COPIED_BYTES: u32 = 8 << 10;
@@ -32,6 +32,7 @@ pub struct DiskTraits {
     /// It is a file on tmpfs.
     pub in_ram: bool,
     pub can_discard: bool,
+    pub discard_limits: DiscardLimits,
     /// It may be asked to zero blocks that stay allocated. Otherwise zeroes are written to it.
     pub zeroes_in_place: bool,
     pub rotational: bool,
@@ -114,6 +115,7 @@ impl Backend for FileBackend {
             // of the two has failed.
             fua: self.traits.direct,
             discard: self.traits.can_discard,
+            discard_limits: self.traits.discard_limits,
             write_zeroes: self.traits.zeroes_in_place,
             rotational: self.traits.rotational,
         }

@@ -17,7 +17,7 @@ use super::origin::{FileOrigin, Origin};
 use super::sysfs::{Presence, Sysfs};
 use super::tripwire::{Tripwire, is_on_tmpfs};
 use super::{contents, locks};
-use crate::{Geometry, Kind};
+use crate::{DiscardLimits, Geometry, Kind};
 
 /// A file that was written more recently may still be being copied.
 pub const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -218,9 +218,17 @@ fn measure_file(
         pollable: false,
         in_ram: is_on_tmpfs(file) && !has_swap(),
         can_discard,
+        discard_limits: DiscardLimits { granularity: hole_size(file).unwrap_or(0), ..DiscardLimits::default() },
         zeroes_in_place: true,
         rotational: false,
     })
+}
+
+/// The smallest hole that a file can have, which is a block of its file system.
+fn hole_size(file: &File) -> Option<u32> {
+    let system = rustix::fs::fstatfs(file).ok()?;
+    // NFS gives the size of its transfers instead, and hosts would trim no free space that is smaller.
+    if system.f_type == rustix::fs::NFS_SUPER_MAGIC { None } else { u32::try_from(system.f_bsize).ok() }
 }
 
 /// A page of tmpfs may then be on a disk.
@@ -253,6 +261,7 @@ fn measure_device(
         pollable: sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),
         in_ram: false,
         can_discard: !options.read_only && zeroes_itself && logical <= options.block_size,
+        discard_limits: sysfs.discard_limits(),
         // Where the file under it cannot, as on tmpfs, the first try makes the kernel turn its discards off too.
         zeroes_in_place: sysfs.of_disk("loop/backing_file").is_none(),
         rotational: sysfs.of_disk("queue/rotational").as_deref() == Some("1"),

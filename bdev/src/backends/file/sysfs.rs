@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::DiscardLimits;
+
 /// A disk is known by the first of these that it has.
 pub const WWID_ATTRIBUTES: [&str; 6] = ["wwid", "device/wwid", "dm/uuid", "md/uuid", "serial", "loop/backing_file"];
 
@@ -25,6 +27,20 @@ impl Sysfs {
     /// md and bio-based device-mapper devices have no such folder.
     pub fn is_multi_queue(&self) -> bool {
         self.0.join(if self.read("partition").is_some() { "../mq" } else { "mq" }).is_dir()
+    }
+
+    /// A device that only writes zeroes, and has no discard of its own, has none.
+    pub fn discard_limits(&self) -> DiscardLimits {
+        let max_bytes: u64 = self.of_disk("queue/discard_max_bytes").and_then(|text| text.parse().ok()).unwrap_or(0);
+        if max_bytes == 0 {
+            return DiscardLimits::default();
+        }
+        DiscardLimits {
+            granularity: self.of_disk("queue/discard_granularity").and_then(|text| text.parse().ok()).unwrap_or(0),
+            // A partition has its own, which counts from its start.
+            alignment: self.read("discard_alignment").and_then(|text| text.parse().ok()).unwrap_or(0),
+            max_bytes,
+        }
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -58,5 +74,62 @@ impl Presence {
         sysfs.0.try_exists().is_ok_and(|exists| !exists)
             || sysfs.read("size").is_some_and(|size| size == "0")
             || sysfs.of_disk("diskseq").is_some_and(|now| self.sequence.as_ref().is_some_and(|then| *then != now))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    /// The folder of a disk, with that of a partition in it.
+    fn disk_with(attributes: &[(&str, &str)]) -> (TempDir, Sysfs, Sysfs) {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["queue", "part1"] {
+            fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        fs::write(folder.path().join("part1/partition"), "1\n").unwrap();
+        for (name, value) in attributes {
+            fs::write(folder.path().join(name), format!("{value}\n")).unwrap();
+        }
+        let disk = Sysfs(folder.path().into());
+        let partition = Sysfs(folder.path().join("part1"));
+        (folder, disk, partition)
+    }
+
+    #[test]
+    fn a_partition_has_its_disks_discard_limits_and_its_own_alignment() {
+        let (_folder, disk, partition) = disk_with(&[
+            ("queue/discard_granularity", "196608"),
+            ("queue/discard_max_bytes", "2199023255040"),
+            ("discard_alignment", "0"),
+            ("part1/discard_alignment", "131072"),
+        ]);
+        let whole = DiscardLimits { granularity: 196_608, alignment: 0, max_bytes: 2_199_023_255_040 };
+        assert_eq!(disk.discard_limits(), whole);
+        assert_eq!(partition.discard_limits(), DiscardLimits { alignment: 131_072, ..whole });
+    }
+
+    #[test]
+    fn a_disk_that_cannot_discard_has_no_limits() {
+        let (_folder, disk, _) = disk_with(&[("queue/discard_granularity", "512"), ("queue/discard_max_bytes", "0")]);
+        assert_eq!(disk.discard_limits(), DiscardLimits::default());
+    }
+
+    #[test]
+    fn a_limit_that_is_missing_or_negative_is_not_known() {
+        let (_folder, disk, _) = disk_with(&[("queue/discard_max_bytes", "4096"), ("discard_alignment", "-1")]);
+        assert_eq!(disk.discard_limits(), DiscardLimits { max_bytes: 4096, ..DiscardLimits::default() });
+    }
+
+    #[test]
+    fn a_partition_is_multi_queue_if_its_disk_is() {
+        let (folder, disk, partition) = disk_with(&[]);
+        assert!(!disk.is_multi_queue() && !partition.is_multi_queue());
+        fs::create_dir(folder.path().join("mq")).unwrap();
+        assert!(disk.is_multi_queue() && partition.is_multi_queue());
     }
 }

@@ -1,6 +1,6 @@
 //! The Identify command.
 
-use tiderace_bdev::{Labels, VolumeInfo};
+use tiderace_bdev::{DiscardBlocks, Labels, VolumeInfo};
 use tiderace_reactor::{narrow, wide};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -25,6 +25,23 @@ fn nguid(info: &VolumeInfo, labels: &Labels) -> [u8; 16] {
     labels.nguid.unwrap_or(info.identity.0)
 }
 
+/// The largest power of two that divides `blocks` and fits a field of 16 bits, less one.
+fn power_of_two_field(blocks: u32) -> u16 {
+    u16::try_from((1u64 << blocks.trailing_zeros()) - 1).unwrap_or(u16::MAX)
+}
+
+fn npdg(discard: DiscardBlocks) -> u16 {
+    u16::try_from(discard.granularity - 1).unwrap_or_else(|_| power_of_two_field(discard.granularity))
+}
+
+/// NVMe counts alignment from block 0. Units that start elsewhere get one that the start of each of them has.
+fn npda(discard: DiscardBlocks) -> u16 {
+    match discard.alignment {
+        None | Some(0) => npdg(discard),
+        Some(first) => power_of_two_field(first | discard.granularity),
+    }
+}
+
 fn describe_namespace(namespace: Namespace, info: &VolumeInfo, labels: &Labels) -> IdNamespace {
     let geometry = info.geometry;
     let blocks_less_one = |bytes: u32| u16::try_from(bytes / geometry.block_size - 1).unwrap_or(0);
@@ -43,8 +60,10 @@ fn describe_namespace(namespace: Namespace, info: &VolumeInfo, labels: &Labels) 
     let granularity = blocks_less_one(geometry.granularity);
     data.npwg.set(granularity);
     data.npwa.set(granularity);
-    data.npdg.set(granularity);
-    data.npda.set(granularity);
+    data.nows.set(granularity);
+    let discard = info.discard_limits.in_blocks(geometry);
+    data.npdg.set(npdg(discard));
+    data.npda.set(npda(discard));
     data.mssrl.set(ranges::longest_source(geometry));
     data.mcl.set(ranges::MAX_COPY_BYTES / geometry.block_size);
     data.msrc = ranges::MAX_SOURCES - 1;
@@ -175,5 +194,25 @@ impl Controller {
         data.mnan.set(self.most_namespaces);
         data.ioccsz.set((narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES) / IdController::CAPSULE_UNIT_BYTES);
         data.iorcsz.set(narrow(Completion::BYTES) / IdController::CAPSULE_UNIT_BYTES);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_start_of_each_unit_of_discard_has_the_preferred_alignment() {
+        for (granularity, alignment, fields) in [
+            (1, None, (0, 0)),
+            (384, Some(0), (383, 383)),
+            (384, Some(256), (383, 127)),
+            (128, Some(65), (127, 0)),
+            (1 << 21, Some(0), (u16::MAX, u16::MAX)),
+            (3 << 15, Some(0), (32767, 32767)),
+        ] {
+            let discard = DiscardBlocks { granularity, alignment, max: u32::MAX };
+            assert_eq!((npdg(discard), npda(discard)), fields, "{discard:?}");
+        }
     }
 }

@@ -244,7 +244,8 @@ pub struct IdNamespace {
     /// The same for deallocation.
     pub npdg: U16,
     pub npda: U16,
-    pub unused72: [u8; 2],
+    /// The optimal size of writes, in blocks less one. It should be a multiple of `npwg`.
+    pub nows: U16,
     /// The most blocks of one source range of a Copy.
     pub mssrl: U16,
     /// The most blocks of a whole Copy.

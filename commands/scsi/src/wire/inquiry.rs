@@ -159,6 +159,8 @@ const _: () = assert!(size_of::<BlockLimits>() == 60);
 impl BlockLimits {
     /// WRITE SAME must have a length that is not zero.
     pub const WSNZ: u8 = 0x01;
+    /// The rest of `unmap_granularity_alignment` is valid.
+    pub const UGAVALID: u32 = 1 << 31;
 }
 
 /// SBC-3, 6.6.2, "Block Device Characteristics VPD page".

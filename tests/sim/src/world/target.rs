@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tiderace_bdev::{DiskTraits, Geometry, Identity, Kind, LateWrites, Volume};
+use tiderace_bdev::{DiscardLimits, DiskTraits, Geometry, Identity, Kind, LateWrites, Volume};
 use tiderace_config::{self as config, Backing, Config};
 use tiderace_engine::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
 use tiderace_engine::data::{self, DataCore};
@@ -91,6 +91,7 @@ impl VolumeMaker {
             pollable: false,
             in_ram: false,
             can_discard: true,
+            discard_limits: DiscardLimits::default(),
             zeroes_in_place: true,
             rotational: false,
         };
