@@ -193,6 +193,13 @@ impl Volume {
         self.dispatch.file().is_some_and(FileBackend::is_polled)
     }
 
+    /// Has its requests end by interrupt from now on.
+    pub fn stop_polling(&self) {
+        if let Some(file) = self.dispatch.file() {
+            file.stop_polling();
+        }
+    }
+
     /// Does a read here and now, if the volume is in memory and no other core is in the way.
     #[inline]
     pub(crate) fn read_at_once(&self, offset: u64, to: &mut [u8]) -> bool {

@@ -117,15 +117,25 @@ another_device_at_a_known_node_is_served_only_on_the_operators_word() {
 
 nvme_interrupts() { awk '/nvme[0-9]+q[1-9]/ {sum += $2 + $3} END {print sum + 0}' /proc/interrupts; }
 
-# serve_nvme_disk POLL_QUEUES: sets $interrupts to those of 400 writes and as many reads.
-serve_nvme_disk() {
-  modprobe nvme poll_queues="$1"
-  wait_for "the NVMe disk" test -b /dev/nvme0n1
-  serve iscsi /dev/nvme0n1
-  attach tcp
+# count_interrupts: sets $interrupts to those of 400 writes to $disk and as many reads.
+count_interrupts() {
   interrupts=$(nvme_interrupts)
   run_fio --name=small --bs=4k --size=1600k
   interrupts=$(($(nvme_interrupts) - interrupts))
+}
+
+# plug_nvme_disk POLL_QUEUES
+plug_nvme_disk() {
+  modprobe nvme poll_queues="$1"
+  wait_for "the NVMe disk" test -b /dev/nvme0n1
+}
+
+# serve_nvme_disk POLL_QUEUES: sets $interrupts.
+serve_nvme_disk() {
+  plug_nvme_disk "$1"
+  serve iscsi /dev/nvme0n1
+  attach tcp
+  count_interrupts
   assert_status ".volumes[0].polled == ($1 > 0)"
   write_pattern 4
   detach
@@ -139,6 +149,57 @@ disk_is_polled_where_it_can_be_and_interrupts_elsewhere() {
   ((interrupts < 10)) || fail "a polled disk raised $interrupts interrupts"
   serve_nvme_disk 0
   ((interrupts >= 10)) || fail "a disk without polled queues raised only $interrupts interrupts"
+}
+
+# start_with_volume KEYS: the volume v, as LUN 0 of the target t.
+start_with_volume() {
+  cat >"$work/config.toml" <<TOML
+listen = ["iscsi://$address"]
+[volumes.v]
+$1
+[targets.t]
+luns = { 0 = "v" }
+allow = "any"
+TOML
+  start_target --config "$work/config.toml"
+}
+
+# Ends the scenario.
+expect_polling() {
+  count_interrupts
+  ((interrupts < 10)) || fail "a polled disk raised $interrupts interrupts"
+  assert_status '.volumes[] | select(.kind == "device") | .polled and .writes >= 400'
+  detach
+  stop_target
+  modprobe -r nvme
+}
+
+count_rings() { find "/proc/$target_pid/fd" -lname '*io_uring*' | wc -l; }
+
+disk_that_is_added_live_is_polled_and_leaves_its_ring_to_the_next() {
+  local rings
+  plug_nvme_disk 1
+  start_with_volume 'ram = "8MiB"'
+  rings=$(count_rings)
+  ask volume add first --file /dev/nvme0n1
+  ask volume remove first --force
+  expect_status '.volumes | length == 1'
+  ask volume add second --file /dev/nvme0n1 --target t --lun 1 --force
+  (($(count_rings) == rings + 1)) || fail "$rings rings have become $(count_rings)"
+  discover
+  iscsiadm -m node -l
+  logged_in tcp 2
+  disk=$(disk_of "$(session_at "$address")" 1)
+  expect_polling
+}
+
+disk_that_comes_after_the_start_is_polled() {
+  start_with_volume 'file = "/dev/nvme0n1"'
+  assert_status '.volumes[0] | .state == "offline" and (.polled | not)'
+  plug_nvme_disk 1
+  expect_status '.volumes[0].state == "online"'
+  attach tcp
+  expect_polling
 }
 
 mounted_device_is_refused() {
@@ -206,6 +267,8 @@ TABLE
 
 run_scenarios \
   disk_is_polled_where_it_can_be_and_interrupts_elsewhere \
+  disk_that_is_added_live_is_polled_and_leaves_its_ring_to_the_next \
+  disk_that_comes_after_the_start_is_polled \
   mounted_device_is_refused \
   another_device_at_a_known_node_is_served_only_on_the_operators_word \
   large_physical_blocks_are_only_the_preferred_granularity \

@@ -9,22 +9,24 @@ use std::time::Duration;
 use tiderace_bdev::{LateWrites, Volume};
 use tiderace_config::{Config, Hugepages, Poll, format_size};
 use tiderace_rdma::Verbs;
-use tiderace_reactor::{Doorbell, Errno, MonotonicClock, Pages, Polling, Pool, Region, Span, Uring, cpu, narrow};
+use tiderace_reactor::{
+    Doorbell, Errno, MonotonicClock, Pages, PolledRingSender, Polling, Pool, Region, Span, Uring, cpu, narrow,
+};
 
 use super::error::Error;
 use super::limits;
+use super::polled_rings::PolledRings;
 use crate::control::CoreSetup;
 use crate::data::{self, DataCore};
 
 const MAILBOX_MESSAGES: usize = 256;
-/// Each that is busy costs a system call in every turn.
-const POLLED_RINGS: usize = 8;
 /// Faulting in the largest pool takes seconds.
 const START_WITHIN: Duration = Duration::from_secs(120);
 
 struct Started {
     pool: Span,
     pages: Pages,
+    ring_sender: PolledRingSender,
     unregistered: Option<io::Error>,
 }
 
@@ -36,7 +38,7 @@ pub(crate) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, confi
     format!("cannot reserve {} for {what}: {error}; {fix}", format_size(bytes))
 }
 
-fn explain_no_ring(error: &io::Error) -> String {
+pub(super) fn explain_no_ring(error: &io::Error) -> String {
     let fix = match Errno::from_io_error(error) {
         Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => {
             "allow it in the container's or service's seccomp profile, and set the sysctl kernel.io_uring_disabled to 0"
@@ -61,12 +63,9 @@ fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Ur
     let mut ring = Uring::new(operations).map_err(|error| explain_no_ring(&error))?;
     // A thread for every request that can be in a disk, so that stuck ones never hold up others. They come on demand.
     ring.size_kernel_workers(narrow(operations), &runtime.control_cores).map_err(|error| explain_no_ring(&error))?;
-    for _ in volumes.iter().filter(|volume| volume.is_polled()).take(POLLED_RINGS) {
-        ring.add_polled_ring().map_err(|error| explain_no_ring(&error))?;
-    }
     let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
     let unregistered = if has_disks { ring.register_pool(pool.span()).err() } else { None };
-    let started = Started { pool: pool.span(), pages, unregistered };
+    let started = Started { pool: pool.span(), pages, ring_sender: ring.polled_ring_sender(), unregistered };
     Ok((ring, pool, started))
 }
 
@@ -86,6 +85,7 @@ impl CoreThreads {
         volumes: &[Arc<Volume>],
         clock: MonotonicClock,
         control_bell: &Arc<Doorbell>,
+        polled_rings: &PolledRings,
         notes: &mut Vec<String>,
     ) -> Result<Vec<CoreSetup<V>>, Error> {
         let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
@@ -123,10 +123,14 @@ impl CoreThreads {
             self.started.push(thread);
             pages = pages.max(Some(started.pages));
             unregistered = unregistered.or(started.unregistered);
+            polled_rings.add_core(started.ring_sender, started.pool);
             cores.push(CoreSetup { handle, numa_node: cpu::numa_node(cpu), pool: started.pool });
         }
         notes.extend(pages.and_then(explain_pages));
         notes.extend(unregistered.map(|error| explain_unregistered(config, &error)));
+        for (volume, settings) in volumes.iter().zip(&config.volumes) {
+            notes.extend(polled_rings.provide_for(volume).map(|note| format!("volume {}: {note}", settings.name)));
+        }
         Ok(cores)
     }
 }

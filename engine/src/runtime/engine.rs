@@ -114,7 +114,7 @@ impl Reserved {
         let (volumes, disks) = volumes::open_all(&config, &setup.drivers, state, &mut warnings)?;
         let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
         let mut threads = CoreThreads::default();
-        let cores = threads.start(&config, &shared, clock, &bell, &mut warnings)?;
+        let cores = threads.start(&config, &shared, clock, &bell, &disks.polled_rings, &mut warnings)?;
         drop(shared);
         let manager = Manager::start(setup, handle.clone(), disks.clone())?;
         let mut control = Control::new(control::Setup {

@@ -9,6 +9,7 @@ mod handle;
 pub mod limits;
 pub mod manage;
 mod platform;
+mod polled_rings;
 pub mod process;
 mod setup;
 mod volumes;

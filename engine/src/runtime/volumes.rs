@@ -18,6 +18,7 @@ use super::disks::opening::{Opening, Refusal};
 use super::disks::{KernelDisks, Known};
 use super::error::Error;
 use super::limits::worst_pages;
+use super::polled_rings::PolledRings;
 use crate::control::VolumeSetup;
 use crate::fan_out::fan_out;
 use crate::state::{Disks, Offline, State};
@@ -82,7 +83,8 @@ pub(crate) struct Opener<'a> {
     pub notes: &'a mut Vec<String>,
     /// A missing file is then waited for. In a change it is taken for a mistake.
     pub is_start: bool,
-    pub polls: bool,
+    /// `None` at the start, when there are no cores yet.
+    pub polled_rings: Option<&'a PolledRings>,
     /// The files that it has made.
     pub created: Vec<PathBuf>,
 }
@@ -123,9 +125,12 @@ impl Opener<'_> {
         };
         let mut known = Known::new(volume, uuid);
         known.opened(&mut disk);
-        disk.traits.pollable &= self.polls;
-        let cores = self.config.runtime.cores.len();
-        (VolumeSetup::new(Arc::new(Volume::disk(Identity(uuid.into_bytes()), disk.handle, disk.traits, cores))), known)
+        let opened =
+            Volume::disk(Identity(uuid.into_bytes()), disk.handle, disk.traits, self.config.runtime.cores.len());
+        if let Some(note) = self.polled_rings.and_then(|rings| rings.provide_for(&opened)) {
+            self.notes.push(format!("volume {}: {note}", volume.name));
+        }
+        (VolumeSetup::new(Arc::new(opened)), known)
     }
 
     /// A volume that hosts know is offline, and the others do not wait for it. Any other is a mistake to be mended.
@@ -209,7 +214,7 @@ pub fn open_all(
     let former_disks = state.disks().former_disks(config);
     state.release_absent(config);
     let mut opener =
-        Opener { config, drivers, state: &mut state, notes, is_start: true, polls: true, created: Vec::new() };
+        Opener { config, drivers, state: &mut state, notes, is_start: true, polled_rings: None, created: Vec::new() };
     let outcomes = opener.open(&Vec::from_iter(config.volumes.iter().map(|volume| (volume, None))));
     for (setup, known) in outcomes.iter().flatten() {
         let name = known.settings.name.as_str();
@@ -225,6 +230,5 @@ pub fn open_all(
     // Even if another volume has failed: a file that was just made must keep its identity.
     state.save()?;
     let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
-    let polls = volumes.iter().any(|setup| setup.volume.is_polled());
-    Ok((volumes, KernelDisks::new(config, state, known, polls)))
+    Ok((volumes, KernelDisks::new(config, state, known)))
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod polled;
 mod queue;
 
 use std::collections::VecDeque;
@@ -13,6 +14,8 @@ use io_uring::types::{CancelBuilder, Fd};
 use io_uring::{IoUring, opcode};
 use rustix::net::{RecvFlags, recv};
 
+use self::polled::PolledRings;
+pub use self::polled::{PolledRing, PolledRingSender};
 use self::queue::{Queue, SUBMISSION_ENTRIES};
 use crate::{
     Buffer, Completion, DiskOp, Disks, Errno, Gather, Handle, Ring, Route, Sockets, Span, TcpPeer, Watched, narrow,
@@ -21,22 +24,13 @@ use crate::{
 
 /// More completions than this wait in the kernel's overflow list.
 const COMPLETION_ENTRIES: u32 = 4096;
-/// Further operations of a polled disk end by interrupt.
-const POLLED_OPERATIONS: usize = 512;
 /// Nothing wakes a core for a polled disk.
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
-
-/// The kernel hands a polled ring's completions over in order, so a stuck disk would hold up any other in it.
-/// Each therefore serves one disk at a time.
-struct Polled {
-    queue: Queue,
-    disk: RawFd,
-}
 
 /// Belongs to the thread that made it.
 pub struct Uring {
     main: Queue,
-    polled: Vec<Polled>,
+    polled: PolledRings,
     /// Reads that have ended without entering a ring. Each holds a buffer, which bounds them.
     copied: VecDeque<(Completion, Result<u32, Errno>)>,
     /// The kernel's workers may run on this thread's CPU.
@@ -57,29 +51,21 @@ impl Uring {
             .build(SUBMISSION_ENTRIES)?;
         Ok(Self {
             main: Queue::new(ring, operations),
-            polled: Vec::new(),
+            polled: PolledRings::default(),
             copied: VecDeque::with_capacity(operations),
             shares_cpu: false,
             started_worker: false,
         })
     }
 
-    /// Lets one more disk at a time take [`Route::Polled`]. Without such a ring it gets [`Route::Direct`].
-    pub fn add_polled_ring(&mut self) -> io::Result<()> {
-        let ring = IoUring::builder()
-            .setup_iopoll()
-            .setup_submit_all()
-            .setup_single_issuer()
-            .setup_coop_taskrun()
-            .build(SUBMISSION_ENTRIES)?;
-        self.polled.push(Polled { queue: Queue::new(ring, POLLED_OPERATIONS), disk: -1 });
-        Ok(())
+    /// The way by which this gets its rings for [`Route::Polled`]. Call it once.
+    pub fn polled_ring_sender(&mut self) -> PolledRingSender {
+        self.polled.sender()
     }
 
     /// Pins the pool for disk I/O once, instead of for each operation. Each ring counts against the memlock limit.
     pub fn register_pool(&mut self, pool: Span) -> io::Result<()> {
-        self.main.register_pool(pool)?;
-        self.polled.iter_mut().try_for_each(|polled| polled.queue.register_pool(pool))
+        self.main.register_pool(pool)
     }
 
     /// Lets the kernel start `count` threads for blocking disk work, and keeps them on `cpus` if any are given.
@@ -97,14 +83,6 @@ impl Uring {
         }
         self.main.submitter().register_iowq_aff(&set)
     }
-
-    fn polled_queue(&mut self, disk: RawFd) -> Option<&mut Queue> {
-        let serving = self.polled.iter().position(|polled| polled.disk == disk);
-        let index = serving.or_else(|| self.polled.iter().position(|polled| polled.queue.in_flight() == 0))?;
-        let polled = &mut self.polled[index];
-        polled.disk = disk;
-        Some(&mut polled.queue).filter(|queue| queue.in_flight() < POLLED_OPERATIONS)
-    }
 }
 
 impl Disks for Uring {
@@ -119,7 +97,7 @@ impl Disks for Uring {
             self.main.start(disk, op, route, request, buffer);
             return;
         }
-        match self.polled_queue(disk.descriptor()) {
+        match self.polled.queue_for(disk.descriptor()) {
             Some(queue) => queue.start(disk, op, route, request, buffer),
             None => self.main.start(disk, op, Route::Direct, request, buffer),
         }
@@ -175,23 +153,20 @@ impl Ring for Uring {
             std::thread::yield_now();
         }
         self.started_worker = false;
-        for polled in &mut self.polled {
-            polled.queue.submit(polled.queue.in_flight() > 0);
-        }
+        self.polled.submit();
     }
 
     fn sleep(&mut self, at_most: Duration) {
         if !self.copied.is_empty() {
             return;
         }
-        let polls = self.polled.iter().any(|polled| polled.queue.in_flight() > 0);
-        self.main.sleep(if polls { at_most.min(POLL_INTERVAL) } else { at_most });
+        self.main.sleep(if self.polled.are_busy() { at_most.min(POLL_INTERVAL) } else { at_most });
     }
 
     #[inline]
     fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {
         let unpolled = self.copied.pop_front().or_else(|| self.main.next_completion());
-        unpolled.or_else(|| self.polled.iter_mut().find_map(|polled| polled.queue.next_completion()))
+        unpolled.or_else(|| self.polled.next_completion())
     }
 }
 

@@ -43,7 +43,7 @@ pub struct FileBackend {
     traits: DiskTraits,
     /// Its size when it was opened or last grown.
     bytes: AtomicU64,
-    /// Until the kernel refuses.
+    /// Until the kernel refuses, or the cores turn out to have no ring for it.
     polled: AtomicBool,
 }
 
@@ -59,6 +59,10 @@ impl FileBackend {
 
     pub(crate) fn is_polled(&self) -> bool {
         self.polled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn stop_polling(&self) {
+        self.polled.store(false, Ordering::Relaxed);
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use tiderace_config::{self as config, Config};
 use uuid::Uuid;
 
 use self::opening::Opening;
+use super::polled_rings::PolledRings;
 use crate::control::DiskFinder;
 use crate::state::{Disks, ReservationFiles, State};
 
@@ -78,8 +79,7 @@ impl Served {
 /// The lock of what is served is never held while a disk is asked anything.
 #[derive(Clone)]
 pub struct KernelDisks {
-    /// Whether the cores have rings for polled disks, which only the start makes.
-    pub(crate) polls: bool,
+    pub(crate) polled_rings: Arc<PolledRings>,
     state: Arc<Mutex<State>>,
     reservations: Arc<Mutex<ReservationFiles>>,
     served: Arc<Mutex<Served>>,
@@ -102,9 +102,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl KernelDisks {
-    pub(super) fn new(config: &Arc<Config>, state: State, known: Vec<Known>, polls: bool) -> Self {
+    pub(super) fn new(config: &Arc<Config>, state: State, known: Vec<Known>) -> Self {
         Self {
-            polls,
+            polled_rings: Arc::default(),
             closed: Arc::default(),
             has_unsaved: Arc::default(),
             saves_owed: Arc::default(),
@@ -316,10 +316,11 @@ impl DiskFinder for KernelDisks {
         }
         lock(&self.served).known.entry(index).and_modify(|it| it.opened(&mut disk));
         drop(state);
-        for note in &disk.notes {
+        let identity = Identity(known.uuid.into_bytes());
+        let volume = Volume::disk(identity, disk.handle, disk.traits, config.runtime.cores.len());
+        for note in disk.notes.into_iter().chain(self.polled_rings.provide_for(&volume)) {
             tracing::warn!("volume {}: {note}", settings.name);
         }
-        disk.traits.pollable &= self.polls;
-        Ok(Volume::disk(Identity(known.uuid.into_bytes()), disk.handle, disk.traits, config.runtime.cores.len()))
+        Ok(volume)
     }
 }

@@ -218,7 +218,7 @@ impl Changer {
             state: &mut state,
             notes,
             is_start: false,
-            polls: self.disks.polls,
+            polled_rings: Some(&*self.disks.polled_rings),
             created: Vec::new(),
         };
         let saved = self.prepare_and_save(&change, &mut opener);
