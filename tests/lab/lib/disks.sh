@@ -18,7 +18,22 @@ run_fio() {
     --verify=crc32c --verify_fatal=1 --verify_state_save=0 --randrepeat=0 "$@"
 }
 
-allow_largest_requests() { cat "/sys/block/${disk##*/}/queue/max_hw_sectors_kb" >"/sys/block/${disk##*/}/queue/max_sectors_kb"; }
+# Prints the sysfs folders of what sends the commands of $disk, which for an NVMe disk is its paths.
+paths_of_disk() {
+  local name=${disk##*/}
+  if [[ $name =~ ^(nvme[0-9]+)(n[0-9]+)$ ]]; then
+    printf '%s\n' "/sys/block/${BASH_REMATCH[1]}"c*"${BASH_REMATCH[2]}"
+  else
+    echo "/sys/block/$name"
+  fi
+}
+
+allow_largest_requests() {
+  local folder
+  for folder in $(paths_of_disk) "/sys/block/${disk##*/}"; do
+    cat "$folder/queue/max_hw_sectors_kb" >"$folder/queue/max_sectors_kb"
+  done
+}
 
 # verify_sizes [SMALLEST]: the odd sizes straddle the usual segment and burst limits. Needs 32 MiB.
 verify_sizes() {
@@ -84,11 +99,10 @@ verify_file_volume() {
   e2fsck -fn "$image"
 }
 
+# Linux 6.1 counts an NVMe disk's writes only on its paths.
 writes_done() {
-  local name=${disk##*/} counters
-  counters=("/sys/block/$name/stat")
-  # Linux 6.1 counts an NVMe disk's writes only on its paths.
-  if [[ $name =~ ^(nvme[0-9]+)(n[0-9]+)$ ]]; then counters=("/sys/block/${BASH_REMATCH[1]}"c*"${BASH_REMATCH[2]}/stat"); fi
+  local folder counters=()
+  for folder in $(paths_of_disk); do counters+=("$folder/stat"); done
   awk '{writes += $5} END {print writes}' "${counters[@]}"
 }
 
