@@ -275,6 +275,49 @@ another_volume_flushes_while_a_file_on_ext4_is_stuck() {
   stop_target
 }
 
+# The first write to a clean array waits in its submission until the superblocks are written, whatever the no-wait flag says.
+# ram_answers_while_md_blocks FILE
+ram_answers_while_md_blocks() {
+  local writer reader
+  healthy_keys='ram = "8MiB"' serve_and_attach tcp "$1"
+  # The stuck write then overwrites, which a file system passes straight to its disk.
+  write_block "$disk" old
+  flush "$disk"
+  sync -f "$1"
+  wait_for "a clean array" mirror_is clean
+  hang
+  write_block "$disk" new &
+  writer=$!
+  wait_for "a write that waits for the superblock" mirror_is write-pending
+  (write_block "$healthy" beside && holds_block "$healthy" beside) &
+  reader=$!
+  wait_for "a write and a read of the RAM volume" has_ended "$reader"
+  wait "$reader"
+  expect_hanging '.stuck and .requests_in_disk == 1'
+  assert_status '.cores | length == 1 and .[0].responding'
+  mirror_is write-pending || fail "the array went on before the resume"
+  finish_stuck "$writer"
+  holds_block "$disk" new
+  assert_hanging '.state == "online" and .disk_errors == 0'
+  detach
+  stop_target
+  holds_block "$1" new
+}
+
+ram_answers_while_a_write_to_md_blocks_in_submission() {
+  create_hanging_mirror
+  ram_answers_while_md_blocks /dev/md0
+}
+
+ram_answers_while_a_write_to_a_file_on_md_blocks_in_submission() {
+  create_hanging_mirror
+  # Lazy initialization would write to the array in the background.
+  mke2fs -qF -t ext4 -b 4096 -E lazy_itable_init=0,nodiscard /dev/md0
+  mount /dev/md0 "$work/store"
+  truncate -s 32M "$work/store/disk.img"
+  ram_answers_while_md_blocks "$work/store/disk.img"
+}
+
 # The file has too many extents for its inode, so a read needs a block of its map, which is not in memory.
 another_volume_flushes_while_a_read_waits_for_a_files_map() {
   local mib reader
@@ -429,6 +472,8 @@ run_scenarios \
   iser_hosts_log_in_past_a_stuck_write \
   stuck_write_holds_back_a_newer_one_from_another_path_and_core \
   another_volume_flushes_while_64_flushes_are_stuck \
+  ram_answers_while_a_write_to_md_blocks_in_submission \
+  ram_answers_while_a_write_to_a_file_on_md_blocks_in_submission \
   new_process_waits_for_a_killed_ones_write \
   pulled_disk_serves_again_only_when_the_same_one_returns \
   sigterm_names_the_stuck_disk_and_frees_the_rest \

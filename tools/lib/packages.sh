@@ -108,6 +108,7 @@ need_guest_programs() {
   install_packages jq libconfig-general-perl procps python3
   need_tgt
   unpack tgt-admin-helpers sg3-utils "sg_inq sg_readcap"
+  unpack mdadm mdadm mdadm
   unpack rtslib python3-rtslib-fb targetctl
   unpack guest-programs "dmsetup e2fsprogs fio multipath-tools nvme-cli open-iscsi sg3-utils" \
     "dmsetup e2fsck mke2fs fio iscsiadm iscsid multipath nvme $(echo sg_{compare_and_write,copy_results,get_lba_status,persist,raw,reset,rtpg,xcopy})"

@@ -17,6 +17,18 @@ create_hanging_disk() {
   dmsetup mknodes
 }
 
+# /dev/md0, a RAID1 of the hanging disk and another. Without a bitmap, it marks itself clean soon after each write.
+create_hanging_mirror() {
+  local other
+  create_hanging_disk
+  other=$(new_loop_device other)
+  modprobe raid1
+  MDADM_NO_UDEV=1 mdadm --create /dev/md0 --run --level=1 --raid-devices=2 --metadata=1.2 --bitmap=none --assume-clean \
+    "$hanging" "$other"
+}
+
+mirror_is() { [[ $(</sys/block/md0/md/array_state) == "$1" ]]; }
+
 hang() { dmsetup suspend --nolockfs hanging; }
 
 resume() { dmsetup resume hanging; }
@@ -25,14 +37,17 @@ resume() { dmsetup resume hanging; }
 srp_name() { echo "srp:0000:0000:0000:0000:$(cut -d: -f5- /sys/class/infiniband/rxe0/ports/1/gids/0)"; }
 
 # configure FILE URL...: the first host gets FILE as LUN 0 and a healthy disk as LUN 1. Another host has its own target.
+# LUN 1 is a loop device, unless $healthy_keys says otherwise.
 configure() {
+  local keys=${healthy_keys:-}
+  [[ -n $keys ]] || keys="file = \"$(new_loop_device healthy)\""
   cat >"$work/config.toml" <<TOML
 listen = [$(printf '"%s",' "${@:2}")]
 runtime.offline_timeout = "0s"
 [volumes.hanging]
 file = "$1"
 [volumes.healthy]
-file = "$(new_loop_device healthy)"
+$keys
 [volumes.spare]
 ram = "8MiB"
 [targets.first]

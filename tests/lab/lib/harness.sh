@@ -88,6 +88,7 @@ clean_up() {
   remove_controllers
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
   umount "$work/store" || umount -l "$work/store"
+  if [[ -e /sys/block/md0 ]]; then MDADM_NO_UDEV=1 mdadm --stop /dev/md0; fi
   dmsetup remove_all
   dmsetup mknodes
   losetup --detach-all
