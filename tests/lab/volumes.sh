@@ -186,7 +186,7 @@ disk_that_is_added_live_is_polled_and_leaves_its_ring_to_the_next() {
   expect_status '.volumes | length == 1'
   ask volume add second --file /dev/nvme0n1 --target t --lun 1 --force
   (($(count_rings) == rings + 1)) || fail "$rings rings have become $(count_rings)"
-  discover
+  discover -I default
   iscsiadm -m node -l
   logged_in tcp 2
   disk=$(disk_of "$(session_at "$address")" 1)
