@@ -99,6 +99,7 @@ impl Volume {
             read_only,
             online: true,
             can_discard: capabilities.discard,
+            discard_limits: capabilities.discard_limits,
             rotational: capabilities.rotational,
         };
         let disk = info.has_write_cache().then(|| DiskState::new(cores, read_only));
@@ -190,6 +191,13 @@ impl Volume {
 
     pub fn is_polled(&self) -> bool {
         self.dispatch.file().is_some_and(FileBackend::is_polled)
+    }
+
+    /// Has its requests end by interrupt from now on.
+    pub fn stop_polling(&self) {
+        if let Some(file) = self.dispatch.file() {
+            file.stop_polling();
+        }
     }
 
     /// Does a read here and now, if the volume is in memory and no other core is in the way.

@@ -11,7 +11,7 @@ use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 use super::error::{OpenError, failed};
 use super::origin::own_path_of;
 use crate::backends::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Extent};
-use crate::{Geometry, Kind};
+use crate::{DiscardLimits, Geometry, Kind};
 
 /// Longer reads of a file in RAM are left to workers, which keeps a turn short.
 const MAX_COPIED_BYTES: u32 = 8 << 10;
@@ -23,11 +23,16 @@ pub struct DiskTraits {
     pub geometry: Geometry,
     pub read_only: bool,
     pub direct: bool,
+    /// The number of the device, or of the one that a file's file system reports.
+    pub device: u64,
+    /// It is a whole blk-mq device or a partition of one, whose submission honours the no-wait flag.
+    pub multi_queue: bool,
     /// The device has queues that can be asked for completions, without an interrupt.
     pub pollable: bool,
     /// It is a file on tmpfs.
     pub in_ram: bool,
     pub can_discard: bool,
+    pub discard_limits: DiscardLimits,
     /// It may be asked to zero blocks that stay allocated. Otherwise zeroes are written to it.
     pub zeroes_in_place: bool,
     pub rotational: bool,
@@ -38,7 +43,7 @@ pub struct FileBackend {
     traits: DiskTraits,
     /// Its size when it was opened or last grown.
     bytes: AtomicU64,
-    /// Until the kernel refuses.
+    /// Until the kernel refuses, or the cores turn out to have no ring for it.
     polled: AtomicBool,
 }
 
@@ -54,6 +59,10 @@ impl FileBackend {
 
     pub(crate) fn is_polled(&self) -> bool {
         self.polled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn stop_polling(&self) {
+        self.polled.store(false, Ordering::Relaxed);
     }
 
     #[inline]
@@ -110,6 +119,7 @@ impl Backend for FileBackend {
             // of the two has failed.
             fua: self.traits.direct,
             discard: self.traits.can_discard,
+            discard_limits: self.traits.discard_limits,
             write_zeroes: self.traits.zeroes_in_place,
             rotational: self.traits.rotational,
         }
