@@ -23,7 +23,7 @@ impl Mover for Hoarder {
     }
 
     fn fetch(&mut self, _: Part, _: u32, buffer: Buffer, _: CommandHandle) {
-        self.0.push(buffer);
+        self.0.push(Data::new(buffer, 0));
     }
 }
 
