@@ -7,6 +7,7 @@ use std::time::Duration;
 use tiderace_reactor::{DiskOp, Errno, Time};
 
 use crate::backends::{BlockCompletion, BlockRequest, Capabilities};
+use crate::in_disk::InDisk;
 use crate::merge::read_stored;
 use crate::range_locks::{Footprint, MAX_REQUESTS_PER_CORE, RangeLock};
 use crate::requests::{List, Request, Requests};
@@ -33,6 +34,9 @@ pub(crate) struct DiskQueue {
     /// They have asked for their locks, and wait for an earlier request that overlaps.
     blocked: List,
     blocked_since: Time,
+    /// When the blocked requests look again. That is at once after this core has released a lock, and not in every turn:
+    /// they may be hundreds, behind a stuck one.
+    retry_at: Time,
     /// They have their locks, but are over [`MAX_ZEROINGS`].
     zeroings: List,
     /// Flushes that came after the running one began, and so need the next.
@@ -41,8 +45,7 @@ pub(crate) struct DiskQueue {
     merged_flushes: List,
     /// Partly done, or to be tried again. They still count as in the disk.
     again: List,
-    /// In no order.
-    in_disk: Vec<u32>,
+    in_disk: InDisk,
     zeroings_in_disk: u32,
     flushing: bool,
     /// For the next flush, on a disk whose flushes must take turns.
@@ -77,10 +80,6 @@ impl Context<'_> {
 }
 
 impl DiskQueue {
-    pub fn for_disk() -> Self {
-        Self { in_disk: Vec::with_capacity(MAX_REQUESTS_PER_CORE), ..Self::default() }
-    }
-
     pub fn push(&mut self, requests: &mut Requests, id: u32) {
         let list = match requests[id].op {
             DiskOp::Read { .. } => &mut self.reads,
@@ -100,7 +99,7 @@ impl DiskQueue {
     }
 
     pub fn orphaned_writes(&self, requests: &Requests) -> usize {
-        let in_disk = self.in_disk.iter().map(|&id| &requests[id]);
+        let in_disk = self.in_disk.ids(requests).map(|id| &requests[id]);
         in_disk.filter(|request| request.handle.is_none() && request.op.writes()).count()
     }
 
@@ -130,13 +129,17 @@ impl DiskQueue {
         if cx.held {
             // They keep their order all the same.
             self.lock_writes(cx, submit);
+            self.retry_at = Time::ZERO;
             return Time::NEVER;
         }
         // Before the writes, which could otherwise keep every lock's slot from it.
         self.dispatch_flush(cx, submit);
-        let mut blocked = std::mem::take(&mut self.blocked);
-        while let Some(id) = blocked.pop(cx.requests) {
-            self.enter_if_granted(cx, submit, id);
+        if cx.now >= self.retry_at {
+            self.retry_at = Time::NEVER;
+            let mut blocked = std::mem::take(&mut self.blocked);
+            while let Some(id) = blocked.pop(cx.requests) {
+                self.enter_if_granted(cx, submit, id);
+            }
         }
         while self.in_disk.len() < READS_ENTER_BELOW
             && let Some(id) = self.reads.front()
@@ -156,7 +159,8 @@ impl DiskQueue {
             return Time::NEVER;
         }
         let waited = cx.now.since(self.blocked_since.max(self.progress_at));
-        cx.now + (waited / 8).clamp(LOCK_RETRY.start, LOCK_RETRY.end)
+        self.retry_at = self.retry_at.min(cx.now + (waited / 8).clamp(LOCK_RETRY.start, LOCK_RETRY.end));
+        self.retry_at
     }
 
     fn dispatch_flush(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) {
@@ -231,7 +235,7 @@ impl DiskQueue {
     }
 
     fn enter(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest), id: u32) {
-        self.in_disk.push(id);
+        self.in_disk.insert(cx.requests, id);
         let request = &mut cx.requests[id];
         request.queued_for = cx.now.since(request.queued_at);
         submit(next_part(request, id));
@@ -252,9 +256,8 @@ impl DiskQueue {
             return None;
         };
         let result = note_durability(cx.disk, &cx.requests[id], result);
-        if let Some(position) = self.in_disk.iter().position(|&other| other == id) {
-            self.in_disk.swap_remove(position);
-        }
+        self.in_disk.remove(cx.requests, id);
+        self.retry_at = Time::ZERO;
         cx.release_lock(id);
         match cx.requests[id].op {
             DiskOp::Zero { .. } => self.zeroings_in_disk -= 1,
@@ -272,8 +275,11 @@ impl DiskQueue {
 
     /// Parts the chosen commands from what they have in the disk. Nobody will see what such a read finds, so only
     /// writes keep their locks.
-    pub fn orphan(&self, cx: &mut Context, chosen: impl Fn(CommandHandle) -> bool) {
-        for &id in &self.in_disk {
+    pub fn orphan(&mut self, cx: &mut Context, chosen: impl Fn(CommandHandle) -> bool) {
+        self.retry_at = Time::ZERO;
+        let mut next = self.in_disk.after(cx.requests, None);
+        while let Some(id) = next {
+            next = self.in_disk.after(cx.requests, next);
             let request = &mut cx.requests[id];
             if request.handle.is_some_and(&chosen) {
                 request.handle = None;
@@ -305,6 +311,7 @@ impl DiskQueue {
             });
         }
         self.publish_overflow(cx);
+        self.retry_at = Time::ZERO;
         if self.flushes.is_empty()
             && let Some(lock) = self.flush_lock.take()
         {

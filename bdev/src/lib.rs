@@ -13,6 +13,7 @@ mod disk_queue;
 mod event;
 mod failure;
 mod identity;
+mod in_disk;
 mod info;
 mod intake;
 mod job;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tiderace_reactor::{Buffer, DiskOp, Errno, Time, wide};
 
 use crate::CommandHandle;
+use crate::in_disk::Links;
 use crate::merge::Merge;
 use crate::range_locks::RangeLock;
 
@@ -31,6 +32,7 @@ pub(crate) struct Request {
     pub queued_at: Time,
     /// How long it waited to enter the disk.
     pub queued_for: Duration,
+    pub in_disk: Links,
     next: Option<u32>,
 }
 
@@ -48,6 +50,7 @@ impl Request {
         retried_after: None,
         queued_at: Time::ZERO,
         queued_for: Duration::ZERO,
+        in_disk: Links::NONE,
         next: None,
     };
 }

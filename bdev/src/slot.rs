@@ -34,7 +34,7 @@ pub struct Slot {
 impl Slot {
     pub fn new(volume: Arc<Volume>) -> Self {
         Self {
-            queue: if volume.info.has_write_cache() { DiskQueue::for_disk() } else { DiskQueue::default() },
+            queue: DiskQueue::default(),
             volume,
             leaving: None,
             offline_since: Time::ZERO,
