@@ -1,56 +1,24 @@
-//! Counts a data core's instructions for one 4 KiB read or write of RAM, with callgrind, on the simulated back ends.
+//! Counts a data core's instructions for one read or write, with callgrind, on the simulated cards, sockets and disks.
 //!
-//! Their own work is left out, and so is the kernel's. Run it through `tools/test instructions`.
+//! Their own work is left out, and so is the kernel's. Run it through `tools/test instructions`, or `tools/test record`.
+
+mod cases;
 
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tiderace_sim::{CardSpec, HostSpec, Io, Options, Protocol, Timing, World};
+use cases::{Case, Gate};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const RECORDED: &str = include_str!("counts.txt");
+const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/instructions/counts.txt");
 const ALLOWED_RISE_PERCENT: u64 = 5;
-/// The difference between two runs leaves out the logins.
-const COMMANDS: [u64; 2] = [320, 3520];
-const DEPTH: usize = 32;
+/// Callgrind counts a `rep movsb` once for each byte, which would hide all else in a long transfer.
+const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x10000000:glibc.cpu.x86_rep_stosb_threshold=0x10000000";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Work {
-    Read,
-    Write,
-    /// With 4 cores, 64 volumes and 100 idle hosts.
-    CrowdedRead,
-}
-
-fn cases() -> Vec<(Protocol, Work)> {
-    Protocol::ALL
-        .into_iter()
-        .flat_map(|it| [Work::Read, Work::Write, Work::CrowdedRead].map(|work| (it, work)))
-        .collect()
-}
-
-fn simulate((protocol, work): (Protocol, Work), commands: u64) {
-    let (cores, volumes, idle) = if work == Work::CrowdedRead { (4, 64, 100) } else { (1, 1, 0) };
-    let listen = tiderace_sim::listeners(&[CardSpec::USUAL_ADDRESS]);
-    let mut config = format!("listen = {listen}\nruntime = {{ cores = '1-{cores}' }}\n");
-    config.extend((0..volumes).map(|number| format!("volumes.v{number}.ram = '1MiB'\n")));
-    config.extend((0..volumes).map(|number| format!("targets.t.luns.{number} = 'v{number}'\n")));
-    config += "targets.t.allow = 'any'";
-    // A busy core is the slowest side, and finds many commands in each turn.
-    let quick = Duration::from_nanos(10);
-    let timing =
-        Timing { core: Duration::from_micros(20), control: quick, job: quick, host: quick, wire: quick, disk: quick };
-    let mut world = World::with_options(0, &config, Options { timing: Some(timing), ..Options::default() });
-    let spec = HostSpec { scatters: false, ..HostSpec::new(protocol, "t").depth(DEPTH) };
-    let hosts: Vec<_> = (0..=idle).map(|_| world.log_in(spec.clone())).collect();
-    let io = if work == Work::Write { Io::write } else { Io::read };
-    world.submit(hosts[0], (0..commands).map(|number| io(volumes - 1, number % 256 * 4096, 4096)));
-    world.finish_all();
-}
-
-fn count(case: usize, commands: u64) -> Result<u64> {
+fn count_run(case: usize, commands: u16) -> Result<u64> {
     let mut command = Command::new("valgrind");
+    command.env("GLIBC_TUNABLES", VECTOR_COPIES);
     command.args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--toggle-collect=*::meter::switch_*"]);
     let output = command.arg(std::env::current_exe()?).args([case.to_string(), commands.to_string()]).output()?;
     let log = String::from_utf8_lossy(&output.stderr);
@@ -60,39 +28,64 @@ fn count(case: usize, commands: u64) -> Result<u64> {
         .ok_or(format!("callgrind counted nothing: {log}"))?)
 }
 
-fn compare() -> Result<()> {
-    let (mut risen, mut uncrowded) = (Vec::new(), 0);
-    let cases = cases();
-    let count_both = |index| COMMANDS.map(|commands| count(index, commands).map_err(|it| it.to_string()));
-    let counts = std::thread::scope(|scope| {
-        let halves = [0..cases.len() / 2, cases.len() / 2..cases.len()];
-        let runs = halves.map(|half| scope.spawn(move || Vec::from_iter(half.map(count_both))));
-        runs.map(|run| run.join().expect("counting does not panic"))
-    });
-    for ((protocol, work), [fewer, more]) in cases.into_iter().zip(counts.into_iter().flatten()) {
-        let each = (more? - fewer?) / (COMMANDS[1] - COMMANDS[0]);
-        let name = format!("{protocol:?} {work:?}");
-        println!("{name} {each}");
-        let recorded = RECORDED.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
-        let allowed = if work == Work::CrowdedRead { Some(uncrowded) } else { recorded };
-        if allowed.is_none_or(|allowed: u64| each * 100 > allowed * (100 + ALLOWED_RISE_PERCENT)) {
-            risen.push(name);
+/// Each case with its instructions for one command, in their order.
+fn count_all() -> Result<Vec<(Case, u64)>> {
+    let cases = cases::all();
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<Vec<(usize, u64)>> {
+        let mut counts = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some([fewer, more]) = cases.get(index).map(|case| case.commands()) else { return Ok(counts) };
+            let added = count_run(index, more)? - count_run(index, fewer)?;
+            counts.push((index, added / u64::from(more - fewer)));
         }
-        uncrowded = if work == Work::Read { each } else { uncrowded };
+    };
+    let threads = std::thread::available_parallelism()?.get();
+    let shares: Result<Vec<_>> = std::thread::scope(|scope| {
+        let runs = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+        runs.into_iter().map(|run| run.join().expect("counting does not panic")).collect()
+    });
+    let mut counts = shares?.concat();
+    counts.sort_unstable();
+    Ok(counts.into_iter().map(|(index, count)| (cases[index], count)).collect())
+}
+
+fn check(records: bool) -> Result<()> {
+    let counts = count_all()?;
+    if records {
+        let recorded = counts.iter().filter(|(case, _)| matches!(case.gate(), Gate::Recorded));
+        std::fs::write(RECORD, String::from_iter(recorded.map(|(case, count)| format!("{} {count}\n", case.name()))))?;
     }
-    let fix = "find the cause, or record the new counts in benches/instructions/counts.txt";
-    if risen.is_empty() {
-        Ok(())
-    } else {
-        Err(format!("more than {ALLOWED_RISE_PERCENT}% up: {}; {fix}", risen.join(", ")).into())
+    let record = std::fs::read_to_string(RECORD)?;
+    let mut faults = Vec::new();
+    for &(case, count) in &counts {
+        let name = case.name();
+        println!("{name} {count}");
+        let (base, percent, what) = match case.gate() {
+            Gate::Recorded => {
+                let recorded = record.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
+                (recorded, ALLOWED_RISE_PERCENT, "its record; if that is meant, run `tools/test record`".into())
+            }
+            Gate::Over(other, percent) => {
+                (counts.iter().find(|(case, _)| *case == other).map(|&(_, count)| count), percent, other.name())
+            }
+            Gate::None => continue,
+        };
+        if base.is_none_or(|base: u64| count * 100 > base * (100 + percent)) {
+            faults.push(format!("{name} is more than {percent}% over {what}"));
+        }
     }
+    if faults.is_empty() { Ok(()) } else { Err(faults.join("\n").into()) }
 }
 
 fn main() -> ExitCode {
-    let numbers: Vec<u16> = std::env::args().skip(1).filter_map(|argument| argument.parse().ok()).collect();
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let numbers: Vec<u16> = arguments.iter().filter_map(|argument| argument.parse().ok()).collect();
     if let [case, commands] = numbers[..] {
-        simulate(cases()[usize::from(case)], commands.into());
+        cases::all()[usize::from(case)].simulate(commands);
         return ExitCode::SUCCESS;
     }
-    compare().inspect_err(|error| eprintln!("instructions: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let result = check(arguments == ["--record"]);
+    result.inspect_err(|error| eprintln!("instructions: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
