@@ -5,6 +5,7 @@
 //! lie the [`backends`], which only read, write, zero and flush.
 
 pub mod backends;
+mod buffer_waits;
 mod channels;
 mod command_table;
 mod control_request;
@@ -34,6 +35,7 @@ mod stopwatch;
 mod storage;
 mod stripes;
 mod volume;
+mod wait_queues;
 
 pub use backends::file::{
     Attachment, DeviceOrigin, DiskTraits, FileOrigin, Finding, LockedDisk, OpenError, OpenOptions, OpenedDisk, Origin,
@@ -58,6 +60,6 @@ pub use reservation::{Expected, MAX_REGISTRATIONS, Request, Reservation, Reserva
 pub use slot::Slot;
 pub use stats::{Activity, StorageStats, Traffic, VolumeCounters};
 pub use stopwatch::SlowCommand;
-pub use storage::{AtOnce, DiskFault, MAX_VOLUME_SLOTS, Storage};
+pub use storage::{AtOnce, DiskFault, MAX_VOLUME_SLOTS, STALLED_AFTER, Storage};
 pub use tiderace_settings::{Designator, Labels, MAX_NAME_BYTES, PathState, Rates};
 pub use volume::{Volume, VolumeSpec};

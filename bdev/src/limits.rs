@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use tiderace_reactor::Time;
 
+use crate::wait_queues::WaitQueues;
 use crate::{CommandHandle, Event, Rates, VolumeCounters};
 
 /// How far a limit may be overdrawn. It covers a core's being late.
 const BURST_NANOS: u64 = 20_000_000;
-/// Bounds how often a core looks through its waiting commands.
+/// Bounds how often a core looks at the commands that wait.
 const LEAST_WAIT: Duration = Duration::from_micros(200);
 /// Commands that are let go in one turn.
 pub(crate) const BATCH: usize = 64;
@@ -51,14 +52,24 @@ impl Limiter {
         is_used_up.then_some(if commands >= bytes { "max_iops" } else { "max_bandwidth" })
     }
 
+    /// For each rate that is set: when it is paid for, and the nanoseconds that these commands and bytes add to that.
+    fn costs(&self, commands: u64, bytes: u64) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        let amounts = [(self.rates.iops, commands), (self.rates.bytes_per_second, bytes)];
+        self.paid_at.iter().zip(amounts).filter_map(|(paid_at, (rate, amount))| {
+            Some((paid_at, amount.saturating_mul(1_000_000_000).div_ceil(rate?)))
+        })
+    }
+
     fn charge(&self, bytes: u64, now: Time) {
-        let costs = [(self.rates.iops, 1), (self.rates.bytes_per_second, bytes)];
-        for (paid_at, (rate, amount)) in self.paid_at.iter().zip(costs) {
-            let Some(rate) = rate else { continue };
-            let nanos = amount.saturating_mul(1_000_000_000).div_ceil(rate);
+        for (paid_at, nanos) in self.costs(1, bytes) {
             _ = paid_at
                 .fetch_update(Relaxed, Relaxed, |at| Some(at.max(now.nanos_since(Time::ZERO)).saturating_add(nanos)));
         }
+    }
+
+    fn would_hold(&self, commands: u64, bytes: u64, now: Time) -> bool {
+        let debt = |paid_at: &AtomicU64| paid_at.load(Relaxed).saturating_sub(now.nanos_since(Time::ZERO));
+        self.costs(commands, bytes).any(|(paid_at, nanos)| debt(paid_at).saturating_add(nanos) > BURST_NANOS)
     }
 }
 
@@ -100,16 +111,17 @@ impl Limits {
     }
 }
 
-/// One core's commands that wait for a limit, oldest first.
+/// One core's commands that wait for a limit.
 pub(crate) struct Throttle {
     limits: Option<Arc<Limits>>,
-    waiting: Vec<(CommandHandle, Demand)>,
+    /// By volume and target, so that a command waits only behind those that meet the same limits.
+    waiting: WaitQueues<(u16, u16), (CommandHandle, Demand)>,
     due: Time,
 }
 
 impl Throttle {
     pub fn new(commands: usize) -> Self {
-        Self { limits: None, waiting: Vec::with_capacity(commands), due: Time::NEVER }
+        Self { limits: None, waiting: WaitQueues::new(commands), due: Time::NEVER }
     }
 
     pub fn set(&mut self, limits: Option<Arc<Limits>>) {
@@ -122,11 +134,20 @@ impl Throttle {
         self.limits.as_ref().is_some_and(|limits| limits.of(volume, target).next().is_some())
     }
 
+    /// Whether the volume's own limit would make some of these commands wait.
+    #[inline]
+    pub fn would_hold(&self, volume: u16, commands: u64, bytes: u64, now: Time) -> bool {
+        let limiter = self.limits.as_ref().and_then(|limits| limits.volumes.get(usize::from(volume))?.as_ref());
+        limiter.is_some_and(|limiter| limiter.would_hold(commands, bytes, now))
+    }
+
     /// After `false`, [`Event::Admitted`] follows.
     pub fn admit(&mut self, handle: CommandHandle, demand: Demand, now: Time) -> bool {
-        let is_admitted = self.waiting.is_empty() && self.limits.as_ref().is_none_or(|it| it.take(demand, now).is_ok());
+        let queue = (demand.volume, demand.target);
+        let is_admitted =
+            !self.waiting.has_queue(queue) && self.limits.as_ref().is_none_or(|it| it.take(demand, now).is_ok());
         if !is_admitted {
-            self.waiting.push((handle, demand));
+            self.waiting.push(queue, (handle, demand));
             self.due = self.due.min(now + LEAST_WAIT);
         }
         is_admitted
@@ -135,7 +156,7 @@ impl Throttle {
     /// Adds the commands that wait to the counters of their volumes.
     pub fn count_waiting(&self, volumes: &mut [VolumeCounters], now: Time) {
         let Some(limits) = &self.limits else { return };
-        for &(_, demand) in &self.waiting {
+        for (_, demand) in self.waiting.iter() {
             if let Some(limit) = limits.binding(demand, now)
                 && let Some(counters) = volumes.get_mut(usize::from(demand.volume))
             {
@@ -146,7 +167,7 @@ impl Throttle {
     }
 
     pub fn cancel(&mut self, handle: CommandHandle) {
-        self.waiting.retain(|(other, _)| *other != handle);
+        self.waiting.remove(|(other, _)| other == handle);
     }
 
     /// Says when to call again.
@@ -162,7 +183,7 @@ impl Throttle {
     fn release(&mut self, events: &mut VecDeque<(CommandHandle, Event)>, now: Time) {
         let mut room = BATCH.saturating_sub(events.len());
         self.due = Time::NEVER;
-        self.waiting.retain(|&(handle, demand)| {
+        self.waiting.serve(|(handle, demand)| {
             let take = || {
                 self.limits
                     .as_ref()
@@ -176,7 +197,7 @@ impl Throttle {
                 }
                 Err(at) => self.due = self.due.min(at),
             }
-            outcome.is_err()
+            outcome.is_ok()
         });
     }
 }

@@ -1,6 +1,7 @@
 //! What one core keeps for one volume.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tiderace_reactor::{Disks, Ring, Time};
 
@@ -9,6 +10,9 @@ use crate::channels::Lease;
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::{List, Requests};
 use crate::{Policy, Volume, VolumeCounters};
+
+/// A disk that has answered nothing for this long is taken to be stuck, until it does.
+pub(crate) const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Slot {
     pub(crate) volume: Arc<Volume>,
@@ -47,6 +51,10 @@ impl Slot {
             listed: false,
             next_fault_report: Time::ZERO,
         }
+    }
+
+    pub(crate) fn is_disk_stuck(&self, now: Time) -> bool {
+        self.queue.silence(now) >= STUCK_AFTER
     }
 
     /// `None` if the volume has no disk.

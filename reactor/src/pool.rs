@@ -163,11 +163,17 @@ impl Pool {
         self.region.whole()
     }
 
+    /// Which of the sizes of buffer a request for so many bytes gets.
+    #[inline]
+    pub fn size_for(bytes: u32) -> usize {
+        if bytes > SMALL_BYTES { LARGE } else { SMALL }
+    }
+
     /// The buffer holds whatever its last user left in it.
     #[inline]
     pub fn take(&mut self, want: Want) -> Option<Buffer> {
         assert!(want.bytes <= CHUNK_BYTES);
-        let size = if want.bytes > SMALL_BYTES { LARGE } else { SMALL };
+        let size = Self::size_for(want.bytes);
         let charge = self.charge(size, want.payer, want.arriving)?;
         self.pop(size, charge)
     }

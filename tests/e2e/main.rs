@@ -26,6 +26,7 @@ mod login;
 mod management;
 mod mandatory;
 mod manual;
+mod neighbours;
 mod numbers;
 mod observing;
 mod offload;

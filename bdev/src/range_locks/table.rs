@@ -179,6 +179,7 @@ impl Table {
     /// Whether the index names no group.
     #[cfg(test)]
     pub fn is_clear(&self) -> bool {
-        !self.groups_with_long.any(0, |_| true) && !(0..self.buckets).any(|row| self.groups_by_bucket.any(row, |_| true))
+        !self.groups_with_long.any(0, |_| true)
+            && !(0..self.buckets).any(|row| self.groups_by_bucket.any(row, |_| true))
     }
 }

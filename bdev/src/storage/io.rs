@@ -67,8 +67,8 @@ impl Storage {
     /// Hands out returned buffers and starts queued requests. Says when to call again if nothing else happens.
     #[inline]
     pub fn dispatch(&mut self, ring: &mut impl Disks) -> Time {
-        self.grant_buffers();
-        let mut retry_at = self.throttle.advance(&mut self.events, self.now);
+        let grant_at = self.grant_buffers();
+        let mut retry_at = grant_at.min(self.throttle.advance(&mut self.events, self.now));
         self.to_dispatch.retain(|&volume| {
             let slot = &mut self.slots[usize::from(volume)];
             slot.parked.retain(&mut self.requests, |requests, id| {

@@ -8,17 +8,19 @@ use std::time::Duration;
 
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Claims, Data, DiskOp, Errno, Payer, Pool, Time, Want, resident, wide};
 
+use crate::buffer_waits::BufferWaits;
 use crate::late::{Watcher, Writer};
 use crate::limits::{self, Demand, Throttle};
 use crate::requests::Requests;
+use crate::slot::STUCK_AFTER;
 use crate::stats::Meter;
 use crate::{
     Access, Activity, Caller, CommandHandle, ControlOp, ControlReply, ControlRequest, Event, Failure, LateWrites,
     Limits, Op, Policy, Slot, SlowCommand, StorageStats, Traffic, Volume, VolumeCounters,
 };
 
-/// A disk that has answered nothing for this long is taken to be stuck, until it does.
-const STUCK_AFTER: Duration = Duration::from_secs(1);
+/// A disk that has answered nothing for this long may be only slow, but other volumes' commands wait no longer for its own.
+pub const STALLED_AFTER: Duration = Duration::from_millis(100);
 
 /// Twice the volumes of a config, since those that a change removes are slow to leave.
 pub const MAX_VOLUME_SLOTS: usize = 8192;
@@ -49,8 +51,7 @@ pub struct Storage {
     slots: Vec<Slot>,
     pub(crate) requests: Requests,
     to_dispatch: Vec<u16>,
-    /// At most one for each command, oldest first.
-    waiters: VecDeque<(CommandHandle, Want)>,
+    waiters: BufferWaits,
     /// Each holds a buffer, but for one batch that limits have let go.
     events: VecDeque<(CommandHandle, Event)>,
     /// Those that have yet to be taken. They are filed among the requests.
@@ -79,7 +80,7 @@ impl Storage {
             slots: Vec::with_capacity(MAX_VOLUME_SLOTS),
             requests: Requests::new(buffers),
             to_dispatch: Vec::with_capacity(MAX_VOLUME_SLOTS),
-            waiters: VecDeque::with_capacity(commands),
+            waiters: BufferWaits::new(commands),
             events: resident(wide(buffers) + limits::BATCH).into(),
             control_requests: VecDeque::with_capacity(wide(buffers)),
             fault: None,
@@ -188,6 +189,17 @@ impl Storage {
         self.is_disk_stuck(volume) || (self.is_awaited(volume) && offline_for >= STUCK_AFTER)
     }
 
+    /// Whether the volume is stuck, or its disk has answered nothing for [`STALLED_AFTER`].
+    pub fn is_stalled(&self, volume: u16) -> bool {
+        self.slots[usize::from(volume)].queue.silence(self.now) >= STALLED_AFTER || self.is_stuck(volume)
+    }
+
+    /// Whether the volume's own limit would make some wait, if so many commands of this size came now.
+    #[inline]
+    pub fn limit_would_hold(&self, volume: u16, commands: u64, bytes_each: u32) -> bool {
+        self.throttle.would_hold(volume, commands, commands * u64::from(bytes_each), self.now)
+    }
+
     /// Whether the volume is offline, and hosts are to wait for it.
     pub fn is_awaited(&self, volume: u16) -> bool {
         !self.volume(volume).info.online && self.policy(volume).awaited
@@ -198,7 +210,7 @@ impl Storage {
     }
 
     fn is_disk_stuck(&self, volume: u16) -> bool {
-        self.slots[usize::from(volume)].queue.silence(self.now) >= STUCK_AFTER
+        self.slots[usize::from(volume)].is_disk_stuck(self.now)
     }
 
     #[inline]
@@ -275,10 +287,9 @@ impl Storage {
         self.events.push_back((handle, Event::Decided(request.buffer, reply)));
     }
 
-    /// Buffers that have come back belong to those who were waiting already.
     #[inline]
     fn may_take(&self) -> bool {
-        self.waiters.is_empty() || !self.pool.refilled()
+        !self.waiters.come_first(&self.pool, self.now)
     }
 
     /// A buffer, if one can be had at once.
@@ -298,15 +309,16 @@ impl Storage {
         let buffer = self.take_buffer(want);
         if buffer.is_none() {
             self.buffer_waits += 1;
-            self.waiters.push_back((handle, want));
+            let is_stuck = want.payer.volume.is_some_and(|volume| self.is_disk_stuck(volume));
+            self.waiters.push(handle, want, is_stuck);
         }
         buffer
     }
 
     /// Whether this connection holds buffers while another, which has none, waits for one.
     pub fn keeps_others_waiting(&self, connection: u16) -> bool {
-        let is_starved = |(handle, _): &(CommandHandle, Want)| !self.pool.is_held_by(handle.connection);
-        self.pool.is_held_by(connection) && self.waiters.iter().any(is_starved)
+        let is_starved = |handle: CommandHandle| !self.pool.is_held_by(handle.connection);
+        self.pool.is_held_by(connection) && self.waiters.handles().any(is_starved)
     }
 
     /// After `false`, [`Event::Admitted`] follows.
@@ -335,18 +347,11 @@ impl Storage {
         }
     }
 
-    /// Gives the buffers that have come back to the commands that wait for them.
+    /// Gives the buffers that have come back to the commands that wait for them. Says when to call again.
     #[inline]
-    fn grant_buffers(&mut self) {
-        if !self.pool.refilled() {
-            return;
-        }
-        self.pool.clear_refilled();
-        self.waiters.retain(|&(handle, want)| {
-            let Some(buffer) = self.pool.take(want) else { return true };
-            self.events.push_back((handle, Event::Granted(buffer)));
-            false
-        });
+    fn grant_buffers(&mut self) -> Time {
+        let is_stuck = |volume: u16| self.slots[usize::from(volume)].is_disk_stuck(self.now);
+        self.waiters.grant(&mut self.pool, &mut self.events, is_stuck, self.now)
     }
 
     #[inline]
@@ -367,7 +372,7 @@ impl Storage {
 
     /// Ends the waits for buffers of the chosen commands.
     pub fn cancel_waits(&mut self, chosen: impl Fn(CommandHandle) -> bool) {
-        self.waiters.retain(|&(handle, _)| !chosen(handle));
+        self.waiters.cancel(chosen);
     }
 
     /// Counts a read or write that has been answered with success.

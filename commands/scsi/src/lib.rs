@@ -18,6 +18,7 @@ mod inquiry;
 mod lun;
 mod maintenance;
 mod mode;
+mod neighbours;
 mod nexus;
 mod opcodes;
 mod provisioning;

@@ -1,8 +1,6 @@
 //! A command from its start to its status.
 
-use std::time::Duration;
-
-use tiderace_bdev::{CommandHandle, Fetch, Job, Owner, Step, Storage};
+use tiderace_bdev::{CommandHandle, Fetch, Job, Owner, STALLED_AFTER, Step, Storage};
 use tiderace_reactor::{Buffer, Data, Time};
 
 use crate::command::{Command, Direction};
@@ -68,9 +66,9 @@ impl Task {
         &self.command
     }
 
-    /// Whether a disk has kept it far longer than a working one would, and far shorter than a host waits.
+    /// Whether a disk has kept it for longer than the host's other volumes should wait.
     pub(crate) fn is_slow(&self, now: Time) -> bool {
-        self.command.disk_volume().is_some() && now.since(self.arrived) >= Duration::from_secs(1)
+        self.command.disk_volume().is_some() && now.since(self.arrived) >= STALLED_AFTER
     }
 
     /// Settles the status of a task that has not begun.

@@ -10,6 +10,7 @@ use tiderace_reactor::Time;
 
 use crate::command::Command;
 use crate::lun::{Lun, Unit};
+use crate::neighbours::Neighbours;
 use crate::nexus::{Nexus, UnitAttention};
 use crate::sense::Status;
 use crate::task::{Action, Task};
@@ -54,6 +55,7 @@ pub enum Broadcast {
 pub struct TaskManager<T: TransportState> {
     nexus: Nexus,
     tasks: TaskSet<T>,
+    neighbours: Neighbours,
     /// In the order of their requests.
     responses: VecDeque<T::Response>,
     awaits_broadcast: bool,
@@ -68,6 +70,7 @@ impl<T: TransportState> TaskManager<T> {
         Self {
             nexus,
             tasks: TaskSet::new(max_tasks),
+            neighbours: Neighbours::default(),
             responses: VecDeque::with_capacity(max_responses.into()),
             awaits_broadcast: false,
             orphaned_fetches: 0,
@@ -106,8 +109,8 @@ impl<T: TransportState> TaskManager<T> {
         storage: &mut Storage,
     ) -> &mut Entry<T> {
         let mut task = Task::new(command, storage.now());
-        // It would keep its place in the window for as long as the disk is stuck.
-        if !flow.can_park() && command.disk_volume().is_some_and(|volume| storage.is_stuck(volume)) {
+        self.neighbours.note(&command);
+        if self.neighbours.need_place(&command, &self.tasks, flow, storage) {
             task.refuse(Status::TaskSetFull);
         }
         let handle = self.tasks.insert(task, attribute, transport, |slot| storage.handle(connection, slot));
@@ -180,6 +183,12 @@ impl<T: TransportState> TaskManager<T> {
     /// Watches late writes, and wakes the tasks that are held for a volume. Says whether there are any of those.
     pub fn review(&mut self, storage: &mut Storage) -> bool {
         self.tasks.review(storage)
+    }
+
+    /// For a task whose arriving data has no buffer: whether it must get TASK SET FULL, and hold up the input no longer.
+    pub fn must_give_way(&mut self, handle: CommandHandle, storage: &Storage) -> bool {
+        let Some(command) = self.tasks.by_handle(handle).map(|entry| *entry.task.command()) else { return false };
+        self.neighbours.need_input(&command, &self.tasks, storage)
     }
 
     /// Keeps one slow volume from filling the window that the host's other volumes share.

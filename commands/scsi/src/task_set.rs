@@ -77,6 +77,11 @@ impl<T> TaskSet<T> {
     }
 
     #[inline]
+    pub fn len(&self) -> usize {
+        self.tasks.len()
+    }
+
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }

@@ -221,6 +221,10 @@ impl FlowControl for Released {
         false
     }
 
+    fn size(&self) -> usize {
+        usize::MAX
+    }
+
     fn can_park(&self) -> bool {
         true
     }

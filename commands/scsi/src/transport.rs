@@ -35,6 +35,8 @@ pub trait FlowControl {
     fn release(&mut self, place: Place);
     /// Whether the host can send no further command, or soon will not.
     fn is_nearly_closed(&self) -> bool;
+    /// How many commands the host may have open, apart from those that are parked.
+    fn size(&self) -> usize;
     fn can_park(&self) -> bool;
     /// Moves a task from [`Place::Window`] to [`Place::Parked`].
     fn park(&mut self);

@@ -61,3 +61,40 @@ impl Drop for SmallFileSystem {
         _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }
+
+/// A new btrfs that the program may write to. It is unmounted when this is dropped.
+pub struct Btrfs(PathBuf);
+
+impl Btrfs {
+    pub fn mount(home: &Home, name: &str) -> Self {
+        let image = home.path(&format!("{name}.img"));
+        let folder = home.path(name);
+        File::create(&image).unwrap().set_len(256 << 20).unwrap();
+        std::fs::create_dir(&folder).unwrap();
+        finish(Command::new("mkfs.btrfs").arg(&image)).success();
+        finish(Command::new("mount").args(["-o", "loop"]).arg(&image).arg(&folder)).success();
+        let owner = home.path("").metadata().unwrap();
+        std::os::unix::fs::chown(&folder, Some(owner.uid()), Some(owner.gid())).unwrap();
+        Self(folder)
+    }
+
+    /// Writes wait until the result is dropped. Drop it before the server, which cannot end with a write stuck.
+    pub fn freeze(&self) -> Frozen<'_> {
+        finish(Command::new("fsfreeze").arg("--freeze").arg(&self.0)).success();
+        Frozen(self)
+    }
+}
+
+impl Drop for Btrfs {
+    fn drop(&mut self) {
+        _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+pub struct Frozen<'a>(&'a Btrfs);
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        _ = Command::new("fsfreeze").arg("--unfreeze").arg(&self.0.0).status();
+    }
+}

@@ -1,5 +1,6 @@
 //! Command and status numbering (RFC 7143, 4.2.2).
 
+use tiderace_reactor::wide;
 use tiderace_scsi::{FlowControl, Place};
 
 use crate::pdu::ResponseNumbers;
@@ -116,6 +117,11 @@ impl FlowControl for Window {
 
     fn is_nearly_closed(&self) -> bool {
         self.open > self.size / 2
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        wide(self.size)
     }
 
     #[inline]

@@ -179,7 +179,8 @@ impl Host {
             let block_size = config.volumes[lun.volume].block_size;
             (lun.number, Lun { disk: disks[lun.volume], is_gone: false, is_unseen: false, nsid: lun.nsid, block_size })
         };
-        let luns: BTreeMap<_, _> = target.iter().flat_map(|target| &target.luns).map(lun).collect();
+        let mut luns: BTreeMap<_, _> = target.iter().flat_map(|target| &target.luns).map(lun).collect();
+        luns.retain(|&number, _| spec.only_lun.is_none_or(|only| only == number));
         let initiator = dial(machine, number, spec, target, &luns);
         Self {
             number,

@@ -81,6 +81,8 @@ pub struct HostSpec {
     pub target: Option<String>,
     /// Commands in flight, if the target has room for them.
     pub depth: usize,
+    /// It never addresses another, as QEMU does not.
+    pub only_lun: Option<u16>,
     /// Connections that carry I/O, where the protocol can have several.
     pub channels: usize,
     /// Whether a write's data may travel with its command.
@@ -110,6 +112,7 @@ impl HostSpec {
             address: CardSpec::USUAL_ADDRESS,
             target: None,
             depth: 32,
+            only_lun: None,
             channels: 1,
             immediate_data: true,
             keys: Keys::default(),

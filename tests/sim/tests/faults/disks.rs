@@ -116,9 +116,9 @@ fn a_stuck_volume_leaves_window_places_for_the_same_sessions_other_luns() {
         world.inject(Fault::StickDisk("disk"));
         let others = [Io::write(OTHER_DISK, 0, 256 * KIB), Io::Flush { lun: OTHER_DISK }, Io::write(RAM, 0, 256 * KIB)];
         world.submit(host, [io; 64].into_iter().chain(others));
-        world.run_for(Duration::from_millis(500));
+        world.run_for(Duration::from_millis(90));
         assert_eq!(world.take_results(host), [], "the window is full");
-        world.run_for(seconds(1));
+        world.run_for(Duration::from_millis(400));
         // Those that lay unread behind the stuck volume's data are to be sent again.
         let mut results = world.take_results(host);
         world.submit(host, others.into_iter().filter(|&other| results.contains(&(other, Outcome::Busy))));

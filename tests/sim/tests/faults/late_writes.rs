@@ -76,14 +76,14 @@ fn a_backlog_fails_no_write_of_a_host_that_has_the_volume_to_itself() {
 #[test]
 fn a_write_that_lay_unread_behind_a_stalled_one_must_be_sent_again() {
     for (seed, protocol) in each([Protocol::IscsiTcp, Protocol::Iser]) {
-        let mut world = World::new(seed, &config(BOUND, 1, "1MiB"));
+        // A stuck disk's data gives way too soon. A target's limit holds all its volumes alike, so this data does not.
+        let slow = "targets.slow = { luns = { 1 = 'disk', 2 = 'other' }, allow = 'any', max_iops = 10 }";
+        let mut world = World::new(seed, &(config(BOUND, 1, "1MiB") + slow));
         world.patience = seconds(2);
-        let [old, new] = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t").depth(64)));
-        world.inject(Fault::StickDisk("other"));
+        let [old, new] = ["slow", "t"].map(|target| world.log_in(HostSpec::new(protocol, target).depth(64)));
         world.submit(old, writes(OTHER_DISK, 0, 40).chain([CONTESTED]));
         world.run_for(Duration::from_millis(1100));
         assert_eq!(world.run(new, CONTESTED), Outcome::Good);
-        world.inject(Fault::FreeDisk("other"));
         assert!(world.finish(old).contains(&(CONTESTED, Outcome::Busy)), "{protocol:?}");
         assert!(world.holds_newest_write("disk", 0));
         assert_eq!(world.run(old, CONTESTED), Outcome::Good);

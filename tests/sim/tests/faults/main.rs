@@ -4,6 +4,7 @@ mod devices;
 mod disks;
 mod drains;
 mod late_writes;
+mod neighbours;
 mod offline;
 mod peers;
 mod quiet;

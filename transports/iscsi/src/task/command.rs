@@ -287,7 +287,13 @@ impl Commands {
 
     /// See [`WriteData::payload`].
     pub fn payload(&mut self, data: &[u8], last: bool, storage: &mut Storage) -> Delivery {
-        self.write_data.payload(data, last, &mut self.tasks, storage)
+        loop {
+            let delivery = self.write_data.payload(data, last, &mut self.tasks, storage);
+            // The data of a task that has given way is taken, and dropped.
+            if !matches!(delivery, Delivery::Stalled) || !self.write_data.give_way(&mut self.tasks, storage) {
+                return delivery;
+            }
+        }
     }
 
     /// See [`WriteData::fill_with`].

@@ -182,6 +182,21 @@ impl WriteData {
         Delivery::Taken
     }
 
+    /// After [`Delivery::Stalled`]: refuses the task if other volumes must not wait behind its data. Says whether it has.
+    #[cold]
+    pub fn give_way(&self, tasks: &mut TaskManager<Transfer>, storage: &mut Storage) -> bool {
+        let Some(Destination { handle, .. }) = self.destination else { return false };
+        if !tasks.must_give_way(handle, storage) {
+            return false;
+        }
+        let Some(Entry { task, transport, .. }) = tasks.get(handle) else { return false };
+        if let Some(sequence) = &mut transport.sequence {
+            sequence.release_buffer(handle, storage);
+        }
+        task.abort(Status::TaskSetFull, storage, handle);
+        true
+    }
+
     /// Lets `fill` write the next part of a PDU's data in its place, if it has one. See [`Intake::fill_with`].
     pub fn fill_with(
         &self,

@@ -57,6 +57,11 @@ impl FlowControl for Credits {
     }
 
     #[inline]
+    fn size(&self) -> usize {
+        self.limit.into()
+    }
+
+    #[inline]
     fn can_park(&self) -> bool {
         self.parked < self.limit
     }
