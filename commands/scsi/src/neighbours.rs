@@ -1,6 +1,6 @@
 //! When a command gets TASK SET FULL, so that its slow volume leaves room for the connection's other volumes.
 //!
-//! A host then keeps fewer commands open on that logical unit alone, and sends this one again when another has ended.
+//! A host then holds back that logical unit alone, and sends the command again when another has ended.
 
 use tiderace_bdev::{Op, Storage};
 
