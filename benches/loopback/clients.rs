@@ -10,30 +10,39 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::process::{output, pin_this_thread};
-use crate::rows::Row;
-use crate::targets::{TIDERACE, Target};
+use crate::rows::{Backing, Row};
+use crate::targets::Target;
 use crate::{Bench, Result, VOLUME_BYTES};
 
+/// The program of this source tree. It is the client of every side, whichever program is under test.
+pub const OURS: &str = env!("CARGO_BIN_EXE_tiderace");
+
 /// One run.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Default, Serialize)]
 pub struct Sample {
     pub iops: f64,
     /// Where the client gives it.
     pub p99_us: Option<f64>,
     /// The share of its CPU that the target used. Well below 1, it was not the limit.
     pub target_busy: Option<f64>,
+    /// Threads of the target that had to be moved to its CPU.
+    pub moved_threads: usize,
 }
 
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:.0} IOPS", self.iops)?;
         self.p99_us.map_or(Ok(()), |p99| write!(f, ", p99 {p99:.0} µs"))?;
-        self.target_busy.map_or(Ok(()), |busy| write!(f, ", at {:.0}% of its CPU", busy * 100.0))
+        self.target_busy.map_or(Ok(()), |busy| write!(f, ", at {:.0}% of its CPU", busy * 100.0))?;
+        if self.moved_threads > 0 {
+            write!(f, ", threads moved to its CPU: {}", self.moved_threads)?;
+        }
+        Ok(())
     }
 }
 
 fn run_bench(target: &Target, arguments: &str) -> Result<Value> {
-    let mut command = Command::new(TIDERACE);
+    let mut command = Command::new(OURS);
     command.args(["bench", &target.url, "--json", "--destroy-data"]).args(arguments.split_whitespace());
     Ok(serde_json::from_str(&output(&mut command)?)?)
 }
@@ -56,11 +65,19 @@ pub fn bench(bench: &Bench, row: &Row, target: &Target, more: &str) -> Result<Sa
         iops: report["iops"].as_f64().ok_or("no IOPS")?,
         p99_us: report["latency_us"]["p99"].as_f64(),
         target_busy,
+        ..Sample::default()
     })
 }
 
-/// A file without holes, which is made once.
-pub fn image(bench: &Bench) -> Result<PathBuf> {
+/// The file of a backing other than RAM. The one without holes is made only once.
+pub fn image(bench: &Bench, backing: Backing) -> Result<PathBuf> {
+    if backing == Backing::Holes {
+        let path = bench.folder.join("holes.img");
+        let file = std::fs::File::create(&path)?;
+        file.set_len(VOLUME_BYTES.into())?;
+        file.sync_all()?;
+        return Ok(path);
+    }
     let path = bench.folder.join("disk.img");
     if !path.metadata().is_ok_and(|found| found.len() == u64::from(VOLUME_BYTES)) {
         let mut file = std::fs::File::create(&path)?;
@@ -80,10 +97,10 @@ pub fn fio(bench: &Bench, row: &Row) -> Result<Sample> {
         format!("--iodepth={}", row.depth),
         format!("--runtime={}", bench.time.as_secs()),
     ]);
-    command.arg("--filename").arg(image(bench)?);
+    command.arg("--filename").arg(image(bench, Backing::Disk)?);
     pin_this_thread(bench.target_cpu)?;
     let report = output(&mut command);
     pin_this_thread(bench.client_cpu)?;
     let iops = serde_json::from_str::<Value>(&report?)?["jobs"][0]["read"]["iops"].as_f64().ok_or("no IOPS")?;
-    Ok(Sample { iops, p99_us: None, target_busy: None })
+    Ok(Sample { iops, ..Sample::default() })
 }

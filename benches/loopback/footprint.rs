@@ -7,8 +7,8 @@ use tiderace_test_initiator::{Error, Login, Session};
 
 use crate::process::output;
 use crate::results::Spread;
-use crate::rows::{Protocol, ROWS};
-use crate::targets::{IQN, TIDERACE, Target};
+use crate::rows::{Backing, Protocol, SMALL_READS};
+use crate::targets::{IQN, Target};
 use crate::{Bench, Result, VOLUME_BYTES, clients};
 
 /// Few enough for the usual limit on open files, and to log in before the first is pinged.
@@ -22,7 +22,7 @@ fn attach(target: &Target) -> Result<Session> {
 
 fn pool_bytes(target: &Target) -> Result<u64> {
     let socket = target.process.folder.path().join("socket");
-    let status = output(Command::new(TIDERACE).args(["status", "--json", "--socket"]).arg(socket))?;
+    let status = output(Command::new(clients::OURS).args(["status", "--json", "--socket"]).arg(socket))?;
     Ok(serde_json::from_str::<serde_json::Value>(&status)?["cores"][0]["pool"]["bytes"]
         .as_u64()
         .ok_or("no pool size")?)
@@ -30,11 +30,11 @@ fn pool_bytes(target: &Target) -> Result<u64> {
 
 /// The client's connections have an admin queue each, so each counts twice.
 fn idle_nvme_bytes(bench: &Bench) -> Result<u64> {
-    let target = Target::tiderace(bench, Protocol::Nvme, false)?;
+    let target = Target::tiderace(bench, &bench.tiderace, Protocol::Nvme, Backing::Ram)?;
     let (before, mut most) = (target.process.resident_bytes()?, 0);
     std::thread::scope(|scope| {
         let client =
-            scope.spawn(|| clients::bench(bench, &ROWS[0], &target, &format!("--idle {}", IDLE_CONNECTIONS / 2)));
+            scope.spawn(|| clients::bench(bench, &SMALL_READS, &target, &format!("--idle {}", IDLE_CONNECTIONS / 2)));
         while !client.is_finished() {
             most = most.max(target.process.resident_bytes()?);
             std::thread::sleep(bench.time / 10);
@@ -45,7 +45,7 @@ fn idle_nvme_bytes(bench: &Bench) -> Result<u64> {
 }
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    let start = || Target::tiderace(bench, Protocol::Iscsi, false);
+    let start = || Target::tiderace(bench, &bench.tiderace, Protocol::Iscsi, Backing::Ram);
     let time_start = |_| {
         let began = Instant::now();
         start().map(|_running| began.elapsed().as_secs_f64() * 1000.0)
@@ -55,7 +55,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
 
     // After a load, so that whatever the target allocates lazily is there.
     let target = start()?;
-    clients::bench(bench, &ROWS[0], &target, "")?;
+    clients::bench(bench, &SMALL_READS, &target, "")?;
     let (mut session, before, time) = (attach(&target)?, target.process.cpu_time()?, 2 * bench.time);
     let deadline = Instant::now() + time;
     // Answers the target's pings.

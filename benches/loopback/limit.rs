@@ -84,8 +84,8 @@ fn serve(mut stream: TcpStream, shape: Shape, ram: &mut [u8]) -> Result<()> {
 }
 
 pub fn run(bench: &Bench, row: &Row) -> Result<Sample> {
-    let (written, read) = if row.writes { (wide(row.size), 0) } else { (0, wide(row.size)) };
-    let (request, answer) = if row.protocol == Protocol::Iscsi { (48, 48) } else { (72, 24) };
+    let (written, read) = if row.write_percent > 0 { (wide(row.size), 0) } else { (0, wide(row.size)) };
+    let (request, answer) = if row.setup.protocol == Protocol::Iscsi { (48, 48) } else { (72, 24) };
     let (shape, listener) = (Shape { request, answer, written, read }, TcpListener::bind("127.0.0.1:0")?);
     // On pages as large as a target's.
     let mut ram = tiderace_reactor::Region::reserve(
@@ -103,6 +103,6 @@ pub fn run(bench: &Bench, row: &Row) -> Result<Sample> {
         let report = measure(&row.load(bench), 1, attach);
         client.shutdown(std::net::Shutdown::Both)?;
         serving.join().map_err(|_| "the server failed")??;
-        report.map(|report| Sample { iops: report.iops, p99_us: Some(report.latency_us.p99), target_busy: None })
+        report.map(|report| Sample { iops: report.iops, p99_us: Some(report.latency_us.p99), ..Sample::default() })
     })
 }

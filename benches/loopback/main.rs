@@ -8,6 +8,7 @@ mod results;
 mod rows;
 mod spdk;
 mod targets;
+mod turns;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -16,8 +17,7 @@ use std::time::Duration;
 use clap::Parser;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::results::Measured;
-use crate::rows::{ROWS, Row};
+use crate::rows::ROWS;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -29,12 +29,15 @@ struct Options {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     pairs: u16,
     /// The length of each run.
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=600))]
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=600))]
     seconds: u64,
     /// Only the rows whose names hold one of these.
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
-    /// For results.json and results.svg, and for the file volume, which needs direct I/O.
+    /// Another `tiderace` program, as one more peer in every row.
+    #[arg(long, value_name = "PATH")]
+    before: Option<PathBuf>,
+    /// For the results, and for the file volumes, which need direct I/O.
     #[arg(long, value_name = "DIR", default_value = "target/bench")]
     out: PathBuf,
     /// Passed by `cargo bench`, and not by `cargo test --benches`.
@@ -48,24 +51,18 @@ pub struct Bench {
     client_cpu: usize,
     time: Duration,
     folder: PathBuf,
+    /// The program under test.
+    tiderace: PathBuf,
+    before: Option<PathBuf>,
     /// The folder of SPDK's programs.
     spdk: Option<PathBuf>,
 }
 
-fn measure(bench: &Bench, row: &'static Row, pairs: u16) -> Result<Measured> {
-    let sides = row.sides(bench);
-    let mut runs = vec![Vec::new(); sides.len()];
-    for pair in 0..usize::from(pairs) {
-        for turn in 0..sides.len() {
-            let side = (pair + turn) % sides.len();
-            let sample = sides[side]
-                .run(bench, row)
-                .map_err(|error| format!("{}, {}: {error}", row.name, sides[side].name()))?;
-            eprintln!("{}, {}: {sample}", row.name, sides[side].name());
-            runs[side].push(sample);
-        }
-    }
-    Ok(Measured { row, sides: sides.iter().map(|side| side.name()).zip(runs).collect() })
+/// A wrong path is better found now than minutes into the run.
+fn existing(what: &str, path: Option<impl Into<PathBuf>>) -> Result<Option<PathBuf>> {
+    let Some(path) = path.map(Into::into) else { return Ok(None) };
+    let found = path.canonicalize().map_err(|error| format!("{}: {error}; check {what}", path.display()))?;
+    Ok(Some(found))
 }
 
 fn run(options: &Options) -> Result<()> {
@@ -74,15 +71,28 @@ fn run(options: &Options) -> Result<()> {
     let [client_cpu, target_cpu, ..] = cpus[..] else { return Err("this needs two CPUs".into()) };
     process::pin_this_thread(client_cpu)?;
     std::fs::create_dir_all(&options.out)?;
-    let (time, folder) = (Duration::from_secs(options.seconds), options.out.canonicalize()?);
-    let bench = Bench { target_cpu, client_cpu, time, folder, spdk: std::env::var_os("SPDK_BIN").map(PathBuf::from) };
+    let bench = Bench {
+        target_cpu,
+        client_cpu,
+        time: Duration::from_secs(options.seconds),
+        folder: options.out.canonicalize()?,
+        tiderace: existing("TIDERACE", std::env::var_os("TIDERACE"))?.unwrap_or(clients::OURS.into()),
+        before: existing("--before", options.before.as_ref())?,
+        spdk: existing("SPDK_BIN", std::env::var_os("SPDK_BIN"))?,
+    };
     if bench.spdk.is_none() {
-        eprintln!("SPDK is left out: set SPDK_BIN to the folder of its programs");
+        eprintln!("SPDK and the rows of its client are left out: set SPDK_BIN to the folder of its programs");
     }
     let is_wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|text| name.contains(text));
-    let rows = ROWS.iter().filter(|row| is_wanted(row.name) && !row.sides(&bench).is_empty());
-    let measured: Vec<_> = rows.map(|row| measure(&bench, row, options.pairs)).collect::<Result<_>>()?;
-    results::publish(&measured, &bench.folder)?;
+    let runnable = || ROWS.iter().filter(|row| !row.sides(&bench).is_empty());
+    let rows: Vec<_> = runnable().filter(|row| is_wanted(row.name)).collect();
+    if rows.is_empty() && !is_wanted("footprint") {
+        let names: String = runnable().map(|row| format!("{}\n", row.name)).collect();
+        return Err(format!("--only matches no row; give a part of one of these names:\n{names}footprint").into());
+    }
+    if !rows.is_empty() {
+        results::publish(&turns::measure(&bench, &rows, options.pairs)?, &bench.folder)?;
+    }
     if is_wanted("footprint") { footprint::measure(&bench) } else { Ok(()) }
 }
 

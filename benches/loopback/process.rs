@@ -3,19 +3,28 @@
 use std::fs::File;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::TempDir;
 
 use crate::Result;
 
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Between looks at a target's threads. Each look takes a little of the client's CPU.
+const CONFINE_EVERY: Duration = Duration::from_millis(20);
 
-pub fn pin_this_thread(cpu: usize) -> Result<()> {
+fn only(cpu: usize) -> CpuSet {
     let mut set = CpuSet::new();
     set.set(cpu);
-    Ok(sched_setaffinity(None, &set)?)
+    set
+}
+
+pub fn pin_this_thread(cpu: usize) -> Result<()> {
+    Ok(sched_setaffinity(None, &only(cpu))?)
 }
 
 pub fn free_address() -> Result<SocketAddr> {
@@ -68,6 +77,51 @@ impl Process {
 
     pub fn wait_for_listener(&mut self, address: SocketAddr) -> Result<()> {
         self.wait_until(|_| TcpStream::connect(address).is_ok())
+    }
+
+    pub fn pause(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), Signal::STOP)?)
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), Signal::CONT)?)
+    }
+
+    /// Moves each thread that may run elsewhere to `cpu`, and counts those.
+    fn confine(&self, cpu: usize) -> Result<usize> {
+        let wanted = only(cpu);
+        let mut moved = 0;
+        for entry in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+            let thread = Pid::from_raw(entry?.file_name().to_string_lossy().parse()?);
+            if sched_getaffinity(thread).is_ok_and(|allowed| allowed != wanted) {
+                match sched_setaffinity(thread, &wanted) {
+                    Ok(()) => moved += 1,
+                    // It has ended since the listing.
+                    Err(Errno::SRCH) => {}
+                    Err(error) => return Err(format!("cannot pin a thread: {error}; use a newer kernel").into()),
+                }
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Keeps every thread on `cpu` while `work` runs, and also gives the number that had to be moved there.
+    ///
+    /// io_uring's workers come and go, and do not inherit the CPUs of the thread that they work for.
+    pub fn confined_to<T>(&self, cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<(T, usize)> {
+        let mut moved = self.confine(cpu)?;
+        let (working, ended) = channel::<()>();
+        std::thread::scope(|scope| {
+            let watcher = scope.spawn(move || -> Result<usize> {
+                while ended.recv_timeout(CONFINE_EVERY) == Err(RecvTimeoutError::Timeout) {
+                    moved += self.confine(cpu)?;
+                }
+                Ok(moved)
+            });
+            let outcome = work();
+            drop(working);
+            Ok((outcome?, watcher.join().map_err(|_| "the watcher failed")??))
+        })
     }
 
     /// Of all threads, from the scheduler: /proc/PID/stat counts in ticks, which is too coarse for an idle process.

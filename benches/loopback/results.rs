@@ -7,12 +7,12 @@ use serde_json::json;
 
 use crate::Result;
 use crate::clients::Sample;
-use crate::rows::Row;
+use crate::rows::{Row, Side};
 
 pub struct Measured {
     pub row: &'static Row,
     /// Tiderace first. Each has one sample for each round.
-    pub sides: Vec<(&'static str, Vec<Sample>)>,
+    pub sides: Vec<(Side, Vec<Sample>)>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -40,6 +40,8 @@ impl Spread {
 #[derive(Serialize)]
 struct Comparison {
     work: &'static str,
+    #[serde(skip)]
+    side: Side,
     against: &'static str,
     iops: [Spread; 2],
     ratio: Spread,
@@ -48,49 +50,70 @@ struct Comparison {
 }
 
 fn compare(Measured { row, sides }: &Measured) -> impl Iterator<Item = Comparison> {
-    sides[1..].iter().filter_map(|(against, theirs)| {
+    sides[1..].iter().filter_map(|(side, theirs)| {
         let ours = &sides[0].1;
         let both = |figure: fn(&Sample) -> Option<f64>| {
             Some([Spread::of(ours.iter().filter_map(figure))?, Spread::of(theirs.iter().filter_map(figure))?])
         };
         let ratio = Spread::of(ours.iter().zip(theirs).map(|(ours, theirs)| ours.iops / theirs.iops))?;
         let p99_us = both(|sample| sample.p99_us).filter(|_| row.depth == 1);
-        Some(Comparison { work: row.name, against, iops: both(|sample| Some(sample.iops))?, ratio, p99_us })
+        let iops = both(|sample| Some(sample.iops))?;
+        Some(Comparison { work: row.name, side: *side, against: side.name(), iops, ratio, p99_us })
     })
 }
 
-fn table(comparisons: &[Comparison]) -> String {
-    let line = |it: &Comparison| {
-        let figures = |side: usize| {
-            let p99 = it.p99_us.map(|p99| format!(", p99 {:.0} µs", p99[side].median)).unwrap_or_default();
-            format!("{:.1}k{p99}", it.iops[side].median / 1000.0)
-        };
-        format!("| {} | {} | {}: {} | {} |\n", it.work, figures(0), it.against, figures(1), it.ratio.show(2))
-    };
-    String::from_iter(
-        ["| Work | Tiderace, IOPS | Against | Ratio |\n|---|---|---|---|\n".into()]
-            .into_iter()
-            .chain(comparisons.iter().map(line)),
-    )
+impl Comparison {
+    fn our_rate(&self) -> String {
+        let thousands = self.iops[0].median / 1000.0;
+        if thousands < 10.0 { format!("{thousands:.2}k") } else { format!("{thousands:.0}k") }
+    }
+
+    fn outcome(&self) -> String {
+        let ratio = self.ratio.show(if self.ratio.median < 5.0 { 2 } else { 1 });
+        match self.p99_us {
+            Some([ours, theirs]) => format!("{ratio}; p99 {:.0} µs against {:.0}", ours.median, theirs.median),
+            None => ratio,
+        }
+    }
 }
 
-/// A bar for each median ratio, and a line for its range. tgt is left out, as it would dwarf the rest.
-fn chart(comparisons: &[Comparison]) -> String {
+/// A line for each row that has one of `peers`, and a column for each of those that took part.
+fn table(comparisons: &[Comparison], peers: &[Side]) -> String {
+    let peers: Vec<_> = peers.iter().filter(|&&peer| comparisons.iter().any(|it| it.side == peer)).collect();
+    if peers.is_empty() {
+        return String::new();
+    }
+    let headings: String = peers.iter().map(|peer| format!(" Over {} |", peer.name())).collect();
+    let mut table = format!("| Work | IOPS |{headings}\n|---|---|{}\n", "---|".repeat(peers.len()));
+    for of_row in comparisons.chunk_by(|one, other| one.work == other.work) {
+        let cell = |&&peer: &&Side| of_row.iter().find(|it| it.side == peer).map(Comparison::outcome);
+        let cells: Vec<_> = peers.iter().map(cell).collect();
+        if cells.iter().any(Option::is_some) {
+            let cells: Vec<_> = cells.into_iter().map(Option::unwrap_or_default).collect();
+            table += &format!("| {} | {} | {} |\n", of_row[0].work, of_row[0].our_rate(), cells.join(" | "));
+        }
+    }
+    table + "\n"
+}
+
+/// A bar for each median ratio to one peer, and a line for its range.
+fn chart(comparisons: &[Comparison], peer: Side) -> String {
     const LEFT: f64 = 400.0;
     const WIDTH: f64 = 400.0;
-    let shown: Vec<_> = comparisons.iter().filter(|it| it.against != "tgt").collect();
+    let shown: Vec<_> = comparisons.iter().filter(|it| it.side == peer).collect();
+    let against = peer.name();
     let (highest, height) = (shown.iter().map(|it| it.ratio.high).fold(1.0, f64::max), 20 * shown.len() + 50);
     let x = |ratio: f64| LEFT + WIDTH * ratio / highest;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 850 {height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='850' height='{height}' fill='white'/>\n\
-         <text x='10' y='18' font-weight='bold'>Tiderace's rate over the other's: median and range</text>\n"
+         <text x='10' y='18' font-weight='bold'>Tiderace's rate over {against}: median and range</text>\n"
     );
-    for (y, Comparison { work, against, ratio, .. }) in (30..).step_by(20).zip(shown) {
-        let (colour, text_y, middle) = (if *against == "SPDK" { "#2b6cb0" } else { "#a0aec0" }, y + 11, y + 7);
+    for (y, Comparison { work, ratio, .. }) in (30..).step_by(20).zip(shown) {
+        let (colour, text_y, middle) = (if ratio.median >= 1.0 { "#2b6cb0" } else { "#a0aec0" }, y + 11, y + 7);
         let (bar, low, high) = (x(ratio.median) - LEFT, x(ratio.low), x(ratio.high));
         svg += &format!(
-            "<text x='390' y='{text_y}' text-anchor='end'>{work}, against {against}</text>\
+            "<text x='390' y='{text_y}' text-anchor='end'>{work}</text>\
              <rect x='{LEFT}' y='{y}' width='{bar:.0}' height='14' fill='{colour}'/>\
              <path d='M{low:.0} {middle}H{high:.0}' stroke='black'/><text x='{:.0}' y='{text_y}'>{:.2}</text>\n",
             high + 5.0,
@@ -106,12 +129,22 @@ fn chart(comparisons: &[Comparison]) -> String {
 
 pub fn publish(measured: &[Measured], folder: &Path) -> Result<()> {
     let comparisons: Vec<_> = measured.iter().flat_map(compare).collect();
-    let runs: Vec<_> = measured.iter().map(|it| json!({ "work": it.row.name, "sides": it.sides })).collect();
+    let run = |it: &Measured| {
+        let sides: Vec<_> = it.sides.iter().map(|(side, samples)| (side.name(), samples)).collect();
+        json!({ "work": it.row.name, "sides": sides })
+    };
+    let runs: Vec<_> = measured.iter().map(run).collect();
     std::fs::write(
         folder.join("results.json"),
         format!("{:#}\n", json!({ "comparisons": comparisons, "runs": runs })),
     )?;
-    std::fs::write(folder.join("results.svg"), chart(&comparisons))?;
-    println!("{}\nresults.json and results.svg are in {}", table(&comparisons), folder.display());
+    let groups: [&[Side]; 4] =
+        [&[Side::Spdk], &[Side::Tgt, Side::Limit], &[Side::Fio, Side::Uncrowded], &[Side::Before]];
+    let tables: String = groups.iter().map(|peers| table(&comparisons, peers)).collect();
+    std::fs::write(folder.join("results.md"), &tables)?;
+    let took_part = |peer: &Side| comparisons.iter().any(|it| it.side == *peer);
+    let charted = groups.concat().into_iter().find(took_part).ok_or("nothing was compared")?;
+    std::fs::write(folder.join("results.svg"), chart(&comparisons, charted))?;
+    println!("{tables}results.md, results.json and results.svg are in {}", folder.display());
     Ok(())
 }

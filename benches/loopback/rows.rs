@@ -2,9 +2,7 @@
 
 use tiderace_bench::Load;
 
-use crate::clients::{self, Sample};
-use crate::targets::Target;
-use crate::{Bench, Result, limit, spdk};
+use crate::Bench;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -13,73 +11,118 @@ pub enum Protocol {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// From RAM, against the other targets.
-    Peers,
-    /// The same, with SPDK's own client.
-    SpdkClient,
-    /// From a file, against fio on that file.
-    File,
-    /// 32 busy connections among 1,000, against those 32 alone.
+pub enum Backing {
+    Ram,
+    /// A sparse file. A read of it reaches no disk, and so shows the target's own cost.
+    Holes,
+    /// A file of which every block is written.
+    Disk,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Client {
+    /// `tiderace bench`.
+    Ours,
+    /// The same, with 32 busy connections among 1,000.
     Crowd,
+    /// `spdk_nvme_perf`.
+    Perf,
+    /// The same, with header and data digests.
+    PerfWithDigests,
 }
-
-pub struct Row {
-    pub name: &'static str,
-    pub kind: Kind,
-    pub protocol: Protocol,
-    pub size: u32,
-    pub depth: u16,
-    pub writes: bool,
-}
-
-const fn row(name: &'static str, kind: Kind, protocol: Protocol, kib: u32, depth: u16, writes: bool) -> Row {
-    Row { name, kind, protocol, size: kib << 10, depth, writes }
-}
-
-#[rustfmt::skip]
-pub const ROWS: &[Row] = &[
-    row("iSCSI 4 KiB read, depth 128", Kind::Peers, Protocol::Iscsi, 4, 128, false),
-    row("iSCSI 4 KiB write, depth 128", Kind::Peers, Protocol::Iscsi, 4, 128, true),
-    row("iSCSI 128 KiB read, depth 16", Kind::Peers, Protocol::Iscsi, 128, 16, false),
-    row("iSCSI 4 KiB read, one at a time", Kind::Peers, Protocol::Iscsi, 4, 1, false),
-    row("NVMe/TCP 4 KiB read, depth 128", Kind::Peers, Protocol::Nvme, 4, 128, false),
-    row("NVMe/TCP 4 KiB write, depth 128", Kind::Peers, Protocol::Nvme, 4, 128, true),
-    row("NVMe/TCP 128 KiB read, depth 16", Kind::Peers, Protocol::Nvme, 128, 16, false),
-    row("NVMe/TCP 4 KiB read, one at a time", Kind::Peers, Protocol::Nvme, 4, 1, false),
-    row("spdk_nvme_perf 4 KiB read, depth 128", Kind::SpdkClient, Protocol::Nvme, 4, 128, false),
-    row("spdk_nvme_perf 4 KiB write, depth 128", Kind::SpdkClient, Protocol::Nvme, 4, 128, true),
-    row("File 4 KiB read, depth 128", Kind::File, Protocol::Nvme, 4, 128, false),
-    row("1,000 connections, 32 busy at depth 4", Kind::Crowd, Protocol::Nvme, 4, 4, false),
-];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Tiderace,
     Spdk,
+    /// The program that `--before` names.
+    Before,
     Tgt,
     Limit,
     Fio,
     Uncrowded,
 }
 
+/// What the rows of one group have in common.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub protocol: Protocol,
+    pub backing: Backing,
+    pub client: Client,
+    peers: &'static [Side],
+}
+
+const PERF: Setup =
+    Setup { protocol: Protocol::Nvme, backing: Backing::Ram, client: Client::Perf, peers: &[Side::Spdk] };
+const HOLES: Setup = Setup { backing: Backing::Holes, ..PERF };
+const DISK: Setup = Setup { backing: Backing::Disk, ..PERF };
+const DIGESTS: Setup = Setup { client: Client::PerfWithDigests, ..PERF };
+const NVME: Setup = Setup { client: Client::Ours, peers: &[Side::Spdk, Side::Limit], ..PERF };
+const ISCSI: Setup = Setup { protocol: Protocol::Iscsi, peers: &[Side::Spdk, Side::Tgt, Side::Limit], ..NVME };
+const BESIDE_FIO: Setup = Setup { backing: Backing::Disk, peers: &[Side::Fio], ..NVME };
+const CROWD: Setup = Setup { client: Client::Crowd, peers: &[Side::Uncrowded], ..NVME };
+
+/// The share of writes, in percent.
+const READ: u8 = 0;
+const WRITE: u8 = 100;
+const MIX: u8 = 30;
+
+pub struct Row {
+    pub name: &'static str,
+    pub setup: Setup,
+    pub size: u32,
+    pub depth: u16,
+    pub write_percent: u8,
+}
+
+const fn row(name: &'static str, setup: Setup, kib: u32, depth: u16, write_percent: u8) -> Row {
+    Row { name, setup, size: kib << 10, depth, write_percent }
+}
+
+/// Neighbours on RAM with one protocol share their targets.
+pub const ROWS: &[Row] = &[
+    row("File of holes, 4 KiB read, depth 128", HOLES, 4, 128, READ),
+    row("File of holes, 16 KiB read, depth 128", HOLES, 16, 128, READ),
+    row("File on disk, 1 MiB read, depth 1", DISK, 1024, 1, READ),
+    row("File on disk, 1 MiB write, depth 1", DISK, 1024, 1, WRITE),
+    row("RAM, 1 MiB write, depth 1", PERF, 1024, 1, WRITE),
+    row("RAM, 128 KiB write, depth 16", PERF, 128, 16, WRITE),
+    row("RAM, 128 KiB read, depth 16", PERF, 128, 16, READ),
+    row("RAM, 4 KiB read, depth 128", PERF, 4, 128, READ),
+    row("RAM, 4 KiB write, depth 128", PERF, 4, 128, WRITE),
+    row("RAM, 4 KiB 70/30 mix, depth 128", PERF, 4, 128, MIX),
+    row("RAM, 4 KiB read, one at a time", PERF, 4, 1, READ),
+    row("RAM with digests, 4 KiB read, depth 128", DIGESTS, 4, 128, READ),
+    row("RAM with digests, 128 KiB read, depth 16", DIGESTS, 128, 16, READ),
+    row("RAM with digests, 128 KiB write, depth 16", DIGESTS, 128, 16, WRITE),
+    row("RAM with our client, 4 KiB read, depth 128", NVME, 4, 128, READ),
+    row("iSCSI, 128 KiB read, depth 16", ISCSI, 128, 16, READ),
+    row("iSCSI, 4 KiB read, depth 128", ISCSI, 4, 128, READ),
+    row("iSCSI, 4 KiB write, depth 128", ISCSI, 4, 128, WRITE),
+    row("iSCSI, 4 KiB read, one at a time", ISCSI, 4, 1, READ),
+    row("File on disk with our client, 4 KiB read, depth 128", BESIDE_FIO, 4, 128, READ),
+    row("1,000 connections with our client, 32 busy at depth 4", CROWD, 4, 4, READ),
+];
+
+/// Makes a target allocate what it allocates lazily, before its footprint is measured.
+pub const SMALL_READS: Row = row("footprint", NVME, 4, 128, READ);
+
 impl Row {
-    /// Tiderace first. None if the row cannot run.
+    /// Tiderace first. Empty if the row cannot run.
     pub fn sides(&self, bench: &Bench) -> Vec<Side> {
-        let sides = match (self.kind, self.protocol) {
-            (Kind::Peers, Protocol::Iscsi) => vec![Side::Tiderace, Side::Spdk, Side::Tgt, Side::Limit],
-            (Kind::Peers, Protocol::Nvme) => vec![Side::Tiderace, Side::Spdk, Side::Limit],
-            (Kind::SpdkClient, _) if bench.spdk.is_none() => Vec::new(),
-            (Kind::SpdkClient, _) => vec![Side::Tiderace, Side::Spdk],
-            (Kind::File, _) => vec![Side::Tiderace, Side::Fio],
-            (Kind::Crowd, _) => vec![Side::Tiderace, Side::Uncrowded],
+        if bench.spdk.is_none() && matches!(self.setup.client, Client::Perf | Client::PerfWithDigests) {
+            return Vec::new();
+        }
+        let is_installed = |side: &Side| match side {
+            Side::Spdk => bench.spdk.is_some(),
+            Side::Before => bench.before.is_some(),
+            _ => true,
         };
-        sides.into_iter().filter(|&side| side != Side::Spdk || bench.spdk.is_some()).collect()
+        [Side::Tiderace, Side::Before].iter().chain(self.setup.peers).copied().filter(is_installed).collect()
     }
 
     pub fn load(&self, bench: &Bench) -> Load {
-        let (&Self { size, depth, writes, .. }, time) = (self, bench.time);
-        let write_percent = if writes { 100 } else { 0 };
+        let (&Self { size, depth, write_percent, .. }, time) = (self, bench.time);
         Load { depth, size, write_percent, idle: 0, time, span: None, verify: false, shows_progress: false }
     }
 }
@@ -89,30 +132,11 @@ impl Side {
         match self {
             Self::Tiderace => "Tiderace",
             Self::Spdk => "SPDK",
+            Self::Before => "before",
             Self::Tgt => "tgt",
             Self::Limit => "the limit",
             Self::Fio => "local fio",
             Self::Uncrowded => "those 32 alone",
-        }
-    }
-
-    pub fn run(self, bench: &Bench, row: &Row) -> Result<Sample> {
-        let target = match self {
-            Self::Tiderace | Self::Uncrowded => Target::tiderace(bench, row.protocol, row.kind == Kind::File)?,
-            Self::Spdk => spdk::start(bench, row.protocol)?,
-            Self::Tgt => Target::tgt(bench)?,
-            Self::Limit => return limit::run(bench, row),
-            Self::Fio => return clients::fio(bench, row),
-        };
-        // Pages that were never written would all be one page, or be faulted in during the run.
-        if row.kind != Kind::File {
-            clients::fill(&target)?;
-        }
-        match (row.kind, self) {
-            (Kind::SpdkClient, _) => spdk::perf(bench, row, &target),
-            (Kind::Crowd, Self::Tiderace) => clients::bench(bench, row, &target, "--connections 32 --idle 968"),
-            (Kind::Crowd, _) => clients::bench(bench, row, &target, "--connections 32"),
-            _ => clients::bench(bench, row, &target, ""),
         }
     }
 }

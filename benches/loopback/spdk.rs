@@ -1,12 +1,12 @@
-//! SPDK's targets with a RAM disk on one reactor, and its NVMe client. They need hugepages.
+//! SPDK's targets with one disk on one reactor, and its NVMe client. They need hugepages.
 
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::clients::Sample;
+use crate::clients::{Sample, image};
 use crate::process::{Process, free_address, output};
-use crate::rows::{Protocol, Row};
+use crate::rows::{Backing, Client, Protocol, Row};
 use crate::targets::{IQN, NQN, Target};
 use crate::{Bench, Result, VOLUME_BYTES};
 
@@ -23,7 +23,7 @@ fn subsystem(name: &str, calls: &[(&str, Value)]) -> Value {
 fn transport(protocol: Protocol, port: &str) -> Value {
     let listener = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": port });
     let maps = json!([{ "pg_tag": 1, "ig_tag": 1 }]);
-    let luns = json!([{ "bdev_name": "ram", "lun_id": 0 }]);
+    let luns = json!([{ "bdev_name": "disk", "lun_id": 0 }]);
     match protocol {
         Protocol::Iscsi => subsystem(
             "iscsi",
@@ -47,16 +47,23 @@ fn transport(protocol: Protocol, port: &str) -> Value {
             &[
                 ("nvmf_create_transport", json!({ "trtype": "TCP", "max_queue_depth": 129 })),
                 ("nvmf_create_subsystem", json!({ "nqn": NQN, "allow_any_host": true })),
-                ("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": { "bdev_name": "ram" } })),
+                ("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": { "bdev_name": "disk" } })),
                 ("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": listener })),
             ],
         ),
     }
 }
 
-pub fn start(bench: &Bench, protocol: Protocol) -> Result<Target> {
+pub fn start(bench: &Bench, protocol: Protocol, backing: Backing) -> Result<Target> {
     let (folder, address) = (tempfile::tempdir()?, free_address()?);
-    let disk = ("bdev_malloc_create", json!({ "name": "ram", "num_blocks": VOLUME_BYTES / 512, "block_size": 512 }));
+    let disk = match backing {
+        Backing::Ram => {
+            ("bdev_malloc_create", json!({ "name": "disk", "num_blocks": VOLUME_BYTES / 512, "block_size": 512 }))
+        }
+        Backing::Holes | Backing::Disk => {
+            ("bdev_uring_create", json!({ "name": "disk", "filename": image(bench, backing)?, "block_size": 512 }))
+        }
+    };
     let config =
         json!({ "subsystems": [subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
     std::fs::write(folder.path().join("config"), config.to_string())?;
@@ -73,10 +80,21 @@ pub fn start(bench: &Bench, protocol: Protocol) -> Result<Target> {
 pub fn perf(bench: &Bench, row: &Row, target: &Target) -> Result<Sample> {
     let mut command = program(bench, "spdk_nvme_perf")?;
     let (cpu, seconds, port) = (bench.client_cpu, bench.time.as_secs(), target.address.port());
-    let work = if row.writes { "randwrite" } else { "randread" };
-    command.args(format!("-c [{cpu}] -q {} -o {} -w {work} -t {seconds}", row.depth, row.size).split(' '));
+    let reads = 100 - row.write_percent;
+    command.args(format!("-c [{cpu}] -q {} -o {} -w randrw -M {reads} -t {seconds}", row.depth, row.size).split(' '));
     command.args(["-r", &format!("trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}")]);
+    if row.setup.client == Client::PerfWithDigests {
+        command.args(["--enable-tcp-hdgst", "--enable-tcp-ddgst"]);
+    }
+    if row.depth == 1 {
+        command.arg("--enable-sw-latency-tracking");
+    }
     let report = output(&mut command)?;
-    let total = report.lines().find_map(|line| line.strip_prefix("Total")?.split_whitespace().nth(1)?.parse().ok());
-    Ok(Sample { iops: total.ok_or(format!("no total in: {report}"))?, p99_us: None, target_busy: None })
+    // The lines are like `Total : 1000.00 3.91` and `99.00000% : 21.000us`.
+    let figure = |label: &str| {
+        let rest = report.lines().find_map(|line| line.trim_start().strip_prefix(label))?;
+        rest.split_whitespace().nth(1)?.trim_end_matches("us").parse().ok()
+    };
+    let iops = figure("Total").ok_or(format!("no total in: {report}"))?;
+    Ok(Sample { iops, p99_us: figure("99.00000%"), ..Sample::default() })
 }

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 
 use crate::process::{Process, free_address, output};
-use crate::rows::Protocol;
+use crate::rows::{Backing, Protocol};
 use crate::{Bench, Result, VOLUME_BYTES, clients};
 
-pub const TIDERACE: &str = env!("CARGO_BIN_EXE_tiderace");
 pub const IQN: &str = "iqn.2026-12.local.tiderace:disk0";
 pub const NQN: &str = "nqn.2026-12.local.tiderace:disk0";
 
@@ -28,11 +28,13 @@ impl Target {
     }
 
     /// Returns at the `ready` line.
-    pub fn tiderace(bench: &Bench, protocol: Protocol, on_file: bool) -> Result<Self> {
-        let (folder, address, mut command) = (tempfile::tempdir()?, free_address()?, Command::new(TIDERACE));
+    pub fn tiderace(bench: &Bench, program: &Path, protocol: Protocol, backing: Backing) -> Result<Self> {
+        let (folder, address, mut command) = (tempfile::tempdir()?, free_address()?, Command::new(program));
         let scheme = if protocol == Protocol::Iscsi { "iscsi" } else { "nvme+tcp" };
-        let disk =
-            if on_file { format!("file = {:?}", clients::image(bench)?) } else { format!("ram = {VOLUME_BYTES}") };
+        let disk = match backing {
+            Backing::Ram => format!("ram = {VOLUME_BYTES}"),
+            Backing::Holes | Backing::Disk => format!("file = {:?}", clients::image(bench, backing)?),
+        };
         let path = |name| folder.path().join(name);
         std::fs::write(
             path("config"),
