@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tiderace_bdev::Histogram;
 use tiderace_config::text::printable;
 use tiderace_engine::status::AtMost;
 use tiderace_reactor::Cause;
@@ -28,6 +29,16 @@ const RATES: [Column; 5] = [
     ("MEAN us", "/mean"),
 ];
 const FAULTS: usize = 5;
+
+/// The percentiles of what a volume's buckets have gained. They are null if that is nothing.
+fn recent_percentiles(buckets: &Value, earlier: &Value) -> Value {
+    let mut gained = Histogram::default();
+    for (bucket, count) in gained.buckets.iter_mut().enumerate() {
+        let count_in = |buckets: &Value| buckets[bucket].as_u64().unwrap_or(0);
+        *count = count_in(buckets).saturating_sub(count_in(earlier));
+    }
+    json!({ "p50": gained.quantile_us(0.5), "p99": gained.quantile_us(0.99) })
+}
 
 struct Sample {
     status: Value,
@@ -63,6 +74,13 @@ impl Sample {
             }
             item["mean"] = (commands > 0.0).then(|| rate("latency_ns") / commands / 1000.0).into();
             item["busy"] = format!("{:.0}%", (rate("busy_ns") / 1e7).min(100.0)).into();
+            for (recent, name) in [("recent_reads", "read_latency_buckets"), ("recent_writes", "write_latency_buckets")]
+            {
+                if let Some(buckets) = item.get(name) {
+                    item[recent] =
+                        recent_percentiles(buckets, earlier.get(&item[key]).map_or(&Value::Null, |it| &it[name]));
+                }
+            }
             if item["stuck"] == true || item["responding"] == false {
                 item["state"] = "STUCK".into();
             }
@@ -94,7 +112,14 @@ impl Sample {
                 "volumes",
                 "uuid",
                 &[("VOLUME", "/name"), ("STATE", "/state")],
-                &[("IN DISK", "/requests_in_disk"), ("ERRORS", "/disk_errors")],
+                &[
+                    ("IN DISK", "/requests_in_disk"),
+                    ("ERRORS", "/disk_errors"),
+                    ("R P50", "/recent_reads/p50"),
+                    ("R P99", "/recent_reads/p99"),
+                    ("W P50", "/recent_writes/p50"),
+                    ("W P99", "/recent_writes/p99"),
+                ],
             ),
             with_rates(
                 "connections",
@@ -190,4 +215,12 @@ pub fn run(socket: &Path, once: bool) -> Result<String, Error> {
         }
         before = now;
     }
+}
+
+#[test]
+fn percentiles_are_of_the_interval_and_not_of_all_time() {
+    let earlier = json!([1_000_000]);
+    let recent = recent_percentiles(&json!([1_000_000, 0, 0, 100]), &earlier);
+    assert_eq!(recent["p50"], 24.0);
+    assert_eq!(recent_percentiles(&earlier, &earlier), json!({ "p50": null, "p99": null }));
 }

@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 use serde::Serialize;
 use tiderace_reactor::{Latency, LatencySummary, PoolStats, resident};
 
+use crate::histogram::VolumeLatency;
 use crate::limits::BindingLimit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +96,8 @@ struct Run {
 /// which its answer was queued.
 pub(crate) struct Meter {
     pub volumes: Vec<Traffic>,
+    /// By volume, as `volumes` is.
+    pub latencies: Vec<VolumeLatency>,
     pub connections: Vec<Traffic>,
     /// Also has what volumes did that are gone.
     pub total: Traffic,
@@ -110,12 +113,24 @@ impl Meter {
     pub fn new(volumes: usize, connections: usize) -> Self {
         Self {
             volumes: Vec::with_capacity(volumes),
+            latencies: Vec::with_capacity(volumes),
             connections: vec![Traffic::default(); connections],
             total: Traffic::default(),
             histograms: Default::default(),
             run: Run::default(),
             runs: resident(Self::RUNS),
         }
+    }
+
+    /// Starts a volume slot's accounts afresh, or those of the next slot.
+    pub fn begin_volume(&mut self, volume: u16) {
+        let index = usize::from(volume);
+        if index == self.volumes.len() {
+            self.volumes.push(Traffic::default());
+            self.latencies.push(VolumeLatency::default());
+        }
+        self.volumes[index] = Traffic::default();
+        self.latencies[index] = VolumeLatency::default();
     }
 
     #[inline]
@@ -134,8 +149,18 @@ impl Meter {
             within_turn[activity as usize] += 1;
         } else {
             traffic.latency_ns += nanos;
-            self.histograms[activity as usize].record(nanos, 1);
+            self.record_latency(volume, activity, nanos, 1);
         }
+    }
+
+    fn record_latency(&mut self, volume: u16, activity: Activity, nanos: u64, count: u64) {
+        self.histograms[activity as usize].record(nanos, count);
+        let of_volume = &mut self.latencies[usize::from(volume)];
+        let histogram = match activity {
+            Activity::Read => &mut of_volume.reads,
+            Activity::Write => &mut of_volume.writes,
+        };
+        histogram.record(nanos, count);
     }
 
     /// What is recorded from here on is this connection's.
@@ -154,9 +179,12 @@ impl Meter {
     }
 
     fn add(&mut self, Run { volume, connection, mut traffic, within_turn }: Run, turn_nanos: u64) {
-        for (histogram, count) in self.histograms.iter_mut().zip(within_turn).filter(|(_, count)| *count > 0) {
-            histogram.record(turn_nanos, count);
-            traffic.latency_ns += turn_nanos * count;
+        for activity in [Activity::Read, Activity::Write] {
+            let count = within_turn[activity as usize];
+            if count > 0 {
+                self.record_latency(volume, activity, turn_nanos, count);
+                traffic.latency_ns += turn_nanos * count;
+            }
         }
         self.volumes[usize::from(volume)] += traffic;
         self.connections[usize::from(connection)] += traffic;

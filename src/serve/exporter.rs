@@ -80,7 +80,10 @@ fn answer(mut stream: TcpStream, handle: &Handle) -> io::Result<()> {
 
 fn page(handle: &Handle) -> Result<String, String> {
     const BYTES_PER_VOLUME: u64 = 2048;
+    const BYTES_PER_HISTOGRAM: u64 = 4096;
     let status = handle.status(AtMost { targets: 0, connections: 0, ..AtMost::ALL }).map_err(|it| it.to_string())?;
-    room::check("the page of metrics", status.volumes.len() as u64 * BYTES_PER_VOLUME)?;
+    let histograms = status.volumes.iter().flat_map(|it| [&it.read_latency_buckets, &it.write_latency_buckets]);
+    let shown = histograms.filter(|histogram| histogram.count() > 0).count() as u64;
+    room::check("the page of metrics", status.volumes.len() as u64 * BYTES_PER_VOLUME + shown * BYTES_PER_HISTOGRAM)?;
     Ok(status::metrics(&status))
 }

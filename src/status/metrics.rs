@@ -4,6 +4,7 @@
 
 use std::fmt::{Display, Write};
 
+use tiderace_bdev::Histogram;
 use tiderace_engine::status::{Core, Status, Volume};
 
 struct Page(String);
@@ -39,13 +40,45 @@ const CORE: &[Metric<Core>] = &[
     ("buffer_waits_total", "Waits for a buffer.", |it| it.pool.as_ref().map_or(0.0, |pool| pool.waits as f64)),
 ];
 
+/// Each bucket is a series, so only these of a histogram's bounds are shown, and few of them beyond 16 ms.
+const BOUNDS_US: [u64; 15] =
+    [16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384, 65_536, 262_144, 1_048_576, 4_194_304];
+
+fn escaped(label_value: &str) -> String {
+    label_value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+}
+
 impl Page {
+    fn heading(&mut self, name: &str, help: &str, kind: &str) {
+        _ = writeln!(self.0, "# HELP tiderace_{name} {help}\n# TYPE tiderace_{name} {kind}");
+    }
+
+    /// An empty histogram is left out, so that thousands of unused volumes add nothing to the page.
+    fn histograms(&mut self, name: &str, help: &str, volumes: &[(String, &Volume)], read: fn(&Volume) -> &Histogram) {
+        self.heading(name, help, "histogram");
+        for (volume, histogram) in volumes.iter().map(|(key, it)| (key, read(it))).filter(|(_, it)| it.count() > 0) {
+            let label = format!("volume=\"{}\"", escaped(volume));
+            let mut count = 0;
+            for (bucket, in_bucket) in histogram.buckets.iter().enumerate() {
+                count += in_bucket;
+                let bound = match Histogram::bound_us(bucket) {
+                    Some(micros) if BOUNDS_US.contains(&micros) => micros as f64 / 1e6,
+                    _ => continue,
+                };
+                _ = writeln!(self.0, "tiderace_{name}_bucket{{{label},le=\"{bound}\"}} {count}");
+            }
+            _ = writeln!(self.0, "tiderace_{name}_bucket{{{label},le=\"+Inf\"}} {count}");
+            _ = writeln!(self.0, "tiderace_{name}_sum{{{label}}} {}", histogram.sum_ns as f64 / 1e9);
+            _ = writeln!(self.0, "tiderace_{name}_count{{{label}}} {count}");
+        }
+    }
+
     /// An empty `label` is none.
     fn family(&mut self, name: &str, help: &str, label: &str, samples: impl IntoIterator<Item = (impl Display, f64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        _ = writeln!(self.0, "# HELP tiderace_{name} {help}\n# TYPE tiderace_{name} {kind}");
+        self.heading(name, help, kind);
         for (key, value) in samples {
-            let key = key.to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let key = escaped(&key.to_string());
             let labels = if label.is_empty() { String::new() } else { format!("{{{label}=\"{key}\"}}") };
             _ = writeln!(self.0, "tiderace_{name}{labels} {value}");
         }
@@ -64,7 +97,10 @@ pub fn metrics(status: &Status) -> String {
     page.family("uptime_seconds", "Time since the start.", "", [("", status.uptime_seconds as f64)]);
     // A removed volume may share its name with its successor.
     let volumes = status.volumes.iter().filter(|it| it.state != "removed");
-    page.each("volume", VOLUME, &Vec::from_iter(volumes.map(|it| (it.name.clone(), it))));
+    let volumes = Vec::from_iter(volumes.map(|it| (it.name.clone(), it)));
+    page.each("volume", VOLUME, &volumes);
+    page.histograms("volume_read_latency_seconds", "Latency of its reads.", &volumes, |it| &it.read_latency_buckets);
+    page.histograms("volume_write_latency_seconds", "Latency of its writes.", &volumes, |it| &it.write_latency_buckets);
     page.each("core", CORE, &Vec::from_iter(status.cores.iter().map(|it| (it.index.to_string(), it))));
     let listeners = status.listeners.iter().map(|it| (&it.url, (it.state == "listening").into()));
     page.family("listener_up", "Whether it listens.", "url", listeners);

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tiderace_test_initiator::{Login, PATIENCE};
 
 use crate::support::process::{finish, tool};
-use crate::support::{Disk, FILE, Home, NvmeHost, RAM, Server, TARGET, eventually, one_disk, with_nvme};
+use crate::support::{Disk, FILE, Home, NvmeHost, RAM, Server, TARGET, eventually, iqn, one_disk, with_nvme};
 
 #[test]
 fn a_connection_shows_its_terms_and_its_own_traffic_and_can_be_dropped() {
@@ -41,6 +41,9 @@ fn top_shows_rates_and_a_peers_name_as_text() {
     });
     let row = Vec::from_iter(screen.lines().find(|line| line.starts_with("a ")).expect(&screen).split_whitespace());
     assert!(row[2].parse::<u64>().unwrap() > 0 && row[3] == "0", "{screen}");
+    // The percentiles of reads end the row, since there were no writes.
+    let percentiles = Vec::from_iter(row[9..].iter().map(|cell| cell.parse::<u64>().unwrap()));
+    assert!(screen.contains("R P50") && matches!(percentiles[..], [p50, p99] if 0 < p50 && p50 <= p99), "{screen}");
     assert!(screen.contains("iqn.2026-12.x:") && !screen.contains('\u{1b}'));
 }
 
@@ -66,6 +69,38 @@ fn promtool_takes_the_metrics() {
     let verdict = tool("promtool").args(["check", "metrics"]).stdin(page).output().expect("run `tools/test setup`");
     assert!(verdict.status.success(), "{verdict:?}");
     assert!(!Server::ram().stdout().contains("metrics"));
+}
+
+#[test]
+fn a_volumes_histograms_hold_its_own_commands_of_every_core() {
+    let config = one_disk(FILE) + "metrics = '127.0.0.1:0'\n[volumes.unused]\nram = '1MiB'\n";
+    let server = Server::start_on_cores(&config, 2);
+    for host in &mut ["one", "other"].map(|name| server.attach_with(&Login::normal(&iqn(name), TARGET))) {
+        host.round_trip(0, 4096);
+        host.read_at(0, 4096);
+    }
+    assert!(server.list("cores").iter().all(|core| core["reads"] == 2));
+    let [used, unused] = &server.list("volumes")[..] else { panic!("there are two volumes") };
+    let mut stream = TcpStream::connect(server.metrics_address()).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    let page = std::io::read_to_string(stream).unwrap();
+    let mut seconds = 0.0;
+    for (kind, count) in [("read", 4), ("write", 2)] {
+        let buckets = used[format!("{kind}_latency_buckets")].as_array().unwrap();
+        assert_eq!(buckets.iter().map(|it| it.as_u64().unwrap()).sum::<u64>(), count);
+        assert!(used[format!("{kind}_latency_us")]["p99"].as_f64() > Some(0.0));
+        assert_eq!(unused[format!("{kind}_latency_buckets")], serde_json::json!([]));
+        let samples = |suffix: &str| {
+            let start = format!("tiderace_volume_{kind}_latency_seconds_{suffix}{{");
+            let lines = page.lines().filter(|line| line.starts_with(&start));
+            Vec::from_iter(lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()))
+        };
+        let cumulative = samples("bucket");
+        assert!(cumulative.is_sorted() && cumulative.len() == 16, "{page}");
+        assert_eq!((cumulative[15], samples("count")), (count as f64, vec![count as f64]));
+        seconds += samples("sum")[0];
+    }
+    assert_eq!((seconds * 1e9).round(), used["latency_ns"].as_f64().unwrap());
 }
 
 #[test]

@@ -158,7 +158,9 @@ fn name_and_labels(sample: &str) -> String {
 
 #[test]
 fn every_metric_has_a_sample_with_its_labels() {
-    let (server, _host) = busy_target();
+    let (server, mut host) = busy_target();
+    // A histogram appears with its first command.
+    host.round_trip(0, KIB);
     let mut stream = TcpStream::connect(server.metrics_address()).unwrap();
     stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
     let mut response = String::new();

@@ -14,7 +14,7 @@ use crate::requests::Requests;
 use crate::stats::Meter;
 use crate::{
     Access, Activity, Caller, CommandHandle, ControlOp, ControlReply, ControlRequest, Event, Failure, LateWrites,
-    Limits, Op, Policy, Slot, SlowCommand, StorageStats, Traffic, Volume, VolumeCounters,
+    Limits, Op, Policy, Slot, SlowCommand, StorageStats, Traffic, Volume, VolumeCounters, VolumeLatency,
 };
 
 /// A disk that has answered nothing for this long is taken to be stuck, until it does.
@@ -99,15 +99,10 @@ impl Storage {
     /// At the next index, or at one whose volume has been replaced by an offline one and has no command left.
     pub fn install(&mut self, index: u16, slot: Slot) {
         match self.slots.get_mut(usize::from(index)) {
-            Some(old) => {
-                *old = slot;
-                self.meter.volumes[usize::from(index)] = Traffic::default();
-            }
-            None => {
-                self.slots.push(slot);
-                self.meter.volumes.push(Traffic::default());
-            }
+            Some(old) => *old = slot,
+            None => self.slots.push(slot),
         }
+        self.meter.begin_volume(index);
     }
 
     /// For [`Volume::reshaped`]. Commands go on. The caller's side must keep the old volume for a while.
@@ -382,6 +377,15 @@ impl Storage {
     /// Completes what [`Self::volume_counters`] gave.
     pub fn count_limited(&self, volumes: &mut [VolumeCounters]) {
         self.throttle.count_waiting(volumes, self.now);
+    }
+
+    /// Of the volumes that this core has read or written, in the order of their slots.
+    pub fn volume_latencies(&self) -> impl Iterator<Item = (u16, VolumeLatency)> {
+        let is_used = |index: u16| {
+            let traffic = &self.meter.volumes[usize::from(index)];
+            traffic.reads + traffic.writes > 0
+        };
+        (0..).zip(&self.meter.latencies).filter(move |&(index, _)| is_used(index)).map(|(index, it)| (index, *it))
     }
 
     pub fn stats(&self) -> StorageStats {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::VolumeCounters;
+use tiderace_bdev::{VolumeCounters, VolumeLatency};
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 use tiderace_srp::DescriptorCounts;
@@ -48,7 +48,8 @@ impl CoreReports {
         }
     }
 
-    pub fn receive(&mut self, core: usize, report: Box<Report>) {
+    pub fn receive(&mut self, core: usize, mut report: Box<Report>) {
+        report.latencies.shrink_to_fit();
         self.cores[core] = CoreReport { last: report, is_requested: false };
     }
 
@@ -78,6 +79,19 @@ impl CoreReports {
         let mut sum = VolumeCounters::default();
         for counters in self.cores.iter().filter_map(|core| core.last.volumes.get(usize::from(slot))) {
             sum += *counters;
+        }
+        sum
+    }
+
+    /// The sum over all cores.
+    pub fn volume_latency(&self, slot: u16) -> VolumeLatency {
+        let mut sum = VolumeLatency::default();
+        for latencies in self.cores.iter().map(|core| &core.last.latencies) {
+            if let Ok(index) = latencies.binary_search_by_key(&slot, |(slot, _)| *slot) {
+                let (_, latency) = &latencies[index];
+                sum.reads += &latency.reads;
+                sum.writes += &latency.writes;
+            }
         }
         sum
     }

@@ -46,7 +46,7 @@ fn most_urgent<T>(items: impl Iterator<Item = T>, most: usize, urgency: impl Fn(
 
 /// About how much memory a status takes.
 pub(super) fn estimate_bytes(catalog: &Catalog, connections: &Connections, at_most: AtMost) -> u64 {
-    const BYTES_PER_ITEM: usize = 1024;
+    const BYTES_PER_ITEM: usize = 1536;
     let items = catalog.config().volumes.len().min(at_most.volumes)
         + catalog.config().targets.len().min(at_most.targets)
         + connections.count().min(at_most.connections);
@@ -138,6 +138,7 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
     let info = volume.info();
     let policy = volumes.policy(slot);
     let counters = reports.volume_counters(slot);
+    let latency = reports.volume_latency(slot);
     let (state, reason) = volume.state();
     let path_states = if policy.paths.is_empty() {
         Vec::new()
@@ -166,6 +167,10 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
         write_cache: info.has_write_cache() && !policy.writes_through(),
         reservation: status::Reservation::of(policy),
         counters,
+        read_latency_us: latency.reads.summary(),
+        write_latency_us: latency.writes.summary(),
+        read_latency_buckets: latency.reads,
+        write_latency_buckets: latency.writes,
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tiderace_bdev::{
     ControlReply, ControlRequest, DiskFault, Limits, Policy, PolicyEvent, Slot, SlowCommand, StorageStats, Traffic,
-    Volume, VolumeCounters,
+    Volume, VolumeCounters, VolumeLatency,
 };
 use tiderace_rdma::{QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
@@ -96,6 +96,8 @@ pub struct Report {
     pub descriptors: DescriptorCounts,
     /// Has room for every volume.
     pub volumes: Vec<VolumeCounters>,
+    /// Sorted by slot. It has room for every volume, but holds only those that the core has read or written.
+    pub latencies: Vec<(u16, VolumeLatency)>,
     /// By slot, with room for every one.
     pub connections: Vec<(u16, Traffic)>,
 }
@@ -107,6 +109,7 @@ impl Report {
             storage: None,
             descriptors: DescriptorCounts::default(),
             volumes: Vec::with_capacity(volumes),
+            latencies: Vec::with_capacity(volumes),
             connections: Vec::with_capacity(connections),
         })
     }

@@ -250,6 +250,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 report.descriptors = self.descriptors;
                 report.volumes.extend(storage.volume_counters());
                 storage.count_limited(&mut report.volumes);
+                report.latencies.extend(storage.volume_latencies());
                 report.connections.extend(connections.occupied().map(|slot| (slot, storage.connection_traffic(slot))));
                 outbox.send(FromCore::Report(report));
             }

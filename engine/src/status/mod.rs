@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
-use tiderace_bdev::{Kind, PathState, Traffic, VolumeCounters};
+use tiderace_bdev::{Histogram, Kind, PathState, Traffic, VolumeCounters};
 use tiderace_config::Config;
 use tiderace_rdma::DeviceStatus;
 use tiderace_reactor::{LatencySummary, LoopStats, PoolStats};
@@ -118,6 +118,19 @@ pub struct Volume {
     pub reservation: Reservation,
     #[serde(flatten)]
     pub counters: VolumeCounters,
+    /// Estimated from the buckets.
+    pub read_latency_us: LatencySummary,
+    pub write_latency_us: LatencySummary,
+    #[serde(serialize_with = "used_buckets")]
+    pub read_latency_buckets: Histogram,
+    #[serde(serialize_with = "used_buckets")]
+    pub write_latency_buckets: Histogram,
+}
+
+/// The counts, without the zeroes at their end.
+fn used_buckets<S: Serializer>(histogram: &Histogram, serializer: S) -> Result<S::Ok, S::Error> {
+    let used = histogram.buckets.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
+    serializer.collect_seq(&histogram.buckets[..used])
 }
 
 #[derive(Clone, Debug, Serialize)]
