@@ -83,9 +83,14 @@ fn check(file: &std::path::Path) -> Result<(), Error> {
 }
 
 fn run_bench(args: &bench::BenchArgs) -> Result<(), Error> {
+    fn show(result: &(impl serde::Serialize + ToString), json: bool) -> Result<(), Error> {
+        print(&if json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() })
+    }
+    if let [before, after] = &args.compare[..] {
+        return show(&bench::compare(before, after)?, args.json);
+    }
     process::raise_limits();
-    let report = bench::run(args)?;
-    print(&if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() })
+    show(&bench::run(args)?, args.json)
 }
 
 fn run_doctor(file: Option<std::path::PathBuf>, places: Places, json: bool) -> Result<(), Error> {

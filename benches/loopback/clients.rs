@@ -53,8 +53,8 @@ pub fn fill(target: &Target) -> Result<()> {
 }
 
 pub fn bench(bench: &Bench, row: &Row, target: &Target, more: &str) -> Result<Sample> {
-    let (load, before, began) = (row.load(bench), target.process.cpu_time()?, Instant::now());
-    let (size, depth, writes, seconds) = (load.size, load.depth, load.write_percent, load.time.as_secs());
+    let (before, began) = (target.process.cpu_time()?, Instant::now());
+    let (size, depth, writes, seconds) = (row.size, row.depth, row.write_percent, bench.time.as_secs());
     let report =
         run_bench(target, &format!("--size {size} --depth {depth} --writes {writes} --time {seconds}s {more}"))?;
     if report["depth"] != depth {

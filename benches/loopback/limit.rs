@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use tiderace_bench::{Attached, Disk, Event, Io, Wire, measure};
+use tiderace_bench::{Attached, DataPdu, Disk, Event, Io, Wire, measure};
 use tiderace_reactor::wide;
 
 use crate::clients::Sample;
@@ -32,7 +32,15 @@ impl Wire for Shape {
         out.extend_from_slice(io.data);
     }
 
-    fn send_data(&mut self, _: u16, _: u32, _: u32, _: &[u8], _: &mut Vec<u8>) {
+    fn immediate_bytes(&self, len: u32) -> u32 {
+        len
+    }
+
+    fn largest_data_pdu(&self) -> u32 {
+        u32::MAX
+    }
+
+    fn send_data(&mut self, _: DataPdu, _: &[u8], _: &mut Vec<u8>) {
         unreachable!("a write's data goes with its request")
     }
 
@@ -99,7 +107,7 @@ pub fn run(bench: &Bench, row: &Row) -> Result<Sample> {
         let ram = ram.slice(0, wide(VOLUME_BYTES));
         let serving = scope.spawn(move || pin_this_thread(bench.target_cpu).and_then(|()| serve(server, shape, ram)));
         let disk = Disk { bytes: VOLUME_BYTES.into(), block_size: 512, largest_bytes: row.size };
-        let attach = |_| Ok(Attached { stream: client.try_clone()?, wire: Box::new(shape), disk, depth: row.depth });
+        let attach = |_| Ok(Attached { stream: client.try_clone()?, wire: Box::new(shape), disk, commands: row.depth });
         let report = measure(&row.load(bench), 1, attach);
         client.shutdown(std::net::Shutdown::Both)?;
         serving.join().map_err(|_| "the server failed")??;

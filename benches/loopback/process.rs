@@ -107,7 +107,7 @@ impl Process {
 
     /// Keeps every thread on `cpu` while `work` runs, and also gives the number that had to be moved there.
     ///
-    /// io_uring's workers come and go, and do not inherit the CPUs of the thread that they work for.
+    /// io_uring's workers come and go, and not every kernel keeps them to the CPUs of the thread that they serve.
     pub fn confined_to<T>(&self, cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<(T, usize)> {
         let mut moved = self.confine(cpu)?;
         let (working, ended) = channel::<()>();

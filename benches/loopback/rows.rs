@@ -1,6 +1,6 @@
 //! What is compared with what.
 
-use tiderace_bench::Load;
+use tiderace_bench::{Load, Sizes};
 
 use crate::Bench;
 
@@ -122,8 +122,7 @@ impl Row {
     }
 
     pub fn load(&self, bench: &Bench) -> Load {
-        let (&Self { size, depth, write_percent, .. }, time) = (self, bench.time);
-        Load { depth, size, write_percent, idle: 0, time, span: None, verify: false, shows_progress: false }
+        Load { write_percent: self.write_percent, ..Load::new(Sizes::one(self.size), self.depth, bench.time) }
     }
 }
 

@@ -1,43 +1,64 @@
 //! Keeps one connection's queue full, with many messages to a system call in both directions.
 
+use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Instant;
 
 use tiderace_reactor::{narrow, wide};
 
-use super::pattern::{self, Ledger, Random};
 use super::report::Tally;
 use super::wire::lost;
-use super::{Attached, Event, Io, LARGEST_BYTES, Load, PATIENCE, Result, Wire};
+use super::work::{Request, Work};
+use super::{Attached, DataPdu, Event, Io, LARGEST_BYTES, PATIENCE, Result, Wire};
 
 /// Small enough to stay in the cache, and to send new commands while the target still has some. It grows if it must.
 const RECEIVE_BUFFER_BYTES: usize = 256 << 10;
-/// No further commands are queued behind this much that is unsent.
+/// No further PDUs are queued behind this much that is unsent.
 const OUTBOX_BYTES: usize = 128 << 10;
 const STRAY: &str = "the target sent a message that fits none of our commands; check its log";
 
-struct Open {
-    piece: u64,
+#[derive(Clone, Copy)]
+struct OpenRequest {
+    request: Request,
+    /// Of its commands that have yet to succeed.
+    bytes_left: u32,
+    began_at: Instant,
+}
+
+/// All of a request, or as much of it as the target moves at once.
+#[derive(Clone, Copy)]
+struct Command {
+    /// Its request's index.
+    request: usize,
+    offset: u64,
+    len: u32,
     writes: bool,
-    received: u32,
-    sent_at: Instant,
+    /// The bytes that the target has sent, or has been sent or asked for.
+    moved: u32,
+}
+
+/// What is left to send of the data that an R2T has asked for.
+struct Transfer {
+    next: DataPdu,
+    /// Within the command's data.
+    end: u32,
+    command_offset: u64,
 }
 
 pub(super) struct Connection {
     pub stream: TcpStream,
     wire: Box<dyn Wire>,
-    load: Load,
-    /// Of one command's size, in the span.
-    pieces: u64,
-    ledger: Option<Ledger>,
-    salt: u64,
-    random: Random,
+    work: Work,
+    largest_command: u32,
+    requests: Vec<Option<OpenRequest>>,
+    free_requests: Vec<usize>,
+    /// They wait for a tag, or for room in the target's window.
+    unsent_commands: VecDeque<Command>,
     /// By tag.
-    open: Vec<Option<Open>>,
-    free: Vec<u16>,
-    /// What is written, or with a ledger, the contents of the piece at hand.
-    data: Vec<u8>,
+    commands: Vec<Option<Command>>,
+    free_tags: Vec<u16>,
+    transfers: VecDeque<Transfer>,
     outbox: Vec<u8>,
     sent: usize,
     receive_buffer: Vec<u8>,
@@ -46,57 +67,48 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// It stays idle if its depth is zero.
-    pub fn new(
-        Attached { stream, wire, depth, .. }: Attached,
-        load: &Load,
-        pieces: u64,
-        ledger: Option<Ledger>,
-    ) -> Result<Self> {
-        stream.set_nonblocking(true)?;
-        let salt = uuid::Uuid::new_v4().as_u64_pair().1;
-        let room = |bytes| if depth == 0 { 1024 } else { bytes };
-        let mut data = vec![0; room(wide(load.size))];
-        pattern::fill(&mut data, salt, 0, 0);
+    /// It keeps `depth` requests in flight, and stays idle if that is zero.
+    pub fn new(attached: Attached, depth: u16, work: Work) -> Result<Self> {
+        attached.stream.set_nonblocking(true)?;
+        let tags = if depth == 0 { 0 } else { attached.commands };
         Ok(Self {
-            stream,
-            wire,
-            load: *load,
-            pieces,
-            ledger,
-            salt,
-            random: Random(salt),
-            open: (0..depth).map(|_| None).collect(),
-            free: (0..depth).rev().collect(),
-            data,
+            stream: attached.stream,
+            wire: attached.wire,
+            work,
+            largest_command: attached.disk.largest_bytes,
+            requests: vec![None; depth.into()],
+            free_requests: (0..depth.into()).rev().collect(),
+            unsent_commands: VecDeque::new(),
+            commands: vec![None; tags.into()],
+            free_tags: (0..tags).rev().collect(),
+            transfers: VecDeque::new(),
             outbox: Vec::new(),
             sent: 0,
-            receive_buffer: vec![0; room(RECEIVE_BUFFER_BYTES)],
+            receive_buffer: vec![0; if depth == 0 { 1024 } else { RECEIVE_BUFFER_BYTES }],
             filled: 0,
             received_at: Instant::now(),
         })
     }
 
     pub fn is_filling(&self) -> bool {
-        self.ledger.as_ref().is_some_and(|ledger| ledger.filled < ledger.busy.len())
+        self.work.is_filling()
     }
 
     pub fn is_busy(&self) -> bool {
-        self.free.len() < self.open.len()
+        self.free_requests.len() < self.requests.len()
     }
 
     pub fn has_unsent(&self) -> bool {
         self.sent < self.outbox.len()
     }
 
-    /// Says whether anything has come or gone.
-    pub fn turn(&mut self, submits: bool, tally: &mut Tally) -> Result<bool> {
-        if submits {
-            if !self.is_busy() && self.wire.has_room() {
-                self.received_at = Instant::now();
-            }
-            self.submit();
+    /// Says whether anything has come or gone. Requests that have begun go on even without `begins_requests`.
+    pub fn turn(&mut self, begins_requests: bool, tally: &mut Tally) -> Result<bool> {
+        if begins_requests && !self.is_busy() && self.wire.has_room() {
+            self.received_at = Instant::now();
         }
+        self.send_data();
+        self.send_commands(begins_requests);
         let sent = if self.has_unsent() { moved(self.stream.write(&self.outbox[self.sent..]))? } else { 0 };
         self.sent += sent;
         if self.sent >= self.outbox.len() / 2 {
@@ -108,51 +120,64 @@ impl Connection {
             self.filled += received;
             self.received_at = Instant::now();
             self.take_messages(tally)?;
-        } else if (submits || self.is_busy()) && self.received_at.elapsed() > PATIENCE {
+        } else if (begins_requests || self.is_busy()) && self.received_at.elapsed() > PATIENCE {
             return Err(lost(&ErrorKind::TimedOut.into()).into());
         }
         Ok(sent + received > 0)
     }
 
-    fn submit(&mut self) {
-        let sent_at = Instant::now();
-        while self.outbox.len() - self.sent < OUTBOX_BYTES
-            && self.wire.has_room()
-            && let Some(&tag) = self.free.last()
+    fn outbox_has_room(&self) -> bool {
+        self.outbox.len() - self.sent < OUTBOX_BYTES
+    }
+
+    /// One PDU at a time, since the R2Ts of a deep queue can ask for gigabytes together.
+    fn send_data(&mut self) {
+        while self.outbox_has_room()
+            && let Some(Transfer { next, end, command_offset }) = self.transfers.front_mut()
         {
-            let mut writes = self.random.below(100) < self.load.write_percent.into();
-            let piece = match &mut self.ledger {
-                None => self.random.below(self.pieces),
-                Some(ledger) => {
-                    let Some((index, is_first)) = ledger.reserve_piece(&mut self.random) else { return };
-                    writes |= is_first;
-                    if writes {
-                        ledger.versions[index] = ledger.versions[index].wrapping_add(1);
-                    }
-                    ledger.first + index as u64
-                }
-            };
-            self.free.pop();
-            self.send(tag, Open { piece, writes, received: 0, sent_at });
+            let len = self.wire.largest_data_pdu().min(*end - next.offset);
+            next.is_last = next.offset + len == *end;
+            let data = self.work.data(*command_offset + u64::from(next.offset), len);
+            self.wire.send_data(*next, data, &mut self.outbox);
+            next.offset += len;
+            next.number += 1;
+            if next.is_last {
+                self.transfers.pop_front();
+            }
         }
     }
 
-    fn send(&mut self, tag: u16, open: Open) {
-        if open.writes {
-            self.prepare_data(open.piece);
+    fn send_commands(&mut self, begins_requests: bool) {
+        let now = Instant::now();
+        while self.outbox_has_room()
+            && self.wire.has_room()
+            && let Some(&tag) = self.free_tags.last()
+        {
+            if begins_requests && self.unsent_commands.is_empty() {
+                self.begin_request(now);
+            }
+            let Some(command) = self.unsent_commands.pop_front() else { return };
+            let Command { offset, len, writes, .. } = command;
+            let immediate = if writes { self.wire.immediate_bytes(len) } else { 0 };
+            let data = self.work.data(offset, immediate);
+            self.wire.submit(Io { tag, offset, len, writes, data }, &mut self.outbox);
+            self.free_tags.pop();
+            self.commands[usize::from(tag)] = Some(Command { moved: immediate, ..command });
         }
-        let len = self.load.size;
-        let data = if open.writes { &self.data[..] } else { &[] };
-        self.wire.submit(Io { tag, offset: open.piece * u64::from(len), len, data }, &mut self.outbox);
-        self.open[usize::from(tag)] = Some(open);
     }
 
-    /// Gives the piece's place in the ledger, if there is one.
-    fn prepare_data(&mut self, piece: u64) -> Option<usize> {
-        let ledger = self.ledger.as_ref()?;
-        let index = usize::try_from(piece - ledger.first).ok()?;
-        pattern::fill(&mut self.data, self.salt, piece, ledger.versions[index]);
-        Some(index)
+    fn begin_request(&mut self, now: Instant) {
+        let Some(&index) = self.free_requests.last() else { return };
+        let Some(request) = self.work.begin() else { return };
+        self.free_requests.pop();
+        self.requests[index] = Some(OpenRequest { request, bytes_left: request.len, began_at: now });
+        let mut start = 0;
+        while start < request.len {
+            let len = self.largest_command.min(request.len - start);
+            let offset = request.offset + u64::from(start);
+            self.unsent_commands.push_back(Command { request: index, offset, len, writes: request.writes, moved: 0 });
+            start += len;
+        }
     }
 
     fn take_messages(&mut self, tally: &mut Tally) -> Result<()> {
@@ -174,61 +199,83 @@ impl Connection {
         Ok(())
     }
 
-    fn handle(&mut self, event: &Event, tally: &mut Tally) -> Result<()> {
-        let (Event::Data { tag, .. } | Event::WantsData { tag, .. } | Event::Succeeded { tag } | Event::Busy { tag }) =
-            *event
-        else {
-            return Ok(());
-        };
-        let mut open = self.open.get_mut(usize::from(tag)).and_then(Option::take).ok_or(STRAY)?;
-        match *event {
-            Event::Data { offset, bytes, last, .. } => {
-                let part = wide(offset)..wide(offset) + bytes.len();
-                if part.end > self.data.len() || open.writes || offset != open.received {
-                    return Err(STRAY.into());
-                }
-                open.received += narrow(bytes.len());
-                if self.prepare_data(open.piece).is_some() && self.data[part] != *bytes {
-                    let at = open.piece * u64::from(self.load.size);
-                    return Err(format!(
-                        "the read at byte {at} differs from what was written; check the target and its disk"
-                    )
-                    .into());
-                }
-                if last {
-                    return self.finish(tag, &open, tally);
-                }
-            }
-            Event::WantsData { offset, len, token, .. } => {
-                let part = wide(offset)..wide(offset) + wide(len);
-                if part.end > self.data.len() || !open.writes {
-                    return Err(STRAY.into());
-                }
-                self.prepare_data(open.piece);
-                self.wire.send_data(tag, token, offset, &self.data[part], &mut self.outbox);
-            }
-            Event::Busy { .. } if open.sent_at + PATIENCE < self.received_at => {
-                return Err("the target stays busy; lower --depth".into());
-            }
-            Event::Busy { .. } => {
-                self.send(tag, Open { received: 0, ..open });
-                return Ok(());
-            }
-            Event::Succeeded { .. } | Event::Nothing => return self.finish(tag, &open, tally),
-        }
-        self.open[usize::from(tag)] = Some(open);
-        Ok(())
+    fn command(&mut self, tag: u16) -> Result<&mut Command> {
+        Ok(self.commands.get_mut(usize::from(tag)).and_then(Option::as_mut).ok_or(STRAY)?)
     }
 
-    fn finish(&mut self, tag: u16, open: &Open, tally: &mut Tally) -> Result<()> {
-        if !open.writes && open.received != self.load.size {
-            return Err(format!("a read succeeded after only {} bytes; check the target", open.received).into());
+    fn handle(&mut self, event: &Event, tally: &mut Tally) -> Result<()> {
+        match *event {
+            Event::Data { tag, offset, bytes, last } => {
+                self.take_data(tag, offset, bytes)?;
+                if last { self.finish(tag, tally) } else { Ok(()) }
+            }
+            Event::WantsData { tag, offset, len, token } => {
+                let command = self.command(tag)?;
+                let fits = |start: u32| start.checked_add(len).is_some_and(|end| end <= command.len);
+                if !command.writes || len == 0 || !fits(offset) || !fits(command.moved) {
+                    return Err(STRAY.into());
+                }
+                command.moved += len;
+                let command_offset = command.offset;
+                let next = DataPdu { tag, token, offset, number: 0, is_last: false };
+                self.transfers.push_back(Transfer { next, end: offset + len, command_offset });
+                Ok(())
+            }
+            Event::Succeeded { tag } => self.finish(tag, tally),
+            Event::Retry { tag } => {
+                let command = self.release(tag)?;
+                if self.requests[command.request].is_some_and(|open| open.began_at + PATIENCE < self.received_at) {
+                    return Err("the target stays busy; lower --depth, and check its log".into());
+                }
+                self.unsent_commands.push_front(command);
+                Ok(())
+            }
+            Event::Nothing => Ok(()),
         }
-        if let Some(ledger) = &mut self.ledger {
-            ledger.busy[usize::try_from(open.piece - ledger.first)?] = false;
+    }
+
+    fn take_data(&mut self, tag: u16, offset: u32, bytes: &[u8]) -> Result<()> {
+        let command = self.command(tag)?;
+        if command.writes || offset != command.moved || bytes.len() > wide(command.len - offset) {
+            return Err(STRAY.into());
         }
-        tally.count(open.writes, self.received_at - open.sent_at);
-        self.free.push(tag);
+        command.moved += narrow(bytes.len());
+        let on_disk = command.offset + u64::from(offset);
+        match self.work.first_difference(on_disk, bytes) {
+            Some(at) => {
+                Err(format!("the read at byte {at} differs from what was written; check the target and its disk")
+                    .into())
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Frees the tag of a command that the target has ended.
+    fn release(&mut self, tag: u16) -> Result<Command> {
+        let command = *self.command(tag)?;
+        self.commands[usize::from(tag)] = None;
+        self.free_tags.push(tag);
+        if !self.transfers.is_empty() {
+            self.transfers.retain(|transfer| transfer.next.tag != tag);
+        }
+        Ok(command)
+    }
+
+    fn finish(&mut self, tag: u16, tally: &mut Tally) -> Result<()> {
+        let command = self.release(tag)?;
+        if command.moved != command.len {
+            let kind = if command.writes { "write" } else { "read" };
+            return Err(format!("a {kind} succeeded after only {} bytes; check the target", command.moved).into());
+        }
+        let slot = &mut self.requests[command.request];
+        let open = slot.as_mut().ok_or(STRAY)?;
+        open.bytes_left -= command.len;
+        if open.bytes_left == 0 {
+            tally.count(open.request, self.received_at.saturating_duration_since(open.began_at));
+            self.work.end(open.request);
+            self.free_requests.push(command.request);
+            *slot = None;
+        }
         Ok(())
     }
 }

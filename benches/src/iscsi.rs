@@ -10,19 +10,22 @@ use tiderace_iscsi::pdu::{
     opcode, stage,
 };
 use tiderace_reactor::{narrow, wide};
-use tiderace_scsi::wire::cdb::{Block16, ReadCapacity16};
-use tiderace_scsi::wire::opcode::{READ_16, READ_CAPACITY_16, SERVICE_ACTION_IN_16, WRITE_16};
+use tiderace_scsi::wire::cdb::{Block16, Inquiry, ReadCapacity16};
+use tiderace_scsi::wire::inquiry::{BlockLimits, VpdHeader, page_code};
+use tiderace_scsi::wire::opcode::{INQUIRY, READ_16, READ_CAPACITY_16, SERVICE_ACTION_IN_16, WRITE_16};
 use tiderace_scsi::wire::reports::Capacity16;
-use tiderace_scsi::wire::sense::{FixedSense, sense_key, status};
+use tiderace_scsi::wire::sense::{sense_key, status};
 use tiderace_scsi::{Cdb, Lun};
 use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
+use super::failure::{self, SenseCode};
 use super::url::Url;
-use super::wire::{receive_up_to, send};
-use super::{Attached, Disk, Event, Io, LARGEST_BYTES, Result, Wire};
+use super::wire::{read_padded, receive_up_to, send};
+use super::{Attached, DataPdu, Disk, Event, Io, LARGEST_BYTES, Load, Result, Wire};
 
 const OFFER: &str = "HeaderDigest=None\0DataDigest=None\0MaxRecvDataSegmentLength=262144\0";
-const SESSION_OFFER: &str = "InitialR2T=Yes\0ImmediateData=Yes\0FirstBurstLength=262144\0MaxBurstLength=1048576\0";
+/// The bursts are those that Linux offers.
+const SESSION_OFFER: &str = "InitialR2T=Yes\0ImmediateData=Yes\0FirstBurstLength=262144\0MaxBurstLength=16776192\0";
 /// Bounds the messages of one exchange while attaching.
 const MOST_ROUNDS: usize = 1000;
 
@@ -32,8 +35,8 @@ struct Session {
     cmd_sn: u32,
     max_cmd_sn: u32,
     exp_stat_sn: u32,
-    max_segment: usize,
-    max_immediate: usize,
+    max_segment: u32,
+    max_immediate: u32,
 }
 
 /// Where a PDU's data is, and where the PDU ends.
@@ -49,33 +52,18 @@ fn has_status(data_in: &DataIn) -> bool {
     data_in.flags & DataIn::HAS_STATUS != 0
 }
 
-/// Another target may send less of a struct than we would. `None` if that is under `needed` bytes.
-fn read_padded<T: FromBytes + IntoBytes>(data: &[u8], needed: usize) -> Option<T> {
-    let mut value = T::new_zeroed();
-    let len = data.len().min(size_of::<T>());
-    value.as_mut_bytes()[..len].copy_from_slice(&data[..len]);
-    (len >= needed).then_some(value)
+/// From the data of a SCSI Response.
+fn sense(data: &[u8]) -> Option<SenseCode> {
+    SenseCode::parse(data.get(offset_of!(SenseSegment, sense_data)..)?)
 }
 
-/// From the data of a SCSI Response.
-fn sense(data: &[u8]) -> Option<FixedSense> {
-    let needed = offset_of!(SenseSegment, sense_data.field_replaceable_unit_code);
-    read_padded::<SenseSegment>(data, needed).map(|segment| segment.sense_data)
+/// It reports a change, such as a new size, in place of running the command.
+fn is_unit_attention(data: &[u8]) -> bool {
+    sense(data).is_some_and(|sense| sense.key == sense_key::UNIT_ATTENTION)
 }
 
 fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     text.split('\0').filter_map(move |pair| pair.strip_prefix(key)?.strip_prefix('='))
-}
-
-fn describe_failure(status: u8, data: &[u8]) -> String {
-    let sense = sense(data).map(|it| {
-        let key = it.sense_key & sense_key::MASK;
-        format!(", sense {key:02x}/{:02x}/{:02x}", it.additional_sense_code, it.additional_sense_code_qualifier)
-    });
-    format!(
-        "a command failed with SCSI status {status:#04x}{}; check the LUN and the target's log",
-        sense.unwrap_or_default()
-    )
 }
 
 impl Session {
@@ -93,8 +81,8 @@ impl Session {
     }
 
     #[inline]
-    fn command(&mut self, tag: u16, cdb: Cdb, len: u32, data: &[u8], out: &mut Vec<u8>) {
-        let direction = if data.is_empty() { ScsiCommand::READ } else { ScsiCommand::WRITE };
+    fn command(&mut self, cdb: Cdb, Io { tag, len, writes, data, .. }: Io, out: &mut Vec<u8>) {
+        let direction = if writes { ScsiCommand::WRITE } else { ScsiCommand::READ };
         let command = ScsiCommand {
             opcode: opcode::SCSI_COMMAND,
             flags: FINAL | direction | ScsiCommand::SIMPLE,
@@ -106,7 +94,7 @@ impl Session {
             ..ScsiCommand::new_zeroed()
         };
         self.cmd_sn = self.cmd_sn.wrapping_add(1);
-        Self::push(command.header(), &data[..data.len().min(self.max_immediate)], out);
+        Self::push(command.header(), data, out);
     }
 
     /// Takes a PDU's numbers.
@@ -187,7 +175,7 @@ impl Session {
             }
             answer += &String::from_utf8_lossy(&text);
             if response.flags.next_stage() == Some(stage::FULL_FEATURE) {
-                let size = |key, usual: usize| {
+                let size = |key, usual: u32| {
                     values(&answer, key).find_map(|it| it.parse().ok()).unwrap_or(usual).clamp(512, 1 << 23)
                 };
                 session.max_segment = size("MaxRecvDataSegmentLength", 8192);
@@ -204,7 +192,8 @@ impl Session {
     fn read(&mut self, stream: &TcpStream, cdb: Cdb, len: u32) -> Result<Vec<u8>> {
         let mut out = Vec::new();
         let mut received = Vec::new();
-        self.command(0, cdb, len, &[], &mut out);
+        let io = Io { tag: 0, offset: 0, len, writes: false, data: &[] };
+        self.command(cdb, io, &mut out);
         for _ in 0..MOST_ROUNDS {
             send(stream, &out)?;
             out.clear();
@@ -215,14 +204,32 @@ impl Session {
                 (opcode::DATA_IN, ..) if !has_status(header.view()) => received.extend(data),
                 (opcode::DATA_IN, _, status::GOOD) => return Ok([received, data].concat()),
                 (opcode::SCSI_RESPONSE, ScsiResponse::COMPLETED_AT_TARGET, status::GOOD) => return Ok(received),
-                _ if sense(&data).is_some_and(|it| it.sense_key & sense_key::MASK == sense_key::UNIT_ATTENTION) => {
+                _ if is_unit_attention(&data) => {
                     received.clear();
-                    self.command(0, cdb, len, &[], &mut out);
+                    self.command(cdb, io, &mut out);
                 }
-                _ => return Err(describe_failure(status, &data).into()),
+                _ => return Err(failure::scsi(status, sense(&data)).into()),
             }
         }
         Err("the disk never becomes ready; check the target's log".into())
+    }
+
+    /// In blocks. `None` if the target states no limit.
+    fn maximum_transfer_length(&mut self, stream: &TcpStream) -> Option<u32> {
+        let len = u16::try_from(size_of::<VpdHeader>() + size_of::<BlockLimits>()).ok()?;
+        let inquiry = Inquiry {
+            opcode: INQUIRY,
+            flags: Inquiry::EVPD,
+            page_code: page_code::BLOCK_LIMITS,
+            allocation_length: len.into(),
+            control: 0,
+        };
+        let mut cdb = [0; size_of::<Cdb>()];
+        inquiry.write_to_prefix(&mut cdb).ok()?;
+        let page = self.read(stream, transmute!(cdb), len.into()).ok()?;
+        let limits: BlockLimits =
+            read_padded(page.get(size_of::<VpdHeader>()..)?, offset_of!(BlockLimits, optimal_transfer_length))?;
+        Some(limits.maximum_transfer_length.get()).filter(|&blocks| blocks > 0)
     }
 }
 
@@ -252,7 +259,7 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     Ok(values(&String::from_utf8_lossy(&text), "TargetName").map(String::from).collect())
 }
 
-pub(super) fn attach(url: &Url, host: &str, number: u16, depth: u16) -> Result<Attached> {
+pub(super) fn attach(url: &Url, host: &str, number: u16, load: &Load) -> Result<Attached> {
     let stream = url.connect()?;
     let keys = format!("InitiatorName={host}\0SessionType=Normal\0TargetName={}\0{OFFER}{SESSION_OFFER}", url.name);
     let mut session = Session::log_in(&stream, number, &keys)?;
@@ -270,10 +277,14 @@ pub(super) fn attach(url: &Url, host: &str, number: u16, depth: u16) -> Result<A
         .ok_or("the LUN has no capacity; check that it is a disk")?;
     session.block_size = capacity.block_length.get();
     let bytes = capacity.last_lba.get().saturating_add(1).saturating_mul(session.block_size.into());
-    let disk = Disk { bytes, block_size: session.block_size, largest_bytes: LARGEST_BYTES };
+    let most_blocks = LARGEST_BYTES / session.block_size;
+    // One block is within any limit.
+    let limit = if load.sizes.largest() > session.block_size { session.maximum_transfer_length(&stream) } else { None };
+    let largest_bytes = limit.unwrap_or(most_blocks).min(most_blocks) * session.block_size;
+    let disk = Disk { bytes, block_size: session.block_size, largest_bytes };
     let window = session.max_cmd_sn.wrapping_sub(session.cmd_sn).wrapping_add(1);
-    let depth = u16::try_from(window).map_or(depth, |window| depth.min(window.max(1)));
-    Ok(Attached { stream, wire: Box::new(session), disk, depth })
+    let commands = load.commands(largest_bytes).min(u16::try_from(window).unwrap_or(u16::MAX).max(1));
+    Ok(Attached { stream, wire: Box::new(session), disk, commands })
 }
 
 impl Wire for Session {
@@ -282,32 +293,37 @@ impl Wire for Session {
         self.max_cmd_sn.wrapping_sub(self.cmd_sn).cast_signed() >= 0
     }
 
-    fn submit(&mut self, Io { tag, offset, len, data }: Io, out: &mut Vec<u8>) {
+    fn submit(&mut self, io: Io, out: &mut Vec<u8>) {
         let cdb = Block16 {
-            opcode: if data.is_empty() { READ_16 } else { WRITE_16 },
-            lba: (offset / u64::from(self.block_size)).into(),
-            transfer_length: (len / self.block_size).into(),
+            opcode: if io.writes { WRITE_16 } else { READ_16 },
+            lba: (io.offset / u64::from(self.block_size)).into(),
+            transfer_length: (io.len / self.block_size).into(),
             ..Block16::new_zeroed()
         };
-        self.command(tag, transmute!(cdb), len, data, out);
+        self.command(transmute!(cdb), io, out);
     }
 
-    fn send_data(&mut self, tag: u16, token: u32, offset: u32, data: &[u8], out: &mut Vec<u8>) {
-        for (index, part) in data.chunks(self.max_segment).enumerate() {
-            let start = index * self.max_segment;
-            let data_out = DataOut {
-                opcode: opcode::DATA_OUT,
-                flags: if start + part.len() == data.len() { FINAL } else { 0 },
-                lun: self.lun,
-                initiator_task_tag: u32::from(tag).into(),
-                target_transfer_tag: token.into(),
-                exp_stat_sn: self.exp_stat_sn.into(),
-                data_sn: narrow(index).into(),
-                buffer_offset: (offset + narrow(start)).into(),
-                ..DataOut::new_zeroed()
-            };
-            Self::push(data_out.header(), part, out);
-        }
+    fn immediate_bytes(&self, len: u32) -> u32 {
+        len.min(self.max_immediate)
+    }
+
+    fn largest_data_pdu(&self) -> u32 {
+        self.max_segment
+    }
+
+    fn send_data(&mut self, pdu: DataPdu, data: &[u8], out: &mut Vec<u8>) {
+        let data_out = DataOut {
+            opcode: opcode::DATA_OUT,
+            flags: if pdu.is_last { FINAL } else { 0 },
+            lun: self.lun,
+            initiator_task_tag: u32::from(pdu.tag).into(),
+            target_transfer_tag: pdu.token.into(),
+            exp_stat_sn: self.exp_stat_sn.into(),
+            data_sn: pdu.number.into(),
+            buffer_offset: pdu.offset.into(),
+            ..DataOut::new_zeroed()
+        };
+        Self::push(data_out.header(), data, out);
     }
 
     fn parse<'a>(&mut self, bytes: &'a [u8], out: &mut Vec<u8>) -> Result<Option<(Event<'a>, usize)>> {
@@ -322,7 +338,7 @@ impl Wire for Session {
             opcode::DATA_IN => {
                 let data_in = header.view::<DataIn>();
                 if has_status(data_in) && data_in.status != status::GOOD {
-                    return Err(describe_failure(data_in.status, &bytes[data]).into());
+                    return Err(failure::scsi(data_in.status, None).into());
                 }
                 Event::Data { tag, offset: data_in.buffer_offset.get(), bytes: &bytes[data], last: has_status(data_in) }
             }
@@ -331,8 +347,9 @@ impl Wire for Session {
                 let is_completed = response.response == ScsiResponse::COMPLETED_AT_TARGET;
                 match response.status {
                     status::GOOD if is_completed => Event::Succeeded { tag },
-                    status::BUSY | status::TASK_SET_FULL if is_completed => Event::Busy { tag },
-                    status => return Err(describe_failure(status, &bytes[data]).into()),
+                    status::BUSY | status::TASK_SET_FULL if is_completed => Event::Retry { tag },
+                    status::CHECK_CONDITION if is_unit_attention(&bytes[data.clone()]) => Event::Retry { tag },
+                    status => return Err(failure::scsi(status, sense(&bytes[data])).into()),
                 }
             }
             opcode::R2T => {

@@ -11,7 +11,7 @@ use tiderace_nvme::wire::identify::{IdController, IdNamespace, Identify, cns};
 use tiderace_nvme::wire::io::ReadWrite;
 use tiderace_nvme::wire::logs::{DISCOVERY_RECORD_BYTES, DiscoveryEntry, DiscoveryHeader, GetLogPage, lid};
 use tiderace_nvme::wire::zero_padded;
-use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, DISCOVERY_NQN, opcode};
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, DISCOVERY_NQN, Status, opcode};
 use tiderace_nvmf::wire::tcp::{
     CapsuleCmd, CapsuleResp, CommonHeader, IcReq, IcResp, MAX_PDA, TransferHeader, data_alignment, flag, pdu_type,
 };
@@ -21,7 +21,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::url::Url;
 use super::wire::{receive_up_to, send};
-use super::{Attached, Disk, Event, Io, LARGEST_BYTES, PATIENCE, Result, Wire};
+use super::{Attached, DataPdu, Disk, Event, Io, LARGEST_BYTES, Load, PATIENCE, Result, Wire, failure};
 
 /// Of every PDU that a target sends after its ICResp.
 const HEADER_BYTES: usize = size_of::<CapsuleResp>();
@@ -31,7 +31,7 @@ struct Queue {
     nsid: u32,
     block_size: u32,
     max_capsule_data: usize,
-    max_data: usize,
+    max_data: u32,
     /// Of the data in our PDUs.
     alignment: u8,
     /// The controller lives as long as this stays open.
@@ -72,7 +72,7 @@ impl Queue {
             nsid: url.unit,
             block_size: 512,
             max_capsule_data: 8192,
-            max_data: wide(response.maxh2cdata.get()).max(4096),
+            max_data: response.maxh2cdata.get().max(4096),
             alignment: data_alignment(response.cpda),
             _admin: None,
         };
@@ -91,8 +91,7 @@ impl Queue {
     }
 
     #[inline]
-    fn push_command(&self, mut command: Command, len: u32, data: &[u8], out: &mut Vec<u8>) {
-        let inline = if data.len() <= self.max_capsule_data { data } else { &[] };
+    fn push_command(&self, mut command: Command, len: u32, inline: &[u8], out: &mut Vec<u8>) {
         command.sgl.length.set(len);
         command.sgl.identifier = if inline.is_empty() { Sgl::TRANSPORT_DATA_BLOCK } else { Sgl::DATA_BLOCK_OFFSET };
         let common = self.common_header::<CapsuleCmd>(pdu_type::CAPSULE_CMD, inline);
@@ -141,7 +140,7 @@ impl Queue {
         fields.sqsize.set(sqsize);
         let command = Command::new_fabrics(fctype::CONNECT, &fields);
         let refused =
-            |error| format!("Connect was refused ({error}); check the NQN, and that the target allows this host");
+            |error| format!("Connect was refused: {error}; check the NQN, and that the target allows this host");
         let (result, _) = self.ask(stream, command, identity.as_bytes(), 0).map_err(refused)?;
         Ok((result & 0xffff) as u16)
     }
@@ -208,11 +207,9 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     Ok(names)
 }
 
-pub(super) fn attach(url: &Url, host: &str, _: u16, depth: u16) -> Result<Attached> {
+pub(super) fn attach(url: &Url, host: &str, _: u16, load: &Load) -> Result<Attached> {
     let (admin_stream, mut admin, identity) = Queue::admin(url, &url.name, host)?;
     let mqes = admin.get_property(&admin_stream, property::CAP, Property::EIGHT_BYTES)? & cap::MQES;
-    // A queue has one entry more than it can have commands.
-    let depth = depth.min(u16::try_from(mqes).unwrap_or(u16::MAX)).max(1);
     let identify = |nsid: u32, structure: u8| Command::new(opcode::IDENTIFY, nsid, &Identify { cns: structure });
     let controller: IdController = admin.read(&admin_stream, identify(0, cns::CONTROLLER))?;
     let namespace: IdNamespace = admin.read(&admin_stream, identify(url.unit, cns::NAMESPACE))?;
@@ -224,16 +221,18 @@ pub(super) fn attach(url: &Url, host: &str, _: u16, depth: u16) -> Result<Attach
         return Err(format!("there is no namespace {}; put another NSID at the end of the URL", url.unit).into());
     }
 
+    let largest_bytes =
+        if (1..=11).contains(&controller.mdts) { IdController::PAGE_BYTES << controller.mdts } else { LARGEST_BYTES };
+    // A queue has one entry more than it can have commands.
+    let commands = load.commands(largest_bytes).min(u16::try_from(mqes).unwrap_or(u16::MAX)).max(1);
     let (stream, mut queue) = Queue::open(url)?;
-    queue.connect(&stream, &identity, 1, depth)?;
+    queue.connect(&stream, &identity, 1, commands)?;
     let block_size: u32 = 1 << lbads;
     let capsule_bytes = wide(controller.ioccsz.get()) * wide(IdController::CAPSULE_UNIT_BYTES);
     let max_capsule_data = capsule_bytes.saturating_sub(COMMAND_BYTES);
     let bytes = namespace.nsze.get().saturating_mul(u64::from(block_size));
-    let largest_bytes =
-        if (1..=11).contains(&controller.mdts) { IdController::PAGE_BYTES << controller.mdts } else { LARGEST_BYTES };
     let wire = Box::new(Queue { block_size, max_capsule_data, _admin: Some(admin_stream), ..queue });
-    Ok(Attached { stream, wire, disk: Disk { bytes, block_size, largest_bytes }, depth })
+    Ok(Attached { stream, wire, disk: Disk { bytes, block_size, largest_bytes }, commands })
 }
 
 impl Wire for Queue {
@@ -241,8 +240,8 @@ impl Wire for Queue {
         true
     }
 
-    fn submit(&mut self, Io { tag, offset, len, data }: Io, out: &mut Vec<u8>) {
-        let opcode = if data.is_empty() { opcode::READ } else { opcode::WRITE };
+    fn submit(&mut self, Io { tag, offset, len, writes, data }: Io, out: &mut Vec<u8>) {
+        let opcode = if writes { opcode::WRITE } else { opcode::READ };
         let mut fields = ReadWrite::new_zeroed();
         fields.slba.set(offset / u64::from(self.block_size));
         fields.nlb.set(u16::try_from(len / self.block_size - 1).unwrap_or(u16::MAX));
@@ -251,17 +250,23 @@ impl Wire for Queue {
         self.push_command(command, len, data, out);
     }
 
-    fn send_data(&mut self, tag: u16, token: u32, offset: u32, data: &[u8], out: &mut Vec<u8>) {
-        let ttag = (token & 0xffff) as u16;
-        for (index, part) in data.chunks(self.max_data).enumerate() {
-            let start = index * self.max_data;
-            let mut common = self.common_header::<TransferHeader>(pdu_type::H2C_DATA, part);
-            if start + part.len() == data.len() {
-                common.flags = flag::LAST_PDU;
-            }
-            let header = TransferHeader::new(common, tag, ttag, offset + narrow(start), narrow(part.len()));
-            push(header.as_bytes(), common.pdo, part, out);
+    /// A capsule has all of a write's data, or none.
+    fn immediate_bytes(&self, len: u32) -> u32 {
+        if wide(len) <= self.max_capsule_data { len } else { 0 }
+    }
+
+    fn largest_data_pdu(&self) -> u32 {
+        self.max_data
+    }
+
+    fn send_data(&mut self, pdu: DataPdu, data: &[u8], out: &mut Vec<u8>) {
+        let ttag = (pdu.token & 0xffff) as u16;
+        let mut common = self.common_header::<TransferHeader>(pdu_type::H2C_DATA, data);
+        if pdu.is_last {
+            common.flags = flag::LAST_PDU;
         }
+        let header = TransferHeader::new(common, pdu.tag, ttag, pdu.offset, narrow(data.len()));
+        push(header.as_bytes(), common.pdo, data, out);
     }
 
     fn parse<'a>(&mut self, bytes: &'a [u8], _: &mut Vec<u8>) -> Result<Option<(Event<'a>, usize)>> {
@@ -270,11 +275,13 @@ impl Wire for Queue {
         let event = match common.pdu_type {
             pdu_type::CAPSULE_RESP => {
                 let completion = decode::<CapsuleResp>(pdu)?.completion;
-                let status = completion.status_code();
-                if status != 0 {
-                    return Err(format!("a command failed with NVMe status {status:#x}").into());
+                let tag = completion.cid.get();
+                match completion.status_code() {
+                    0 => Event::Succeeded { tag },
+                    // For one, a write that a newer one has overtaken.
+                    code if code == Status::INTERNAL_PATH_ERROR.code() => Event::Retry { tag },
+                    code => return Err(failure::nvme(code).into()),
                 }
-                Event::Succeeded { tag: completion.cid.get() }
             }
             pdu_type::C2H_DATA => {
                 let header: TransferHeader = decode(pdu)?;

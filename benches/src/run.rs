@@ -8,9 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::connection::Connection;
-use super::pattern::Ledger;
 use super::report::Tally;
-use super::{Attached, Report, Result, check_size};
+use super::work::Work;
+use super::{Attached, Report, Result, Sizes, check_sizes};
 
 /// A thread that has nothing to do spins for this long, so that its own waking up is no part of a short latency.
 const SPIN: Duration = Duration::from_micros(100);
@@ -18,42 +18,71 @@ const SPIN: Duration = Duration::from_micros(100);
 const BEAT: Duration = Duration::from_millis(100);
 /// Each takes five bytes of memory.
 const MOST_VERIFIED_PIECES: u64 = 1 << 28;
+/// On one connection. `--depth` has the same limit.
+const MOST_COMMANDS: u16 = 1024;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Load {
+    /// Requests in flight on each connection.
     pub depth: u16,
-    pub size: u32,
+    pub sizes: Sizes,
     pub write_percent: u8,
+    pub sequential: bool,
     /// This many of the connections carry no load.
     pub idle: u16,
+    pub warm_up: Duration,
     pub time: Duration,
     pub span: Option<u64>,
     pub verify: bool,
     pub shows_progress: bool,
 }
 
+impl Load {
+    /// Random reads of the whole disk.
+    pub fn new(sizes: Sizes, depth: u16, time: Duration) -> Self {
+        Self {
+            depth,
+            sizes,
+            write_percent: 0,
+            sequential: false,
+            idle: 0,
+            warm_up: time / 10,
+            time,
+            span: None,
+            verify: false,
+            shows_progress: false,
+        }
+    }
+
+    /// The commands that a connection can have in flight, if none may be longer than `largest_bytes`.
+    pub(super) fn commands(&self, largest_bytes: u32) -> u16 {
+        let each = self.sizes.largest().div_ceil(largest_bytes.max(1));
+        u16::try_from(u32::from(self.depth).saturating_mul(each)).unwrap_or(u16::MAX).min(MOST_COMMANDS)
+    }
+}
+
 #[derive(Default)]
 struct Shared {
-    commands: AtomicU64,
+    requests: AtomicU64,
     failed: AtomicBool,
     /// Threads that are done. One that wakes the main thread has not yet finished.
     ended: AtomicUsize,
 }
 
-/// Runs connections until `is_over`, and then until their commands have ended. Only what ends before that is counted.
+/// Runs connections until `is_over`, and then until their requests have ended. Only what ends before that is counted.
 fn drive(connections: &mut [Connection], shared: &Shared, is_over: impl Fn(&Connection) -> bool) -> Result<Tally> {
     let mut tally = Tally::default();
     let mut uncounted = Tally::default();
     let mut moved_at = Instant::now();
     while !shared.failed.load(Ordering::Relaxed) && connections.iter().any(|it| !is_over(it) || it.is_busy()) {
-        let before = tally.commands();
+        let before = tally.requests();
         let mut moved = false;
         for connection in connections.iter_mut() {
             let goes_on = !is_over(connection);
             moved |= connection.turn(goes_on, if goes_on { &mut tally } else { &mut uncounted })?;
         }
         if moved {
-            shared.commands.fetch_add(tally.commands() - before, Ordering::Relaxed);
+            shared.requests.fetch_add(tally.requests() - before, Ordering::Relaxed);
             moved_at = Instant::now();
         } else if moved_at.elapsed() > SPIN {
             let wanted = |it: &Connection| if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
@@ -89,7 +118,7 @@ impl Run {
         Ok(())
     }
 
-    /// `done` gives the share of the phase that is over, in hundredths, from the commands that have ended.
+    /// `done` gives the share of the phase that is over, in hundredths, from the requests that have ended.
     fn phase(
         &mut self,
         name: &'static str,
@@ -123,9 +152,9 @@ impl Run {
             };
             while pinged.is_ok() && is_running() {
                 std::thread::park_timeout(BEAT);
-                let commands = shared.commands.load(Ordering::Relaxed);
-                self.bar.set_position(done(commands));
-                self.bar.set_message(format!("{:.0} IOPS", commands as f64 / began.elapsed().as_secs_f64()));
+                let requests = shared.requests.load(Ordering::Relaxed);
+                self.bar.set_position(done(requests));
+                self.bar.set_message(format!("{:.0} IOPS", requests as f64 / began.elapsed().as_secs_f64()));
                 pinged = self.answer_pings().inspect_err(fail);
             }
             let tallies = threads.into_iter().map(|thread| thread.join().map_err(|_| "a thread failed")?);
@@ -148,32 +177,38 @@ pub fn measure(load: &Load, count: u16, attach: impl Fn(u16) -> Result<Attached>
     bar.set_style(ProgressStyle::with_template("{prefix:10} {wide_bar} {msg:>14}")?);
     let mut run = Run { busy: Vec::new(), idle: Vec::new(), bar: bar.with_finish(indicatif::ProgressFinish::AndClear) };
     let busy = count - load.idle;
-    let mut pieces = 0;
+    let piece_bytes = u64::from(load.sizes.piece_bytes());
+    let largest = u64::from(load.sizes.largest());
+    let mut span = 0;
     let mut depth = load.depth;
     let mut pinged_at = Instant::now();
     for number in 0..count {
         let attached = attach(number)?;
-        check_size(load, &attached.disk)?;
-        pieces = attached.disk.bytes.min(load.span.unwrap_or(u64::MAX)) / u64::from(load.size);
-        let own = pieces / u64::from(busy);
-        if own == 0 {
+        check_sizes(load, &attached.disk)?;
+        // The connections' parts must not overlap, even if the disk grows meanwhile.
+        if number == 0 {
+            span = attached.disk.bytes.min(load.span.unwrap_or(u64::MAX)) / piece_bytes * piece_bytes;
+        }
+        let own = span / piece_bytes / u64::from(busy) * piece_bytes;
+        if own < largest {
             return Err("the disk or --span is too small for --size on each connection; lower --size".into());
-        } else if load.verify && pieces > MOST_VERIFIED_PIECES {
+        } else if load.verify && span / piece_bytes > MOST_VERIFIED_PIECES {
             return Err("the disk is too large to verify in pieces of this size; add --span".into());
         } else if number < busy {
-            let len = usize::try_from(own)?;
-            let ledger = if load.verify { Some(Ledger::new(own * u64::from(number), len)) } else { None };
-            depth = depth.min(attached.depth);
-            run.busy.push(Connection::new(attached, load, pieces, ledger)?);
+            let start = own * u64::from(number);
+            let part = if load.verify || load.sequential { start..start + own } else { 0..span };
+            depth = depth.min(attached.commands);
+            run.busy.push(Connection::new(attached, load.depth, Work::new(load, part))?);
         } else {
-            run.idle.push(Connection::new(Attached { depth: 0, ..attached }, load, pieces, None)?);
+            run.idle.push(Connection::new(attached, 0, Work::new(load, 0..0))?);
         }
         if pinged_at.elapsed() > BEAT {
             run.answer_pings()?;
             pinged_at = Instant::now();
         }
     }
-    run.phase("filling", |connection| !connection.is_filling(), |commands| commands * 100 / pieces)?;
-    run.timed_phase("warming up", load.time / 10)?;
-    Ok(Report::new(&Load { depth, ..*load }, busy, &run.timed_phase("measuring", load.time)?))
+    run.phase("filling", |connection| !connection.is_filling(), |requests| requests * 100 / (span / largest))?;
+    run.timed_phase("warming up", load.warm_up)?;
+    let tally = run.timed_phase("measuring", load.time)?;
+    Ok(Report::new(&Load { depth, ..load.clone() }, busy, span, &tally))
 }

@@ -6,7 +6,7 @@ use tiderace_config::text::printable;
 use tiderace_config::{Scheme, split_authority};
 use tiderace_settings::MAX_NAME_BYTES;
 
-use super::{Attached, PATIENCE, Result, iscsi, nvme};
+use super::{Attached, Load, PATIENCE, Result, iscsi, nvme};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Url {
@@ -42,6 +42,10 @@ impl Url {
             name: name.into(),
             unit: unit.ok_or("does not end in a LUN (from 0) or an NSID (from 1); write a number, or leave it out")?,
         })
+    }
+
+    pub fn protocol(&self) -> &'static str {
+        self.scheme.name()
     }
 
     pub fn connect(&self) -> Result<TcpStream> {
@@ -89,9 +93,9 @@ impl Url {
     }
 
     /// `number` tells this run's connections apart.
-    pub fn attach(&self, host: Option<&str>, number: u16, depth: u16) -> Result<Attached> {
+    pub fn attach(&self, host: Option<&str>, number: u16, load: &Load) -> Result<Attached> {
         let attach = if self.scheme.is_nvme() { nvme::attach } else { iscsi::attach };
-        attach(self, &self.host_name(host)?, number, depth)
+        attach(self, &self.host_name(host)?, number, load)
     }
 }
 

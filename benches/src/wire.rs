@@ -3,23 +3,40 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Disk {
     pub bytes: u64,
     pub block_size: u32,
+    /// Of one command.
     pub largest_bytes: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Io<'a> {
-    /// Below the depth.
+    /// Below [`Attached::commands`].
     pub tag: u16,
     pub offset: u64,
     pub len: u32,
-    /// Empty for a read.
+    pub writes: bool,
+    /// A write's [`Wire::immediate_bytes`].
     pub data: &'a [u8],
+}
+
+/// One of the PDUs that answer an R2T.
+#[derive(Clone, Copy, Debug)]
+pub struct DataPdu {
+    pub tag: u16,
+    /// The R2T's own tag.
+    pub token: u32,
+    /// Within the command's data.
+    pub offset: u32,
+    /// From zero for each R2T.
+    pub number: u32,
+    pub is_last: bool,
 }
 
 /// What one of the target's messages means.
@@ -41,8 +58,8 @@ pub enum Event<'a> {
     Succeeded {
         tag: u16,
     },
-    /// The target has no room for it now.
-    Busy {
+    /// The command has failed for a reason that passes, and is to be sent again.
+    Retry {
         tag: u16,
     },
     Nothing,
@@ -52,7 +69,10 @@ pub enum Event<'a> {
 pub trait Wire: Send {
     fn has_room(&self) -> bool;
     fn submit(&mut self, io: Io, out: &mut Vec<u8>);
-    fn send_data(&mut self, tag: u16, token: u32, offset: u32, data: &[u8], out: &mut Vec<u8>);
+    /// How much of a write of `len` bytes goes with its command.
+    fn immediate_bytes(&self, len: u32) -> u32;
+    fn largest_data_pdu(&self) -> u32;
+    fn send_data(&mut self, pdu: DataPdu, data: &[u8], out: &mut Vec<u8>);
     /// The first message and its length, if all of it is there. A failed command is an error.
     fn parse<'a>(&mut self, bytes: &'a [u8], out: &mut Vec<u8>) -> Result<Option<(Event<'a>, usize)>>;
 }
@@ -62,8 +82,16 @@ pub struct Attached {
     pub stream: TcpStream,
     pub wire: Box<dyn Wire>,
     pub disk: Disk,
-    /// What the target leaves of the depth that was asked for.
-    pub depth: u16,
+    /// What the target takes at once, of the commands that the load can have.
+    pub commands: u16,
+}
+
+/// Another target may send less of a struct than we would. `None` if that is under `needed` bytes.
+pub(super) fn read_padded<T: FromBytes + IntoBytes>(data: &[u8], needed: usize) -> Option<T> {
+    let mut value = T::new_zeroed();
+    let len = data.len().min(size_of::<T>());
+    value.as_mut_bytes()[..len].copy_from_slice(&data[..len]);
+    (len >= needed).then_some(value)
 }
 
 pub(super) fn lost(error: &std::io::Error) -> String {

@@ -22,7 +22,7 @@ pub(super) fn read(path: &Path) -> Result<String> {
         ConfigError::new(Place::Document, format!("cannot read the config: {error}; {fix}"))
     })?;
     check_size(bytes.len())?;
-    Ok(decode(&bytes))
+    Ok(decode_text(&bytes))
 }
 
 pub(super) fn check_size(bytes: usize) -> Result<()> {
@@ -35,7 +35,7 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
 
 /// UTF-8, or UTF-16 with a byte-order mark. What cannot be decoded becomes U+FFFD, which is harmless in a comment and
 /// refused anywhere else.
-fn decode(bytes: &[u8]) -> String {
+pub fn decode_text(bytes: &[u8]) -> String {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.into_owned()
 }
@@ -44,7 +44,7 @@ fn decode(bytes: &[u8]) -> String {
 pub fn read_secret(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_SECRET_FILE_BYTES).read_to_end(&mut bytes)?;
-    let text = decode(&bytes);
+    let text = decode_text(&bytes);
     if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"));
     }

@@ -38,7 +38,7 @@ use std::path::Path;
 use access::Hosts;
 pub use cpus::{allowed_cpus, format as format_cpus};
 pub(crate) use encoding::normalise;
-pub use encoding::read_secret;
+pub use encoding::{decode_text, read_secret};
 pub use error::ConfigError;
 pub use flags::Flags;
 pub use listen::split_authority;

@@ -75,7 +75,7 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
-    /// Measure any iSCSI or NVMe/TCP target with random reads and writes
+    /// Measure any iSCSI or NVMe/TCP target with reads and writes, or compare two saved runs
     Bench(BenchArgs),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },

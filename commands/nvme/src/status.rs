@@ -6,8 +6,9 @@ use tiderace_bdev::Failure;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status(u16);
 
+const DNR: u16 = 0x4000;
+
 const fn do_not_retry(code: u16) -> Status {
-    const DNR: u16 = 0x4000;
     Status(DNR | code)
 }
 
@@ -50,6 +51,11 @@ impl Status {
     pub const COMPARE_FAILURE: Self = do_not_retry(0x285);
     pub const INTERNAL_PATH_ERROR: Self = Self(0x300);
     pub const PATH_INACCESSIBLE: Self = Self(0x302);
+
+    /// The type and the code, without the Do Not Retry bit.
+    pub fn code(self) -> u16 {
+        self.0 & !DNR
+    }
 
     /// As completions and the error log have it: above the phase tag, which fabrics do not use.
     #[inline]
