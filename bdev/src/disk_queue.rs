@@ -16,6 +16,8 @@ use crate::{CommandHandle, VolumeCounters};
 
 /// On a file, each of these occupies a kernel worker thread.
 const MAX_ZEROINGS: u32 = 4;
+/// About one send, so that the answers to some reads leave while the next are submitted.
+const READ_BYTES_IN_A_TURN: u64 = 484 << 10;
 const MAX_RETRIES: u8 = 3;
 /// Reads whose commands are gone have no lock, so the locks alone do not bound what is in the disk. No read enters it
 /// while it has this many requests.
@@ -141,13 +143,7 @@ impl DiskQueue {
                 self.enter_if_granted(cx, submit, id);
             }
         }
-        while self.in_disk.len() < READS_ENTER_BELOW
-            && let Some(id) = self.reads.front()
-            && let Some(lock) = cx.disk.locks.lock_for_read(cx.core, cx.footprint(id))
-        {
-            self.reads.pop(cx.requests);
-            self.enter_or_block(cx, submit, id, lock);
-        }
+        let has_left_reads = self.lock_reads(cx, submit);
         self.lock_writes(cx, submit);
         while self.zeroings_in_disk < MAX_ZEROINGS
             && let Some(id) = self.zeroings.pop(cx.requests)
@@ -156,11 +152,29 @@ impl DiskQueue {
             self.enter(cx, submit, id);
         }
         if self.blocked.is_empty() && self.flush_lock.is_none() {
-            return Time::NEVER;
+            return if has_left_reads { cx.now } else { Time::NEVER };
         }
         let waited = cx.now.since(self.blocked_since.max(self.progress_at));
         self.retry_at = self.retry_at.min(cx.now + (waited / 8).clamp(LOCK_RETRY.start, LOCK_RETRY.end));
-        self.retry_at
+        if has_left_reads { cx.now } else { self.retry_at }
+    }
+
+    /// Says whether it has left reads for the next turn.
+    fn lock_reads(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) -> bool {
+        let mut bytes = 0;
+        while self.in_disk.len() < READS_ENTER_BELOW
+            && let Some(id) = self.reads.front()
+        {
+            if bytes >= READ_BYTES_IN_A_TURN {
+                return true;
+            }
+            let footprint = cx.footprint(id);
+            bytes += footprint.bytes.end - footprint.bytes.start;
+            let Some(lock) = cx.disk.locks.lock_for_read(cx.core, footprint) else { break };
+            self.reads.pop(cx.requests);
+            self.enter_or_block(cx, submit, id, lock);
+        }
+        false
     }
 
     fn dispatch_flush(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest)) {

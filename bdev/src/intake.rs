@@ -8,7 +8,7 @@ use tiderace_reactor::{Buffer, Pool, narrow, wide};
 
 use crate::{Fetch, Job, Owner, Storage};
 
-/// Offsets count from the start of the command's data. No PDU may be longer than a chunk.
+/// Offsets count from the start of the command's data. Call [`Self::hand_over`] at least once for each chunk's length.
 pub struct Intake {
     /// What has yet to come.
     missing: Range<u32>,
@@ -56,7 +56,7 @@ impl Intake {
     fn room(&mut self, job: &mut Job, storage: &mut Storage) -> &mut [u8] {
         if self.is_chunk_full() {
             let Some(next) = job.claimed_fetch(storage) else { return &mut [] };
-            assert!(self.unchecked.is_none(), "a PDU crosses the end of one chunk at most");
+            assert!(self.unchecked.is_none(), "one chunk at most ends between two hand-overs");
             self.unchecked = self.chunk.replace(next).map(|chunk| chunk.buffer);
         }
         let Some(Fetch { offset, len, buffer }) = &mut self.chunk else { return &mut [] };
@@ -89,7 +89,7 @@ impl Intake {
         self.missing.start += narrow(data.len());
     }
 
-    /// Gives the job the chunks that are full. Call at the end of each PDU that has come intact.
+    /// Gives the job the chunks that are full. Call when all that has come is known to be intact.
     pub fn hand_over(&mut self, job: &mut Job, owner: Owner, storage: &mut Storage) {
         if let Some(buffer) = self.unchecked.take() {
             job.fetched(storage, owner, buffer);

@@ -52,7 +52,7 @@ pub use histogram::{Histogram, VolumeLatency};
 pub use identity::Identity;
 pub use info::{Geometry, Kind, VolumeInfo};
 pub use intake::Intake;
-pub use job::{Fetch, Job, MAX_UNSOLICITED_BYTES, Owner, Step};
+pub use job::{Fetch, Job, MAX_UNSOLICITED_BYTES, Owner, Step, WRITE_WINDOW_BYTES};
 pub use late::{GIVEN_UP_AFTER, LATE_AFTER, LateWrites};
 pub use limits::{BindingLimit, Limiter, Limits};
 pub use op::{CopySegment, DiscardRange, MAX_COMPARE_AND_WRITE_BYTES, Op};

@@ -36,7 +36,7 @@ pub(crate) struct Stopwatch {
 }
 
 fn micros(time: Duration) -> u32 {
-    time.as_micros().try_into().unwrap_or(u32::MAX)
+    u32::try_from(time.as_secs()).unwrap_or(u32::MAX).saturating_mul(1_000_000).saturating_add(time.subsec_micros())
 }
 
 impl Stopwatch {
@@ -68,7 +68,11 @@ impl Stopwatch {
     }
 
     /// Of the time that was put down to the disk, this much was spent before it.
+    #[inline]
     pub fn was_held(&mut self, time: Duration) {
+        if time.is_zero() {
+            return;
+        }
         let time = time.min(Duration::from_micros(self.micros[Wait::Disk as usize].into()));
         self.micros[Wait::Disk as usize] -= micros(time);
         self.add(Wait::Held, time);

@@ -7,21 +7,25 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use slab::Slab;
+use tiderace_reactor::{narrow, wide};
+
+/// Eight for each of a core's connections. Room for a queue for every command would be a hundred megabytes.
+const QUEUES: usize = 32_768;
 
 struct Waiter<T> {
     value: T,
     arrival: u64,
-    next: Option<usize>,
+    next: Option<u32>,
 }
 
 /// Never empty between calls.
 struct Queue<K> {
     key: K,
-    front: Option<usize>,
-    back: usize,
+    front: Option<u32>,
+    back: u32,
 }
 
-/// Has room for a fixed number of commands, and never allocates after it is made.
+/// Has room for a fixed number of commands. It allocates only if they wait for more than [`QUEUES`] different things.
 pub(crate) struct WaitQueues<K, T> {
     waiters: Slab<Waiter<T>>,
     /// Sorted by key.
@@ -35,8 +39,8 @@ impl<K: Ord + Copy, T: Copy> WaitQueues<K, T> {
     pub fn new(capacity: usize) -> Self {
         Self {
             waiters: Slab::with_capacity(capacity),
-            queues: Vec::with_capacity(capacity),
-            turns: BinaryHeap::with_capacity(capacity),
+            queues: Vec::with_capacity(capacity.min(QUEUES)),
+            turns: BinaryHeap::with_capacity(capacity.min(QUEUES)),
             arrivals: 0,
         }
     }
@@ -56,17 +60,17 @@ impl<K: Ord + Copy, T: Copy> WaitQueues<K, T> {
 
     /// In no order.
     pub fn iter(&self) -> impl Iterator<Item = T> {
-        let waiters_of = |queue: &Queue<K>| std::iter::successors(queue.front, |&id| self.waiters[id].next);
-        self.queues.iter().flat_map(waiters_of).map(|id| self.waiters[id].value)
+        let waiters_of = |queue: &Queue<K>| std::iter::successors(queue.front, |&id| self.waiters[wide(id)].next);
+        self.queues.iter().flat_map(waiters_of).map(|id| self.waiters[wide(id)].value)
     }
 
     pub fn push(&mut self, key: K, value: T) {
         self.arrivals += 1;
-        let id = self.waiters.insert(Waiter { value, arrival: self.arrivals, next: None });
+        let id = narrow(self.waiters.insert(Waiter { value, arrival: self.arrivals, next: None }));
         match self.find(key) {
             Ok(index) => {
                 let queue = &mut self.queues[index];
-                self.waiters[queue.back].next = Some(id);
+                self.waiters[wide(queue.back)].next = Some(id);
                 queue.back = id;
             }
             Err(index) => self.queues.insert(index, Queue { key, front: Some(id), back: id }),
@@ -76,15 +80,16 @@ impl<K: Ord + Copy, T: Copy> WaitQueues<K, T> {
     /// Offers `goes` the commands, oldest first, and removes those for which it holds. One that stays keeps the rest of
     /// its queue waiting.
     pub fn serve(&mut self, mut goes: impl FnMut(T) -> bool) {
-        let turn =
-            |waiters: &Slab<Waiter<T>>, index, front: Option<usize>| Some(Reverse((waiters[front?].arrival, index)));
+        let turn = |waiters: &Slab<Waiter<T>>, index, front: Option<u32>| {
+            Some(Reverse((waiters[wide(front?)].arrival, index)))
+        };
         self.turns.extend((0..).zip(&self.queues).filter_map(|(index, queue)| turn(&self.waiters, index, queue.front)));
         while let Some(Reverse((_, index))) = self.turns.pop() {
             let queue = &mut self.queues[index];
             if let Some(id) = queue.front
-                && goes(self.waiters[id].value)
+                && goes(self.waiters[wide(id)].value)
             {
-                queue.front = self.waiters.remove(id).next;
+                queue.front = self.waiters.remove(wide(id)).next;
                 self.turns.extend(turn(&self.waiters, index, queue.front));
             }
         }
@@ -96,13 +101,13 @@ impl<K: Ord + Copy, T: Copy> WaitQueues<K, T> {
         self.queues.retain_mut(|queue| {
             let mut rest = queue.front.take();
             while let Some(id) = rest {
-                rest = self.waiters[id].next.take();
-                if chosen(self.waiters[id].value) {
-                    self.waiters.remove(id);
+                rest = self.waiters[wide(id)].next.take();
+                if chosen(self.waiters[wide(id)].value) {
+                    self.waiters.remove(wide(id));
                     continue;
                 }
                 match queue.front {
-                    Some(_) => self.waiters[queue.back].next = Some(id),
+                    Some(_) => self.waiters[wide(queue.back)].next = Some(id),
                     None => queue.front = Some(id),
                 }
                 queue.back = id;

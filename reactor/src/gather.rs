@@ -50,6 +50,12 @@ impl Gather {
             && self.buffers.len() < self.buffers.capacity()
     }
 
+    /// How many buffers it holds.
+    #[inline]
+    pub fn buffers(&self) -> usize {
+        self.buffers.len()
+    }
+
     pub fn room_for_copies(&self) -> usize {
         self.copied.capacity() - self.copied.len()
     }

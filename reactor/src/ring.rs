@@ -78,6 +78,9 @@ pub enum Route {
     Direct,
     /// From another thread, because starting it can itself wait.
     Worker,
+    /// The same, from a thread on the core's CPU, together with the others that are started on that disk in a row. Only
+    /// for a plain direct read or write, which may fail with `AGAIN`.
+    Batched,
     /// From the core, which then asks the device. Only for a plain read or write, which may fail with `AGAIN`.
     Polled,
     /// A short read of a file in RAM, which the core makes itself. io_uring would wake a worker for it.

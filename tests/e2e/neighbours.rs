@@ -1,8 +1,10 @@
-//! A volume that is frozen or held by a limit, beside another in the same session.
+//! A volume that is frozen or held by a limit, beside another in the same session or on the same core.
 
-use tiderace_test_initiator::{Command, Session, Tag, cdb};
+use tiderace_test_initiator::{Command, Login, Session, Tag, cdb};
 
-use crate::support::{Btrfs, Disk, Home, KIB, LUN, RAM, Server, assert_same, eventually, one_disk};
+use crate::support::{
+    Disk, FileSystem, HOST, Home, KIB, LUN, RAM, Random, Server, TARGET, assert_same, eventually, iqn, one_disk,
+};
 
 const SLOW: u16 = 1;
 const TASK_SET_FULL: u8 = 0x28;
@@ -39,7 +41,7 @@ fn finish(host: &mut Session, tags: Vec<Tag>) {
 #[test]
 fn a_volume_on_a_frozen_btrfs_leaves_its_session_to_the_other_volume() {
     let home = Home::new();
-    let btrfs = Btrfs::mount(&home, "btrfs");
+    let btrfs = FileSystem::mount(&home, "btrfs", "btrfs", 256 << 20);
     // The writes fill the volume's share of the pool, and the data of the next holds up the connection.
     let server = Server::spawn(&home, home.serve_config(&config("8MiB", "file = 'btrfs/slow.img'\nsize = '16MiB'")));
     let mut host = server.attach();
@@ -65,4 +67,49 @@ fn a_limited_volume_leaves_its_session_to_the_other_volume() {
     assert!(host.is_pending(tags[0]));
     server.apply(&config("64MiB", RAM), "").success();
     finish(&mut host, tags);
+}
+
+fn is_a_submitter_blocked(server: &Server) -> bool {
+    let mut threads = std::fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
+    threads.any(|thread| {
+        std::fs::read_to_string(thread.unwrap().path().join("stat")).is_ok_and(|stat| stat.contains("(submitter) D"))
+    })
+}
+
+/// ext4 waits for room in its device's queue even when it is told not to wait.
+#[test]
+fn a_file_whose_device_has_a_full_queue_leaves_its_core_to_the_other_volume() {
+    const READ_BYTES: usize = 128 * KIB;
+    const READS: usize = 100;
+    let home = Home::new();
+    let outer = FileSystem::mount(&home, "outer", "ext4", 256 << 20);
+    let _inner = FileSystem::mount(&home, "outer/inner", "ext4", 128 << 20);
+    let file = one_disk("file = 'outer/inner/a.img'\nsize = '32MiB'");
+    let other = format!("pool = '128MiB'\n[volumes.b]\n{RAM}\n[targets.other]\nluns.0 = 'b'\nallow = ['any']\n");
+    let server = Server::spawn(&home, home.serve_config(&(file + &other)));
+    let mut readers = [0, 1].map(|host| server.attach_with(&Login::normal(&format!("{HOST}{host}"), TARGET)));
+    let mut neighbour = server.attach_with(&Login::normal(HOST, &iqn("other")));
+    let data = Random::new(1).bytes(2 * READS * READ_BYTES);
+    readers[0].write_at(0, &data);
+    // Or the file system would keep the reads from the device.
+    rustix::fs::syncfs(std::fs::File::open(home.path("outer/inner")).unwrap()).unwrap();
+
+    // The loop device stops at its first write.
+    let frozen = outer.freeze();
+    let write = readers[0].submit(Command::write(LUN, cdb::write16(256, 1), vec![1; 512])).unwrap();
+    eventually("the volume to count as stuck", || server.list("volumes").into_iter().find(|it| it["stuck"] == true));
+    // With gaps, or the kernel would merge them.
+    let read = |number: usize| Command::read(LUN, cdb::read16(number as u64 * 512, 256), READ_BYTES);
+    let tags =
+        readers.each_mut().map(|host| Vec::from_iter((0..READS).map(|number| host.submit(read(number)).unwrap())));
+    eventually("a submitter to wait for the device", || is_a_submitter_blocked(&server).then_some(()));
+    (0..20).for_each(|round| neighbour.round_trip(round * 128, WRITE_BYTES));
+
+    drop(frozen);
+    assert_eq!(readers[0].wait(write).unwrap().status, 0);
+    for (host, tags) in readers.iter_mut().zip(tags) {
+        for (tag, expected) in tags.into_iter().zip(data.chunks(READ_BYTES).step_by(2)) {
+            assert_same(&host.wait(tag).unwrap().data, expected);
+        }
+    }
 }

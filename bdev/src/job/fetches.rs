@@ -3,9 +3,12 @@
 use tiderace_reactor::{Buffer, CHUNK_BYTES, DiskOp, Payer, Want};
 
 use super::state::{Next, State};
-use super::{HALF_SLICE, Job, Owner, Step, WINDOW_BYTES};
+use super::{HALF_SLICE, Job, Owner, Step};
 use crate::merge::{Merge, read_stored};
 use crate::{Op, Storage};
+
+/// The most that a write asks of its peer at once.
+pub const WRITE_WINDOW_BYTES: u32 = 8 * CHUNK_BYTES;
 
 /// Asks for `len` bytes of a command's data from `offset`, at the start of `buffer`.
 pub struct Fetch {
@@ -49,7 +52,7 @@ impl Job {
     /// Whether a step may give another fetch before those that are open have been answered.
     #[inline]
     pub fn may_fetch_ahead(&self) -> bool {
-        self.unasked() > 0 && self.ahead < WINDOW_BYTES && self.failure.is_none() && self.shelf.is_empty()
+        self.unasked() > 0 && self.ahead < WRITE_WINDOW_BYTES && self.failure.is_none() && self.shelf.is_empty()
     }
 
     /// The step of a job that has fetches open.
@@ -67,7 +70,7 @@ impl Job {
     /// Claims buffers for the rest of the window, as far as they can be had at once. Says how many bytes they are for.
     pub(crate) fn claim_ahead(&mut self, storage: &mut Storage, owner: Owner) -> u32 {
         let payer = Payer { volume: Some(self.volume), ..owner.payer };
-        let wanted = self.unasked().min(WINDOW_BYTES - self.ahead);
+        let wanted = self.unasked().min(WRITE_WINDOW_BYTES - self.ahead);
         let mut claimed = 0;
         while claimed < wanted && storage.claim_buffer(&mut self.claims, payer) {
             claimed += CHUNK_BYTES;

@@ -15,9 +15,9 @@ mod writes;
 
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, CHUNK_BYTES, Claims, Data, DiskOp, Errno, Payer, Time, Want, wide};
+use tiderace_reactor::{Buffer, Claims, Data, DiskOp, Errno, Payer, Time, Want, wide};
 
-pub use self::fetches::Fetch;
+pub use self::fetches::{Fetch, WRITE_WINDOW_BYTES};
 use self::shelf::Shelf;
 use self::state::{Next, State};
 use crate::event::Ended;
@@ -28,8 +28,6 @@ use crate::merge::{STORED_AT, first_difference, read_stored};
 use crate::stopwatch::{Stopwatch, Wait};
 use crate::{Activity, Change, CommandHandle, ControlOp, CopySegment, Event, Extent, Failure, Op, Storage};
 
-/// The most that one command has asked of its disk or its peer, and has yet to pass on.
-const WINDOW_BYTES: u32 = 8 * CHUNK_BYTES;
 /// For jobs that need the other half of their buffer for something else.
 const HALF_SLICE: u32 = STORED_AT;
 /// The most that a peer may send unasked, which must fit any job's first fetch.

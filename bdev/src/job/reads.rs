@@ -3,8 +3,11 @@
 use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Payer, Want, wide};
 
 use super::state::{Next, State};
-use super::{Job, Owner, Step, WINDOW_BYTES};
+use super::{Job, Owner, Step};
 use crate::Storage;
+
+/// With more, a disk that answers all of them together would be idle while they are sent.
+const READ_WINDOW_BYTES: u32 = 4 * CHUNK_BYTES;
 
 impl Job {
     /// `start` and `total` are the read's offset and length. With `is_read`, the buffer in hand holds the next chunk.
@@ -40,7 +43,9 @@ impl Job {
     /// A peer may have no room for the end of a block, but the disk reads all of it.
     #[inline]
     fn whole_blocks(&self, len: u32, storage: &Storage) -> u32 {
-        len.next_multiple_of(storage.volume(self.volume).info.geometry.block_size)
+        // A block's size is a power of two, which spares a division.
+        let odd_bits = storage.volume(self.volume).info.geometry.block_size - 1;
+        (len + odd_bits) & !odd_bits
     }
 
     #[inline]
@@ -57,7 +62,7 @@ impl Job {
     fn read_ahead(&mut self, storage: &mut Storage, owner: Owner, start: u64, total: u32) -> Step {
         let left = total - self.offset_in_command();
         // Memory answers at once, and would only push its own chunks out of the cache.
-        while self.ahead < left.min(WINDOW_BYTES) && storage.volume(self.volume).disk.is_some() {
+        while self.ahead < left.min(READ_WINDOW_BYTES) && storage.volume(self.volume).disk.is_some() {
             let len = (left - self.ahead).min(CHUNK_BYTES);
             let payer = Payer { volume: Some(self.volume), ..owner.payer };
             let want = Want { bytes: self.whole_blocks(len, storage), payer, arriving: false };

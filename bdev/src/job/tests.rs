@@ -1,13 +1,13 @@
 use std::sync::Arc;
 
-use tiderace_reactor::{Accounts, Pages, Pool, Region};
+use tiderace_reactor::{Accounts, CHUNK_BYTES, Pages, Pool, Region, wide};
 
 use super::*;
 use crate::{Geometry, Identity, LateWrites, Policy, Volume};
 
-/// Gives a command's one block to its job while the volume is offline, and runs the job once the volume is back.
-fn run_across_an_outage(op: Op, block: [u8; 512]) -> (Result<(), Failure>, [u8; 512]) {
-    let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(4096, 512), false, Pages::Plain).unwrap());
+/// Gives a command's data to its job while the volume is offline, and runs the job once the volume is back.
+fn run_across_an_outage(op: Op, data: &[u8]) -> (Result<(), Failure>, Vec<u8>) {
+    let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(1 << 20, 512), false, Pages::Plain).unwrap());
     let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
     let pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);
     let mut storage = Storage::new(0, pool, std::slice::from_ref(&volume), 1, LateWrites::new(1));
@@ -19,12 +19,16 @@ fn run_across_an_outage(op: Op, block: [u8; 512]) -> (Result<(), Failure>, [u8; 
     let owner = Owner { handle: storage.handle(0, 0), payer: Payer::default() };
     let mut job = Job::new(op, 0, None).timed_from(storage.now());
 
-    let Step::Fetch(Fetch { mut buffer, .. }) = job.step(&mut storage, owner) else {
-        panic!("it asks for its data first")
-    };
+    let mut fetches = Vec::new();
+    while let Step::Fetch(fetch) = job.step(&mut storage, owner) {
+        fetches.push(fetch);
+    }
+    assert_eq!(fetches.len(), data.len().div_ceil(wide(CHUNK_BYTES)));
     replace(&mut storage, Arc::new(Volume::offline(volume.info)));
-    buffer.bytes_mut()[..512].copy_from_slice(&block);
-    job.fetched(&mut storage, owner, buffer);
+    for Fetch { offset, len, mut buffer } in fetches {
+        buffer.bytes_mut()[..wide(len)].copy_from_slice(&data[wide(offset)..][..wide(len)]);
+        job.fetched(&mut storage, owner, buffer);
+    }
     assert!(matches!(job.step(&mut storage, owner), Step::Wait) && job.is_held());
     replace(&mut storage, volume.clone());
 
@@ -35,21 +39,28 @@ fn run_across_an_outage(op: Op, block: [u8; 512]) -> (Result<(), Failure>, [u8; 
         let (_, event) = storage.next_event().unwrap();
         job.handle(&mut storage, event);
     };
-    let mut stored = [0xff; 512];
+    let mut stored = vec![0xff; data.len()];
     assert!(volume.read_at_once(0, &mut stored));
     (result, stored)
 }
 
 #[test]
 fn data_that_comes_during_an_outage_is_written_or_compared_afterwards() {
-    let block = [7; 512];
+    let block = vec![7; 512];
     for op in [
         Op::Write { offset: 0, len: 512, fua: false },
         Op::Or { offset: 0, len: 512, fua: false },
         Op::Compare { offset: 0, len: 512, write_first: true },
     ] {
-        assert_eq!(run_across_an_outage(op, block), (Ok(()), block), "{op:?}");
+        assert_eq!(run_across_an_outage(op, &block), (Ok(()), block.clone()), "{op:?}");
     }
     let compare = Op::Compare { offset: 0, len: 512, write_first: false };
-    assert_eq!(run_across_an_outage(compare, block), (Err(Failure::Miscompare { at: 0 }), [0; 512]));
+    assert_eq!(run_across_an_outage(compare, &block), (Err(Failure::Miscompare { at: 0 }), vec![0; 512]));
+}
+
+#[test]
+fn a_whole_window_that_comes_during_an_outage_is_written_afterwards() {
+    let len = 2 * CHUNK_BYTES + 512;
+    let data = Vec::from_iter((0..len).map(|at| (at % 251) as u8));
+    assert!(run_across_an_outage(Op::Write { offset: 0, len, fua: false }, &data) == (Ok(()), data));
 }

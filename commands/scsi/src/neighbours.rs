@@ -57,9 +57,9 @@ impl Neighbours {
     /// Whether a task whose data has no buffer would keep other volumes' commands waiting behind that data.
     pub fn need_input<T>(self, command: &Command, tasks: &TaskSet<T>, storage: &Storage) -> bool {
         let (Self::Several, Some(volume)) = (self, command.disk_volume()) else { return false };
-        // A host's only command must wait its turn, or other hosts could keep it from a limited volume for ever.
+        // A host's only command must wait its turn, since the host has none whose end would have it try again.
         let open = count(tasks, volume);
-        storage.is_stalled(volume) || (open > 1 && is_limited(command, open, storage))
+        open > 1 && (storage.is_stalled(volume) || is_limited(command, open, storage))
     }
 }
 

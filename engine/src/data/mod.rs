@@ -47,7 +47,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 mod budget {
     pub const MESSAGES: usize = 16;
     pub const COMPLETIONS: usize = 256;
-    pub const STORAGE_EVENTS: usize = 64;
+    /// As many, so that what has ended together is answered in one send.
+    pub const STORAGE_EVENTS: usize = COMPLETIONS;
     pub const TIMERS: usize = 64;
     pub const CONNECTIONS: usize = 64;
 }

@@ -28,6 +28,7 @@ struct Started {
     pages: Pages,
     ring_sender: PolledRingSender,
     unregistered: Option<io::Error>,
+    without_submitters: Option<io::Error>,
 }
 
 pub(crate) fn explain_no_memory(what: &str, bytes: u64, error: &io::Error, config: &Config) -> String {
@@ -51,7 +52,12 @@ pub(super) fn explain_no_ring(error: &io::Error) -> String {
     format!("cannot use io_uring: {error}; {fix}")
 }
 
-fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Uring, Pool, Started), String> {
+fn prepare(
+    index: usize,
+    config: &Config,
+    volumes: &[Arc<Volume>],
+    bell: &Arc<Doorbell>,
+) -> Result<(Uring, Pool, Started), String> {
     let runtime = &config.runtime;
     let cpu = runtime.cores[index];
     cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
@@ -63,9 +69,11 @@ fn prepare(index: usize, config: &Config, volumes: &[Arc<Volume>]) -> Result<(Ur
     let mut ring = Uring::new(operations).map_err(|error| explain_no_ring(&error))?;
     // A thread for every request that can be in a disk, so that stuck ones never hold up others. They come on demand.
     ring.size_kernel_workers(narrow(operations), &runtime.control_cores).map_err(|error| explain_no_ring(&error))?;
+    let without_submitters = ring.start_submitters(bell).err();
     let has_disks = volumes.iter().any(|volume| volume.info.has_write_cache());
     let unregistered = if has_disks { ring.register_pool(pool.span()).err() } else { None };
-    let started = Started { pool: pool.span(), pages, ring_sender: ring.polled_ring_sender(), unregistered };
+    let started =
+        Started { pool: pool.span(), pages, ring_sender: ring.polled_ring_sender(), unregistered, without_submitters };
     Ok((ring, pool, started))
 }
 
@@ -100,7 +108,7 @@ impl CoreThreads {
             let late_writes = late_writes.clone();
             let must_end = self.must_end.clone();
             let thread = std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
-                match prepare(index, &config, &volumes) {
+                match prepare(index, &config, &volumes, mail.bell()) {
                     Ok((ring, pool, started)) => {
                         let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail, late_writes);
                         drop(config);
@@ -115,6 +123,7 @@ impl CoreThreads {
         }
         let mut pages = volumes.iter().filter_map(|volume| volume.pages()).max();
         let mut unregistered = None;
+        let mut without_submitters = None;
         let mut cores = Vec::new();
         for ((thread, handle, outcome), &cpu) in starting.into_iter().zip(&config.runtime.cores) {
             let started = outcome
@@ -123,10 +132,12 @@ impl CoreThreads {
             self.started.push(thread);
             pages = pages.max(Some(started.pages));
             unregistered = unregistered.or(started.unregistered);
+            without_submitters = without_submitters.or(started.without_submitters);
             polled_rings.add_core(started.ring_sender, started.pool);
             cores.push(CoreSetup { handle, numa_node: cpu::numa_node(cpu), pool: started.pool });
         }
         notes.extend(pages.and_then(explain_pages));
+        notes.extend(without_submitters.map(|error| explain_no_submitter(&error)));
         notes.extend(unregistered.map(|error| explain_unregistered(config, &error)));
         for (volume, settings) in volumes.iter().zip(&config.volumes) {
             notes.extend(polled_rings.provide_for(volume).map(|note| format!("volume {}: {note}", settings.name)));
@@ -157,6 +168,13 @@ fn explain_pages(pages: Pages) -> Option<String> {
         Pages::Hugetlb => return None,
     };
     Some(format!("too few hugepages are reserved (sysctl vm.nr_hugepages), so memory is on {pages}"))
+}
+
+fn explain_no_submitter(error: &io::Error) -> String {
+    format!(
+        "a data core lacks some of its submitter threads, so I/O on files is slower: {error}; raise the limits on threads \
+         (TasksMax=, ulimit -u), open files (ulimit -n) and locked memory (ulimit -l)"
+    )
 }
 
 fn explain_unregistered(config: &Config, error: &io::Error) -> String {

@@ -2,24 +2,28 @@
 
 #![allow(unsafe_code)]
 
+mod batches;
 mod polled;
 mod queue;
+mod submitter;
 
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use io_uring::types::{CancelBuilder, Fd};
 use io_uring::{IoUring, opcode};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
 
+use self::batches::Batches;
 use self::polled::PolledRings;
 pub use self::polled::{PolledRing, PolledRingSender};
 use self::queue::{Queue, SUBMISSION_ENTRIES};
 use crate::{
-    Buffer, Completion, DiskOp, Disks, Errno, Gather, Handle, Ring, Route, Sockets, Span, TcpPeer, Watched, narrow,
-    wide,
+    Buffer, Completion, DiskOp, Disks, Doorbell, Errno, Gather, Handle, Ring, Route, Sockets, Span, TcpPeer, Watched,
+    narrow, wide,
 };
 
 /// More completions than this wait in the kernel's overflow list.
@@ -31,12 +35,11 @@ const POLL_INTERVAL: Duration = Duration::from_micros(100);
 pub struct Uring {
     main: Queue,
     polled: PolledRings,
+    batches: Batches,
     /// Reads that have ended without entering a ring. Each holds a buffer, which bounds them.
     copied: VecDeque<(Completion, Result<u32, Errno>)>,
     /// The kernel's workers may run on this thread's CPU.
     shares_cpu: bool,
-    /// Since the last submission.
-    started_worker: bool,
 }
 
 impl Uring {
@@ -52,15 +55,22 @@ impl Uring {
         Ok(Self {
             main: Queue::new(ring, operations),
             polled: PolledRings::default(),
+            batches: Batches::new(),
             copied: VecDeque::with_capacity(operations),
             shares_cpu: false,
-            started_worker: false,
         })
     }
 
     /// The way by which this gets its rings for [`Route::Polled`]. Call it once.
     pub fn polled_ring_sender(&mut self) -> PolledRingSender {
         self.polled.sender()
+    }
+
+    /// Starts the threads for [`Route::Batched`], on this thread's CPU. Without them it is [`Route::Worker`].
+    ///
+    /// `bell` must wake this thread when it sleeps.
+    pub fn start_submitters(&mut self, bell: &Arc<Doorbell>) -> io::Result<()> {
+        self.batches.start_submitters(bell)
     }
 
     /// Pins the pool for disk I/O once, instead of for each operation. Each ring counts against the memlock limit.
@@ -92,14 +102,14 @@ impl Disks for Uring {
             self.copied.push_back((Completion::Disk { request, buffer }, read.map(narrow)));
             return;
         }
-        self.started_worker |= route == Route::Worker;
-        if route != Route::Polled {
-            self.main.start(disk, op, route, request, buffer);
-            return;
-        }
-        match self.polled.queue_for(disk.descriptor()) {
-            Some(queue) => queue.start(disk, op, route, request, buffer),
-            None => self.main.start(disk, op, Route::Direct, request, buffer),
+        let disk = disk.as_fd().as_raw_fd();
+        match route {
+            Route::Batched => self.batches.add(disk, op, request, buffer, &mut self.main),
+            Route::Polled => match self.polled.queue_for(disk) {
+                Some(queue) => queue.start(disk, op, route, request, buffer),
+                None => self.main.start(disk, op, Route::Direct, request, buffer),
+            },
+            _ => self.main.start(disk, op, route, request, buffer),
         }
     }
 }
@@ -153,12 +163,18 @@ impl Ring for Uring {
 
     #[inline]
     fn submit(&mut self) {
+        self.batches.end_batch(&mut self.main);
+        // A long transfer keeps its disk busy while the sends are copied. Short answers are better sent first.
+        if self.batches.has_chunks() {
+            self.batches.submit();
+        }
         self.main.submit(false);
         // A core that went on spinning would keep the CPU from the worker that it has just woken.
-        if self.started_worker && self.shares_cpu {
+        if self.main.has_work_for_worker && self.shares_cpu {
             std::thread::yield_now();
         }
-        self.started_worker = false;
+        self.main.has_work_for_worker = false;
+        self.batches.submit();
         self.polled.submit();
     }
 
@@ -166,13 +182,15 @@ impl Ring for Uring {
         if !self.copied.is_empty() {
             return;
         }
+        self.batches.end_batch(&mut self.main);
+        self.batches.submit();
         self.main.sleep(if self.polled.are_busy() { at_most.min(POLL_INTERVAL) } else { at_most });
     }
 
     #[inline]
     fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {
         let unpolled = self.copied.pop_front().or_else(|| self.main.next_completion());
-        unpolled.or_else(|| self.polled.next_completion())
+        unpolled.or_else(|| self.batches.next_completion()).or_else(|| self.polled.next_completion())
     }
 }
 

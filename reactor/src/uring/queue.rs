@@ -4,13 +4,13 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, Submitter, opcode, squeue};
 
-use crate::{Buffer, Completion, DiskOp, Errno, Handle, Route, Span, wide};
+use crate::{Buffer, Completion, DiskOp, Errno, Route, Span, narrow, wide};
 
 pub(super) const SUBMISSION_ENTRIES: u32 = 256;
 /// The kernel's limit for one registered buffer. Pool buffers never straddle a multiple of it.
@@ -26,6 +26,8 @@ pub(super) struct Queue {
     /// Entries that found the submission queue full.
     backlog: VecDeque<squeue::Entry>,
     registered: Option<Span>,
+    /// Since this was last cleared.
+    pub has_work_for_worker: bool,
 }
 
 impl Queue {
@@ -37,6 +39,7 @@ impl Queue {
             vacant: Vec::with_capacity(operations),
             backlog: VecDeque::with_capacity(operations),
             registered: None,
+            has_work_for_worker: false,
         }
     }
 
@@ -97,12 +100,14 @@ impl Queue {
         u16::try_from((span.as_ptr().addr() - pool.as_ptr().addr()) / REGISTERED_PIECE_BYTES).ok()
     }
 
-    pub fn start(&mut self, disk: &Handle, op: DiskOp, route: Route, request: u32, buffer: Buffer) {
-        let fd = Fd(disk.as_fd().as_raw_fd());
+    /// `disk` must stay open until the completion has come.
+    pub fn start(&mut self, disk: RawFd, op: DiskOp, route: Route, request: u32, buffer: Buffer) {
+        self.has_work_for_worker |= route == Route::Worker;
+        let fd = Fd(disk);
         let piece = self.registered_piece(buffer.span());
         let part = |skip, len| buffer.span().part(wide(skip), wide(len)).as_ptr();
-        // Otherwise a kernel worker would spin on a polled device that is full.
-        let flags = if route == Route::Polled { libc::RWF_NOWAIT } else { 0 };
+        // Otherwise this ring's kernel workers would get what must wait. They would spin on a polled device that is full.
+        let flags = if matches!(route, Route::Polled | Route::Batched) { libc::RWF_NOWAIT } else { 0 };
         let entry = match op {
             DiskOp::Read { offset, skip, len } => {
                 let to = part(skip, len);
@@ -113,7 +118,7 @@ impl Queue {
             }
             DiskOp::Write { offset, skip, len, fua } => {
                 let from = part(skip, len);
-                let flags = if fua { libc::RWF_DSYNC } else { flags };
+                let flags = if fua { flags | libc::RWF_DSYNC } else { flags };
                 match piece {
                     Some(piece) => opcode::WriteFixed::new(fd, from, len, piece).offset(offset).rw_flags(flags).build(),
                     None => opcode::Write::new(fd, from, len).offset(offset).rw_flags(flags).build(),
@@ -130,14 +135,18 @@ impl Queue {
         unsafe { self.push(entry, Some(Completion::Disk { request, buffer })) }
     }
 
+    /// `None` if the kernel has nothing to take or give.
+    #[inline]
+    pub fn entries_to_submit(&mut self) -> Option<u32> {
+        self.refill();
+        let queue = self.ring.submission();
+        (!queue.is_empty() || queue.taskrun() || queue.cq_overflow()).then(|| narrow(queue.len()))
+    }
+
     /// Enters the kernel if it has something to take or give, or else if `anyway`.
     #[inline]
     pub fn submit(&mut self, anyway: bool) {
-        self.refill();
-        let queue = self.ring.submission();
-        let needed = anyway || !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
-        drop(queue);
-        if needed {
+        if self.entries_to_submit().is_some() || anyway {
             // Every failure here is passing (a signal, no memory), and leaves the entries queued for the next turn.
             let _ = self.ring.submit();
             self.check_nothing_was_dropped();
@@ -146,7 +155,7 @@ impl Queue {
 
     /// Without memory for its overflow list, the kernel drops a completion and only counts it. Its command would never
     /// end, and nothing says which that is. Hosts can fail over from a dead process.
-    fn check_nothing_was_dropped(&mut self) {
+    pub fn check_nothing_was_dropped(&mut self) {
         let dropped = self.ring.completion().overflow();
         assert!(dropped == 0, "the kernel ran out of memory and dropped {dropped} io_uring completions; give it more");
     }

@@ -62,16 +62,16 @@ impl Drop for SmallFileSystem {
     }
 }
 
-/// A new btrfs that the program may write to. It is unmounted when this is dropped.
-pub struct Btrfs(PathBuf);
+/// A new file system on a loop device, that the program may write to. It is unmounted when this is dropped.
+pub struct FileSystem(PathBuf);
 
-impl Btrfs {
-    pub fn mount(home: &Home, name: &str) -> Self {
+impl FileSystem {
+    pub fn mount(home: &Home, name: &str, kind: &str, bytes: u64) -> Self {
         let image = home.path(&format!("{name}.img"));
         let folder = home.path(name);
-        File::create(&image).unwrap().set_len(256 << 20).unwrap();
+        File::create(&image).unwrap().set_len(bytes).unwrap();
         std::fs::create_dir(&folder).unwrap();
-        finish(Command::new("mkfs.btrfs").arg(&image)).success();
+        finish(Command::new(format!("mkfs.{kind}")).arg(&image)).success();
         finish(Command::new("mount").args(["-o", "loop"]).arg(&image).arg(&folder)).success();
         let owner = home.path("").metadata().unwrap();
         std::os::unix::fs::chown(&folder, Some(owner.uid()), Some(owner.gid())).unwrap();
@@ -85,13 +85,13 @@ impl Btrfs {
     }
 }
 
-impl Drop for Btrfs {
+impl Drop for FileSystem {
     fn drop(&mut self) {
         _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }
 
-pub struct Frozen<'a>(&'a Btrfs);
+pub struct Frozen<'a>(&'a FileSystem);
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {

@@ -10,7 +10,7 @@ mod server;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-pub use devices::{Btrfs, Device, SmallFileSystem};
+pub use devices::{Device, FileSystem, SmallFileSystem};
 pub use disk::{Disk, Random, solicited_only};
 pub use home::Home;
 pub use nvme::{NvmeHost, Queue as NvmeQueue};

@@ -229,7 +229,8 @@ impl Inbound {
         let result = sockets.receive_now_in_two(socket, room, &mut receive_buffer[..HEADERS_BYTES]);
         let len = wide(result.unwrap_or(0));
         self.start = 0;
-        self.end = len.saturating_sub(room.len());
+        self.end = 0;
+        self.count(narrow(len.saturating_sub(room.len())));
         self.backlogged = len >= room.len();
         self.expects_bulk = self.end < HEADERS_BYTES;
         if len > 0 {
@@ -248,5 +249,30 @@ impl Inbound {
         self.start = self.end;
         self.eager = false;
         self.end_loan(spares);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use tiderace_reactor::Uring;
+
+    use super::*;
+
+    /// A receive without room would look like the end of the stream.
+    #[test]
+    fn what_comes_behind_bulk_data_leaves_room_for_the_next_receive() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let socket = Handle::from(OwnedFd::from(ours));
+        theirs.write_all(&[[1; 4096], [2; 4096]].concat()).unwrap();
+        let mut inbound = Inbound::new();
+        let mut room = [0; 4096];
+        let received = inbound.receive_bulk(&mut Uring::new(1).unwrap(), &socket, &mut room, Time::ZERO);
+        assert_eq!(received, Ok(narrow(4096 + HEADERS_BYTES)));
+        assert!(room == [1; 4096] && inbound.unread() == [2; HEADERS_BYTES]);
+        assert!(inbound.receive_buffer.unwrap().len() > Inbound::LONGEST_WAIT);
     }
 }

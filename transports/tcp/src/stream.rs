@@ -13,8 +13,10 @@ use crate::{Admit, Inbound, Spares};
 const COPIED_BYTES: usize = 12 << 10;
 /// Enough for the answers to a full window of 128 reads.
 const PIECES: usize = 260;
-/// A send copies its batch on the core, so this bounds a turn.
-const BATCH_BYTES: usize = 512 << 10;
+/// A send copies its batch on the core, so this bounds a turn. With one more short read it just fills eight packets.
+const BATCH_BYTES: usize = 484 << 10;
+/// Whole chunks go beyond that, since sends of only four cost a tenth of their rate.
+const LEAST_BUFFERS: usize = 12;
 /// A batch of this much is sent while its buffers are still in the CPU's cache, and the host works on it meanwhile.
 /// With one more small read it just fills two of the kernel's 64 KiB packets.
 const WORTH_SENDING_BYTES: usize = 122 << 10;
@@ -27,6 +29,8 @@ pub struct Outbound {
     draining: Option<Box<Gather>>,
     progress_at: Time,
     has_paused_input: bool,
+    /// The socket has taken all of the last send, which was a long one. Only then is a long batch worth the buffers that it holds.
+    keeps_up: bool,
 }
 
 impl Outbound {
@@ -36,7 +40,8 @@ impl Outbound {
     /// Whether a message of `copied_bytes`, around at most one piece of data, fits the batch.
     #[inline]
     pub fn has_room(&self, copied_bytes: usize) -> bool {
-        self.filling.has_room(copied_bytes) && self.filling.unsent() < BATCH_BYTES
+        let may_grow = self.keeps_up && self.filling.buffers() < LEAST_BUFFERS;
+        self.filling.has_room(copied_bytes) && (self.filling.unsent() < BATCH_BYTES || may_grow)
     }
 
     /// Ask with how many messages this turn has taken. After `true`, leave the rest for the next, so that the batch goes
@@ -94,6 +99,7 @@ impl Stream {
                 draining: Some(batch()),
                 progress_at: Time::ZERO,
                 has_paused_input: false,
+                keeps_up: false,
             },
             ask_at: Time::ZERO,
         }
@@ -123,7 +129,9 @@ impl Stream {
         pool: &mut Pool,
         now: Time,
     ) -> Result<(), Cause> {
-        batch.mark_sent(wide(result.unwrap_or(0)));
+        let sent = wide(result.unwrap_or(0));
+        batch.mark_sent(sent);
+        self.outbound.keeps_up = sent >= WORTH_SENDING_BYTES && batch.unsent() == 0;
         if batch.unsent() == 0 {
             batch.clear(pool);
         }

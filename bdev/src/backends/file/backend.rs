@@ -25,8 +25,8 @@ pub struct DiskTraits {
     pub direct: bool,
     /// The number of the device, or of the one that a file's file system reports.
     pub device: u64,
-    /// It is a whole blk-mq device or a partition of one, whose submission honours the no-wait flag.
-    pub multi_queue: bool,
+    /// It is a device whose submission honours the no-wait flag, so that a data core may do that itself.
+    pub never_blocks: bool,
     /// The device has queues that can be asked for completions, without an interrupt.
     pub pollable: bool,
     /// It is a file on tmpfs.
@@ -45,12 +45,15 @@ pub struct FileBackend {
     bytes: AtomicU64,
     /// Until the kernel refuses, or the cores turn out to have no ring for it.
     polled: AtomicBool,
+    /// Until the kernel refuses. Only for files: some kernels' md takes a write that would wait for a failed one.
+    batched: AtomicBool,
 }
 
 impl FileBackend {
     pub fn new(handle: Handle, traits: DiskTraits) -> Self {
         let polled = traits.direct && traits.pollable;
-        Self { handle, traits, bytes: traits.geometry.bytes().into(), polled: polled.into() }
+        let batched = traits.direct && traits.kind == Kind::File && !traits.in_ram;
+        Self { handle, traits, bytes: traits.geometry.bytes().into(), polled: polled.into(), batched: batched.into() }
     }
 
     pub(crate) fn is_direct(&self) -> bool {
@@ -67,16 +70,18 @@ impl FileBackend {
 
     #[inline]
     pub(crate) fn submit(&self, request: BlockRequest, ring: &mut (impl Disks + ?Sized)) {
-        // The device cannot be polled after all.
+        // The device cannot be polled after all, or the file system knows no no-wait flag.
         if request.retried_after() == Some(Errno::OPNOTSUPP) {
             self.polled.store(false, Ordering::Relaxed);
+            self.batched.store(false, Ordering::Relaxed);
         }
         let route = match request.op() {
             DiskOp::Read { len: ..=MAX_COPIED_BYTES, .. } if self.traits.in_ram => Route::Copied,
-            // Whatever the no-wait flag says, a file system may wait for its journal, or read its map of the file's blocks.
-            _ if request.retried_after().is_some() || self.traits.kind == Kind::File => Route::Worker,
+            _ if request.retried_after().is_some() => Route::Worker,
+            DiskOp::Read { .. } | DiskOp::Write { .. } if self.batched.load(Ordering::Relaxed) => Route::Batched,
             DiskOp::Read { .. } | DiskOp::Write { fua: false, .. } if self.is_polled() => Route::Polled,
-            _ => Route::Direct,
+            _ if self.traits.never_blocks && self.traits.direct => Route::Direct,
+            _ => Route::Worker,
         };
         request.start_on(&self.handle, route, ring);
     }

@@ -214,7 +214,7 @@ fn measure_file(
         read_only: options.read_only,
         direct: false,
         device,
-        multi_queue: false,
+        never_blocks: false,
         pollable: false,
         in_ram: is_on_tmpfs(file) && !has_swap(),
         can_discard,
@@ -226,9 +226,10 @@ fn measure_file(
 
 /// The smallest hole that a file can have, which is a block of its file system.
 fn hole_size(file: &File) -> Option<u32> {
-    let system = rustix::fs::fstatfs(file).ok()?;
-    // NFS gives the size of its transfers instead, and hosts would trim no free space that is smaller.
-    if system.f_type == rustix::fs::NFS_SUPER_MAGIC { None } else { u32::try_from(system.f_bsize).ok() }
+    /// That of ZFS. Network file systems give the size of their transfers, and hosts would trim no free space that is smaller.
+    const LARGEST_BLOCK_BYTES: u32 = 128 << 10;
+    let block_bytes = u32::try_from(rustix::fs::fstatfs(file).ok()?.f_bsize).ok()?;
+    (block_bytes <= LARGEST_BLOCK_BYTES).then_some(block_bytes)
 }
 
 /// A page of tmpfs may then be on a disk.
@@ -244,6 +245,7 @@ fn measure_device(
     notes: &mut Vec<String>,
 ) -> Result<DiskTraits, OpenError> {
     let sysfs = Sysfs::of(device);
+    let never_blocks = sysfs.never_blocks();
     let logical = rustix::fs::ioctl_blksszget(file).map_err(failed("measure it"))?;
     let physical = rustix::fs::ioctl_blkpbszget(file).map_err(failed("measure it"))?;
     if !options.read_only && sysfs.is_read_only() {
@@ -257,8 +259,8 @@ fn measure_device(
         read_only: options.read_only,
         direct: false,
         device,
-        multi_queue: sysfs.is_multi_queue(),
-        pollable: sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),
+        never_blocks,
+        pollable: never_blocks && sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),
         in_ram: false,
         can_discard: !options.read_only && zeroes_itself && logical <= options.block_size,
         discard_limits: sysfs.discard_limits(),

@@ -24,9 +24,17 @@ impl Sysfs {
         if self.read("partition").is_some() { self.read(&format!("../{name}")) } else { self.read(name) }
     }
 
-    /// md and bio-based device-mapper devices have no such folder.
-    pub fn is_multi_queue(&self) -> bool {
-        self.0.join(if self.read("partition").is_some() { "../mq" } else { "mq" }).is_dir()
+    /// Whether a submission with the no-wait flag returns at once. md takes the flag, and waits all the same.
+    ///
+    /// blk-mq and NVMe's own multipath honour it. So does the device mapper, if all that lies under it does.
+    pub fn never_blocks(&self) -> bool {
+        let disk = if self.read("partition").is_some() { self.0.join("..") } else { self.0.clone() };
+        let has = |name| disk.join(name).exists();
+        let all_slaves_do = || {
+            let Ok(mut slaves) = std::fs::read_dir(disk.join("slaves")) else { return false };
+            slaves.all(|slave| slave.is_ok_and(|slave| Self(slave.path()).never_blocks()))
+        };
+        has("mq") || has("nsid") || (has("dm") && all_slaves_do())
     }
 
     /// A device that only writes zeroes, and has no discard of its own, has none.
@@ -126,10 +134,20 @@ mod tests {
     }
 
     #[test]
-    fn a_partition_is_multi_queue_if_its_disk_is() {
+    fn a_partition_never_blocks_if_its_disk_does_not() {
         let (folder, disk, partition) = disk_with(&[]);
-        assert!(!disk.is_multi_queue() && !partition.is_multi_queue());
+        assert!(!disk.never_blocks() && !partition.never_blocks());
         fs::create_dir(folder.path().join("mq")).unwrap();
-        assert!(disk.is_multi_queue() && partition.is_multi_queue());
+        assert!(disk.never_blocks() && partition.never_blocks());
+    }
+
+    #[test]
+    fn a_mapped_device_blocks_if_any_under_it_does() {
+        let (folder, disk, _) = disk_with(&[]);
+        let add = |path: &str| fs::create_dir_all(folder.path().join(path)).unwrap();
+        ["dm", "slaves/sda/mq", "slaves/dm-0/dm", "slaves/dm-0/slaves/nvme0n1/nsid"].into_iter().for_each(add);
+        assert!(disk.never_blocks());
+        add("slaves/dm-0/slaves/md0/slaves/sdb/mq");
+        assert!(!disk.never_blocks());
     }
 }

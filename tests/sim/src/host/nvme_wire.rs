@@ -260,7 +260,8 @@ impl Wire {
     fn send_data(&self, machine: &mut Machine, request: &[u8]) -> Result<()> {
         let open = self.open.get(&id_at(request, 8)).ok_or("data is asked of no command")?;
         let (mut offset, end) = (length(request, 12), length(request, 12) + length(request, 16));
-        let piece = wide([4096, 50_000, 1 << 17][machine.env.random.index(3)]);
+        let longest = if self.digests { 1 << 17 } else { 1 << 20 };
+        let piece = wide([4096, 50_000, longest][machine.env.random.index(3)]);
         for data in open.capsule.data.get(offset..end).ok_or("more data is asked than the command has")?.chunks(piece) {
             let fields = [&request[8..12], &narrow(offset).to_le_bytes(), &narrow(data.len()).to_le_bytes(), &[0; 4]];
             offset += data.len();

@@ -87,7 +87,7 @@ impl VolumeMaker {
             read_only,
             direct: self.direct,
             device: 0,
-            multi_queue: false,
+            never_blocks: false,
             pollable: false,
             in_ram: false,
             can_discard: true,

@@ -54,7 +54,7 @@ fn an_nvme_host_that_is_late_with_its_data_gets_its_own_keep_alive_time() {
     for seed in seeds(4) {
         let mut world = world(seed, Profile::Rxe, 1);
         let host = world.log_in(with_keep_alive(Protocol::NvmeTcp, seconds(200)));
-        world.submit(host, [Io::write(DISK, 0, 1024 * KIB)]);
+        world.submit(host, [Io::write(DISK, 0, 1024 * KIB); 16]);
         world.run_steps(10, seconds(1));
         world.inject(Fault::StallHost(host, FOREVER));
         world.run_for(seconds(199));

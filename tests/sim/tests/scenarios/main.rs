@@ -14,6 +14,7 @@ mod sessions;
 mod srp;
 mod transfers;
 mod whole_blocks;
+mod windows;
 mod write_through;
 
 use tiderace_sim::{CardSpec, Resources, Workload, World};

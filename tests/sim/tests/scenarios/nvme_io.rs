@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_sim::{Capsule, Fault, Garble, HostSpec, Io, Outcome, Protocol, World, seeds};
+use tiderace_sim::{Capsule, Fault, Garble, HostSpec, Io, Outcome, Protocol, World, field, seeds};
 
 use crate::nvme_admin::with_controller;
 use crate::{DISK, KIB, RAM, assert_all_is_back, config, workload};
@@ -167,6 +167,29 @@ fn data_with_a_wrong_digest_fails_its_command_and_is_not_written() {
         assert_eq!(world.run(reader, Io::read(RAM, 0, 64 * KIB)), Outcome::Good);
         assert!(world.is_logged_in(host));
     }
+}
+
+#[test]
+fn a_chunk_that_ends_inside_a_damaged_pdu_is_not_written() {
+    fn damage_if_across_chunks(pdu: &mut [u8]) {
+        let start = field(pdu, 12, 4);
+        if start < 128 << 10 && start + field(pdu, 16, 4) > 128 << 10 {
+            pdu[100] ^= 1;
+        }
+    }
+    let mut damaged = 0;
+    // The host draws the length of its PDUs.
+    for seed in seeds(12) {
+        let mut world = World::new(seed, &config(1, 1));
+        let spec = HostSpec { digests: true, ..HostSpec::new(Protocol::NvmeTcp, "t") };
+        let reader = world.log_in(spec.clone());
+        let host = world.log_in(HostSpec { garble: Some(Garble::Data(|pdu| damage_if_across_chunks(pdu))), ..spec });
+        if world.ask(host, 1, command(0x01, 1, 0, 512).writing(vec![1; 256 << 10])).status == 0x22 {
+            damaged += 1;
+            assert_eq!(world.run(reader, Io::read(RAM, 0, 256 * KIB)), Outcome::Good);
+        }
+    }
+    assert!(damaged > 0);
 }
 
 #[test]

@@ -111,8 +111,8 @@ impl Queue {
         len
     }
 
-    /// The end of one data PDU.
-    pub(crate) fn end_data(&mut self, slot: u16, intact: bool, storage: &mut Storage) {
+    /// Says whether the data that has come since the last call is intact.
+    pub(crate) fn check_data(&mut self, slot: u16, intact: bool, storage: &mut Storage) {
         let Some(handle) = self.tasks.peek(slot).map(|entry| entry.handle) else { return };
         let owner = self.owner(handle);
         let Some(Entry { work, owed, .. }) = self.tasks.get(slot) else { return };

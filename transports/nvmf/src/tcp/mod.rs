@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use crc32c::{crc32c, crc32c_append};
 use tiderace_bdev::Storage;
 use tiderace_nvme::{MAX_CAPSULE_DATA_BYTES, Status};
-use tiderace_reactor::{CHUNK_BYTES, Cause, narrow, wide};
+use tiderace_reactor::{Cause, narrow, wide};
 use tiderace_tcp::{Inbound, Stream};
 use zerocopy::FromBytes;
 
@@ -20,8 +20,6 @@ use crate::wire::tcp::{
 };
 use crate::{Queue, Request};
 
-/// A PDU's data must fit a chunk.
-const MAX_H2C_DATA_BYTES: u32 = CHUNK_BYTES;
 const NOT_NVME_TCP: &str = "it does not speak NVMe/TCP; check the port number";
 
 /// A fatal transport error: what a termination request tells the host, and what the log tells the operator.
@@ -52,6 +50,15 @@ struct Payload {
     is_bulk: bool,
     /// So far, if it has one.
     digest: Option<u32>,
+}
+
+impl Payload {
+    /// Data without a digest need not wait for the end of its PDU, which may be many chunks long.
+    fn pass_on_early(&self, queue: &mut Queue, storage: &mut Storage) {
+        if self.remaining > 0 && self.digest.is_none() {
+            queue.check_data(self.task, true, storage);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -215,6 +222,7 @@ impl Framing {
             len
         });
         payload.remaining -= len;
+        payload.pass_on_early(queue, storage);
         len > 0
     }
 
@@ -259,7 +267,7 @@ impl Framing {
         self.state = State::Header;
         queue.requests.push_back(Request::Digests { header: header_digest, data: data_digest });
         writer.options = self.options;
-        writer.initialized(MAX_H2C_DATA_BYTES);
+        writer.initialized();
         Ok(BYTES)
     }
 
@@ -302,7 +310,7 @@ impl Framing {
         if header.offset.get() != missing.start || len > missing.len() {
             return Err(Fatal::new(fes::DATA_OUT_OF_RANGE, "a data PDU is not the next part of what was asked for"));
         }
-        if len > wide(MAX_H2C_DATA_BYTES) {
+        if len > wide(self.options.max_h2c_data_bytes()) {
             return Err(Fatal::new(fes::DATA_LIMIT_EXCEEDED, "a data PDU is longer than MAXH2CDATA"));
         }
         let digest = self.options.data_digest.then_some(0);
@@ -317,11 +325,12 @@ impl Framing {
         payload.remaining -= data.len();
         payload.digest = payload.digest.map(|digest| crc32c_append(digest, data));
         let trailer = self.options.data_digest_bytes();
+        payload.pass_on_early(queue, storage);
         if payload.remaining > 0 || rest.len() < trailer {
             return data.len();
         }
         let intact = payload.digest.is_none() || payload.digest == read_digest(rest);
-        queue.end_data(payload.task, intact, storage);
+        queue.check_data(payload.task, intact, storage);
         self.state = State::Header;
         data.len() + trailer
     }

@@ -1,9 +1,9 @@
 //! The PDUs that the controller sends.
 
 use crc32c::crc32c;
-use tiderace_bdev::CommandHandle;
+use tiderace_bdev::{CommandHandle, WRITE_WINDOW_BYTES};
 use tiderace_nvme::Completion;
-use tiderace_reactor::{Buffer, Data, narrow};
+use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, narrow};
 use tiderace_tcp::Outbound;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -46,6 +46,11 @@ impl Options {
         DIGEST_BYTES * usize::from(self.data_digest)
     }
 
+    /// Hosts send fewer and fuller packets for one long PDU. One with a digest is kept whole until that has been checked.
+    pub fn max_h2c_data_bytes(self) -> u32 {
+        if self.data_digest { CHUNK_BYTES } else { WRITE_WINDOW_BYTES }
+    }
+
     /// The digest flags of a PDU.
     #[inline]
     pub fn flags(self, has_data: bool) -> u8 {
@@ -76,7 +81,7 @@ pub(super) struct Writer<'a> {
 
 impl Writer<'_> {
     /// Sends the ICResp. It is the first thing that is sent, so there is room for it.
-    pub fn initialized(&mut self, maxh2cdata: u32) {
+    pub fn initialized(&mut self) {
         let mut response = IcResp::new_zeroed();
         response.common = CommonHeader::new::<IcResp>(pdu_type::IC_RESP);
         if self.options.header_digest {
@@ -85,7 +90,7 @@ impl Writer<'_> {
         if self.options.data_digest {
             response.dgst |= dgst::DATA;
         }
-        response.maxh2cdata.set(maxh2cdata);
+        response.maxh2cdata.set(self.options.max_h2c_data_bytes());
         self.outbound.batch().push_bytes(response.as_bytes());
     }
 

@@ -1,0 +1,135 @@
+//! A ring whose system calls are made by a thread of its own, on its core's CPU.
+//!
+//! A file system honours the no-wait flag only in part: it still waits for its journal, for its map of a file's blocks,
+//! and for room in the device's queue. So the core fills this ring and reads its completions, but never enters it.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, mpsc};
+use std::thread::Thread;
+
+use io_uring::{EnterFlags, IoUring};
+
+use super::queue::{Queue, SUBMISSION_ENTRIES};
+use crate::Doorbell;
+
+/// More than one disk has in flight from one core.
+const COMPLETION_ENTRIES: u32 = 1024;
+const STACK_BYTES: usize = 64 << 10;
+/// A thread that has not finished after so many of the core's turns is waiting for its disk. The core then gives way to it
+/// only once in so many.
+const EAGER_TURNS: u32 = 16;
+/// Completions come at the end of a call, and on a slow disk with a short queue a call waits for room again and again.
+const ENTRIES_IN_A_CALL: u32 = 32;
+/// Any other order is a number of entries to submit.
+const NO_ORDER: u32 = u32::MAX;
+const END: u32 = u32::MAX - 1;
+
+/// Serves one disk at a time, since a call that waits also holds up the ring's completions.
+pub(super) struct Submitter {
+    pub queue: Queue,
+    pub disk: RawFd,
+    order: Arc<AtomicU32>,
+    thread: Thread,
+    /// Since the last order.
+    turns: u32,
+}
+
+impl Submitter {
+    /// The thread runs where this one does. `bell` wakes the core for all that happens in the ring.
+    pub fn start(bell: Arc<Doorbell>) -> io::Result<Self> {
+        let order = Arc::new(AtomicU32::new(NO_ORDER));
+        let its_order = order.clone();
+        let (report, made) = mpsc::sync_channel(1);
+        let run = move || match make_ring(&bell) {
+            Ok((ring, descriptor)) => {
+                _ = report.send(Ok(ring));
+                serve(&descriptor, &its_order, &bell);
+            }
+            Err(error) => _ = report.send(Err(error)),
+        };
+        let thread = std::thread::Builder::new().name("submitter".into()).stack_size(STACK_BYTES).spawn(run)?;
+        let queue = Queue::new(made.recv().map_err(io::Error::other)??, crate::wide(COMPLETION_ENTRIES));
+        Ok(Self { queue, disk: -1, order, thread: thread.thread().clone(), turns: 0 })
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.order.load(Acquire) != NO_ORDER
+    }
+
+    /// Has the thread enter the kernel if that has something to take or give, and lets it run.
+    #[inline]
+    pub fn submit(&mut self) {
+        if self.queue.in_flight() == 0 {
+            return;
+        }
+        if !self.is_busy()
+            && let Some(entries) = self.queue.entries_to_submit()
+        {
+            self.order.store(entries, Release);
+            self.thread.unpark();
+            self.turns = 0;
+        }
+        if self.is_busy() && (self.turns < EAGER_TURNS || self.turns.is_multiple_of(EAGER_TURNS)) {
+            std::thread::yield_now();
+        }
+        self.turns = self.turns.wrapping_add(1);
+        self.queue.check_nothing_was_dropped();
+    }
+}
+
+impl Drop for Submitter {
+    /// The thread may be waiting for a stuck disk, so it is left to end by itself.
+    fn drop(&mut self) {
+        self.order.store(END, Release);
+        self.thread.unpark();
+    }
+}
+
+/// Only the thread that calls this may enter the ring, which it does through the descriptor.
+fn make_ring(bell: &Doorbell) -> io::Result<(IoUring, OwnedFd)> {
+    // With deferred completions a disk's interrupt only sets a flag, and does not switch to the thread.
+    let ring = IoUring::builder()
+        .setup_cqsize(COMPLETION_ENTRIES)
+        .setup_submit_all()
+        .setup_single_issuer()
+        .setup_defer_taskrun()
+        .setup_taskrun_flag()
+        .build(SUBMISSION_ENTRIES)?;
+    ring.submitter().register_eventfd(bell.as_fd().as_raw_fd())?;
+    // SAFETY: the ring owns this descriptor, and outlives the borrow.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?;
+    Ok((ring, descriptor))
+}
+
+fn serve(ring: &OwnedFd, order: &AtomicU32, bell: &Doorbell) {
+    loop {
+        match order.load(Acquire) {
+            END => return,
+            NO_ORDER => std::thread::park(),
+            entries => {
+                let mut left = entries;
+                while left > ENTRIES_IN_A_CALL {
+                    enter(ring, ENTRIES_IN_A_CALL);
+                    left -= ENTRIES_IN_A_CALL;
+                }
+                enter(ring, left);
+                _ = order.compare_exchange(entries, NO_ORDER, Release, Acquire);
+                // The core may have found this thread busy, and gone to sleep with more to be done.
+                bell.ring();
+            }
+        }
+    }
+}
+
+/// A failure is passing, and leaves the entries for the next order.
+fn enter(ring: &OwnedFd, entries: u32) {
+    let flags = EnterFlags::GETEVENTS.bits();
+    // SAFETY: the call itself points at no memory, and the queue keeps or leaks what its entries point at.
+    unsafe { libc::syscall(libc::SYS_io_uring_enter, ring.as_raw_fd(), entries, 0, flags, 0usize, 0usize) };
+}
