@@ -60,10 +60,11 @@ expect_attribute() {
   [[ $found == "$3" ]] || fail "$1 has a $2 of $found instead of $3"
 }
 
-# In whole units, since scsi_debug zeroes nothing less.
+# discard_twice_the_largest COMMAND...: of sectors 256 to 7935. That is whole units in one command, since scsi_debug
+# zeroes nothing less, and blkdiscard would cut the range inside a unit.
 discard_twice_the_largest() {
   write_pattern 4
-  blkdiscard --force --offset 128KiB --length 3840KiB "$disk"
+  "$@"
   dd if=/dev/zero of="$work/pattern" bs=64k seek=2 count=60 conv=notrunc status=none
   holds_pattern "$disk" 4
 }
@@ -84,14 +85,15 @@ hosts_are_told_a_partitions_own_discard_limits() {
   addpart "$disk" 1 384 384
   expect_attribute "${disk}1" discard_alignment $((256 * 512))
   delpart "$disk" 1
-  discard_twice_the_largest
+  printf '\0\x16\0\x10\0\0\0\0\0\0\0\0\0\0\x01\0\0\0\x1e\0\0\0\0\0' >"$work/unmap"
+  discard_twice_the_largest sg_raw -s 24 -i "$work/unmap" "$disk" 42 00 00 00 00 00 00 00 18 00
   detach
 
   attach nvme-tcp
   # Linux 6.12 does not put these in sysfs.
   preferred=$(nvme id-ns "$disk" --output-format json | jq -c '[.npdg, .npda]')
   [[ $preferred == '[383,127]' ]] || fail "the NVMe host is told $preferred as NPDG and NPDA"
-  discard_twice_the_largest
+  discard_twice_the_largest nvme dsm "$disk" --ad --slbs=256 --blocks=7680
   detach
   stop_target
   modprobe -r scsi_debug
