@@ -13,14 +13,14 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use io_uring::opcode;
 use io_uring::types::{CancelBuilder, Fd};
-use io_uring::{IoUring, opcode};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg};
 
 use self::batches::Batches;
 use self::polled::PolledRings;
 pub use self::polled::{PolledRing, PolledRingSender};
-use self::queue::{Queue, SUBMISSION_ENTRIES};
+use self::queue::{Queue, single_issuer_ring};
 use crate::{
     Buffer, Completion, DiskOp, Disks, Doorbell, Errno, Gather, Handle, Ring, Route, Sockets, Span, TcpPeer, Watched,
     narrow, wide,
@@ -45,13 +45,7 @@ pub struct Uring {
 impl Uring {
     /// `operations` is the most that will be in flight at once.
     pub fn new(operations: usize) -> io::Result<Self> {
-        let ring = IoUring::builder()
-            .setup_cqsize(COMPLETION_ENTRIES)
-            .setup_submit_all()
-            .setup_single_issuer()
-            .setup_defer_taskrun()
-            .setup_taskrun_flag()
-            .build(SUBMISSION_ENTRIES)?;
+        let ring = single_issuer_ring(COMPLETION_ENTRIES)?;
         Ok(Self {
             main: Queue::new(ring, operations),
             polled: PolledRings::default(),

@@ -18,6 +18,17 @@ const REGISTERED_PIECE_BYTES: usize = 1 << 30;
 /// Marks a cancellation, whose own completion says nothing that its targets' will not.
 const UNTRACKED: u64 = u64::MAX;
 
+/// Only the thread that calls this may enter the ring, and its operations end only when that thread does so.
+pub(super) fn single_issuer_ring(completion_entries: u32) -> io::Result<IoUring> {
+    IoUring::builder()
+        .setup_cqsize(completion_entries)
+        .setup_submit_all()
+        .setup_single_issuer()
+        .setup_defer_taskrun()
+        .setup_taskrun_flag()
+        .build(SUBMISSION_ENTRIES)
+}
+
 pub(super) struct Queue {
     ring: IoUring,
     /// What each operation in flight holds, by its user data.

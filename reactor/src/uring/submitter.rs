@@ -14,7 +14,7 @@ use std::thread::Thread;
 
 use io_uring::{EnterFlags, IoUring};
 
-use super::queue::{Queue, SUBMISSION_ENTRIES};
+use super::queue::{Queue, single_issuer_ring};
 use crate::Doorbell;
 
 /// More than one disk has in flight from one core.
@@ -94,13 +94,7 @@ impl Drop for Submitter {
 /// Only the thread that calls this may enter the ring, which it does through the descriptor.
 fn make_ring(bell: &Doorbell) -> io::Result<(IoUring, OwnedFd)> {
     // With deferred completions a disk's interrupt only sets a flag, and does not switch to the thread.
-    let ring = IoUring::builder()
-        .setup_cqsize(COMPLETION_ENTRIES)
-        .setup_submit_all()
-        .setup_single_issuer()
-        .setup_defer_taskrun()
-        .setup_taskrun_flag()
-        .build(SUBMISSION_ENTRIES)?;
+    let ring = single_issuer_ring(COMPLETION_ENTRIES)?;
     ring.submitter().register_eventfd(bell.as_fd().as_raw_fd())?;
     // SAFETY: the ring owns this descriptor, and outlives the borrow.
     let descriptor = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }.try_clone_to_owned()?;
