@@ -3,12 +3,14 @@
 #![allow(unsafe_code)]
 
 /// Left alone, glibc raises both figures whenever a large block is freed, until each thread's arena may keep 64 MiB.
+///
+/// There are up to eight arenas for each CPU. Each keeps the second figure at its end, where [`trim_heap`] does not reach.
 pub fn bound_free_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these calls only set numbers, under the allocator's own lock.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
     }
 }
 

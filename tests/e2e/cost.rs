@@ -151,7 +151,7 @@ fn absurd_requests_and_configs_are_refused_at_a_limit_and_leave_nothing_behind()
         let answers = at_once(8, || exchange(&server, &line));
         assert!(answers.iter().all(|answer| answer.contains("\"error\"")), "{said}");
     }
-    eventually("the memory to return", || (memory(&server, "VmRSS") < before + 32 * MIB).then_some(()));
+    eventually("the memory to return", || (memory(&server, "VmRSS") < before + 12 * MIB).then_some(()));
     server.attach().round_trip(0, 4096);
 
     server.home.write("absurd.toml", keys(450_000));
