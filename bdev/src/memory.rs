@@ -54,6 +54,13 @@ impl Memory {
     }
 
     #[inline]
+    pub fn find_page(&self, offset: u64) {
+        if let Self::Ram { ram, .. } = self {
+            ram.find_page(offset);
+        }
+    }
+
+    #[inline]
     pub fn try_read(&self, offset: u64, to: &mut [u8]) -> bool {
         let Self::Ram { ram, guard } = self else {
             to.fill(0);

@@ -102,7 +102,6 @@ impl Gather {
     #[inline(never)]
     fn keep_loan(&mut self, loan: Loan, buffer: &mut Buffer, len: usize) {
         if self.loans.len() < MAX_LOANS {
-            loan.warm(len);
             self.loans.push(Lent { loan, len, piece: self.pieces.len(), buffer: self.buffers.len() });
         } else {
             loan.read(&mut buffer.bytes_mut()[..len]);

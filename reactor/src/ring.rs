@@ -131,5 +131,7 @@ pub trait Ring: Disks + Sockets {
     fn submit(&mut self);
     /// Like [`Self::submit`], then waits for a completion.
     fn sleep(&mut self, at_most: Duration);
+    /// Whether [`Self::submit`] has left completions to take. Only speed depends on it.
+    fn has_completions(&mut self) -> bool;
     fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)>;
 }

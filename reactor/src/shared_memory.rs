@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
 
 use crossbeam_utils::CachePadded;
@@ -63,15 +63,6 @@ pub struct Loan {
 }
 
 impl Loan {
-    /// Brings so many of its bytes into this CPU's cache. The kernel's copy is slow from anywhere else, and a CPU may
-    /// ignore so long a prefetch.
-    pub(crate) fn warm(&self, len: usize) {
-        let start = self.pointer(len).cast::<u8>();
-        // SAFETY: `pointer` checked the range, and all other access to this memory is as good as atomic.
-        let load = |at| unsafe { AtomicU8::from_ptr(start.wrapping_add(at)) }.load(Ordering::Relaxed);
-        std::hint::black_box((0..len).step_by(CACHE_LINE).map(load).fold(0, u8::wrapping_add));
-    }
-
     /// # Panics
     /// If so many bytes do not lie inside the memory.
     pub(crate) fn pointer(&self, len: usize) -> *mut c_void {
@@ -140,6 +131,12 @@ impl SharedMemory {
                 prefetch_line(start.wrapping_byte_add(step * STEP + line * CACHE_LINE));
             }
         }
+    }
+
+    /// Looks up this byte's page, which in a virtual machine can take as long as fetching all of it.
+    #[inline]
+    pub fn find_page(&self, offset: usize) {
+        prefetch_line(self.pointer(offset, 1));
     }
 
     #[inline]

@@ -121,6 +121,11 @@ impl Ram {
     pub fn prefetch(&self, offset: u64, len: usize) {
         self.for_each_part(range(offset, len), |segment, at, part| segment.prefetch(at, part.len()));
     }
+
+    #[inline]
+    pub fn find_page(&self, offset: u64) {
+        self.for_each_part(range(offset, 1), |segment, at, _| segment.find_page(at));
+    }
 }
 
 impl Backend for Ram {

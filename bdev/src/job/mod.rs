@@ -10,7 +10,7 @@ mod shelf;
 mod slices;
 mod state;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod writes;
 
 use std::time::Duration;

@@ -6,7 +6,7 @@ use tiderace_reactor::{Accounts, CHUNK_BYTES, Pages, Pool, Region, Uring, wide};
 use super::*;
 use crate::{Geometry, Identity, LateWrites, Policy, Volume};
 
-fn ram() -> (Arc<Volume>, Storage) {
+pub(crate) fn ram() -> (Arc<Volume>, Storage) {
     let volume = Arc::new(Volume::ram(Identity([1; 16]), Geometry::new(1 << 20, 512), false, Pages::Plain).unwrap());
     let accounts = Accounts { connections: 2, volumes: 1, targets: 1 };
     let pool = Pool::new(Region::on_demand(Pool::MIN_BYTES).unwrap(), accounts);

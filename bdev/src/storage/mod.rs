@@ -241,19 +241,6 @@ impl Storage {
         CommandHandle { connection, task, generation: self.generation }
     }
 
-    /// For the command after the one that is about to be served. A short read of RAM mostly waits for the memory, which
-    /// can answer meanwhile.
-    #[inline]
-    pub fn expect(&self, volume: u16, op: Op) {
-        /// Beyond this the CPU reads ahead by itself.
-        const PREFETCHED_BYTES: u32 = 2048;
-        if let Op::Read { offset, len, .. } = op
-            && let Some(memory) = self.volume(volume).dispatch.memory()
-        {
-            memory.prefetch(offset, wide(len.min(PREFETCHED_BYTES)));
-        }
-    }
-
     /// Serves and counts a read or write of memory, if it has nothing to wait for. `data` is a write's, if all of it is
     /// here.
     #[inline]

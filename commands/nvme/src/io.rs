@@ -98,15 +98,16 @@ impl Namespaces {
         event.aborts_commands_of(&self.caller.registrant)
     }
 
-    /// See [`Storage::expect`]. The command has not been checked.
+    /// The volume and operation of what looks like a read or write, for a [`tiderace_bdev::Lookahead`].
     #[inline]
-    pub fn expect(&self, command: &Command, storage: &Storage) {
-        if command.opcode == opcode::READ
-            && let Some(Namespace { volume, .. }) = self.get(command.nsid.get())
-            && let Ok((offset, len)) = range(command, &storage.volume(volume).info)
-            && let Ok(len) = len.try_into()
-        {
-            storage.expect(volume, Op::Read { offset, len, flush_first: false });
+    pub fn peek(&self, command: &Command, storage: &Storage) -> Option<(u16, Op)> {
+        let volume = self.get(command.nsid.get())?.volume;
+        let (offset, len) = range(command, &storage.volume(volume).info).ok()?;
+        let len = len.try_into().ok()?;
+        match command.opcode {
+            opcode::READ => Some((volume, Op::Read { offset, len, flush_first: false })),
+            opcode::WRITE => Some((volume, Op::Write { offset, len, fua: false })),
+            _ => None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tiderace_bdev::{GIVEN_UP_AFTER, Storage};
 use tiderace_config::Runtime;
 use tiderace_rdma::{Endpoint, Verbs};
-use tiderace_reactor::{Cause, Ring, Sockets, Time, Timeouts};
+use tiderace_reactor::{CHUNK_BYTES, Cause, Ring, Sockets, Time, Timeouts, wide};
 use tiderace_srp::DescriptorCounts;
 use tiderace_tcp::Stream;
 
@@ -14,6 +14,9 @@ use super::eager::Eager;
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
+/// A poll starts no further receive of bulk data once it has this much. Its chunks reach the disk as one request, which
+/// costs far less than one for each. With more, the disk would be idle for too long.
+const BULK_BYTES_IN_A_POLL: usize = 2 * wide(CHUNK_BYTES);
 
 pub enum Link<V: Verbs> {
     Tcp(Stream),
@@ -195,7 +198,7 @@ impl<V: Verbs> Connection<V> {
                 let served = serve_stream(&mut self.protocol, stream, storage, ring);
                 storage.allow_loans(false);
                 let now = storage.now();
-                served.and(stream.end_loans(ring, &mut storage.pool, now))?;
+                served.and(stream.send_at_once(ring, &mut storage.pool, now))?;
                 let admit = eager.admit();
                 let eager = stream.flush(ring, &mut eager.spares, admit, now);
                 Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
@@ -251,13 +254,14 @@ fn serve_stream(
     sockets: &mut impl Sockets,
 ) -> Result<(), Cause> {
     let now = storage.now();
-    let mut bytes_left = protocol.bulk_bytes_in_a_poll();
+    let before_answering = protocol.bulk_bytes_before_answering();
+    let mut taken = 0;
     loop {
         protocol.poll_stream(stream, storage)?;
         let mut received = Ok(0);
         let has_received = stream.inbound.is_exhausted()
             && protocol.receive_bulk(storage, |room| {
-                if bytes_left == 0 {
+                if taken >= BULK_BYTES_IN_A_POLL || (taken >= before_answering && stream.outbound.has_answers()) {
                     stream.inbound.expect_bulk();
                 } else {
                     received = stream.receive_bulk(sockets, room, now);
@@ -267,6 +271,6 @@ fn serve_stream(
         if !has_received {
             return received.map(drop);
         }
-        bytes_left = bytes_left.saturating_sub(received.unwrap_or(0));
+        taken += received.unwrap_or(0);
     }
 }

@@ -427,7 +427,7 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         for slot in self.paused.drain(..) {
             self.connections.wake(slot);
         }
-        busy || self.storage.has_events() || self.connections.has_work()
+        busy || self.ring.has_completions() || self.storage.has_events() || self.connections.has_work()
     }
 
     fn sleep(&mut self, now: Time) {

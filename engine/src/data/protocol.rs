@@ -66,9 +66,9 @@ impl Protocol {
         }
     }
 
-    /// A poll starts no further receive of bulk data once it has this much, so that chunks and answers leave meanwhile.
+    /// A poll that has something to send starts no further receive of bulk data once it has this much.
     #[inline]
-    pub fn bulk_bytes_in_a_poll(&self) -> usize {
+    pub fn bulk_bytes_before_answering(&self) -> usize {
         // An NVMe host sends no such data without an R2T, so that is worth sending after any receive.
         if matches!(self, Self::NvmeTcp(..)) { 1 } else { wide(CHUNK_BYTES) }
     }

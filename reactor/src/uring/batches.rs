@@ -104,10 +104,18 @@ impl Batches {
 
     #[inline]
     pub fn submit(&mut self) {
-        self.has_chunks = false;
+        let has_chunks = std::mem::take(&mut self.has_chunks);
         for it in &mut self.submitters {
+            if has_chunks && !it.submitter.is_busy() {
+                it.submitter.queue.allow_merging();
+            }
             it.submitter.submit();
         }
+    }
+
+    #[inline]
+    pub fn has_completions(&mut self) -> bool {
+        self.submitters.iter_mut().any(|it| it.submitter.queue.has_completions())
     }
 
     #[inline]

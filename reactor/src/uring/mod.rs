@@ -196,6 +196,11 @@ impl Ring for Uring {
     }
 
     #[inline]
+    fn has_completions(&mut self) -> bool {
+        self.main.has_completions() || self.batches.has_completions()
+    }
+
+    #[inline]
     fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {
         let unpolled = self.copied.pop_front().or_else(|| self.main.next_completion());
         let unpolled = unpolled.or_else(|| self.batches.next_completion()).or_else(|| self.workers.next_completion());

@@ -15,7 +15,7 @@ use crate::{Buffer, Completion, DiskOp, Errno, Route, Span, narrow, wide};
 pub(super) const SUBMISSION_ENTRIES: u32 = 256;
 /// The kernel's limit for one registered buffer. Pool buffers never straddle a multiple of it.
 const REGISTERED_PIECE_BYTES: usize = 1 << 30;
-/// Marks a cancellation, whose own completion says nothing that its targets' will not.
+/// Marks an entry whose own completion says nothing, such as a cancellation.
 const UNTRACKED: u64 = u64::MAX;
 /// What an empty file slot holds.
 pub(super) const NO_FILE: RawFd = -1;
@@ -223,6 +223,14 @@ impl Queue {
         }
     }
 
+    /// The kernel merges neighbouring requests only in a submission of three entries or more. This makes three of two.
+    pub fn allow_merging(&mut self) {
+        if self.ring.submission().len() == 2 {
+            // SAFETY: the entry points at no memory.
+            unsafe { self.push(opcode::Nop::new().build(), None) }
+        }
+    }
+
     /// `None` if the kernel has nothing to take or give.
     #[inline]
     pub fn entries_to_submit(&mut self) -> Option<u32> {
@@ -260,6 +268,11 @@ impl Queue {
         // The timeout is reported as an error too.
         let _ = self.ring.submitter().submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags);
         self.check_nothing_was_dropped();
+    }
+
+    #[inline]
+    pub fn has_completions(&mut self) -> bool {
+        self.in_flight() > 0 && !self.ring.completion().is_empty()
     }
 
     #[inline]

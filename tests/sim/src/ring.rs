@@ -133,7 +133,9 @@ impl Sockets for SimRing {
 
     fn send_now(&mut self, socket: &Handle, batch: &mut Gather) -> Result<u32, Errno> {
         self.machine.with(|machine| {
-            machine.env.note("sent from a volume");
+            if batch.has_loans() {
+                machine.env.note("sent from a volume");
+            }
             machine.net.send_now(&mut machine.env, socket.descriptor(), batch)
         })
     }
@@ -165,6 +167,10 @@ impl Ring for SimRing {
             let sleep = Sleep { until: machine.env.now + at_most, wakes_on_bell: self.bell.is_asleep() };
             machine.rings[self.core].sleep = Some(sleep);
         });
+    }
+
+    fn has_completions(&mut self) -> bool {
+        self.machine.with(|machine| !machine.rings[self.core].completions.is_empty())
     }
 
     fn next_completion(&mut self) -> Option<(Completion, Result<u32, Errno>)> {

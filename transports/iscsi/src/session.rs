@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use tiderace_bdev::{CommandHandle, Event, PolicyEvent, Storage};
+use tiderace_bdev::{CommandHandle, Event, Op, PolicyEvent, Storage};
 use tiderace_reactor::{Buffer, Cause, Payer, Time, Timeouts, wide};
 use tiderace_scsi::Nexus;
 
@@ -85,10 +85,10 @@ impl Session {
         }
     }
 
-    /// See [`Commands::prefetch`].
+    /// See [`Commands::peek`].
     #[inline]
-    pub(crate) fn prefetch(&self, header: &Header, storage: &Storage) {
-        self.commands.prefetch(header, storage);
+    pub(crate) fn peek(&self, header: &Header, storage: &Storage) -> Option<(u16, Op)> {
+        self.commands.peek(header, storage)
     }
 
     /// Takes a PDU.

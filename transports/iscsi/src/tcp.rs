@@ -1,7 +1,7 @@
 //! iSCSI on a byte stream: framing, padding, digests, and cutting data into Data-In PDUs.
 
 use crc32c::{crc32c, crc32c_append};
-use tiderace_bdev::Storage;
+use tiderace_bdev::{Lookahead, Storage, Upcoming};
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Buffer, Cause, Data, Gather, narrow, wide};
 use tiderace_tcp::{Inbound, Outbound, Stream};
@@ -17,6 +17,8 @@ const DIGEST_BYTES: usize = 4;
 const FRAMING_BYTES: usize = HEADER_BYTES + 2 * DIGEST_BYTES + 3;
 /// Text is copied into batches in pieces of this size.
 const TEXT_PIECE_BYTES: usize = 4096;
+/// Sends of eight were a twentieth slower.
+const LENT_READS_IN_A_SEND: usize = 4;
 const BAD_DATA_DIGEST: Cause =
     Cause::Protocol("wrong data digest; the network or the host's memory is corrupting data");
 
@@ -29,6 +31,21 @@ fn padding(len: usize) -> usize {
 struct Digests {
     header: bool,
     data: bool,
+}
+
+impl Digests {
+    /// Where a PDU's data segment starts.
+    #[inline]
+    fn data_start(self, header: &Header) -> usize {
+        HEADER_BYTES + header.ahs_bytes() + if self.header { DIGEST_BYTES } else { 0 }
+    }
+
+    /// The length of a PDU's data segment, with its padding and digest.
+    #[inline]
+    fn segment_bytes(self, header: &Header) -> usize {
+        let len = wide(header.data_len());
+        len + padding(len) + if self.data && len > 0 { DIGEST_BYTES } else { 0 }
+    }
 }
 
 /// A data segment that is being taken as it arrives.
@@ -50,6 +67,7 @@ enum Unfinished {
 #[derive(Default)]
 pub struct Framing {
     payload: Option<Payload>,
+    lookahead: Lookahead,
     writer: Writer,
 }
 
@@ -69,10 +87,10 @@ impl Framing {
         session.run(mover, storage);
         let inbound = &mut stream.inbound;
         let mut taken = 0;
-        while !mover.outbound.pauses_input(taken) {
+        while !mover.outbound.pauses_input(taken, LENT_READS_IN_A_SEND) {
             taken += 1;
             let progress = match &mut self.payload {
-                None => read_header(inbound, session, mover, storage, &mut self.payload)?,
+                None => read_header(inbound, &mut self.lookahead, session, mover, storage, &mut self.payload)?,
                 Some(payload) => read_payload(inbound, session, storage, payload)?,
             };
             match progress {
@@ -141,6 +159,7 @@ fn digest_matches(digest: u32, bytes: &[u8]) -> bool {
 #[inline]
 fn read_header(
     inbound: &Inbound,
+    lookahead: &mut Lookahead,
     session: &mut Session,
     mover: &mut TcpMover,
     storage: &mut Storage,
@@ -151,7 +170,7 @@ fn read_header(
     let Ok((header, _)) = Header::ref_from_prefix(bytes) else { return Ok(Progress::NeedsMore) };
     session.check_header(header)?;
     let headers = HEADER_BYTES + header.ahs_bytes();
-    let data_start = headers + if digests.header { DIGEST_BYTES } else { 0 };
+    let data_start = digests.data_start(header);
     let Some(rest) = bytes.get(data_start..) else { return Ok(Progress::NeedsMore) };
     if digests.header && !digest_matches(crc32c(&bytes[..headers]), &bytes[headers..]) {
         return Err(Cause::WRONG_HEADER_DIGEST);
@@ -161,7 +180,7 @@ fn read_header(
     }
     let len = wide(header.data_len());
     let padded = len + padding(len);
-    let total = padded + if digests.data && len > 0 { DIGEST_BYTES } else { 0 };
+    let total = digests.segment_bytes(header);
     let whole = rest.len() >= total;
     let is_bulk = len >= Inbound::BULK_BYTES && matches!(header.opcode(), opcode::SCSI_COMMAND | opcode::DATA_OUT);
     if !whole && !is_bulk && bytes.len() < Inbound::LONGEST_WAIT {
@@ -170,11 +189,13 @@ fn read_header(
     if whole && total > padded && !digest_matches(crc32c(&rest[..padded]), &rest[padded..]) {
         return Err(BAD_DATA_DIGEST);
     }
-    if let Some(after) = rest.get(total..)
-        && let Ok((next, _)) = Header::ref_from_prefix(after)
-    {
-        session.prefetch(next, storage);
-    }
+    lookahead.step(bytes, storage, |bytes| {
+        let (next, _) = Header::ref_from_prefix(bytes).ok()?;
+        Some(Upcoming {
+            bytes: digests.data_start(next) + digests.segment_bytes(next),
+            io: session.peek(next, storage),
+        })
+    });
     let data = &rest[..len.min(rest.len())];
     let pdu = Received { header, data, is_whole: whole, remote: RemoteBuffers::default() };
     Ok(match session.receive(&pdu, mover, storage)? {

@@ -1,11 +1,12 @@
 //! One connection's bytes, on the data core that owns it.
 //!
-//! A protocol reads from [`Inbound`] and writes to [`Outbound`] without doing any I/O. At the end of the turn
-//! [`Stream::flush`] starts one receive and one send for all of it.
+//! A protocol reads from [`Inbound`] and writes to [`Outbound`] without doing any I/O. After its poll, all of that goes in
+//! one send: by [`Stream::send_at_once`], or else by [`Stream::flush`], which also starts a receive.
 
+use std::cell::Cell;
 use std::time::Duration;
 
-use tiderace_reactor::{Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
+use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
 
 use crate::{Admit, Inbound, Spares};
 
@@ -15,11 +16,13 @@ const COPIED_BYTES: usize = 12 << 10;
 const PIECES: usize = 260;
 /// A send copies its batch on the core, so this bounds a turn. With one more short read it just fills eight packets.
 const BATCH_BYTES: usize = 484 << 10;
-/// Whole chunks go beyond that, since sends of only four cost a tenth of their rate.
+/// Whole chunks go beyond that, since sends of only four can cost a tenth of their rate.
 const LEAST_BUFFERS: usize = 8;
 /// A batch of this much is sent while its buffers are still in the CPU's cache, and the host works on it meanwhile.
 /// With one more small read it just fills two of the kernel's 64 KiB packets.
 const WORTH_SENDING_BYTES: usize = 122 << 10;
+/// A batch of this much goes through the ring at the end of the turn, so that a disk has its next chunks meanwhile.
+const LONG_BATCH_BYTES: usize = wide(CHUNK_BYTES);
 /// So that input always moves on. Long reads gain nothing from an early send.
 const LEAST_TAKEN: usize = 8;
 /// Longer than the gaps in a busy host's bulk data.
@@ -31,6 +34,8 @@ pub struct Outbound {
     draining: Option<Box<Gather>>,
     progress_at: Time,
     has_paused_input: bool,
+    /// Something may be waiting for room.
+    has_refused: Cell<bool>,
     /// The socket has taken all of the last send, which was a long one. Only then is a long batch worth the buffers that it holds.
     keeps_up: bool,
 }
@@ -43,16 +48,21 @@ impl Outbound {
     #[inline]
     pub fn has_room(&self, copied_bytes: usize) -> bool {
         let may_grow = self.keeps_up && self.filling.buffers() < LEAST_BUFFERS;
-        self.filling.has_room(copied_bytes) && (self.filling.unsent() < BATCH_BYTES || may_grow)
+        let has_room = self.filling.has_room(copied_bytes) && (self.filling.unsent() < BATCH_BYTES || may_grow);
+        if !has_room {
+            self.has_refused.set(true);
+        }
+        has_room
     }
 
     /// Ask with how many messages this turn has taken. After `true`, leave the rest for the next, so that the batch goes
-    /// first.
+    /// first. A batch with lent data goes after `lent_reads` messages.
     ///
     /// Input never waits for a send that is under way, as the host may not read before it has written.
     #[inline]
-    pub fn pauses_input(&mut self, taken: usize) -> bool {
-        if self.filling.unsent() < WORTH_SENDING_BYTES || taken < LEAST_TAKEN {
+    pub fn pauses_input(&mut self, taken: usize, lent_reads: usize) -> bool {
+        let least_taken = if self.filling.has_loans() { lent_reads } else { LEAST_TAKEN };
+        if self.filling.unsent() < WORTH_SENDING_BYTES || taken < least_taken {
             return false;
         }
         self.has_paused_input = self.is_drained();
@@ -65,7 +75,7 @@ impl Outbound {
         std::mem::take(&mut self.has_paused_input)
     }
 
-    /// Whether the socket is likely to take the next batch at once, so that it pays to [lend](Stream::end_loans) it data.
+    /// Whether the socket is likely to take the next batch at once, so that it pays to [lend](Stream::send_at_once) it data.
     #[inline]
     pub fn takes_loans(&self) -> bool {
         self.keeps_up && self.is_drained()
@@ -83,6 +93,12 @@ impl Outbound {
     #[inline]
     pub fn batch(&mut self) -> &mut Gather {
         &mut self.filling
+    }
+
+    /// Whether this poll, or an earlier one, has left something to send.
+    #[inline]
+    pub fn has_answers(&self) -> bool {
+        self.filling.unsent() > 0
     }
 
     pub fn is_idle(&self) -> bool {
@@ -114,6 +130,7 @@ impl Stream {
                 draining: Some(batch()),
                 progress_at: Time::ZERO,
                 has_paused_input: false,
+                has_refused: Cell::new(false),
                 keeps_up: false,
             },
             ask_at: Time::ZERO,
@@ -173,20 +190,22 @@ impl Stream {
         }
     }
 
-    /// Sends a batch that has lent data at once, and copies what the socket does not take. So no write waits for the peer.
+    /// Sends a short batch, or one that has lent data, without the ring. What the socket does not take of a loan is copied,
+    /// so no write waits for the peer.
     #[inline]
-    pub fn end_loans(&mut self, sockets: &mut impl Sockets, pool: &mut Pool, now: Time) -> Result<(), Cause> {
-        if !self.outbound.filling.has_loans() {
+    pub fn send_at_once(&mut self, sockets: &mut impl Sockets, pool: &mut Pool, now: Time) -> Result<(), Cause> {
+        let outbound = &mut self.outbound;
+        if !outbound.filling.has_loans() && !(1..LONG_BATCH_BYTES).contains(&outbound.filling.unsent()) {
             return Ok(());
         }
-        let Some(empty) = self.outbound.draining.take_if(|batch| batch.unsent() == 0) else {
-            self.outbound.filling.settle();
+        let Some(empty) = outbound.draining.take_if(|batch| batch.unsent() == 0) else {
+            outbound.filling.settle();
             return Ok(());
         };
-        let mut batch = std::mem::replace(&mut self.outbound.filling, empty);
+        let mut batch = std::mem::replace(&mut outbound.filling, empty);
         let result = sockets.send_now(&self.socket, &mut batch);
         // No completion follows, to wake what has been waiting for room.
-        self.outbound.has_paused_input = true;
+        outbound.has_paused_input |= outbound.has_refused.take();
         self.sent(batch, result, pool, now)
     }
 

@@ -63,16 +63,11 @@ impl Commands {
         &mut self.tasks
     }
 
-    /// See [`Storage::expect`]. The header has not been checked.
+    /// The read or write of memory that a header seems to ask for. It has not been checked.
     #[inline]
-    pub fn prefetch(&self, header: &Header, storage: &Storage) {
-        let request = header.view::<ScsiCommand>();
-        if header.opcode() == opcode::SCSI_COMMAND && request.flags & ScsiCommand::READ != 0 {
-            let buffers = Buffers { data_in: request.expected_data_transfer_length.get(), data_out: 0 };
-            if let Some((volume, op)) = self.tasks.nexus().plain_io(request.lun, &request.cdb, buffers, storage) {
-                storage.expect(volume, op);
-            }
-        }
+    pub fn peek(&self, header: &Header, storage: &Storage) -> Option<(u16, Op)> {
+        let request = (header.opcode() == opcode::SCSI_COMMAND).then(|| header.view::<ScsiCommand>())?;
+        self.tasks.nexus().plain_io(request.lun, &request.cdb, buffers_of(request), storage)
     }
 
     /// Takes a SCSI Command PDU.
@@ -114,8 +109,7 @@ impl Commands {
     #[inline]
     fn check_buffers<M: Mover>(&self, pdu: &Received) -> Result<Buffers, Cause> {
         let request = pdu.header.view::<ScsiCommand>();
-        let length_if = |flag| if request.flags & flag != 0 { request.expected_data_transfer_length.get() } else { 0 };
-        let buffers = Buffers { data_in: length_if(ScsiCommand::READ), data_out: length_if(ScsiCommand::WRITE) };
+        let buffers = buffers_of(request);
         let immediate = pdu.header.data_len();
         if immediate > buffers.data_out.min(self.first_burst) || (immediate > 0 && !self.immediate_data) {
             return Err(Cause::Protocol("a command carries more immediate data than was negotiated or expected"));
@@ -313,6 +307,12 @@ impl Commands {
 }
 
 /// `None` is one that we lack.
+#[inline]
+fn buffers_of(request: &ScsiCommand) -> Buffers {
+    let length_if = |flag| if request.flags & flag != 0 { request.expected_data_transfer_length.get() } else { 0 };
+    Buffers { data_in: length_if(ScsiCommand::READ), data_out: length_if(ScsiCommand::WRITE) }
+}
+
 #[inline]
 fn attribute(request: &ScsiCommand) -> Option<Attribute> {
     match request.flags & ScsiCommand::ATTRIBUTE {

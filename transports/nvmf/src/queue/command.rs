@@ -1,6 +1,6 @@
 //! Commands, from their capsule to their completion.
 
-use tiderace_bdev::{AtOnce, CommandHandle, Event, Fetch, Intake, Owner, Storage};
+use tiderace_bdev::{AtOnce, CommandHandle, Event, Fetch, Intake, Op, Owner, Storage};
 use tiderace_nvme::wire::fabrics::fctype;
 use tiderace_nvme::{Action, Command, Completion, MAX_TRANSFER_BYTES, Reply, Status, Task, opcode};
 use tiderace_reactor::{Cause, Payer, Time, narrow, wide};
@@ -23,10 +23,10 @@ impl Queue {
         Owner { handle, payer: self.payer() }
     }
 
-    /// See [`Storage::expect`].
+    /// The read or write that a command seems to be. It has not been checked.
     #[inline]
-    pub(crate) fn expect(&self, command: &Command, storage: &Storage) {
-        self.parameters.namespaces.expect(command, storage);
+    pub(crate) fn peek(&self, command: &Command, storage: &Storage) -> Option<(u16, Op)> {
+        self.parameters.namespaces.peek(command, storage)
     }
 
     /// `capsule` is what came behind the command, or the status for having come damaged.

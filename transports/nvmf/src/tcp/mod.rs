@@ -8,7 +8,7 @@ mod writer;
 use std::mem::offset_of;
 
 use crc32c::{crc32c, crc32c_append};
-use tiderace_bdev::Storage;
+use tiderace_bdev::{Lookahead, Storage, Upcoming};
 use tiderace_nvme::{MAX_CAPSULE_DATA_BYTES, Status};
 use tiderace_reactor::{Cause, narrow, wide};
 use tiderace_tcp::{Inbound, Stream};
@@ -20,6 +20,8 @@ use crate::wire::tcp::{
 };
 use crate::{Queue, Request};
 
+/// With sends of four, some connections of SPDK's host ran a quarter slower.
+const LENT_READS_IN_A_SEND: usize = 8;
 const NOT_NVME_TCP: &str = "it does not speak NVMe/TCP; check the port number";
 
 /// A fatal transport error: what a termination request tells the host, and what the log tells the operator.
@@ -91,6 +93,7 @@ struct Layout {
 pub struct Framing {
     options: Options,
     state: State,
+    lookahead: Lookahead,
 }
 
 /// The digest that `bytes` starts with.
@@ -131,11 +134,20 @@ fn check_header(options: Options, common: CommonHeader, hlen: usize, bytes: &[u8
     Ok(Some(Layout { data_start, data_len: total - data_start - trailer, total }))
 }
 
+/// The CapsuleCmd that `bytes` seems to start with.
+#[inline]
+fn peek(bytes: &[u8], queue: &Queue, storage: &Storage) -> Option<Upcoming> {
+    let (CapsuleCmd { common, command }, _) = CapsuleCmd::ref_from_prefix(bytes).ok()?;
+    let is_command = common.pdu_type == pdu_type::CAPSULE_CMD;
+    is_command.then(|| Upcoming { bytes: wide(common.plen.get()), io: queue.peek(command, storage) })
+}
+
 /// Hands the queue a CapsuleCmd, once all of it is here. Says how many bytes it has taken.
 #[inline]
 fn read_capsule(
     layout: Layout,
     bytes: &[u8],
+    lookahead: &mut Lookahead,
     queue: &mut Queue,
     writer: &mut Writer,
     storage: &mut Storage,
@@ -144,13 +156,9 @@ fn read_capsule(
         return Err(Fatal::new(fes::DATA_LIMIT_EXCEEDED, "a capsule has more than 8192 bytes of data"));
     }
     const { assert!(255 + wide(MAX_CAPSULE_DATA_BYTES) + DIGEST_BYTES <= Inbound::LONGEST_WAIT) };
-    let Some((pdu, rest)) = bytes.split_at_checked(layout.total) else { return Ok(0) };
+    let Some(pdu) = bytes.get(..layout.total) else { return Ok(0) };
     let Ok((header, _)) = CapsuleCmd::ref_from_prefix(pdu) else { return Ok(0) };
-    if let Ok((next, _)) = CapsuleCmd::ref_from_prefix(rest)
-        && next.common.pdu_type == pdu_type::CAPSULE_CMD
-    {
-        queue.expect(&next.command, storage);
-    }
+    lookahead.step(bytes, storage, |bytes| peek(bytes, queue, storage));
     let (data, trailer) = pdu[layout.data_start..].split_at(layout.data_len);
     let intact = trailer.is_empty() || read_digest(trailer) == Some(crc32c(data));
     let capsule = if intact { Ok(data) } else { Err(Status::TRANSIENT_TRANSPORT_ERROR) };
@@ -166,7 +174,7 @@ impl Framing {
         let Stream { inbound, outbound, .. } = stream;
         let writer = &mut Writer::new(self.options, outbound);
         let mut reads = 0;
-        while queue.ended().is_none() && !writer.outbound.pauses_input(reads) {
+        while queue.ended().is_none() && !writer.outbound.pauses_input(reads, LENT_READS_IN_A_SEND) {
             reads += 1;
             let bytes = inbound.unread();
             let taken = match self.state {
@@ -292,7 +300,7 @@ impl Framing {
         if common.pdu_type == pdu_type::H2C_DATA {
             self.begin_payload(layout, bytes, queue)
         } else {
-            read_capsule(layout, bytes, queue, writer, storage)
+            read_capsule(layout, bytes, &mut self.lookahead, queue, writer, storage)
         }
     }
 
