@@ -21,9 +21,14 @@ within() {
   note "$2 $3 ms"
 }
 
+# The least of three counts, since the target's periodic checks each open a file for a moment.
 descriptors() {
-  local all=("/proc/$target_pid/fd"/*)
-  echo "${#all[@]}"
+  local all pause
+  for pause in 0 0.05 0.15; do
+    sleep "$pause"
+    all=("/proc/$target_pid/fd"/*)
+    echo "${#all[@]}"
+  done | sort -n | sed -n 1p
 }
 
 # rdma_objects qp|cq|mr|pd|cm_id: the target's own. The kernel's have a module's name in brackets, and no other process has any.
