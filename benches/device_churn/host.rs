@@ -15,8 +15,12 @@ const DEPTH: u32 = 32;
 const ISER_HEADER_BYTES: usize = 28;
 const FLUSHED: u32 = 5;
 
-/// Only the data core takes the lock, so it never waits for it.
+/// Only the data core takes this lock and a host's, so it never waits for one.
+pub type Srq = Mutex<VecDeque<Receive>>;
+
 pub struct Host {
+    qp_number: u32,
+    srq: Arc<Srq>,
     pub accepted: AtomicBool,
     pub stopped: AtomicBool,
     /// Of its device.
@@ -25,7 +29,6 @@ pub struct Host {
 }
 
 struct State {
-    receives: VecDeque<Receive>,
     signalled: VecDeque<u64>,
     login: Pdu,
     read: Pdu,
@@ -51,12 +54,11 @@ fn deliver(pdu: &Pdu, to: Local) -> u32 {
 }
 
 impl Host {
-    pub fn new(number: u32, answers: Arc<AtomicU64>) -> Self {
+    pub fn new(number: u32, answers: Arc<AtomicU64>, srq: Arc<Srq>) -> Self {
         let keys = format!(
             "InitiatorName=iqn.2026-12.local.test:host{number}\0TargetName=iqn.2026-12.local.tiderace:t\0RDMAExtensions=Yes\0"
         );
         let state = State {
-            receives: resident(1024).into(),
             signalled: resident(1024).into(),
             login: Pdu::login([0x80; 6], stage::OPERATIONAL, Some(stage::FULL_FEATURE), keys.as_bytes()),
             read: Pdu::command(0, 0, flag::FINAL | flag::READ, 4096, cdb::read10(0, 8)),
@@ -64,11 +66,14 @@ impl Host {
             credit: 1,
             cmd_sn: 0,
         };
-        Self { accepted: false.into(), stopped: false.into(), answers, state: Mutex::new(state) }
-    }
-
-    pub fn post_receives(&self, receives: impl Iterator<Item = Receive>) {
-        self.state.lock().unwrap().receives.extend(receives);
+        Self {
+            qp_number: number,
+            srq,
+            accepted: false.into(),
+            stopped: false.into(),
+            answers,
+            state: Mutex::new(state),
+        }
     }
 
     pub fn post_sends(&self, chain: &[SendRequest]) {
@@ -85,12 +90,10 @@ impl Host {
         let state = &mut *self.state.lock().unwrap();
         let status = if self.stopped.load(Ordering::Acquire) { FLUSHED } else { 0 };
         if let Some(id) = state.signalled.pop_front() {
-            return Some(WorkCompletion { id, status, bytes: 0 });
+            return Some(WorkCompletion { id, status, bytes: 0, qp_number: self.qp_number });
         }
-        if status == FLUSHED {
-            return state.receives.pop_front().map(|receive| WorkCompletion { id: receive.id, status, bytes: 0 });
-        }
-        let receive = state.receives.pop_front_if(|_| state.credit > 0 && self.accepted.load(Ordering::Acquire))?;
+        let may_send = status != FLUSHED && state.credit > 0 && self.accepted.load(Ordering::Acquire);
+        let receive = self.srq.lock().unwrap().pop_front_if(|_| may_send)?;
         state.credit -= 1;
         let bytes = if state.logged_in {
             for at in [field::TASK_TAG, field::CMD_SN] {
@@ -101,6 +104,6 @@ impl Host {
         } else {
             deliver(&state.login, receive.local)
         };
-        Some(WorkCompletion { id: receive.id, status, bytes })
+        Some(WorkCompletion { id: receive.id, status, bytes, qp_number: self.qp_number })
     }
 }

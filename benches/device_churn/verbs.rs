@@ -5,17 +5,17 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tiderace_rdma::{
-    AsyncEvent, Cm, CmEvent, CmEventKind, CmId, ConnectRequest, DeviceInfo, QpState, Receive, Registered, Route,
-    SendRequest, Verbs, WorkCompletion,
+    Acceptance, AsyncEvent, Cm, CmEvent, CmEventKind, CmId, ConnectRequest, DeviceInfo, QpShape, QpState, Receive,
+    Receives, Registered, Route, SendRequest, Verbs, WorkCompletion,
 };
-use tiderace_reactor::Errno;
+use tiderace_reactor::{Errno, resident, wide};
 
-use crate::host::Host;
+use crate::host::{Host, Srq};
 
 const SLOW_CALL: Duration = Duration::from_secs(2);
 /// The index of the card that stays. Its address is 192.0.2.1, and the other's 192.0.2.2.
@@ -60,15 +60,13 @@ impl Drop for Device {
 pub struct Cq {
     cards: Arc<Cards>,
     card: usize,
-    /// Only the data core takes this lock.
-    hosts: Mutex<Vec<Arc<Host>>>,
+    /// One worker fills it, and the data core reads it without a lock.
+    hosts: [OnceLock<Arc<Host>>; 16],
     _slow: Slow,
 }
 
 pub struct Qp {
     host: Arc<Host>,
-    cq: Arc<Cq>,
-    joined: AtomicBool,
 }
 
 impl SlowVerbs {
@@ -124,7 +122,7 @@ impl Cm<Self> for SlowVerbs {
         Ok(())
     }
 
-    fn accept(&self, _: CmId, _: u64, _: u32, _: u8, _: &[u8]) -> Result<(), Errno> {
+    fn accept(&self, _: CmId, _: Acceptance) -> Result<(), Errno> {
         Ok(())
     }
 
@@ -151,6 +149,7 @@ impl Verbs for SlowVerbs {
     type Domain = ();
     type Memory = Slow;
     type Cq = Arc<Cq>;
+    type Srq = Arc<Srq>;
     type Qp = Qp;
 
     fn open_cm(&self) -> Result<Self, Errno> {
@@ -180,6 +179,9 @@ impl Verbs for SlowVerbs {
             max_work_requests: 1024,
             max_completions: 65536,
             max_reads: 16,
+            max_queue_pairs: 1024,
+            max_shared_receives: 1024,
+            max_message_bytes: None,
             ports_down: Vec::new(),
         };
         Ok((Device(self.0.clone(), usize::from(index != STEADY)), info))
@@ -201,6 +203,10 @@ impl Verbs for SlowVerbs {
         Ok(())
     }
 
+    fn create_thread_domain((): &()) -> Result<(), Errno> {
+        Err(Errno::OPNOTSUPP)
+    }
+
     fn register((): &(), memory: Registered) -> Result<(Slow, u32), Errno> {
         // A card pins what it registers, which faults it in.
         let (start, len) = memory.start_and_len();
@@ -215,12 +221,12 @@ impl Verbs for SlowVerbs {
     }
 
     fn create_cq(Device(cards, card): &Device, _: u32, _: u32) -> Result<Arc<Cq>, Errno> {
-        Ok(Arc::new(Cq { cards: cards.clone(), card: *card, hosts: Mutex::new(Vec::with_capacity(16)), _slow: Slow }))
+        Ok(Arc::new(Cq { cards: cards.clone(), card: *card, hosts: Default::default(), _slow: Slow }))
     }
 
     fn poll(cq: &Arc<Cq>, into: &mut [WorkCompletion]) -> Result<usize, Errno> {
-        let hosts = cq.hosts.lock().unwrap();
-        let completions = hosts.iter().flat_map(|host| std::iter::from_fn(|| host.next_completion()));
+        let hosts = cq.hosts.iter().map_while(OnceLock::get);
+        let completions = hosts.flat_map(|host| std::iter::from_fn(|| host.next_completion()));
         Ok(into.iter_mut().zip(completions).map(|(place, completion)| *place = completion).count())
     }
 
@@ -236,10 +242,18 @@ impl Verbs for SlowVerbs {
         NO_DESCRIPTOR
     }
 
-    fn create_qp((): &(), cq: &Arc<Cq>, _: u32, _: u32) -> Result<(Qp, u32), Errno> {
+    fn create_srq((): &(), entries: u32, _: u32) -> Result<Arc<Srq>, Errno> {
+        Ok(Arc::new(Mutex::new(resident(wide(entries)).into())))
+    }
+
+    fn create_qp((): &(), shape: &QpShape<Self>) -> Result<(Qp, u32), Errno> {
+        let Receives::Shared(srq) = shape.receives else { return Err(Errno::OPNOTSUPP) };
+        let cq = shape.cq;
         let number = cq.cards.last_number.fetch_add(1, Ordering::SeqCst);
-        let host = Arc::new(Host::new(number, cq.cards.reads[cq.card].clone()));
-        Ok((Qp { host, cq: cq.clone(), joined: false.into() }, number))
+        let host = Arc::new(Host::new(number, cq.cards.reads[cq.card].clone(), srq.clone()));
+        let place = cq.hosts.iter().find(|place| place.get().is_none()).ok_or(Errno::NOMEM)?;
+        place.get_or_init(|| host.clone());
+        Ok((Qp { host }, number))
     }
 
     fn stop_qp(qp: &Qp) -> Result<(), Errno> {
@@ -257,11 +271,15 @@ impl Verbs for SlowVerbs {
         Ok(())
     }
 
-    unsafe fn post_receives(qp: &Qp, receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
-        if !qp.joined.swap(true, Ordering::Relaxed) {
-            qp.cq.hosts.lock().unwrap().push(qp.host.clone());
-        }
-        qp.host.post_receives(receives);
+    unsafe fn post_receives(_: &Qp, _: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
+        unreachable!("all receives are shared")
+    }
+
+    unsafe fn post_shared_receives(
+        srq: &Arc<Srq>,
+        receives: impl ExactSizeIterator<Item = Receive>,
+    ) -> Result<(), Errno> {
+        srq.lock().unwrap().extend(receives);
         Ok(())
     }
 }

@@ -134,6 +134,7 @@ impl Planner<'_> {
             ("poll", old.poll != new.poll),
             ("pool", old.pool_bytes != new.pool_bytes),
             ("hugepages", old.hugepages != new.hugepages),
+            ("shared_receives", old.shared_receives != new.shared_receives),
             ("metrics", old.metrics != new.metrics),
         ];
         if self.change("runtime", &fixed, None) {

@@ -8,12 +8,13 @@ use super::node::Node;
 use super::units::{parse_duration, parse_size};
 use super::{ConfigError, Hugepages, Overrides, Poll, Result, Runtime, cpus, format_size};
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 12] = [
     "cores",
     "control_cores",
     "poll",
     "pool",
     "hugepages",
+    "shared_receives",
     "peer_timeout",
     "quiet_timeout",
     "login_timeout",
@@ -24,6 +25,9 @@ const KEYS: [&str; 11] = [
 
 const MAX_DATA_CORES: usize = 256;
 const DEFAULT_POOL_BYTES: usize = 32 << 20;
+/// They fill four hugepages.
+const DEFAULT_SHARED_RECEIVES: u16 = 1000;
+const SHARED_RECEIVES: RangeInclusive<u16> = 16..=16_000;
 const POOL_BYTES: RangeInclusive<u64> = 1 << 20..=16 << 30;
 
 pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize]) -> Result<Runtime> {
@@ -52,6 +56,7 @@ pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize
         poll: poll_flag.or(poll_in_file).unwrap_or(Poll::Adaptive),
         pool_bytes: fields.read("pool", pool_bytes)?.unwrap_or(DEFAULT_POOL_BYTES),
         hugepages: fields.read("hugepages", hugepages)?.unwrap_or(Hugepages::Try),
+        shared_receives: fields.read("shared_receives", shared_receives)?.unwrap_or(DEFAULT_SHARED_RECEIVES),
         peer_timeout: timeout("peer_timeout", 10_000, 1_000..=3_600_000)?,
         quiet_timeout: timeout("quiet_timeout", 90_000, 1_000..=86_400_000)?,
         login_timeout: timeout("login_timeout", 15_000, 100..=600_000)?,
@@ -91,6 +96,19 @@ fn spare_cpus(data_cores: &[usize], allowed: &[usize]) -> Vec<usize> {
 
 fn poll(node: &Node) -> Result<Poll> {
     node.choice(&[("adaptive", Poll::Adaptive), ("always", Poll::Always)])
+}
+
+fn shared_receives(node: &Node) -> Result<u16> {
+    if let Ok(is_on) = node.boolean() {
+        return Ok(if is_on { DEFAULT_SHARED_RECEIVES } else { 0 });
+    }
+    node.parse(|text| match text.parse() {
+        Ok(count) if count == 0 || SHARED_RECEIVES.contains(&count) => Ok(count),
+        _ => {
+            let (least, most) = SHARED_RECEIVES.into_inner();
+            Err(format!("is not allowed; write a number from {least} to {most}, or false for none"))
+        }
+    })
 }
 
 fn pool_bytes(node: &Node) -> Result<usize> {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Mutex, PoisonError};
 
@@ -25,11 +26,12 @@ impl RegionId {
 }
 
 struct Mappings {
-    spare: Vec<(&'static Mapping, RegionId)>,
+    /// By size. Each of tens of thousands of connections has a few.
+    spare: BTreeMap<(usize, Pages), Vec<(&'static Mapping, RegionId)>>,
     made: u32,
 }
 
-static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings { spare: Vec::new(), made: 0 });
+static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings { spare: BTreeMap::new(), made: 0 });
 
 /// Zeroed, page-aligned memory that only its owner reads and writes. Threads share a [`crate::SharedMemory`] instead.
 ///
@@ -65,8 +67,8 @@ impl Region {
     fn obtain(len: usize, pages: Pages) -> io::Result<Self> {
         let bytes = pages.round_up(len)?;
         let mut all = MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mapping, id) = match all.spare.iter().position(|(spare, _)| spare.bytes == bytes && spare.pages == pages) {
-            Some(found) => all.spare.swap_remove(found),
+        let (mapping, id) = match all.spare.get_mut(&(bytes, pages)).and_then(Vec::pop) {
+            Some(found) => found,
             None => {
                 let mapping = Box::leak(Box::new(Mapping::new(len, pages)?));
                 all.made += 1;
@@ -120,7 +122,9 @@ impl Drop for Region {
         let dropped = unsafe { madvise(self.mapping.start().cast(), self.mapping.bytes, Advice::LinuxDontNeed) };
         // Pages that could not be dropped still hold data, and must not be handed to another owner.
         if dropped.is_ok() {
-            MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner).spare.push((self.mapping, self.whole.region));
+            let mut all = MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner);
+            let size = (self.mapping.bytes, self.mapping.pages);
+            all.spare.entry(size).or_default().push((self.mapping, self.whole.region));
         }
     }
 }

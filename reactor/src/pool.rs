@@ -222,6 +222,11 @@ impl Pool {
         self.shares.forget_connection(connection);
     }
 
+    /// From now on, the two connections have one share between them.
+    pub fn share_account(&mut self, connection: u16, with: u16) {
+        self.shares.share_account(connection, with);
+    }
+
     pub fn stats(&self) -> PoolStats {
         let buffers = narrow(self.charges.len());
         let available: u32 = self.classes.iter().map(Class::available).sum();

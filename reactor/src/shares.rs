@@ -1,6 +1,8 @@
 //! Who holds how much of the pool, and who may have more.
 //!
-//! A connection or volume may take a buffer while it holds fewer than are still free, and a target while it holds
+//! The connections of one session, such as the queues of an NVMe controller, have one account.
+//!
+//! A session or volume may take a buffer while it holds fewer than are still free, and a target while it holds
 //! fewer than twice that. So the first to stall keeps half of the pool at most, the next half of the rest, and so on,
 //! without any share being fixed in advance. The last quarter goes only to volumes that hold next to nothing.
 
@@ -44,18 +46,25 @@ fn counted(held: &[u32; COLUMNS], column: usize, total: u32) -> u32 {
 pub(crate) struct Charge {
     payer: Payer,
     column: usize,
+    session: u16,
     epoch: u32,
 }
 
 #[derive(Clone, Copy, Default)]
-struct ConnectionAccount {
+struct SessionAccount {
     held: [u32; COLUMNS],
-    /// Changes when the slot gets a new connection, which must not inherit its predecessor's stuck writes.
+    /// Changes when the account gets a new session, which must not inherit its predecessor's stuck writes.
     epoch: u32,
+    /// The connection slots that name it.
+    members: u32,
 }
 
 pub(crate) struct Shares {
-    connections: Vec<ConnectionAccount>,
+    /// By connection slot: an index into `sessions`, which is as long.
+    session_of: Vec<u16>,
+    sessions: Vec<SessionAccount>,
+    /// Accounts without members.
+    vacant: Vec<u16>,
     volumes: Vec<[u32; COLUMNS]>,
     /// By target.
     replies: Vec<[u32; COLUMNS]>,
@@ -65,7 +74,9 @@ pub(crate) struct Shares {
 impl Shares {
     pub fn new(accounts: Accounts) -> Self {
         Self {
-            connections: vec![ConnectionAccount::default(); accounts.connections],
+            session_of: (0..).take(accounts.connections).collect(),
+            sessions: vec![SessionAccount { members: 1, ..SessionAccount::default() }; accounts.connections],
+            vacant: crate::resident(accounts.connections),
             volumes: vec![[0; COLUMNS]; accounts.volumes],
             replies: vec![[0; COLUMNS]; accounts.targets],
             targets: vec![[0; COLUMNS]; accounts.targets],
@@ -74,21 +85,22 @@ impl Shares {
 
     #[inline]
     pub fn charge(&mut self, payer: Payer, column: usize, free: u32, total: u32) -> Option<Charge> {
-        let account = &mut self.connections[usize::from(payer.connection)];
+        let session = self.session_of[usize::from(payer.connection)];
+        let account = &mut self.sessions[usize::from(session)];
         let target = &mut self.targets[usize::from(payer.target)];
         let volume = match payer.volume {
             Some(index) => &mut self.volumes[usize::from(index)],
             None => &mut self.replies[usize::from(payer.target)],
         };
         let held = |columns| counted(columns, column, total);
-        let of_connection = held(&account.held);
+        let of_session = held(&account.held);
         let of_volume = held(volume);
-        let within_shares = of_connection < free && of_volume < free && held(target) / 2 < free;
+        let within_shares = of_session < free && of_volume < free && held(target) / 2 < free;
         // A stuck volume also fills its hosts' and targets' accounts, and a stalled host its volumes'. Whoever holds
         // little on one of the two is not the cause, and goes on down to a floor. New hosts of a stuck volume look like
         // bystanders too, so their floor is the higher, and leaves room for the other volumes.
         let allowed = if free > total / 4 {
-            within_shares || of_volume <= free / 4 || (of_connection <= free / 4 && free > total * 3 / 8)
+            within_shares || of_volume <= free / 4 || (of_session <= free / 4 && free > total * 3 / 8)
         } else {
             // Halving alone would let three stuck volumes take all.
             of_volume <= free / 64 && (within_shares || free > total * 3 / 16)
@@ -99,12 +111,12 @@ impl Shares {
         account.held[column] += 1;
         volume[column] += 1;
         target[column] += 1;
-        Some(Charge { payer, column, epoch: account.epoch })
+        Some(Charge { payer, column, session, epoch: account.epoch })
     }
 
     #[inline]
-    pub fn refund(&mut self, Charge { payer, column, epoch }: Charge) {
-        let account = &mut self.connections[usize::from(payer.connection)];
+    pub fn refund(&mut self, Charge { payer, column, session, epoch }: Charge) {
+        let account = &mut self.sessions[usize::from(session)];
         if account.epoch == epoch {
             account.held[column] -= 1;
         }
@@ -115,16 +127,41 @@ impl Shares {
         self.targets[usize::from(payer.target)][column] -= 1;
     }
 
+    /// Whether this connection's session does.
     pub fn holds_any(&self, connection: u16) -> bool {
-        self.connections[usize::from(connection)].held != [0; COLUMNS]
+        self.sessions[usize::from(self.session_of[usize::from(connection)])].held != [0; COLUMNS]
     }
 
     pub fn connections(&self) -> usize {
-        self.connections.len()
+        self.session_of.len()
+    }
+
+    fn leave_session(&mut self, connection: u16) {
+        let session = self.session_of[usize::from(connection)];
+        let account = &mut self.sessions[usize::from(session)];
+        account.members -= 1;
+        if account.members == 0 {
+            *account = SessionAccount { epoch: account.epoch.wrapping_add(1), ..SessionAccount::default() };
+            self.vacant.push(session);
+        }
+    }
+
+    fn join_session(&mut self, connection: u16, session: u16) {
+        self.session_of[usize::from(connection)] = session;
+        self.sessions[usize::from(session)].members += 1;
     }
 
     pub fn forget_connection(&mut self, connection: u16) {
-        let account = &mut self.connections[usize::from(connection)];
-        *account = ConnectionAccount { held: [0; COLUMNS], epoch: account.epoch.wrapping_add(1) };
+        self.leave_session(connection);
+        let session = self.vacant.pop().expect("there are as many accounts as slots");
+        self.join_session(connection, session);
+    }
+
+    pub fn share_account(&mut self, connection: u16, with: u16) {
+        let session = self.session_of[usize::from(with)];
+        if session != self.session_of[usize::from(connection)] {
+            self.leave_session(connection);
+            self.join_session(connection, session);
+        }
     }
 }

@@ -32,6 +32,8 @@ pub(super) struct Arrival {
 pub(super) struct RdmaLink {
     pub id: LinkId,
     pub device: String,
+    pub numa_node: Option<u32>,
+    pub max_work_requests: u32,
 }
 
 impl Arrival {
@@ -53,6 +55,11 @@ impl Arrival {
 
     pub fn link(&self) -> Option<LinkId> {
         self.rdma.as_ref().map(|link| link.id)
+    }
+
+    /// That of its card, where that is known.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.rdma.as_ref()?.numa_node
     }
 
     /// Where this host can reach a listener, if it can.

@@ -244,14 +244,14 @@ impl Connections {
     pub fn find_vacancy<V: Verbs>(
         &mut self,
         port: &Port,
-        numa_node: Option<u32>,
+        arrival: &Arrival,
         cores: &mut Cores<V>,
         fabric: &mut Fabric<V>,
         now: Time,
     ) -> Result<Vacancy, Cause> {
-        let candidates = self.placements.cores_of(port, numa_node);
+        let candidates = self.placements.cores_of(port, arrival.numa_node());
         self.unauthenticated.note_arrival(candidates.len())?;
-        let Some(placement) = self.placements.find(&candidates) else {
+        let Some(placement) = self.placements.find(&candidates, arrival.peer.ip()) else {
             self.make_room(Shortage::Slots(candidates), cores, fabric, now);
             return Err(NO_SLOT);
         };
@@ -273,7 +273,7 @@ impl Connections {
     /// Fills the vacancy that has just been found.
     pub fn insert(&mut self, Vacancy { id, placement }: Vacancy, arrival: Arrival, protocol: Protocol, now: Time) {
         self.last_id = id;
-        self.placements.occupy(placement, id);
+        self.placements.occupy(placement, id, arrival.peer.ip());
         let footprint = Footprint { address: arrival.peer.ip(), core: placement.core, is_rdma: arrival.rdma.is_some() };
         self.unauthenticated.insert(id, footprint, now);
         if let Some(link) = arrival.link() {
@@ -318,9 +318,32 @@ impl Connections {
     }
 
     /// Its login to a target has been answered.
-    pub fn note_logged_in(&mut self, id: ConnectionId) {
-        self.unauthenticated.log_in(id);
+    pub fn note_logged_in(&mut self, id: ConnectionId, is_admin_queue: bool) {
+        self.unauthenticated.log_in(id, is_admin_queue);
         self.get_mut(id).is_active = true;
+    }
+
+    /// Has its core count its buffers together with those of its session's other connections there.
+    pub fn share_buffers<V: Verbs>(
+        &self,
+        id: ConnectionId,
+        session: impl Iterator<Item = ConnectionId>,
+        cores: &mut Cores<V>,
+    ) {
+        let Connection { stage: Stage::OnCore, placement, .. } = self.get(id) else { return };
+        let mut others = session.filter(|&other| other != id).map(|other| self.get(other));
+        if let Some(other) =
+            others.find(|other| other.is_active && other.is_on_core() && other.placement.core == placement.core)
+        {
+            cores.send(placement.core, ToCore::ShareBuffers { slot: placement.slot, with: other.placement.slot });
+        }
+    }
+
+    /// Its queue pair has been put in error.
+    pub fn note_stopped<V: Verbs>(&self, id: ConnectionId, cores: &mut Cores<V>) {
+        if let Connection { stage: Stage::Draining, placement, .. } = self.get(id) {
+            cores.send(placement.core, ToCore::Stopped(placement.slot));
+        }
     }
 
     /// Its login for discovery has been answered. Anyone may discover, so it stays among the unauthenticated.
@@ -334,7 +357,7 @@ impl Connections {
         let connection = self.all.get_mut(&id).expect(IS_KEPT);
         if connection.loads_core {
             connection.loads_core = false;
-            self.placements.reduce_load(connection.placement.core);
+            self.placements.reduce_load(connection.placement.core, connection.arrival.peer.ip());
         }
     }
 

@@ -55,7 +55,7 @@ use std::sync::Arc;
 
 use tiderace_bdev::{ControlOp, ControlRequest};
 use tiderace_config::Config;
-use tiderace_rdma::{Fabric, Verbs};
+use tiderace_rdma::{Core, Fabric, Settings, Verbs};
 use tiderace_reactor::{Cause, Time, Workers};
 use tiderace_tcp::Network;
 
@@ -72,7 +72,7 @@ use self::ids::ConnectionId;
 use self::io_limits::IoLimits;
 use self::iscsi::IscsiLogins;
 pub use self::listeners::Listeners;
-use self::nvme::{Controllers, DiscoveryLog, NvmeLogins};
+use self::nvme::{Controllers, DiscoveryLog, Grants, NvmeLogins};
 use self::placement::Placements;
 use self::resets::Resets;
 use self::revision::Revisions;
@@ -82,7 +82,7 @@ use self::shutdown::Shutdown;
 use self::srp::SrpLogins;
 use self::volumes::{ChangeRequest, Requester, Volumes};
 pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
-use crate::data::{FromCore, MAILBOX_RETRY, Notice, Request};
+use crate::data::{FromCore, MAILBOX_RETRY, MAX_CONNECTIONS, Notice, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.
 const BUDGET: usize = 256;
@@ -132,6 +132,7 @@ pub struct Control<P: Platform> {
     srp: SrpLogins,
     nvme: NvmeLogins,
     controllers: Controllers,
+    grants: Grants,
     discovery: DiscoveryLog,
     holds: Holds,
     resets: Resets,
@@ -142,6 +143,9 @@ pub struct Control<P: Platform> {
 
 impl<P: Platform> Control<P> {
     pub fn new(Setup { config, port_ids, volumes, listeners, cores, verbs, disks, workers }: Setup<P>) -> Self {
+        let fabric_cores = cores.iter().map(|core| Core { pool: core.pool, numa_node: core.numa_node }).collect();
+        let max_links = cores.len() * usize::from(MAX_CONNECTIONS);
+        let fabric_settings = Settings { shared_receives: config.runtime.shared_receives, max_links };
         let mut control = Self {
             catalog: Catalog::new(config.clone(), port_ids),
             volumes: Volumes::new(),
@@ -150,7 +154,7 @@ impl<P: Platform> Control<P> {
             disks,
             listeners,
             reports: CoreReports::new(cores.len()),
-            fabric: Fabric::new(verbs, cores.iter().map(|core| core.pool).collect()),
+            fabric: Fabric::new(verbs, fabric_cores, fabric_settings),
             workers,
             connections: Connections::new(Placements::new(cores.iter().map(|core| core.numa_node))),
             cores: Cores::new(cores),
@@ -159,6 +163,7 @@ impl<P: Platform> Control<P> {
             srp: SrpLogins::default(),
             nvme: NvmeLogins::default(),
             controllers: Controllers::default(),
+            grants: Grants::default(),
             discovery: DiscoveryLog::default(),
             holds: Holds::default(),
             resets: Resets::default(),
@@ -256,8 +261,9 @@ impl<P: Platform> Control<P> {
             FromCore::InForce(round) if self.revisions.awaits(round) => self.revision_confirmed(round),
             FromCore::InForce(round) => self.volumes.policy_in_force(round, &mut self.cores),
             FromCore::Reset { round } => self.reset_acknowledged(round),
-            FromCore::QueueFailed(queue) => self.fabric.queue_failed(queue),
-            FromCore::QueueDetached(queue) => self.fabric.queue_detached(queue),
+            FromCore::GroupFailed(group) => self.fabric.group_failed(group),
+            FromCore::GroupWorn(group) => self.fabric.retire_group(group),
+            FromCore::GroupDetached(group) => self.fabric.group_detached(group),
             FromCore::Replaced(volume) => self.volumes.replaced(volume, &mut self.cores, self.now),
             FromCore::DiskFault(fault) => self.volumes.note_fault(fault, self.now),
             FromCore::Flushed { volume, durable } => self.volume_flushed(volume, durable),
@@ -311,6 +317,7 @@ impl<P: Platform> Control<P> {
                 self.volumes.change_policy(volume, request, &mut self.cores, self.now);
             }
             nvme::Output::Rediscovered(admin) => self.update_known(admin),
+            nvme::Output::QueuesGranted { admin, wanted, granted } => self.queues_granted(admin, wanted, granted),
         }
     }
 

@@ -1,5 +1,8 @@
 //! Which connection has which slot of which data core, and where the next one goes.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
 use tiderace_config::Port;
 use tiderace_rdma::Placement;
 
@@ -12,12 +15,18 @@ struct CoreSlots {
     vacant: Vec<u16>,
     /// Connections that carry I/O, or may be about to.
     load: usize,
+    /// The same, for each peer address that has any.
+    load_of_peer: BTreeMap<IpAddr, usize>,
 }
 
 impl CoreSlots {
     fn next_slot(&self) -> Option<u16> {
         let unused = u16::try_from(self.slots.len()).ok().filter(|&slot| slot < MAX_CONNECTIONS);
         self.vacant.last().copied().or(unused)
+    }
+
+    fn occupied(&self) -> usize {
+        self.slots.len() - self.vacant.len()
     }
 }
 
@@ -28,7 +37,13 @@ pub(super) struct Placements {
 impl Placements {
     /// Takes the NUMA node of each core.
     pub fn new(numa_nodes: impl Iterator<Item = Option<u32>>) -> Self {
-        let empty = |numa_node| CoreSlots { numa_node, slots: Vec::new(), vacant: Vec::new(), load: 0 };
+        let empty = |numa_node| CoreSlots {
+            numa_node,
+            slots: Vec::new(),
+            vacant: Vec::new(),
+            load: 0,
+            load_of_peer: BTreeMap::new(),
+        };
         Self { cores: numa_nodes.map(empty).collect() }
     }
 
@@ -43,14 +58,23 @@ impl Placements {
         if near.is_empty() { all.collect() } else { near }
     }
 
-    /// A free slot on the least loaded of these cores.
-    pub fn find(&self, cores: &[usize]) -> Option<Placement> {
+    pub fn free_slots(&self, cores: &[usize]) -> usize {
+        cores.iter().map(|&core| usize::from(MAX_CONNECTIONS) - self.cores[core].occupied()).sum()
+    }
+
+    /// A free slot on the one of these cores that has least of this peer's load, and then least of all.
+    ///
+    /// By load alone, hosts that open their queues in step would each have all of theirs on one core.
+    pub fn find(&self, cores: &[usize], peer: IpAddr) -> Option<Placement> {
         let free = cores.iter().filter_map(|&core| Some(Placement { core, slot: self.cores[core].next_slot()? }));
-        free.min_by_key(|placement| self.cores[placement.core].load)
+        free.min_by_key(|placement| {
+            let core = &self.cores[placement.core];
+            (core.load_of_peer.get(&peer), core.load)
+        })
     }
 
     /// Takes the slot that [`Self::find`] has just given.
-    pub fn occupy(&mut self, placement: Placement, id: ConnectionId) {
+    pub fn occupy(&mut self, placement: Placement, id: ConnectionId, peer: IpAddr) {
         let core = &mut self.cores[placement.core];
         assert_eq!(core.next_slot(), Some(placement.slot), "no slot is taken or freed between finding and occupying");
         if core.vacant.pop().is_none() {
@@ -58,10 +82,15 @@ impl Placements {
         }
         core.slots[usize::from(placement.slot)] = Some(id);
         core.load += 1;
+        *core.load_of_peer.entry(peer).or_default() += 1;
     }
 
-    pub fn reduce_load(&mut self, core: usize) {
-        self.cores[core].load -= 1;
+    pub fn reduce_load(&mut self, core: usize, peer: IpAddr) {
+        let core = &mut self.cores[core];
+        core.load -= 1;
+        if let Some(load @ 2..) = core.load_of_peer.remove(&peer) {
+            core.load_of_peer.insert(peer, load - 1);
+        }
     }
 
     pub fn vacate(&mut self, placement: Placement) {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tiderace_config::Scheme;
 use tiderace_iscsi::iser;
+use tiderace_nvmf::Notice as NvmeNotice;
 use tiderace_nvmf::rdma::Rejection as NvmeRejection;
-use tiderace_rdma::{Offer, Output, Plan, TOO_MANY_LINKS};
+use tiderace_rdma::{NO_ROOM_FOR_RINGS, Offer, Output, Plan, TOO_MANY_LINKS};
 use tiderace_reactor::{Cause, Denial, Time, Workers};
 use tiderace_srp::Rejection as SrpRejection;
 use tiderace_tcp::{Accepted, Stream};
@@ -55,7 +56,7 @@ impl<P: Platform> Control<P> {
 
     fn admit_tcp(&mut self, listener: usize, accepted: Accepted, user: Option<u32>) -> Result<(), Cause> {
         let arrival = Arrival::new(&self.catalog, listener, accepted.peer, accepted.local).with_user(user);
-        let vacancy = self.find_vacancy(&arrival, None)?;
+        let vacancy = self.find_vacancy(&arrival)?;
         let access = Access::new(&self.catalog, &arrival);
         let protocol = if arrival.url.scheme.is_nvme() {
             self.nvme.begin_tcp(vacancy, access, self.now)?
@@ -71,16 +72,19 @@ impl<P: Platform> Control<P> {
         self.connections.make_room(shortage, &mut self.cores, &mut self.fabric, self.now);
     }
 
-    fn find_vacancy(&mut self, arrival: &Arrival, numa_node: Option<u32>) -> Result<Vacancy, Cause> {
+    fn find_vacancy(&mut self, arrival: &Arrival) -> Result<Vacancy, Cause> {
         if self.shutdown.is_some() {
             return Err(Cause::Shutdown);
         }
         let port = Access::new(&self.catalog, arrival).port();
-        self.connections.find_vacancy(port, numa_node, &mut self.cores, &mut self.fabric, self.now)
+        self.connections.find_vacancy(port, arrival, &mut self.cores, &mut self.fabric, self.now)
     }
 
     fn add_connection(&mut self, vacancy: Vacancy, arrival: Arrival, protocol: Protocol) {
         self.controllers.note_arrival(&arrival);
+        for waiting in self.grants.note_arrival(vacancy.id, &arrival, self.now) {
+            self.notify(waiting, Notice::Nvme(Box::new(NvmeNotice::RestartLoginTimer)));
+        }
         self.route_outputs();
         self.connections.insert(vacancy, arrival, protocol, self.now);
     }
@@ -122,8 +126,9 @@ impl<P: Platform> Control<P> {
             Output::Close(link, cause) => self.close(self.connections.of_link(link), cause),
             Output::Gone(link) => self.forget(self.connections.of_link(link)),
             Output::Release(core, buffers) => self.cores.send(core, ToCore::Release(buffers)),
-            Output::AttachQueue(core, id, cq) => self.cores.send(core, ToCore::AttachQueue(id, cq)),
-            Output::DetachQueue(core, id) => self.cores.send(core, ToCore::DetachQueue(id)),
+            Output::Stopped(link) => self.connections.note_stopped(self.connections.of_link(link), &mut self.cores),
+            Output::AttachGroup(core, group) => self.cores.send(core, ToCore::AttachGroup(group)),
+            Output::DetachGroup(core, id) => self.cores.send(core, ToCore::DetachGroup(id)),
             Output::Notice(text, is_warning) => {
                 self.event_log.record(Event { kind: "rdma", is_warning, text }, self.now);
             }
@@ -136,7 +141,12 @@ impl<P: Platform> Control<P> {
             self.reject_offer(offer, None, Cause::Reconfigured("its listener is gone"), Vec::new());
             return;
         }
-        let rdma = Some(RdmaLink { id: offer.link, device: offer.device.clone() });
+        let rdma = Some(RdmaLink {
+            id: offer.link,
+            device: offer.device.clone(),
+            numa_node: offer.numa_node,
+            max_work_requests: offer.max_work_requests,
+        });
         let arrival = Arrival { rdma, ..Arrival::new(&self.catalog, listener, offer.peer, offer.local) };
         match arrival.url.scheme {
             Scheme::Iser | Scheme::Iscsi => {
@@ -198,13 +208,11 @@ impl<P: Platform> Control<P> {
     }
 
     fn find_vacancy_for_offer(&mut self, offer: &Offer, arrival: &Arrival, plan: &Plan) -> Result<Vacancy, Cause> {
-        if !self.fabric.has_room_for(offer.link, plan) {
+        if self.fabric.room_in_rings(offer.link, plan) == 0 {
             self.make_room(Shortage::Rdma);
-            return Err(Cause::Refused(
-                "RDMA connections have 2 GiB of message rings already; lower queue_depth, or the hosts' number of queues",
-            ));
+            return Err(NO_ROOM_FOR_RINGS);
         }
-        self.find_vacancy(arrival, offer.numa_node)
+        self.find_vacancy(arrival)
     }
 
     fn accept_offer(&mut self, offer: &Offer, plan: Plan, vacancy: Vacancy, arrival: Arrival, protocol: Protocol) {
@@ -275,6 +283,7 @@ impl<P: Platform> Control<P> {
             }
         }
         self.holds.end_session(self.connections.get(id), self.controllers.controller(id), self.now);
+        self.grants.withdraw(id, self.connections.get(id).arrival());
         self.controllers.connection_left(id, cause);
         self.volumes.connection_left(id, &mut self.cores);
     }

@@ -62,7 +62,9 @@ impl<P: Platform> Control<P> {
     }
 
     pub(super) fn logged_in(&mut self, id: ConnectionId) {
-        self.connections.note_logged_in(id);
+        self.connections.note_logged_in(id, self.controllers.controller(id).is_some());
+        let session = self.controllers.io_queues_beside(id).chain(self.sessions.same_session(id));
+        self.connections.share_buffers(id, session, &mut self.cores);
         let connection = self.connections.get(id);
         let text = format!("{connection} logged in on core {}", connection.placement().core);
         self.event_log.log(&Event::info("logged_in", text), self.now);
@@ -245,15 +247,30 @@ impl<P: Platform> Control<P> {
         let Some(connection) = self.connections.find(admin.from) else { return };
         let Some(initiator) = connection.initiator() else { return };
         let view = View {
+            admin: admin.from,
             access: Access::new(&self.catalog, connection.arrival()),
             host: &initiator.name,
             volumes: &self.volumes,
             reports: &self.reports,
             fabric: &self.fabric,
+            grants: &self.grants,
+            placements: self.connections.placements(),
             discovery_generation: self.discovery.generation(),
             now: self.now,
         };
         self.controllers.execute(admin, &view);
+    }
+
+    pub(super) fn queues_granted(&mut self, admin: ConnectionId, wanted: u16, granted: u16) {
+        let connection = self.connections.get(admin);
+        let access = Access::new(&self.catalog, connection.arrival());
+        self.grants.promise(admin, access, granted, self.connections.placements(), self.now);
+        if granted < wanted {
+            let text = format!(
+                "{connection} gets {granted} I/O queues of {wanted}, to leave room for other hosts; more data cores give more"
+            );
+            self.event_log.record(Event::info("fewer_queues", text), self.now);
+        }
     }
 
     pub(super) fn listings_changed(&mut self) {

@@ -1,7 +1,7 @@
 //! Keeps connections that have not logged in to a target from crowding out those that would. The rule:
 //!
-//! 1. Unauthenticated connections may take half of the slots of a port's cores, plus 128 for each address from which
-//!    a host is logged in, and fewer when memory is short.
+//! 1. Unauthenticated connections may take half of the slots of a port's cores, and fewer when memory is short. Each
+//!    address from which a host is logged in adds 128, or that many for each of its NVMe controllers.
 //! 2. When they pass that limit or anything else runs out, an eighth of them are closed, the oldest from the addresses
 //!    that have the most, and then no more until those are gone or a second has passed.
 //! 3. If one of those addresses has had unauthenticated connections for under half a second, the closing first waits
@@ -75,12 +75,13 @@ struct Address {
     /// When there was last none of those.
     since: Time,
     logged_in: usize,
+    admin_queues: usize,
 }
 
 impl Address {
     /// What it adds to the limit. Only its own connections count, so no other address gains by it.
     fn allowance(&self) -> usize {
-        if self.logged_in > 0 { self.unauthenticated.min(QUEUES_PER_HOST) } else { 0 }
+        if self.logged_in > 0 { self.unauthenticated.min(QUEUES_PER_HOST * self.admin_queues.max(1)) } else { 0 }
     }
 }
 
@@ -94,7 +95,8 @@ struct Eviction {
 #[derive(Default)]
 pub(super) struct Unauthenticated {
     connections: BTreeMap<ConnectionId, Footprint>,
-    logged_in: BTreeMap<ConnectionId, IpAddr>,
+    /// Each with whether it is an admin queue.
+    logged_in: BTreeMap<ConnectionId, (IpAddr, bool)>,
     addresses: BTreeMap<IpAddr, Address>,
     /// The sum over the addresses.
     allowance: usize,
@@ -144,7 +146,7 @@ impl Unauthenticated {
     }
 
     pub fn insert(&mut self, id: ConnectionId, footprint: Footprint, now: Time) {
-        let unknown = Address { unauthenticated: 0, since: now, logged_in: 0 };
+        let unknown = Address { unauthenticated: 0, since: now, logged_in: 0, admin_queues: 0 };
         let address = self.addresses.entry(footprint.address).or_insert(unknown);
         if address.unauthenticated == 0 {
             address.since = now;
@@ -153,12 +155,13 @@ impl Unauthenticated {
         self.connections.insert(id, footprint);
     }
 
-    pub fn log_in(&mut self, id: ConnectionId) {
+    pub fn log_in(&mut self, id: ConnectionId, is_admin_queue: bool) {
         let Some(footprint) = self.connections.remove(&id) else { return };
-        self.logged_in.insert(id, footprint.address);
+        self.logged_in.insert(id, (footprint.address, is_admin_queue));
         self.update_address(footprint.address, |address| {
             address.unauthenticated -= 1;
             address.logged_in += 1;
+            address.admin_queues += usize::from(is_admin_queue);
         });
     }
 
@@ -166,8 +169,11 @@ impl Unauthenticated {
     pub fn remove(&mut self, id: ConnectionId) {
         if let Some(footprint) = self.connections.remove(&id) {
             self.update_address(footprint.address, |address| address.unauthenticated -= 1);
-        } else if let Some(address) = self.logged_in.remove(&id) {
-            self.update_address(address, |address| address.logged_in -= 1);
+        } else if let Some((address, is_admin_queue)) = self.logged_in.remove(&id) {
+            self.update_address(address, |address| {
+                address.logged_in -= 1;
+                address.admin_queues -= usize::from(is_admin_queue);
+            });
         }
     }
 
@@ -284,10 +290,11 @@ mod tests {
     #[test]
     fn hosts_that_open_all_their_queues_at_once_are_no_flood_and_leave_no_room_for_one() {
         let mut all = Unauthenticated::default();
-        for host in 0..30 {
-            let admin_queue = u64::from(host) * 1000;
+        // Five hosts have twenty controllers each.
+        for (controller, host) in (0..100).zip((0..5).cycle()) {
+            let admin_queue = controller * 1000;
             connect(&mut all, admin_queue..admin_queue + 1, host, at(0));
-            all.log_in(admin_queue);
+            all.log_in(admin_queue, true);
             connect(&mut all, admin_queue + 1..admin_queue + 129, host, at(0));
             assert!(!all.is_over_limit(at(0)));
         }

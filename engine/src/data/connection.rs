@@ -72,7 +72,7 @@ pub(super) struct Progress {
 impl<V: Verbs> Connection<V> {
     pub fn new(protocol: Protocol, link: Link<V>, mut deadlines: Deadlines) -> Box<Self> {
         // Only its software can show that such a host's machine is there.
-        if matches!(&link, Link::Rdma(endpoint) if !endpoint.can_probe()) {
+        if matches!(&link, Link::Rdma(endpoint) if !endpoint.outbound.can_probe()) {
             deadlines.host.quiet = deadlines.host.silence;
         }
         Box::new(Self { protocol, link, deadlines, phase: Phase::Open, failure: None, listed: false, slow_reports: 0 })
@@ -111,13 +111,15 @@ impl<V: Verbs> Connection<V> {
         let timeouts = self.deadlines.host;
         let is_gone = match &mut self.link {
             Link::Tcp(stream) => stream.is_peer_gone(sockets, timeouts.silence, now),
-            Link::Rdma(endpoint) => endpoint.is_peer_gone(timeouts.silence, now),
+            Link::Rdma(endpoint) => endpoint.outbound.is_peer_gone(timeouts.silence, now),
         };
         if is_gone {
             return Err(Cause::PeerSilent);
         }
         let needs_poll = match (self.protocol.tick(timeouts, now), &self.link) {
-            (Err(Cause::PeerQuiet), Link::Rdma(endpoint)) if !endpoint.can_probe() => return Err(Cause::PeerSilent),
+            (Err(Cause::PeerQuiet), Link::Rdma(endpoint)) if !endpoint.outbound.can_probe() => {
+                return Err(Cause::PeerSilent);
+            }
             (result, _) => result?,
         };
         match &mut self.link {
@@ -134,7 +136,7 @@ impl<V: Verbs> Connection<V> {
             Link::Rdma(endpoint) => {
                 // A ping that is due serves as the probe.
                 let may_probe = self.protocol.is_logged_in() && !needs_poll;
-                Ok(needs_poll || (may_probe && endpoint.probe_if_idle(timeouts.silence / 2, now)))
+                Ok(needs_poll || (may_probe && endpoint.outbound.probe_if_idle(timeouts.silence / 2, now)))
             }
         }
     }
@@ -145,7 +147,7 @@ impl<V: Verbs> Connection<V> {
         self.protocol.excuse(stall, now);
         match &mut self.link {
             Link::Tcp(stream) => stream.excuse(stall, now),
-            Link::Rdma(endpoint) => endpoint.excuse(stall, now),
+            Link::Rdma(endpoint) => endpoint.outbound.excuse(stall, now),
         }
         // The host may have given this path up meanwhile, and go on by another before this one has been read.
         if stall >= GIVEN_UP_AFTER {
@@ -177,7 +179,7 @@ impl<V: Verbs> Connection<V> {
             self.protocol.close(storage);
             match &mut self.link {
                 Link::Tcp(stream) => stream.cancel(ring, &mut eager.spares),
-                Link::Rdma(endpoint) => endpoint.unstage(),
+                Link::Rdma(endpoint) => endpoint.outbound.unstage(),
             }
         }
         progress.closed = self.drain(storage);
@@ -239,6 +241,7 @@ impl<V: Verbs> Connection<V> {
                 while let Some(retired) = endpoint.outbound.next_retired() {
                     storage.pool.give(retired.buffer);
                 }
+                endpoint.advance_drain(storage.now());
                 endpoint.is_drained() || matches!(self.phase, Phase::Closing(deadline) if storage.now() >= deadline)
             }
         }

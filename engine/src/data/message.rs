@@ -9,7 +9,7 @@ use tiderace_bdev::{
     ControlReply, ControlRequest, DiskFault, Limits, Policy, PolicyEvent, Slot, SlowCommand, StorageStats, Traffic,
     Volume, VolumeCounters, VolumeLatency,
 };
-use tiderace_rdma::{QueueId, Verbs};
+use tiderace_rdma::{QueueGroup, QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats};
 use tiderace_srp::DescriptorCounts;
 
@@ -28,8 +28,15 @@ pub enum ToCore<V: Verbs> {
         volumes: Arc<[u16]>,
         by: Option<u16>,
     },
-    AttachQueue(QueueId, Arc<V::Cq>),
-    DetachQueue(QueueId),
+    /// This connection's queue pair has been put in error.
+    Stopped(u16),
+    /// Both connections serve one host's session, and get one share of the buffers.
+    ShareBuffers {
+        slot: u16,
+        with: u16,
+    },
+    AttachGroup(Box<QueueGroup<V>>),
+    DetachGroup(QueueId),
     /// Buffers that a card can no longer touch go back to the pool.
     Release(Vec<Buffer>),
     /// The volume has gone offline, or is back. To be answered with [`FromCore::Replaced`].
@@ -77,8 +84,11 @@ pub enum FromCore<V: Verbs> {
     Reset {
         round: u64,
     },
-    QueueFailed(QueueId),
-    QueueDetached(QueueId),
+    GroupFailed(QueueId),
+    /// Its shared receive queue may have lost so many receives that no more connections should join it.
+    GroupWorn(QueueId),
+    /// It is freed off the data core.
+    GroupDetached(Box<QueueGroup<V>>),
     /// The core has no request in what the volume was, and no reference to it.
     Replaced(u16),
     DiskFault(DiskFault),

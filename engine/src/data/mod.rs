@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use tiderace_bdev::{LATE_AFTER, LateWrites, MAX_VOLUME_SLOTS, Storage, Volume};
 use tiderace_config::{Config, MAX_TARGETS, TICK};
-use tiderace_rdma::{Queues, Verbs, WorkId};
+use tiderace_rdma::{Queues, Verbs};
 use tiderace_reactor::{
     Accounts, Completion, Doorbell, LoopStats, Pool, Receiver, Region, Ring, Sender, Time, Timers, Turn, Watched,
     mailbox, wide,
@@ -51,6 +51,8 @@ mod budget {
     pub const STORAGE_EVENTS: usize = COMPLETIONS;
     pub const TIMERS: usize = 64;
     pub const CONNECTIONS: usize = 64;
+    /// No further connection is polled after so many, so that shared receives are posted again long before they run out.
+    pub const RDMA_MESSAGES: usize = 128;
 }
 
 /// The control core's end of a data core's rings.
@@ -78,7 +80,7 @@ pub fn connect<V: Verbs>(
     capacity: usize,
     control_bell: Arc<Doorbell>,
 ) -> std::io::Result<(CoreHandle<V>, Mailboxes<V>)> {
-    // A connection has an attachment, two requests and two steps of closing to report.
+    // A connection has an attachment, two requests, two steps of closing and its group's wear to report.
     let outstanding = 6 * usize::from(MAX_CONNECTIONS);
     let bell = Doorbell::new()?;
     let (to_core, from_control) = mailbox(capacity, 0, bell.clone());
@@ -172,6 +174,10 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
 
     #[cold]
     fn handle(&mut self, message: ToCore<V>) {
+        if matches!(&message, ToCore::Attach(_, connection) if matches!(connection.link, Link::Rdma(_))) {
+            // See `Queues::join`.
+            self.poll_queues();
+        }
         let storage = &mut self.storage;
         let connections = &mut self.connections;
         let outbox = &mut self.mail.outbox;
@@ -179,8 +185,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             ToCore::Attach(slot, mut connection) => {
                 if let Link::Rdma(endpoint) = &mut connection.link {
                     // The host's card has owed nothing so far.
-                    endpoint.excuse(Duration::MAX, storage.now());
-                    let posted = endpoint.flush(storage.now()).inspect(|()| outbox.send(FromCore::Attached(slot)));
+                    endpoint.outbound.excuse(Duration::MAX, storage.now());
+                    let posted =
+                        self.queues.join(endpoint, storage.now()).inspect(|()| outbox.send(FromCore::Attached(slot)));
                     connection.note(posted);
                 }
                 storage.begin_connection(slot);
@@ -204,8 +211,14 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 drop(volumes);
                 outbox.send(FromCore::Reset { round });
             }
-            ToCore::AttachQueue(id, cq) => self.queues.attach(id, cq),
-            ToCore::DetachQueue(id) => self.queues.detach(id, &mut self.ring),
+            ToCore::Stopped(slot) => {
+                if let Some(Connection { link: Link::Rdma(endpoint), .. }) = connections.wake(slot) {
+                    endpoint.note_stopped();
+                }
+            }
+            ToCore::ShareBuffers { slot, with } => storage.pool.share_account(slot, with),
+            ToCore::AttachGroup(group) => self.queues.attach(group),
+            ToCore::DetachGroup(id) => self.queues.detach(id, &mut self.ring),
             ToCore::Release(buffers) => {
                 for buffer in buffers {
                     storage.pool.give(buffer);
@@ -303,20 +316,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
 
     #[inline]
     fn poll_queues(&mut self) -> bool {
-        let now = self.storage.now();
-        let busy = self.queues.poll(|completion| {
-            if let Some(connection) = self.connections.wake(WorkId(completion.id).slot())
-                && let Link::Rdma(endpoint) = &mut connection.link
-            {
-                let result = endpoint.complete(completion, now);
-                connection.note(result);
-            }
-        });
+        let busy = self.queues.poll(&mut self.connections, self.storage.now());
         while let Some(id) = self.queues.take_failed() {
-            self.mail.outbox.send(FromCore::QueueFailed(id));
+            self.mail.outbox.send(FromCore::GroupFailed(id));
         }
-        while let Some(id) = self.queues.take_detached() {
-            self.mail.outbox.send(FromCore::QueueDetached(id));
+        while let Some(group) = self.queues.take_detached() {
+            self.mail.outbox.send(FromCore::GroupDetached(group));
         }
         busy
     }
@@ -378,10 +383,25 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
 
     #[inline]
     fn poll_connections(&mut self) -> bool {
+        let mut rdma_messages = 0;
         for handled in 0..budget::CONNECTIONS {
+            if rdma_messages >= budget::RDMA_MESSAGES {
+                break;
+            }
             let Some((slot, connection)) = self.connections.next_to_poll() else { return handled > 0 };
             self.storage.serve(slot);
+            if let Link::Rdma(endpoint) = &connection.link {
+                rdma_messages += endpoint.inbound.waiting();
+            }
             let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.eager, &mut self.descriptors);
+            if let Link::Rdma(endpoint) = &mut connection.link {
+                self.queues.take_back_receives(endpoint);
+                if progress.closed
+                    && let Some(group) = self.queues.leave(endpoint)
+                {
+                    self.mail.outbox.send(FromCore::GroupWorn(group));
+                }
+            }
             if progress.eager {
                 self.eager.add(slot);
             }
@@ -420,7 +440,10 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         let mut busy = self.poll_messages() | self.poll_ring() | self.poll_queues() | self.poll_storage();
         self.poll_timers(now);
         self.eager.poll(&mut self.connections, &mut self.ring, now);
-        busy |= self.poll_connections();
+        if self.poll_connections() {
+            busy = true;
+            self.queues.post_receives();
+        }
         let dispatch_at = self.storage.dispatch(&mut self.ring);
         self.storage_due = dispatch_at.min(self.storage.poll_channels(&mut self.ring));
         self.ring.submit();

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use tiderace_rdma::Verbs;
-use tiderace_reactor::resident;
+use tiderace_rdma::{Endpoint, Endpoints, Verbs};
+use tiderace_reactor::{Cause, resident};
 
-use super::{Connection, MAX_CONNECTIONS};
+use super::{Connection, Link, MAX_CONNECTIONS};
 
 pub(super) struct Table<V: Verbs> {
     slots: Vec<Option<Box<Connection<V>>>>,
@@ -73,5 +73,18 @@ impl<V: Verbs> Table<V> {
     #[inline]
     pub fn has_work(&self) -> bool {
         !self.to_poll.is_empty()
+    }
+}
+
+impl<V: Verbs> Endpoints<V> for Table<V> {
+    #[inline]
+    fn wake(&mut self, slot: u16) -> Option<&mut Endpoint<V>> {
+        if let Link::Rdma(endpoint) = &mut self.wake(slot)?.link { Some(endpoint) } else { None }
+    }
+
+    fn fail(&mut self, slot: u16, cause: Cause) {
+        if let Some(connection) = self.wake(slot) {
+            connection.note(Err(cause));
+        }
     }
 }

@@ -180,6 +180,11 @@ impl Env {
         Some(event)
     }
 
+    /// Between steps, the test stands in for the control core.
+    pub fn running(&self) -> Event {
+        self.running.unwrap_or(Event::Control)
+    }
+
     pub fn end_step(&mut self) {
         self.running = None;
     }

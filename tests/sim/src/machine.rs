@@ -23,6 +23,7 @@ pub(crate) struct Machine {
 pub struct Resources {
     pub open_devices: usize,
     pub completion_queues: usize,
+    pub shared_receive_queues: usize,
     pub queue_pairs: usize,
     pub registrations: usize,
     pub cm_ids: usize,

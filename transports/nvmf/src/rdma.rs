@@ -48,18 +48,22 @@ pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<
         return Err(malformed(sts::INVALID_HRQSIZE));
     }
     let crqsize = (hsqsize + 1).min(u16::try_from(max_work_requests).unwrap_or(u16::MAX));
+    Ok((queue, plan_for(crqsize, max_work_requests)))
+}
+
+/// The shape of a connection for a queue of so many entries.
+pub fn plan_for(entries: u16, max_work_requests: u32) -> Plan {
     let mut accept = CmAccept::new_zeroed();
-    accept.crqsize.set(crqsize);
-    let entries = u32::from(crqsize);
-    let plan = Plan {
-        receives: entries,
+    accept.crqsize.set(entries);
+    Plan {
+        receives: entries.into(),
         receive_bytes: narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES,
-        sends: (2 * entries + 32).min(max_work_requests),
+        sends: Plan::sends_for(entries.into(), max_work_requests),
         send_bytes: narrow(Completion::BYTES),
         long_send_bytes: 0,
+        response_bytes: narrow(Completion::BYTES),
         reply: accept.as_bytes().to_vec(),
-    };
-    Ok((queue, plan))
+    }
 }
 
 /// What an RDMA connection remembers between turns, beside its queue.

@@ -48,6 +48,18 @@ pub struct Route {
     pub peer: SocketAddr,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Acceptance<'a> {
+    /// For the connection's events.
+    pub uid: u64,
+    pub qp_number: u32,
+    /// RDMA READs that we will have in flight at most.
+    pub reads: u8,
+    /// The peer's card then expects no credits for its Sends.
+    pub shares_receives: bool,
+    pub private_data: &'a [u8],
+}
+
 /// One event channel. Only [`Self::next_event`] is for the control core; the other calls may block.
 pub trait Cm<V: Verbs>: Send + Sync + 'static {
     fn next_event(&self) -> Option<CmEvent>;
@@ -59,7 +71,7 @@ pub trait Cm<V: Verbs>: Send + Sync + 'static {
     fn route(&self, id: CmId) -> Result<Route, Errno>;
     /// Moves the queue pair to `state`, with the attributes that the connection calls for.
     fn advance_qp(&self, id: CmId, qp: &V::Qp, state: QpState) -> Result<(), Errno>;
-    fn accept(&self, id: CmId, uid: u64, qp_number: u32, reads: u8, private_data: &[u8]) -> Result<(), Errno>;
+    fn accept(&self, id: CmId, acceptance: Acceptance) -> Result<(), Errno>;
     fn reject(&self, id: CmId, private_data: &[u8]) -> Result<(), Errno>;
     /// Ends a handshake whose last packet was lost.
     fn notify_established(&self, id: CmId) -> Result<(), Errno>;

@@ -9,15 +9,20 @@ mod cm;
 mod endpoint;
 mod fabric;
 pub mod kernel;
+mod plan;
 mod queues;
+mod shared_receives;
 mod verbs;
 
-pub use cm::{Cm, CmEvent, CmEventKind, CmId, ConnectRequest, Route};
-pub use endpoint::{Endpoint, Inbound, Keys, Outbound, Plan, Retired, WorkId};
+pub use cm::{Acceptance, Cm, CmEvent, CmEventKind, CmId, ConnectRequest, Route};
+pub use endpoint::{Endpoint, Inbound, Keys, Outbound, Retired, WorkId};
 pub use fabric::{
-    DeviceStatus, Done, Fabric, Job, LinkId, ListenerSpec, ListenerState, Offer, Output, Placement, TOO_MANY_LINKS,
+    Core, DeviceStatus, Done, Fabric, Job, LinkId, ListenerSpec, ListenerState, NO_ROOM_FOR_RINGS, Offer, Output,
+    Placement, Settings, TOO_MANY_LINKS,
 };
-pub use queues::{QueueId, Queues};
+pub use plan::Plan;
+pub use queues::{Endpoints, QueueGroup, QueueId, Queues};
 pub use verbs::{
-    AsyncEvent, DeviceInfo, Local, Operation, QpState, Receive, Registered, Remote, SendRequest, Verbs, WorkCompletion,
+    AsyncEvent, DeviceInfo, Local, Operation, QpShape, QpState, Receive, Receives, Registered, Remote, SendRequest,
+    Verbs, WorkCompletion,
 };

@@ -1,20 +1,31 @@
-//! A data core's completion queues.
+//! A data core's queue groups: each a completion queue, with any shared receive queue of its queue pairs.
 
 use std::sync::Arc;
 
-use tiderace_reactor::{Ring, Watched, resident};
+use tiderace_reactor::{Cause, Errno, Ring, Time, Watched, resident};
 
-use crate::{Verbs, WorkCompletion};
+use crate::shared_receives::{ReceiveId, SharedReceives};
+use crate::{Endpoint, Verbs, WorkCompletion, WorkId};
 
-/// Completions taken from one queue in one turn.
+/// Completions taken from a queue in one call.
 const BATCH: usize = 64;
 
-/// Never used twice.
+/// Of a queue group. Never used twice.
 pub type QueueId = u32;
 
-struct Queue<V: Verbs> {
-    id: QueueId,
+/// A core's RDMA connections, by slot.
+pub trait Endpoints<V: Verbs> {
+    /// Also has the connection polled.
+    fn wake(&mut self, slot: u16) -> Option<&mut Endpoint<V>>;
+    /// Has the connection closed, if it is there.
+    fn fail(&mut self, slot: u16, cause: Cause);
+}
+
+/// The control core makes it and frees it. It keeps references of its own, so no queue is destroyed with this.
+pub struct QueueGroup<V: Verbs> {
+    pub(crate) id: QueueId,
     cq: Arc<V::Cq>,
+    shared: Option<SharedReceives<V>>,
     armed: bool,
     /// The ring holds the queue's descriptor, and through it the device.
     watched: bool,
@@ -30,91 +41,184 @@ enum State {
     Leaving,
 }
 
+impl<V: Verbs> QueueGroup<V> {
+    pub(crate) fn new(id: QueueId, cq: Arc<V::Cq>, shared: Option<SharedReceives<V>>) -> Box<Self> {
+        Box::new(Self { id, cq, shared, armed: false, watched: false, state: State::Working })
+    }
+
+    /// Empties the completion queue, and says whether it had anything. Nothing is posted meanwhile, so that ends.
+    ///
+    /// Messages so wait with their connections, which take turns, and not in the card, where the busiest host would
+    /// have all the receives.
+    #[inline]
+    fn poll(
+        &mut self,
+        batch: &mut [WorkCompletion],
+        endpoints: &mut impl Endpoints<V>,
+        now: Time,
+    ) -> Result<bool, Errno> {
+        let mut busy = false;
+        loop {
+            let count = V::poll(&self.cq, batch)?;
+            busy |= count > 0;
+            for completion in &batch[..count] {
+                self.complete(completion, endpoints, now);
+            }
+            if count < batch.len() {
+                return self.post().map(|()| busy);
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: &WorkCompletion, endpoints: &mut impl Endpoints<V>, now: Time) {
+        if let Some(id) = ReceiveId::of(completion)
+            && let Some(shared) = &mut self.shared
+        {
+            let slot = shared.connection_of(completion.qp_number);
+            let inbound = slot.and_then(|slot| endpoints.wake(slot)).map(|endpoint| &mut endpoint.inbound);
+            if let Err(cause) = shared.deliver(id, completion, inbound)
+                && let Some(slot) = slot
+            {
+                endpoints.fail(slot, cause);
+            }
+            return;
+        }
+        let slot = WorkId(completion.id).slot();
+        if let Some(endpoint) = endpoints.wake(slot)
+            && let Err(cause) = endpoint.complete(*completion, now)
+        {
+            endpoints.fail(slot, cause);
+        }
+    }
+
+    #[inline]
+    fn post(&mut self) -> Result<(), Errno> {
+        self.shared.as_mut().map_or(Ok(()), SharedReceives::post)
+    }
+}
+
 pub struct Queues<V: Verbs> {
-    queues: Vec<Queue<V>>,
+    #[expect(clippy::vec_box, reason = "a data core must not free the box")]
+    groups: Vec<Box<QueueGroup<V>>>,
     batch: [WorkCompletion; BATCH],
 }
 
 impl<V: Verbs> Queues<V> {
-    /// Room for `expected` queues is set aside.
+    /// Room for `expected` groups is set aside.
     pub fn new(expected: usize) -> Self {
-        Self { queues: resident(expected), batch: [WorkCompletion::default(); BATCH] }
+        Self { groups: resident(expected), batch: [WorkCompletion::default(); BATCH] }
     }
 
-    /// The control core keeps its own reference until [`Self::take_detached`], so the queue is never destroyed here.
-    pub fn attach(&mut self, id: QueueId, cq: Arc<V::Cq>) {
-        self.queues.push(Queue { id, cq, armed: false, watched: false, state: State::Working });
+    #[inline]
+    fn group(&mut self, id: QueueId) -> Option<&mut QueueGroup<V>> {
+        self.groups.iter_mut().find(|group| group.id == id).map(Box::as_mut)
+    }
+
+    #[inline]
+    fn shared_receives_of(&mut self, endpoint: &Endpoint<V>) -> Option<&mut SharedReceives<V>> {
+        self.group(endpoint.group)?.shared.as_mut()
+    }
+
+    pub fn attach(&mut self, group: Box<QueueGroup<V>>) {
+        self.groups.push(group);
     }
 
     pub fn detach(&mut self, id: QueueId, ring: &mut impl Ring) {
-        if let Some(queue) = self.queues.iter_mut().find(|queue| queue.id == id) {
-            queue.state = State::Leaving;
-            if queue.watched {
-                ring.cancel(V::cq_descriptor(&queue.cq));
+        if let Some(group) = self.group(id) {
+            group.state = State::Leaving;
+            if group.watched {
+                ring.cancel(V::cq_descriptor(&group.cq));
             }
         }
     }
 
-    /// A queue that this core has wholly let go of.
+    /// A group that this core has wholly let go of.
     #[inline]
-    pub fn take_detached(&mut self) -> Option<QueueId> {
-        let position = self.queues.iter().position(|queue| queue.state == State::Leaving && !queue.watched)?;
-        Some(self.queues.swap_remove(position).id)
+    pub fn take_detached(&mut self) -> Option<Box<QueueGroup<V>>> {
+        let position = self.groups.iter().position(|group| group.state == State::Leaving && !group.watched)?;
+        Some(self.groups.swap_remove(position))
     }
 
-    /// A queue that can no longer be polled or slept on.
+    /// A group that can no longer be polled, posted to or slept on.
     #[inline]
     pub fn take_failed(&mut self) -> Option<QueueId> {
-        let queue = self.queues.iter_mut().find(|queue| queue.state == State::Failed)?;
-        queue.state = State::Broken;
-        Some(queue.id)
+        let group = self.groups.iter_mut().find(|group| group.state == State::Failed)?;
+        group.state = State::Broken;
+        Some(group.id)
     }
 
-    /// Polls each queue once, and says whether any had a completion.
+    /// Lets a new connection's host send. Poll first: an earlier queue pair of the same number may have left a message.
+    pub fn join(&mut self, endpoint: &mut Endpoint<V>, now: Time) -> Result<(), Cause> {
+        if let Some(shared) = self.shared_receives_of(endpoint) {
+            shared.join(endpoint.qp_number, endpoint.begin_sharing());
+        }
+        endpoint.flush(now)
+    }
+
+    /// Call after each poll of a connection.
     #[inline]
-    pub fn poll(&mut self, mut handle: impl FnMut(WorkCompletion)) -> bool {
+    pub fn take_back_receives(&mut self, endpoint: &mut Endpoint<V>) {
+        if !endpoint.inbound.spent_slots.is_empty()
+            && let Some(shared) = self.shared_receives_of(endpoint)
+        {
+            shared.take_back(&mut endpoint.inbound);
+        }
+    }
+
+    /// The core is done with a connection. Gives its group if no further queue pair should join that.
+    pub fn leave(&mut self, endpoint: &mut Endpoint<V>) -> Option<QueueId> {
+        let is_worn = self.shared_receives_of(endpoint)?.leave(endpoint.qp_number, &mut endpoint.inbound);
+        is_worn.then_some(endpoint.group)
+    }
+
+    /// Hands out every completion, and says whether there was any.
+    #[inline]
+    pub fn poll(&mut self, endpoints: &mut impl Endpoints<V>, now: Time) -> bool {
         let mut busy = false;
-        for queue in self.queues.iter_mut().filter(|queue| queue.state == State::Working) {
-            match V::poll(&queue.cq, &mut self.batch) {
-                Ok(count) => {
-                    busy |= count > 0;
-                    for &completion in &self.batch[..count] {
-                        handle(completion);
-                    }
-                }
-                Err(_) => {
-                    queue.state = State::Failed;
-                    busy = true;
-                }
-            }
+        for group in self.groups.iter_mut().filter(|group| group.state == State::Working) {
+            busy |= group.poll(&mut self.batch, endpoints, now).unwrap_or_else(|_| {
+                group.state = State::Failed;
+                true
+            });
         }
         busy
     }
 
+    /// Posts the shared receives that have been taken back. Call at the end of each turn that has polled a connection.
+    #[inline]
+    pub fn post_receives(&mut self) {
+        for group in self.groups.iter_mut().filter(|group| group.state == State::Working) {
+            if group.post().is_err() {
+                group.state = State::Failed;
+            }
+        }
+    }
+
     /// Makes the next completion of any queue wake the ring. Poll once more before sleeping.
     pub fn arm(&mut self, ring: &mut impl Ring) {
-        for queue in self.queues.iter_mut().filter(|queue| queue.state == State::Working) {
-            if !queue.armed {
-                queue.armed = true;
-                if V::arm(&queue.cq).is_err() {
-                    queue.state = State::Failed;
+        for group in self.groups.iter_mut().filter(|group| group.state == State::Working) {
+            if !group.armed {
+                group.armed = true;
+                if V::arm(&group.cq).is_err() {
+                    group.state = State::Failed;
                     continue;
                 }
             }
-            if !queue.watched {
-                queue.watched = true;
-                ring.watch(V::cq_descriptor(&queue.cq), Watched::Queue(queue.id));
+            if !group.watched {
+                group.watched = true;
+                ring.watch(V::cq_descriptor(&group.cq), Watched::Queue(group.id));
             }
         }
     }
 
     /// Takes the completion of a watch.
     pub fn notified(&mut self, id: QueueId) {
-        if let Some(queue) = self.queues.iter_mut().find(|queue| queue.id == id) {
-            queue.armed = false;
-            queue.watched = false;
-            if queue.state == State::Working && V::take_notification(&queue.cq).is_err() {
-                queue.state = State::Failed;
+        if let Some(group) = self.group(id) {
+            group.armed = false;
+            group.watched = false;
+            if group.state == State::Working && V::take_notification(&group.cq).is_err() {
+                group.state = State::Failed;
             }
         }
     }

@@ -4,7 +4,7 @@
 
 use std::os::fd::RawFd;
 
-use tiderace_reactor::{Errno, SharedMemory, Span};
+use tiderace_reactor::{Cause, Errno, SharedMemory, Span};
 
 use crate::Cm;
 
@@ -19,6 +19,11 @@ pub struct DeviceInfo {
     pub max_completions: i32,
     /// RDMA READs that one queue pair may have in flight.
     pub max_reads: i32,
+    pub max_queue_pairs: i32,
+    /// In one shared receive queue. 0 where it has none.
+    pub max_shared_receives: i32,
+    /// The least of its ports', if any states one.
+    pub max_message_bytes: Option<u32>,
     pub ports_down: Vec<u8>,
 }
 
@@ -88,6 +93,23 @@ pub struct SendRequest {
     pub id: u64,
     pub local: Local,
     pub operation: Operation,
+    /// Its bytes travel in the work request, which saves the card a read of our memory.
+    pub is_inline: bool,
+}
+
+/// Where a queue pair gets its receives.
+pub enum Receives<'a, V: Verbs> {
+    /// From a queue of its own, of this length.
+    Own(u32),
+    Shared(&'a V::Srq),
+}
+
+pub struct QpShape<'a, V: Verbs> {
+    pub cq: &'a V::Cq,
+    pub sends: u32,
+    pub receives: Receives<'a, V>,
+    /// The longest Send that may be inline. No card states its limit: it refuses the queue pair.
+    pub inline_bytes: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,12 +125,20 @@ pub struct WorkCompletion {
     pub status: u32,
     /// Of a receive that succeeded.
     pub bytes: u32,
+    pub qp_number: u32,
+}
+
+impl WorkCompletion {
+    #[inline]
+    pub(crate) fn result(self) -> Result<(), Cause> {
+        if self.status == 0 { Ok(()) } else { Err(Cause::Completion(self.status)) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AsyncEvent {
     DeviceFatal,
-    /// The completion queue with this tag is broken.
+    /// The completion queue or shared receive queue with this tag is broken.
     QueueError(u32),
     /// The queue pair with this number is broken.
     QpError(u32),
@@ -130,6 +160,8 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     type Domain: Send + Sync;
     type Memory: Send + Sync;
     type Cq: Send + Sync;
+    /// A shared receive queue.
+    type Srq: Send + Sync;
     type Qp: Send + Sync;
 
     /// The most requests in one call to post.
@@ -151,7 +183,10 @@ pub trait Verbs: Clone + Send + Sync + 'static {
 
     /// What is made in it keeps it alive.
     fn create_domain(device: &Self::Device) -> Result<Self::Domain, Errno>;
-    /// Also gives the local key.
+    /// The same protection domain, for queue pairs on which only one thread posts. They need no lock, and get a doorbell
+    /// of their own. Most cards have no such thing.
+    fn create_thread_domain(domain: &Self::Domain) -> Result<Self::Domain, Errno>;
+    /// Also gives the local key. The card may fill the memory in any order, so only a completion says what is there.
     fn register(domain: &Self::Domain, memory: Registered) -> Result<(Self::Memory, u32), Errno>;
     /// Like dropping it, but says whether the card has lost its access.
     fn deregister(memory: Self::Memory) -> Result<(), Errno>;
@@ -165,8 +200,11 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     fn take_notification(cq: &Self::Cq) -> Result<(), Errno>;
     fn cq_descriptor(cq: &Self::Cq) -> RawFd;
 
+    /// Not in a thread domain: the worker that destroys a queue pair takes this queue's lock.
+    fn create_srq(domain: &Self::Domain, entries: u32, tag: u32) -> Result<Self::Srq, Errno>;
+
     /// A reliable connected queue pair, and its number.
-    fn create_qp(domain: &Self::Domain, cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno>;
+    fn create_qp(domain: &Self::Domain, shape: &QpShape<Self>) -> Result<(Self::Qp, u32), Errno>;
     /// Whether a send queue's completion also ends every earlier request. If not, each request has its own.
     fn completes_in_order(_qp: &Self::Qp) -> bool {
         true
@@ -191,4 +229,13 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     /// # Safety
     /// Each receive's memory must be left alone until it completes, or the queue pair is destroyed.
     unsafe fn post_receives(qp: &Self::Qp, receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno>;
+
+    /// Data core.
+    ///
+    /// # Safety
+    /// Each receive's memory must be left alone until it completes, or its registration has ended.
+    unsafe fn post_shared_receives(
+        srq: &Self::Srq,
+        receives: impl ExactSizeIterator<Item = Receive>,
+    ) -> Result<(), Errno>;
 }

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::descriptor::MAX_IMMEDIATE_BYTES;
 use crate::iu::LONGEST_RESPONSE_BYTES;
 use crate::wire::{
-    Command, ImmediateDescriptor, LoginReject, LoginRequest, LoginResponse, Tag, buffer_formats, iu_type,
+    Command, ImmediateDescriptor, LoginReject, LoginRequest, LoginResponse, Response, Tag, buffer_formats, iu_type,
 };
 
 const SUPPORTED_BUFFER_FORMATS: u16 = buffer_formats::DIRECT | buffer_formats::INDIRECT;
@@ -146,9 +146,10 @@ impl Login {
         let plan = Plan {
             receives: u32::from(credits) + FREE_RECEIVES,
             receive_bytes: self.max_iu_bytes.next_multiple_of(Plan::SLOT_ALIGNMENT),
-            sends: (2 * u32::from(credits) + 32).min(max_work_requests),
+            sends: Plan::sends_for(credits.into(), max_work_requests),
             send_bytes: narrow(LONGEST_RESPONSE_BYTES).next_multiple_of(Plan::SLOT_ALIGNMENT),
             long_send_bytes: 0,
+            response_bytes: narrow(size_of::<Response>()),
             reply: response.as_bytes().to_vec(),
         };
         (plan, credits)

@@ -111,7 +111,7 @@ impl Controller {
     }
 
     /// Gives the command's result.
-    pub(super) fn set_feature(&mut self, command: &Command) -> Result<u32, Status> {
+    pub(super) fn set_feature(&mut self, command: &Command, all: &impl Subsystem) -> Result<u32, Status> {
         let fields: Features = command.dwords();
         if self.is_discovery() && !matches!(fields.fid, fid::ASYNC_EVENT_CONFIG | fid::KEEP_ALIVE_TIMER) {
             return Err(Status::INVALID_FIELD);
@@ -157,8 +157,9 @@ impl Controller {
             fid::NUMBER_OF_QUEUES if self.open_queues > 0 => return Err(Status::SEQUENCE_ERROR),
             fid::NUMBER_OF_QUEUES => {
                 let (nsqr, ncqr) = fields.queues_requested();
-                let wanted = nsqr.max(ncqr).checked_add(1).ok_or(Status::INVALID_FIELD)?;
-                self.granted_queues = wanted.min(MAX_IO_QUEUES);
+                let wanted = nsqr.max(ncqr).checked_add(1).ok_or(Status::INVALID_FIELD)?.min(MAX_IO_QUEUES);
+                self.granted_queues = wanted.min(all.io_queues_on_offer());
+                self.changes.push(Change::QueuesGranted { wanted, granted: self.granted_queues });
                 return self.feature_value(command);
             }
             _ => return Err(Status::INVALID_FIELD),

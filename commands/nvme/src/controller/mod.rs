@@ -53,6 +53,8 @@ pub trait Subsystem {
     fn policy(&self, index: u16) -> &Policy;
     fn counters(&self, index: u16) -> VolumeCounters;
     fn uptime(&self) -> Duration;
+    /// How many I/O queues its host could be given now. At least one.
+    fn io_queues_on_offer(&self) -> u16;
     /// The discovery log's generation and entries.
     fn listings(&self) -> (u64, Vec<DiscoveredPath<'_>>);
 }
@@ -102,6 +104,11 @@ pub enum Change {
     /// `None` drops the command without a completion.
     Answer(CommandHandle, Option<Reply>),
     KeepAlive(Duration),
+    /// Its host has asked for so many I/O queues, of those that we have at all, and may open so many.
+    QueuesGranted {
+        wanted: u16,
+        granted: u16,
+    },
     /// Close the I/O queues.
     Reset,
     /// Close the I/O queues, then flush the namespaces and call [`Controller::flushed`].
@@ -262,7 +269,7 @@ impl Controller {
             opcode::SET_FEATURES if command.dwords::<Features>().fid == fid::RESERVATION_PERSISTENCE => {
                 return self.set_persistence(command, all).unwrap_or_else(|status| Answer::Now(status.into()));
             }
-            opcode::SET_FEATURES => self.set_feature(command).map_or_else(Reply::from, Reply::value),
+            opcode::SET_FEATURES => self.set_feature(command, all).map_or_else(Reply::from, Reply::value),
             opcode::ASYNC_EVENT_REQUEST => return self.request_event(handle, command.cid.get()),
             opcode::ABORT if !self.is_discovery() => return self.abort(command.dwords()),
             _ => Status::INVALID_OPCODE.into(),

@@ -16,7 +16,7 @@ use crate::control::ids::ConnectionId;
 pub(super) type ControllerId = u16;
 
 /// All queues of a controller must have the same.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Origin {
     pub listener: usize,
     peer: IpAddr,

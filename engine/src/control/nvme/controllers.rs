@@ -89,6 +89,12 @@ impl Controllers {
         (association.admin == admin).then_some(&mut association.controller)
     }
 
+    /// The I/O queues of the controller that this one belongs to. None for any other connection.
+    pub fn io_queues_beside(&self, queue: ConnectionId) -> impl Iterator<Item = ConnectionId> {
+        let association = self.members.get(&queue).and_then(|id| self.all.get(id));
+        association.filter(|association| association.admin != queue).into_iter().flat_map(Association::io_queues)
+    }
+
     /// In turn, so that a late Connect of a lost controller's queue finds nothing to join.
     pub(super) fn next_id(&mut self) -> Option<ControllerId> {
         let mut ids = (self.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=self.last_id);
@@ -235,6 +241,9 @@ impl Controllers {
             match change {
                 Change::Answer(handle, reply) => self.outbox.notify(association.admin, Notice::Reply(handle, reply)),
                 Change::KeepAlive(timeout) => association.notify_all(|| Notice::KeepAlive(timeout), &mut self.outbox),
+                Change::QueuesGranted { wanted, granted } => {
+                    self.outbox.push(Output::QueuesGranted { admin: association.admin, wanted, granted });
+                }
                 Change::Reset => association.reset(&mut self.outbox),
                 Change::Shutdown => association.shut_down(&mut self.outbox),
                 Change::Rediscovered(namespaces) => self.rediscovered(id, &namespaces),

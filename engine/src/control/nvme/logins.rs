@@ -95,7 +95,7 @@ pub(in crate::control) struct NvmeLogins {
 }
 
 /// A queue has one entry more than it can have commands.
-fn max_entries(access: Access) -> u16 {
+pub(super) fn max_entries(access: Access) -> u16 {
     access.port().queue_depth + 1
 }
 

@@ -2,11 +2,13 @@
 
 mod association;
 mod controllers;
+mod grants;
 mod logins;
 mod outbox;
 mod view;
 
 pub(super) use self::controllers::{AdminCommand, Controllers};
+pub(super) use self::grants::Grants;
 pub(super) use self::logins::{LoginCommand, NvmeLogins, PendingConnect};
 pub(super) use self::outbox::Output;
 pub(super) use self::view::{DiscoveryLog, View};

@@ -18,6 +18,11 @@ pub(in crate::control) enum Output {
     ChangePolicy(u16, ChangeRequest),
     /// The host of this admin queue has rediscovered a namespace that it was held off.
     Rediscovered(ConnectionId),
+    QueuesGranted {
+        admin: ConnectionId,
+        wanted: u16,
+        granted: u16,
+    },
 }
 
 #[derive(Default)]

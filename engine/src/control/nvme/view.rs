@@ -7,9 +7,12 @@ use tiderace_nvme::{DiscoveredPath, Subsystem, Transport};
 use tiderace_rdma::{Fabric, ListenerState, Verbs};
 use tiderace_reactor::Time;
 
+use super::Grants;
 use crate::control::access::Access;
 use crate::control::core_reports::CoreReports;
+use crate::control::ids::ConnectionId;
 use crate::control::listener_table::{ListenerEntry, ListenerTable};
+use crate::control::placement::Placements;
 use crate::control::volumes::Volumes;
 
 fn is_listed<V: Verbs>(entry: &ListenerEntry, fabric: &Fabric<V>) -> bool {
@@ -49,12 +52,15 @@ impl DiscoveryLog {
 
 /// For one admin command.
 pub(in crate::control) struct View<'a, V: Verbs> {
+    pub admin: ConnectionId,
     pub access: Access<'a>,
     /// The host's NQN.
     pub host: &'a str,
     pub volumes: &'a Volumes,
     pub reports: &'a CoreReports,
     pub fabric: &'a Fabric<V>,
+    pub grants: &'a Grants,
+    pub placements: &'a Placements,
     pub discovery_generation: u64,
     pub now: Time,
 }
@@ -74,6 +80,10 @@ impl<V: Verbs> Subsystem for View<'_, V> {
 
     fn uptime(&self) -> Duration {
         self.now.since(Time::ZERO)
+    }
+
+    fn io_queues_on_offer(&self) -> u16 {
+        self.grants.on_offer(self.admin, self.access, self.placements, self.fabric, self.now)
     }
 
     fn listings(&self) -> (u64, Vec<DiscoveredPath<'_>>) {

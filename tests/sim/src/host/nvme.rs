@@ -26,6 +26,7 @@ enum Purpose {
     Connect,
     Capabilities,
     Enable,
+    QueueCount,
     KeepAlive,
     Shutdown(u32),
     Abort,
@@ -44,6 +45,7 @@ pub(super) struct Nvme {
     entries: u16,
     /// The admin queue first.
     queues: Vec<Wire>,
+    granted_queues: usize,
     connects_sent: usize,
     purposes: BTreeMap<(usize, u16), Purpose>,
     next_keep_alive: Time,
@@ -99,6 +101,7 @@ impl Nvme {
             controller: 0xffff,
             entries: 32,
             queues: vec![Wire::connect(machine, host, from, spec, 0, 32)],
+            granted_queues: 0,
             connects_sent: 0,
             purposes: BTreeMap::new(),
             next_keep_alive: Time::NEVER,
@@ -160,8 +163,16 @@ impl Nvme {
                 self.session = Session::Ready
             }
             (Purpose::Enable, _) => {
-                let wire = |queue| Wire::connect(machine, self.host, self.from, &self.spec, queue, self.entries);
-                self.queues.extend((1..).take(self.spec.channels).map(wire).collect::<Vec<_>>());
+                let less_one = self.spec.channels as u64 - 1;
+                self.send(
+                    machine,
+                    0,
+                    Capsule::new(0x09, &[(40, 0x07), (44, less_one), (46, less_one)]),
+                    Purpose::QueueCount,
+                );
+            }
+            (Purpose::QueueCount, _) => {
+                self.granted_queues = self.spec.channels.min(crate::index(done.result & 0xffff) + 1)
             }
             (Purpose::Connect, _) if !self.is_connecting() => self.session = Session::Ready,
             (Purpose::Shutdown(looks), _) if looks == SHUTDOWN_LOOKS || done.result & 0x0c == 0x08 => {
@@ -213,7 +224,13 @@ impl Initiator for Nvme {
             self.hang_up(machine);
         }
         if self.session != Session::Closed {
-            while self.connects_sent < self.queues.len() && !links.contains(&Link::Connecting) {
+            let mut is_opening = links.contains(&Link::Connecting);
+            while self.queues.len() <= self.granted_queues && !(is_opening && self.spec.opens_in_turn) {
+                let queue = u16::try_from(self.queues.len())?;
+                self.queues.push(Wire::connect(machine, self.host, self.from, &self.spec, queue, self.entries));
+                is_opening = true;
+            }
+            while self.connects_sent < self.queues.len() && !is_opening {
                 self.connect(machine, self.connects_sent);
                 self.connects_sent += 1;
             }
@@ -248,7 +265,7 @@ impl Initiator for Nvme {
             machine.env.soon(Event::Host(self.host));
             return self.hang_up(machine);
         }
-        let queue = 1 + machine.env.random.index(self.spec.channels);
+        let queue = 1 + machine.env.random.index(self.granted_queues);
         let id = u64::from(self.queues[queue].last_id()).saturating_sub(machine.env.random.below(RECENT_COMMANDS));
         self.send(machine, 0, Capsule::new(0x08, &[(40, queue as u64), (42, id)]), Purpose::Abort);
     }

@@ -83,7 +83,7 @@ pub struct HostSpec {
     pub depth: usize,
     /// It never addresses another, as QEMU does not.
     pub only_lun: Option<u16>,
-    /// Connections that carry I/O, where the protocol can have several.
+    /// Connections that carry I/O, where the protocol can have several. An NVMe host may be granted fewer.
     pub channels: usize,
     /// Whether a write's data may travel with its command.
     pub immediate_data: bool,
@@ -100,6 +100,8 @@ pub struct HostSpec {
     pub keep_alive: Duration,
     pub digests: bool,
     pub flow_control: bool,
+    /// It opens each I/O queue's connection once the last is there, as Linux does, and not all at once.
+    pub opens_in_turn: bool,
     /// iSER: it sends a Hello after its login.
     pub greets: bool,
 }
@@ -123,6 +125,7 @@ impl HostSpec {
             keep_alive: Duration::from_secs(5),
             digests: false,
             flow_control: true,
+            opens_in_turn: false,
             greets: false,
         }
     }

@@ -5,12 +5,13 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use tiderace_rdma::{
-    AsyncEvent, Cm, CmEvent, CmId, DeviceInfo, QpState, Receive, Registered, Route, SendRequest, Verbs, WorkCompletion,
+    Acceptance, AsyncEvent, Cm, CmEvent, CmId, DeviceInfo, QpShape, QpState, Receive, Receives, Registered, Route,
+    SendRequest, Verbs, WorkCompletion,
 };
 use tiderace_reactor::{Errno, wide};
 
 use super::Rdma;
-use super::cm::Accept;
+use super::queue_pair::Shape;
 use crate::Call;
 use crate::env::Env;
 use crate::machine::{Machine, Owned, Shared};
@@ -79,6 +80,7 @@ impl Verbs for SimVerbs {
     type Domain = Object<u32>;
     type Memory = Object<u32>;
     type Cq = Object<RawFd>;
+    type Srq = Object<u32>;
     type Qp = Object<u32>;
 
     fn open_cm(&self) -> Result<SimCm, Errno> {
@@ -128,6 +130,15 @@ impl Verbs for SimVerbs {
         Ok(Object::new(&device.context, device.index, domain, |_, _, _| {}))
     }
 
+    fn create_thread_domain(domain: &Self::Domain) -> Result<Self::Domain, Errno> {
+        let number = risky(domain.machine(), Call::Create, Some(domain.device), |rdma, _| {
+            rdma.create_thread_domain(domain.device, domain.name)
+        })?;
+        Ok(Object::new(&domain.context, domain.device, number, |rdma, _, number| {
+            _ = rdma.thread_domains.remove(&number)
+        }))
+    }
+
     fn register(domain: &Self::Domain, memory: Registered) -> Result<(Self::Memory, u32), Errno> {
         let register = |rdma: &mut Rdma, env: &mut Env| Ok(rdma.register(env, domain.name, memory));
         let key = risky(domain.machine(), Call::Register, Some(domain.device), register)?;
@@ -162,12 +173,26 @@ impl Verbs for SimVerbs {
         cq.name
     }
 
-    fn create_qp(domain: &Self::Domain, cq: &Self::Cq, sends: u32, receives: u32) -> Result<(Self::Qp, u32), Errno> {
-        let number = risky(cq.machine(), Call::Create, Some(cq.device), |rdma, env| {
-            rdma.create_qp(env, domain.name, cq.name, sends, receives)
+    fn create_srq(domain: &Self::Domain, entries: u32, _tag: u32) -> Result<Self::Srq, Errno> {
+        let number = risky(domain.machine(), Call::Create, Some(domain.device), |rdma, env| {
+            rdma.create_srq(env, domain.device, domain.name, entries)
         })?;
-        let forget =
-            |rdma: &mut Rdma, _: &mut Env, number| rdma.qps.retain(|&other, qp| other != number || qp.abandoned);
+        Ok(Object::new(&domain.context, domain.device, number, Rdma::destroy_srq))
+    }
+
+    fn create_qp(domain: &Self::Domain, shape: &QpShape<Self>) -> Result<(Self::Qp, u32), Errno> {
+        let QpShape { cq, sends, inline_bytes, .. } = *shape;
+        let (receives, srq) = match shape.receives {
+            Receives::Own(receives) => (receives, None),
+            Receives::Shared(srq) => (0, Some(srq.name)),
+        };
+        let shape = Shape { domain: domain.name, cq: cq.name, srq, sends, receives, inline_bytes };
+        let number = risky(cq.machine(), Call::Create, Some(cq.device), |rdma, env| rdma.create_qp(env, shape))?;
+        let forget = |rdma: &mut Rdma, _: &mut Env, number| {
+            if rdma.qps.get(&number).is_some_and(|qp| !qp.abandoned) {
+                rdma.qps.remove(&number);
+            }
+        };
         Ok((Object::new(&cq.context, cq.device, number, forget), number))
     }
 
@@ -209,6 +234,19 @@ impl Verbs for SimVerbs {
         // One at a time, because the iterator is the target's code.
         receives.try_for_each(|receive| quick(qp.machine(), |rdma, env| rdma.post_receive(env, qp.name, receive)))
     }
+
+    #[expect(unsafe_code, reason = "as for `post_sends`")]
+    unsafe fn post_shared_receives(
+        srq: &Self::Srq,
+        mut receives: impl ExactSizeIterator<Item = Receive>,
+    ) -> Result<(), Errno> {
+        assert!(receives.len() <= Self::CHAIN);
+        let machine = srq.machine();
+        quick(machine, |rdma, env| {
+            rdma.attempt(env, Call::Post, Some(srq.device)).inspect_err(|_| rdma.damage.queue_broke = true)
+        })?;
+        receives.try_for_each(|receive| quick(machine, |rdma, env| rdma.post_shared_receive(env, srq.name, receive)))
+    }
 }
 
 impl Cm<SimVerbs> for SimCm {
@@ -239,8 +277,8 @@ impl Cm<SimVerbs> for SimCm {
         })
     }
 
-    fn accept(&self, id: CmId, uid: u64, qp: u32, reads: u8, private_data: &[u8]) -> Result<(), Errno> {
-        risky(&self.0, Call::Connect, None, |rdma, env| rdma.accept(env, id, Accept { uid, qp, reads, private_data }))
+    fn accept(&self, id: CmId, acceptance: Acceptance) -> Result<(), Errno> {
+        risky(&self.0, Call::Connect, None, |rdma, env| rdma.accept(env, id, acceptance))
     }
 
     fn reject(&self, id: CmId, private_data: &[u8]) -> Result<(), Errno> {

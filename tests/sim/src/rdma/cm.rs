@@ -1,11 +1,11 @@
 //! The connection manager, with one event channel.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 
-use tiderace_rdma::{AsyncEvent, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
-use tiderace_reactor::Errno;
+use tiderace_rdma::{Acceptance, AsyncEvent, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
+use tiderace_reactor::{Errno, narrow};
 
 use super::notices::Notice;
 use super::peer::Peer;
@@ -36,6 +36,11 @@ pub(super) struct Id {
 
 pub(super) struct Manager {
     pub ids: BTreeMap<CmId, Id>,
+    /// Numbers that have been used, and are free again.
+    freed: BTreeSet<CmId>,
+    listening: BTreeSet<CmId>,
+    /// How many of the events count against each id.
+    unread: BTreeMap<CmId, usize>,
     pub descriptor: RawFd,
     /// Each event with the id that it counts against, oldest first. The first `announced` are in the channel.
     events: VecDeque<(CmId, CmEventKind)>,
@@ -44,12 +49,20 @@ pub(super) struct Manager {
 
 impl Manager {
     pub fn new(env: &mut Env) -> Self {
-        Self { ids: BTreeMap::new(), descriptor: env.new_descriptor(), events: VecDeque::new(), announced: 0 }
+        Self {
+            ids: BTreeMap::new(),
+            freed: BTreeSet::new(),
+            listening: BTreeSet::new(),
+            unread: BTreeMap::new(),
+            descriptor: env.new_descriptor(),
+            events: VecDeque::new(),
+            announced: 0,
+        }
     }
 
     /// Like the kernel, takes the lowest free number.
     fn insert(&mut self, entry: Id) -> CmId {
-        let id = (0..).map(CmId).find(|id| !self.ids.contains_key(id)).expect("ids are few");
+        let id = self.freed.pop_first().unwrap_or(CmId(narrow(self.ids.len())));
         self.ids.insert(id, entry);
         id
     }
@@ -65,6 +78,7 @@ impl Manager {
     fn raise(&mut self, env: &mut Env, id: CmId, kind: CmEventKind) {
         if matches!(kind, CmEventKind::Request(_)) || !env.event_faults.loses(env, "CM") {
             self.events.push_back((id, kind));
+            *self.unread.entry(id).or_default() += 1;
             self.update(env);
         }
     }
@@ -78,8 +92,8 @@ impl Manager {
 
     pub fn announce(&mut self, env: &mut Env) {
         let chosen = self.announced + env.event_faults.choose(env, self.events.len() - self.announced);
-        if let Some(event) = self.events.remove(chosen) {
-            self.events.insert(self.announced, event);
+        if chosen < self.events.len() {
+            (self.announced..chosen).rev().for_each(|position| self.events.swap(position, position + 1));
             self.announced += 1;
         }
         self.update(env);
@@ -88,12 +102,16 @@ impl Manager {
     pub fn next_event(&mut self, env: &mut Env) -> Option<CmEvent> {
         self.announced = self.announced.checked_sub(1)?;
         let (id, kind) = self.events.pop_front()?;
+        self.unread.entry(id).and_modify(|unread| *unread -= 1);
         self.update(env);
         Some(CmEvent { uid: self.ids[&id].uid, kind })
     }
 
     /// Takes an id's unread events out of the channel.
     fn withdraw(&mut self, env: &mut Env, id: CmId) -> Vec<CmEventKind> {
+        if self.unread.remove(&id).unwrap_or(0) == 0 {
+            return Vec::new();
+        }
         self.announced -= self.events.iter().take(self.announced).filter(|(other, _)| *other == id).count();
         let (withdrawn, kept): (VecDeque<_>, _) = self.events.drain(..).partition(|(other, _)| *other == id);
         self.events = kept;
@@ -123,7 +141,9 @@ impl Rdma {
 
     pub(super) fn listen(&mut self, env: &mut Env, id: CmId) -> Result<(), Errno> {
         let entry = self.cm.get(env, id)?;
-        (entry.role == Role::Bound).then(|| entry.role = Role::Listening).ok_or(Errno::INVAL)
+        (entry.role == Role::Bound).then(|| entry.role = Role::Listening).ok_or(Errno::INVAL)?;
+        self.cm.listening.insert(id);
+        Ok(())
     }
 
     pub(super) fn route(&mut self, env: &mut Env, id: CmId) -> Result<Route, Errno> {
@@ -135,26 +155,30 @@ impl Rdma {
         if let Role::Requested(peer) = self.cm.get(env, id)?.role { Ok(peer) } else { Err(Errno::INVAL) }
     }
 
-    pub(super) fn accept(&mut self, env: &mut Env, id: CmId, accept: Accept) -> Result<(), Errno> {
+    pub(super) fn accept(&mut self, env: &mut Env, id: CmId, accept: Acceptance) -> Result<(), Errno> {
         let peer = self.requester(env, id)?;
-        match self.qps.get(&accept.qp).map(|qp| qp.state) {
+        match self.qps.get(&accept.qp_number).map(|qp| qp.state) {
             Some(State::Error) => return Err(Errno::INVAL),
             Some(State::In(QpState::ReadyToSend(reads))) if reads == accept.reads => {}
             state => env.flag(format!("accepted with a read depth of {} and a queue pair in {state:?}", accept.reads)),
+        }
+        if self.qps[&accept.qp_number].srq.is_some() != accept.shares_receives {
+            env.flag("the accept tells the host wrongly whether receives are shared");
         }
         let entry = self.cm.get(env, id)?;
         (entry.role, entry.uid) = (Role::Accepted(peer), accept.uid);
         let peer = self.peer(peer);
         let kind =
             if peer.state == PeerState::Closed { CmEventKind::HandshakeFailed } else { CmEventKind::Established };
+        peer.accepted_as = Some(id);
         peer.reply = accept.private_data.to_vec();
-        peer.set_state(env, PeerState::Connected(accept.qp));
-        let (silent, device) = (peer.silent, self.qps[&accept.qp].device);
+        peer.set_state(env, PeerState::Connected(accept.qp_number));
+        let (silent, device) = (peer.silent, self.qps[&accept.qp_number].device);
         if matches!(kind, CmEventKind::Established)
             && self.profile(device).reports_early_data()
             && env.random.percent(10)
         {
-            self.notify(env, Notice::Async(device, AsyncEvent::CommEstablished(accept.qp)));
+            self.notify(env, Notice::Async(device, AsyncEvent::CommEstablished(accept.qp_number)));
         } else if !silent {
             self.cm.raise(env, id, kind);
         }
@@ -192,6 +216,8 @@ impl Rdma {
     }
 
     pub(super) fn destroy_id(&mut self, env: &mut Env, id: CmId) {
+        self.cm.freed.insert(id);
+        self.cm.listening.remove(&id);
         match self.cm.ids.remove(&id).map(|entry| entry.role) {
             Some(Role::Requested(peer) | Role::Accepted(peer)) => self.peer(peer).set_state(env, PeerState::Closed),
             Some(Role::Bound | Role::Listening) => {}
@@ -205,25 +231,16 @@ impl Rdma {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Accept<'a> {
-    pub uid: u64,
-    pub qp: u32,
-    pub reads: u8,
-    pub private_data: &'a [u8],
-}
-
 /// A host's calls.
 impl Rdma {
     pub fn connect(&mut self, env: &mut Env, connect: Connect) -> PeerId {
         let (peer, Connect { from, to, reads, .. }) = (PeerId(self.peers.len()), &connect);
         let device = self.device_at(to.ip()).filter(|&index| self.port_is_up(index) && !self.devices[&index].is_dead());
-        let listens = |(_, Id { role, route, .. }): &(&CmId, &Id)| {
-            *role == Role::Listening
-                && covers(route.local, *to)
-                && route.device.is_none_or(|(index, _)| Some(index) == device)
+        let listens = |id: &CmId| {
+            let route = self.cm.ids[id].route;
+            covers(route.local, *to) && route.device.is_none_or(|(index, _)| Some(index) == device)
         };
-        let found = self.cm.ids.iter().find(listens).map(|(&id, _)| id).zip(device);
+        let found = self.cm.listening.iter().copied().find(listens).zip(device);
         if let Some((listener, device)) = found
             && !env.event_faults.loses(env, "CM")
         {
@@ -244,7 +261,9 @@ impl Rdma {
 
     /// The target hears of it, but its queue pair stays as it is.
     pub fn hang_up(&mut self, env: &mut Env, peer: PeerId) {
-        let accepted = self.cm.ids.iter().find(|(_, entry)| entry.role == Role::Accepted(peer)).map(|(&id, _)| id);
+        let accepted = self.peer(peer).accepted_as;
+        let accepted =
+            accepted.filter(|id| self.cm.ids.get(id).is_some_and(|entry| entry.role == Role::Accepted(peer)));
         if let Some(id) = accepted.filter(|_| self.peer(peer).state != PeerState::Closed && !self.peer(peer).silent) {
             self.cm.raise(env, id, CmEventKind::Disconnected);
         }

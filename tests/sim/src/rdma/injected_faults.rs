@@ -89,7 +89,7 @@ impl Rdma {
     /// Gives the completion back, unless it is lost or delayed.
     pub(super) fn waylay(&mut self, env: &mut Env, entry: Entry) -> Option<Entry> {
         let is_send = entry.receives == 0;
-        if let Some(delayed) = self.damage.delayed.get_mut(&entry.qp) {
+        if let Some(delayed) = self.damage.delayed.get_mut(&entry.completion.qp_number) {
             if if is_send { delayed.sends } else { delayed.receives } {
                 env.note("completion late");
                 delayed.entries.push(entry);
@@ -106,6 +106,11 @@ impl Rdma {
         self.damage.lost_receives += usize::from(!is_send);
         // Only the event is lost: the places are free.
         self.free_places(&entry);
+        // No target could tell whose message a shared receive had held, so a card must not go on after losing one.
+        if entry.srq.is_some() {
+            self.damage.failed_qps.insert(entry.completion.qp_number);
+            self.stop_qp(env, entry.completion.qp_number);
+        }
         None
     }
 

@@ -1,6 +1,6 @@
 //! RDMA cards, their connection manager, and the hosts' ends of their connections.
 //!
-//! [`Rdma`] is the state. `objects`, `queue_pair` and `cm` are the target's side of it, `peer` is a host's, and
+//! [`Rdma`] is the state. `objects`, `queue_pair`, `receives` and `cm` are the target's side of it, `peer` is a host's, and
 //! `backend` dresses it as the traits that the target is written against. `cards`, `notices` and `injected_faults` are its faults.
 
 mod backend;
@@ -12,10 +12,11 @@ mod objects;
 mod peer;
 mod profile;
 mod queue_pair;
+mod receives;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 
 pub(crate) use self::backend::SimVerbs;
@@ -24,11 +25,12 @@ use self::cm::Manager;
 use self::injected_faults::{Damage, InjectedFaults};
 pub(crate) use self::notices::EventFaults;
 use self::notices::Notices;
-use self::objects::{Cq, Device, Registration};
+use self::objects::{Cq, Device, Domain, Registration, ThreadDomain};
 use self::peer::Peer;
 pub(crate) use self::peer::{Allows, Connect, PeerId, PeerState};
 pub use self::profile::{CardSpec, Profile};
 use self::queue_pair::QueuePair;
+use self::receives::Srq;
 use crate::Resources;
 use crate::env::Env;
 
@@ -85,12 +87,15 @@ pub(crate) struct Rdma {
     notices: Notices,
     pub injected_faults: InjectedFaults,
     pub damage: Damage,
-    /// How many queue pairs each protection domain has ever had.
-    domains: BTreeMap<u32, usize>,
+    domains: BTreeMap<u32, Domain>,
+    thread_domains: BTreeMap<u32, ThreadDomain>,
     /// By local key.
     registrations: BTreeMap<u32, Registration>,
     cqs: BTreeMap<RawFd, Cq>,
+    srqs: BTreeMap<u32, Srq>,
     qps: BTreeMap<u32, QueuePair>,
+    /// Where a queue pair holds memory, or once did: each request's address, and the queue pair's number.
+    held_at: BTreeSet<(u64, u32)>,
     cm: Manager,
     peers: Vec<Peer>,
     /// Numbers devices, keys and queue pairs, so that one in the place of another is never valid.
@@ -108,7 +113,10 @@ impl Rdma {
             domains: BTreeMap::new(),
             registrations: BTreeMap::new(),
             cqs: BTreeMap::new(),
+            thread_domains: BTreeMap::new(),
+            srqs: BTreeMap::new(),
             qps: BTreeMap::new(),
+            held_at: BTreeSet::new(),
             cm: Manager::new(env),
             peers: Vec::new(),
             last_number: 0,
@@ -135,6 +143,7 @@ impl Rdma {
         Resources {
             open_devices: self.devices.values().map(|device| device.contexts).sum(),
             completion_queues: self.cqs.len(),
+            shared_receive_queues: self.srqs.len(),
             queue_pairs: self.qps.len(),
             registrations: self.registrations.len(),
             cm_ids: self.cm.ids.len(),

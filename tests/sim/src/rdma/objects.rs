@@ -8,7 +8,7 @@ use tiderace_rdma::{AsyncEvent, DeviceInfo, Local, Registered, WorkCompletion};
 use tiderace_reactor::{Errno, wide};
 
 use super::{CardSpec, Fault, Profile, Rdma, status};
-use crate::env::Env;
+use crate::env::{Env, Event};
 use crate::raw::Lent;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,6 +49,20 @@ impl Device {
     }
 }
 
+#[derive(Default)]
+pub(super) struct Domain {
+    /// How many it has ever had.
+    queue_pairs: usize,
+    /// Of the memory that peers may write.
+    open_keys: Vec<u32>,
+}
+
+pub(super) struct ThreadDomain {
+    pub protection_domain: u32,
+    /// The only one that may post to its queue pairs, since they have no lock.
+    pub poster: Option<Event>,
+}
+
 pub(super) struct Registration {
     domain: u32,
     addresses: Range<u64>,
@@ -64,9 +78,10 @@ pub(super) enum Access {
 /// A completion, and the places in its queue pair that polling it frees.
 pub(super) struct Entry {
     pub completion: WorkCompletion,
-    pub qp: u32,
     pub sends: u32,
     pub receives: u32,
+    /// Where the receive was from, if it was shared.
+    pub srq: Option<u32>,
 }
 
 pub(super) struct Cq {
@@ -125,8 +140,17 @@ impl Rdma {
 
     pub(super) fn create_domain(&mut self) -> u32 {
         let domain = self.new_number();
-        self.domains.insert(domain, 0);
+        self.domains.insert(domain, Domain::default());
         domain
+    }
+
+    pub(super) fn create_thread_domain(&mut self, device: u32, protection_domain: u32) -> Result<u32, Errno> {
+        if !self.profile(device).has_thread_domains() {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let number = self.new_number();
+        self.thread_domains.insert(number, ThreadDomain { protection_domain, poster: None });
+        Ok(number)
     }
 
     pub(super) fn register(&mut self, env: &mut Env, domain: u32, memory: Registered) -> u32 {
@@ -136,26 +160,27 @@ impl Rdma {
         let registration = Registration { domain, addresses: address..address + len as u64, access };
         let key = self.new_number();
         self.registrations.insert(key, registration);
-        self.check_exposure(env, key);
+        if access == Access::RemoteWrite {
+            self.domains.entry(domain).or_default().open_keys.push(key);
+            self.check_exposure(env, key);
+        }
         key
     }
 
     /// A peer can guess keys, so it can write to all that is open in its domain. That must be for its data alone.
     pub(super) fn check_exposure(&self, env: &mut Env, key: u32) {
-        let open = &self.registrations[&key];
+        let Some(open) = self.registrations.get(&key) else { return };
         let aliases = |(&other_key, other): (&u32, &Registration)| {
             other_key != key && other.addresses.start < open.addresses.end && open.addresses.start < other.addresses.end
         };
-        if open.access == Access::RemoteWrite
-            && (self.domains[&open.domain] > 1 || self.registrations.iter().any(aliases))
-        {
+        if self.domains[&open.domain].queue_pairs > 1 || self.registrations.iter().any(aliases) {
             env.flag("a host can write to memory that other hosts' data passes through");
         }
     }
 
     pub(super) fn join_domain(&mut self, env: &mut Env, domain: u32) {
-        self.domains.entry(domain).and_modify(|queue_pairs| *queue_pairs += 1);
-        for (&key, _) in self.registrations.iter().filter(|(_, it)| it.domain == domain) {
+        self.domains.entry(domain).or_default().queue_pairs += 1;
+        for &key in &self.domains[&domain].open_keys {
             self.check_exposure(env, key);
         }
     }
@@ -229,15 +254,23 @@ impl Rdma {
     }
 
     pub(super) fn free_places(&mut self, entry: &Entry) {
-        if let Some(qp) = self.qps.get_mut(&entry.qp) {
+        if let Some(srq) = entry.srq {
+            self.srqs.entry(srq).and_modify(|srq| srq.free_places += entry.receives);
+        } else if let Some(qp) = self.qps.get_mut(&entry.completion.qp_number) {
             qp.free_sends += entry.sends;
             qp.free_receives += entry.receives;
         }
     }
 
-    pub(super) fn purge_completions(&mut self, cq: RawFd, qp: u32) {
+    pub(super) fn purge_completions(&mut self, env: &mut Env, cq: RawFd, qp: u32) {
         self.damage.delayed.remove(&qp);
-        self.cqs.entry(cq).and_modify(|cq| cq.entries.retain(|entry| entry.qp != qp));
+        let Some(Cq { entries, .. }) = self.cqs.get_mut(&cq) else { return };
+        let (purged, kept): (VecDeque<_>, _) = entries.drain(..).partition(|entry| entry.completion.qp_number == qp);
+        *entries = kept;
+        for entry in purged.iter().filter(|entry| entry.srq.is_some()) {
+            env.note("shared receive purged");
+            self.free_places(entry);
+        }
     }
 
     /// Completions that are in the queue already notify nobody.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
-use tiderace_rdma::Remote;
+use tiderace_rdma::{CmId, Remote};
 use tiderace_reactor::wide;
 
 use super::{Fault, Rdma, RdmaEvent, status};
@@ -51,6 +51,10 @@ pub(crate) struct Peer {
     pub state: PeerState,
     /// Its host has lost power: nothing comes from it, not even a refusal.
     pub silent: bool,
+    /// It sends only the first packet of a long message.
+    pub stops_mid_message: bool,
+    /// The target's id for it, once that has accepted it.
+    pub(super) accepted_as: Option<CmId>,
     /// The private data of the target's accept or reject.
     pub reply: Vec<u8>,
     /// The sizes of the posted receives.
@@ -99,6 +103,8 @@ impl Peer {
             connect,
             state: PeerState::Connecting,
             silent: false,
+            stops_mid_message: false,
+            accepted_as: None,
             reply: Vec::new(),
             receives: VecDeque::new(),
             received: VecDeque::new(),
@@ -168,13 +174,17 @@ impl Peer {
         self.reach(from, wide(len), Allows::Read).map(|part| part.to_vec())
     }
 
-    /// The oldest message on the wire, and the queue pair that it is for.
-    pub(super) fn next_outgoing(&mut self, env: &mut Env, id: PeerId) -> Option<(u32, Vec<u8>)> {
+    /// The queue pair that the oldest message on the wire is for, and its length.
+    pub(super) fn peek_outgoing(&self) -> Option<(u32, usize)> {
         let (PeerState::Connected(qp), false) = (self.state, self.silent) else { return None };
+        Some((qp, self.outgoing.front()?.len()))
+    }
+
+    pub(super) fn take_outgoing(&mut self, env: &mut Env, id: PeerId) -> Vec<u8> {
         if self.outgoing.len() > 1 {
             env.soon(Event::Rdma(RdmaEvent::Arrive(id)));
         }
-        Some((qp, self.outgoing.pop_front()?))
+        self.outgoing.pop_front().unwrap_or_default()
     }
 }
 

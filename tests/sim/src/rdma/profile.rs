@@ -8,11 +8,14 @@
 //! | The rxe and siw providers leave them there | rdma-core, `providers/rxe/rxe.c` and `providers/siw/siw.c` |
 //! | siw ends a Send or RDMA WRITE ahead of earlier RDMA READs | Linux, `drivers/infiniband/sw/siw/siw_qp_tx.c` |
 //! | rxe and mlx5 round a read depth up to a power of two | Linux, `sw/rxe/rxe_qp.c` and `hw/mlx5/qp.c` |
+//! | rxe never completes a shared receive that a stopped queue pair had begun to fill | Linux, `sw/rxe/rxe_resp.c` |
+//! | Of the three, only mlx5 has thread domains, whose objects have no locks | rdma-core, `providers/mlx5/verbs.c` |
 //! | mlx5 can pull a context away | Patches to Linux's `drivers/infiniband/hw/mlx5/main.c` |
 //! | Destroying then counts EIO as success, if the program has asked for that | rdma-core, `libibverbs/cmd_write.h` |
 //!
 //! The rest is assumed: that removing rxe or siw waits for every context to close, what they do with requests that
-//! are posted after an error, that siw never reports status 12 or 13, and mlx5's limits, which its firmware states.
+//! are posted after an error, that siw never reports status 12 or 13, that mlx5 flushes a shared receive, the inline
+//! sizes, and mlx5's limits, which its firmware states.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -51,6 +54,15 @@ impl Profile {
         self == Self::Mlx5
     }
 
+    /// One that a message had begun to fill.
+    pub(super) fn flushes_shared_receives(self) -> bool {
+        self == Self::Mlx5
+    }
+
+    pub(super) fn has_thread_domains(self) -> bool {
+        self == Self::Mlx5
+    }
+
     /// Otherwise a lost peer shows only as flushed requests.
     pub(super) fn reports_retries(self) -> bool {
         self != Self::Iwarp
@@ -70,6 +82,10 @@ pub struct CardSpec {
     pub profile: Profile,
     /// Whether it is there at the start.
     pub present: bool,
+    /// It refuses a queue pair that asks for more.
+    pub max_inline_bytes: u32,
+    /// Its kernel driver states shared receive queues, which its provider is too old to make.
+    pub refuses_srqs: bool,
 }
 
 impl CardSpec {
@@ -82,6 +98,7 @@ impl CardSpec {
             Profile::Mlx5 => (32768, 4_194_303, 16),
             Profile::Iwarp => (32768, 3_276_800, 128),
         };
+        let max_inline_bytes = if profile == Profile::Iwarp { 64 } else { 256 };
         let info = DeviceInfo {
             name: format!("sim{number}"),
             iwarp: profile == Profile::Iwarp,
@@ -90,9 +107,19 @@ impl CardSpec {
             max_work_requests,
             max_completions,
             max_reads,
+            max_queue_pairs: 131_072,
+            max_shared_receives: max_work_requests - 1,
+            max_message_bytes: Some(1 << 23),
             ports_down: Vec::new(),
         };
-        Self { address: Ipv4Addr::new(192, 0, 2, 1 + number).into(), info, profile, present: true }
+        Self {
+            address: Ipv4Addr::new(192, 0, 2, 1 + number).into(),
+            info,
+            profile,
+            present: true,
+            max_inline_bytes,
+            refuses_srqs: false,
+        }
     }
 }
 

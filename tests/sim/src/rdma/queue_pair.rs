@@ -8,10 +8,10 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use tiderace_rdma::{Local, Operation, QpState, Receive, SendRequest, WorkCompletion};
-use tiderace_reactor::{Errno, Time, narrow, wide};
+use tiderace_reactor::{CHUNK_BYTES, Errno, Time, narrow, wide};
 
 use super::objects::{Access, Entry, within};
-use super::{Fault, PeerId, PeerState, Rdma, RdmaEvent, status};
+use super::{Fault, PeerId, Rdma, RdmaEvent, status};
 use crate::Call;
 use crate::env::{Env, Event};
 
@@ -35,9 +35,23 @@ struct Work {
     status: u32,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// A protection domain or a thread domain.
+    pub domain: u32,
+    pub cq: RawFd,
+    pub srq: Option<u32>,
+    pub sends: u32,
+    pub receives: u32,
+    pub inline_bytes: u32,
+}
+
 pub(super) struct QueuePair {
     pub device: u32,
-    domain: u32,
+    pub domain: u32,
+    thread_domain: Option<u32>,
+    pub srq: Option<u32>,
+    inline_bytes: u32,
     /// It keeps its requests, and their memory, and ends none of them.
     frozen: bool,
     /// Destroying it failed, so it lives until its device is closed.
@@ -54,7 +68,8 @@ pub(super) struct QueuePair {
     executed: VecDeque<Work>,
     /// Requests that have ended without a completion of their own.
     unreported: u32,
-    receives: VecDeque<Receive>,
+    /// Its own, or the shared one that a message has begun to fill.
+    pub receives: VecDeque<Receive>,
 }
 
 fn is_read(work: &Work) -> bool {
@@ -90,7 +105,7 @@ impl QueuePair {
         }
     }
 
-    fn schedule(&self, env: &mut Env, number: u32) {
+    pub fn schedule(&self, env: &mut Env, number: u32) {
         if self.may_execute() {
             env.soon(Event::Rdma(RdmaEvent::Execute(number)));
         }
@@ -101,33 +116,40 @@ impl QueuePair {
     }
 }
 
-fn refuse(env: &mut Env, errno: Errno, violation: impl Into<String>) -> Result<(), Errno> {
+pub(super) fn refuse(env: &mut Env, errno: Errno, violation: impl Into<String>) -> Result<(), Errno> {
     env.flag(violation);
     Err(errno)
 }
 
 /// The target's calls.
 impl Rdma {
-    fn qp(&mut self, number: u32) -> &mut QueuePair {
+    pub(super) fn qp(&mut self, number: u32) -> &mut QueuePair {
         self.qps.get_mut(&number).expect("a queue pair outlives the handle to it")
     }
 
-    pub(super) fn create_qp(
-        &mut self,
-        env: &mut Env,
-        domain: u32,
-        cq: RawFd,
-        sends: u32,
-        receives: u32,
-    ) -> Result<u32, Errno> {
+    pub(super) fn create_qp(&mut self, env: &mut Env, shape: Shape) -> Result<u32, Errno> {
+        let Shape { domain, cq, srq, sends, receives, inline_bytes } = shape;
         let (device, number) = (self.cqs[&cq].device, self.new_number());
         if !within(sends.max(receives), self.info(device).max_work_requests) {
             refuse(env, Errno::INVAL, format!("queues of {sends} and {receives} are beyond the device's limits"))?;
         }
+        if inline_bytes > self.devices[&device].spec.max_inline_bytes {
+            return Err(Errno::INVAL);
+        }
+        let max_queue_pairs = self.info(device).max_queue_pairs;
+        let is_full = |qps: usize| !within(narrow(qps + 1), max_queue_pairs);
+        if is_full(self.qps.len()) && is_full(self.qps.values().filter(|qp| qp.device == device).count()) {
+            return Err(Errno::NOMEM);
+        }
+        let thread_domain = self.thread_domains.contains_key(&domain).then_some(domain);
+        let domain = self.thread_domains.get(&domain).map_or(domain, |thread| thread.protection_domain);
         self.join_domain(env, domain);
         let qp = QueuePair {
             device,
             domain,
+            thread_domain,
+            srq,
+            inline_bytes,
             frozen: false,
             abandoned: false,
             retry_until: None,
@@ -171,8 +193,12 @@ impl Rdma {
 
     /// Flushes all that is posted, now or later.
     pub(super) fn stop_qp(&mut self, env: &mut Env, number: u32) {
+        let flushes_shared = self.profile(self.qps[&number].device).flushes_shared_receives();
         let qp = self.qp(number);
         qp.state = State::Error;
+        if qp.srq.is_some() && !flushes_shared && qp.receives.pop_front().is_some() {
+            env.note("shared receive lost");
+        }
         qp.schedule(env, number);
         if self.injected_faults.endless_drain {
             env.note("endless drain");
@@ -189,7 +215,7 @@ impl Rdma {
         let qp = self.qps.remove(&number).expect("a queue pair is destroyed once");
         qp.executed.iter().for_each(|work| self.scribble(qp.domain, work));
         if self.profile(qp.device).purges_completions() {
-            self.purge_completions(qp.cq, number);
+            self.purge_completions(env, qp.cq, number);
         }
         Ok(())
     }
@@ -203,38 +229,46 @@ impl Rdma {
     pub fn registrations_at_rest(&self, pools: usize) -> usize {
         let with_pools = self.devices.values().filter(|device| device.contexts > 0 && !device.spec.info.iwarp).count();
         let abandoned = self.qps.values().filter(|qp| qp.abandoned);
-        with_pools * pools + abandoned.map(|qp| 2 + usize::from(self.info(qp.device).iwarp)).sum::<usize>()
+        with_pools * pools
+            + abandoned
+                .map(|qp| 1 + usize::from(qp.srq.is_none()) + usize::from(self.info(qp.device).iwarp))
+                .sum::<usize>()
     }
 
     /// Flags memory that is put to a new use while a card holds it. Only readers may share it.
-    pub fn check_unheld(&self, env: &mut Env, address: u64, len: usize, exclusive: bool) {
-        let clashes = |work: &Work| {
-            let held = work.request.local;
-            (exclusive || is_read(work))
-                && held.address < address + len as u64
-                && address < held.address + u64::from(held.len)
+    pub fn check_unheld(&mut self, env: &mut Env, address: u64, len: usize, exclusive: bool) {
+        let near = (address.saturating_sub(CHUNK_BYTES.into()), 0)..(address + len as u64, 0);
+        let is_stale = |&(start, number): &(u64, u32)| {
+            let works = self.qps.get(&number).into_iter().flat_map(|qp| qp.waiting.iter().chain(&qp.executed));
+            let mut works = works.filter(|work| work.request.local.address == start).peekable();
+            let is_stale = works.peek().is_none();
+            if works.any(|work| (exclusive || is_read(work)) && address < start + u64::from(work.request.local.len)) {
+                env.flag("a buffer was reused while a card held it");
+            }
+            is_stale
         };
-        if self.qps.values().any(|qp| qp.waiting.iter().chain(&qp.executed).any(clashes)) {
-            env.flag("a buffer was reused while a card held it");
-        }
+        self.held_at.extract_if(near, is_stale).for_each(drop);
     }
 
-    pub(super) fn post_receive(&mut self, env: &mut Env, number: u32, receive: Receive) -> Result<(), Errno> {
-        let flushes_late = self.profile(self.qps[&number].device).flushes_late_receives();
-        let qp = self.qp(number);
-        if qp.state == State::Error && !flushes_late {
-            return Ok(());
+    /// What a card demands of a request whatever state its queue pair is in.
+    fn check_request(&mut self, env: &mut Env, number: u32, request: &SendRequest) {
+        let QueuePair { device, thread_domain, inline_bytes, .. } = self.qps[&number];
+        let is_send = matches!(request.operation, Operation::Send | Operation::SendInvalidating(_));
+        if request.is_inline {
+            env.note("inline send");
+            if !is_send || request.local.len > inline_bytes {
+                env.flag(format!("{request:?} is inline, on a queue pair that allows {inline_bytes} bytes of a Send"));
+            }
         }
-        if qp.state == State::Reset {
-            return refuse(env, Errno::INVAL, "a receive was posted to a queue pair in reset");
+        if self.info(device).max_message_bytes.is_some_and(|most| request.local.len > most) {
+            env.flag(format!("{request:?} is longer than the card's largest message"));
         }
-        let Some(free) = qp.free_receives.checked_sub(1) else {
-            return refuse(env, Errno::NOMEM, "a receive queue overflowed");
-        };
-        qp.free_receives = free;
-        qp.receives.push_back(receive);
-        qp.schedule(env, number);
-        Ok(())
+        if let Some(thread) = thread_domain.and_then(|number| self.thread_domains.get_mut(&number)) {
+            env.note("thread domain");
+            if thread.poster.replace(env.running()).is_some_and(|poster| poster != env.running()) {
+                env.flag("two threads posted in one thread domain");
+            }
+        }
     }
 
     pub(super) fn post_sends(&mut self, env: &mut Env, number: u32, chain: &[SendRequest]) -> Result<(), Errno> {
@@ -249,6 +283,7 @@ impl Rdma {
             return refuse(env, Errno::NOMEM, "a send queue overflowed");
         };
         for (position, &request) in chain.iter().enumerate() {
+            self.check_request(env, number, &request);
             let bytes = match request.operation {
                 Operation::Read(_) if state == State::In(QpState::ReadyToSend(0)) => {
                     return refuse(env, Errno::INVAL, "an RDMA READ was posted with a read depth of 0");
@@ -261,6 +296,7 @@ impl Rdma {
             let signalled = position + 1 == chain.len() || !self.profile(device).completes_in_order();
             let work = Work { request, signalled, bytes, status: status::SUCCESS };
             self.check_unheld(env, request.local.address, wide(request.local.len), is_read(&work));
+            self.held_at.insert((request.local.address, number));
             self.qp(number).waiting.push_back(work);
         }
         self.qp(number).free_sends = free;
@@ -383,7 +419,7 @@ impl Rdma {
             self.scribble(self.qps[&number].domain, &work);
             self.end_send(env, number, &Work { status: status::FLUSHED, ..work });
         } else if let Some(Receive { id, .. }) = qp.receives.pop_front() {
-            self.end_receive(env, number, WorkCompletion { id, status: status::FLUSHED, bytes: 0 });
+            self.end_receive(env, WorkCompletion { id, status: status::FLUSHED, bytes: 0, qp_number: number });
         }
     }
 
@@ -391,45 +427,24 @@ impl Rdma {
         let qp = self.qp(number);
         qp.unreported += 1;
         if work.signalled || work.status != status::SUCCESS {
-            let completion = WorkCompletion { id: work.request.id, status: work.status, bytes: 0 };
-            let entry = Entry { completion, qp: number, sends: std::mem::take(&mut qp.unreported), receives: 0 };
+            let completion = WorkCompletion { id: work.request.id, status: work.status, bytes: 0, qp_number: number };
+            let entry = Entry { completion, sends: std::mem::take(&mut qp.unreported), receives: 0, srq: None };
             self.report(env, entry);
         }
     }
 
-    fn end_receive(&mut self, env: &mut Env, number: u32, completion: WorkCompletion) {
-        self.report(env, Entry { completion, qp: number, sends: 0, receives: 1 });
+    pub(super) fn end_receive(&mut self, env: &mut Env, completion: WorkCompletion) {
+        let srq = self.qp(completion.qp_number).srq;
+        self.report(env, Entry { completion, sends: 0, receives: 1, srq });
     }
 
     fn report(&mut self, env: &mut Env, entry: Entry) {
-        if entry.completion.status != status::SUCCESS && self.qp(entry.qp).state != State::Error {
-            self.damage.failed_qps.insert(entry.qp);
-            self.stop_qp(env, entry.qp);
+        let number = entry.completion.qp_number;
+        if entry.completion.status != status::SUCCESS && self.qp(number).state != State::Error {
+            self.damage.failed_qps.insert(number);
+            self.stop_qp(env, number);
         }
-        let cq = self.qp(entry.qp).cq;
+        let cq = self.qp(number).cq;
         self.waylay(env, entry).into_iter().for_each(|entry| self.push_completion(env, cq, entry));
-    }
-
-    pub(super) fn arrive(&mut self, env: &mut Env, peer: PeerId) {
-        if let PeerState::Connected(number) = self.peer(peer).state
-            && self.qps.get(&number).is_some_and(|qp| !self.port_is_up(qp.device))
-        {
-            return;
-        }
-        let Some((number, message)) = self.peer(peer).next_outgoing(env, peer) else { return };
-        let Some(qp) = self.qps.get_mut(&number).filter(|qp| qp.state != State::Error) else { return };
-        let (domain, Some(Receive { id, local })) = (qp.domain, qp.receives.pop_front()) else {
-            return env.flag("a host's message found no receive posted");
-        };
-        let (len, room) = (narrow(message.len()), local.len);
-        let placed = self.resolve(domain, local, Access::Local).and_then(|memory| {
-            if len > room {
-                return Err(Fault::blame(status::LOCAL_LENGTH, format!("{len} bytes came to a receive of {room}")));
-            }
-            memory.place(&message);
-            Ok(())
-        });
-        let status = placed.map_or_else(|fault| fault.report(env), |()| status::SUCCESS);
-        self.end_receive(env, number, WorkCompletion { id, status, bytes: len });
     }
 }

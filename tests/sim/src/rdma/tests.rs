@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use tiderace_rdma::{CmEventKind, Local, Operation, QpState, Receive, Registered, Remote, SendRequest, WorkCompletion};
+use tiderace_rdma::{
+    Acceptance, CmEventKind, Local, Operation, QpState, Receive, Registered, Remote, SendRequest, WorkCompletion,
+};
 use tiderace_reactor::{Pages, Region, SharedMemory};
 
-use super::cm::Accept;
+use super::queue_pair::Shape;
 use super::*;
 use crate::env::Event;
 
@@ -23,6 +25,10 @@ struct Bench {
     peer: PeerId,
 }
 
+fn shape(domain: u32, cq: RawFd, sends: u32, receives: u32) -> Shape {
+    Shape { domain, cq, srq: None, sends, receives, inline_bytes: 0 }
+}
+
 impl Bench {
     fn new(cq_entries: u32) -> Self {
         let mut env = Env::new(0);
@@ -32,7 +38,7 @@ impl Bench {
         let domain = rdma.create_domain();
         let key = rdma.register(&mut env, domain, Registered::Local(memory.whole()));
         let cq = rdma.create_cq(&mut env, device, cq_entries, 0).unwrap();
-        let qp = rdma.create_qp(&mut env, domain, cq, 4, 4).unwrap();
+        let qp = rdma.create_qp(&mut env, shape(domain, cq, 4, 4)).unwrap();
         let listener = rdma.bind(to, 1).unwrap();
         rdma.listen(&mut env, listener).unwrap();
         let peer = rdma.connect(&mut env, Connect { host: 0, from: to, to, private_data: Vec::new(), reads: READS });
@@ -41,7 +47,12 @@ impl Bench {
         for state in [QpState::Init, QpState::ReadyToReceive(None), QpState::ReadyToSend(READS)] {
             rdma.advance_qp(&mut env, qp, peer, state).unwrap();
         }
-        rdma.accept(&mut env, request.id, Accept { uid: 2, qp, reads: READS, private_data: &[] }).unwrap();
+        rdma.accept(
+            &mut env,
+            request.id,
+            Acceptance { uid: 2, qp_number: qp, reads: READS, shares_receives: false, private_data: &[] },
+        )
+        .unwrap();
         Self { env, rdma, memory, domain, key, cq, qp, peer }
     }
 
@@ -55,7 +66,7 @@ impl Bench {
 
     /// A chain of equal requests, numbered from 0.
     fn post(&mut self, count: u64, local: Local, operation: Operation) {
-        let chain: Vec<_> = (0..count).map(|id| SendRequest { id, local, operation }).collect();
+        let chain: Vec<_> = (0..count).map(|id| SendRequest { id, local, operation, is_inline: false }).collect();
         let posted = self.rdma.post_sends(&mut self.env, self.qp, &chain);
         assert!(posted.is_ok() || self.env.violation.is_some());
     }
@@ -99,7 +110,7 @@ fn memory_that_two_hosts_can_write_to_is_flagged() {
     assert_flagged("other hosts' data", |Bench { env, rdma, domain, cq, .. }| {
         rdma.register(env, *domain, Registered::RemoteWrite(&open));
         assert_eq!(env.violation, None);
-        rdma.create_qp(env, *domain, *cq, 4, 4).unwrap();
+        rdma.create_qp(env, shape(*domain, *cq, 4, 4)).unwrap();
     });
 }
 
@@ -153,7 +164,7 @@ fn overfull_queues_are_flagged() {
 fn wrong_states_and_read_depths_are_flagged() {
     let advance = |words, states: &[QpState]| {
         assert_flagged(words, |bench| {
-            bench.qp = bench.rdma.create_qp(&mut bench.env, bench.domain, bench.cq, 4, 4).unwrap();
+            bench.qp = bench.rdma.create_qp(&mut bench.env, shape(bench.domain, bench.cq, 4, 4)).unwrap();
             let mut advance = |&state| bench.rdma.advance_qp(&mut bench.env, bench.qp, bench.peer, state);
             if states.iter().try_for_each(&mut advance).is_ok() {
                 bench.post(1, bench.local(8), Operation::Send);
@@ -189,7 +200,7 @@ fn reusing_the_memory_of_a_request_that_was_never_flushed_is_flagged() {
 #[test]
 fn queues_beyond_the_limits_or_destroyed_out_of_order_are_flagged() {
     assert_flagged("queues of 16385", |bench| {
-        _ = bench.rdma.create_qp(&mut bench.env, bench.domain, bench.cq, 16385, 1)
+        _ = bench.rdma.create_qp(&mut bench.env, shape(bench.domain, bench.cq, 16385, 1))
     });
     assert_flagged("completion queue of 0", |bench| {
         _ = bench.rdma.create_cq(&mut bench.env, bench.rdma.cqs[&bench.cq].device, 0, 0);

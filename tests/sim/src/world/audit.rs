@@ -56,6 +56,7 @@ impl World {
         let expected = Resources {
             open_devices: status.devices.len(),
             completion_queues: 0,
+            shared_receive_queues: 0,
             queue_pairs: abandoned,
             registrations,
             cm_ids: rdma_listeners,

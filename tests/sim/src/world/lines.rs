@@ -67,6 +67,13 @@ impl World {
         });
     }
 
+    /// Sends only the first packet of a long message. Only over RDMA.
+    pub fn begin_saying(&mut self, line: Line, message: &[u8]) {
+        let Line(Carrier::Rdma(peer)) = line else { panic!("TCP has no messages") };
+        self.machine.with(|machine| machine.rdma.peer(peer).stops_mid_message = true);
+        self.say(line, message);
+    }
+
     /// The next message, or over TCP all that has come.
     pub fn hear(&mut self, Line(carrier): Line) -> Option<Vec<u8>> {
         self.machine.with(|machine| match carrier {

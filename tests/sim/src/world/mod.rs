@@ -42,11 +42,13 @@ pub struct Options {
     pub mailbox_messages: usize,
     /// Whether disks are opened for direct I/O.
     pub direct: bool,
+    /// The data cores are on so many NUMA nodes, the first ones on node 0.
+    pub numa_nodes: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { cards: vec![CardSpec::default()], timing: None, mailbox_messages: 256, direct: true }
+        Self { cards: vec![CardSpec::default()], timing: None, mailbox_messages: 256, direct: true, numa_nodes: 1 }
     }
 }
 
@@ -232,6 +234,11 @@ impl World {
 
     pub fn resources(&self) -> Resources {
         self.machine.with(|machine| machine.resources())
+    }
+
+    /// How many receives the cards have in each shared queue.
+    pub fn posted_shared_receives(&self) -> Vec<usize> {
+        self.machine.with(|machine| machine.rdma.posted_shared_receives())
     }
 
     /// How often the data cores' own code has used the heap. See [`crate::meter`].

@@ -116,7 +116,8 @@ impl Target {
         let start_core = |index| {
             let (handle, mail) = data::connect(options.mailbox_messages, control_bell.clone()).expect("an eventfd");
             let pool = data::new_pool(Region::on_demand(config.runtime.pool_bytes).expect("a pool"));
-            let (setup, bell) = (CoreSetup { handle, numa_node: None, pool: pool.span() }, mail.bell().clone());
+            let numa_node = u32::try_from(index * options.numa_nodes / config.runtime.cores.len()).ok();
+            let (setup, bell) = (CoreSetup { handle, numa_node, pool: pool.span() }, mail.bell().clone());
             let core = DataCore::new(
                 index,
                 &config,

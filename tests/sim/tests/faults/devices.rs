@@ -72,7 +72,9 @@ fn a_device_whose_driver_hangs_collects_only_so_many_connections() {
     for seed in seeds(1) {
         let mut world = World::with_options(seed, &config(BOTH_BOUND, 1, "16MiB"), cards(&[Profile::Mlx5; 2]));
         world.inject(Fault::Call(Call::Create, Trouble::Takes(FOREVER)));
-        let hosts = [(); 600].map(|()| world.connect(HostSpec::iser("t")));
+        world.connect(HostSpec::iser("t"));
+        world.run_for(seconds(2));
+        let hosts = [(); 599].map(|()| world.connect(HostSpec::iser("t")));
         world.run_for(seconds(1));
         let status = world.status();
         assert_eq!((status.connections.len(), closed(&status, "refused")), (512, 88));

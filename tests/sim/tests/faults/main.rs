@@ -1,5 +1,6 @@
 //! One fault at a time, with default timeouts. Hosts check every byte that they read.
 
+mod cards;
 mod devices;
 mod disks;
 mod drains;
@@ -8,6 +9,8 @@ mod neighbours;
 mod offline;
 mod peers;
 mod quiet;
+mod shared_receives;
+mod shares;
 mod storms;
 
 use std::time::Duration;
@@ -39,6 +42,10 @@ fn config(addresses: &[[u8; 4]], cores: usize, pool: &str) -> String {
         targets.t = {{ luns = {{ 0 = "ram", 1 = "disk", 2 = "other" }}, allow = ["any"] }}
         "#
     )
+}
+
+fn with_shared_receives(config: &str, receives: usize) -> String {
+    config.replace("runtime = {", &format!("runtime = {{ shared_receives = {receives},"))
 }
 
 /// One card, one bound listener, and a pool that is large enough.

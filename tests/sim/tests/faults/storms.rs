@@ -32,7 +32,9 @@ fn a_storm_of_silent_and_departing_hosts_delays_neither_io_nor_status() {
 
 #[test]
 fn ten_thousand_connects_and_disconnects_leave_everything_at_its_starting_count() {
-    let mut world = world(seeds(1).start, Profile::Mlx5, 2);
+    // Each round makes its shared receive queues afresh, and short ones are made sooner.
+    let config = with_shared_receives(&config(BOUND, 2, "16MiB"), 64);
+    let mut world = World::with_options(seeds(1).start, &config, cards(&[Profile::Mlx5]));
     let before = world.resources();
     for _ in 0..1000 {
         let hosts = Vec::from_iter((0..10).map(|number| world.connect(HostSpec::new(any_protocol(number), "t"))));
@@ -169,7 +171,7 @@ fn a_burst_closes_an_eighth(world: &mut World, flood: &[Line], dial: impl Fn(&mu
 #[test]
 fn a_flood_makes_way_when_it_has_taken_the_slots_that_hosts_left() {
     let mut world = world(seeds(1).start, Profile::Rxe, 1);
-    let hosts = [(); 17].map(|()| world.log_in(HostSpec::new(Protocol::NvmeTcp, "t").channels(128)));
+    let hosts = [(); 32].map(|()| world.log_in(HostSpec::new(Protocol::NvmeTcp, "t").channels(128)));
     let flood = flood(&mut world, &[Protocol::IscsiTcp]);
     a_burst_closes_an_eighth(&mut world, &flood, |world| world.start_dialling(Protocol::IscsiTcp, Vec::new(), 0));
     gets_in_within(&mut world, seconds(3), patient(Protocol::IscsiTcp));
@@ -183,8 +185,15 @@ fn a_flood_makes_way_when_it_has_taken_the_slots_that_hosts_left() {
 fn a_flood_makes_way_when_it_has_taken_all_rdma_connections_or_rings() {
     let admin_queue = Vec::from_iter([0, 0, 0, 0, 32, 0, 31, 0].into_iter().chain([0; 24]));
     // Exactly as many as fit: one more could make room before the burst.
-    for (protocol, request, fit) in [(Protocol::NvmeRdma, admin_queue, 4096), (Protocol::Iser, vec![], 1725)] {
-        let mut world = world(seeds(1).start, Profile::Rxe, 2);
+    for (protocol, request, fit) in [(Protocol::NvmeRdma, admin_queue, 4096), (Protocol::Iser, vec![], 1780)] {
+        let mut world = World::new(seeds(1).start, &with_shared_receives(&config(BOUND, 1, "16MiB"), 0));
+        // Hosts take the half of the connections that a flood may not.
+        let mut taken = 0;
+        while protocol == Protocol::NvmeRdma && taken < 2100 {
+            world.log_in(HostSpec::new(protocol, "t").channels(0));
+            taken += 1;
+        }
+        let fit = fit - taken;
         let dial = |world: &mut World| world.start_dialling(protocol, request.clone(), 4);
         let mut flood = Vec::new();
         while flood.len() < fit {

@@ -36,7 +36,9 @@ fn long_reads_that_are_sent_from_ram_hold_up_no_write_when_their_host_stops_read
             assert!(world.effects().contains("sent from a volume"));
             // More than the socket takes, so the rest of a batch is copied.
             world.submit(reader, [Io::read(RAM, 0, MIB); 8]);
-            world.run_until("the first answer", |world| world.status().volumes[0].counters.traffic.reads > 8);
+            world.run_within(Duration::from_secs(1), "the first answer", |world| {
+                world.status().volumes[0].counters.traffic.reads > 8
+            });
             world.inject(Fault::StallHost(reader, Duration::from_secs(2)));
             world.run_for(Duration::from_millis(10));
             world.patience = Duration::from_millis(100);

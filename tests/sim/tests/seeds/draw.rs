@@ -50,6 +50,7 @@ pub struct Layout {
     cores: usize,
     queue_depth: u16,
     pool: &'static str,
+    shared_receives: u16,
     pub workload: Workload,
 }
 
@@ -63,6 +64,7 @@ impl Layout {
             timing: None,
             mailbox_messages: one_of(random, &[1, 2, 256]),
             direct: random.percent(70),
+            numa_nodes: 1,
         };
         // Mostly a small span, so that writes overlap; sometimes transfers of more than one chunk.
         let (span, longest) = if random.percent(10) { (VOLUME_BYTES, VOLUME_BYTES) } else { (32 << 10, 16 << 10) };
@@ -73,6 +75,7 @@ impl Layout {
             cores: 1 + random.index(2),
             queue_depth: one_of(random, &[4, 8, 16]),
             pool: one_of(random, &["2MiB", "16MiB"]),
+            shared_receives: one_of(random, &[0, 16, 16, 64]),
             workload: Workload { luns: LUNS.into(), span: span.into(), unit: 512, longest, count: 3 },
         }
     }
@@ -98,7 +101,7 @@ impl Layout {
     pub fn config(&self) -> String {
         let addresses = if self.wildcard { vec![[0; 4].into()] } else { self.addresses().collect() };
         let listen = tiderace_sim::listeners(&addresses);
-        let Self { cores, queue_depth, pool, spare: Spare { number, kind, lun }, .. } = self;
+        let Self { cores, queue_depth, pool, shared_receives, spare: Spare { number, kind, lun }, .. } = self;
         let spare = if *kind == "ram" { "ram".into() } else { format!("file = 'spare{number}.img', size") };
         format!(
             r#"
@@ -110,6 +113,7 @@ impl Layout {
             [runtime]
             cores = "1-{cores}"
             pool = "{pool}"
+            shared_receives = {shared_receives}
             peer_timeout = "1s"
             login_timeout = "500ms"
             drain_timeout = "50ms"

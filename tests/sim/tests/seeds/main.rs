@@ -20,6 +20,7 @@ const EFFECTS: &[&str] = &[
     "limit of 0", "limit of 65536", "limit of 2147483647",
     "CM event lost", "async event lost", "hotplug event lost", "event late", "events reordered",
     "completion lost", "completion late", "completions reordered", "completion after its queue pair",
+    "shared receives ran out", "shared receive lost", "inline send", "thread domain",
     "endless drain", "status 12", "status 13",
     "Open failed", "Connect failed", "Post failed",
     "Create failed", "Create was slow", "Create hung", "Modify failed", "Modify was slow", "Modify hung",

@@ -32,9 +32,10 @@ pub fn plan(queue_depth: u16, offer: &Offer) -> (Plan, u16, Framing) {
     let plan = Plan {
         receives: u32::from(window) + IMMEDIATE_RECEIVES,
         receive_bytes: slot(LOGIN_SEGMENT_BYTES),
-        sends: (2 * u32::from(window) + IMMEDIATE_RECEIVES).min(offer.max_work_requests),
+        sends: Plan::sends_for(window.into(), offer.max_work_requests),
         send_bytes: slot(ISER_SESSION_SEGMENT_BYTES),
         long_send_bytes: slot(LOGIN_SEGMENT_BYTES),
+        response_bytes: narrow(HEADERS_BYTES),
         reply: reply.as_bytes().to_vec(),
     };
     (plan, window, Framing { payload_waits: false, invalidates, reads: offer.reads, has_had_hello: false })

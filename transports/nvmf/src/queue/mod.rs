@@ -73,6 +73,8 @@ pub enum Notice {
     Reply(CommandHandle, Option<Reply>),
     /// The controller's keep-alive timeout, or zero for none. An admin queue starts its timer afresh.
     KeepAlive(Duration),
+    /// Its host is still opening the other connections of its controller, and sends no Connect before it has all.
+    RestartLoginTimer,
     /// Of the command with this id. The handle is the Abort command's.
     Abort(CommandHandle, u16),
     /// Of every namespace. The number, here and below, comes back with the answer.
@@ -182,6 +184,11 @@ impl Queue {
                 self.keep_alive = timeout;
                 self.kept_alive_at = storage.now();
             }
+            Notice::RestartLoginTimer if self.phase == Phase::New => {
+                self.began_at = storage.now();
+                self.kept_alive_at = storage.now();
+            }
+            Notice::RestartLoginTimer => {}
             Notice::Abort(handle, cid) => {
                 let aborted = self.abort_by_cid(cid, storage);
                 self.requests.push_back(Request::Aborted(handle, aborted));

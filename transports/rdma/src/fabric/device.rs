@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use tiderace_reactor::{Cause, Errno, Lane, Span, Time};
+use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Lane, Time, wide};
 
+use super::calls::Call;
+use super::group::{Group, MadeGroup};
 use super::quarantine::{Freed, Quarantine};
-use super::{Fabric, Finished, Output};
+use super::{Core, Fabric, Finished, LinkId, Output};
 use crate::{AsyncEvent, DeviceInfo, Keys, QueueId, Registered, Verbs};
 
 /// The last resort for learning that a device has gone.
@@ -17,9 +19,8 @@ const SCAN: Duration = Duration::from_secs(1);
 const QUICK_SCAN: Duration = Duration::from_millis(100);
 const QUICK_SCANS: u8 = 5;
 const REOPEN: Duration = Duration::from_secs(1);
-/// Room for about twenty connections of the default depth.
-const QUEUE_ENTRIES: u32 = 8192;
 const MIN_WORK_REQUESTS: u32 = 16;
+const MIN_SHARED_RECEIVES: u16 = 16;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceStatus {
@@ -30,6 +31,7 @@ pub struct DeviceStatus {
     pub ports_down: Vec<u8>,
     pub connections: usize,
     pub completion_queues: usize,
+    pub shared_receive_queues: usize,
     pub quarantined_buffers: usize,
 }
 
@@ -43,7 +45,10 @@ pub(super) struct Opened<V: Verbs> {
     pub keys: Keys,
     pub max_work_requests: u32,
     max_reads: u8,
-    max_completions: u32,
+    pub max_completions: u32,
+    pub max_queue_pairs: usize,
+    /// The length of its shared receive queues, or 0 if it has none.
+    pub shared_receives: u16,
 }
 
 impl<V: Verbs> Opened<V> {
@@ -65,25 +70,17 @@ enum State {
     Closing,
 }
 
-pub(super) struct Queue<V: Verbs> {
-    pub core: usize,
-    /// `None` while it is being made.
-    pub cq: Option<Arc<V::Cq>>,
-    /// Entries that no queue pair has reserved.
-    pub room: u32,
-    pub links: usize,
-    /// It takes no new queue pair.
-    retired: bool,
-    detaching: bool,
-}
-
 pub(super) struct Device<V: Verbs> {
     state: State,
     pub opened: Option<Opened<V>>,
-    name: String,
+    pub name: String,
     failure: Option<String>,
-    pub queues: BTreeMap<QueueId, Queue<V>>,
+    pub groups: BTreeMap<QueueId, Group<V>>,
+    /// Until then, new connections get receives of their own.
+    pub unshared_until: Time,
     pub links: usize,
+    /// The link of each queue pair, by its number.
+    pub qp_links: BTreeMap<u32, LinkId>,
     /// Of queue pairs that could not be destroyed. They are freed as the device is closed.
     pub quarantine: Vec<Quarantine<V>>,
     pub quarantined_ring_bytes: usize,
@@ -95,8 +92,8 @@ pub(super) struct Device<V: Verbs> {
 pub(super) enum DeviceDone<V: Verbs> {
     Opened(Result<Opened<V>, String>),
     Events(Vec<AsyncEvent>),
-    QueueMade(QueueId, Result<V::Cq, Errno>),
-    QueueDestroyed,
+    GroupMade(QueueId, MadeGroup<V>),
+    GroupDestroyed,
     /// With the number of buffers that were quarantined.
     Closed(usize, Result<Freed, Errno>),
 }
@@ -118,15 +115,6 @@ impl Scanner {
     pub fn has_scanned(&self) -> bool {
         self.scanned && !self.busy
     }
-}
-
-/// Making things waits apart from destroying them, so that a hung call in one does not hold up the other.
-pub(super) fn setup_lane(device: u32) -> Lane {
-    Lane("rdma-setup", device.into())
-}
-
-pub(super) fn teardown_lane(device: u32) -> Lane {
-    Lane("rdma-teardown", device.into())
 }
 
 impl<V: Verbs> Device<V> {
@@ -172,13 +160,14 @@ impl<V: Verbs> Device<V> {
             reason: self.failure.clone().or(waits_for.map(|what| format!("waiting for {what}"))),
             ports_down: self.opened.as_ref().map(|opened| opened.info.ports_down.clone()).unwrap_or_default(),
             connections: self.links,
-            completion_queues: self.queues.len(),
+            completion_queues: self.groups.len(),
+            shared_receive_queues: self.groups.values().filter(|group| group.shares_receives).count(),
             quarantined_buffers: self.quarantined_buffers(),
         }
     }
 }
 
-fn open<V: Verbs>(verbs: &V, index: u32, pools: &[Span]) -> Result<Opened<V>, String> {
+fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: u16) -> Result<Opened<V>, String> {
     let (device, info) = verbs.open_device(index).map_err(|errno| match errno {
         Errno::NODEV => {
             "libibverbs does not list its device; install ibverbs-providers, and check /dev/infiniband/uverbs*".into()
@@ -195,13 +184,23 @@ fn open<V: Verbs>(verbs: &V, index: u32, pools: &[Span]) -> Result<Opened<V>, St
             "RDMA device {name} allows too few work requests, completions or reads; check its firmware"
         ));
     }
+    if let Some(bytes @ ..CHUNK_BYTES) = info.max_message_bytes {
+        return Err(format!(
+            "RDMA device {name} takes messages of at most {bytes} bytes, and {CHUNK_BYTES} are needed; check its firmware"
+        ));
+    }
+    let most_receives = limit(info.max_shared_receives).min(max_completions / 2);
+    let receives = wanted_receives.min(u16::try_from(most_receives).unwrap_or(u16::MAX));
+    // iWARP ends a connection whose Send finds no receive, so one host's burst could end the connections of all.
+    let shared_receives = if info.iwarp || receives < MIN_SHARED_RECEIVES { 0 } else { receives };
+    let max_queue_pairs = wide(limit(info.max_queue_pairs));
     let failed = |call, errno| format!("RDMA device {name}: {}", Cause::Call(call, errno));
     let mut shared_domain = None;
     let mut registrations = Vec::new();
     let mut keys = Vec::new();
     if !info.iwarp {
         let domain = V::create_domain(&device).map_err(|errno| failed("create a protection domain", errno))?;
-        for &pool in pools {
+        for &Core { pool, .. } in cores {
             let registered = V::register(&domain, Registered::Local(pool));
             let (registration, key) = registered.map_err(|errno| failed("register the buffer pools", errno))?;
             registrations.push(registration);
@@ -212,7 +211,18 @@ fn open<V: Verbs>(verbs: &V, index: u32, pools: &[Span]) -> Result<Opened<V>, St
     }
     let device = Arc::new(device);
     let keys = Keys(keys.into());
-    Ok(Opened { registrations, shared_domain, device, info, keys, max_work_requests, max_reads, max_completions })
+    Ok(Opened {
+        registrations,
+        shared_domain,
+        device,
+        info,
+        keys,
+        max_work_requests,
+        max_reads,
+        max_completions,
+        max_queue_pairs,
+        shared_receives,
+    })
 }
 
 impl<V: Verbs> Fabric<V> {
@@ -226,8 +236,10 @@ impl<V: Verbs> Fabric<V> {
             opened: None,
             name: format!("#{index}"),
             failure: None,
-            queues: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            unshared_until: Time::ZERO,
             links: 0,
+            qp_links: BTreeMap::new(),
             quarantine: Vec::new(),
             quarantined_ring_bytes: 0,
             fetching_events: false,
@@ -292,10 +304,7 @@ impl<V: Verbs> Fabric<V> {
         };
         for (index, source) in self.devices.iter().filter_map(pending).collect::<Vec<_>>() {
             self.devices.entry(index).and_modify(|device| device.fetching_events = true);
-            // In the lane that destroys things, because an event points at an object that must not go meanwhile.
-            self.work(teardown_lane(index), move || {
-                Finished::Device(index, DeviceDone::Events(V::take_async_events(&source)))
-            });
+            self.call_device(index, Call::Destroy, move || DeviceDone::Events(V::take_async_events(&source)));
         }
     }
 
@@ -316,34 +325,30 @@ impl<V: Verbs> Fabric<V> {
             State::Wanted | State::Failed(_) => {
                 device.state = State::Opening;
                 let verbs = self.verbs.clone();
-                let pools = self.pools.clone();
-                self.work(setup_lane(index), move || {
-                    Finished::Device(index, DeviceDone::Opened(open(&verbs, index, &pools)))
-                });
+                let cores = self.cores.clone();
+                let receives = self.settings.shared_receives;
+                self.call_device(index, Call::Open, move || DeviceDone::Opened(open(&verbs, index, &cores, receives)));
             }
             State::Ready | State::Going => {
                 if unwanted && device.links == 0 {
                     device.state = State::Going;
                 }
                 let going = matches!(device.state, State::Going);
-                for (&id, queue) in &mut device.queues {
-                    // A queue goes with its last queue pair, so that no core polls one that nothing uses.
-                    if queue.links == 0 && queue.cq.is_some() && !queue.detaching {
-                        queue.retired = true;
-                        queue.detaching = true;
-                        self.outputs.push_back(Output::DetachQueue(queue.core, id));
+                for (&id, group) in &mut device.groups {
+                    if let Some(core) = group.begin_detaching() {
+                        self.outputs.push_back(Output::DetachGroup(core, id));
                     }
                 }
-                if going && device.links == 0 && device.queues.is_empty() {
+                if going && device.links == 0 && device.groups.is_empty() {
                     device.state = State::Closing;
                     let held = device.quarantined_buffers();
                     let mut opened = device.opened.take();
                     let quarantine = std::mem::take(&mut device.quarantine);
-                    self.work(teardown_lane(index), move || {
+                    self.call_device(index, Call::Destroy, move || {
                         let shared = opened.as_mut().map(|opened| std::mem::take(&mut opened.registrations));
                         let freed = Quarantine::free_by_deregistering(quarantine, shared.unwrap_or_default());
                         drop(opened);
-                        Finished::Device(index, DeviceDone::Closed(held, freed))
+                        DeviceDone::Closed(held, freed)
                     });
                 }
             }
@@ -378,16 +383,11 @@ impl<V: Verbs> Fabric<V> {
                 }
                 return;
             }
-            DeviceDone::QueueMade(id, Ok(cq)) => {
-                if let Some(queue) = device.queues.get_mut(&id) {
-                    self.outputs.push_back(Output::AttachQueue(queue.core, id, queue.cq.insert(Arc::new(cq)).clone()));
-                }
+            DeviceDone::GroupMade(id, result) => {
+                self.group_made(index, id, result, now);
+                return;
             }
-            DeviceDone::QueueMade(id, Err(errno)) => {
-                device.queues.remove(&id);
-                self.end_links(Cause::Call("create a completion queue", errno), |link| link.queue() == Some(id));
-            }
-            DeviceDone::QueueDestroyed => return,
+            DeviceDone::GroupDestroyed => return,
             DeviceDone::Closed(held, Err(errno)) => {
                 let line = format!(
                     "RDMA device {} would neither destroy a queue pair nor give up its memory: {errno}. {held} buffers \
@@ -416,9 +416,11 @@ impl<V: Verbs> Fabric<V> {
     fn async_event(&mut self, index: u32, event: AsyncEvent) {
         match event {
             AsyncEvent::DeviceFatal => self.device_gone(index),
-            AsyncEvent::QueueError(id) => self.queue_failed(id),
+            AsyncEvent::QueueError(id) => self.group_failed(id),
             AsyncEvent::QpError(number) => {
-                self.end_links(Cause::Card("the card put the queue pair in error"), |link| link.has_qp(index, number));
+                if let Some(link) = self.link_of_qp(index, number) {
+                    self.close(link, Cause::Card("the card put the queue pair in error"));
+                }
             }
             AsyncEvent::CommEstablished(number) => self.received_before_established(index, number),
             AsyncEvent::Port { number, up } => {
@@ -439,49 +441,7 @@ impl<V: Verbs> Fabric<V> {
         }
     }
 
-    /// Reserves room in a completion queue of that core's, and has a new one made if none has enough.
-    pub(super) fn reserve_queue(&mut self, index: u32, core: usize, entries: u32) -> Option<QueueId> {
-        let device = self.devices.get_mut(&index)?;
-        let usable = |queue: &Queue<V>| queue.core == core && queue.room >= entries && !queue.retired;
-        if let Some((&id, queue)) = device.queues.iter_mut().find(|(_, queue)| usable(queue)) {
-            queue.room -= entries;
-            queue.links += 1;
-            return Some(id);
-        }
-        let opened = device.ready()?;
-        let size = QUEUE_ENTRIES.max(entries).min(opened.max_completions);
-        let verbs_device = opened.device.clone();
-        self.last_queue += 1;
-        let id = self.last_queue;
-        let room = size.checked_sub(entries)?;
-        device.queues.insert(id, Queue { core, cq: None, room, links: 1, retired: false, detaching: false });
-        self.work(setup_lane(index), move || {
-            Finished::Device(index, DeviceDone::QueueMade(id, V::create_cq(&verbs_device, size, id)))
-        });
-        Some(id)
-    }
-
-    pub(super) fn retire_queue(&mut self, id: QueueId) {
-        for device in self.devices.values_mut() {
-            if let Some(queue) = device.queues.get_mut(&id) {
-                queue.retired = true;
-            }
-        }
-    }
-
-    /// Ends the queue's connections, and nothing else.
-    pub fn queue_failed(&mut self, id: QueueId) {
-        self.retire_queue(id);
-        self.end_links(Cause::Card("its completion queue failed"), |link| link.queue() == Some(id));
-    }
-
-    pub fn queue_detached(&mut self, id: QueueId) {
-        let removed = self.devices.iter_mut().find_map(|(&index, device)| Some((index, device.queues.remove(&id)?)));
-        if let Some((index, queue)) = removed {
-            self.work(teardown_lane(index), move || {
-                drop(queue);
-                Finished::Device(index, DeviceDone::QueueDestroyed)
-            });
-        }
+    pub(super) fn link_of_qp(&self, index: u32, number: u32) -> Option<LinkId> {
+        self.devices.get(&index)?.qp_links.get(&number).copied()
     }
 }

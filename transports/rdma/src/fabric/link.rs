@@ -4,19 +4,20 @@
 
 use std::sync::Arc;
 
-use tiderace_reactor::{Cause, Errno, Lane, Pages, Region, SharedMemory};
+use tiderace_reactor::{Cause, Errno, Lane, on_numa_node};
 
-use super::device::{Device, Opened, setup_lane, teardown_lane};
+use super::build::{Builder, Built};
+use super::calls::Call;
+use super::device::Device;
+use super::group::Reservation;
 use super::quarantine::{Freed, Quarantine};
-use super::{Fabric, Finished, LinkId, MAX_LINKS, Offer, Output, Placement, TOO_MANY_LINKS};
-use crate::bounce::{BOUNCE_BYTES, Bounce};
-use crate::endpoint::{Remains, Slots};
-use crate::{Cm, CmEventKind, ConnectRequest, Endpoint, Plan, QpState, QueueId, Registered, Route, Verbs, WorkId};
+use super::room::MAX_RING_BYTES;
+use super::{Fabric, Finished, LinkId, NO_ROOM_FOR_RINGS, Offer, Output, Placement, TOO_MANY_LINKS};
+use crate::endpoint::Remains;
+use crate::{Acceptance, Cm, CmEventKind, ConnectRequest, Endpoint, Plan, QpState, QueueId, Route, Verbs, WorkId};
 
-/// Rings are locked in memory before a peer has logged in. This is room for 1,700 connections of the default depth.
-const MAX_RING_BYTES: usize = 2 << 30;
-/// A call that hangs cannot be given up, so this keeps one device's links from using up what all devices share.
-const MAX_WAITING_FOR_DRIVER: usize = 512;
+/// A call that hangs cannot be given up, so this keeps its device's links from using up what all devices share.
+const MAX_WAITING_FOR_HUNG_DRIVER: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -24,7 +25,7 @@ enum Stage {
     /// Waiting for its device to open.
     Routed,
     Offered,
-    /// Waiting for a completion queue, then being built.
+    /// Waiting for its queue group, then being built.
     Planned,
     /// Its endpoint is with a core, which has yet to post the receives.
     Built,
@@ -42,7 +43,7 @@ pub(super) struct Link<V: Verbs> {
     plan: Option<(Plan, Placement)>,
     /// What it counts against [`MAX_RING_BYTES`].
     ring_bytes: usize,
-    queue: Option<QueueId>,
+    reservation: Option<Reservation>,
     built: Option<Built<V>>,
     /// The call that its running job is in.
     busy: Option<&'static str>,
@@ -58,18 +59,13 @@ pub(super) struct Link<V: Verbs> {
     must_notify_established: bool,
 }
 
-pub(super) struct Built<V: Verbs> {
-    qp: Arc<V::Qp>,
-    number: u32,
-    registrations: Vec<V::Memory>,
-}
-
 pub(super) enum LinkDone<V: Verbs> {
     Routed(Result<Route, Errno>),
     /// With whether it can take receives.
     Built(Built<V>, Box<Endpoint<V>>, Result<(), Cause>),
     Accepted,
     Failed(Cause),
+    Stopped,
     Called,
     Destroyed(Result<Freed, Quarantine<V>>),
 }
@@ -79,16 +75,16 @@ impl<V: Verbs> Link<V> {
         self.route?.device.map(|(index, _)| index)
     }
 
-    pub fn queue(&self) -> Option<QueueId> {
-        self.queue
+    pub fn group(&self) -> Option<QueueId> {
+        self.reservation.map(|reservation| reservation.group)
+    }
+
+    fn core(&self) -> usize {
+        self.plan.as_ref().map_or(0, |(_, placement)| placement.core)
     }
 
     fn waits_for_driver(&self) -> bool {
         self.counted && (self.busy.is_some() || matches!(self.stage, Stage::Routed | Stage::Planned))
-    }
-
-    pub fn has_qp(&self, device: u32, number: u32) -> bool {
-        self.device() == Some(device) && self.built.as_ref().is_some_and(|built| built.number == number)
     }
 }
 
@@ -96,55 +92,6 @@ fn peer_may_be_gone(cause: Cause) -> bool {
     cause.is_silence()
         || matches!(cause, Cause::PortDown | Cause::AddressChanged | Cause::Replaced | Cause::SessionEnded)
         || matches!(cause, Cause::DeviceRemoved | Cause::Card(_) | Cause::HandshakeFailed)
-}
-
-/// Makes a link's rings and queue pair.
-fn builder<V: Verbs>(
-    opened: &Opened<V>,
-    cq: Arc<V::Cq>,
-    plan: Plan,
-    id: WorkId,
-) -> impl FnOnce() -> Result<(Built<V>, Box<Endpoint<V>>), Cause> + use<V> {
-    let device = opened.device.clone();
-    let shared_domain = opened.shared_domain.clone();
-    let keys = opened.keys.clone();
-    move || {
-        let no_memory = |_| Cause::Call("allocate message rings", Errno::NOMEM);
-        let has_own_domain = shared_domain.is_none();
-        let domain = match shared_domain {
-            Some(shared) => shared,
-            None => V::create_domain(&device).map_err(|errno| Cause::Call("create a protection domain", errno))?.into(),
-        };
-        let receives = Region::on_demand(plan.receive_ring_bytes()).map_err(no_memory)?;
-        let sends = Region::on_demand(plan.send_ring_bytes()).map_err(no_memory)?;
-        let open_memory = if has_own_domain {
-            Some(SharedMemory::reserve(BOUNCE_BYTES, Pages::Plain, Pages::Plain).map_err(no_memory)?)
-        } else {
-            None
-        };
-        // Declared after the memory, so that a failure ends the registrations first.
-        let mut registrations = Vec::new();
-        let mut register = |memory| {
-            let registered = V::register(&domain, memory);
-            let (registration, key) = registered.map_err(|errno| Cause::Call("register message rings", errno))?;
-            registrations.push(registration);
-            Ok(key)
-        };
-        let receive_key = register(Registered::Local(receives.whole()))?;
-        let send_key = register(Registered::Local(sends.whole()))?;
-        let open_key = open_memory.as_ref().map(|memory| register(Registered::RemoteWrite(memory))).transpose()?;
-        let created = V::create_qp(&domain, &cq, plan.sends, plan.receives);
-        let (qp, number) = created.map_err(|errno| Cause::Call("create a queue pair", errno))?;
-        let qp = Arc::new(qp);
-        let inbound = Slots::new(receives, receive_key, plan.receives, plan.receive_bytes);
-        let outbound = Slots::new(sends, send_key, plan.sends, plan.send_bytes);
-        let bounce = match (open_memory, open_key) {
-            (Some(memory), Some(key)) => Some(Bounce::new(memory, key, plan.sends)),
-            _ => None,
-        };
-        let endpoint = Box::new(Endpoint::new(qp.clone(), id, inbound, outbound, plan.long_send_bytes, keys, bounce));
-        Ok((Built { qp, number, registrations }, endpoint))
-    }
 }
 
 impl<V: Verbs> Fabric<V> {
@@ -159,7 +106,7 @@ impl<V: Verbs> Fabric<V> {
             counted: false,
             plan: None,
             ring_bytes: 0,
-            queue: None,
+            reservation: None,
             built: None,
             busy: None,
             ending: None,
@@ -174,7 +121,7 @@ impl<V: Verbs> Fabric<V> {
         self.changed.insert(id);
         if listener.is_none() {
             self.close(id, Cause::DeviceRemoved);
-        } else if self.links.len() > MAX_LINKS / 2 {
+        } else if self.links.len() > self.settings.max_links {
             self.close(id, TOO_MANY_LINKS);
         }
     }
@@ -184,35 +131,37 @@ impl<V: Verbs> Fabric<V> {
         self.links.get_mut(&id)
     }
 
-    fn ring_bytes_of(&self, id: LinkId, plan: &Plan) -> usize {
-        let opened = self.links.get(&id).and_then(|link| self.devices.get(&link.device()?)?.opened.as_ref());
-        plan.ring_bytes() + if opened.is_some_and(|opened| opened.shared_domain.is_none()) { BOUNCE_BYTES } else { 0 }
-    }
-
-    /// Whether the rings of this connection would stay within their limit.
-    pub fn has_room_for(&self, id: LinkId, plan: &Plan) -> bool {
-        self.ring_bytes + self.ring_bytes_of(id, plan) <= MAX_RING_BYTES
-    }
-
     pub fn accept(&mut self, id: LinkId, plan: Plan, placement: Placement) {
-        let ring_bytes = self.ring_bytes_of(id, &plan);
+        assert!(plan.receive_bytes <= Plan::LONGEST_RECEIVE_BYTES && plan.sends <= Plan::MAX_SENDS);
         let Some(link) = self.link(id).filter(|link| link.stage == Stage::Offered) else { return };
-        let device = link.device();
-        let entries = plan.sends + plan.receives;
-        let ending = link.ending.is_some();
         link.stage = Stage::Planned;
         link.plan = Some((plan, placement));
-        link.ring_bytes = ring_bytes;
-        self.ring_bytes += ring_bytes;
-        let queue = match device {
-            Some(device) if !ending => self.reserve_queue(device, placement.core, entries),
-            _ => None,
+        self.find_group(id);
+    }
+
+    /// Gives a planned link its place in a queue group, or another if its group could not be made.
+    pub(super) fn find_group(&mut self, id: LinkId) {
+        let Some(link) = self.link(id) else { return };
+        link.reservation = None;
+        let (Some(device), Some((plan, placement)), None) = (link.device(), link.plan.clone(), link.ending) else {
+            return;
         };
-        if queue.is_none() {
-            self.close(id, Cause::DeviceRemoved);
-        } else if let Some(link) = self.link(id) {
-            link.queue = queue;
+        let counted = link.ring_bytes;
+        let shares_receives = self.would_share(device, Some(placement.core));
+        let ring_bytes = self.ring_bytes_of(device, &plan, shares_receives);
+        if self.ring_bytes - counted + ring_bytes > MAX_RING_BYTES {
+            self.close(id, NO_ROOM_FOR_RINGS);
+            return;
         }
+        let Some(reservation) = self.reserve(device, placement.core, &plan, shares_receives) else {
+            self.close(id, Cause::DeviceRemoved);
+            return;
+        };
+        self.ring_bytes = self.ring_bytes - counted + ring_bytes;
+        self.links.entry(id).and_modify(|link| {
+            link.ring_bytes = ring_bytes;
+            link.reservation = Some(reservation);
+        });
     }
 
     /// Answers an offer, with no [`Output::Refused`]. `private_data` tells the peer why, in its protocol's terms.
@@ -258,8 +207,8 @@ impl<V: Verbs> Fabric<V> {
         link.quiet = true;
         link.remains = Some(remains);
         // Its queue may have broken without a word, or may yet get completions that no reservation covers.
-        if !drained && let Some(queue) = link.queue {
-            self.retire_queue(queue);
+        if !drained && let Some(group) = link.group() {
+            self.retire_group(group);
         }
     }
 
@@ -301,9 +250,8 @@ impl<V: Verbs> Fabric<V> {
     }
 
     pub(super) fn received_before_established(&mut self, device: u32, number: u32) {
-        if let Some((&id, link)) = self.links.iter_mut().find(|(_, link)| link.has_qp(device, number)) {
+        if let Some(link) = self.link_of_qp(device, number).and_then(|id| self.link(id)) {
             link.must_notify_established = true;
-            self.changed.insert(id);
         }
     }
 
@@ -322,16 +270,28 @@ impl<V: Verbs> Fabric<V> {
         }
     }
 
+    /// `what` is for `status`.
+    fn job<J>(&mut self, id: LinkId, what: &'static str, job: J) -> impl FnOnce() -> Finished<V> + use<V, J>
+    where
+        J: FnOnce(&V::Cm) -> LinkDone<V>,
+    {
+        let cm = self.cm.clone().expect("links come from the channel");
+        self.links.entry(id).and_modify(|link| link.busy = Some(what));
+        move || Finished::Link(id, job(&cm))
+    }
+
     fn call(
         &mut self,
         id: LinkId,
         what: &'static str,
-        lane: Lane,
+        call: Call,
         job: impl FnOnce(&V::Cm) -> LinkDone<V> + Send + 'static,
     ) {
-        let cm = self.cm.clone().expect("links come from the channel");
-        self.links.entry(id).and_modify(|link| link.busy = Some(what));
-        self.work(lane, move || Finished::Link(id, job(&cm)));
+        /// For a link whose device is not known.
+        const NO_DEVICE: u32 = u32::MAX;
+        let device = self.links.get(&id).and_then(Link::device).unwrap_or(NO_DEVICE);
+        let job = self.job(id, what, job);
+        self.call_driver(device, call, job);
     }
 
     pub(super) fn advance_link(&mut self, id: LinkId) {
@@ -341,13 +301,14 @@ impl<V: Verbs> Fabric<V> {
             return;
         }
         let cm_id = link.request.id;
-        let index = link.device().unwrap_or(0);
+        let core = link.core();
         let device = link.device().and_then(|index| self.devices.get(&index));
         match (link.stage, device.and_then(|device| Some((device, device.ready()?)))) {
             (Stage::Requested | Stage::Routed, _) if self.stopping => self.close(id, Cause::Shutdown),
             (Stage::Requested, _) => {
                 let lane = Lane("rdma-route", link.listener.unwrap_or(0) as u64);
-                self.call(id, "finding its device", lane, move |cm| LinkDone::Routed(cm.route(cm_id)));
+                let job = self.job(id, "finding its device", move |cm| LinkDone::Routed(cm.route(cm_id)));
+                self.work(lane, job);
             }
             (Stage::Routed, None) if device.is_some_and(|device| device.is_opening()) => {}
             (Stage::Routed, None) => {
@@ -375,35 +336,38 @@ impl<V: Verbs> Fabric<V> {
                 self.outputs.push_back(Output::Offer(offer));
             }
             (Stage::Planned, Some((device, opened))) => {
-                let cq = link.queue.and_then(|queue| device.queues.get(&queue)?.cq.clone());
-                let Some(cq) = cq else { return };
+                let Some(group) = link.group() else { return };
+                let Some(made) = device.groups.get(&group).and_then(|group| group.made.as_ref()) else { return };
                 let Some((plan, placement)) = link.plan.clone() else { return };
-                let build = builder(opened, cq, plan, WorkId::new(placement.slot, id));
-                self.call(id, "creating its queue pair", setup_lane(index), move |cm| match build() {
-                    Ok((built, endpoint)) => {
-                        let started = cm.advance_qp(cm_id, &built.qp, QpState::Init);
-                        LinkDone::Built(
-                            built,
-                            endpoint,
-                            started.map_err(|errno| Cause::Call("initialise a queue pair", errno)),
-                        )
+                let builder = Builder::new(opened, group, made, plan, WorkId::new(placement.slot, id));
+                let node = self.cores[core].numa_node;
+                self.call(id, "creating its queue pair", Call::Make(core), move |cm| {
+                    match on_numa_node(node, || builder.build()) {
+                        Ok((built, endpoint)) => {
+                            let started = cm.advance_qp(cm_id, &built.qp, QpState::Init);
+                            LinkDone::Built(
+                                built,
+                                endpoint,
+                                started.map_err(|errno| Cause::Call("initialise a queue pair", errno)),
+                            )
+                        }
+                        Err(cause) => LinkDone::Failed(cause),
                     }
-                    Err(cause) => LinkDone::Failed(cause),
                 });
             }
             (Stage::Attached, Some((_, opened))) => {
                 let Some(built) = &link.built else { return };
                 let Some((plan, _)) = &link.plan else { return };
                 let qp = built.qp.clone();
-                let number = built.number;
+                let Built { number: qp_number, shares_receives, .. } = *built;
                 let reply = plan.reply.clone();
                 let tos = link.listener.and_then(|listener| self.listeners[listener].spec.tos);
                 let reads = opened.read_depth(link.request.reads);
-                self.call(id, "accepting", setup_lane(index), move |cm| {
+                self.call(id, "accepting", Call::Make(core), move |cm| {
                     let states = [QpState::Init, QpState::ReadyToReceive(tos), QpState::ReadyToSend(reads)];
                     let ready = states.into_iter().try_for_each(|state| cm.advance_qp(cm_id, &qp, state));
-                    let accepted = ready.and_then(|()| cm.accept(cm_id, id, number, reads, &reply));
-                    match accepted {
+                    let acceptance = Acceptance { uid: id, qp_number, reads, shares_receives, private_data: &reply };
+                    match ready.and_then(|()| cm.accept(cm_id, acceptance)) {
                         Ok(()) => LinkDone::Accepted,
                         Err(errno) => LinkDone::Failed(Cause::Call("accept the connection", errno)),
                     }
@@ -411,7 +375,7 @@ impl<V: Verbs> Fabric<V> {
             }
             (Stage::Accepted, _) if link.must_notify_established => {
                 link.must_notify_established = false;
-                self.call(id, "ending its handshake", setup_lane(index), move |cm| {
+                self.call(id, "ending its handshake", Call::Make(core), move |cm| {
                     // Fails harmlessly if the handshake has ended by itself.
                     let _ = cm.notify_established(cm_id);
                     LinkDone::Called
@@ -425,7 +389,7 @@ impl<V: Verbs> Fabric<V> {
         let Some(link) = self.links.get_mut(&id) else { return };
         let cm_id = link.request.id;
         let accepted = link.stage == Stage::Accepted;
-        let device = link.device();
+        let core = link.core();
         if link.quiet
             && !link.stopped
             && let Some(built) = &link.built
@@ -434,15 +398,13 @@ impl<V: Verbs> Fabric<V> {
             link.stopped = true;
             // iWARP flushes nothing for a graceful close without a stream, and may wait a minute for a dead peer.
             let gracefully = accepted && !link.ending.is_some_and(peer_may_be_gone);
-            // Apart from destroying, so that one queue pair that will not go does not keep the others running.
-            let lane = Lane("rdma-stop", device.unwrap_or(0).into());
-            self.call(id, "stopping its queue pair", lane, move |cm| {
+            self.call(id, "stopping its queue pair", Call::Stop(core), move |cm| {
                 // If either fails, the drain's deadline passes and the pair is destroyed all the same.
-                let _ = if gracefully { V::close_qp(&qp) } else { V::stop_qp(&qp) };
+                let stopped = if gracefully { V::close_qp(&qp) } else { V::stop_qp(&qp) };
                 if accepted {
                     let _ = cm.disconnect(cm_id);
                 }
-                LinkDone::Called
+                if stopped.is_ok() { LinkDone::Stopped } else { LinkDone::Called }
             });
             return;
         }
@@ -450,14 +412,15 @@ impl<V: Verbs> Fabric<V> {
             return;
         }
         link.destroying_with = link.remains.as_ref().map_or(0, |remains| remains.buffers.len());
-        let core = link.plan.as_ref().map_or(0, |(_, placement)| placement.core);
         let parts = link.built.take().zip(link.remains.take());
         let reject_data = std::mem::take(&mut link.reject_data);
-        let lane = match device {
-            Some(device) if parts.is_some() => teardown_lane(device),
-            _ => Lane("rdma-reject", device.unwrap_or(0).into()),
-        };
-        self.call(id, "destroying its queue pair", lane, move |cm| {
+        if let Some((built, _)) = &parts
+            && let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index))
+        {
+            device.qp_links.remove(&built.number);
+        }
+        let call = if parts.is_some() { Call::Destroy } else { Call::Reject };
+        self.call(id, "destroying its queue pair", call, move |cm| {
             if !accepted {
                 let _ = cm.reject(cm_id, &reject_data);
             }
@@ -476,13 +439,17 @@ impl<V: Verbs> Fabric<V> {
     }
 
     pub(super) fn link_done(&mut self, id: LinkId, done: LinkDone<V>) {
-        let Some(link) = self.link(id) else { return };
+        let Some(link) = self.links.get_mut(&id) else { return };
+        self.changed.insert(id);
         link.busy = None;
         match done {
             LinkDone::Routed(Ok(route)) => self.routed(id, route),
             LinkDone::Routed(Err(errno)) => self.close(id, Cause::Call("find the connection's device", errno)),
             LinkDone::Built(built, endpoint, started) => {
                 link.stage = Stage::Built;
+                if let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index)) {
+                    device.qp_links.insert(built.number, id);
+                }
                 link.built = Some(built);
                 match link.ending.or(started.err()) {
                     Some(cause) => {
@@ -497,14 +464,21 @@ impl<V: Verbs> Fabric<V> {
                 self.outputs.push_back(Output::Accepted(id));
             }
             LinkDone::Failed(cause) => self.close(id, cause),
+            LinkDone::Stopped => self.outputs.push_back(Output::Stopped(id)),
             LinkDone::Called => {}
             LinkDone::Destroyed(outcome) => self.destroyed(id, outcome),
         }
     }
 
+    /// However many wait for a driver that only has much to do, they all get their turn.
+    fn is_clogged(&self, device: u32) -> bool {
+        let waiting = self.links.values().filter(|link| link.device() == Some(device) && link.waits_for_driver());
+        self.calls.is_hung(device, self.now)
+            && waiting.take(MAX_WAITING_FOR_HUNG_DRIVER).count() == MAX_WAITING_FOR_HUNG_DRIVER
+    }
+
     fn routed(&mut self, id: LinkId, route: Route) {
-        let on_device = |link: &&Link<V>| link.device() == route.device.map(|(index, _)| index);
-        let waiting = self.links.values().filter(on_device).filter(|link| link.waits_for_driver()).count();
+        let is_clogged = route.device.is_some_and(|(index, _)| self.is_clogged(index));
         let Some(link) = self.links.get_mut(&id) else { return };
         link.stage = Stage::Routed;
         link.route = Some(route);
@@ -522,8 +496,10 @@ impl<V: Verbs> Fabric<V> {
             Some((index, _)) if self.devices.get(&index).is_some_and(Device::is_leaving) => {
                 self.close(id, Cause::DeviceRemoved)
             }
-            Some(_) if waiting >= MAX_WAITING_FOR_DRIVER => self
-                .close(id, Cause::Refused("512 connections wait for its RDMA device's driver; check the kernel log")),
+            Some(_) if is_clogged => self.close(
+                id,
+                Cause::Refused("its RDMA device's driver hangs, and 512 connections wait for it; check the kernel log"),
+            ),
             Some((index, _)) => {
                 link.counted = true;
                 self.need_device(index);
@@ -546,14 +522,10 @@ impl<V: Verbs> Fabric<V> {
         }
         let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index)) else { return };
         device.links -= 1;
-        if let Some(queue) = link.queue.and_then(|queue| device.queues.get_mut(&queue))
-            && let Some((plan, _)) = &link.plan
+        if let Some(reservation) = link.reservation
+            && let Some(group) = device.groups.get_mut(&reservation.group)
         {
-            queue.links -= 1;
-            // A queue pair that lives on may still complete into its share.
-            if outcome.is_ok() {
-                queue.room += plan.sends + plan.receives;
-            }
+            group.release(reservation, outcome.is_ok());
         }
         match outcome {
             Ok(freed) => self.outputs.extend(freed.into_iter().map(|(core, buffers)| Output::Release(core, buffers))),

@@ -3,10 +3,14 @@
 //! Inputs only record what has happened. [`Fabric::advance`] then takes each object that has changed one step further,
 //! and asks for whatever may block as a [`Job`]. Nothing here waits, and no step depends on an event arriving.
 
+mod build;
+mod calls;
 mod device;
+mod group;
 mod link;
 mod listener;
 mod quarantine;
+mod room;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
@@ -15,16 +19,15 @@ use std::sync::Arc;
 
 use tiderace_reactor::{Buffer, Cause, Errno, Lane, Span, Time};
 
+use self::calls::{Call, Calls};
 pub use self::device::DeviceStatus;
 use self::device::{Device, DeviceDone, Scanner};
 use self::link::{Link, LinkDone};
 use self::listener::{Listener, ListenerDone};
 pub use self::listener::{ListenerSpec, ListenerState};
-use crate::{Cm, CmEvent, CmEventKind, Endpoint, QueueId, Verbs};
+pub use self::room::{NO_ROOM_FOR_RINGS, TOO_MANY_LINKS};
+use crate::{Cm, CmEvent, CmEventKind, Endpoint, QueueGroup, QueueId, Verbs};
 
-/// Connections in any state. Past half of this requests are rejected; past all of it they are left to the kernel.
-const MAX_LINKS: usize = 8192;
-pub const TOO_MANY_LINKS: Cause = Cause::Refused("too many RDMA connections; lower the hosts' number of queues");
 const EVENTS_PER_TURN: usize = 64;
 
 /// Never zero and never used twice, so it also serves as the connection's `uid`.
@@ -33,7 +36,11 @@ pub type LinkId = u64;
 pub type Job<V> = Box<dyn FnOnce() -> Done<V> + Send>;
 
 /// A job's result, for [`Fabric::done`].
-pub struct Done<V: Verbs>(Finished<V>);
+pub struct Done<V: Verbs> {
+    finished: Finished<V>,
+    /// With the device whose driver it has called.
+    call: Option<(u32, Call)>,
+}
 
 enum Finished<V: Verbs> {
     Scan(BTreeSet<u32>, Result<Vec<u32>, Errno>),
@@ -60,6 +67,21 @@ pub struct Offer {
     pub reads: u8,
 }
 
+/// What the fabric knows of a data core.
+#[derive(Clone, Copy, Debug)]
+pub struct Core {
+    pub pool: Span,
+    pub numa_node: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The length of a shared receive queue, or 0 for none.
+    pub shared_receives: u16,
+    /// Connections in any state. Past this, requests are rejected; past twice as many, they are left to the kernel.
+    pub max_links: usize,
+}
+
 /// Where a connection will live.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
@@ -82,13 +104,15 @@ pub enum Output<V: Verbs> {
     Accepted(LinkId),
     /// An accepted link must end. If it has been built, have its core close it and return the endpoint.
     Close(LinkId, Cause),
+    /// Its queue pair is in error. Tell its core, if that still has it.
+    Stopped(LinkId),
     /// The link is no more, though [`Output::Release`] may follow much later.
     Gone(LinkId),
     /// The card can no longer touch these buffers of that core's.
     Release(usize, Vec<Buffer>),
-    AttachQueue(usize, QueueId, Arc<V::Cq>),
-    /// Call [`Fabric::queue_detached`] once that core has let go.
-    DetachQueue(usize, QueueId),
+    AttachGroup(usize, Box<QueueGroup<V>>),
+    /// Call [`Fabric::group_detached`] once that core has let go.
+    DetachGroup(usize, QueueId),
     /// A line for the log about a listener or device, and whether it reports a fault.
     Notice(String, bool),
 }
@@ -96,39 +120,46 @@ pub enum Output<V: Verbs> {
 pub struct Fabric<V: Verbs> {
     verbs: V,
     cm: Option<Arc<V::Cm>>,
-    pools: Vec<Span>,
+    cores: Vec<Core>,
+    settings: Settings,
     listeners: Vec<Listener>,
     devices: BTreeMap<u32, Device<V>>,
     links: BTreeMap<LinkId, Link<V>>,
     /// Links to look at again.
     changed: BTreeSet<LinkId>,
     scanner: Scanner,
+    calls: Calls,
     outputs: VecDeque<Output<V>>,
     ring_bytes: usize,
     /// Quarantined for good, by devices that have been closed.
     lost_buffers: usize,
     last_uid: u64,
-    last_queue: QueueId,
+    last_group: QueueId,
+    /// As of the last call that was told the time.
+    now: Time,
     running: bool,
     stopping: bool,
 }
 
 impl<V: Verbs> Fabric<V> {
-    pub fn new(verbs: V, pools: Vec<Span>) -> Self {
+    pub fn new(verbs: V, cores: Vec<Core>, settings: Settings) -> Self {
         Self {
             verbs,
             cm: None,
-            pools,
+            cores,
+            settings,
             listeners: Vec::new(),
             devices: BTreeMap::new(),
             links: BTreeMap::new(),
             changed: BTreeSet::new(),
             scanner: Scanner::default(),
+            calls: Calls::default(),
             outputs: VecDeque::new(),
             ring_bytes: 0,
             lost_buffers: 0,
             last_uid: 0,
-            last_queue: 0,
+            last_group: 0,
+            now: Time::ZERO,
             running: false,
             stopping: false,
         }
@@ -140,7 +171,17 @@ impl<V: Verbs> Fabric<V> {
     }
 
     fn work(&mut self, lane: Lane, job: impl FnOnce() -> Finished<V> + Send + 'static) {
-        self.outputs.push_back(Output::Work(lane, Box::new(|| Done(job()))));
+        self.outputs.push_back(Output::Work(lane, Box::new(|| Done { finished: job(), call: None })));
+    }
+
+    fn call_driver(&mut self, device: u32, call: Call, job: impl FnOnce() -> Finished<V> + Send + 'static) {
+        self.calls.begin(device, call, self.now);
+        let job = Box::new(move || Done { finished: job(), call: Some((device, call)) });
+        self.outputs.push_back(Output::Work(call.lane(device), job));
+    }
+
+    fn call_device(&mut self, device: u32, call: Call, job: impl FnOnce() -> DeviceDone<V> + Send + 'static) {
+        self.call_driver(device, call, move || Finished::Device(device, job()));
     }
 
     fn notice(&mut self, line: String, is_fault: bool) {
@@ -148,7 +189,7 @@ impl<V: Verbs> Fabric<V> {
     }
 
     fn event_source(&self) -> Option<&Arc<V::Cm>> {
-        if self.links.len() < MAX_LINKS { self.cm.as_ref() } else { None }
+        if self.links.len() < 2 * self.settings.max_links { self.cm.as_ref() } else { None }
     }
 
     /// What to wait on for [`Self::poll_events`] to find something.
@@ -177,7 +218,11 @@ impl<V: Verbs> Fabric<V> {
         }
     }
 
-    pub fn done(&mut self, Done(finished): Done<V>, now: Time) {
+    pub fn done(&mut self, Done { finished, call }: Done<V>, now: Time) {
+        self.now = now;
+        if let Some((device, call)) = call {
+            self.calls.end(device, call, now);
+        }
         match finished {
             Finished::Scan(known_before, present) => self.scanned(&known_before, present),
             Finished::Listener(index, done) => self.listener_done(index, done, now),
@@ -189,6 +234,7 @@ impl<V: Verbs> Fabric<V> {
     /// Moves everything on, and says when to call again if nothing else happens. Call after any input.
     pub fn advance(&mut self, now: Time) -> Time {
         self.running = true;
+        self.now = now;
         while let Some(id) = self.changed.pop_first() {
             self.advance_link(id);
         }

@@ -12,12 +12,14 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::objects::{Qp, last_errno};
 use super::{Kernel, abi};
-use crate::{Cm, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
+use crate::{Acceptance, Cm, CmEvent, CmEventKind, CmId, ConnectRequest, QpState, Route};
 
 /// The kernel's own limit by default.
 const BACKLOG: u32 = 1024;
 /// The peer's card retries for ever when we have no receive posted.
 const RNR_RETRY_FOR_EVER: u8 = 7;
+/// How long it waits before that: 0.64 ms, in which a core serves a whole shared receive queue. The default is 655 ms.
+const RNR_TIMER_CODE: u8 = 12;
 
 pub struct KernelCm(OwnedFd);
 
@@ -133,6 +135,7 @@ impl Cm<Kernel> for KernelCm {
         // The kernel offers the read depths that the peer asked for, which may be more than the device has. No peer
         // reads our memory.
         attributes.peer_reads = 0;
+        attributes.min_rnr_timer = RNR_TIMER_CODE;
         attributes.reads = if let QpState::ReadyToSend(reads) = state { reads } else { 0 };
         if let QpState::ReadyToReceive(Some(tos)) = state {
             attributes.path.traffic_class = tos;
@@ -140,12 +143,14 @@ impl Cm<Kernel> for KernelCm {
         qp.modify(&attributes)
     }
 
-    fn accept(&self, CmId(id): CmId, uid: u64, qp_number: u32, reads: u8, private_data: &[u8]) -> Result<(), Errno> {
+    fn accept(&self, CmId(id): CmId, acceptance: Acceptance) -> Result<(), Errno> {
+        let Acceptance { uid, qp_number, reads, shares_receives, private_data } = acceptance;
         let (private_data, private_bytes) = padded(private_data)?;
         let param = abi::ConnParam {
             qp_number,
             private_data,
             private_bytes,
+            srq: shares_receives.into(),
             initiator_depth: reads,
             rnr_retry_count: RNR_RETRY_FOR_EVER,
             valid: 1,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -10,8 +11,9 @@ use std::sync::Arc;
 use rdma_sys as sys;
 use tiderace_reactor::Errno;
 
+use super::Kernel;
 use super::abi;
-use crate::{DeviceInfo, Registered};
+use crate::{DeviceInfo, QpShape, Receives, Registered};
 
 /// What software iWARP states as its vendor.
 const SIW: u32 = 0x62_6d74;
@@ -39,7 +41,8 @@ pub struct Owned<T> {
     destroy: Option<unsafe extern "C" fn(*mut T) -> i32>,
 }
 
-// SAFETY: libibverbs objects may be used from any thread, and we leave the providers' locks on.
+// SAFETY: libibverbs objects may be used from any thread. Only a queue pair in a thread domain lacks its locks, and
+// `Verbs::create_thread_domain` leaves the posting to one thread.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Owned<T> {}
@@ -145,14 +148,15 @@ impl Context {
                 (*device).transport_type,
             )
         };
-        let is_down = |&port: &u8| {
+        let query_port = |port: u8| {
             // SAFETY: the attributes are plain data, and the context is open.
             unsafe {
                 let mut attributes: sys::ibv_port_attr = std::mem::zeroed();
-                sys::___ibv_query_port(context, port, &mut attributes) == 0
-                    && attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE
+                (sys::___ibv_query_port(context, port, &mut attributes) == 0).then_some((port, attributes))
             }
         };
+        let ports = Vec::from_iter((1..=attributes.phys_port_cnt).filter_map(query_port));
+        let down = ports.iter().filter(|(_, port)| port.state != sys::ibv_port_state::IBV_PORT_ACTIVE);
         let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
         let info = DeviceInfo {
             name,
@@ -164,23 +168,55 @@ impl Context {
             max_work_requests: attributes.max_qp_wr,
             max_completions: attributes.max_cqe,
             max_reads: attributes.max_qp_init_rd_atom,
-            ports_down: (1..=attributes.phys_port_cnt).filter(is_down).collect(),
+            max_queue_pairs: attributes.max_qp,
+            max_shared_receives: if attributes.max_srq > 0 { attributes.max_srq_wr } else { 0 },
+            max_message_bytes: ports.iter().map(|(_, port)| port.max_msg_sz).filter(|&bytes| bytes > 0).min(),
+            ports_down: down.map(|(number, _)| *number).collect(),
         };
         Ok((info, attributes.vendor_id))
+    }
+
+    /// The table of newer verbs, which lies before the context. The binding's own look-up never finds it on a 64-bit
+    /// machine.
+    fn extension(&self) -> Option<*const sys::verbs_context> {
+        let context = self.context.as_ptr();
+        let table = context.wrapping_byte_sub(offset_of!(sys::verbs_context, context)).cast::<sys::verbs_context>();
+        // The table grows at its start, and this is the first entry that we read.
+        let needed = size_of::<sys::verbs_context>() - offset_of!(sys::verbs_context, alloc_parent_domain);
+        // SAFETY: the context is open. With this mark it is the end of such a table, which has at least its size field.
+        unsafe { ((*context).abi_compat.addr() == usize::MAX && (*table).sz >= needed).then_some(table.cast_const()) }
     }
 }
 
 /// Fields are dropped in order.
 pub struct Domain {
     domain: Owned<sys::ibv_pd>,
-    _context: Arc<Context>,
+    /// Of a parent domain: its thread domain, and the protection domain that it stands for.
+    _parts: Option<(Owned<sys::ibv_td>, Arc<Self>)>,
+    context: Arc<Context>,
 }
 
 impl Domain {
     pub fn create(context: &Arc<Context>) -> Result<Arc<Self>, Errno> {
         // SAFETY: the context is open, and the new owner keeps it so.
         let domain = Owned::new(unsafe { sys::ibv_alloc_pd(context.context.as_ptr()) }, sys::ibv_dealloc_pd)?;
-        Ok(Arc::new(Self { domain, _context: context.clone() }))
+        Ok(Arc::new(Self { domain, _parts: None, context: context.clone() }))
+    }
+
+    pub fn with_thread_domain(self: &Arc<Self>) -> Result<Arc<Self>, Errno> {
+        let table = self.context.extension().ok_or(Errno::OPNOTSUPP)?;
+        // SAFETY: `extension` has checked that the table has these entries.
+        let calls = unsafe { ((*table).alloc_td, (*table).dealloc_td, (*table).alloc_parent_domain) };
+        let (Some(alloc_td), Some(dealloc_td), Some(alloc_parent_domain)) = calls else { return Err(Errno::OPNOTSUPP) };
+        let context = self.context.context.as_ptr();
+        // SAFETY: the context is open, and the attributes are read only during the call.
+        let thread = Owned::new(unsafe { alloc_td(context, &mut sys::ibv_td_init_attr { comp_mask: 0 }) }, dealloc_td)?;
+        // SAFETY: the attributes are plain data.
+        let blank: sys::ibv_parent_domain_init_attr = unsafe { std::mem::zeroed() };
+        let mut wanted = sys::ibv_parent_domain_init_attr { pd: self.domain.as_ptr(), td: thread.as_ptr(), ..blank };
+        // SAFETY: both domains are alive, and the new owner keeps them so.
+        let domain = Owned::new(unsafe { alloc_parent_domain(context, &mut wanted) }, sys::ibv_dealloc_pd)?;
+        Ok(Arc::new(Self { domain, _parts: Some((thread, self.clone())), context: self.context.clone() }))
     }
 }
 
@@ -191,14 +227,17 @@ pub struct Memory {
 
 impl Memory {
     pub fn register(domain: &Arc<Domain>, memory: Registered) -> Result<(Self, u32), Errno> {
-        let mut flags = sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        // libibverbs and the kernel drop relaxed ordering where a card lacks it.
+        let mut flags =
+            sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | sys::ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING;
         if let Registered::RemoteWrite(_) = memory {
             flags |= sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         }
         let (start, len) = memory.start_and_len();
         // SAFETY: the domain is alive. The card pins the pages, so it never reaches what is mapped there later, and
         // without a posted request it writes only to shared memory.
-        let region = unsafe { sys::ibv_reg_mr(domain.domain.as_ptr(), start.cast(), len, flags.0.cast_signed()) };
+        let region =
+            unsafe { sys::ibv_reg_mr_iova2(domain.domain.as_ptr(), start.cast(), len, start.addr() as u64, flags.0) };
         let region = Owned::new(region, sys::ibv_dereg_mr)?;
         // SAFETY: the region was just made.
         let key = unsafe { (*region.as_ptr()).lkey };
@@ -242,35 +281,60 @@ impl Cq {
     }
 }
 
+/// A shared receive queue. Fields are dropped in order.
+pub struct Srq {
+    pub queue: Owned<sys::ibv_srq>,
+    _domain: Arc<Domain>,
+}
+
+impl Srq {
+    pub fn create(domain: &Arc<Domain>, entries: u32, tag: u32) -> Result<Arc<Self>, Errno> {
+        let mut wanted = sys::ibv_srq_init_attr {
+            srq_context: ptr::without_provenance_mut(tiderace_reactor::wide(tag)),
+            attr: sys::ibv_srq_attr { max_wr: entries, max_sge: 1, srq_limit: 0 },
+        };
+        // SAFETY: the domain is alive, and the new owner keeps it so. The tag is only ever read back as a number.
+        let queue =
+            Owned::new(unsafe { sys::ibv_create_srq(domain.domain.as_ptr(), &mut wanted) }, sys::ibv_destroy_srq)?;
+        Ok(Arc::new(Self { queue, _domain: domain.clone() }))
+    }
+}
+
 /// Fields are dropped in order.
 pub struct Qp {
     pub pair: Owned<sys::ibv_qp>,
     cq: Arc<Cq>,
+    _srq: Option<Arc<Srq>>,
     _domain: Arc<Domain>,
 }
 
 impl Qp {
-    pub fn create(domain: &Arc<Domain>, cq: &Arc<Cq>, sends: u32, receives: u32) -> Result<(Self, u32), Errno> {
+    pub fn create(domain: &Arc<Domain>, shape: &QpShape<Kernel>) -> Result<(Self, u32), Errno> {
+        let cq = shape.cq;
+        let (receives, srq) = match shape.receives {
+            Receives::Own(receives) => (receives, None),
+            Receives::Shared(srq) => (0, Some(srq.clone())),
+        };
         let mut wanted = sys::ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: cq.queue.as_ptr(),
             recv_cq: cq.queue.as_ptr(),
-            srq: ptr::null_mut(),
+            srq: srq.as_ref().map_or(ptr::null_mut(), |srq| srq.queue.as_ptr()),
             cap: sys::ibv_qp_cap {
-                max_send_wr: sends,
+                max_send_wr: shape.sends,
                 max_recv_wr: receives,
                 max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: 0,
+                max_recv_sge: srq.is_none().into(),
+                max_inline_data: shape.inline_bytes,
             },
             qp_type: sys::ibv_qp_type::IBV_QPT_RC,
             sq_sig_all: (!cq.context.completes_in_order()).into(),
         };
-        // SAFETY: the domain and queue are alive, and the new owner keeps them so.
+        // SAFETY: the domain and queues are alive, and the new owner keeps them so.
         let pair = Owned::new(unsafe { sys::ibv_create_qp(domain.domain.as_ptr(), &mut wanted) }, sys::ibv_destroy_qp)?;
         // SAFETY: the pair was just made.
         let number = unsafe { (*pair.as_ptr()).qp_num };
-        Ok((Self { pair, cq: cq.clone(), _domain: domain.clone() }, number))
+        Ok((Self { pair, cq: cq.clone(), _srq: srq, _domain: domain.clone() }, number))
     }
 
     pub fn completes_in_order(&self) -> bool {

@@ -11,10 +11,10 @@ use rdma_sys as sys;
 use sys::ibv_event_type as Event;
 use tiderace_reactor::Errno;
 
-use super::objects::{Context, Cq, Domain, Memory, Qp, check, last_errno, with_devices};
+use super::objects::{Context, Cq, Domain, Memory, Qp, Srq, check, last_errno, with_devices};
 use super::{KernelCm, hotplug};
 use crate::{
-    AsyncEvent, DeviceInfo, Local, Operation, Receive, Registered, Remote, SendRequest, Verbs, WorkCompletion,
+    AsyncEvent, DeviceInfo, Local, Operation, QpShape, Receive, Registered, Remote, SendRequest, Verbs, WorkCompletion,
 };
 
 const CHAIN: usize = <Kernel as Verbs>::CHAIN;
@@ -68,6 +68,8 @@ impl RawEvent {
                 Some(AsyncEvent::DeviceFatal)
             } else if is(Event::IBV_EVENT_CQ_ERR) {
                 u32::try_from((*self.element.cq).cq_context.addr()).ok().map(AsyncEvent::QueueError)
+            } else if is(Event::IBV_EVENT_SRQ_ERR) {
+                u32::try_from((*self.element.srq).srq_context.addr()).ok().map(AsyncEvent::QueueError)
             } else if is(Event::IBV_EVENT_QP_FATAL)
                 || is(Event::IBV_EVENT_QP_REQ_ERR)
                 || is(Event::IBV_EVENT_QP_ACCESS_ERR)
@@ -91,6 +93,7 @@ impl Verbs for Kernel {
     type Domain = Arc<Domain>;
     type Memory = Memory;
     type Cq = Arc<Cq>;
+    type Srq = Arc<Srq>;
     type Qp = Qp;
 
     fn open_cm(&self) -> Result<KernelCm, Errno> {
@@ -150,6 +153,10 @@ impl Verbs for Kernel {
         Domain::create(device)
     }
 
+    fn create_thread_domain(domain: &Arc<Domain>) -> Result<Arc<Domain>, Errno> {
+        domain.with_thread_domain()
+    }
+
     fn register(domain: &Arc<Domain>, memory: Registered) -> Result<(Memory, u32), Errno> {
         Memory::register(domain, memory)
     }
@@ -171,13 +178,13 @@ impl Verbs for Kernel {
         let count = usize::try_from(count).map_err(|_| Errno::IO)?;
         for (to, raw) in into.iter_mut().zip(&raw[..count]) {
             let raw = raw.as_ptr();
-            // SAFETY: the provider sets the id and status of each entry that it counts.
-            let (id, status) = unsafe { ((*raw).wr_id, (*raw).status) };
+            // SAFETY: the provider sets the id, status and queue pair of each entry that it counts.
+            let (id, status, qp_number) = unsafe { ((*raw).wr_id, (*raw).status, (*raw).qp_num) };
             // SAFETY: and, on success, the opcode, and the length of a receive.
             let bytes = unsafe {
                 if status == 0 && (*raw).opcode & sys::ibv_wc_opcode::IBV_WC_RECV != 0 { (*raw).byte_len } else { 0 }
             };
-            *to = WorkCompletion { id, status, bytes };
+            *to = WorkCompletion { id, status, bytes, qp_number };
         }
         Ok(count)
     }
@@ -206,8 +213,12 @@ impl Verbs for Kernel {
         cq.descriptor()
     }
 
-    fn create_qp(domain: &Arc<Domain>, cq: &Arc<Cq>, sends: u32, receives: u32) -> Result<(Qp, u32), Errno> {
-        Qp::create(domain, cq, sends, receives)
+    fn create_srq(domain: &Arc<Domain>, entries: u32, tag: u32) -> Result<Arc<Srq>, Errno> {
+        Srq::create(domain, entries, tag)
+    }
+
+    fn create_qp(domain: &Arc<Domain>, shape: &QpShape<Self>) -> Result<(Qp, u32), Errno> {
+        Qp::create(domain, shape)
     }
 
     fn completes_in_order(qp: &Qp) -> bool {
@@ -230,7 +241,7 @@ impl Verbs for Kernel {
     unsafe fn post_sends(qp: &Qp, requests: &[SendRequest]) -> Result<(), Errno> {
         assert!((1..=CHAIN).contains(&requests.len()));
         let mut chain = [const { MaybeUninit::<(sys::ibv_send_wr, sys::ibv_sge)>::uninit() }; CHAIN];
-        let mut next = ptr::null_mut();
+        let mut next: *mut sys::ibv_send_wr = ptr::null_mut();
         for (place, request) in chain.iter_mut().zip(requests).rev() {
             let (opcode, remote) = match request.operation {
                 Operation::Send => (sys::ibv_wr_opcode::IBV_WR_SEND, Remote::default()),
@@ -243,6 +254,8 @@ impl Verbs for Kernel {
                 Operation::Write(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE, remote),
                 Operation::Read(remote) => (sys::ibv_wr_opcode::IBV_WR_RDMA_READ, remote),
             };
+            let signalled = if next.is_null() { sys::ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+            let inline = if request.is_inline { sys::ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
             let wr = sys::ibv_send_wr {
                 wr_id: request.id,
                 next,
@@ -250,7 +263,7 @@ impl Verbs for Kernel {
                 // To some cards an element of no length is one of 2 GiB.
                 num_sge: (request.local.len > 0).into(),
                 opcode,
-                send_flags: if next.is_null() { sys::ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 },
+                send_flags: signalled | inline,
                 imm_data_invalidated_rkey_union: sys::imm_data_invalidated_rkey_union_t {
                     invalidated_rkey: remote.key,
                 },
@@ -270,19 +283,36 @@ impl Verbs for Kernel {
 
     #[inline]
     unsafe fn post_receives(qp: &Qp, receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
-        let count = receives.len();
-        assert!((1..=CHAIN).contains(&count));
-        let mut chain = [const { MaybeUninit::<sys::ibv_recv_wr>::uninit() }; CHAIN];
-        let mut elements = [const { MaybeUninit::<sys::ibv_sge>::uninit() }; CHAIN];
-        let first = chain.as_mut_ptr().cast::<sys::ibv_recv_wr>();
-        for (index, (receive, place)) in receives.zip(&mut elements).enumerate() {
-            let next = if index + 1 < count { first.wrapping_add(index + 1) } else { ptr::null_mut() };
-            let wr =
-                sys::ibv_recv_wr { wr_id: receive.id, next, sg_list: place.write(element(receive.local)), num_sge: 1 };
-            // SAFETY: zipping with `elements` keeps the index inside `chain`, which is as long.
-            unsafe { first.add(index).write(wr) };
-        }
         // SAFETY: the pair is alive, the chain is read only during the call, and the caller guards the memory.
-        check(unsafe { sys::ibv_post_recv(qp.pair.as_ptr(), first, &mut ptr::null_mut()) })
+        post_chain(receives, |first| unsafe { sys::ibv_post_recv(qp.pair.as_ptr(), first, &mut ptr::null_mut()) })
     }
+
+    #[inline]
+    unsafe fn post_shared_receives(
+        srq: &Arc<Srq>,
+        receives: impl ExactSizeIterator<Item = Receive>,
+    ) -> Result<(), Errno> {
+        // SAFETY: the queue is alive, the chain is read only during the call, and the caller guards the memory.
+        post_chain(receives, |first| unsafe { sys::ibv_post_srq_recv(srq.queue.as_ptr(), first, &mut ptr::null_mut()) })
+    }
+}
+
+/// Links the receives up, and gives `post` the first.
+#[inline]
+fn post_chain(
+    receives: impl ExactSizeIterator<Item = Receive>,
+    post: impl FnOnce(*mut sys::ibv_recv_wr) -> i32,
+) -> Result<(), Errno> {
+    let count = receives.len();
+    assert!((1..=CHAIN).contains(&count));
+    let mut chain = [const { MaybeUninit::<sys::ibv_recv_wr>::uninit() }; CHAIN];
+    let mut elements = [const { MaybeUninit::<sys::ibv_sge>::uninit() }; CHAIN];
+    let first = chain.as_mut_ptr().cast::<sys::ibv_recv_wr>();
+    for (index, (receive, place)) in receives.zip(&mut elements).enumerate() {
+        let next = if index + 1 < count { first.wrapping_add(index + 1) } else { ptr::null_mut() };
+        let wr = sys::ibv_recv_wr { wr_id: receive.id, next, sg_list: place.write(element(receive.local)), num_sge: 1 };
+        // SAFETY: zipping with `elements` keeps the index inside `chain`, which is as long.
+        unsafe { first.add(index).write(wr) };
+    }
+    check(post(first))
 }

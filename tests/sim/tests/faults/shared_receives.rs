@@ -1,0 +1,184 @@
+//! Hosts that would drain a shared receive queue, or take its receives with them.
+
+use tiderace_sim::{FOREVER, Fault, Line, Timing};
+
+use super::*;
+
+const SHARING: [Profile; 2] = [Profile::Rxe, Profile::Mlx5];
+/// An NVMe/RDMA request for an admin queue of 32 entries.
+const ADMIN_QUEUE: [u8; 8] = [0, 0, 0, 0, 32, 0, 31, 0];
+
+fn sharing(seed: u64, receives: usize, pool: &str, options: Options) -> World {
+    World::with_options(seed, &with_shared_receives(&config(BOUND, 1, pool), receives), options)
+}
+
+fn dial_admin_queue(world: &mut World) -> Line {
+    world.dial(Protocol::NvmeRdma, [&ADMIN_QUEUE[..], &[0; 24]].concat(), 4)
+}
+
+#[test]
+fn a_burst_from_every_host_at_a_stalled_core_ends_no_connection() {
+    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
+        let mut world = sharing(seed, 64, "16MiB", cards(&[profile]));
+        let hosts = [(); 8].map(|()| world.log_in(HostSpec::new(protocol, "t")));
+        world.inject(Fault::StallCore(0, Duration::from_millis(40)));
+        for (first, host) in (0..).step_by(32).zip(hosts) {
+            world.submit(host, writes(DISK, first, 32).chain([Io::read(DISK, first * 4096, 128 * KIB)]));
+        }
+        assert_eq!(world.finish_all(), 8 * 33);
+        // iWARP would have ended the connections, so each has receives of its own there.
+        assert_eq!(world.effects().contains("shared receives ran out"), profile != Profile::Iwarp);
+        let status = world.status();
+        assert_eq!(status.devices[0].shared_receive_queues, usize::from(profile != Profile::Iwarp));
+        assert!(status.closed_connections.is_empty());
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn hosts_whose_messages_wait_for_buffers_keep_a_quarter_of_the_receives_at_most() {
+    for (seed, profile) in each(SHARING) {
+        let mut world = sharing(seed, 64, "1MiB", cards(&[profile]));
+        let hoarders = [(); 4].map(|()| world.log_in(HostSpec::iser("t").depth(100)));
+        let bystander = world.log_in(HostSpec::new(Protocol::NvmeRdma, "t"));
+        world.inject(Fault::StickDisk("disk"));
+        hoarders.iter().for_each(|&host| world.submit(host, writes(DISK, 0, 100)));
+        world.settle();
+        let [posted] = world.posted_shared_receives()[..] else { panic!("one core has one queue") };
+        assert!((48..64).contains(&posted), "{posted} receives are posted");
+        assert_eq!(world.run(bystander, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
+        world.heal();
+        hoarders.iter().for_each(|&host| assert_eq!(world.finish(host).len(), 100));
+        assert_eq!(world.run(bystander, Io::read(DISK, 0, 400 * KIB)), Outcome::Good);
+        world.settle();
+        assert_eq!(world.posted_shared_receives(), [64]);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn a_host_that_saturates_a_core_leaves_receives_for_the_others() {
+    let quick = Duration::from_nanos(10);
+    let core = Duration::from_micros(50);
+    let timing = Timing { core, control: quick, job: quick, host: quick, wire: quick, disk: quick };
+    let mut world = sharing(seeds(1).start, 1000, "32MiB", Options { timing: Some(timing), ..Options::default() });
+    let greedy = world.log_in(HostSpec::new(Protocol::NvmeRdma, "t").channels(32).depth(4000));
+    let bystander = world.log_in(HostSpec::srp("t"));
+    world.submit(greedy, [Io::read(RAM, 0, 512); 20_000]);
+    let mut answered = 0;
+    // Its first burst is four times the queue.
+    world.run_until("the first answers", |world| {
+        answered += world.take_results(greedy).len();
+        answered > 4000
+    });
+    world.submit(bystander, [Io::read(RAM, 0, 512)]);
+    world.run_until("more answers", |world| {
+        assert!(world.posted_shared_receives()[0] >= 250);
+        answered += world.take_results(greedy).len();
+        answered > 12_000
+    });
+    assert!(world.is_idle(bystander));
+}
+
+#[test]
+fn connections_that_close_under_load_leave_every_receive_behind() {
+    for (seed, protocol) in each(Protocol::RDMA) {
+        let mut world = sharing(seed, 64, "16MiB", cards(&[Profile::Mlx5]));
+        world.log_in(HostSpec::iser("t"));
+        for _ in 0..7 {
+            let host = world.log_in(HostSpec::new(protocol, "t"));
+            world.submit(host, writes(RAM, 0, 200));
+            let steps = world.random(|random| random.below(400));
+            world.run_steps(steps, seconds(1));
+            world.hang_up(host);
+            world.settle();
+        }
+        assert_eq!(world.posted_shared_receives(), [64]);
+    }
+}
+
+#[test]
+fn a_queue_pair_is_not_destroyed_while_a_stalled_core_has_yet_to_see_its_receives() {
+    for seed in seeds(4) {
+        let mut world = sharing(seed, 64, "16MiB", cards(&[Profile::Mlx5]));
+        world.log_in(HostSpec::iser("t"));
+        let line = dial_admin_queue(&mut world);
+        // The core gives the connection up, and its host goes on sending until the queue pair is stopped.
+        world.inject(Fault::StallWorkers("rdma-stop", Duration::from_millis(200)));
+        world.say(line, b"too short");
+        world.run_for(Duration::from_millis(100));
+        world.inject(Fault::StallCore(0, Duration::from_millis(400)));
+        (0..5).for_each(|_| world.say(line, &[0; 64]));
+        world.run_for(seconds(1));
+        assert!(!world.is_up(line));
+        assert_eq!((world.posted_shared_receives(), world.resources().queue_pairs), (vec![64], 1));
+    }
+}
+
+#[test]
+fn a_queue_that_loses_receives_with_dead_hosts_takes_no_more_and_serves_those_that_it_has() {
+    for (seed, is_busy) in each([false, true]) {
+        let mut world = sharing(seed, 64, "16MiB", cards(&[Profile::Rxe]));
+        let resident = world.log_in(HostSpec::new(Protocol::NvmeRdma, "t"));
+        for _ in 0..100 {
+            let line = dial_admin_queue(&mut world);
+            world.begin_saying(line, &[0; 4096]);
+            world.settle();
+            world.cut(line);
+            world.settle();
+            if is_busy {
+                assert_eq!(world.run(resident, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
+            }
+        }
+        world.settle();
+        let [posted] = world.posted_shared_receives()[..] else { panic!("a queue goes with its last connection") };
+        assert!((55..=57).contains(&posted), "{posted} receives are posted");
+        assert_eq!(world.run(resident, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn hosts_that_stop_in_the_middle_of_a_message_cannot_hold_every_receive() {
+    let mut world = sharing(seeds(1).start, 16, "16MiB", cards(&[Profile::Rxe]));
+    let resident = world.log_in(HostSpec::iser("t"));
+    for _ in 0..40 {
+        let line = dial_admin_queue(&mut world);
+        world.begin_saying(line, &[0; 4096]);
+    }
+    world.settle();
+    assert!(world.posted_shared_receives().iter().all(|&posted| posted >= 8));
+    assert_eq!(world.run(resident, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
+}
+
+#[test]
+fn too_long_a_message_or_too_many_end_only_their_own_connection() {
+    for (len, count, words) in [(8257, 1, "longer message"), (64, 33, "more messages")] {
+        let mut world = sharing(seeds(1).start, 64, "16MiB", Options::default());
+        let resident = world.log_in(HostSpec::iser("t"));
+        let line = dial_admin_queue(&mut world);
+        world.inject(Fault::StallCore(0, Duration::from_millis(40)));
+        (0..count).for_each(|_| world.say(line, &vec![0; len]));
+        world.run_for(Duration::from_millis(100));
+        assert!(!world.is_up(line));
+        assert!(world.status().events.iter().any(|event| event.text.contains(words)));
+        assert_eq!(world.run(resident, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
+        world.settle();
+        assert_eq!(world.posted_shared_receives(), [64]);
+    }
+}
+
+#[test]
+fn queue_pairs_that_never_flush_do_not_hold_a_removal_past_its_deadline() {
+    for (seed, protocol) in each(Protocol::RDMA) {
+        let mut world = sharing(seed, 64, "16MiB", cards(&[Profile::Rxe]));
+        let hosts = [(); 4].map(|()| world.log_in(HostSpec::new(protocol, "t")));
+        world.inject(Fault::PowerLoss(hosts[0], FOREVER));
+        load(&mut world, hosts[1]);
+        world.inject(Fault::EndlessDrain);
+        world.inject(Fault::Remove(0));
+        world.run_within(seconds(2), "the removal", |world| world.blocked_removals() == 0);
+        world.heal();
+        leave(&mut world);
+    }
+}

@@ -1,0 +1,257 @@
+//! Queue groups: made when a core's others are full, and destroyed with their last queue pair.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tiderace_reactor::{Cause, Errno, Pages, Region, Time, on_numa_node};
+
+use super::calls::Call;
+use super::device::{DeviceDone, Opened};
+use super::{Fabric, Output};
+use crate::shared_receives::{SharedReceives, max_queue_pairs, memory_bytes};
+use crate::{Plan, QueueGroup, QueueId, Registered, Verbs};
+
+/// Room for about thirty queue pairs of the default depth that have their own receives.
+const UNSHARED_ENTRIES: u32 = 8192;
+/// Room for the default shared receives, and for all the queue pairs that may join them. Broadcom's provider looks at
+/// every entry whenever a queue pair is destroyed, with a lock that the core needs.
+const MAX_SHARED_ENTRIES: u32 = 65535;
+/// On one core and device. One connection keeps such a group alive, so further connections get receives of their own.
+const MAX_RETIRED_SHARED: usize = 8;
+/// After a shared receive queue could not be made.
+const UNSHARED_FOR: Duration = Duration::from_secs(60);
+
+/// Fields are dropped in order.
+struct ReceiveMemory<V: Verbs> {
+    registration: V::Memory,
+    region: Region,
+}
+
+/// What the card has of a group.
+pub(super) struct Made<V: Verbs> {
+    pub cq: Arc<V::Cq>,
+    pub srq: Option<Arc<V::Srq>>,
+    /// For its queue pairs, where the card has such.
+    pub thread_domain: Option<Arc<V::Domain>>,
+    memory: Option<ReceiveMemory<V>>,
+}
+
+impl<V: Verbs> Made<V> {
+    fn destroy(self) {
+        drop((self.cq, self.srq, self.thread_domain));
+        // A queue pair that could not be destroyed keeps the queue alive, and may fill its receives while they are registered.
+        if let Some(ReceiveMemory { registration, region }) = self.memory
+            && V::deregister(registration).is_err()
+        {
+            std::mem::forget(region);
+        }
+    }
+}
+
+pub(super) struct Group<V: Verbs> {
+    core: usize,
+    pub shares_receives: bool,
+    /// `None` while it is being made.
+    pub made: Option<Made<V>>,
+    /// Entries of its completion queue that nothing has reserved.
+    room: u32,
+    links: u32,
+    max_links: u32,
+    /// It takes no new queue pair.
+    retired: bool,
+    detaching: bool,
+}
+
+/// A link's place in a group.
+#[derive(Clone, Copy)]
+pub(super) struct Reservation {
+    pub group: QueueId,
+    entries: u32,
+}
+
+impl<V: Verbs> Group<V> {
+    fn takes(&self, core: usize, shares_receives: bool, entries: u32) -> bool {
+        let has_room = self.room >= entries && self.links < self.max_links;
+        self.core == core && self.shares_receives == shares_receives && has_room && !self.retired
+    }
+
+    /// A queue pair that lives on may still complete into its entries.
+    pub fn release(&mut self, reservation: Reservation, is_destroyed: bool) {
+        self.links -= 1;
+        if is_destroyed {
+            self.room += reservation.entries;
+        }
+    }
+
+    /// Its core, the first time that this is asked of a group without links. No core polls what nothing uses.
+    pub fn begin_detaching(&mut self) -> Option<usize> {
+        if self.links > 0 || self.made.is_none() || self.detaching {
+            return None;
+        }
+        self.retired = true;
+        self.detaching = true;
+        Some(self.core)
+    }
+}
+
+pub(super) enum GroupFailure {
+    CompletionQueue(Errno),
+    SharedReceives(Cause),
+}
+
+pub(super) type MadeGroup<V> = Result<(Made<V>, Box<QueueGroup<V>>), GroupFailure>;
+
+fn make_shared_receives<V: Verbs>(
+    domain: &V::Domain,
+    receives: u16,
+    id: QueueId,
+) -> Result<(Arc<V::Srq>, ReceiveMemory<V>, SharedReceives<V>), Cause> {
+    let srq = V::create_srq(domain, receives.into(), id)
+        .map_err(|errno| Cause::Call("create a shared receive queue", errno))?;
+    // Reserved hugepages are left to the pools and volumes, for which they were counted.
+    let region = Region::reserve(memory_bytes(receives), Pages::Transparent, Pages::Plain)
+        .map_err(|_| Cause::Call("allocate shared receives", Errno::NOMEM))?;
+    let (registration, key) = V::register(domain, Registered::Local(region.whole()))
+        .map_err(|errno| Cause::Call("register shared receives", errno))?;
+    let srq = Arc::new(srq);
+    let shared = SharedReceives::new(srq.clone(), receives, region.whole(), key);
+    Ok((srq, ReceiveMemory { registration, region }, shared))
+}
+
+/// `receives` is 0 for a group whose queue pairs have their own.
+fn maker<V: Verbs>(
+    opened: &Opened<V>,
+    id: QueueId,
+    entries: u32,
+    receives: u16,
+) -> impl FnOnce() -> MadeGroup<V> + use<V> {
+    let device = opened.device.clone();
+    let domain = opened.shared_domain.clone();
+    move || {
+        let cq = Arc::new(V::create_cq(&device, entries, id).map_err(GroupFailure::CompletionQueue)?);
+        let mut made = Made { cq: cq.clone(), srq: None, thread_domain: None, memory: None };
+        let mut shared = None;
+        if let Some(domain) = &domain {
+            if receives > 0 {
+                let (srq, memory, on_core) =
+                    make_shared_receives::<V>(domain, receives, id).map_err(GroupFailure::SharedReceives)?;
+                made.srq = Some(srq);
+                made.memory = Some(memory);
+                shared = Some(on_core);
+            }
+            made.thread_domain = V::create_thread_domain(domain).ok().map(Arc::new);
+        }
+        Ok((made, QueueGroup::new(id, cq, shared)))
+    }
+}
+
+impl<V: Verbs> Fabric<V> {
+    /// Whether a new connection on this device and core gets its receives from a shared queue.
+    pub(super) fn would_share(&self, index: u32, core: Option<usize>) -> bool {
+        let Some(device) = self.devices.get(&index) else { return false };
+        let is_retired = |group: &&Group<V>| Some(group.core) == core && group.shares_receives && group.retired;
+        device.ready().is_some_and(|opened| opened.shared_receives > 0)
+            && self.now >= device.unshared_until
+            && device.groups.values().filter(is_retired).count() < MAX_RETIRED_SHARED
+    }
+
+    /// Finds a group of that core's with room for this plan, and has a new one made if there is none.
+    pub(super) fn reserve(
+        &mut self,
+        index: u32,
+        core: usize,
+        plan: &Plan,
+        shares_receives: bool,
+    ) -> Option<Reservation> {
+        let device = self.devices.get_mut(&index)?;
+        let entries = if shares_receives { plan.sends } else { plan.sends + plan.receives };
+        if let Some((&id, group)) = device.groups.iter_mut().find(|(_, it)| it.takes(core, shares_receives, entries)) {
+            group.room -= entries;
+            group.links += 1;
+            return Some(Reservation { group: id, entries });
+        }
+        let opened = device.ready()?;
+        let (receives, max_links, wanted) = if shares_receives {
+            let receives = opened.shared_receives;
+            let max_links = max_queue_pairs(receives);
+            (receives, max_links, (u32::from(receives) + max_links * Plan::MAX_SENDS).min(MAX_SHARED_ENTRIES))
+        } else {
+            (0, u32::MAX, UNSHARED_ENTRIES.max(entries))
+        };
+        let size = wanted.min(opened.max_completions);
+        let room = size.checked_sub(u32::from(receives) + entries)?;
+        self.last_group += 1;
+        let id = self.last_group;
+        let make = maker(opened, id, size, receives);
+        let group =
+            Group { core, shares_receives, made: None, room, links: 1, max_links, retired: false, detaching: false };
+        device.groups.insert(id, group);
+        let node = self.cores[core].numa_node;
+        self.call_device(index, Call::Make(core), move || DeviceDone::GroupMade(id, on_numa_node(node, make)));
+        Some(Reservation { group: id, entries })
+    }
+
+    pub(super) fn group_made(&mut self, index: u32, id: QueueId, result: MadeGroup<V>, now: Time) {
+        let Some(device) = self.devices.get_mut(&index) else { return };
+        let waiting = Vec::from_iter(self.links.iter().filter(|(_, link)| link.group() == Some(id)).map(|(&id, _)| id));
+        match result {
+            Ok((made, on_core)) => {
+                let group = device.groups.get_mut(&id).expect("a group goes only once it has been made");
+                group.made = Some(made);
+                self.outputs.push_back(Output::AttachGroup(group.core, on_core));
+                self.changed.extend(waiting);
+            }
+            Err(GroupFailure::CompletionQueue(errno)) => {
+                device.groups.remove(&id);
+                for link in waiting {
+                    self.close(link, Cause::Call("create a completion queue", errno));
+                }
+            }
+            Err(GroupFailure::SharedReceives(cause)) => {
+                device.groups.remove(&id);
+                let is_news = now >= device.unshared_until && !device.is_leaving();
+                device.unshared_until = now + UNSHARED_FOR;
+                if is_news {
+                    let line = format!(
+                        "RDMA device {} gives its connections receives of their own for a minute, which take more memory: {cause}",
+                        device.name
+                    );
+                    self.notice(line, true);
+                }
+                for link in waiting {
+                    self.find_group(link);
+                }
+            }
+        }
+    }
+
+    /// No further queue pair joins the group.
+    pub fn retire_group(&mut self, id: QueueId) {
+        for device in self.devices.values_mut() {
+            if let Some(group) = device.groups.get_mut(&id) {
+                group.retired = true;
+            }
+        }
+    }
+
+    /// Ends the group's connections, and nothing else.
+    pub fn group_failed(&mut self, id: QueueId) {
+        self.retire_group(id);
+        self.end_links(Cause::Card("its completion queue or shared receive queue failed"), |link| {
+            link.group() == Some(id)
+        });
+    }
+
+    pub fn group_detached(&mut self, on_core: Box<QueueGroup<V>>) {
+        let id = on_core.id;
+        drop(on_core);
+        let removed =
+            self.devices.iter_mut().find_map(|(&index, device)| Some((index, device.groups.remove(&id)?.made?)));
+        if let Some((index, made)) = removed {
+            self.call_device(index, Call::Destroy, move || {
+                made.destroy();
+                DeviceDone::GroupDestroyed
+            });
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! A shared receive queue, on the data core whose connections use it.
+//!
+//! Whatever hosts do, an eighth of its receives stay posted or are about to be:
+//!
+//! | Who can keep receives | At most |
+//! |---|---|
+//! | Queue pairs, each with a message that has begun to arrive | Half, since no more queue pairs join it |
+//! | Messages that wait to be served | A quarter. Further ones are copied out |
+//! | Queue pairs that were destroyed in the middle of a message, which some drivers never complete | An eighth. It is then *worn*, and no more join it |
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use tiderace_reactor::{Cause, Errno, Span, resident, wide};
+
+use crate::{Inbound, Local, Plan, Receive, Verbs, WorkCompletion};
+
+pub(crate) type SlotIndex = u16;
+
+const SLOT_BYTES: u32 = Plan::LONGEST_RECEIVE_BYTES;
+
+/// A shared receive's id: no connection's slot in the top 16 bits, then its own slot, and then its place in the order
+/// of posting.
+#[derive(Clone, Copy)]
+pub(crate) struct ReceiveId(u64);
+
+impl ReceiveId {
+    const MARK: u64 = 0xffff << 48;
+
+    #[inline]
+    fn new(slot: SlotIndex, sequence: u32) -> Self {
+        Self(Self::MARK | u64::from(slot) << 32 | u64::from(sequence))
+    }
+
+    /// `None` for the id of a connection's own request.
+    #[inline]
+    pub fn of(completion: &WorkCompletion) -> Option<Self> {
+        (completion.id >= Self::MARK).then_some(Self(completion.id))
+    }
+
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "it takes a field")]
+    fn slot(self) -> SlotIndex {
+        (self.0 >> 32) as SlotIndex
+    }
+
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "it takes a field")]
+    fn sequence(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// Counts the receives that a card has taken and not completed. No verb tells that, but cards take them in order.
+///
+/// A receive that seems lost is never used again, so a card that kept another order would only wear its queue out.
+#[derive(Default)]
+struct Losses {
+    /// So many were taken, as far as the completions show. Like the next, it wraps.
+    taken: u32,
+    completed: u32,
+    /// Queue pairs that have left since the last completion. Each may have taken one with it.
+    unproven: u32,
+}
+
+impl Losses {
+    #[inline]
+    fn note_completion(&mut self, sequence: u32) {
+        self.completed = self.completed.wrapping_add(1);
+        self.unproven = 0;
+        if sequence.wrapping_sub(self.taken).cast_signed() >= 0 {
+            self.taken = sequence.wrapping_add(1);
+        }
+    }
+
+    fn at_most(&self) -> u32 {
+        self.taken.wrapping_sub(self.completed).saturating_add(self.unproven)
+    }
+}
+
+pub(crate) struct SharedReceives<V: Verbs> {
+    srq: Arc<V::Srq>,
+    memory: Span,
+    key: u32,
+    /// By slot.
+    is_posted: Box<[bool]>,
+    to_post: Vec<SlotIndex>,
+    /// How many have ever been posted. It wraps.
+    posted: u32,
+    /// How many more slots may be kept for messages that wait.
+    spare: usize,
+    losses: Losses,
+    /// The slot of each connection on the core, by the number of its queue pair.
+    connections: FxHashMap<u32, u16>,
+}
+
+pub(crate) fn max_queue_pairs(receives: u16) -> u32 {
+    u32::from(receives) / 2
+}
+
+pub(crate) fn memory_bytes(receives: u16) -> usize {
+    usize::from(receives) * wide(SLOT_BYTES)
+}
+
+impl<V: Verbs> SharedReceives<V> {
+    /// `memory` is registered under `key`, and nothing else may use it until that registration has ended.
+    pub fn new(srq: Arc<V::Srq>, receives: u16, memory: Span, key: u32) -> Self {
+        let mut to_post = resident(receives.into());
+        to_post.extend(0..receives);
+        Self {
+            srq,
+            memory,
+            key,
+            is_posted: vec![false; receives.into()].into(),
+            to_post,
+            posted: 0,
+            spare: usize::from(receives) / 4,
+            losses: Losses::default(),
+            // A map that is at most half full never allocates, however many come and go.
+            connections: FxHashMap::with_capacity_and_hasher(2 * wide(max_queue_pairs(receives) + 1), FxBuildHasher),
+        }
+    }
+
+    pub fn join(&mut self, qp_number: u32, slot: u16) {
+        self.connections.insert(qp_number, slot);
+    }
+
+    /// Takes back all that a connection has. Says whether the queue is now worn.
+    pub fn leave(&mut self, qp_number: u32, inbound: &mut Inbound) -> bool {
+        self.connections.remove(&qp_number);
+        while inbound.waiting() > 0 {
+            inbound.consume();
+        }
+        self.take_back(inbound);
+        self.losses.unproven += 1;
+        wide(self.losses.at_most()) >= self.is_posted.len() / 8
+    }
+
+    #[inline]
+    pub fn connection_of(&self, qp_number: u32) -> Option<u16> {
+        self.connections.get(&qp_number).copied()
+    }
+
+    /// Gives a completed receive to its connection, if that is still there. An error ends the connection.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        id: ReceiveId,
+        completion: &WorkCompletion,
+        inbound: Option<&mut Inbound>,
+    ) -> Result<(), Cause> {
+        let slot = id.slot();
+        let Some(is_posted @ true) = self.is_posted.get_mut(usize::from(slot)) else {
+            return Err(Cause::Card("a receive completed that was not posted"));
+        };
+        *is_posted = false;
+        self.losses.note_completion(id.sequence());
+        let is_kept = match (completion.result(), inbound) {
+            (Ok(()), Some(inbound)) => {
+                let bytes = self.memory.part(memory_bytes(slot), wide(completion.bytes.min(SLOT_BYTES)));
+                // The first connection to stall keeps half of what may be kept, and the next half of the rest.
+                let may_keep = inbound.waiting() < self.spare;
+                // SAFETY: the receive has completed. If its slot is kept, it is posted again only after `take_back`.
+                unsafe { inbound.take_shared(bytes, slot, may_keep) }
+            }
+            (result, _) => result.map(|()| false),
+        };
+        if is_kept == Ok(true) {
+            self.spare -= 1;
+        } else {
+            self.to_post.push(slot);
+        }
+        is_kept.map(drop)
+    }
+
+    #[inline]
+    pub fn take_back(&mut self, inbound: &mut Inbound) {
+        self.spare += inbound.spent_slots.len();
+        self.to_post.append(&mut inbound.spent_slots);
+    }
+
+    /// Posts every slot that is free. After an error the queue is of no more use.
+    #[inline]
+    pub fn post(&mut self) -> Result<(), Errno> {
+        let posted = self.to_post.chunks(V::CHAIN).try_for_each(|chain| {
+            let receives = chain.iter().map(|&slot| {
+                let id = ReceiveId::new(slot, self.posted);
+                self.posted = self.posted.wrapping_add(1);
+                self.is_posted[usize::from(slot)] = true;
+                let address = self.memory.address() + memory_bytes(slot) as u64;
+                Receive { id: id.0, local: Local { address, len: SLOT_BYTES, key: self.key } }
+            });
+            // SAFETY: no message lies in these slots, each is inside `memory`, and that outlives its registration.
+            unsafe { V::post_shared_receives(&self.srq, receives) }
+        });
+        self.to_post.clear();
+        posted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_receive_counts_as_lost_only_while_later_ones_have_completed_without_it() {
+        let start = u32::MAX - 1;
+        let mut losses = Losses { taken: start, completed: start, unproven: 3 };
+        assert_eq!(losses.at_most(), 3);
+        let after = [0, 3, 4, 1, 5, 2].map(|offset| {
+            losses.note_completion(start.wrapping_add(offset));
+            losses.at_most()
+        });
+        assert_eq!(after, [0, 2, 2, 1, 1, 0]);
+    }
+}
