@@ -5,6 +5,7 @@
 
 mod access;
 mod cpus;
+mod default_cores;
 pub mod edit;
 mod encoding;
 mod error;
@@ -13,6 +14,7 @@ mod flags;
 pub mod import;
 mod labels;
 mod listen;
+mod machine;
 mod model;
 mod names;
 mod node;
@@ -37,11 +39,13 @@ use std::path::Path;
 
 use access::Hosts;
 pub use cpus::{allowed_cpus, format as format_cpus};
+pub use default_cores::control_cores as default_control_cores;
 pub(crate) use encoding::normalise;
 pub use encoding::{decode_text, read_secret};
 pub use error::ConfigError;
 pub use flags::Flags;
 pub use listen::split_authority;
+pub use machine::{Cpu, Machine, ProcessLimits};
 pub use model::*;
 use node::Node;
 pub use plan::{Facts, Plan, Source, Step, plan};
@@ -59,13 +63,15 @@ const DEFAULT_NODE: &str = "tiderace";
 
 type Result<T> = std::result::Result<T, ConfigError>;
 
-/// What the program adds to a document: flags that win over it, as they were typed, and the back ends that it has.
+/// What the program adds to a document: flags that win over it, as they were typed, its back ends and its machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
     pub cores: Option<String>,
     pub poll: Option<String>,
     /// Each is a key that gives a volume its back end and its size. `ram` and `null` always are.
     pub drivers: Vec<&'static str>,
+    /// What the default cores are chosen for.
+    pub machine: Machine,
 }
 
 /// Reads a config file, and gives its text too. Its relative paths start from its own folder.

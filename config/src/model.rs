@@ -39,6 +39,8 @@ pub struct Config {
 pub struct Runtime {
     /// The CPU of each data core. Never empty; a CPU may repeat.
     pub cores: Vec<usize>,
+    /// What has kept the default `cores` fewer than the machine's size calls for.
+    pub cores_limited_by: Option<&'static str>,
     /// The CPUs of the control core and its workers. Never empty.
     pub control_cores: Vec<usize>,
     pub poll: Poll,

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::default_cores::{self, Needs};
 use super::error::Place;
 use super::node::Node;
 use super::units::{parse_duration, parse_size};
@@ -23,7 +24,7 @@ const KEYS: [&str; 12] = [
     "metrics",
 ];
 
-const MAX_DATA_CORES: usize = 256;
+pub(super) const MAX_DATA_CORES: usize = 256;
 const DEFAULT_POOL_BYTES: usize = 32 << 20;
 /// They fill four hugepages.
 const DEFAULT_SHARED_RECEIVES: u16 = 1000;
@@ -36,27 +37,34 @@ pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize
     // An overridden value must still be well formed, but need not suit this machine.
     fields.read("cores", cpus::read)?;
     let cores_flag = overrides.cores.as_deref().map(|text| Node::flag("cores", "--cores", text));
-    let cores = match cores_flag.as_ref().or(fields.get("cores")) {
-        Some(node) => data_cores(node, allowed)?,
-        None => vec![*allowed.last().ok_or_else(|| {
-            ConfigError::new(Place::Document, "this process may use no CPU; widen its affinity with taskset")
-        })?],
-    };
+    let named_cores = cores_flag.as_ref().or(fields.get("cores")).map(|node| data_cores(node, allowed)).transpose()?;
     let control_cores = fields.read("control_cores", |node| usable_cpus(node, allowed))?;
+    let pool_bytes = fields.read("pool", pool_bytes)?.unwrap_or(DEFAULT_POOL_BYTES);
+    let hugepages = fields.read("hugepages", hugepages)?.unwrap_or(Hugepages::Try);
+
+    let machine = &overrides.machine;
+    let needs = Needs { pool_bytes, hugepages, control_cores: control_cores.as_deref().unwrap_or_default() };
+    let (cores, cores_limited_by) = match named_cores {
+        Some(cores) => (cores, None),
+        None => default_cores::data_cores(machine, allowed, &needs),
+    };
+    if cores.is_empty() {
+        return Err(ConfigError::new(Place::Document, "this process may use no CPU; widen its affinity with taskset"));
+    }
 
     let poll_in_file = fields.read("poll", poll)?;
     let poll_flag = overrides.poll.as_deref().map(|text| poll(&Node::flag("poll", "--poll", text))).transpose()?;
-    let hugepages = |node: &Node| node.choice(&[("try", Hugepages::Try), ("require", Hugepages::Require)]);
     let timeout = |key, default_ms, range_ms| {
         Ok(fields.read(key, |node| duration(node, range_ms))?.unwrap_or(Duration::from_millis(default_ms)))
     };
     Ok(Runtime {
-        control_cores: control_cores.unwrap_or_else(|| spare_cpus(&cores, allowed)),
+        control_cores: control_cores.unwrap_or_else(|| default_cores::control_cores(machine, allowed, &cores)),
         cores,
+        cores_limited_by,
         poll: poll_flag.or(poll_in_file).unwrap_or(Poll::Adaptive),
-        pool_bytes: fields.read("pool", pool_bytes)?.unwrap_or(DEFAULT_POOL_BYTES),
-        hugepages: fields.read("hugepages", hugepages)?.unwrap_or(Hugepages::Try),
         shared_receives: fields.read("shared_receives", shared_receives)?.unwrap_or(DEFAULT_SHARED_RECEIVES),
+        pool_bytes,
+        hugepages,
         peer_timeout: timeout("peer_timeout", 10_000, 1_000..=3_600_000)?,
         quiet_timeout: timeout("quiet_timeout", 90_000, 1_000..=86_400_000)?,
         login_timeout: timeout("login_timeout", 15_000, 100..=600_000)?,
@@ -89,9 +97,8 @@ fn usable_cpus(node: &Node, allowed: &[usize]) -> Result<Vec<usize>> {
     }
 }
 
-fn spare_cpus(data_cores: &[usize], allowed: &[usize]) -> Vec<usize> {
-    let spare: Vec<usize> = allowed.iter().copied().filter(|cpu| !data_cores.contains(cpu)).collect();
-    if spare.is_empty() { allowed.to_vec() } else { spare }
+fn hugepages(node: &Node) -> Result<Hugepages> {
+    node.choice(&[("try", Hugepages::Try), ("require", Hugepages::Require)])
 }
 
 fn poll(node: &Node) -> Result<Poll> {

@@ -36,6 +36,7 @@ fn defaults_are_filled_in() {
     let config = config(SMALL);
     let expected = Runtime {
         cores: vec![3],
+        cores_limited_by: None,
         control_cores: vec![0, 1, 2],
         poll: Poll::Adaptive,
         pool_bytes: 32 << 20,

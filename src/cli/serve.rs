@@ -17,7 +17,7 @@ pub struct ServeArgs {
     /// Take the disks and targets from a TOML file instead of the flags above
     #[arg(long, value_name = "FILE", conflicts_with = "Flags", help_heading = "The process")]
     config: Option<PathBuf>,
-    /// The CPU of each data core, such as 2 or 2-5,8 [default: the last CPU]
+    /// The CPU of each data core, such as 2 or 2-5,8 [default: the last CPU, or some of each NUMA node on a large machine]
     #[arg(long, value_name = "LIST", help_heading = "The process")]
     cores: Option<String>,
     /// Sleep when idle, or spin all the time [default: adaptive]
@@ -86,7 +86,8 @@ mod tests {
 
     fn assert_stands_for(arguments: &str, document: &str) {
         let cpus = config::allowed_cpus().unwrap();
-        let expected = config::parse(document, &std::env::current_dir().unwrap(), &Overrides::default(), &cpus);
+        let overrides = tiderace_engine::for_this_process(Overrides::default(), &[]);
+        let expected = config::parse(document, &std::env::current_dir().unwrap(), &overrides, &cpus);
         assert_eq!(
             *serve(arguments).unwrap().setup().unwrap().config,
             Config { from_flags: true, ..expected.unwrap() }

@@ -1,12 +1,13 @@
-//! What a config needs of the machine: io_uring, memory, RDMA devices, and cores near them.
+//! What a config needs of the machine: io_uring, memory and RDMA devices.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
-use tiderace_config::{Config, Hugepages, format_cpus, format_size};
+use tiderace_config::{Config, Hugepages, Machine, format_size};
 use tiderace_engine::limits;
+use tiderace_engine::machine::NodeHugepages;
 use tiderace_reactor::Uring;
 
 use super::{Finding, Verdict};
@@ -17,14 +18,15 @@ const OTHER_LOCKED_BYTES: u64 = 64 << 20;
 
 struct Doctor<'a> {
     config: &'a Config,
+    machine: &'a Machine,
     /// `/`, except in tests.
     top: &'a Path,
     findings: Vec<Finding>,
 }
 
 /// A target that runs with this config has its memory already.
-pub(super) fn examine(config: &Config, is_running: bool) -> Vec<Finding> {
-    let mut doctor = Doctor { config, top: Path::new("/"), findings: Vec::new() };
+pub(super) fn examine(config: &Config, machine: &Machine, is_running: bool) -> Vec<Finding> {
+    let mut doctor = Doctor { config, machine, top: Path::new("/"), findings: Vec::new() };
     doctor.io_uring();
     if !is_running {
         doctor.memory();
@@ -57,10 +59,6 @@ impl Doctor<'_> {
         entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path())).collect()
     }
 
-    fn node_of(&self, cpu: usize) -> u32 {
-        tiderace_reactor::cpu::numa_node_under(self.top, cpu).unwrap_or(0)
-    }
-
     fn uses_rdma(&self) -> bool {
         self.config.ports.iter().flat_map(|port| &port.listeners).any(|listener| listener.scheme.is_rdma())
     }
@@ -80,7 +78,7 @@ impl Doctor<'_> {
 
     fn memory(&mut self) {
         let needed = limits::memory_needed(self.config);
-        match limits::check_memory(needed, 0) {
+        match limits::check_memory_to_start(self.config) {
             Ok(()) => self.note(
                 "memory",
                 format!("the {} for pools and RAM volumes is there", format_size(needed.next_multiple_of(1 << 20))),
@@ -105,20 +103,19 @@ impl Doctor<'_> {
             .filter(|&(_, bytes)| bytes >= HUGE_PAGE || runtime.hugepages == Hugepages::Require);
         let mut wanted = BTreeMap::<u32, u64>::new();
         for (cpu, bytes) in pools.chain(volumes) {
-            *wanted.entry(self.node_of(cpu)).or_default() += bytes.div_ceil(HUGE_PAGE);
+            *wanted.entry(self.machine.node_of(cpu)).or_default() += bytes.div_ceil(HUGE_PAGE);
         }
         for (node, pages) in wanted {
-            let of_node = format!("sys/devices/system/node/node{node}/hugepages/hugepages-2048kB");
-            let folder = if self.top.join(&of_node).exists() {
-                of_node
-            } else {
-                "sys/kernel/mm/hugepages/hugepages-2048kB".into()
-            };
-            let [free, all] =
-                ["free", "nr"].map(|name| self.read(format!("{folder}/{name}_hugepages")).parse().unwrap_or(0u64));
-            let fix =
-                (free < pages).then(|| format!("echo {} >/{folder}/nr_hugepages", all.saturating_sub(free) + pages));
-            let found = format!("node {node} has {free} free pages of 2 MiB, and a start takes {pages}");
+            let NodeHugepages { folder, reserved, free, free_elsewhere } = NodeHugepages::read(self.top, node);
+            let enough = reserved.saturating_sub(free) + pages;
+            let fix = (free < pages).then(|| format!("echo {enough} >/{}/nr_hugepages", folder.display()));
+            let mut found = format!("node {node} has {free} free pages of 2 MiB, and a start takes {pages}");
+            if free < pages && free_elsewhere > 0 {
+                found += match runtime.hugepages {
+                    Hugepages::Require => ", so its memory would lie on another node",
+                    Hugepages::Try => ", and its pools take none of another node's",
+                };
+            }
             self.note("hugepages", found, fix.map(|fix| (failing_if(runtime.hugepages == Hugepages::Require), fix)));
         }
     }
@@ -173,15 +170,6 @@ impl Doctor<'_> {
                     (state != "ACTIVE").then_some((Verdict::Warn, fix)),
                 );
             }
-            let Ok(node) = self.read(path.join("device/numa_node")).parse::<u32>() else { continue };
-            let near =
-                Vec::from_iter(self.config.runtime.cores.iter().copied().filter(|&cpu| self.node_of(cpu) == node));
-            let cpus = self.read(format!("sys/devices/system/node/node{node}/cpulist"));
-            let fix = near
-                .is_empty()
-                .then(|| (Verdict::Warn, format!("tiderace serve --cores {cpus}  # or some of them, as `cores`")));
-            let near = if near.is_empty() { "none".into() } else { format_cpus(&near) };
-            self.note("numa", format!("{name} is on node {node}; data cores there: {near}"), fix);
         }
     }
 }
@@ -196,11 +184,9 @@ mod tests {
     fn each_finding_on_a_badly_set_up_machine_comes_with_its_command() {
         let top = tempfile::tempdir().unwrap();
         for (path, text) in [
-            ("sys/devices/system/cpu/cpu1/node0/x", ""),
             ("sys/devices/system/node/node0/hugepages/hugepages-2048kB/free_hugepages", "4"),
             ("sys/devices/system/node/node0/hugepages/hugepages-2048kB/nr_hugepages", "10"),
-            ("sys/devices/system/node/node1/cpulist", "8-15"),
-            ("sys/class/infiniband/mlx5_0/device/numa_node", "1"),
+            ("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "100"),
             ("sys/class/infiniband/mlx5_0/ports/1/state", "1: DOWN"),
             ("sys/class/infiniband/mlx5_0/ports/1/gid_attrs/ndevs/0", "ens1"),
             ("sys/class/infiniband/mlx5_0/ports/2/state", "4: ACTIVE"),
@@ -210,7 +196,8 @@ mod tests {
         }
         let text = "listen = 'iser://192.0.2.1'\nruntime.hugepages = 'require'";
         let config = config::parse(text, top.path(), &Overrides::default(), &[0, 1]).unwrap();
-        let mut doctor = Doctor { config: &config, top: top.path(), findings: Vec::new() };
+        let mut doctor =
+            Doctor { config: &config, machine: &Machine::default(), top: top.path(), findings: Vec::new() };
         doctor.hugepages();
         doctor.memlock(Some(8 << 20));
         doctor.rdma();
@@ -220,9 +207,9 @@ mod tests {
             (Verdict::Fail, "modprobe -a rdma_ucm"),
             (Verdict::Warn, "ip link set ens1 up"),
             (Verdict::Ok, ""),
-            (Verdict::Warn, "tiderace serve --cores 8-15"),
         ];
         assert_eq!(doctor.findings.len(), expected.len());
+        assert!(doctor.findings[0].found.ends_with("would lie on another node"), "{}", doctor.findings[0]);
         for (finding, (verdict, fix)) in doctor.findings.iter().zip(expected) {
             assert!(finding.verdict == verdict && finding.fix.as_deref().unwrap_or("").starts_with(fix), "{finding}");
         }

@@ -2,6 +2,7 @@
 
 mod holders;
 mod machine;
+mod placement;
 mod secrets;
 mod unit;
 mod volumes;
@@ -13,19 +14,39 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tiderace_config::text::printable;
-use tiderace_config::{self as config, Flags, Overrides};
+use tiderace_config::{self as config, Config, ConfigError, Flags, Machine, Overrides};
+use tiderace_engine::for_this_process;
 use tiderace_engine::state::Disks;
 use tiderace_engine::status::AtMost;
-use tiderace_engine::with_drivers;
 
+use self::placement::Placement;
 use crate::serve::{Error, Places};
 use crate::{paths, rpc, udev};
 
 const PACKAGED_CONFIG: &str = "/etc/tiderace/tiderace.toml";
 
-/// Reads a config as `apply` would, for this program's back ends.
-pub fn load_config(file: &Path) -> Result<config::Config, config::ConfigError> {
-    config::load_to_check(file, &with_drivers(Overrides::default(), &tiderace_bdev::backends::drivers()))
+fn overrides() -> Overrides {
+    for_this_process(Overrides::default(), &tiderace_bdev::backends::drivers())
+}
+
+/// Reads a config as `apply` would, for this program's back ends and this machine.
+pub fn load_config(file: &Path) -> Result<Config, ConfigError> {
+    config::load_to_check(file, &overrides())
+}
+
+/// A running target may have had `--cores`, or other limits than this process has.
+fn cores_in(status: &Value) -> Option<String> {
+    let cpus = status["cores"].as_array()?.iter().map(|core| usize::try_from(core["cpu"].as_u64()?).ok());
+    Some(config::format_cpus(&cpus.collect::<Option<Vec<_>>>()?))
+}
+
+fn examine_machine(config: &Config, machine: &Machine, is_running: bool) -> Result<Vec<Finding>, Error> {
+    let mut findings = machine::examine(config, machine, is_running);
+    let allowed_cpus = &config::allowed_cpus()?;
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let addresses = &Vec::from_iter(interfaces.into_iter().map(|it| (it.ip(), it.name)));
+    findings.extend(Placement { config, machine, allowed_cpus, addresses, top: Path::new("/") }.examine());
+    Ok(findings)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -89,15 +110,20 @@ pub fn examine(file: Option<PathBuf>, places: Places) -> Result<Vec<Finding>, Er
             Value::Null
         }
     };
+    let running_cores = if file.is_none() { cores_in(&status) } else { None };
     let served_file = status["config"]["file"].as_str().map(PathBuf::from);
     let packaged = || Some(PathBuf::from(PACKAGED_CONFIG)).filter(|path| std::fs::File::open(path).is_ok());
     let file = file.or_else(|| served_file.clone()).or_else(packaged).map(std::path::absolute).transpose()?;
-    let Some(file) = file else {
-        let config = config::from_flags(&Flags::default(), &Overrides::default(), &config::allowed_cpus()?)?;
-        return Ok(machine::examine(&config, false));
+    let read = |overrides: &Overrides| match &file {
+        Some(file) => config::load_to_check(file, overrides),
+        None => config::from_flags(&Flags::default(), overrides, &config::allowed_cpus()?),
     };
-    let config = Arc::new(load_config(&file)?);
-    findings.extend(machine::examine(&config, served_file.as_ref() == Some(&file)));
+    let overrides = overrides();
+    // This fails where the target may use CPUs that this process may not.
+    let as_running = running_cores.and_then(|cores| read(&Overrides { cores: Some(cores), ..overrides.clone() }).ok());
+    let config = Arc::new(as_running.map_or_else(|| read(&overrides), Ok)?);
+    let Some(file) = file else { return examine_machine(&config, &overrides.machine, false) };
+    findings.extend(examine_machine(&config, &overrides.machine, served_file.as_ref() == Some(&file))?);
     findings.push(Finding::ok("config", format!("{} is valid", file.display())));
 
     let state_dir = places.state_dir.or_else(|| status["state_dir"].as_str().map(PathBuf::from));

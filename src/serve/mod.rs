@@ -29,6 +29,7 @@ pub fn serve(places: Places, setup: Setup, hangups: Option<Hangups>, log: &Log) 
     process::raise_limits();
     process::tune_memory();
     let metrics_address = setup.config.runtime.metrics;
+    let cores = setup.machine().format_cores(&setup.config.runtime);
     let (state_dir, fallback) = paths::state_dir(places.state_dir);
     let reserved = Reserved::new(setup, &state_dir)?;
     let handle = reserved.handle();
@@ -51,6 +52,7 @@ pub fn serve(places: Places, setup: Setup, hangups: Option<Hangups>, log: &Log) 
     }
     signals::stop_on_termination(handle.clone())?;
     engine.run(|ready| {
+        tracing::info!("{cores}; to choose others, set cores under [runtime] or pass --cores");
         for warning in fallback.iter().chain(&ready.warnings) {
             tracing::warn!("{warning}");
         }

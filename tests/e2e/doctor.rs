@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::process::finish;
-use crate::support::{ANY_PORT, Device, FILE, Home, MIB, Server, one_disk};
+use crate::support::{ANY_PORT, Device, FILE, Home, MIB, Server, eventually, one_disk};
 
 /// The findings that are not `ok`, each as one line, and the status that it ends with.
 fn complaints(home: &Home, arguments: &[&str]) -> (Vec<String>, i32) {
@@ -122,6 +122,21 @@ fn a_device_is_checked_for_mounts_direct_io_and_udev_rules() {
         server.ask("volume remove a").success();
         assert_eq!(next_rules.join().unwrap(), "");
     });
+}
+
+#[test]
+fn serve_says_which_cores_it_has_and_doctor_judges_those() {
+    let home = Home::new();
+    let cpu = tiderace_config::allowed_cpus().unwrap()[0];
+    let mut command = home.serve_config(&one_disk(FILE));
+    command.args(["--cores", &format!("{cpu},{cpu}")]);
+    let server = Server::spawn(&home, command);
+    let line =
+        eventually("the line", || server.stderr().lines().find(|it| it.contains("data cores")).map(String::from));
+    assert!(line.contains(&format!("data cores {cpu},{cpu} on node ")) && line.contains("--cores"), "{line}");
+    let crowded = format!("warn  cores      CPU {cpu} has more than one data core");
+    assert!(server.ask("doctor").stdout.contains(&crowded));
+    assert!(!server.ask("doctor tiderace.toml").success().contains(&crowded));
 }
 
 #[test]

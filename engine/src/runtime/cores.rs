@@ -1,6 +1,7 @@
 //! Starts the data cores. Each sets up its own memory and ring, on its own CPU.
 
 use std::io;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -15,8 +16,8 @@ use tiderace_reactor::{
 };
 
 use super::error::Error;
-use super::limits;
 use super::polled_rings::PolledRings;
+use super::{limits, pool_pages};
 use crate::control::CoreSetup;
 use crate::data::{self, DataCore};
 
@@ -55,6 +56,7 @@ pub(super) fn explain_no_ring(error: &io::Error) -> String {
 
 fn prepare(
     index: usize,
+    best_pages: Pages,
     config: &Config,
     volumes: &[Arc<Volume>],
     bell: &Arc<Doorbell>,
@@ -62,7 +64,7 @@ fn prepare(
     let runtime = &config.runtime;
     let cpu = runtime.cores[index];
     cpu::pin(&[cpu]).map_err(|error| format!("cannot run a data core on CPU {cpu}: {error}; choose other cores"))?;
-    let region = Region::reserve(runtime.pool_bytes, Pages::Hugetlb, limits::worst_pages(config))
+    let region = Region::reserve(runtime.pool_bytes, best_pages, limits::worst_pages(config))
         .map_err(|error| explain_no_memory("a buffer pool", runtime.pool_bytes as u64, &error, config))?;
     let pages = region.pages();
     let pool = data::new_pool(region);
@@ -101,7 +103,7 @@ impl CoreThreads {
         let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
         let late_writes = LateWrites::new(config.runtime.cores.len());
         let mut starting = Vec::new();
-        for index in 0..config.runtime.cores.len() {
+        for (index, best_pages) in pool_pages::choose(Path::new("/"), &config.runtime, notes).into_iter().enumerate() {
             let (handle, mail) = data::connect::<V>(MAILBOX_MESSAGES, control_bell.clone())?;
             self.bells.push(mail.bell().clone());
             let (report, outcome) = mpsc::sync_channel(1);
@@ -110,7 +112,7 @@ impl CoreThreads {
             let late_writes = late_writes.clone();
             let must_end = self.must_end.clone();
             let thread = std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
-                match prepare(index, &config, &volumes, mail.bell()) {
+                match prepare(index, best_pages, &config, &volumes, mail.bell()) {
                     Ok((ring, pool, started)) => {
                         let mut core = DataCore::new(index, &config, ring, pool, &volumes, mail, late_writes);
                         drop(config);

@@ -87,7 +87,7 @@ impl Reserved {
         {
             warnings.extend(files::hide_from_all(file));
         }
-        limits::check_memory(limits::memory_needed(config), 0)?;
+        limits::check_memory_to_start(config)?;
         let mut listeners = Listeners::bind(KernelNetwork, config)?;
         warnings.append(&mut listeners.warnings);
         let state = State::open(state_dir)?;

@@ -41,3 +41,11 @@ pub fn check_memory(needed: u64, reserve: u64) -> Result<(), String> {
         None => Ok(()),
     }
 }
+
+/// Each data core has a pool, and the config may not say how many cores there are.
+pub fn check_memory_to_start(config: &Config) -> Result<(), String> {
+    check_memory(memory_needed(config), 0).map_err(|error| match config.runtime.cores.len() {
+        1 => error,
+        count => format!("{error}, or name fewer than {count} data cores (cores under [runtime], --cores)"),
+    })
+}

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use tempfile::TempDir;
 
-use super::process::end_with_this_thread;
+use super::process::{end_with_this_thread, on_a_small_machine};
 
 const NOBODY: u32 = 65534;
 
@@ -79,6 +79,7 @@ impl Home {
             command.uid(user).gid(user);
         }
         end_with_this_thread(&mut command);
+        on_a_small_machine(&mut command);
         command
     }
 

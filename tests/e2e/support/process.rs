@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, Signal};
+use rustix::thread::CpuSet;
 
 pub struct Finished {
     /// `None` after a signal.
@@ -92,6 +93,15 @@ pub fn end_with_this_thread(command: &mut Command) {
 pub fn limit(command: &mut Command, resource: Resource, value: u64) {
     let limit = Rlimit { current: Some(value), maximum: Some(value) };
     before_exec(command, move || Ok(rustix::process::setrlimit(resource, limit)?));
+}
+
+/// Keeps it to so few CPUs that it has one data core by default, however large this machine is.
+pub fn on_a_small_machine(command: &mut Command) {
+    let mut cpus = CpuSet::new();
+    for cpu in tiderace_config::allowed_cpus().unwrap().into_iter().take(7) {
+        cpus.set(cpu);
+    }
+    before_exec(command, move || Ok(rustix::thread::sched_setaffinity(None, &cpus)?));
 }
 
 /// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
