@@ -26,6 +26,10 @@ pub enum Setup {
     Plain,
     /// The same, with 4 cores, 64 volumes and 100 idle hosts.
     Crowded,
+    /// As plain, on a volume that was added while the target ran.
+    AddedLive,
+    /// As plain, with no shared receive queue.
+    Unshared,
     /// So many cores, each with a host of its own. All send a queue of commands to the one volume at once, and a disk
     /// answers none until it has them all.
     Cores(u16),
@@ -58,6 +62,9 @@ pub fn all() -> Vec<Case> {
                 cases.extend([4 * KIB, 128 * KIB, 1024 * KIB].map(|bytes| Case { bytes, ..small }));
                 if (backing, direction) == (Backing::Ram, Direction::Read) {
                     cases.push(Case { setup: Setup::Crowded, ..small });
+                    if protocol == Protocol::NvmeRdma {
+                        cases.extend([Setup::AddedLive, Setup::Unshared].map(|setup| Case { setup, ..small }));
+                    }
                 }
                 // What cores share lies below the protocols, so the cheapest shows a rise best.
                 if protocol == Protocol::NvmeTcp {
@@ -78,7 +85,8 @@ impl Case {
 
     pub fn gate(self) -> Gate {
         match self.setup {
-            Setup::Plain => Gate::Recorded,
+            Setup::Plain | Setup::Unshared => Gate::Recorded,
+            Setup::AddedLive => Gate::Over(Self { setup: Setup::Plain, ..self }, 1),
             Setup::Crowded => Gate::Over(Self { setup: Setup::Plain, ..self }, 5),
             Setup::Cores(1) => Gate::None,
             Setup::Cores(_) => Gate::Over(Self { setup: Setup::Cores(1), ..self }, 10),
@@ -101,7 +109,8 @@ impl Case {
 
     pub fn simulate(self, commands: u16) {
         let (cores, volumes, hosts) = match self.setup {
-            Setup::Plain => (1, 1, 1),
+            Setup::Plain | Setup::Unshared => (1, 1, 1),
+            Setup::AddedLive => (1, 2, 1),
             Setup::Crowded => (4, 64, 101),
             Setup::Cores(cores) => (cores, 1, cores),
         };
@@ -123,9 +132,12 @@ impl Case {
         }
     }
 
-    fn world(self, cores: u16, volumes: u16, volume_bytes: u64) -> World {
+    fn config(self, cores: u16, volumes: u16, volume_bytes: u64) -> String {
         let listen = tiderace_sim::listeners(&[CardSpec::USUAL_ADDRESS]);
-        let mut config = format!("listen = {listen}\nruntime = {{ cores = '1-{cores}' }}\ntargets.t.allow = 'any'\n");
+        let mut config = format!("listen = {listen}\nruntime.cores = '1-{cores}'\ntargets.t.allow = 'any'\n");
+        if self.setup == Setup::Unshared {
+            config += "runtime.shared_receives = false\n";
+        }
         for number in 0..volumes {
             config += &match self.backing {
                 Backing::Ram => format!("volumes.v{number}.ram = {volume_bytes}\n"),
@@ -133,11 +145,22 @@ impl Case {
             };
             config += &format!("targets.t.luns.{number} = 'v{number}'\n");
         }
+        config
+    }
+
+    fn world(self, cores: u16, volumes: u16, volume_bytes: u64) -> World {
         // A busy core is the slowest side, and finds many commands in each turn.
         let quick = Duration::from_nanos(10);
         let core = Duration::from_micros(20);
         let timing = Timing { core, control: quick, job: quick, host: quick, wire: quick, disk: quick };
-        World::with_options(0, &config, Options { timing: Some(timing), ..Options::default() })
+        let at_start = if self.setup == Setup::AddedLive { volumes - 1 } else { volumes };
+        let options = Options { timing: Some(timing), ..Options::default() };
+        let mut world = World::with_options(0, &self.config(cores, at_start, volume_bytes), options);
+        if at_start < volumes {
+            world.apply(&self.config(cores, volumes, volume_bytes));
+            world.settle();
+        }
+        world
     }
 
     fn run_round(self, world: &mut World, hosts: &[HostId], ios: &[Io]) {

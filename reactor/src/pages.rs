@@ -63,7 +63,12 @@ impl Mapping {
                 map.advise(Advice::HugePage)?;
                 map
             }
-            Pages::Plain => options.len(bytes).map_anon()?,
+            Pages::Plain => {
+                let map = options.len(bytes).map_anon()?;
+                // Or a kernel that always uses hugepages would fault in 2 MiB for a byte. One without them refuses this.
+                let _ = map.advise(Advice::NoHugePage);
+                map
+            }
         };
         let skip = if pages == Pages::Transparent { map.as_ptr().align_offset(Pages::HUGE_BYTES) } else { 0 };
         Ok(Self { map: map.into(), skip, bytes, pages })

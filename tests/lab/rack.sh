@@ -37,7 +37,6 @@ connections() { from_status '.connections | length'; }
 measure_connections() {
   local count kib
   add_rdma_device
-  count_memory_by_the_page
   serve "$1" --ram 32MiB
   attach "${1/+/-}"
   add_hosts "$1" 2 4

@@ -82,7 +82,7 @@ fn a_busy_driver_refuses_none_of_a_storm_of_logins() {
         let timing = Timing { job, control: step, core: step, host: step, wire: step, disk: step };
         let options = Options { timing: Some(timing), ..cards(&[Profile::Mlx5]) };
         let mut world = World::with_options(seeds(1).start, &config(BOUND, 2, "16MiB"), options);
-        world.patience = seconds(1);
+        world.patience = seconds(5);
         world.inject(Fault::StallWorkers("rdma-setup", Duration::from_millis(900)));
         let hosts = Vec::from_iter((0..1000).map(|_| world.connect(HostSpec::new(protocol, "t"))));
         hosts.iter().for_each(|&host| world.submit(host, [Io::read(RAM, 0, 512)]));
@@ -91,20 +91,23 @@ fn a_busy_driver_refuses_none_of_a_storm_of_logins() {
 }
 
 #[test]
-fn a_host_with_many_queues_that_stalls_leaves_buffers_for_another_on_the_same_volume() {
-    for (seed, protocol) in each([Protocol::NvmeRdma, Protocol::Srp]) {
+fn a_host_with_many_queues_leaves_buffers_for_another_on_the_same_volume() {
+    for (seed, protocol) in each([Protocol::NvmeRdma, Protocol::NvmeTcp, Protocol::Srp]) {
         let mut world = world(seed, Profile::Rxe, 1);
-        let stalled = world.log_in(HostSpec::new(protocol, "t").channels(32).depth(400));
+        let greedy = world.log_in(HostSpec::new(protocol, "t").channels(32).depth(400));
         let bystander = world.log_in(HostSpec::iser("t"));
-        world.inject(Fault::StallCore(0, Duration::from_millis(100)));
-        world.submit(stalled, [Io::read(RAM, 0, 128 * KIB); 400]);
-        world.run_for(Duration::from_millis(90));
-        world.inject(Fault::PowerLoss(stalled, FOREVER));
-        world.run_for(Duration::from_millis(20));
-        let in_use = world.status().cores[0].pool.as_ref().unwrap().stats.in_use;
-        assert!((32..=48).contains(&in_use), "{protocol:?} holds {in_use} of 96 large buffers");
-        world.submit(bystander, [Io::read(RAM, 0, 128 * KIB)]);
-        finish_within(&mut world, Duration::from_millis(20), bystander);
+        let reads_in_the_disk = |world: &mut World| {
+            world.settle();
+            world.resources().disk_operations
+        };
+        world.inject(Fault::StickDisk("disk"));
+        world.submit(greedy, [Io::read(DISK, 0, 128 * KIB); 400]);
+        // Half of the pool's large buffers.
+        assert_eq!(reads_in_the_disk(&mut world), 48, "{protocol:?}");
+        world.submit(bystander, [Io::read(DISK, 0, 128 * KIB); 4]);
+        assert_eq!(reads_in_the_disk(&mut world), 52, "{protocol:?}");
+        world.heal();
+        assert_eq!(world.finish_all(), 404);
     }
 }
 

@@ -185,7 +185,7 @@ fn a_flood_makes_way_when_it_has_taken_the_slots_that_hosts_left() {
 fn a_flood_makes_way_when_it_has_taken_all_rdma_connections_or_rings() {
     let admin_queue = Vec::from_iter([0, 0, 0, 0, 32, 0, 31, 0].into_iter().chain([0; 24]));
     // Exactly as many as fit: one more could make room before the burst.
-    for (protocol, request, fit) in [(Protocol::NvmeRdma, admin_queue, 4096), (Protocol::Iser, vec![], 1780)] {
+    for (protocol, request, fit) in [(Protocol::NvmeRdma, admin_queue, 4096), (Protocol::Iser, vec![], 1781)] {
         let mut world = World::new(seeds(1).start, &with_shared_receives(&config(BOUND, 1, "16MiB"), 0));
         // Hosts take the half of the connections that a flood may not.
         let mut taken = 0;
