@@ -60,13 +60,17 @@ impl Memory {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_read(&self, offset: u64, to: &mut [u8]) -> bool {
         let Self::Ram { ram, guard } = self else {
             to.fill(0);
             return true;
         };
-        guard.stripes.try_read(range(offset, to.len()), || ram.read(offset, to))
+        guard.stripes.try_read(
+            range(offset, to.len()),
+            #[inline(always)]
+            move || ram.read(offset, to),
+        )
     }
 
     pub fn try_lend(&self, offset: u64, len: usize, now: Time) -> Option<Loan> {

@@ -133,7 +133,7 @@ impl Meter {
         self.latencies[index] = VolumeLatency::default();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, volume: u16, activity: Activity, bytes: u32, nanos: u64) {
         if volume != self.run.volume {
             self.begin_run(volume, self.run.connection);

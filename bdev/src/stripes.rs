@@ -45,7 +45,7 @@ impl Stripes {
     }
 
     /// Says whether `copy` has seen these bytes with no write under way. It may be called twice.
-    #[inline]
+    #[inline(always)]
     pub fn try_read(&self, bytes: Range<usize>, mut copy: impl FnMut()) -> bool {
         let stripes = stripes_of(bytes);
         if let Some(before) = self.sum_of_versions(stripes.clone()) {
@@ -55,7 +55,7 @@ impl Stripes {
                 return true;
             }
         }
-        self.try_read_locked(stripes, &mut copy)
+        self.try_read_locked(stripes, copy)
     }
 
     /// Whether nobody holds any of these bytes. A write that starts later sees what this thread has done before.
@@ -65,7 +65,8 @@ impl Stripes {
 
     /// Or a long read might never finish between two short writes.
     #[cold]
-    fn try_read_locked(&self, stripes: Range<usize>, copy: &mut dyn FnMut()) -> bool {
+    #[inline(never)]
+    fn try_read_locked(&self, stripes: Range<usize>, mut copy: impl FnMut()) -> bool {
         let is_locked = self.try_lock(stripes.clone());
         if is_locked {
             copy();
@@ -75,8 +76,11 @@ impl Stripes {
     }
 
     /// `None` if one is locked. Unlocked versions only rise, so the sum changes if any of them does.
-    #[inline]
+    #[inline(always)]
     fn sum_of_versions(&self, stripes: Range<usize>) -> Option<u64> {
+        if stripes.start + 1 == stripes.end {
+            return Some(self.version(stripes.start).load(SeqCst)).filter(|version| version & LOCKED == 0);
+        }
         let mut sum: u64 = 0;
         for stripe in stripes {
             let version = self.version(stripe).load(SeqCst);

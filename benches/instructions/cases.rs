@@ -93,6 +93,12 @@ impl Case {
         }
     }
 
+    /// A short read of RAM over RDMA has little else to do, so a core's rate follows from this count.
+    pub fn limit_beside_copies(self) -> Option<u64> {
+        let is_short_read = (self.backing, self.direction, self.bytes) == (Backing::Ram, Direction::Read, 4 * KIB);
+        (is_short_read && self.setup == Setup::Plain && Protocol::RDMA.contains(&self.protocol)).then_some(1000)
+    }
+
     fn depth(self) -> u16 {
         if self.bytes > 4 * KIB { 4 } else { 32 }
     }

@@ -16,29 +16,53 @@ const ALLOWED_RISE_PERCENT: u64 = 5;
 /// Callgrind counts a `rep movsb` once for each byte, which would hide all else in a long transfer.
 const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x10000000:glibc.cpu.x86_rep_stosb_threshold=0x10000000";
 
-fn count_run(case: usize, commands: u16) -> Result<u64> {
+/// Of one run, or for one command.
+#[derive(Clone, Copy)]
+struct Count {
+    all: u64,
+    /// Those that are not in the C library's copying.
+    beside_copies: u64,
+}
+
+/// From a profile in callgrind's format, whose lines of cost each belong to the function that was last named.
+fn instructions_in_copies(profile: &str) -> u64 {
+    let mut is_copy = false;
+    let mut total = 0;
+    for line in profile.lines() {
+        if let Some(function) = line.strip_prefix("fn=") {
+            is_copy = function.contains("memcpy") || function.contains("memmove");
+        } else if is_copy && line.starts_with(|first: char| first.is_ascii_digit()) {
+            total += line.split(' ').nth(1).and_then(|cost| cost.parse().ok()).unwrap_or(0);
+        }
+    }
+    total
+}
+
+fn count_run(case: usize, commands: u16) -> Result<Count> {
     let mut command = Command::new("valgrind");
     command.env("GLIBC_TUNABLES", VECTOR_COPIES);
-    command.args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--toggle-collect=*::meter::switch_*"]);
+    command.args(["--tool=callgrind", "--toggle-collect=*::meter::switch_*"]);
+    command.args(["--callgrind-out-file=/dev/stdout", "--compress-strings=no", "--compress-pos=no"]);
     let output = command.arg(std::env::current_exe()?).args([case.to_string(), commands.to_string()]).output()?;
     let log = String::from_utf8_lossy(&output.stderr);
-    let total = log.lines().find_map(|line| line.split_once("Collected : ")?.1.parse().ok());
-    Ok(total
-        .filter(|&total| output.status.success() && total > 0)
-        .ok_or(format!("callgrind counted nothing: {log}"))?)
+    let all = log.lines().find_map(|line| line.split_once("Collected : ")?.1.parse().ok());
+    let all: u64 =
+        all.filter(|&all| output.status.success() && all > 0).ok_or(format!("callgrind counted nothing: {log}"))?;
+    Ok(Count { all, beside_copies: all - instructions_in_copies(&String::from_utf8_lossy(&output.stdout)) })
 }
 
 /// Each case with its instructions for one command, in their order.
-fn count_all() -> Result<Vec<(Case, u64)>> {
+fn count_all() -> Result<Vec<(Case, Count)>> {
     let cases = cases::all();
     let next = AtomicUsize::new(0);
-    let work = || -> Result<Vec<(usize, u64)>> {
+    let work = || -> Result<Vec<(usize, Count)>> {
         let mut counts = Vec::new();
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some([fewer, more]) = cases.get(index).map(|case| case.commands()) else { return Ok(counts) };
-            let added = count_run(index, more)? - count_run(index, fewer)?;
-            counts.push((index, added / u64::from(more - fewer)));
+            let (short, long) = (count_run(index, fewer)?, count_run(index, more)?);
+            let each = |of: fn(Count) -> u64| (of(long) - of(short)) / u64::from(more - fewer);
+            counts.push((index, Count { all: each(|run| run.all), beside_copies: each(|run| run.beside_copies) }));
         }
     };
     let threads = std::thread::available_parallelism()?.get();
@@ -47,7 +71,7 @@ fn count_all() -> Result<Vec<(Case, u64)>> {
         runs.into_iter().map(|run| run.join().expect("counting does not panic")).collect()
     });
     let mut counts = shares?.concat();
-    counts.sort_unstable();
+    counts.sort_unstable_by_key(|&(index, _)| index);
     Ok(counts.into_iter().map(|(index, count)| (cases[index], count)).collect())
 }
 
@@ -55,20 +79,26 @@ fn check(records: bool) -> Result<()> {
     let counts = count_all()?;
     if records {
         let recorded = counts.iter().filter(|(case, _)| matches!(case.gate(), Gate::Recorded));
-        std::fs::write(RECORD, String::from_iter(recorded.map(|(case, count)| format!("{} {count}\n", case.name()))))?;
+        std::fs::write(
+            RECORD,
+            String::from_iter(recorded.map(|(case, count)| format!("{} {}\n", case.name(), count.all))),
+        )?;
     }
     let record = std::fs::read_to_string(RECORD)?;
     let mut faults = Vec::new();
-    for &(case, count) in &counts {
+    for &(case, Count { all: count, beside_copies }) in &counts {
         let name = case.name();
-        println!("{name} {count}");
+        println!("{name} {count}, {beside_copies} beside copies");
+        if let Some(limit) = case.limit_beside_copies().filter(|&limit| beside_copies >= limit) {
+            faults.push(format!("{name} is not under {limit}, beside its copies"));
+        }
         let (base, percent, what) = match case.gate() {
             Gate::Recorded => {
                 let recorded = record.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
                 (recorded, ALLOWED_RISE_PERCENT, "its record; if that is meant, run `tools/test record`".into())
             }
             Gate::Over(other, percent) => {
-                (counts.iter().find(|(case, _)| *case == other).map(|&(_, count)| count), percent, other.name())
+                (counts.iter().find(|(case, _)| *case == other).map(|&(_, count)| count.all), percent, other.name())
             }
             Gate::None => continue,
         };

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use serde::Serialize;
 
 use crate::shares::{Charge, Shares, column_of};
-use crate::{Accounts, Pages, Payer, Region, Span, narrow, wide};
+use crate::{Accounts, Pages, Payer, Region, Span, narrow, resident, wide};
 
 /// The large buffer, and so the piece in which long transfers move.
 pub const CHUNK_BYTES: u32 = 128 << 10;
@@ -15,6 +15,8 @@ const SMALL_BYTES: u32 = 8 << 10;
 /// Indices of a pool's classes.
 const SMALL: usize = 0;
 const LARGE: usize = 1;
+/// A send queue of reads.
+const MOST_ASIDE: usize = 64;
 
 /// A request for a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -105,6 +107,8 @@ pub struct Pool {
     classes: [Class; 2],
     charges: Vec<Charge>,
     shares: Shares,
+    /// Small buffers that have been [set aside](Self::set_aside), and still count against their payers.
+    aside: Vec<Buffer>,
     refilled: bool,
 }
 
@@ -123,6 +127,7 @@ impl Pool {
             classes: [Class::new(large, large_bytes, small, SMALL_BYTES), Class::new(0, 0, large, CHUNK_BYTES)],
             charges: vec![Charge::default(); wide(small + large)],
             shares: Shares::new(accounts),
+            aside: resident(MOST_ASIDE),
             refilled: false,
         }
     }
@@ -139,8 +144,17 @@ impl Pool {
     }
 
     /// The buffer holds whatever its last user left in it.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, want: Want) -> Option<Buffer> {
+        let column = column_of(Self::size_for(want.bytes), want.arriving);
+        match self.aside.last() {
+            Some(buffer) if self.charges[wide(buffer.index)].is_for(want.payer, column) => self.aside.pop(),
+            _ => self.take_free(want),
+        }
+    }
+
+    #[inline]
+    fn take_free(&mut self, want: Want) -> Option<Buffer> {
         assert!(want.bytes <= CHUNK_BYTES);
         let size = Self::size_for(want.bytes);
         let charge = self.charge(size, want.payer, want.arriving)?;
@@ -149,6 +163,7 @@ impl Pool {
 
     #[inline]
     fn charge(&mut self, size: usize, payer: Payer, arriving: bool) -> Option<Charge> {
+        self.put_away();
         let class = &self.classes[size];
         let reserve = if arriving { 0 } else { class.count.div_ceil(8) };
         if class.available() <= reserve {
@@ -196,6 +211,27 @@ impl Pool {
         let size = if buffer.span.len() > wide(SMALL_BYTES) { LARGE } else { SMALL };
         self.classes[size].free.push(buffer.index);
         self.refilled = true;
+    }
+
+    /// Like [`Self::give`], but the same payer may take it again without any accounting, since its share stays as it is.
+    /// Call [`Self::put_away`] before another connection is served.
+    #[inline(always)]
+    pub fn set_aside(&mut self, buffer: Buffer) {
+        let is_ours = buffer.span.region() == self.span().region();
+        if is_ours && buffer.span.len() == wide(SMALL_BYTES) && self.aside.len() < self.aside.capacity() {
+            self.aside.push(buffer);
+            self.refilled = true;
+        } else {
+            self.give(buffer);
+        }
+    }
+
+    /// Gives back what was set aside and not taken again.
+    #[inline]
+    pub fn put_away(&mut self) {
+        while let Some(buffer) = self.aside.pop() {
+            self.give(buffer);
+        }
     }
 
     /// Whether a buffer has come back since [`Self::clear_refilled`].
@@ -257,6 +293,25 @@ mod tests {
 
     fn hoard(pool: &mut Pool, want: Want) -> Vec<Buffer> {
         std::iter::from_fn(|| pool.take(want)).collect()
+    }
+
+    #[test]
+    fn a_buffer_that_is_set_aside_goes_only_to_its_own_payer_and_counts_until_it_is_put_away() {
+        let mut pool = pool(Pool::MIN_BYTES);
+        let small = |connection| Want { bytes: 512, ..want(connection, 0, 0) };
+        let buffer = pool.take(small(1)).unwrap();
+        pool.set_aside(buffer);
+        let buffer = pool.take(small(1)).unwrap();
+        assert!(pool.is_held_by(1) && pool.stats().in_use == 1);
+        pool.set_aside(buffer);
+        let buffer = pool.take(small(2)).unwrap();
+        assert!(!pool.is_held_by(1) && pool.is_held_by(2) && pool.stats().in_use == 1);
+        pool.set_aside(buffer);
+        let large = pool.take(want(2, 0, 0)).unwrap();
+        assert_eq!(large.bytes().len(), wide(CHUNK_BYTES));
+        pool.set_aside(large);
+        pool.put_away();
+        assert!(!pool.is_held_by(2) && pool.stats().in_use == 0);
     }
 
     #[test]

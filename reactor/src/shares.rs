@@ -50,6 +50,13 @@ pub(crate) struct Charge {
     epoch: u32,
 }
 
+impl Charge {
+    #[inline]
+    pub fn is_for(&self, payer: Payer, column: usize) -> bool {
+        self.payer == payer && self.column == column
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct SessionAccount {
     held: [u32; COLUMNS],

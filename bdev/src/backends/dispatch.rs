@@ -15,6 +15,8 @@ use crate::memory::Memory;
 
 /// How a data core reaches a volume's blocks.
 #[derive(Clone)]
+// Each command tests it, which is quicker with a tag of its own.
+#[repr(u8)]
 pub(crate) enum Dispatch {
     /// It copies the bytes itself, with no queue.
     Memory(Memory),

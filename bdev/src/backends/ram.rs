@@ -61,7 +61,7 @@ impl Ram {
     }
 
     /// Calls `visit` with each segment that holds some of `bytes`, the offset in it, and which part of `bytes` that is.
-    #[inline]
+    #[inline(always)]
     fn for_each_part(&self, bytes: Range<usize>, mut visit: impl FnMut(&SharedMemory, usize, Range<usize>)) {
         if bytes.end <= self.first.bytes() {
             visit(&self.first, bytes.start, 0..bytes.len());
@@ -83,7 +83,7 @@ impl Ram {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: u64, to: &mut [u8]) {
         self.for_each_part(range(offset, to.len()), |segment, at, part| segment.read(at, &mut to[part]));
     }

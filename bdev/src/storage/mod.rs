@@ -138,7 +138,7 @@ impl Storage {
     }
 
     /// Does a read here and now, if the volume is in memory and no other core is in the way. Otherwise the buffer comes back.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read_at_once(&self, volume: u16, offset: u64, len: u32, mut buffer: Buffer) -> Result<Data, Buffer> {
         /// All cores count their loans in one place, which shorter reads would visit too often.
         const SHORTEST_LOAN_BYTES: u32 = 64 << 10;
@@ -188,7 +188,7 @@ impl Storage {
     }
 
     /// `access` is called only where something could be refused.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, volume: u16, caller: &Caller, access: impl FnOnce() -> Access) -> Result<(), Failure> {
         let slot = &self.slots[usize::from(volume)];
         if slot.restricted { slot.policy.admits(caller, access()) } else { Ok(()) }
@@ -300,7 +300,7 @@ impl Storage {
     }
 
     /// A buffer, if one can be had at once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_buffer(&mut self, want: Want) -> Option<Buffer> {
         if self.may_take() { self.pool.take(want) } else { None }
     }
@@ -383,7 +383,7 @@ impl Storage {
     }
 
     /// Counts a read or write that has been answered with success.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, volume: u16, activity: Activity, bytes: u32, arrived: Time) {
         self.meter.record(volume, activity, bytes, self.now.nanos_since(arrived));
     }

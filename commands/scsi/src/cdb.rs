@@ -69,7 +69,7 @@ impl Cdb {
         if self.has_block_flag(flags) { Err(Sense::invalid_field(offset_of!(Block10, flags))) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn blocks(&self) -> Blocks {
         match self.len() {
             6 => {

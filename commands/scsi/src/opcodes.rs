@@ -194,13 +194,17 @@ fn find(opcode: u8, service_action: Option<u16>) -> Option<&'static Supported> {
 
 #[inline]
 pub(crate) fn kind(cdb: &Cdb) -> Result<Kind, Sense> {
-    match BY_OPCODE[usize::from(cdb.opcode())] {
-        Some(kind) => Ok(kind),
-        None if has_service_actions(cdb.opcode()) => match find(cdb.opcode(), Some(cdb.service_action().into())) {
-            Some(command) => Ok(command.kind),
-            None => Err(Sense::invalid_field(offset_of!(Common, service_action))),
-        },
-        None => Err(Sense::INVALID_OPCODE),
+    BY_OPCODE[usize::from(cdb.opcode())].map_or_else(|| kind_by_service_action(cdb), Ok)
+}
+
+#[inline(never)]
+fn kind_by_service_action(cdb: &Cdb) -> Result<Kind, Sense> {
+    if !has_service_actions(cdb.opcode()) {
+        return Err(Sense::INVALID_OPCODE);
+    }
+    match find(cdb.opcode(), Some(cdb.service_action().into())) {
+        Some(command) => Ok(command.kind),
+        None => Err(Sense::invalid_field(offset_of!(Common, service_action))),
     }
 }
 

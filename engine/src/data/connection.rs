@@ -206,7 +206,9 @@ impl<V: Verbs> Connection<V> {
                 Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
             }
             Link::Rdma(endpoint) => {
-                self.protocol.poll_endpoint(endpoint, storage, descriptors)?;
+                let served = self.protocol.poll_endpoint(endpoint, storage, descriptors);
+                storage.pool.put_away();
+                served?;
                 endpoint.flush(storage.now()).map(|()| Progress::default())
             }
         }

@@ -119,18 +119,16 @@ impl Mover for RdmaMover<'_> {
         self.outbound.has_room(2, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, completion: Completion, host: HostBuffer) {
-        let message = match host.place {
-            Place::Keyed { remote, invalidate: true } if self.can_invalidate => {
-                self.outbound.send_invalidating(Completion::BYTES, remote.key)
-            }
-            _ => self.outbound.send(Completion::BYTES),
+        let key = match host.place {
+            Place::Keyed { remote, invalidate: true } if self.can_invalidate => Some(remote.key),
+            _ => None,
         };
-        message.copy_from_slice(completion.as_bytes());
+        self.outbound.send_invalidating(Completion::BYTES, key).copy_from_slice(completion.as_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, part: Part, data: Data, completion: Option<Completion>, _: bool) {
         self.outbound.write(data, remote(part));
         if let Some(completion) = completion {

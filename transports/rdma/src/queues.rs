@@ -61,8 +61,9 @@ impl<V: Verbs> QueueGroup<V> {
         loop {
             let count = V::poll(&self.cq, batch)?;
             busy |= count > 0;
-            for completion in &batch[..count] {
-                self.complete(completion, endpoints, now);
+            let mut rest = &batch[..count];
+            while !rest.is_empty() {
+                rest = &rest[self.complete(rest, endpoints, now)..];
             }
             if count < batch.len() {
                 return self.post().map(|()| busy);
@@ -70,19 +71,28 @@ impl<V: Verbs> QueueGroup<V> {
         }
     }
 
+    /// Hands out the first of these, with the messages of the same connection that follow it. Says how many that was.
     #[inline]
-    fn complete(&mut self, completion: &WorkCompletion, endpoints: &mut impl Endpoints<V>, now: Time) {
-        if let Some(id) = ReceiveId::of(completion)
-            && let Some(shared) = &mut self.shared
+    fn complete(&mut self, completions: &[WorkCompletion], endpoints: &mut impl Endpoints<V>, now: Time) -> usize {
+        let completion = &completions[0];
+        if let Some(shared) = &mut self.shared
+            && ReceiveId::of(completion).is_some()
         {
             let slot = shared.connection_of(completion.qp_number);
-            let inbound = slot.and_then(|slot| endpoints.wake(slot)).map(|endpoint| &mut endpoint.inbound);
-            if let Err(cause) = shared.deliver(id, completion, inbound)
-                && let Some(slot) = slot
+            let mut inbound = slot.and_then(|slot| endpoints.wake(slot)).map(|endpoint| &mut endpoint.inbound);
+            let mut count = 0;
+            let mut failure = None;
+            while failure.is_none()
+                && let Some(next) = completions.get(count).filter(|next| next.qp_number == completion.qp_number)
+                && let Some(id) = ReceiveId::of(next)
             {
+                failure = shared.deliver(id, next, inbound.as_deref_mut()).err();
+                count += 1;
+            }
+            if let Some((slot, cause)) = slot.zip(failure) {
                 endpoints.fail(slot, cause);
             }
-            return;
+            return count;
         }
         let slot = WorkId(completion.id).slot();
         if let Some(endpoint) = endpoints.wake(slot)
@@ -90,6 +100,7 @@ impl<V: Verbs> QueueGroup<V> {
         {
             endpoints.fail(slot, cause);
         }
+        1
     }
 
     #[inline]
@@ -159,7 +170,7 @@ impl<V: Verbs> Queues<V> {
     /// Call after each poll of a connection.
     #[inline]
     pub fn take_back_receives(&mut self, endpoint: &mut Endpoint<V>) {
-        if !endpoint.inbound.spent_slots.is_empty()
+        if endpoint.inbound.has_consumed()
             && let Some(shared) = self.shared_receives_of(endpoint)
         {
             shared.take_back(&mut endpoint.inbound);

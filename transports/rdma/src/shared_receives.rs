@@ -167,7 +167,7 @@ impl<V: Verbs> SharedReceives<V> {
             }
             (result, _) => result.map(|()| false),
         };
-        if is_kept == Ok(true) {
+        if matches!(is_kept, Ok(true)) {
             self.spare -= 1;
         } else {
             self.to_post.push(slot);
@@ -177,8 +177,9 @@ impl<V: Verbs> SharedReceives<V> {
 
     #[inline]
     pub fn take_back(&mut self, inbound: &mut Inbound) {
-        self.spare += inbound.spent_slots.len();
-        self.to_post.append(&mut inbound.spent_slots);
+        let before = self.to_post.len();
+        inbound.release(&mut self.to_post);
+        self.spare += self.to_post.len() - before;
     }
 
     /// Posts every slot that is free. After an error the queue is of no more use.

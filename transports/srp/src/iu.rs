@@ -61,7 +61,7 @@ impl<'a> InformationUnit<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn send(outbound: &mut Outbound, fixed_part: &[u8], data: &[u8]) {
     let (start, rest) = outbound.send(fixed_part.len() + data.len()).split_at_mut(fixed_part.len());
     start.copy_from_slice(fixed_part);
@@ -74,7 +74,7 @@ fn response(tag: Tag, credits: u32) -> Response {
 }
 
 /// `writes` says which of the two residuals the outcome's is.
-#[inline]
+#[inline(always)]
 pub(crate) fn send_response(outbound: &mut Outbound, tag: Tag, credits: u32, outcome: Outcome, writes: bool) {
     let mut response = Response { status: outcome.status.code(), ..response(tag, credits) };
     let residual_count =

@@ -60,6 +60,18 @@ fn risky<T>(
     })
 }
 
+/// The iterator is the target's code, and so runs before the machine is entered.
+fn post_each(
+    machine: &Shared,
+    receives: impl ExactSizeIterator<Item = Receive>,
+    mut post: impl FnMut(&mut Rdma, &mut Env, Receive) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    assert!(receives.len() <= SimVerbs::CHAIN);
+    let mut chain = crate::meter::exempt(|| Vec::with_capacity(receives.len()));
+    chain.extend(receives);
+    quick(machine, |rdma, env| chain.into_iter().try_for_each(|receive| post(rdma, env, receive)))
+}
+
 impl<Name: Copy + Send + Sync + 'static> Object<Name> {
     fn new(context: &Arc<Owned>, device: u32, name: Name, destroy: fn(&mut Rdma, &mut Env, Name)) -> Self {
         let owned = context.machine.on_drop(move |machine| {
@@ -228,24 +240,21 @@ impl Verbs for SimVerbs {
     }
 
     #[expect(unsafe_code, reason = "as for `post_sends`")]
-    unsafe fn post_receives(qp: &Self::Qp, mut receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
-        assert!(receives.len() <= Self::CHAIN);
+    unsafe fn post_receives(qp: &Self::Qp, receives: impl ExactSizeIterator<Item = Receive>) -> Result<(), Errno> {
         quick(qp.machine(), |rdma, env| rdma.attempt(env, Call::Post, Some(qp.device)))?;
-        // One at a time, because the iterator is the target's code.
-        receives.try_for_each(|receive| quick(qp.machine(), |rdma, env| rdma.post_receive(env, qp.name, receive)))
+        post_each(qp.machine(), receives, |rdma, env, receive| rdma.post_receive(env, qp.name, receive))
     }
 
     #[expect(unsafe_code, reason = "as for `post_sends`")]
     unsafe fn post_shared_receives(
         srq: &Self::Srq,
-        mut receives: impl ExactSizeIterator<Item = Receive>,
+        receives: impl ExactSizeIterator<Item = Receive>,
     ) -> Result<(), Errno> {
-        assert!(receives.len() <= Self::CHAIN);
         let machine = srq.machine();
         quick(machine, |rdma, env| {
             rdma.attempt(env, Call::Post, Some(srq.device)).inspect_err(|_| rdma.damage.queue_broke = true)
         })?;
-        receives.try_for_each(|receive| quick(machine, |rdma, env| rdma.post_shared_receive(env, srq.name, receive)))
+        post_each(machine, receives, |rdma, env, receive| rdma.post_shared_receive(env, srq.name, receive))
     }
 }
 

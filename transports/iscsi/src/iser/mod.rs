@@ -67,7 +67,12 @@ impl Framing {
         let mover = &mut IserMover { outbound, invalidates: self.invalidates };
         session.run(mover, storage);
         while let Some(message) = inbound.peek() {
-            if message.first().is_some_and(|first| first & opcode::MASK == opcode::HELLO) {
+            if let Some(kind) =
+                message.first().map(|first| first & opcode::MASK).filter(|&it| it != opcode::CONTROL_PDU)
+            {
+                if kind != opcode::HELLO {
+                    return Err(Cause::Protocol("an iSER message is neither an iSCSI PDU nor a Hello"));
+                }
                 if !mover.has_room(0) {
                     break;
                 }
@@ -121,9 +126,6 @@ impl Framing {
 #[inline]
 fn parse(message: &[u8]) -> Result<Received<'_>, Cause> {
     const SHORT: Cause = Cause::Protocol("an iSER message is shorter than its headers say");
-    if message.first().is_some_and(|first| first & opcode::MASK != opcode::CONTROL_PDU) {
-        return Err(Cause::Protocol("an iSER message is neither an iSCSI PDU nor a Hello"));
-    }
     let (iser, rest) = ControlHeader::ref_from_prefix(message).map_err(|_| SHORT)?;
     let (header, rest) = Header::ref_from_prefix(rest).map_err(|_| SHORT)?;
     let after_ahs = rest.get(header.ahs_bytes()..).ok_or(SHORT)?;
@@ -143,7 +145,7 @@ struct IserMover<'a> {
     invalidates: bool,
 }
 
-#[inline]
+#[inline(always)]
 fn fill(message: &mut [u8], mut header: Header, data: &[u8]) {
     let (iser_part, rest) = message.split_at_mut(size_of::<ControlHeader>());
     let (header_part, data_part) = rest.split_at_mut(HEADER_BYTES);
@@ -176,15 +178,11 @@ impl Mover for IserMover<'_> {
     }
 
     /// The response goes right behind the data: the card keeps their order.
-    #[inline]
+    #[inline(always)]
     fn send_data(&mut self, chunk: ReadChunk, data: Data) -> u32 {
         self.outbound.write(data, chunk.remote.at(chunk.offset));
         if let Some(outcome) = chunk.outcome {
-            let message = if self.invalidates {
-                self.outbound.send_invalidating(HEADERS_BYTES, chunk.remote.key)
-            } else {
-                self.outbound.send(HEADERS_BYTES)
-            };
+            let message = self.outbound.send_invalidating(HEADERS_BYTES, self.invalidates.then_some(chunk.remote.key));
             fill(message, ScsiResponse::new(chunk.task_tag, outcome, chunk.numbers).header(), &[]);
         }
         0

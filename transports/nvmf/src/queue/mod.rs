@@ -86,6 +86,8 @@ pub enum Notice {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Each command tests it, which is quicker with a tag of its own.
+#[repr(u8)]
 enum Phase {
     /// Takes nothing but a Connect.
     New,

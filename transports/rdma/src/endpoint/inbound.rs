@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 
 use tiderace_reactor::{Cause, Region, Span, resident, wide};
@@ -37,11 +36,11 @@ enum Source {
 pub struct Inbound {
     source: Source,
     /// Oldest first.
-    messages: VecDeque<Message>,
+    messages: Vec<Message>,
+    /// So many of them have been consumed, and keep their memory until they are released.
+    consumed: usize,
     max_messages: usize,
     max_message_bytes: usize,
-    /// The shared slots of consumed messages, until the core takes them back.
-    pub(crate) spent_slots: Vec<SlotIndex>,
 }
 
 /// What a protocol calls.
@@ -49,7 +48,7 @@ impl Inbound {
     /// The oldest message that has not been consumed.
     #[inline]
     pub fn peek(&self) -> Option<&[u8]> {
-        let Message { bytes, .. } = self.messages.front()?;
+        let Message { bytes, .. } = self.messages.get(self.consumed)?;
         // SAFETY: a region stays mapped for ever. The card has completed this receive, and neither it nor the overflow
         // ring gets the memory again before `consume`, which needs `&mut self`.
         Some(unsafe { std::slice::from_raw_parts(bytes.as_ptr(), bytes.len()) })
@@ -58,41 +57,54 @@ impl Inbound {
     /// A receive of the connection's own is posted again ahead of any message that is sent after this.
     #[inline]
     pub fn consume(&mut self) {
-        let Some(message) = self.messages.pop_front() else { return };
-        match (message.shared_slot, &mut self.source) {
-            (Some(slot), _) => self.spent_slots.push(slot),
-            (None, Source::Own(own)) => own.consumed += 1,
-            (None, Source::Shared(overflow)) => overflow.remove_oldest(),
-        }
+        self.consumed = self.messages.len().min(self.consumed + 1);
     }
 
     /// How many messages have not been consumed.
     #[inline]
     pub fn waiting(&self) -> usize {
-        self.messages.len()
+        self.messages.len() - self.consumed
     }
 }
 
 impl Inbound {
     pub(crate) fn with_own_receives(plan: &Plan, slots: Slots) -> Self {
         let own = OwnReceives { slots, posted: 0, completed: 0, consumed: 0, next_to_post: 0, next_to_complete: 0 };
-        Self::new(plan, Source::Own(own), Vec::new())
+        Self::new(plan, Source::Own(own))
     }
 
     pub(crate) fn with_shared_receives(plan: &Plan) -> std::io::Result<Self> {
-        Ok(Self::new(plan, Source::Shared(Overflow::new(plan)?), resident(wide(plan.receives))))
+        Ok(Self::new(plan, Source::Shared(Overflow::new(plan)?)))
     }
 
-    fn new(plan: &Plan, source: Source, spent_slots: Vec<SlotIndex>) -> Self {
+    fn new(plan: &Plan, source: Source) -> Self {
         let max_messages = wide(plan.receives);
-        let messages = resident(max_messages).into();
-        Self { source, messages, max_messages, max_message_bytes: wide(plan.receive_bytes), spent_slots }
+        let messages = resident(max_messages);
+        Self { source, messages, consumed: 0, max_messages, max_message_bytes: wide(plan.receive_bytes) }
+    }
+
+    /// Frees the memory of the consumed messages, and adds the shared slots among it to `free`.
+    #[inline]
+    pub(crate) fn release(&mut self, free: &mut Vec<SlotIndex>) {
+        let Source::Shared(overflow) = &mut self.source else { return };
+        for message in self.messages.drain(..self.consumed) {
+            match message.shared_slot {
+                Some(slot) => free.push(slot),
+                None => overflow.remove_oldest(),
+            }
+        }
+        self.consumed = 0;
+    }
+
+    #[inline]
+    pub(crate) fn has_consumed(&self) -> bool {
+        self.consumed > 0
     }
 
     /// Takes a message that lies in a shared slot, and says whether it keeps that. If it may not, it makes a copy.
     ///
     /// # Safety
-    /// Nothing may write to `bytes` during the call, nor, if it keeps the slot, until that is among the spent ones.
+    /// Nothing may write to `bytes` during the call, nor, if it keeps the slot, until that is released.
     #[inline]
     pub(crate) unsafe fn take_shared(&mut self, bytes: Span, slot: SlotIndex, may_keep: bool) -> Result<bool, Cause> {
         // Receives of its own would have held the host to these limits.
@@ -106,11 +118,11 @@ impl Inbound {
             Source::Shared(overflow) if !may_keep => {
                 // SAFETY: the caller keeps writers away.
                 let copy = overflow.push(unsafe { std::slice::from_raw_parts(bytes.as_ptr(), bytes.len()) });
-                self.messages.push_back(Message { bytes: copy, shared_slot: None });
+                self.messages.push(Message { bytes: copy, shared_slot: None });
                 Ok(false)
             }
             _ => {
-                self.messages.push_back(Message { bytes, shared_slot: Some(slot) });
+                self.messages.push(Message { bytes, shared_slot: Some(slot) });
                 Ok(true)
             }
         }
@@ -129,13 +141,16 @@ impl Inbound {
         own.next_to_complete = own.slots.after(index);
         completion.result()?;
         let bytes = own.slots.region.span(own.slots.offset(index), wide(completion.bytes.min(own.slots.bytes)));
-        self.messages.push_back(Message { bytes, shared_slot: None });
+        self.messages.push(Message { bytes, shared_slot: None });
         Ok(())
     }
 
     #[inline]
     pub(super) fn post_own<V: Verbs>(&mut self, qp: &V::Qp, id: WorkId) -> Result<(), Cause> {
         let Source::Own(own) = &mut self.source else { return Ok(()) };
+        own.consumed += self.consumed as u64;
+        self.messages.drain(..self.consumed);
+        self.consumed = 0;
         while let vacant @ 1.. = own.consumed + u64::from(own.slots.count) - own.posted {
             let receives = (0..usize::try_from(vacant).unwrap_or(V::CHAIN).min(V::CHAIN)).map(|_| {
                 let local = own.slots.local(own.next_to_post, own.slots.bytes);

@@ -69,7 +69,7 @@ impl Outbound {
     #[inline]
     pub fn has_room(&self, requests: u32, message_bytes: usize) -> bool {
         self.has_room_to_place(requests)
-            && self.held.len() + wide(requests) <= self.held.capacity()
+            && self.held.len() + wide(requests) <= wide(self.slots.count)
             && (message_bytes <= wide(self.slots.bytes) || self.long_slot_until <= self.retired)
     }
 
@@ -92,7 +92,7 @@ impl Outbound {
         self.issued == self.retired
     }
 
-    #[inline]
+    #[inline(always)]
     fn stage(&mut self, local: Local, operation: Operation, is_inline: bool) {
         assert!(self.issued - self.retired < self.slots.count.into(), "the protocol asks for room first");
         self.issued += 1;
@@ -100,15 +100,15 @@ impl Outbound {
     }
 
     /// Stages a Send, and gives the message to be filled in. It holds an earlier message of this connection.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, len: usize) -> &mut [u8] {
         self.stage_message(len, Operation::Send)
     }
 
-    /// The same, for a Send that also invalidates a key of the peer's.
-    #[inline]
-    pub fn send_invalidating(&mut self, len: usize, key: u32) -> &mut [u8] {
-        self.stage_message(len, Operation::SendInvalidating(key))
+    /// The same, for a Send that also invalidates this key of the peer's, if there is one.
+    #[inline(always)]
+    pub fn send_invalidating(&mut self, len: usize, key: Option<u32>) -> &mut [u8] {
+        self.stage_message(len, key.map_or(Operation::Send, Operation::SendInvalidating))
     }
 
     /// Inlined, so that a fixed `len` costs no checks.
@@ -123,13 +123,16 @@ impl Outbound {
             self.long_slot_until = self.issued + 1;
             self.slots.count
         };
-        self.stage(self.slots.local(index, narrow(len)), operation, len <= wide(self.inline_bytes));
         let offset = self.slots.offset(index);
+        let address = self.slots.region.whole().address() + offset as u64;
+        let local = Local { address, len: narrow(len), key: self.slots.key };
+        self.stage(local, operation, len <= wide(self.inline_bytes));
+        // This also checks the address above.
         self.slots.region.slice(offset, len)
     }
 
     /// Stages a transfer between part of a held buffer and the peer.
-    #[inline]
+    #[inline(always)]
     fn stage_transfer(&mut self, span: Span, operation: Operation) {
         let key = match &mut self.bounce {
             Some(bounce) => bounce.expect(self.issued + 1, span),
@@ -139,11 +142,12 @@ impl Outbound {
     }
 
     /// Stages an RDMA WRITE.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, mut data: Data, to: Remote) {
         debug_assert!(self.scattered.is_none());
-        self.stage_transfer(data.span(), Operation::Write(to));
-        self.held.push_back((self.issued, Retired { buffer: data.into_buffer(), fetched: None }));
+        let span = data.span();
+        self.held.push_back((self.issued + 1, Retired { buffer: data.into_buffer(), fetched: None }));
+        self.stage_transfer(span, Operation::Write(to));
     }
 
     /// Stages an RDMA READ into part of `buffer`, which comes back with `tag`.
@@ -222,27 +226,36 @@ impl Outbound {
         }
     }
 
-    /// The tag and buffer of an RDMA READ that has ended. Buffers that have been sent meanwhile go back to `pool`.
+    /// The tag and buffer of an RDMA READ that has ended. Buffers that have been sent meanwhile are set aside in `pool`.
     #[inline]
     pub fn next_fetched(&mut self, pool: &mut Pool) -> Option<(u64, Buffer)> {
+        self.retire_bounced();
         loop {
-            let Retired { buffer, fetched } = self.next_retired()?;
+            let Retired { buffer, fetched } = self.pop_retired()?;
             match fetched {
                 Some(tag) => return Some((tag, buffer)),
-                None => pool.give(buffer),
+                None => pool.set_aside(buffer),
             }
         }
     }
 
     /// Once the endpoint has reported a failure, no fetched data may be trusted.
-    #[inline]
     pub fn next_retired(&mut self) -> Option<Retired> {
-        let retired = self.retired;
+        self.retire_bounced();
+        self.pop_retired()
+    }
+
+    #[inline]
+    fn retire_bounced(&mut self) {
         if let Some(bounce) = &mut self.bounce {
-            // SAFETY: a transfer's buffer leaves `held` only below, once the transfer has retired.
-            unsafe { bounce.retire_through(retired) };
+            // SAFETY: a transfer's buffer leaves `held` only in `pop_retired`, which is always called after this.
+            unsafe { bounce.retire_through(self.retired) };
         }
-        self.held.pop_front_if(|(sequence, _)| *sequence <= retired).map(|(_, buffer)| buffer)
+    }
+
+    #[inline(always)]
+    fn pop_retired(&mut self) -> Option<Retired> {
+        self.held.pop_front_if(|(sequence, _)| *sequence <= self.retired).map(|(_, buffer)| buffer)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::Local;
 pub(crate) struct Slots {
     /// Leaked unless [`super::Endpoint::dismantle`] takes it, as the card may still write to it.
     pub(super) region: ManuallyDrop<Region>,
-    key: u32,
+    pub(super) key: u32,
     pub(super) count: u32,
     pub(super) bytes: u32,
 }

@@ -31,6 +31,8 @@ pub struct Settings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Each command tests it, which is quicker with a tag of its own.
+#[repr(u8)]
 enum Phase {
     /// The host has not been answered, so nothing may be sent.
     Opening,
