@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
+use tiderace_reactor::OnDemandVec;
+
 use crate::CommandHandle;
 
 /// Has room for a fixed number of commands, and never allocates after it is made.
 pub struct CommandTable<T> {
     /// Grows into its capacity, so that a connection which never gets busy touches little memory.
-    slots: Vec<Option<T>>,
+    slots: OnDemandVec<Option<T>>,
     vacant: Vec<u16>,
     capacity: u16,
     /// In the order in which they are to be stepped.
@@ -17,15 +19,15 @@ pub struct CommandTable<T> {
 }
 
 impl<T: AsRef<CommandHandle>> CommandTable<T> {
-    pub fn new(capacity: u16) -> Self {
+    pub fn new(capacity: u16) -> std::io::Result<Self> {
         let room = usize::from(capacity);
-        Self {
-            slots: Vec::with_capacity(room),
+        Ok(Self {
+            slots: OnDemandVec::with_capacity(room)?,
             vacant: Vec::with_capacity(room),
             capacity,
             ready: VecDeque::with_capacity(room),
             is_ready: vec![false; room].into(),
-        }
+        })
     }
 
     #[inline]

@@ -81,6 +81,8 @@ const RECEIVER_NOT_READY: u32 = 13;
 
 impl Cause {
     pub const ROUTINE: [Self; 4] = [Self::LoggedOut, Self::PeerClosed, Self::SessionEnded, Self::Shutdown];
+    /// Its queue pair was in error already.
+    pub const FLUSHED: Self = Self::Completion(5);
     pub const OUT_OF_MEMORY: Self =
         Self::Refused("the target is out of memory; close other connections, or raise its limit");
     pub const WRONG_HEADER_DIGEST: Self =

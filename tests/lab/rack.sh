@@ -37,6 +37,7 @@ connections() { from_status '.connections | length'; }
 measure_connections() {
   local count kib
   add_rdma_device
+  count_memory_by_the_page
   serve "$1" --ram 32MiB
   attach "${1/+/-}"
   add_hosts "$1" 2 4
@@ -57,4 +58,60 @@ an_iser_connection_costs_little() { measure_connections iser 256; }
 
 an_srp_channel_costs_little() { measure_connections srp 256; }
 
-run_scenarios an_nvme_queue_costs_little --full an_iser_connection_costs_little an_srp_channel_costs_little
+# serve_with_receives SETTING: over all three protocols.
+serve_with_receives() {
+  add_rdma_device
+  cat >"$work/config.toml" <<CONFIG
+listen = ["nvme+rdma://$address", "iser://$address", "srp://$address"]
+runtime.shared_receives = $1
+volumes.disk0.ram = "32MiB"
+targets.disk0 = { luns = { 0 = "disk0" }, allow = ["any"] }
+CONFIG
+  start_target --config "$work/config.toml"
+}
+
+# How often the card has told a host that it has no receive.
+not_ready_count() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err; }
+
+# burst PROTOCOL HOSTS: hosts with far more commands than there are receives, at a target that stops for a second.
+burst() {
+  local before load
+  serve_with_receives 16
+  attach "${1/+/-}"
+  add_hosts "$1" 2 "$2"
+  before=$(not_ready_count)
+  load_every_host "$1" "$2" --bsrange=512-16k --size=1m --iodepth=48 &
+  load=$!
+  expect_status '.volumes[0].writes > 0'
+  kill -STOP "$target_pid"
+  sleep 1
+  kill -CONT "$target_pid"
+  wait "$load"
+  (($(not_ready_count) > before)) || fail "the receives never ran out"
+  note "no receive $(($(not_ready_count) - before)) times"
+  assert_status '.devices[0].shared_receive_queues > 0'
+  detach
+  expect_status '.devices[0].shared_receive_queues == 0'
+  stop_target
+}
+
+an_nvme_burst_ends_no_connection() { burst nvme+rdma 4; }
+
+an_iser_burst_ends_no_connection() { burst iser 4; }
+
+an_srp_burst_ends_no_connection() { burst srp 4; }
+
+connections_with_receives_of_their_own_verify() {
+  local protocol
+  serve_with_receives false
+  for protocol in nvme-rdma iser srp; do
+    attach "$protocol"
+    assert_status '.devices[0] | .completion_queues > 0 and .shared_receive_queues == 0'
+    run_fio --name=mixed --bsrange=512-256k --size=6m
+    detach
+  done
+  stop_target
+}
+
+run_scenarios an_nvme_queue_costs_little an_nvme_burst_ends_no_connection connections_with_receives_of_their_own_verify \
+  --full an_iser_burst_ends_no_connection an_srp_burst_ends_no_connection an_iser_connection_costs_little an_srp_channel_costs_little

@@ -66,15 +66,15 @@ pub struct TaskManager<T: TransportState> {
 /// Starting, running and ending tasks.
 impl<T: TransportState> TaskManager<T> {
     /// The transport's flow control must keep to both limits: nothing is allocated after this.
-    pub fn new(nexus: Nexus, max_tasks: u16, max_responses: u16) -> Self {
-        Self {
+    pub fn new(nexus: Nexus, max_tasks: u16, max_responses: u16) -> std::io::Result<Self> {
+        Ok(Self {
             nexus,
-            tasks: TaskSet::new(max_tasks),
+            tasks: TaskSet::new(max_tasks)?,
             neighbours: Neighbours::default(),
             responses: VecDeque::with_capacity(max_responses.into()),
             awaits_broadcast: false,
             orphaned_fetches: 0,
-        }
+        })
     }
 
     #[inline]

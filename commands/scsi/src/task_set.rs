@@ -67,13 +67,13 @@ pub(crate) struct TaskSet<T> {
 }
 
 impl<T> TaskSet<T> {
-    pub fn new(capacity: u16) -> Self {
-        Self {
-            tasks: CommandTable::new(capacity),
+    pub fn new(capacity: u16) -> std::io::Result<Self> {
+        Ok(Self {
+            tasks: CommandTable::new(capacity)?,
             dormant: Vec::with_capacity(capacity.into()),
             barriers: 0,
             arrivals: 0,
-        }
+        })
     }
 
     #[inline]

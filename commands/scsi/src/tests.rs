@@ -169,7 +169,7 @@ fn a_unit_attention_passes_inquiry_by_and_is_reported_once() {
 #[test]
 fn an_ordered_task_waits_for_its_own_unit_only_and_holds_back_later_ones() {
     let mut rig = Rig::new();
-    let mut set = TaskSet::new(8);
+    let mut set = TaskSet::new(8).unwrap();
     let attributes = [Attribute::Simple, Attribute::Ordered, Attribute::Simple, Attribute::Ordered];
     for (lun, attribute) in [0, 0, 0, 300].into_iter().zip(attributes) {
         let task = rig.task(lun, &[0], Buffers::default());
@@ -235,7 +235,7 @@ impl FlowControl for Released {
 impl Rig {
     /// With a read open on each of LUNs 0, 1 and 300, whose tag is that number.
     fn manager(&mut self, is_fetching: bool) -> TaskManager<Tagged> {
-        let mut manager = TaskManager::new(self.nexus.clone(), 4, 4);
+        let mut manager = TaskManager::new(self.nexus.clone(), 4, 4).unwrap();
         for lun in [0, 1, 300] {
             let buffers = Buffers { data_in: 512, data_out: 0 };
             let command = self.nexus.decode(Lun::from_number(lun), cdb(&[0x08, 0, 0, 0, 1]), buffers, &self.storage);

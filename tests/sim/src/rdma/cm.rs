@@ -259,13 +259,18 @@ impl Rdma {
         peer
     }
 
-    /// The target hears of it, but its queue pair stays as it is.
+    /// The target hears of it. Its queue pair stays as it is, except on iWARP.
     pub fn hang_up(&mut self, env: &mut Env, peer: PeerId) {
         let accepted = self.peer(peer).accepted_as;
         let accepted =
             accepted.filter(|id| self.cm.ids.get(id).is_some_and(|entry| entry.role == Role::Accepted(peer)));
         if let Some(id) = accepted.filter(|_| self.peer(peer).state != PeerState::Closed && !self.peer(peer).silent) {
             self.cm.raise(env, id, CmEventKind::Disconnected);
+            if let PeerState::Connected(number) = self.peer(peer).state
+                && self.qps.get(&number).is_some_and(|qp| self.info(qp.device).iwarp)
+            {
+                self.stop_qp(env, number);
+            }
         }
         self.peer(peer).set_state(env, PeerState::Closed);
     }

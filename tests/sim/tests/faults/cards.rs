@@ -79,3 +79,13 @@ fn long_writes_keep_to_the_cards_read_depth() {
         assert!(world.status().closed_connections.is_empty());
     }
 }
+
+#[test]
+fn a_host_that_closes_its_io_queues_over_iwarp_can_still_shut_its_controller_down() {
+    for seed in seeds(20) {
+        let mut world = world(seed, Profile::Iwarp, 1);
+        verify(&mut world, HostSpec::new(Protocol::NvmeRdma, "t").channels(4));
+        let status = leave(&mut world);
+        assert_eq!(closed(&status, "peer_closed"), 5, "{:?}", status.closed_connections);
+    }
+}

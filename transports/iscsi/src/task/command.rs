@@ -26,12 +26,12 @@ pub(crate) struct TaskResources {
 impl TaskResources {
     pub fn new(nexus: Nexus, window: u16) -> std::io::Result<Self> {
         let partial_blocks = PartialBlocks::new(max_tasks(window))?;
-        Ok(Self { tasks: TaskManager::new(nexus, max_tasks(window), MAX_QUEUED_RESPONSES), partial_blocks })
+        Ok(Self { tasks: TaskManager::new(nexus, max_tasks(window), MAX_QUEUED_RESPONSES)?, partial_blocks })
     }
 
     /// For login and discovery, which have no command.
     pub fn without_tasks() -> Self {
-        let tasks = TaskManager::new(Nexus::default(), 0, MAX_QUEUED_RESPONSES);
+        let tasks = TaskManager::new(Nexus::default(), 0, MAX_QUEUED_RESPONSES).expect("no task needs no memory");
         Self { tasks, partial_blocks: PartialBlocks::default() }
     }
 }

@@ -143,7 +143,7 @@ impl Queue {
             phase: Phase::New,
             refusal: None,
             head: 0,
-            tasks: CommandTable::new(tasks),
+            tasks: CommandTable::new(tasks)?,
             staging: StagingBuffers::new(tasks, wide(MAX_CAPSULE_DATA_BYTES))?,
             fusing: None,
             long_log: None,

@@ -215,14 +215,13 @@ impl<V: Verbs> Fabric<V> {
     /// A better cause than the one that the link's core saw, where the fabric knows one.
     pub fn explain(&self, id: LinkId, cause: Cause) -> Cause {
         let Some(link) = self.links.get(&id) else { return cause };
-        let port_is_down = link.route.and_then(|route| route.device).is_some_and(|(index, port)| {
-            self.devices
-                .get(&index)
-                .and_then(|device| device.ready())
-                .is_some_and(|opened| opened.info.ports_down.contains(&port))
-        });
+        let (index, port) = link.route.and_then(|route| route.device).unzip();
+        let info = index.and_then(|index| Some(&self.devices.get(&index)?.ready()?.info));
+        let port_is_down = info.zip(port).is_some_and(|(info, port)| info.ports_down.contains(&port));
         match link.ending {
             Some(Cause::DeviceRemoved) => Cause::DeviceRemoved,
+            // iWARP flushes a queue pair when its peer closes the stream, and often before the event says so.
+            _ if cause == Cause::FLUSHED && info.is_some_and(|info| info.iwarp) => Cause::PeerClosed,
             _ if port_is_down && cause.is_silence() => Cause::PortDown,
             _ => cause,
         }

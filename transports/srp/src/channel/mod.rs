@@ -70,7 +70,7 @@ impl Channel {
         let credits = Credits::new(settings.credits);
         let payer = Payer { connection: settings.slot, target: settings.target, volume: None };
         // Each task management response holds a credit, which bounds them.
-        let tasks = TaskManager::new(nexus, credits.max_tasks(), settings.credits);
+        let tasks = TaskManager::new(nexus, credits.max_tasks(), settings.credits)?;
         let staging = StagingBuffers::new(credits.max_tasks(), STAGING_BYTES)?;
         Ok(Self {
             immediate_offset: login.immediate_offset,
