@@ -45,7 +45,7 @@ has_opened_again() { (($(grep -c "RDMA device rxe$1 is open" "$work/stderr") == 
 return_rdma_device() {
   local start back
   start=$(now)
-  rdma link add "rxe$1" type rxe netdev "d$1"
+  new_rdma_device "rxe$1" "d$1"
   wait_for "the target to open rxe$1" has_opened_again "$1"
   expect_status "all(.listeners[]; .state == \"listening\") and any(.devices[]; .name == \"rxe$1\" and .state == \"ready\")"
   # A wildcard listener's own state does not depend on the device.

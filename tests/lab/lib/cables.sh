@@ -37,7 +37,7 @@ lay_cable() {
   ip addr add "$host/32" dev "h$1"
   cable_end "d$1" "$target" "h$1" "$host"
   cable_end "h$1" "$host" "d$1" "$target"
-  rdma link add "host$1" type rxe netdev "h$1"
+  new_rdma_device "host$1" "h$1"
 }
 
 pull_cable() {

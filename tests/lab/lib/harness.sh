@@ -58,9 +58,10 @@ progress() { echo "  $*" >&"$console"; }
 has_ended() { ! kill -0 "$1" 2>/dev/null; }
 
 prepare_guest() {
-  modprobe -a dummy rdma_rxe rdma_ucm sd_mod ib_iser iscsi_tcp ext4 dm_mod
+  modprobe -a dummy rdma_ucm sd_mod ib_iser iscsi_tcp ext4 dm_mod
   # Newer kernels have these built in, under other names.
   modprobe -aq crc32_generic crc32c_generic || true
+  load_rdma_driver
   modprobe brd rd_nr=2 rd_size=$((256 * 1024))
   add_link 0
   start_iscsid

@@ -11,13 +11,31 @@ add_link() {
   ip link set "d$1" up
 }
 
+load_rdma_driver() {
+  case ${LAB_RDMA:-rxe} in
+    rxe) modprobe rdma_rxe ;;
+    siw)
+      if [[ -z ${LAB_SIW_MODULE:-} ]]; then
+        modprobe siw || fail "the guest's kernel has no siw; set LAB_SIW_MODULE to a siw.ko that was built for it"
+      else
+        modinfo -F depends "$LAB_SIW_MODULE" | tr , ' ' | xargs -r modprobe -a
+        insmod "$LAB_SIW_MODULE"
+      fi
+      ;;
+    *) fail "LAB_RDMA is rxe or siw, not '$LAB_RDMA'" ;;
+  esac
+}
+
+# new_rdma_device NAME LINK: the scenarios use the same names under either driver.
+new_rdma_device() { rdma link add "$1" type "${LAB_RDMA:-rxe}" netdev "$2"; }
+
 has_rdma_device() { [[ -e /sys/class/infiniband/rxe$1 ]]; }
 
 # add_rdma_device [PATH]
 add_rdma_device() {
   local path=${1:-0}
   add_link "$path"
-  has_rdma_device "$path" || rdma link add "rxe$path" type rxe netdev "d$path"
+  has_rdma_device "$path" || new_rdma_device "rxe$path" "d$path"
 }
 
 # remove_rdma_device PATH: the kernel waits here for whoever holds the device. Sets $elapsed.
@@ -67,7 +85,7 @@ plug_cable() {
   modprobe virtio_net
   ip addr add "$1/24" dev eth0
   ip link set eth0 up
-  rdma link add rxe0 type rxe netdev eth0
+  new_rdma_device rxe0 eth0
 }
 
 target_answers() { timeout 2 bash -c ": </dev/tcp/$target_guest/3260"; }
