@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2154 # tools/fio sets the variables
+# shellcheck disable=SC2154 # tools/fio and tools/qualify set the variables
 # Attaches the benchmark's disk with the kernel's initiator, and touches no other.
 
 iscsi_node() {
@@ -16,14 +16,15 @@ with_value() {
   done
 }
 
+iscsi_sessions() { with_value "$iqn" /sys/class/iscsi_session/*/targetname; }
+
 srp_hosts() { with_value "0x$srp_id" /sys/class/scsi_host/*/id_ext; }
 
 # Sets $disks, and says whether there are that many.
 find_disks() {
   local owner path
   disks=()
-  for owner in $(with_value "$iqn" /sys/class/iscsi_session/*/targetname) $(srp_hosts) \
-    $(with_value "$nqn" /sys/class/{nvme,nvme-subsystem}/*/subsysnqn); do
+  for owner in $(iscsi_sessions) $(srp_hosts) $(with_value "$nqn" /sys/class/{nvme,nvme-subsystem}/*/subsysnqn); do
     for path in "$owner"/device/target*/*/block/* "$owner"/nvme*n*; do
       if [[ -b /dev/${path##*/} ]]; then disks+=("/dev/${path##*/}"); fi
     done
@@ -61,7 +62,11 @@ srp_is_gone() { [[ -z $(srp_hosts) ]]; }
 detach() {
   local host
   case $attached in
-    iscsi | iser) iscsi_node -u && iscsi_node -o delete ;;
+    iscsi | iser)
+      # A login that failed leaves a node without a session.
+      [[ -z $(iscsi_sessions) ]] || iscsi_node -u
+      iscsi_node -o delete
+      ;;
     srp)
       for host in $(srp_hosts); do echo 1 >"/sys/class/srp_remote_ports/port-${host##*host}:1/delete"; done
       await "the SRP host to go" srp_is_gone

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2154 # tools/fio sets the variables
+# shellcheck disable=SC2154 # tools/fio and tools/qualify set the variables
 # Starts and stops each target, on the target's machine. All serve the same file in RAM.
 #
 # Each start_* prints the line that SRP attaches with, if it has one.
