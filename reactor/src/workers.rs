@@ -47,6 +47,16 @@ impl<T> Lanes<T> {
         self.kinds.entry(name).or_default()
     }
 
+    /// Sends a lane that has more jobs to the back of those that wait for a thread, and gives the first of them.
+    fn next_in_turn(&mut self, lane: Lane) -> Lane {
+        if self.jobs.get(&lane).is_none_or(VecDeque::is_empty) {
+            return lane;
+        }
+        let waiting = &mut self.kind(lane.0).waiting;
+        waiting.push_back(lane);
+        waiting.pop_front().unwrap_or(lane)
+    }
+
     /// For the thread of `lane`, which moves on to a waiting lane when its own is empty. After `None` it must end.
     fn next_job(&mut self, lane: &mut Lane) -> Option<Job<T>> {
         loop {
@@ -85,7 +95,9 @@ impl<T: Send + 'static> Shared<T> {
             // A result that nobody is left to read is dropped here, where blocking does no harm.
             let _ = self.finished.send(job());
             self.bell.ring();
-            self.lock().kind(lane.0).ended_jobs += 1;
+            let mut lanes = self.lock();
+            lanes.kind(lane.0).ended_jobs += 1;
+            lane = lanes.next_in_turn(lane);
         }
     }
 
@@ -217,5 +229,22 @@ mod tests {
         }
         let results = (0..LANES).map(|_| workers.results.recv_timeout(Duration::from_secs(30)).unwrap());
         assert_eq!(results.filter(|&is_leader| is_leader).count(), 1);
+    }
+
+    #[test]
+    fn busy_lanes_take_turns_with_those_that_have_no_thread() {
+        let mut lanes = Lanes::<()> { jobs: HashMap::new(), kinds: HashMap::new() };
+        let [first, second, third] = [0, 1, 2].map(|number| Lane("kind", number));
+        for lane in [first, second, third] {
+            lanes.jobs.insert(lane, (0..2).map(|_| Box::new(|| ()) as Job<()>).collect());
+        }
+        lanes.kind("kind").waiting.extend([second, third]);
+        let mut lane = first;
+        let mut order = Vec::new();
+        while order.len() < 6 && lanes.next_job(&mut lane).is_some() {
+            order.push(lane);
+            lane = lanes.next_in_turn(lane);
+        }
+        assert_eq!(order, [first, second, third, first, second, third]);
     }
 }

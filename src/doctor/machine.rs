@@ -15,6 +15,8 @@ use super::{Finding, Verdict};
 const HUGE_PAGE: u64 = 2 << 20;
 /// The program's code, and the rings of some dozens of RDMA connections.
 const OTHER_LOCKED_BYTES: u64 = 64 << 20;
+/// With its part of the completion queue. A core has one shared receive queue on each device, until it has many hosts.
+const LOCKED_BYTES_FOR_A_RECEIVE: u64 = 12 << 10;
 
 struct Doctor<'a> {
     config: &'a Config,
@@ -123,7 +125,9 @@ impl Doctor<'_> {
     fn memlock(&mut self, limit: Option<u64>) {
         let devices = if self.uses_rdma() { self.entries("sys/class/infiniband").len().max(1) as u64 } else { 0 };
         let pools = (self.config.runtime.pool_bytes * self.config.runtime.cores.len()) as u64;
-        let wanted = pools.saturating_mul(devices + 1).saturating_add(OTHER_LOCKED_BYTES);
+        let runtime = &self.config.runtime;
+        let receives = u64::from(runtime.shared_receives) * LOCKED_BYTES_FOR_A_RECEIVE * runtime.cores.len() as u64;
+        let wanted = pools.saturating_mul(devices + 1).saturating_add(receives * devices + OTHER_LOCKED_BYTES);
         let found =
             format!("the limit is {}, and {} is wanted", limit.map_or("off".into(), format_size), format_size(wanted));
         let fix = "sudo prlimit --pid $$ --memlock=unlimited  # in a unit: LimitMEMLOCK=infinity";

@@ -48,6 +48,8 @@ measure_connections() {
   count=$(($(connections) - count)) kib=$(($(resident_kib) - kib))
   note "$((kib / count)) KiB for each of $count more connections"
   ((kib / count <= $2)) || fail "a connection costs more than $2 KiB"
+  # Together these are several times as many commands as the core has receives.
+  load_every_host "$1" 24 --bs=4k --size=1m --iodepth=128
   detach
   stop_target
 }
@@ -73,14 +75,19 @@ CONFIG
 # How often the card has told a host that it has no receive.
 not_ready_count() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err; }
 
-# burst PROTOCOL HOSTS: hosts with far more commands than there are receives, at a target that stops for a second.
+# burst PROTOCOL: four hosts with far more commands than there are receives, at a target that stops for a second.
+#
+# The writes travel in their commands, and are read back one at a time. A Soft-RoCE host fails a queue pair when it must
+# send again while a memory registration is queued there.
 burst() {
-  local before load
+  local before load job=(--bs=4k --size=1m --rw=write --verify_pattern=%o --verify=pattern)
   serve_with_receives 16
   attach "${1/+/-}"
-  add_hosts "$1" 2 "$2"
+  add_hosts "$1" 2 4
+  load_every_host "$1" 4 "${job[@]}" --iodepth=1 --rw=read --verify=0
+  tee /sys/block/{sd?,nvme*}/queue/nomerges <<<2 &>/dev/null || true
   before=$(not_ready_count)
-  load_every_host "$1" "$2" --bsrange=512-16k --size=1m --iodepth=48 &
+  load_every_host "$1" 4 "${job[@]}" --iodepth=48 --do_verify=0 --loops=4 &
   load=$!
   expect_status '.volumes[0].writes > 0'
   kill -STOP "$target_pid"
@@ -89,17 +96,18 @@ burst() {
   wait "$load"
   (($(not_ready_count) > before)) || fail "the receives never ran out"
   note "no receive $(($(not_ready_count) - before)) times"
+  load_every_host "$1" 4 "${job[@]}" --iodepth=1 --verify_only
   assert_status '.devices[0].shared_receive_queues > 0'
   detach
   expect_status '.devices[0].shared_receive_queues == 0'
   stop_target
 }
 
-an_nvme_burst_ends_no_connection() { burst nvme+rdma 4; }
+an_nvme_burst_ends_no_connection() { burst nvme+rdma; }
 
-an_iser_burst_ends_no_connection() { burst iser 4; }
+an_iser_burst_ends_no_connection() { burst iser; }
 
-an_srp_burst_ends_no_connection() { burst srp 4; }
+an_srp_burst_ends_no_connection() { burst srp; }
 
 connections_with_receives_of_their_own_verify() {
   local protocol

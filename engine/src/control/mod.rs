@@ -262,7 +262,7 @@ impl<P: Platform> Control<P> {
             FromCore::InForce(round) => self.volumes.policy_in_force(round, &mut self.cores),
             FromCore::Reset { round } => self.reset_acknowledged(round),
             FromCore::GroupFailed(group) => self.fabric.group_failed(group),
-            FromCore::GroupWorn(group) => self.fabric.retire_group(group),
+            FromCore::GroupWear(group, is_worn) => self.fabric.note_wear(group, is_worn),
             FromCore::GroupDetached(group) => self.fabric.group_detached(group),
             FromCore::Replaced(volume) => self.volumes.replaced(volume, &mut self.cores, self.now),
             FromCore::DiskFault(fault) => self.volumes.note_fault(fault, self.now),

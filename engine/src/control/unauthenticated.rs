@@ -3,7 +3,7 @@
 //! 1. Unauthenticated connections may take half of the slots of a port's cores, and fewer when memory is short. Each
 //!    address from which a host is logged in adds 128, or that many for each of its NVMe controllers.
 //! 2. When they pass that limit or anything else runs out, an eighth of them are closed, the oldest from the addresses
-//!    that have the most, and then no more until those are gone or a second has passed.
+//!    that have the most beyond what they add, and then no more until those are gone or a second has passed.
 //! 3. If one of those addresses has had unauthenticated connections for under half a second, the closing first waits
 //!    half a second, but only once a minute.
 
@@ -233,7 +233,7 @@ impl Unauthenticated {
 
     /// An eighth, so that one search serves many arrivals.
     ///
-    /// Each is the oldest from the address that then has the most, so that a flood closes only its own.
+    /// Each is the oldest from the address that then has the most beyond what it adds to the limit, so that a flood closes only its own.
     fn choose(&self, shortage: &Shortage) -> Vec<ConnectionId> {
         let mut counts = BTreeMap::<IpAddr, usize>::new();
         let mut ranked = BinaryHeap::new();
@@ -241,7 +241,7 @@ impl Unauthenticated {
         for (&id, footprint) in self.connections.iter().rev().filter(|(_, footprint)| footprint.uses(shortage)) {
             let rank = counts.entry(footprint.address).or_default();
             *rank += 1;
-            ranked.push((*rank, Reverse(id)));
+            ranked.push((rank.saturating_sub(self.addresses[&footprint.address].allowance()), Reverse(id)));
         }
         let eighth = ranked.len().div_ceil(8);
         let mut chosen = Vec::with_capacity(eighth);

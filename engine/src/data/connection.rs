@@ -18,6 +18,9 @@ const LINGER: Duration = Duration::from_secs(1);
 /// costs far less than one for each. With more, the disk would be idle for too long.
 const BULK_BYTES_IN_A_POLL: usize = 2 * wide(CHUNK_BYTES);
 
+/// A login sends one message at a time. Anyone may begin one, so the flood limits count on its taking little memory.
+const MOST_COPIED_WITHOUT_TARGET: usize = 64 << 10;
+
 pub enum Link<V: Verbs> {
     Tcp(Stream),
     Rdma(Box<Endpoint<V>>),
@@ -206,6 +209,9 @@ impl<V: Verbs> Connection<V> {
                 Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
             }
             Link::Rdma(endpoint) => {
+                if endpoint.inbound.copied_bytes() > MOST_COPIED_WITHOUT_TARGET && !self.protocol.has_target() {
+                    return Err(Cause::Protocol("it sent over 64 KiB at once, and has not logged in to a target"));
+                }
                 let served = self.protocol.poll_endpoint(endpoint, storage, descriptors);
                 storage.pool.put_away();
                 served?;

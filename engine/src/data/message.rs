@@ -85,8 +85,8 @@ pub enum FromCore<V: Verbs> {
         round: u64,
     },
     GroupFailed(QueueId),
-    /// Its shared receive queue may have lost so many receives that no more connections should join it.
-    GroupWorn(QueueId),
+    /// Whether its shared receive queue may have lost so many receives that no more connections should join it.
+    GroupWear(QueueId, bool),
     /// It is freed off the data core.
     GroupDetached(Box<QueueGroup<V>>),
     /// The core has no request in what the volume was, and no reference to it.

@@ -80,7 +80,7 @@ pub fn connect<V: Verbs>(
     capacity: usize,
     control_bell: Arc<Doorbell>,
 ) -> std::io::Result<(CoreHandle<V>, Mailboxes<V>)> {
-    // A connection has an attachment, two requests, two steps of closing and its group's wear to report.
+    // A connection has an attachment, two requests and two steps of closing to report.
     let outstanding = 6 * usize::from(MAX_CONNECTIONS);
     let bell = Doorbell::new()?;
     let (to_core, from_control) = mailbox(capacity, 0, bell.clone());
@@ -396,10 +396,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.eager, &mut self.descriptors);
             if let Link::Rdma(endpoint) = &mut connection.link {
                 self.queues.take_back_receives(endpoint);
-                if progress.closed
-                    && let Some(group) = self.queues.leave(endpoint)
-                {
-                    self.mail.outbox.send(FromCore::GroupWorn(group));
+                if progress.closed {
+                    self.queues.leave(endpoint);
                 }
             }
             if progress.eager {
@@ -443,6 +441,11 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         if self.poll_connections() {
             busy = true;
             self.queues.post_receives();
+            while !self.mail.outbox.is_pushed_back()
+                && let Some((group, is_worn)) = self.queues.take_change_of_wear()
+            {
+                self.mail.outbox.send(FromCore::GroupWear(group, is_worn));
+            }
         }
         let dispatch_at = self.storage.dispatch(&mut self.ring);
         self.storage_due = dispatch_at.min(self.storage.poll_channels(&mut self.ring));

@@ -172,6 +172,16 @@ impl Protocol {
         any!(self, it => it.is_logged_in())
     }
 
+    /// Whether a target has admitted it. Unlike [`Self::is_logged_in`], that lasts, and does not hold for discovery.
+    pub(super) fn has_target(&self) -> bool {
+        match self {
+            Self::Iscsi(session, _) | Self::Iser(session, _) => session.has_target(),
+            Self::NvmeTcp(queue, _) | Self::NvmeRdma(queue, _) => queue.has_target(),
+            // Its login comes before its connection.
+            Self::Srp(_) => true,
+        }
+    }
+
     /// How long data that the host owes has been at a standstill.
     pub(super) fn data_overdue(&self, now: Time) -> Duration {
         match self {

@@ -52,7 +52,7 @@ fn host(number: usize) -> HostSpec {
 fn load(world: &mut World, hosts: &[HostId]) {
     for (first_block, &host) in (0..).step_by(4).zip(hosts) {
         let command = |number: u16| {
-            let io = if number / 8 % 2 == 0 { Io::write } else { Io::read };
+            let io = if (number / 8).is_multiple_of(2) { Io::write } else { Io::read };
             io(number % 2, (first_block + u64::from(number / 2 % 4)) * u64::from(BLOCK), BLOCK)
         };
         world.submit(host, (0..).take(COMMANDS).map(command));

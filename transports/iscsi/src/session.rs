@@ -364,6 +364,10 @@ impl Session {
         self.timers.note_peer_activity(now);
     }
 
+    pub fn has_target(&self) -> bool {
+        self.target.is_some()
+    }
+
     pub fn is_logged_in(&self) -> bool {
         self.phase == Phase::FullFeature
     }

@@ -177,10 +177,17 @@ impl<V: Verbs> Queues<V> {
         }
     }
 
-    /// The core is done with a connection. Gives its group if no further queue pair should join that.
-    pub fn leave(&mut self, endpoint: &mut Endpoint<V>) -> Option<QueueId> {
-        let is_worn = self.shared_receives_of(endpoint)?.leave(endpoint.qp_number, &mut endpoint.inbound);
-        is_worn.then_some(endpoint.group)
+    /// The core is done with a connection.
+    pub fn leave(&mut self, endpoint: &mut Endpoint<V>) {
+        if let Some(shared) = self.shared_receives_of(endpoint) {
+            shared.leave(endpoint.qp_number, &mut endpoint.inbound);
+        }
+    }
+
+    /// A group that may have lost so many receives that no queue pair should join it, or that has not after all.
+    #[inline]
+    pub fn take_change_of_wear(&mut self) -> Option<(QueueId, bool)> {
+        self.groups.iter_mut().find_map(|group| Some((group.id, group.shared.as_mut()?.take_change_of_wear()?)))
     }
 
     /// Hands out every completion, and says whether there was any.

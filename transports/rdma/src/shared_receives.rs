@@ -6,7 +6,7 @@
 //! |---|---|
 //! | Queue pairs, each with a message that has begun to arrive | Half, since no more queue pairs join it |
 //! | Messages that wait to be served | A quarter. Further ones are copied out |
-//! | Queue pairs that were destroyed in the middle of a message, which some drivers never complete | An eighth. It is then *worn*, and no more join it |
+//! | Queue pairs that were destroyed in the middle of a message, which some drivers never complete | An eighth. It is then *worn*, and no more join it, unless they turn out not to be lost |
 
 #![allow(unsafe_code)]
 
@@ -92,6 +92,8 @@ pub(crate) struct SharedReceives<V: Verbs> {
     /// How many more slots may be kept for messages that wait.
     spare: usize,
     losses: Losses,
+    /// As it was last reported.
+    is_worn: bool,
     /// The slot of each connection on the core, by the number of its queue pair.
     connections: FxHashMap<u32, u16>,
 }
@@ -118,6 +120,7 @@ impl<V: Verbs> SharedReceives<V> {
             posted: 0,
             spare: usize::from(receives) / 4,
             losses: Losses::default(),
+            is_worn: false,
             // A map that is at most half full never allocates, however many come and go.
             connections: FxHashMap::with_capacity_and_hasher(2 * wide(max_queue_pairs(receives) + 1), FxBuildHasher),
         }
@@ -127,15 +130,24 @@ impl<V: Verbs> SharedReceives<V> {
         self.connections.insert(qp_number, slot);
     }
 
-    /// Takes back all that a connection has. Says whether the queue is now worn.
-    pub fn leave(&mut self, qp_number: u32, inbound: &mut Inbound) -> bool {
+    /// Takes back all that a connection has.
+    pub fn leave(&mut self, qp_number: u32, inbound: &mut Inbound) {
         self.connections.remove(&qp_number);
         while inbound.waiting() > 0 {
             inbound.consume();
         }
         self.take_back(inbound);
         self.losses.unproven += 1;
-        wide(self.losses.at_most()) >= self.is_posted.len() / 8
+    }
+
+    /// Whether it is worn, if that has changed since the last call.
+    #[inline]
+    pub fn take_change_of_wear(&mut self) -> Option<bool> {
+        let is_worn = wide(self.losses.at_most()) >= self.is_posted.len() / 8;
+        (is_worn != self.is_worn).then(|| {
+            self.is_worn = is_worn;
+            is_worn
+        })
     }
 
     #[inline]

@@ -86,6 +86,6 @@ fn a_host_that_closes_its_io_queues_over_iwarp_can_still_shut_its_controller_dow
         let mut world = world(seed, Profile::Iwarp, 1);
         verify(&mut world, HostSpec::new(Protocol::NvmeRdma, "t").channels(4));
         let status = leave(&mut world);
-        assert_eq!(closed(&status, "peer_closed"), 5, "{:?}", status.closed_connections);
+        assert_eq!(closed(&status, "peer_closed") + closed(&status, "session_ended"), 5, "{status:?}");
     }
 }

@@ -116,7 +116,7 @@ fn only_a_living_peer_gets_a_graceful_close() {
         } else {
             let status = dies_and_is_freed(&mut world, host);
             // A card that gives up first has put the queue pair in error itself.
-            if closed(&status, "completion_error") > 0 {
+            if closed(&status, "peer_closed") > 0 {
                 continue;
             }
         }

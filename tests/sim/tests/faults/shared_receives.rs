@@ -139,6 +139,20 @@ fn a_queue_that_loses_receives_with_dead_hosts_takes_no_more_and_serves_those_th
 }
 
 #[test]
+fn a_queue_that_many_have_left_at_once_takes_connections_again_when_it_has_lost_nothing() {
+    let mut world = sharing(seeds(1).start, 64, "16MiB", cards(&[Profile::Mlx5]));
+    let resident = world.log_in(HostSpec::iser("t"));
+    for _ in 0..3 {
+        let host = world.log_in(HostSpec::new(Protocol::NvmeRdma, "t").channels(20));
+        assert_eq!(world.posted_shared_receives().len(), 1);
+        world.hang_up(host);
+        world.settle();
+        assert_eq!(world.run(resident, Io::read(RAM, 0, 512)), Outcome::Good);
+        world.settle();
+    }
+}
+
+#[test]
 fn hosts_that_stop_in_the_middle_of_a_message_cannot_hold_every_receive() {
     let mut world = sharing(seeds(1).start, 16, "16MiB", cards(&[Profile::Rxe]));
     let resident = world.log_in(HostSpec::iser("t"));
@@ -153,7 +167,7 @@ fn hosts_that_stop_in_the_middle_of_a_message_cannot_hold_every_receive() {
 
 #[test]
 fn too_long_a_message_or_too_many_end_only_their_own_connection() {
-    for (len, count, words) in [(8257, 1, "longer message"), (64, 33, "more messages")] {
+    for (len, count, words) in [(8257, 1, "longer message"), (64, 33, "more messages"), (8192, 30, "over 64 KiB")] {
         let mut world = sharing(seeds(1).start, 64, "16MiB", Options::default());
         let resident = world.log_in(HostSpec::iser("t"));
         let line = dial_admin_queue(&mut world);

@@ -211,6 +211,10 @@ impl Queue {
         }
     }
 
+    pub fn has_target(&self) -> bool {
+        self.parameters.target != self.settings.first_target
+    }
+
     pub fn is_logged_in(&self) -> bool {
         self.phase == Phase::Open
     }

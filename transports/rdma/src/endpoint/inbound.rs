@@ -60,6 +60,12 @@ impl Inbound {
         self.consumed = self.messages.len().min(self.consumed + 1);
     }
 
+    /// How much memory of the connection's own its messages have taken, beside a shared receive queue.
+    #[inline]
+    pub fn copied_bytes(&self) -> usize {
+        if let Source::Shared(overflow) = &self.source { overflow.used_bytes } else { 0 }
+    }
+
     /// How many messages have not been consumed.
     #[inline]
     pub fn waiting(&self) -> usize {

@@ -10,6 +10,8 @@ pub(super) struct Overflow {
     region: Region,
     next: usize,
     messages: u32,
+    /// How much of the ring has ever been used.
+    pub used_bytes: usize,
 }
 
 impl Overflow {
@@ -17,7 +19,7 @@ impl Overflow {
     pub fn new(plan: &Plan) -> std::io::Result<Self> {
         let longest = plan.receive_bytes.next_multiple_of(Plan::SLOT_ALIGNMENT);
         let region = Region::on_demand(wide(plan.receives + 1) * wide(longest))?;
-        Ok(Self { region, next: 0, messages: 0 })
+        Ok(Self { region, next: 0, messages: 0, used_bytes: 0 })
     }
 
     /// Gives the copy, which stays until it is [removed](Self::remove_oldest).
@@ -28,6 +30,7 @@ impl Overflow {
         let offset = self.next;
         self.next += message.len().next_multiple_of(wide(Plan::SLOT_ALIGNMENT));
         self.messages += 1;
+        self.used_bytes = self.used_bytes.max(self.next);
         self.region.slice(offset, message.len()).copy_from_slice(message);
         self.region.span(offset, message.len())
     }

@@ -79,6 +79,8 @@ pub(super) struct Device<V: Verbs> {
     /// Until then, new connections get receives of their own.
     pub unshared_until: Time,
     pub links: usize,
+    /// Those of its links that wait for its driver.
+    pub waiting: BTreeSet<LinkId>,
     /// The link of each queue pair, by its number.
     pub qp_links: BTreeMap<u32, LinkId>,
     /// Of queue pairs that could not be destroyed. They are freed as the device is closed.
@@ -239,6 +241,7 @@ impl<V: Verbs> Fabric<V> {
             groups: BTreeMap::new(),
             unshared_until: Time::ZERO,
             links: 0,
+            waiting: BTreeSet::new(),
             qp_links: BTreeMap::new(),
             quarantine: Vec::new(),
             quarantined_ring_bytes: 0,

@@ -16,8 +16,9 @@ const UNSHARED_ENTRIES: u32 = 8192;
 /// Room for the default shared receives, and for all the queue pairs that may join them. Broadcom's provider looks at
 /// every entry whenever a queue pair is destroyed, with a lock that the core needs.
 const MAX_SHARED_ENTRIES: u32 = 65535;
-/// On one core and device. One connection keeps such a group alive, so further connections get receives of their own.
-const MAX_RETIRED_SHARED: usize = 8;
+/// Groups of one core and device that take no new queue pair. One connection keeps such a group alive, so past this,
+/// connections get receives of their own.
+const MAX_CLOSED_SHARED: usize = 8;
 /// After a shared receive queue could not be made.
 const UNSHARED_FOR: Duration = Duration::from_secs(60);
 
@@ -59,6 +60,8 @@ pub(super) struct Group<V: Verbs> {
     max_links: u32,
     /// It takes no new queue pair.
     retired: bool,
+    /// Nor does it while its core says this.
+    is_worn: bool,
     detaching: bool,
 }
 
@@ -72,7 +75,11 @@ pub(super) struct Reservation {
 impl<V: Verbs> Group<V> {
     fn takes(&self, core: usize, shares_receives: bool, entries: u32) -> bool {
         let has_room = self.room >= entries && self.links < self.max_links;
-        self.core == core && self.shares_receives == shares_receives && has_room && !self.retired
+        self.core == core && self.shares_receives == shares_receives && has_room && !self.is_closed()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.retired || self.is_worn
     }
 
     /// A queue pair that lives on may still complete into its entries.
@@ -101,11 +108,13 @@ pub(super) enum GroupFailure {
 
 pub(super) type MadeGroup<V> = Result<(Made<V>, Box<QueueGroup<V>>), GroupFailure>;
 
+/// Adds the queue and its memory to `made`, and gives what the core needs of them.
 fn make_shared_receives<V: Verbs>(
+    made: &mut Made<V>,
     domain: &V::Domain,
     receives: u16,
     id: QueueId,
-) -> Result<(Arc<V::Srq>, ReceiveMemory<V>, SharedReceives<V>), Cause> {
+) -> Result<SharedReceives<V>, Cause> {
     let srq = V::create_srq(domain, receives.into(), id)
         .map_err(|errno| Cause::Call("create a shared receive queue", errno))?;
     // Reserved hugepages are left to the pools and volumes, for which they were counted.
@@ -113,9 +122,9 @@ fn make_shared_receives<V: Verbs>(
         .map_err(|_| Cause::Call("allocate shared receives", Errno::NOMEM))?;
     let (registration, key) = V::register(domain, Registered::Local(region.whole()))
         .map_err(|errno| Cause::Call("register shared receives", errno))?;
-    let srq = Arc::new(srq);
-    let shared = SharedReceives::new(srq.clone(), receives, region.whole(), key);
-    Ok((srq, ReceiveMemory { registration, region }, shared))
+    let shared = SharedReceives::new(made.srq.insert(Arc::new(srq)).clone(), receives, region.whole(), key);
+    made.memory = Some(ReceiveMemory { registration, region });
+    Ok(shared)
 }
 
 /// `receives` is 0 for a group whose queue pairs have their own.
@@ -133,11 +142,9 @@ fn maker<V: Verbs>(
         let mut shared = None;
         if let Some(domain) = &domain {
             if receives > 0 {
-                let (srq, memory, on_core) =
-                    make_shared_receives::<V>(domain, receives, id).map_err(GroupFailure::SharedReceives)?;
-                made.srq = Some(srq);
-                made.memory = Some(memory);
-                shared = Some(on_core);
+                shared = Some(
+                    make_shared_receives::<V>(&mut made, domain, receives, id).map_err(GroupFailure::SharedReceives)?,
+                );
             }
             made.thread_domain = V::create_thread_domain(domain).ok().map(Arc::new);
         }
@@ -146,13 +153,14 @@ fn maker<V: Verbs>(
 }
 
 impl<V: Verbs> Fabric<V> {
-    /// Whether a new connection on this device and core gets its receives from a shared queue.
+    /// Whether a new connection on this device gets its receives from a shared queue: on this core, or else on any.
     pub(super) fn would_share(&self, index: u32, core: Option<usize>) -> bool {
         let Some(device) = self.devices.get(&index) else { return false };
-        let is_retired = |group: &&Group<V>| Some(group.core) == core && group.shares_receives && group.retired;
+        let closed = || device.groups.values().filter(|group| group.shares_receives && group.is_closed());
+        let has_too_many = |core: usize| closed().filter(|group| group.core == core).count() >= MAX_CLOSED_SHARED;
         device.ready().is_some_and(|opened| opened.shared_receives > 0)
             && self.now >= device.unshared_until
-            && device.groups.values().filter(is_retired).count() < MAX_RETIRED_SHARED
+            && !core.map_or_else(|| closed().any(|group| has_too_many(group.core)), has_too_many)
     }
 
     /// Finds a group of that core's with room for this plan, and has a new one made if there is none.
@@ -183,8 +191,17 @@ impl<V: Verbs> Fabric<V> {
         self.last_group += 1;
         let id = self.last_group;
         let make = maker(opened, id, size, receives);
-        let group =
-            Group { core, shares_receives, made: None, room, links: 1, max_links, retired: false, detaching: false };
+        let group = Group {
+            core,
+            shares_receives,
+            made: None,
+            room,
+            links: 1,
+            max_links,
+            retired: false,
+            is_worn: false,
+            detaching: false,
+        };
         device.groups.insert(id, group);
         let node = self.cores[core].numa_node;
         self.call_device(index, Call::Make(core), move || DeviceDone::GroupMade(id, on_numa_node(node, make)));
@@ -225,12 +242,20 @@ impl<V: Verbs> Fabric<V> {
         }
     }
 
+    fn group(&mut self, id: QueueId) -> Option<&mut Group<V>> {
+        self.devices.values_mut().find_map(|device| device.groups.get_mut(&id))
+    }
+
     /// No further queue pair joins the group.
-    pub fn retire_group(&mut self, id: QueueId) {
-        for device in self.devices.values_mut() {
-            if let Some(group) = device.groups.get_mut(&id) {
-                group.retired = true;
-            }
+    pub(super) fn retire_group(&mut self, id: QueueId) {
+        if let Some(group) = self.group(id) {
+            group.retired = true;
+        }
+    }
+
+    pub fn note_wear(&mut self, id: QueueId, is_worn: bool) {
+        if let Some(group) = self.group(id) {
+            group.is_worn = is_worn;
         }
     }
 

@@ -294,6 +294,21 @@ impl<V: Verbs> Fabric<V> {
     }
 
     pub(super) fn advance_link(&mut self, id: LinkId) {
+        self.take_next_step(id);
+        self.note_whether_waiting(id);
+    }
+
+    fn note_whether_waiting(&mut self, id: LinkId) {
+        let Some(link) = self.links.get(&id) else { return };
+        let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index)) else { return };
+        if link.waits_for_driver() {
+            device.waiting.insert(id);
+        } else {
+            device.waiting.remove(&id);
+        }
+    }
+
+    fn take_next_step(&mut self, id: LinkId) {
         let Some(link) = self.links.get_mut(&id).filter(|link| link.busy.is_none()) else { return };
         if link.ending.is_some() {
             self.advance_ending(id);
@@ -471,9 +486,8 @@ impl<V: Verbs> Fabric<V> {
 
     /// However many wait for a driver that only has much to do, they all get their turn.
     fn is_clogged(&self, device: u32) -> bool {
-        let waiting = self.links.values().filter(|link| link.device() == Some(device) && link.waits_for_driver());
-        self.calls.is_hung(device, self.now)
-            && waiting.take(MAX_WAITING_FOR_HUNG_DRIVER).count() == MAX_WAITING_FOR_HUNG_DRIVER
+        self.devices.get(&device).is_some_and(|device| device.waiting.len() >= MAX_WAITING_FOR_HUNG_DRIVER)
+            && self.calls.is_hung(device, self.now)
     }
 
     fn routed(&mut self, id: LinkId, route: Route) {
@@ -503,6 +517,7 @@ impl<V: Verbs> Fabric<V> {
                 link.counted = true;
                 self.need_device(index);
                 self.devices.entry(index).and_modify(|device| device.links += 1);
+                self.note_whether_waiting(id);
             }
         }
     }
@@ -521,6 +536,7 @@ impl<V: Verbs> Fabric<V> {
         }
         let Some(device) = link.device().and_then(|index| self.devices.get_mut(&index)) else { return };
         device.links -= 1;
+        device.waiting.remove(&id);
         if let Some(reservation) = link.reservation
             && let Some(group) = device.groups.get_mut(&reservation.group)
         {
