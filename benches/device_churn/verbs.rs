@@ -175,6 +175,7 @@ impl Verbs for SlowVerbs {
             name: format!("slow{index}"),
             iwarp: false,
             can_invalidate: false,
+            resending_fails: false,
             numa_node: None,
             max_work_requests: 1024,
             max_completions: 65536,

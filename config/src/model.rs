@@ -46,8 +46,8 @@ pub struct Runtime {
     pub poll: Poll,
     pub pool_bytes: usize,
     pub hugepages: Hugepages,
-    /// The length of each shared receive queue. With 0, each RDMA connection has receives of its own.
-    pub shared_receives: u16,
+    /// The length of each shared receive queue. With 0, each RDMA connection has receives of its own. `None` is the default.
+    pub shared_receives: Option<u16>,
     /// The connections of a machine that does not answer are gone within this time.
     pub peer_timeout: Duration,
     /// How long an initiator may be silent on a machine that answers.

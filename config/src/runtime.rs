@@ -26,8 +26,6 @@ const KEYS: [&str; 12] = [
 
 pub(super) const MAX_DATA_CORES: usize = 256;
 const DEFAULT_POOL_BYTES: usize = 32 << 20;
-/// They fill four hugepages.
-const DEFAULT_SHARED_RECEIVES: u16 = 1000;
 const SHARED_RECEIVES: RangeInclusive<u16> = 16..=16_000;
 const POOL_BYTES: RangeInclusive<u64> = 1 << 20..=16 << 30;
 
@@ -62,7 +60,7 @@ pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize
         cores,
         cores_limited_by,
         poll: poll_flag.or(poll_in_file).unwrap_or(Poll::Adaptive),
-        shared_receives: fields.read("shared_receives", shared_receives)?.unwrap_or(DEFAULT_SHARED_RECEIVES),
+        shared_receives: fields.read("shared_receives", shared_receives)?.flatten(),
         pool_bytes,
         hugepages,
         peer_timeout: timeout("peer_timeout", 10_000, 1_000..=3_600_000)?,
@@ -105,12 +103,12 @@ fn poll(node: &Node) -> Result<Poll> {
     node.choice(&[("adaptive", Poll::Adaptive), ("always", Poll::Always)])
 }
 
-fn shared_receives(node: &Node) -> Result<u16> {
+fn shared_receives(node: &Node) -> Result<Option<u16>> {
     if let Ok(is_on) = node.boolean() {
-        return Ok(if is_on { DEFAULT_SHARED_RECEIVES } else { 0 });
+        return Ok(if is_on { None } else { Some(0) });
     }
     node.parse(|text| match text.parse() {
-        Ok(count) if count == 0 || SHARED_RECEIVES.contains(&count) => Ok(count),
+        Ok(count) if count == 0 || SHARED_RECEIVES.contains(&count) => Ok(Some(count)),
         _ => {
             let (least, most) = SHARED_RECEIVES.into_inner();
             Err(format!("is not allowed; write a number from {least} to {most}, or false for none"))

@@ -41,7 +41,7 @@ fn defaults_are_filled_in() {
         poll: Poll::Adaptive,
         pool_bytes: 32 << 20,
         hugepages: Hugepages::Try,
-        shared_receives: 1000,
+        shared_receives: None,
         peer_timeout: Duration::from_secs(10),
         quiet_timeout: Duration::from_secs(90),
         offline_timeout: Duration::from_secs(120),

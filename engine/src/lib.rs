@@ -17,3 +17,5 @@ pub mod state;
 pub mod status;
 
 pub use self::runtime::*;
+
+pub use tiderace_rdma::DEFAULT_SHARED_RECEIVES;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, getrlimit};
 use tiderace_config::{Config, Hugepages, Machine, format_size};
+use tiderace_engine::DEFAULT_SHARED_RECEIVES;
 use tiderace_engine::limits;
 use tiderace_engine::machine::NodeHugepages;
 use tiderace_reactor::Uring;
@@ -17,6 +18,8 @@ const HUGE_PAGE: u64 = 2 << 20;
 const OTHER_LOCKED_BYTES: u64 = 64 << 20;
 /// With its part of the completion queue. A core has one shared receive queue on each device, until it has many hosts.
 const LOCKED_BYTES_FOR_A_RECEIVE: u64 = 12 << 10;
+/// The most that connections with receives of their own may lock.
+const UNSHARED_RING_BYTES: u64 = 2 << 30;
 
 struct Doctor<'a> {
     config: &'a Config,
@@ -125,9 +128,12 @@ impl Doctor<'_> {
     fn memlock(&mut self, limit: Option<u64>) {
         let devices = if self.uses_rdma() { self.entries("sys/class/infiniband").len().max(1) as u64 } else { 0 };
         let pools = (self.config.runtime.pool_bytes * self.config.runtime.cores.len()) as u64;
-        let runtime = &self.config.runtime;
-        let receives = u64::from(runtime.shared_receives) * LOCKED_BYTES_FOR_A_RECEIVE * runtime.cores.len() as u64;
-        let wanted = pools.saturating_mul(devices + 1).saturating_add(receives * devices + OTHER_LOCKED_BYTES);
+        let receives = match self.config.runtime.shared_receives.unwrap_or(DEFAULT_SHARED_RECEIVES) {
+            0 => UNSHARED_RING_BYTES * devices.min(1),
+            count => u64::from(count) * LOCKED_BYTES_FOR_A_RECEIVE * self.config.runtime.cores.len() as u64 * devices,
+        };
+        let wanted =
+            pools.saturating_mul(devices + 1).saturating_add(receives.next_multiple_of(1 << 20) + OTHER_LOCKED_BYTES);
         let found =
             format!("the limit is {}, and {} is wanted", limit.map_or("off".into(), format_size), format_size(wanted));
         let fix = "sudo prlimit --pid $$ --memlock=unlimited  # in a unit: LimitMEMLOCK=infinity";

@@ -78,7 +78,10 @@ impl Placement<'_> {
             return None;
         }
         let free = format_cpus(&free);
-        let found = format!("control_cores has the CPUs of data cores {}, while {free} are free", format_cpus(&shared));
+        let found = format!(
+            "control_cores has the CPUs of data cores {}, while these CPUs are free: {free}",
+            format_cpus(&shared)
+        );
         Some(Finding::warn(
             "cores",
             found,

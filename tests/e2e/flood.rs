@@ -80,6 +80,14 @@ fn a_good_host_gets_in_and_its_io_runs_on_when_descriptors_run_out() {
 }
 
 #[test]
+fn an_nvme_host_is_granted_no_more_queues_than_there_are_descriptors_for() {
+    let home = Home::new();
+    let server = patient_server(&home, Resource::Nofile, 1024);
+    // A thirty-second of three quarters.
+    assert_eq!(NvmeHost::queues_granted(server.address_of_port("nvme"), 128), 24);
+}
+
+#[test]
 fn a_host_does_not_wait_behind_the_flood_of_another_listener() {
     let home = Home::new();
     let server = patient_server(&home, Resource::Nofile, 128);

@@ -26,17 +26,13 @@ iser_file_volume_verifies() {
 }
 
 iser_connections_spread_over_cores() {
-  local idle
   add_rdma_device
-  count_memory_by_the_page
   serve iser --ram 32MiB --cores 0,1
   discover -I iser
   expect_status '.connections == []'
   set_node node.session.nr_sessions 4
-  idle=$(resident_kib)
   iscsiadm -m node -l
   logged_in iser 4
-  note "$((($(resident_kib) - idle) / 4)) KiB for each connection"
   expect_status '[.connections[] | select(.state == "active").core] | group_by(.) | map(length) == [2, 2]'
   write_pattern 2
   for path in "${disks[@]}"; do holds_pattern "$path" 2; done

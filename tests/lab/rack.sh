@@ -31,6 +31,15 @@ load_every_host() {
   run_fio --thread "${@:3}" "${jobs[@]}"
 }
 
+# pause_target LOAD: for a second, once that load has begun. Waits for its end.
+pause_target() {
+  expect_status ".volumes[0] | .reads + .writes > $(from_status '.volumes[0] | .reads + .writes')"
+  kill -STOP "$target_pid"
+  sleep 1
+  kill -CONT "$target_pid"
+  wait "$1"
+}
+
 connections() { from_status '.connections | length'; }
 
 # measure_connections PROTOCOL LIMIT_KIB: the cost of those that 20 hosts add to 4, after each host has been busy.
@@ -48,13 +57,16 @@ measure_connections() {
   count=$(($(connections) - count)) kib=$(($(resident_kib) - kib))
   note "$((kib / count)) KiB for each of $count more connections"
   ((kib / count <= $2)) || fail "a connection costs more than $2 KiB"
-  # Together these are several times as many commands as the core has receives.
-  load_every_host "$1" 24 --bs=4k --size=1m --iodepth=128
+  if [[ $1 == nvme+rdma ]]; then
+    # Each host fills its queues, and the target stops meanwhile.
+    load_every_host "$1" 24 --bs=4k --size=1m --iodepth=254 --rw=randread --verify=0 --time_based --runtime=4 &
+    pause_target $!
+  fi
   detach
   stop_target
 }
 
-an_nvme_queue_costs_little() { measure_connections nvme+rdma 128; }
+an_nvme_queue_costs_little_and_24_hosts_burst() { measure_connections nvme+rdma 128; }
 
 an_iser_connection_costs_little() { measure_connections iser 256; }
 
@@ -80,20 +92,15 @@ not_ready_count() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_
 # The writes travel in their commands, and are read back one at a time. A Soft-RoCE host fails a queue pair when it must
 # send again while a memory registration is queued there.
 burst() {
-  local before load job=(--bs=4k --size=1m --rw=write --verify_pattern=%o --verify=pattern)
+  local before job=(--bs=4k --size=1m --rw=write --verify_pattern=%o --verify=pattern)
   serve_with_receives 16
   attach "${1/+/-}"
   add_hosts "$1" 2 4
   load_every_host "$1" 4 "${job[@]}" --iodepth=1 --rw=read --verify=0
   tee /sys/block/{sd?,nvme*}/queue/nomerges <<<2 &>/dev/null || true
   before=$(not_ready_count)
-  load_every_host "$1" 4 "${job[@]}" --iodepth=48 --do_verify=0 --loops=4 &
-  load=$!
-  expect_status '.volumes[0].writes > 0'
-  kill -STOP "$target_pid"
-  sleep 1
-  kill -CONT "$target_pid"
-  wait "$load"
+  load_every_host "$1" 4 "${job[@]}" --iodepth=48 --do_verify=0 --time_based --runtime=5 &
+  pause_target $!
   (($(not_ready_count) > before)) || fail "the receives never ran out"
   note "no receive $(($(not_ready_count) - before)) times"
   load_every_host "$1" 4 "${job[@]}" --iodepth=1 --verify_only
@@ -121,5 +128,5 @@ connections_with_receives_of_their_own_verify() {
   stop_target
 }
 
-run_scenarios an_nvme_queue_costs_little an_nvme_burst_ends_no_connection connections_with_receives_of_their_own_verify \
+run_scenarios an_nvme_queue_costs_little_and_24_hosts_burst an_nvme_burst_ends_no_connection connections_with_receives_of_their_own_verify \
   --full an_iser_burst_ends_no_connection an_srp_burst_ends_no_connection an_iser_connection_costs_little an_srp_channel_costs_little

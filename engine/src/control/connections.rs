@@ -232,6 +232,10 @@ impl Connections {
         self.all.len()
     }
 
+    pub fn count_over_tcp(&self) -> usize {
+        self.all.len() - self.by_link.len()
+    }
+
     pub fn of_link(&self, link: LinkId) -> ConnectionId {
         self.by_link[&link]
     }

@@ -111,6 +111,10 @@ impl<N: Network> Listeners<N> {
         Ok(listeners)
     }
 
+    pub(super) fn max_connections(&self) -> Option<usize> {
+        self.network.max_connections()
+    }
+
     /// Binds what another config adds. After an error, all is as it was.
     pub(super) fn stage(&mut self, config: &Config, table: &mut ListenerTable) -> Result<(), String> {
         let (all, leaving) = pair_with_entries(config, table);

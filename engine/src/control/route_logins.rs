@@ -255,6 +255,10 @@ impl<P: Platform> Control<P> {
             fabric: &self.fabric,
             grants: &self.grants,
             placements: self.connections.placements(),
+            spare_sockets: self
+                .listeners
+                .max_connections()
+                .map(|most| most.saturating_sub(self.connections.count_over_tcp())),
             discovery_generation: self.discovery.generation(),
             now: self.now,
         };
@@ -267,7 +271,8 @@ impl<P: Platform> Control<P> {
         self.grants.promise(admin, access, granted, self.connections.placements(), self.now);
         if granted < wanted {
             let text = format!(
-                "{connection} gets {granted} I/O queues of {wanted}, to leave room for other hosts; more data cores give more"
+                "{connection} gets {granted} I/O queues of {wanted}, to leave room for other hosts; more data cores give \
+                 more, and over TCP a higher limit on open files (ulimit -n)"
             );
             self.event_log.record(Event::info("fewer_queues", text), self.now);
         }

@@ -146,6 +146,14 @@ impl NvmeHost {
         Self { admin, io: Queue::connect(address, subsystem, number, controller, 1).0, number, controller }
     }
 
+    /// To a new controller that asks for so many.
+    pub fn queues_granted(address: SocketAddr, wanted: u64) -> u16 {
+        let request = capsule(0x09, &[(40, 0x07), (44, wanted - 1), (46, wanted - 1)], &[], 0);
+        let (status, completion) = Queue::admin(address, NQN, 1).0.ask(&request);
+        assert_eq!(status, 0);
+        u16::from_le_bytes([completion[0], completion[1]]) + 1
+    }
+
     /// Closes its I/O queue, and connects the same id again at once.
     pub fn reconnect_queue(&mut self) {
         let mut new = Queue::open(self.io.0.peer_addr().unwrap());

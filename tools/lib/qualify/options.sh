@@ -47,8 +47,9 @@ read_options() {
     case $1 in
       --help | -h) exec sed -n '2,/^set /s/^# \?//p' "$0" ;;
       --erase) erase=1 && shift ;;
+      --*=*) die "write a space in place of the = in $1" ;;
       *)
-        (($# > 1)) || die "$1 is no option, or needs a value; see --help"
+        [[ $# -gt 1 && $2 != --* ]] || die "$1 is no option, or needs a value; see --help"
         read_option "$1" "$2"
         shift 2
         ;;

@@ -368,8 +368,9 @@ impl Session {
         self.target.is_some()
     }
 
+    #[inline]
     pub fn is_logged_in(&self) -> bool {
-        self.phase == Phase::FullFeature
+        matches!(self.phase, Phase::FullFeature)
     }
 
     /// How long write data that the host owes has been at a standstill, as of the last tick.

@@ -1,7 +1,7 @@
 //! NVMe/RDMA: the connection request, and capsules in Sends.
 
 use tiderace_bdev::{CommandHandle, Storage};
-use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, MAX_CAPSULE_DATA_BYTES, MAX_IO_QUEUES};
+use tiderace_nvme::{ADMIN_QUEUE_ENTRIES, COMMAND_BYTES, Command, Completion, Fabric, MAX_IO_QUEUES};
 use tiderace_rdma::{Inbound, Outbound, Plan, Remote};
 use tiderace_reactor::{Buffer, Cause, Data, narrow};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -26,8 +26,8 @@ impl Rejection {
     }
 }
 
-/// The queue that a connection request is for, and the shape of its connection. `max_entries` fits the device.
-pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<(u16, Plan), Rejection> {
+/// The queue that a connection request is for, and the shape of its connection. `fabric` fits the device.
+pub fn plan(request: &[u8], fabric: Fabric, max_work_requests: u32) -> Result<(u16, Plan), Rejection> {
     let malformed = |status| Rejection(status, Cause::Protocol("its request is not NVMe's; check the port number"));
     let Ok((request, _)) = CmRequest::read_from_prefix(request) else { return Err(malformed(sts::INVALID_LENGTH)) };
     if request.recfmt.get() != 0 {
@@ -39,7 +39,7 @@ pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<
         return Err(Rejection(sts::INVALID_QID, Cause::Refused(why)));
     }
     let hsqsize = request.hsqsize.get();
-    let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { max_entries };
+    let most = if queue == 0 { ADMIN_QUEUE_ENTRIES } else { fabric.max_entries };
     if !(1..most).contains(&hsqsize) {
         let why = "its queue has under 2 entries, or more than the controller takes; lower --queue-size";
         return Err(Rejection(sts::INVALID_HSQSIZE, Cause::Refused(why)));
@@ -48,16 +48,16 @@ pub fn plan(request: &[u8], max_entries: u16, max_work_requests: u32) -> Result<
         return Err(malformed(sts::INVALID_HRQSIZE));
     }
     let crqsize = (hsqsize + 1).min(u16::try_from(max_work_requests).unwrap_or(u16::MAX));
-    Ok((queue, plan_for(crqsize, max_work_requests)))
+    Ok((queue, plan_for(crqsize, fabric.capsule_data_bytes, max_work_requests)))
 }
 
 /// The shape of a connection for a queue of so many entries.
-pub fn plan_for(entries: u16, max_work_requests: u32) -> Plan {
+pub fn plan_for(entries: u16, capsule_data_bytes: u32, max_work_requests: u32) -> Plan {
     let mut accept = CmAccept::new_zeroed();
     accept.crqsize.set(entries);
     Plan {
         receives: entries.into(),
-        receive_bytes: narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES,
+        receive_bytes: narrow(COMMAND_BYTES) + capsule_data_bytes,
         sends: Plan::sends_for(entries.into(), max_work_requests),
         send_bytes: narrow(Completion::BYTES),
         long_send_bytes: 0,
@@ -145,6 +145,9 @@ impl Mover for RdmaMover<'_> {
 mod tests {
     use super::*;
 
+    const FABRIC: Fabric =
+        Fabric { transport: tiderace_nvme::Transport::Rdma, max_entries: 128, capsule_data_bytes: 0 };
+
     fn request(fields: [u16; 4]) -> Vec<u8> {
         fields.into_iter().flat_map(u16::to_le_bytes).chain([0; 24]).collect()
     }
@@ -152,12 +155,12 @@ mod tests {
     #[test]
     fn each_entry_gets_a_receive_and_each_bad_request_its_status() {
         for (fields, receives) in [([0, 0, 32, 31], 32), ([0, 3, 128, 127], 128)] {
-            let (queue, plan) = plan(&request(fields), 128, 1 << 20).unwrap();
+            let (queue, plan) = plan(&request(fields), FABRIC, 1 << 20).unwrap();
             assert_eq!((queue, plan.receives, plan.reply[2]), (fields[1], receives.into(), receives));
         }
         let refused = [[1, 0, 32, 31], [0, 129, 32, 31], [0, 1, 129, 128], [0, 1, 8, 31]].map(request);
         for (request, status) in [vec![0; 31]].iter().chain(&refused).zip(1..) {
-            assert_eq!(plan(request, 128, 1 << 20).unwrap_err().encode(), [0, 0, status, 0]);
+            assert_eq!(plan(request, FABRIC, 1 << 20).unwrap_err().encode(), [0, 0, status, 0]);
         }
     }
 }

@@ -15,10 +15,10 @@ mod shared_receives;
 mod verbs;
 
 pub use cm::{Acceptance, Cm, CmEvent, CmEventKind, CmId, ConnectRequest, Route};
-pub use endpoint::{Endpoint, Inbound, Keys, Outbound, Retired, WorkId};
+pub use endpoint::{Endpoint, Inbound, Outbound, Retired, WorkId};
 pub use fabric::{
-    Core, DeviceStatus, Done, Fabric, Job, LinkId, ListenerSpec, ListenerState, NO_ROOM_FOR_RINGS, Offer, Output,
-    Placement, Settings, TOO_MANY_LINKS,
+    Core, DEFAULT_SHARED_RECEIVES, DeviceStatus, Done, Fabric, Job, LinkId, ListenerSpec, ListenerState,
+    NO_ROOM_FOR_RINGS, Offer, Output, Placement, Settings, TOO_MANY_LINKS,
 };
 pub use plan::Plan;
 pub use queues::{Endpoints, QueueGroup, QueueId, Queues};

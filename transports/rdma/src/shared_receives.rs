@@ -19,7 +19,50 @@ use crate::{Inbound, Local, Plan, Receive, Verbs, WorkCompletion};
 
 pub(crate) type SlotIndex = u16;
 
-const SLOT_BYTES: u32 = Plan::LONGEST_RECEIVE_BYTES;
+/// The size of a shared receive queue, and how it is given out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub receives: u16,
+    slot_bytes: u32,
+    /// It has a receive for every message that its hosts may send, and so never runs out.
+    holds_whole_windows: bool,
+}
+
+impl Shape {
+    const MOST_QUEUE_PAIRS_WITH_WINDOWS: u32 = 128;
+
+    /// For any message.
+    pub fn general(receives: u16) -> Self {
+        Self { receives, slot_bytes: Plan::LONGEST_RECEIVE_BYTES, holds_whole_windows: false }
+    }
+
+    /// For commands that carry no data, which are short enough for that.
+    pub fn whole_windows(receives: u16) -> Self {
+        Self { receives, slot_bytes: Plan::SLOT_ALIGNMENT, holds_whole_windows: true }
+    }
+
+    pub fn suits(self, plan: &Plan) -> bool {
+        plan.receive_bytes <= self.slot_bytes && self.reserved_by(plan) <= self.reservable()
+    }
+
+    pub fn max_queue_pairs(self) -> u32 {
+        if self.holds_whole_windows { Self::MOST_QUEUE_PAIRS_WITH_WINDOWS } else { u32::from(self.receives) / 2 }
+    }
+
+    /// All but those that it may lose.
+    pub fn reservable(self) -> u32 {
+        u32::from(self.receives - self.receives / 8)
+    }
+
+    pub fn reserved_by(self, plan: &Plan) -> u32 {
+        if self.holds_whole_windows { plan.receives } else { 1 }
+    }
+
+    #[inline]
+    pub fn bytes_of(self, slots: u16) -> usize {
+        usize::from(slots) * wide(self.slot_bytes)
+    }
+}
 
 /// A shared receive's id: no connection's slot in the top 16 bits, then its own slot, and then its place in the order
 /// of posting.
@@ -82,6 +125,7 @@ impl Losses {
 
 pub(crate) struct SharedReceives<V: Verbs> {
     srq: Arc<V::Srq>,
+    shape: Shape,
     memory: Span,
     key: u32,
     /// By slot.
@@ -98,31 +142,26 @@ pub(crate) struct SharedReceives<V: Verbs> {
     connections: FxHashMap<u32, u16>,
 }
 
-pub(crate) fn max_queue_pairs(receives: u16) -> u32 {
-    u32::from(receives) / 2
-}
-
-pub(crate) fn memory_bytes(receives: u16) -> usize {
-    usize::from(receives) * wide(SLOT_BYTES)
-}
-
 impl<V: Verbs> SharedReceives<V> {
     /// `memory` is registered under `key`, and nothing else may use it until that registration has ended.
-    pub fn new(srq: Arc<V::Srq>, receives: u16, memory: Span, key: u32) -> Self {
+    pub fn new(srq: Arc<V::Srq>, shape: Shape, memory: Span, key: u32) -> Self {
+        let receives = shape.receives;
         let mut to_post = resident(receives.into());
         to_post.extend(0..receives);
         Self {
             srq,
+            shape,
             memory,
             key,
             is_posted: vec![false; receives.into()].into(),
             to_post,
             posted: 0,
-            spare: usize::from(receives) / 4,
+            // A kept slot is posted again only after its answer has left, which may bring the next command.
+            spare: if shape.holds_whole_windows { 0 } else { usize::from(receives) / 4 },
             losses: Losses::default(),
             is_worn: false,
             // A map that is at most half full never allocates, however many come and go.
-            connections: FxHashMap::with_capacity_and_hasher(2 * wide(max_queue_pairs(receives) + 1), FxBuildHasher),
+            connections: FxHashMap::with_capacity_and_hasher(2 * wide(shape.max_queue_pairs() + 1), FxBuildHasher),
         }
     }
 
@@ -171,7 +210,8 @@ impl<V: Verbs> SharedReceives<V> {
         self.losses.note_completion(id.sequence());
         let is_kept = match (completion.result(), inbound) {
             (Ok(()), Some(inbound)) => {
-                let bytes = self.memory.part(memory_bytes(slot), wide(completion.bytes.min(SLOT_BYTES)));
+                let bytes =
+                    self.memory.part(self.shape.bytes_of(slot), wide(completion.bytes.min(self.shape.slot_bytes)));
                 // The first connection to stall keeps half of what may be kept, and the next half of the rest.
                 let may_keep = inbound.waiting() < self.spare;
                 // SAFETY: the receive has completed. If its slot is kept, it is posted again only after `take_back`.
@@ -202,8 +242,8 @@ impl<V: Verbs> SharedReceives<V> {
                 let id = ReceiveId::new(slot, self.posted);
                 self.posted = self.posted.wrapping_add(1);
                 self.is_posted[usize::from(slot)] = true;
-                let address = self.memory.address() + memory_bytes(slot) as u64;
-                Receive { id: id.0, local: Local { address, len: SLOT_BYTES, key: self.key } }
+                let address = self.memory.address() + self.shape.bytes_of(slot) as u64;
+                Receive { id: id.0, local: Local { address, len: self.shape.slot_bytes, key: self.key } }
             });
             // SAFETY: no message lies in these slots, each is inside `memory`, and that outlives its registration.
             unsafe { V::post_shared_receives(&self.srq, receives) }

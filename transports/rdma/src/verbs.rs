@@ -14,6 +14,8 @@ pub struct DeviceInfo {
     pub name: String,
     pub iwarp: bool,
     pub can_invalidate: bool,
+    /// A Linux host with such a device fails its queue pair when it must send a command again.
+    pub resending_fails: bool,
     pub numa_node: Option<u32>,
     pub max_work_requests: i32,
     pub max_completions: i32,

@@ -40,6 +40,11 @@ pub trait Network {
     fn peer_user(&self, _listener: &Self::Listener, _accepted: &Accepted) -> Option<u32> {
         None
     }
+
+    /// How many connections this process can have open, if there is a limit.
+    fn max_connections(&self) -> Option<usize> {
+        None
+    }
 }
 
 pub struct KernelNetwork;
@@ -56,6 +61,11 @@ fn ip_address(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> 
 
 impl Network for KernelNetwork {
     type Listener = KernelListener;
+
+    /// A quarter of the descriptors are left to volumes and all else.
+    fn max_connections(&self) -> Option<usize> {
+        usize::try_from(rustix::process::getrlimit(rustix::process::Resource::Nofile).current? / 4 * 3).ok()
+    }
 
     fn listen(
         &mut self,

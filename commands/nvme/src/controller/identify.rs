@@ -11,8 +11,8 @@ use crate::wire::identify::{
 };
 use crate::wire::{space_padded, zero_padded};
 use crate::{
-    COMMAND_BYTES, Command, Completion, ErrorLog, MAX_CAPSULE_DATA_BYTES, MAX_FUSED_BYTES, MAX_NSID,
-    MAX_TRANSFER_BYTES, Namespace, Status, ranges,
+    COMMAND_BYTES, Command, Completion, ErrorLog, MAX_FUSED_BYTES, MAX_NSID, MAX_TRANSFER_BYTES, Namespace, Status,
+    ranges,
 };
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -192,7 +192,7 @@ impl Controller {
         data.vwc = vwc::PRESENT | vwc::NO_FLUSH_OF_ALL_NAMESPACES;
         data.ocfs.set(ocfs::FORMAT_0);
         data.mnan.set(self.most_namespaces);
-        data.ioccsz.set((narrow(COMMAND_BYTES) + MAX_CAPSULE_DATA_BYTES) / IdController::CAPSULE_UNIT_BYTES);
+        data.ioccsz.set((narrow(COMMAND_BYTES) + self.fabric.capsule_data_bytes) / IdController::CAPSULE_UNIT_BYTES);
         data.iorcsz.set(narrow(Completion::BYTES) / IdController::CAPSULE_UNIT_BYTES);
     }
 }

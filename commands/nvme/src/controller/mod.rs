@@ -45,6 +45,8 @@ pub struct Fabric {
     pub transport: Transport,
     /// Of an I/O queue.
     pub max_entries: u16,
+    /// What may come behind a command.
+    pub capsule_data_bytes: u32,
 }
 
 /// The rest of the target, as far as this controller's host may see it.

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tiderace_nvme::MAX_CAPSULE_DATA_BYTES;
 use tiderace_nvmf::rdma::plan_for;
 use tiderace_rdma::{Fabric, Verbs};
 use tiderace_reactor::Time;
@@ -51,6 +52,7 @@ impl Grants {
         admin: ConnectionId,
         access: Access,
         placements: &Placements,
+        spare_sockets: Option<usize>,
         fabric: &Fabric<V>,
         now: Time,
     ) -> u16 {
@@ -63,8 +65,10 @@ impl Grants {
         let shares_a_core = |promise: &Promise| promise.cores.iter().any(|core| cores.binary_search(core).is_ok());
         let mut room = placements.free_slots(&cores).saturating_sub(promised(&shares_a_core));
         if let Some(link) = &access.arrival.rdma {
-            let plan = plan_for(max_entries(access), link.max_work_requests);
+            let plan = plan_for(max_entries(access), MAX_CAPSULE_DATA_BYTES, link.max_work_requests);
             room = room.min(fabric.room_beside(link.id, &plan).saturating_sub(promised(&|promise| promise.is_rdma)));
+        } else if let Some(sockets) = spare_sockets {
+            room = room.min(sockets.saturating_sub(promised(&|promise| !promise.is_rdma)));
         }
         u16::try_from(room.div_ceil(SHARE_OF_ROOM)).unwrap_or(u16::MAX).max(1)
     }

@@ -7,7 +7,8 @@ use tiderace_bdev::{Caller, CommandHandle, Registrant};
 use tiderace_config::default_subsystem_labels;
 use tiderace_nvme::dhchap::{Authentication, Keys, Peers, Progress};
 use tiderace_nvme::{
-    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, Namespaces, Reply, Status, SubsystemLabels, Transport,
+    Command, Connect, Controller, DISCOVERY_NQN, Fabric, Field, MAX_CAPSULE_DATA_BYTES, Namespaces, Reply, Status,
+    SubsystemLabels, Transport,
 };
 use tiderace_nvmf::rdma::{self, Rejection};
 use tiderace_nvmf::{Notice, Queue, QueueParameters, Settings, tcp};
@@ -145,14 +146,19 @@ fn join_controller(connection: &Connection, connect: &Connect, controllers: &mut
 impl NvmeLogins {
     /// Gives the half of the protocol that runs on the data core.
     pub fn begin_tcp(&mut self, vacancy: Vacancy, access: Access, now: Time) -> Result<Protocol, Cause> {
-        let fabric = Fabric { transport: Transport::Tcp, max_entries: max_entries(access) };
+        let fabric = Fabric {
+            transport: Transport::Tcp,
+            max_entries: max_entries(access),
+            capsule_data_bytes: MAX_CAPSULE_DATA_BYTES,
+        };
         Ok(Protocol::NvmeTcp(self.begin(vacancy, fabric, None, now)?, tcp::Framing::default()))
     }
 
     pub fn parse_rdma_request(offer: &Offer, access: Access) -> Result<(RdmaRequest, Plan), Rejection> {
         let max_entries = max_entries(access).min(offer.max_work_requests.try_into().unwrap_or(u16::MAX));
-        let (queue, plan) = rdma::plan(&offer.private_data, max_entries, offer.max_work_requests)?;
-        let fabric = Fabric { transport: Transport::Rdma, max_entries };
+        let capsule_data_bytes = if offer.wants_short_messages { 0 } else { MAX_CAPSULE_DATA_BYTES };
+        let fabric = Fabric { transport: Transport::Rdma, max_entries, capsule_data_bytes };
+        let (queue, plan) = rdma::plan(&offer.private_data, fabric, offer.max_work_requests)?;
         Ok((RdmaRequest { fabric, queue, can_invalidate: offer.can_invalidate }, plan))
     }
 

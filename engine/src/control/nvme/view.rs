@@ -61,6 +61,8 @@ pub(in crate::control) struct View<'a, V: Verbs> {
     pub fabric: &'a Fabric<V>,
     pub grants: &'a Grants,
     pub placements: &'a Placements,
+    /// How many more TCP connections the process can have.
+    pub spare_sockets: Option<usize>,
     pub discovery_generation: u64,
     pub now: Time,
 }
@@ -83,7 +85,7 @@ impl<V: Verbs> Subsystem for View<'_, V> {
     }
 
     fn io_queues_on_offer(&self) -> u16 {
-        self.grants.on_offer(self.admin, self.access, self.placements, self.fabric, self.now)
+        self.grants.on_offer(self.admin, self.access, self.placements, self.spare_sockets, self.fabric, self.now)
     }
 
     fn listings(&self) -> (u64, Vec<DiscoveredPath<'_>>) {

@@ -103,6 +103,8 @@ impl CardSpec {
             name: format!("sim{number}"),
             iwarp: profile == Profile::Iwarp,
             can_invalidate: true,
+            // Simulated hosts can, whatever their card.
+            resending_fails: false,
             numa_node: None,
             max_work_requests,
             max_completions,

@@ -82,7 +82,9 @@ impl Framing {
             }
             let pdu = parse(message)?;
             if !self.payload_waits {
-                session.check_header(pdu.header)?;
+                if !session.is_logged_in() {
+                    session.check_header(pdu.header)?;
+                }
                 match session.receive(&pdu, mover, storage)? {
                     Disposition::Deferred => break,
                     Disposition::Done => {}
@@ -146,13 +148,13 @@ struct IserMover<'a> {
 }
 
 #[inline(always)]
-fn fill(message: &mut [u8], mut header: Header, data: &[u8]) {
+fn fill(message: &mut [u8], header: Header, data: &[u8]) {
     let (iser_part, rest) = message.split_at_mut(size_of::<ControlHeader>());
-    let (header_part, data_part) = rest.split_at_mut(HEADER_BYTES);
+    let (header_part, data_part) = Header::mut_from_prefix(rest).expect("the message has room for its headers");
     let iser = ControlHeader { opcode_and_flags: opcode::CONTROL_PDU, ..ControlHeader::new_zeroed() };
-    header.set_data_len(data.len());
     iser_part.copy_from_slice(iser.as_bytes());
-    header_part.copy_from_slice(header.as_bytes());
+    *header_part = header;
+    header_part.set_data_len(data.len());
     data_part.copy_from_slice(data);
 }
 

@@ -14,11 +14,10 @@ use std::sync::Arc;
 use tiderace_reactor::{Buffer, Cause, Region, Time};
 
 pub use self::inbound::Inbound;
-pub(crate) use self::outbound::SendQueue;
-pub use self::outbound::{Keys, Outbound, Retired};
+pub(crate) use self::outbound::{DataPath, PoolKey, SendQueue};
+pub use self::outbound::{Outbound, Retired};
 pub(crate) use self::slots::Slots;
 pub use self::work_id::WorkId;
-use crate::bounce::Bounce;
 use crate::{QueueId, Verbs, WorkCompletion};
 
 /// A queue pair that shares its receives has none of its own to be flushed. So one last request is posted once it has
@@ -45,7 +44,7 @@ pub struct Endpoint<V: Verbs> {
 /// What is left of a connection until its queue pair has been destroyed.
 pub(crate) struct Remains {
     pub _rings: [Region; 2],
-    pub _bounce: Option<Box<Bounce>>,
+    pub _path: DataPath,
     /// Those of requests that never completed.
     pub buffers: Vec<Buffer>,
 }
@@ -109,7 +108,7 @@ impl<V: Verbs> Endpoint<V> {
     }
 
     pub(crate) fn dismantle(self) -> Remains {
-        let (send_ring, bounce, buffers) = self.outbound.dismantle();
-        Remains { _rings: [self.inbound.dismantle(), send_ring], _bounce: bounce, buffers }
+        let (send_ring, path, buffers) = self.outbound.dismantle();
+        Remains { _rings: [self.inbound.dismantle(), send_ring], _path: path, buffers }
     }
 }

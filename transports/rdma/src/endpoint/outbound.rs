@@ -4,24 +4,26 @@
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::time::Duration;
 
-use tiderace_reactor::{Buffer, Cause, Data, Pool, Region, Span, Time, narrow, resident, wide};
+use tiderace_reactor::{Buffer, Cause, Data, Pool, Region, RegionId, Span, Time, narrow, resident, wide};
 
 use super::{Slots, WorkId};
 use crate::bounce::Bounce;
 use crate::{Local, Operation, Remote, SendRequest, Verbs};
 
-/// A device's local keys for the pools, by region.
-#[derive(Clone, Debug, Default)]
-pub struct Keys(pub(crate) Arc<[Option<u32>]>);
+/// A device's local key for one pool.
+#[derive(Clone, Copy)]
+pub(crate) struct PoolKey {
+    pub region: RegionId,
+    pub key: u32,
+}
 
-impl Keys {
-    #[inline]
-    fn of(&self, span: Span) -> Option<u32> {
-        *self.0.get(span.region().index())?
-    }
+/// How the card gets at the data in pool buffers.
+pub(crate) enum DataPath {
+    Direct(PoolKey),
+    /// Where it may not reach the pool.
+    Bounced(Box<Bounce>),
 }
 
 /// A buffer that the card has finished with.
@@ -46,15 +48,13 @@ pub struct Outbound {
     slots: Slots,
     long_bytes: u32,
     inline_bytes: u32,
-    keys: Keys,
     staged: Vec<SendRequest>,
     /// Requests are numbered from 1. All up to `retired` have ended, and all up to `issued` are staged or posted.
     issued: u64,
     retired: u64,
     next_slot: u32,
     long_slot_until: u64,
-    /// Set where the card may not reach the pool.
-    bounce: Option<Box<Bounce>>,
+    path: DataPath,
     held: VecDeque<(u64, Retired)>,
     scattered: Option<Scattered>,
     /// When a request last ended.
@@ -134,9 +134,12 @@ impl Outbound {
     /// Stages a transfer between part of a held buffer and the peer.
     #[inline(always)]
     fn stage_transfer(&mut self, span: Span, operation: Operation) {
-        let key = match &mut self.bounce {
-            Some(bounce) => bounce.expect(self.issued + 1, span),
-            None => self.keys.of(span).expect("the pools are registered"),
+        let key = match &mut self.path {
+            DataPath::Direct(pool) => {
+                assert!(span.region() == pool.region, "a connection uses only its own core's pool");
+                pool.key
+            }
+            DataPath::Bounced(bounce) => bounce.expect(self.issued + 1, span),
         };
         self.stage(Local { address: span.address(), len: narrow(span.len()), key }, operation, false);
     }
@@ -247,7 +250,7 @@ impl Outbound {
 
     #[inline]
     fn retire_bounced(&mut self) {
-        if let Some(bounce) = &mut self.bounce {
+        if let DataPath::Bounced(bounce) = &mut self.path {
             // SAFETY: a transfer's buffer leaves `held` only in `pop_retired`, which is always called after this.
             unsafe { bounce.retire_through(self.retired) };
         }
@@ -266,14 +269,13 @@ pub(crate) struct SendQueue {
     pub long_bytes: u32,
     pub inline_bytes: u32,
     pub completes_in_order: bool,
-    pub keys: Keys,
-    pub bounce: Option<Box<Bounce>>,
+    pub path: DataPath,
 }
 
 /// What its endpoint calls.
 impl Outbound {
     pub(crate) fn new(id: WorkId, queue: SendQueue) -> Self {
-        let SendQueue { slots, long_bytes, inline_bytes, completes_in_order, keys, bounce } = queue;
+        let SendQueue { slots, long_bytes, inline_bytes, completes_in_order, path } = queue;
         let depth = wide(slots.count);
         Self {
             id,
@@ -282,13 +284,12 @@ impl Outbound {
             slots,
             long_bytes,
             inline_bytes,
-            keys,
             staged: resident(depth),
             issued: 0,
             retired: 0,
             next_slot: 0,
             long_slot_until: 0,
-            bounce,
+            path,
             held: resident(depth).into(),
             scattered: None,
             progress_at: Time::ZERO,
@@ -323,10 +324,10 @@ impl Outbound {
         if self.issued - self.retired == self.staged.len() as u64 {
             self.busy_since = now;
         }
-        let ready = match &mut self.bounce {
+        let ready = match &mut self.path {
             // SAFETY: `held` keeps each staged transfer's buffer, and nothing else touches it until it has retired.
-            Some(bounce) => unsafe { bounce.redirect(&mut self.staged) },
-            None => self.staged.len(),
+            DataPath::Bounced(bounce) => unsafe { bounce.redirect(&mut self.staged) },
+            DataPath::Direct(_) => self.staged.len(),
         };
         // SAFETY: a message slot is reused only after a full ring of requests, which `stage` holds back until the
         // oldest has retired; `held` keeps each buffer until its request has, and the bounce buffer likewise its part.
@@ -372,7 +373,7 @@ impl Outbound {
         self.cut_short();
         self.issued -= self.staged.len() as u64;
         self.staged.clear();
-        if let Some(bounce) = &mut self.bounce {
+        if let DataPath::Bounced(bounce) = &mut self.path {
             bounce.forget_transfers();
         }
         for (sequence, _) in &mut self.held {
@@ -380,9 +381,9 @@ impl Outbound {
         }
     }
 
-    /// Its ring, its bounce buffer, and the buffers of requests that never completed.
-    pub(super) fn dismantle(self) -> (Region, Option<Box<Bounce>>, Vec<Buffer>) {
+    /// Its ring, any bounce buffer, and the buffers of requests that never completed.
+    pub(super) fn dismantle(self) -> (Region, DataPath, Vec<Buffer>) {
         let buffers = self.held.into_iter().map(|(_, held)| held.buffer).collect();
-        (ManuallyDrop::into_inner(self.slots.region), self.bounce, buffers)
+        (ManuallyDrop::into_inner(self.slots.region), self.path, buffers)
     }
 }

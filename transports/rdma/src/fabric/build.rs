@@ -7,8 +7,8 @@ use tiderace_reactor::{Cause, Errno, Pages, Region, SharedMemory};
 use super::device::Opened;
 use super::group::Made;
 use crate::bounce::{BOUNCE_BYTES, Bounce};
-use crate::endpoint::{SendQueue, Slots};
-use crate::{Endpoint, Inbound, Keys, Plan, QpShape, QueueId, Receives, Registered, Verbs, WorkId};
+use crate::endpoint::{DataPath, PoolKey, SendQueue, Slots};
+use crate::{Endpoint, Inbound, Plan, QpShape, QueueId, Receives, Registered, Verbs, WorkId};
 
 pub(super) struct Built<V: Verbs> {
     pub qp: Arc<V::Qp>,
@@ -22,7 +22,7 @@ pub(super) struct Builder<V: Verbs> {
     /// `None` where each connection has a domain of its own.
     shared_domain: Option<Arc<V::Domain>>,
     thread_domain: Option<Arc<V::Domain>>,
-    keys: Keys,
+    pool_key: Option<PoolKey>,
     group: QueueId,
     cq: Arc<V::Cq>,
     srq: Option<Arc<V::Srq>>,
@@ -35,12 +35,12 @@ fn no_memory(_: std::io::Error) -> Cause {
 }
 
 impl<V: Verbs> Builder<V> {
-    pub fn new(opened: &Opened<V>, group: QueueId, made: &Made<V>, plan: Plan, id: WorkId) -> Self {
+    pub fn new(opened: &Opened<V>, core: usize, group: QueueId, made: &Made<V>, plan: Plan, id: WorkId) -> Self {
         Self {
             device: opened.device.clone(),
             shared_domain: opened.shared_domain.clone(),
             thread_domain: made.thread_domain.clone(),
-            keys: opened.keys.clone(),
+            pool_key: opened.pool_keys.get(core).copied(),
             group,
             cq: made.cq.clone(),
             srq: made.srq.clone(),
@@ -97,13 +97,16 @@ impl<V: Verbs> Builder<V> {
             Inbound::with_own_receives(plan, Slots::new(ring, key, plan.receives, plan.receive_bytes))
         });
         let inbound = own.or(sharing).expect("its receives are its own or shared");
+        let path = match open_memory.zip(open_key) {
+            Some((memory, key)) => DataPath::Bounced(Bounce::new(memory, key, plan.sends)),
+            None => DataPath::Direct(self.pool_key.expect("a shared domain has every pool")),
+        };
         let send_queue = SendQueue {
             slots: Slots::new(sends, send_key, plan.sends, plan.send_bytes),
             long_bytes: plan.long_send_bytes,
             inline_bytes,
             completes_in_order: V::completes_in_order(&qp),
-            keys: self.keys,
-            bounce: open_memory.zip(open_key).map(|(memory, key)| Bounce::new(memory, key, plan.sends)),
+            path,
         };
         let qp = Arc::new(qp);
         let endpoint = Box::new(Endpoint::new(qp.clone(), number, self.group, self.id, inbound, send_queue));

@@ -10,8 +10,10 @@ use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Lane, Time, wide};
 use super::calls::Call;
 use super::group::{Group, MadeGroup};
 use super::quarantine::{Freed, Quarantine};
-use super::{Core, Fabric, Finished, LinkId, Output};
-use crate::{AsyncEvent, DeviceInfo, Keys, QueueId, Registered, Verbs};
+use super::{Core, DEFAULT_SHARED_RECEIVES, Fabric, Finished, LinkId, Output};
+use crate::endpoint::PoolKey;
+use crate::shared_receives::Shape;
+use crate::{AsyncEvent, DeviceInfo, Plan, QueueId, Registered, Verbs};
 
 /// The last resort for learning that a device has gone.
 const SCAN: Duration = Duration::from_secs(1);
@@ -21,6 +23,8 @@ const QUICK_SCANS: u8 = 5;
 const REOPEN: Duration = Duration::from_secs(1);
 const MIN_WORK_REQUESTS: u32 = 16;
 const MIN_SHARED_RECEIVES: u16 = 16;
+/// For 112 queues of the default depth, in 1 MiB.
+const WHOLE_WINDOW_RECEIVES: u16 = 16383;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceStatus {
@@ -42,16 +46,23 @@ pub(super) struct Opened<V: Verbs> {
     pub shared_domain: Option<Arc<V::Domain>>,
     pub device: Arc<V::Device>,
     pub info: DeviceInfo,
-    pub keys: Keys,
+    /// Of each core's pool.
+    pub pool_keys: Vec<PoolKey>,
     pub max_work_requests: u32,
     max_reads: u8,
     pub max_completions: u32,
     pub max_queue_pairs: usize,
     /// The length of its shared receive queues, or 0 if it has none.
     pub shared_receives: u16,
+    /// Set where its hosts must never find a queue empty.
+    pub whole_windows: Option<Shape>,
 }
 
 impl<V: Verbs> Opened<V> {
+    pub fn shape_for(&self, plan: &Plan) -> Shape {
+        self.whole_windows.filter(|shape| shape.suits(plan)).unwrap_or(Shape::general(self.shared_receives))
+    }
+
     /// How many RDMA READs to have in flight, of those that the peer allows.
     pub fn read_depth(&self, allowed: u8) -> u8 {
         let most = allowed.min(self.max_reads);
@@ -163,13 +174,13 @@ impl<V: Verbs> Device<V> {
             ports_down: self.opened.as_ref().map(|opened| opened.info.ports_down.clone()).unwrap_or_default(),
             connections: self.links,
             completion_queues: self.groups.len(),
-            shared_receive_queues: self.groups.values().filter(|group| group.shares_receives).count(),
+            shared_receive_queues: self.groups.values().filter(|group| group.shape.is_some()).count(),
             quarantined_buffers: self.quarantined_buffers(),
         }
     }
 }
 
-fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: u16) -> Result<Opened<V>, String> {
+fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: Option<u16>) -> Result<Opened<V>, String> {
     let (device, info) = verbs.open_device(index).map_err(|errno| match errno {
         Errno::NODEV => {
             "libibverbs does not list its device; install ibverbs-providers, and check /dev/infiniband/uverbs*".into()
@@ -191,39 +202,40 @@ fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: u16) -
             "RDMA device {name} takes messages of at most {bytes} bytes, and {CHUNK_BYTES} are needed; check its firmware"
         ));
     }
-    let most_receives = limit(info.max_shared_receives).min(max_completions / 2);
-    let receives = wanted_receives.min(u16::try_from(most_receives).unwrap_or(u16::MAX));
+    let most_receives = u16::try_from(limit(info.max_shared_receives).min(max_completions / 2)).unwrap_or(u16::MAX);
+    let receives = wanted_receives.unwrap_or(DEFAULT_SHARED_RECEIVES).min(most_receives);
     // iWARP ends a connection whose Send finds no receive, so one host's burst could end the connections of all.
     let shared_receives = if info.iwarp || receives < MIN_SHARED_RECEIVES { 0 } else { receives };
+    let needs_whole_windows = info.resending_fails && wanted_receives.is_none() && shared_receives > 0;
+    let whole_windows = needs_whole_windows.then(|| Shape::whole_windows(WHOLE_WINDOW_RECEIVES.min(most_receives)));
     let max_queue_pairs = wide(limit(info.max_queue_pairs));
     let failed = |call, errno| format!("RDMA device {name}: {}", Cause::Call(call, errno));
     let mut shared_domain = None;
     let mut registrations = Vec::new();
-    let mut keys = Vec::new();
+    let mut pool_keys = Vec::new();
     if !info.iwarp {
         let domain = V::create_domain(&device).map_err(|errno| failed("create a protection domain", errno))?;
         for &Core { pool, .. } in cores {
             let registered = V::register(&domain, Registered::Local(pool));
             let (registration, key) = registered.map_err(|errno| failed("register the buffer pools", errno))?;
             registrations.push(registration);
-            keys.resize(keys.len().max(pool.region().index() + 1), None);
-            keys[pool.region().index()] = Some(key);
+            pool_keys.push(PoolKey { region: pool.region(), key });
         }
         shared_domain = Some(Arc::new(domain));
     }
     let device = Arc::new(device);
-    let keys = Keys(keys.into());
     Ok(Opened {
         registrations,
         shared_domain,
         device,
         info,
-        keys,
+        pool_keys,
         max_work_requests,
         max_reads,
         max_completions,
         max_queue_pairs,
         shared_receives,
+        whole_windows,
     })
 }
 

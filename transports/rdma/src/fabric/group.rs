@@ -8,7 +8,7 @@ use tiderace_reactor::{Cause, Errno, Pages, Region, Time, on_numa_node};
 use super::calls::Call;
 use super::device::{DeviceDone, Opened};
 use super::{Fabric, Output};
-use crate::shared_receives::{SharedReceives, max_queue_pairs, memory_bytes};
+use crate::shared_receives::{Shape, SharedReceives};
 use crate::{Plan, QueueGroup, QueueId, Registered, Verbs};
 
 /// Room for about thirty queue pairs of the default depth that have their own receives.
@@ -51,11 +51,14 @@ impl<V: Verbs> Made<V> {
 
 pub(super) struct Group<V: Verbs> {
     core: usize,
-    pub shares_receives: bool,
+    /// Of its shared receive queue, if it has one.
+    pub shape: Option<Shape>,
     /// `None` while it is being made.
     pub made: Option<Made<V>>,
     /// Entries of its completion queue that nothing has reserved.
     room: u32,
+    /// The same of its shared receives.
+    receives: u32,
     links: u32,
     max_links: u32,
     /// It takes no new queue pair.
@@ -70,12 +73,19 @@ pub(super) struct Group<V: Verbs> {
 pub(super) struct Reservation {
     pub group: QueueId,
     entries: u32,
+    receives: u32,
 }
 
 impl<V: Verbs> Group<V> {
-    fn takes(&self, core: usize, shares_receives: bool, entries: u32) -> bool {
-        let has_room = self.room >= entries && self.links < self.max_links;
-        self.core == core && self.shares_receives == shares_receives && has_room && !self.is_closed()
+    fn takes(&self, core: usize, shape: Option<Shape>, wanted: Reservation) -> bool {
+        let has_room = self.room >= wanted.entries && self.receives >= wanted.receives && self.links < self.max_links;
+        self.core == core && self.shape == shape && has_room && !self.is_closed()
+    }
+
+    fn take(&mut self, reservation: Reservation) {
+        self.room -= reservation.entries;
+        self.receives -= reservation.receives;
+        self.links += 1;
     }
 
     fn is_closed(&self) -> bool {
@@ -87,6 +97,7 @@ impl<V: Verbs> Group<V> {
         self.links -= 1;
         if is_destroyed {
             self.room += reservation.entries;
+            self.receives += reservation.receives;
         }
     }
 
@@ -112,27 +123,28 @@ pub(super) type MadeGroup<V> = Result<(Made<V>, Box<QueueGroup<V>>), GroupFailur
 fn make_shared_receives<V: Verbs>(
     made: &mut Made<V>,
     domain: &V::Domain,
-    receives: u16,
+    shape: Shape,
     id: QueueId,
 ) -> Result<SharedReceives<V>, Cause> {
-    let srq = V::create_srq(domain, receives.into(), id)
+    let srq = V::create_srq(domain, shape.receives.into(), id)
         .map_err(|errno| Cause::Call("create a shared receive queue", errno))?;
     // Reserved hugepages are left to the pools and volumes, for which they were counted.
-    let region = Region::reserve(memory_bytes(receives), Pages::Transparent, Pages::Plain)
+    let bytes = shape.bytes_of(shape.receives);
+    let pages = if bytes < Pages::HUGE_BYTES { Pages::Plain } else { Pages::Transparent };
+    let region = Region::reserve(bytes, pages, Pages::Plain)
         .map_err(|_| Cause::Call("allocate shared receives", Errno::NOMEM))?;
     let (registration, key) = V::register(domain, Registered::Local(region.whole()))
         .map_err(|errno| Cause::Call("register shared receives", errno))?;
-    let shared = SharedReceives::new(made.srq.insert(Arc::new(srq)).clone(), receives, region.whole(), key);
+    let shared = SharedReceives::new(made.srq.insert(Arc::new(srq)).clone(), shape, region.whole(), key);
     made.memory = Some(ReceiveMemory { registration, region });
     Ok(shared)
 }
 
-/// `receives` is 0 for a group whose queue pairs have their own.
 fn maker<V: Verbs>(
     opened: &Opened<V>,
     id: QueueId,
     entries: u32,
-    receives: u16,
+    shape: Option<Shape>,
 ) -> impl FnOnce() -> MadeGroup<V> + use<V> {
     let device = opened.device.clone();
     let domain = opened.shared_domain.clone();
@@ -141,9 +153,9 @@ fn maker<V: Verbs>(
         let mut made = Made { cq: cq.clone(), srq: None, thread_domain: None, memory: None };
         let mut shared = None;
         if let Some(domain) = &domain {
-            if receives > 0 {
+            if let Some(shape) = shape {
                 shared = Some(
-                    make_shared_receives::<V>(&mut made, domain, receives, id).map_err(GroupFailure::SharedReceives)?,
+                    make_shared_receives::<V>(&mut made, domain, shape, id).map_err(GroupFailure::SharedReceives)?,
                 );
             }
             made.thread_domain = V::create_thread_domain(domain).ok().map(Arc::new);
@@ -156,7 +168,7 @@ impl<V: Verbs> Fabric<V> {
     /// Whether a new connection on this device gets its receives from a shared queue: on this core, or else on any.
     pub(super) fn would_share(&self, index: u32, core: Option<usize>) -> bool {
         let Some(device) = self.devices.get(&index) else { return false };
-        let closed = || device.groups.values().filter(|group| group.shares_receives && group.is_closed());
+        let closed = || device.groups.values().filter(|group| group.shape.is_some() && group.is_closed());
         let has_too_many = |core: usize| closed().filter(|group| group.core == core).count() >= MAX_CLOSED_SHARED;
         device.ready().is_some_and(|opened| opened.shared_receives > 0)
             && self.now >= device.unshared_until
@@ -172,40 +184,44 @@ impl<V: Verbs> Fabric<V> {
         shares_receives: bool,
     ) -> Option<Reservation> {
         let device = self.devices.get_mut(&index)?;
-        let entries = if shares_receives { plan.sends } else { plan.sends + plan.receives };
-        if let Some((&id, group)) = device.groups.iter_mut().find(|(_, it)| it.takes(core, shares_receives, entries)) {
-            group.room -= entries;
-            group.links += 1;
-            return Some(Reservation { group: id, entries });
+        let shape = shares_receives.then_some(device.ready()?.shape_for(plan));
+        let mut reservation = Reservation {
+            group: self.last_group + 1,
+            entries: if shares_receives { plan.sends } else { plan.sends + plan.receives },
+            receives: shape.map_or(0, |shape| shape.reserved_by(plan)),
+        };
+        if let Some((&id, group)) = device.groups.iter_mut().find(|(_, it)| it.takes(core, shape, reservation)) {
+            reservation.group = id;
+            group.take(reservation);
+            return Some(reservation);
         }
         let opened = device.ready()?;
-        let (receives, max_links, wanted) = if shares_receives {
-            let receives = opened.shared_receives;
-            let max_links = max_queue_pairs(receives);
-            (receives, max_links, (u32::from(receives) + max_links * Plan::MAX_SENDS).min(MAX_SHARED_ENTRIES))
-        } else {
-            (0, u32::MAX, UNSHARED_ENTRIES.max(entries))
+        let receives = shape.map_or(0, |shape| u32::from(shape.receives));
+        let wanted = match shape {
+            Some(shape) => (receives + shape.max_queue_pairs() * Plan::MAX_SENDS).min(MAX_SHARED_ENTRIES),
+            None => UNSHARED_ENTRIES,
         };
         let size = wanted.min(opened.max_completions);
-        let room = size.checked_sub(u32::from(receives) + entries)?;
-        self.last_group += 1;
-        let id = self.last_group;
-        let make = maker(opened, id, size, receives);
-        let group = Group {
+        let mut group = Group {
             core,
-            shares_receives,
+            shape,
             made: None,
-            room,
-            links: 1,
-            max_links,
+            room: size.checked_sub(receives).filter(|&room| room >= reservation.entries)?,
+            receives: shape.map_or(0, Shape::reservable),
+            links: 0,
+            max_links: shape.map_or(u32::MAX, Shape::max_queue_pairs),
             retired: false,
             is_worn: false,
             detaching: false,
         };
+        group.take(reservation);
+        let id = reservation.group;
+        self.last_group = id;
+        let make = maker(opened, id, size, shape);
         device.groups.insert(id, group);
         let node = self.cores[core].numa_node;
         self.call_device(index, Call::Make(core), move || DeviceDone::GroupMade(id, on_numa_node(node, make)));
-        Some(Reservation { group: id, entries })
+        Some(reservation)
     }
 
     pub(super) fn group_made(&mut self, index: u32, id: QueueId, result: MadeGroup<V>, now: Time) {

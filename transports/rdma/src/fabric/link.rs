@@ -216,7 +216,7 @@ impl<V: Verbs> Fabric<V> {
     pub fn explain(&self, id: LinkId, cause: Cause) -> Cause {
         let Some(link) = self.links.get(&id) else { return cause };
         let (index, port) = link.route.and_then(|route| route.device).unzip();
-        let info = index.and_then(|index| Some(&self.devices.get(&index)?.ready()?.info));
+        let info = index.and_then(|index| Some(&self.devices.get(&index)?.opened.as_ref()?.info));
         let port_is_down = info.zip(port).is_some_and(|(info, port)| info.ports_down.contains(&port));
         match link.ending {
             Some(Cause::DeviceRemoved) => Cause::DeviceRemoved,
@@ -345,6 +345,7 @@ impl<V: Verbs> Fabric<V> {
                     numa_node,
                     max_work_requests,
                     can_invalidate: opened.info.can_invalidate,
+                    wants_short_messages: opened.whole_windows.is_some(),
                     reads: opened.read_depth(link.request.reads),
                 };
                 self.outputs.push_back(Output::Offer(offer));
@@ -353,7 +354,7 @@ impl<V: Verbs> Fabric<V> {
                 let Some(group) = link.group() else { return };
                 let Some(made) = device.groups.get(&group).and_then(|group| group.made.as_ref()) else { return };
                 let Some((plan, placement)) = link.plan.clone() else { return };
-                let builder = Builder::new(opened, group, made, plan, WorkId::new(placement.slot, id));
+                let builder = Builder::new(opened, core, group, made, plan, WorkId::new(placement.slot, id));
                 let node = self.cores[core].numa_node;
                 self.call(id, "creating its queue pair", Call::Make(core), move |cm| {
                     match on_numa_node(node, || builder.build()) {

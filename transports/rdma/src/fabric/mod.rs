@@ -28,6 +28,8 @@ pub use self::listener::{ListenerSpec, ListenerState};
 pub use self::room::{NO_ROOM_FOR_RINGS, TOO_MANY_LINKS};
 use crate::{Cm, CmEvent, CmEventKind, Endpoint, QueueGroup, QueueId, Verbs};
 
+/// They fill four hugepages.
+pub const DEFAULT_SHARED_RECEIVES: u16 = 1000;
 const EVENTS_PER_TURN: usize = 64;
 
 /// Never zero and never used twice, so it also serves as the connection's `uid`.
@@ -63,6 +65,8 @@ pub struct Offer {
     /// The longest that each of the connection's two queues can be.
     pub max_work_requests: u32,
     pub can_invalidate: bool,
+    /// A protocol that can should keep data out of its commands, so that each of those has a receive.
+    pub wants_short_messages: bool,
     /// RDMA READs that the connection can have in flight.
     pub reads: u8,
 }
@@ -76,8 +80,8 @@ pub struct Core {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// The length of a shared receive queue, or 0 for none.
-    pub shared_receives: u16,
+    /// The length of a shared receive queue, or 0 for none. `None` leaves it to the device.
+    pub shared_receives: Option<u16>,
     /// Connections in any state. Past this, requests are rejected; past twice as many, they are left to the kernel.
     pub max_links: usize,
 }

@@ -17,6 +17,8 @@ use crate::{DeviceInfo, QpShape, Receives, Registered};
 
 /// What software iWARP states as its vendor.
 const SIW: u32 = 0x62_6d74;
+/// And what Soft-RoCE does.
+const RXE: u32 = 0xff_ffff;
 /// Broadcom, Alibaba, Emulex and VMware. Their drivers claim Send with Invalidate, but their providers cannot post it:
 /// Broadcom's before rdma-core 47, Alibaba's before 60, and the others' at all. Nothing tells the versions apart.
 const CANNOT_INVALIDATE: [u32; 4] = [0x14e4, 0x1ded, 0x10df, 0x15ad];
@@ -164,6 +166,7 @@ impl Context {
             can_invalidate: attributes.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS.0
                 != 0
                 && !CANNOT_INVALIDATE.contains(&attributes.vendor_id),
+            resending_fails: attributes.vendor_id == RXE,
             numa_node: numa_node.ok().and_then(|text| text.trim().parse().ok()),
             max_work_requests: attributes.max_qp_wr,
             max_completions: attributes.max_cqe,
