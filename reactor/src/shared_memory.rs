@@ -139,7 +139,7 @@ impl SharedMemory {
         prefetch_line(self.pointer(offset, 1));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, to: &mut [u8]) {
         // SAFETY: `pointer` checked the range, and no slice points into this memory, so `to` lies elsewhere.
         unsafe { opaque(&COPY)(to.as_mut_ptr().cast(), self.pointer(offset, to.len()), to.len()) };

@@ -8,7 +8,10 @@ rebooted_host_attaches_at_its_first_try() {
   # Each wait spans a boot of the other guest.
   local boot patience=240 last=$((${LAB_REBOOTS:-2} + 1))
   plug_cable "$target_guest"
+  # The host waits for the TCP listener, which opens before those over RDMA.
+  ip route add blackhole "$peer_guest"
   address=$target_guest serve iser /dev/ram1 --listen "srp://$target_guest" --listen "iscsi://$target_guest"
+  ip route del blackhole "$peer_guest"
   for boot in $(seq "$last"); do
     wait_for "the SRP logins of boot $boot" has_logins srp $((2 * boot))
     wait_for "the iSER login of boot $boot" has_logins iser "$boot"

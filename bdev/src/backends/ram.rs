@@ -85,7 +85,11 @@ impl Ram {
 
     #[inline(always)]
     pub fn read(&self, offset: u64, to: &mut [u8]) {
-        self.for_each_part(range(offset, to.len()), |segment, at, part| segment.read(at, &mut to[part]));
+        self.for_each_part(
+            range(offset, to.len()),
+            #[inline(always)]
+            |segment, at, part| segment.read(at, &mut to[part]),
+        );
     }
 
     #[inline]

@@ -105,8 +105,9 @@ fn a_thousand_hosts_come_at_once_lose_a_card_under_load_and_all_come_back() {
     assert_all_are_in(&status);
     assert!(hosts.iter().skip(1).step_by(2).all(|&host| world.reconnects(host) == 0));
     assert_eq!(status.closed_connections.values().sum::<u64>(), (HOSTS / 2 * (QUEUES + 1)) as u64);
-    assert!(status.cores.iter().all(|core| core.pool.as_ref().unwrap().stats.in_use == 0));
+    // A host has its answer before the core hears that it was sent.
     world.run_for(Duration::from_millis(10));
+    assert!(world.status().cores.iter().all(|core| core.pool.as_ref().unwrap().stats.in_use == 0));
     assert!(world.posted_shared_receives().iter().all(|&posted| posted == 1000));
 
     // A real card pins all of every pool, of which the simulator has touched only a part.

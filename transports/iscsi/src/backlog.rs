@@ -44,8 +44,13 @@ impl Backlog {
         self.delays = Some(Delays { mark: stat_sn, before_mark: earlier + delay, since_mark: Duration::ZERO });
     }
 
-    /// The longest that the next command can have waited, if it can have at all.
     #[inline]
+    pub fn has_delays(&self) -> bool {
+        self.delays.is_some()
+    }
+
+    /// The longest that the next command can have waited, if it can have at all.
+    #[cold]
     pub fn longest_wait(&mut self, exp_stat_sn: u32, stat_sn: u32) -> Option<Duration> {
         let delays = self.delays.as_mut()?;
         if exp_stat_sn.wrapping_sub(delays.mark).cast_signed() > 0 {

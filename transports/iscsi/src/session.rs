@@ -115,10 +115,11 @@ impl Session {
             (_, _) => self.receive_control(pdu.header, pdu.data, pdu.is_whole, mover, storage)?,
         };
         self.timers.note_peer_activity(storage.now());
-        self.input_deferred = matches!(disposition, Disposition::Deferred);
+        let is_deferred = matches!(disposition, Disposition::Deferred);
         // Data that finds no buffer is noted by `payload`.
-        self.backlog.note_input(self.input_deferred, self.window.stat_sn(), storage.now());
-        self.input_needs_room = self.input_deferred && !mover.has_room(wide(M::LONGEST_ECHO));
+        self.backlog.note_input(is_deferred, self.window.stat_sn(), storage.now());
+        self.input_deferred = is_deferred;
+        self.input_needs_room = is_deferred && !mover.has_room(wide(M::LONGEST_ECHO));
         Ok(disposition)
     }
 

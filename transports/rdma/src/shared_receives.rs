@@ -13,7 +13,7 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use tiderace_reactor::{Cause, Errno, Span, resident, wide};
+use tiderace_reactor::{Cause, Errno, Span, narrow, resident, wide};
 
 use crate::{Inbound, Local, Plan, Receive, Verbs, WorkCompletion};
 
@@ -237,13 +237,16 @@ impl<V: Verbs> SharedReceives<V> {
     /// Posts every slot that is free. After an error the queue is of no more use.
     #[inline]
     pub fn post(&mut self) -> Result<(), Errno> {
+        let (base, shape, key) = (self.memory.address(), self.shape, self.key);
         let posted = self.to_post.chunks(V::CHAIN).try_for_each(|chain| {
-            let receives = chain.iter().map(|&slot| {
-                let id = ReceiveId::new(slot, self.posted);
-                self.posted = self.posted.wrapping_add(1);
-                self.is_posted[usize::from(slot)] = true;
-                let address = self.memory.address() + self.shape.bytes_of(slot) as u64;
-                Receive { id: id.0, local: Local { address, len: self.shape.slot_bytes, key: self.key } }
+            let first = self.posted;
+            self.posted = first.wrapping_add(narrow(chain.len()));
+            let is_posted = &mut self.is_posted[..];
+            let receives = chain.iter().enumerate().map(move |(place, &slot)| {
+                is_posted[usize::from(slot)] = true;
+                let id = ReceiveId::new(slot, first.wrapping_add(narrow(place)));
+                let local = Local { address: base + shape.bytes_of(slot) as u64, len: shape.slot_bytes, key };
+                Receive { id: id.0, local }
             });
             // SAFETY: no message lies in these slots, each is inside `memory`, and that outlives its registration.
             unsafe { V::post_shared_receives(&self.srq, receives) }

@@ -65,7 +65,8 @@ impl Rdma {
         }
         // From now on the card may write there at any time, so nothing may still be read from it.
         if let Ok(memory) = self.resolve(self.srqs[&number].domain, receive.local, Access::Local) {
-            memory.place(&[0xdd; 128]);
+            let len = memory.len.min(128);
+            memory.place(&[0xdd; 128][..len]);
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ impl Layout {
         };
         // Mostly a small span, so that writes overlap; sometimes transfers of more than one chunk.
         let (span, longest) = if random.percent(10) { (VOLUME_BYTES, VOLUME_BYTES) } else { (32 << 10, 16 << 10) };
-        Self {
+        let mut layout = Self {
             spare: Spare { number: 0, kind: one_of(random, &SPARE_KINDS), lun: 2 },
             options,
             wildcard: random.percent(40),
@@ -77,7 +77,16 @@ impl Layout {
             pool: one_of(random, &["2MiB", "16MiB"]),
             shared_receives: one_of(random, &[0, 16, 16, 64]),
             workload: Workload { luns: LUNS.into(), span: span.into(), unit: 512, longest, count: 3 },
+        };
+        // So that the hosts can use up the smallest shared receive queue.
+        if layout.is_crowded() {
+            layout.workload.count = 16;
         }
+        layout
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.shared_receives == 16 && self.queue_depth == 16 && self.cores == 1
     }
 
     /// Those of the present config.
@@ -130,7 +139,8 @@ impl Layout {
         let paths = vec![path(), path()];
         let (protocol, address) = paths[1];
         let recovery = Some(Recovery { timeout: Duration::from_millis(one_of(random, &[300, 1500])), paths });
-        let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(1 + random.index(8));
+        let depth = (1 + random.index(8)) * if self.is_crowded() { 2 } else { 1 };
+        let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(depth);
         let (digests, flow_control) = (random.percent(30), random.percent(70));
         let spec = HostSpec { keep_alive: Duration::from_secs(1), digests, flow_control, ..spec }
             .channels(1 + random.index(3));

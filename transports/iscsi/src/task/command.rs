@@ -93,8 +93,11 @@ impl Commands {
             return Ok(Disposition::Done);
         }
         let buffers = self.check_buffers::<M>(pdu)?;
-        let unread_for = backlog.longest_wait(request.numbers.exp_stat_sn.get(), window.stat_sn());
-        let late_by = unread_for.filter(|&wait| wait >= LATE_AFTER);
+        let mut late_by = None;
+        if backlog.has_delays() {
+            let unread_for = backlog.longest_wait(request.numbers.exp_stat_sn.get(), window.stat_sn());
+            late_by = unread_for.filter(|&wait| wait >= LATE_AFTER);
+        }
         if attribute(request) == Some(Attribute::Simple)
             && late_by.is_none()
             && let Some(io) = self.tasks.nexus().plain_io(request.lun, &request.cdb, buffers, storage)

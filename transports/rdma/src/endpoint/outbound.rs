@@ -2,15 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
+use heapless::Deque;
 use tiderace_reactor::{Buffer, Cause, Data, Pool, Region, RegionId, Span, Time, narrow, resident, wide};
 
 use super::{Slots, WorkId};
 use crate::bounce::Bounce;
-use crate::{Local, Operation, Remote, SendRequest, Verbs};
+use crate::{Local, Operation, Plan, Remote, SendRequest, Verbs};
 
 /// A device's local key for one pool.
 #[derive(Clone, Copy)]
@@ -55,7 +55,8 @@ pub struct Outbound {
     next_slot: u32,
     long_slot_until: u64,
     path: DataPath,
-    held: VecDeque<(u64, Retired)>,
+    /// Each with the number of the last request that uses it.
+    held: Box<Deque<(u64, Retired), { Plan::MAX_SENDS as usize }>>,
     scattered: Option<Scattered>,
     /// When a request last ended.
     progress_at: Time,
@@ -97,6 +98,11 @@ impl Outbound {
         assert!(self.issued - self.retired < self.slots.count.into(), "the protocol asks for room first");
         self.issued += 1;
         self.staged.push(SendRequest { id: self.send_id.numbered(self.issued), local, operation, is_inline });
+    }
+
+    #[inline(always)]
+    fn hold(&mut self, until: u64, held: Retired) {
+        assert!(self.held.push_back((until, held)).is_ok(), "the protocol asks for room first");
     }
 
     /// Stages a Send, and gives the message to be filled in. It holds an earlier message of this connection.
@@ -149,7 +155,7 @@ impl Outbound {
     pub fn write(&mut self, mut data: Data, to: Remote) {
         debug_assert!(self.scattered.is_none());
         let span = data.span();
-        self.held.push_back((self.issued + 1, Retired { buffer: data.into_buffer(), fetched: None }));
+        self.hold(self.issued + 1, Retired { buffer: data.into_buffer(), fetched: None });
         self.stage_transfer(span, Operation::Write(to));
     }
 
@@ -157,7 +163,7 @@ impl Outbound {
     pub fn read(&mut self, buffer: Buffer, skip: u32, len: u32, from: Remote, tag: u64) {
         debug_assert!(self.scattered.is_none());
         self.stage_transfer(buffer.span().part(wide(skip), wide(len)), Operation::Read(from));
-        self.held.push_back((self.issued, Retired { buffer, fetched: Some(tag) }));
+        self.hold(self.issued, Retired { buffer, fetched: Some(tag) });
     }
 
     /// Like [`Self::write`], to ranges that [`Self::place`] names one by one. No other data may move meanwhile.
@@ -175,7 +181,7 @@ impl Outbound {
     fn begin(&mut self, unplaced: Span, operation: fn(Remote) -> Operation, held: Retired) {
         let unfinished = self.scattered.replace(Scattered { unplaced, operation });
         assert!(unfinished.is_none());
-        self.held.push_back((u64::MAX, held));
+        self.hold(u64::MAX, held);
         if unplaced.is_empty() {
             self.cut_short();
         }
@@ -258,7 +264,11 @@ impl Outbound {
 
     #[inline(always)]
     fn pop_retired(&mut self) -> Option<Retired> {
-        self.held.pop_front_if(|(sequence, _)| *sequence <= self.retired).map(|(_, buffer)| buffer)
+        let &(until, _) = self.held.front()?;
+        if until > self.retired {
+            return None;
+        }
+        self.held.pop_front().map(|(_, held)| held)
     }
 }
 
@@ -290,7 +300,7 @@ impl Outbound {
             next_slot: 0,
             long_slot_until: 0,
             path,
-            held: resident(depth).into(),
+            held: Box::default(),
             scattered: None,
             progress_at: Time::ZERO,
             busy_since: Time::ZERO,
@@ -376,7 +386,7 @@ impl Outbound {
         if let DataPath::Bounced(bounce) = &mut self.path {
             bounce.forget_transfers();
         }
-        for (sequence, _) in &mut self.held {
+        for (sequence, _) in &mut *self.held {
             *sequence = self.issued.min(*sequence);
         }
     }
