@@ -7,6 +7,7 @@
 //! | Destroying a queue pair takes its completions out of the queue on mlx5 | rdma-core, `providers/mlx5/verbs.c` |
 //! | The rxe and siw providers leave them there | rdma-core, `providers/rxe/rxe.c` and `providers/siw/siw.c` |
 //! | siw ends a Send or RDMA WRITE ahead of earlier RDMA READs | Linux, `drivers/infiniband/sw/siw/siw_qp_tx.c` |
+//! | siw fails a Send with Invalidate that is inline | Linux, `drivers/infiniband/sw/siw/siw_qp.c` |
 //! | rxe and mlx5 round a read depth up to a power of two | Linux, `sw/rxe/rxe_qp.c` and `hw/mlx5/qp.c` |
 //! | rxe never completes a shared receive that a stopped queue pair had begun to fill | Linux, `sw/rxe/rxe_resp.c` |
 //! | Of the three, only mlx5 has thread domains, whose objects have no locks | rdma-core, `providers/mlx5/verbs.c` |
@@ -57,6 +58,11 @@ impl Profile {
     /// One that a message had begun to fill.
     pub(super) fn flushes_shared_receives(self) -> bool {
         self == Self::Mlx5
+    }
+
+    /// Whether a Send with Invalidate may be inline.
+    pub(super) fn invalidates_inline(self) -> bool {
+        self != Self::Iwarp
     }
 
     pub(super) fn has_thread_domains(self) -> bool {

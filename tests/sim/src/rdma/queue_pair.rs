@@ -256,6 +256,10 @@ impl Rdma {
         let is_send = matches!(request.operation, Operation::Send | Operation::SendInvalidating(_));
         if request.is_inline {
             env.note("inline send");
+            if matches!(request.operation, Operation::SendInvalidating(_)) && !self.profile(device).invalidates_inline()
+            {
+                env.flag(format!("{request:?} is inline, which this card allows only of a plain Send"));
+            }
             if !is_send || request.local.len > inline_bytes {
                 env.flag(format!("{request:?} is inline, on a queue pair that allows {inline_bytes} bytes of a Send"));
             }

@@ -101,11 +101,13 @@ impl<V: Verbs> Builder<V> {
             Some((memory, key)) => DataPath::Bounced(Bounce::new(memory, key, plan.sends)),
             None => DataPath::Direct(self.pool_key.expect("a shared domain has every pool")),
         };
+        let completes_in_order = V::completes_in_order(&qp);
         let send_queue = SendQueue {
             slots: Slots::new(sends, send_key, plan.sends, plan.send_bytes),
             long_bytes: plan.long_send_bytes,
-            inline_bytes,
-            completes_in_order: V::completes_in_order(&qp),
+            // Only software iWARP completes out of order, and it fails a Send with Invalidate that is inline.
+            inline_bytes: if completes_in_order { inline_bytes } else { 0 },
+            completes_in_order,
             path,
         };
         let qp = Arc::new(qp);
