@@ -102,7 +102,15 @@ pub fn with_devices<R>(visit: impl FnOnce(&[(u32, NonNull<sys::ibv_device>)]) ->
     Ok(result)
 }
 
+/// Software iWARP's provider takes this offset of a queue in the device's file for a sign of failure. The kernel gives
+/// it out like any other, and again at each further try.
+const SIW_BAD_OFFSET: i32 = 0x9_0000;
+const SIW_COMPLETION_BYTES: i32 = 32;
+
+/// Fields are dropped in order.
 pub struct Context {
+    /// An unused queue that lies across [`SIW_BAD_OFFSET`], so that no other starts there.
+    _filler: Option<Owned<sys::ibv_cq>>,
     pub context: Owned<sys::ibv_context>,
     iwarp: bool,
     vendor: u32,
@@ -115,11 +123,18 @@ impl Context {
             // SAFETY: the list keeps the device alive during this call.
             Owned::new(unsafe { sys::ibv_open_device(device.as_ptr()) }, sys::ibv_close_device)
         })??;
-        let mut opened = Self { context, iwarp: false, vendor: 0 };
+        let mut opened = Self { _filler: None, context, iwarp: false, vendor: 0 };
         set_nonblocking(opened.async_descriptor())?;
         let (info, vendor) = opened.query()?;
         opened.iwarp = info.iwarp;
         opened.vendor = vendor;
+        if vendor == SIW {
+            let entries = SIW_BAD_OFFSET / SIW_COMPLETION_BYTES + 1;
+            // SAFETY: the context is open, and outlives this field. The queue needs no tag or channel.
+            let filler =
+                unsafe { sys::ibv_create_cq(opened.context.as_ptr(), entries, ptr::null_mut(), ptr::null_mut(), 0) };
+            opened._filler = Some(Owned::new(filler, sys::ibv_destroy_cq)?);
+        }
         // Its provider has been loaded since the start.
         tiderace_reactor::lock_code();
         Ok((Arc::new(opened), info))
