@@ -7,8 +7,8 @@ use tiderace_reactor::{Time, wide};
 use tiderace_test_initiator::Sense;
 
 use super::iscsi::Link;
-use super::nvme_wire::{Capsule, Completion, Wire, field};
-use super::{Answer, Garble, HostSpec, Initiator, Io, Lun, Outcome, Request, Result, Session};
+use super::nvme_wire::{CAPSULE_DATA_BYTES, Capsule, Completion, Wire, field};
+use super::{Answer, Garble, HostSpec, Initiator, Io, Lun, Outcome, Protocol, Request, Result, Session};
 use crate::Manage;
 use crate::env::Event;
 use crate::machine::Machine;
@@ -19,6 +19,8 @@ const ENABLED: u64 = 0x0046_0001;
 /// It gives a shutdown up after this many looks, since a stuck disk would keep it for ever.
 const SHUTDOWN_LOOKS: u32 = 20;
 const RECENT_COMMANDS: u64 = 8;
+/// Where Identify Controller has the length of a command with its data, in units of 16 bytes.
+const IOCCSZ: usize = 1792;
 
 /// What a command is for.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +28,7 @@ enum Purpose {
     Connect,
     Capabilities,
     Enable,
+    Identify,
     QueueCount,
     KeepAlive,
     Shutdown(u32),
@@ -43,6 +46,7 @@ pub(super) struct Nvme {
     nsids: BTreeMap<u16, u32>,
     controller: u16,
     entries: u16,
+    capsule_data_bytes: usize,
     /// The admin queue first.
     queues: Vec<Wire>,
     granted_queues: usize,
@@ -91,6 +95,8 @@ impl Nvme {
         luns: &BTreeMap<u16, Lun>,
         spec: &HostSpec,
     ) -> Self {
+        // Over RDMA there is none until Identify has allowed it.
+        let capsule_data_bytes = if spec.protocol == Protocol::NvmeRdma { 0 } else { CAPSULE_DATA_BYTES };
         Self {
             session: Session::Opening,
             spec: spec.clone(),
@@ -100,7 +106,8 @@ impl Nvme {
             nsids: luns.iter().map(|(&number, lun)| (number, lun.nsid)).collect(),
             controller: 0xffff,
             entries: 32,
-            queues: vec![Wire::connect(machine, host, from, spec, 0, 32)],
+            capsule_data_bytes,
+            queues: vec![Wire::connect(machine, host, from, spec, 0, 32).limit_capsule_data(capsule_data_bytes)],
             granted_queues: 0,
             connects_sent: 0,
             purposes: BTreeMap::new(),
@@ -130,6 +137,11 @@ impl Nvme {
         let fields =
             [(4, 1), (42, queue as u64), (44, u64::from(self.entries) - 1), (46, attributes), (48, keep_alive)];
         self.send(machine, queue, Capsule::new(0x7f, &fields).writing(data), Purpose::Connect);
+    }
+
+    fn ask_for_queues(&mut self, machine: &mut Machine) {
+        let less_one = self.spec.channels as u64 - 1;
+        self.send(machine, 0, Capsule::new(0x09, &[(40, 0x07), (44, less_one), (46, less_one)]), Purpose::QueueCount);
     }
 
     fn is_connecting(&self) -> bool {
@@ -162,14 +174,13 @@ impl Nvme {
             (Purpose::Enable, _) if self.subsystem == DISCOVERY_NQN || self.spec.channels == 0 => {
                 self.session = Session::Ready
             }
-            (Purpose::Enable, _) => {
-                let less_one = self.spec.channels as u64 - 1;
-                self.send(
-                    machine,
-                    0,
-                    Capsule::new(0x09, &[(40, 0x07), (44, less_one), (46, less_one)]),
-                    Purpose::QueueCount,
-                );
+            (Purpose::Enable, _) if self.spec.protocol == Protocol::NvmeRdma => {
+                self.send(machine, 0, Capsule::new(0x06, &[(40, 0x01)]).reading(4096), Purpose::Identify);
+            }
+            (Purpose::Enable, _) => self.ask_for_queues(machine),
+            (Purpose::Identify, _) => {
+                self.capsule_data_bytes = crate::index(field(&done.data, IOCCSZ, 4)) * 16 - 64;
+                self.ask_for_queues(machine);
             }
             (Purpose::QueueCount, _) => {
                 self.granted_queues = self.spec.channels.min(crate::index(done.result & 0xffff) + 1)
@@ -227,7 +238,10 @@ impl Initiator for Nvme {
             let mut is_opening = links.contains(&Link::Connecting);
             while self.queues.len() <= self.granted_queues && !(is_opening && self.spec.opens_in_turn) {
                 let queue = u16::try_from(self.queues.len())?;
-                self.queues.push(Wire::connect(machine, self.host, self.from, &self.spec, queue, self.entries));
+                self.queues.push(
+                    Wire::connect(machine, self.host, self.from, &self.spec, queue, self.entries)
+                        .limit_capsule_data(self.capsule_data_bytes),
+                );
                 is_opening = true;
             }
             while self.connects_sent < self.queues.len() && !is_opening {

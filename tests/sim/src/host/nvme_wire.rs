@@ -12,7 +12,7 @@ use super::{Garble, HostSpec, Protocol, Result, UNWRITTEN};
 use crate::machine::Machine;
 use crate::rdma::{Allows, Connect, PeerId, PeerState};
 
-const CAPSULE_DATA_BYTES: usize = 8192;
+pub(super) const CAPSULE_DATA_BYTES: usize = 8192;
 
 /// A command without its id and SGL, and its data.
 #[derive(Clone, Debug)]
@@ -72,7 +72,8 @@ pub(super) struct Wire {
     digests: bool,
     /// Of the data in the target's PDUs.
     alignment: usize,
-    in_capsule: bool,
+    /// The most data that it puts in a command.
+    capsule_data_bytes: usize,
     flow_control: bool,
     garble: Option<Garble>,
     open: BTreeMap<u16, Open>,
@@ -115,9 +116,24 @@ impl Wire {
             socket.into_iter().for_each(|socket| machine.net.write(&mut machine.env, socket, &request));
             Carrier::Tcp { socket, opened: false, receive_buffer: Vec::new() }
         };
-        let HostSpec { digests, immediate_data: in_capsule, flow_control, garble, .. } = *spec;
+        let HostSpec { digests, immediate_data, flow_control, garble, .. } = *spec;
         let (alignment, garble) = (alignment.into(), garble.filter(|_| queue > 0));
-        Self { carrier, digests, alignment, in_capsule, flow_control, garble, open: BTreeMap::new(), last_id: 0 }
+        let capsule_data_bytes = if immediate_data { CAPSULE_DATA_BYTES } else { 0 };
+        Self {
+            carrier,
+            digests,
+            alignment,
+            capsule_data_bytes,
+            flow_control,
+            garble,
+            open: BTreeMap::new(),
+            last_id: 0,
+        }
+    }
+
+    pub fn limit_capsule_data(mut self, bytes: usize) -> Self {
+        self.capsule_data_bytes = self.capsule_data_bytes.min(bytes);
+        self
     }
 
     pub fn link(&self, machine: &mut Machine) -> Link {
@@ -150,7 +166,7 @@ impl Wire {
     pub fn submit(&mut self, machine: &mut Machine, capsule: Capsule) -> u16 {
         self.last_id += 1;
         let (mut command, len) = (capsule.command, narrow(capsule.data.len() + capsule.read_bytes));
-        let inline = self.in_capsule && (1..=CAPSULE_DATA_BYTES).contains(&capsule.data.len());
+        let inline = (1..=self.capsule_data_bytes).contains(&capsule.data.len());
         let (data, mut key) = (if inline { &capsule.data[..] } else { &[] }, None);
         command[2..4].copy_from_slice(&self.last_id.to_le_bytes());
         command[32..36].copy_from_slice(&len.to_le_bytes());
