@@ -36,9 +36,14 @@ impl Shape {
         Self { receives, slot_bytes: Plan::LONGEST_RECEIVE_BYTES, holds_whole_windows: false }
     }
 
-    /// For commands that carry no data, which are short enough for that.
+    /// For any message of hosts that must never find the queue empty.
     pub fn whole_windows(receives: u16) -> Self {
-        Self { receives, slot_bytes: Plan::SLOT_ALIGNMENT, holds_whole_windows: true }
+        Self { holds_whole_windows: true, ..Self::general(receives) }
+    }
+
+    /// The same for commands that carry no data, which then take little memory.
+    pub fn whole_windows_without_data(receives: u16) -> Self {
+        Self { slot_bytes: Plan::SLOT_ALIGNMENT, ..Self::whole_windows(receives) }
     }
 
     pub fn suits(self, plan: &Plan) -> bool {
@@ -56,6 +61,11 @@ impl Shape {
 
     pub fn reserved_by(self, plan: &Plan) -> u32 {
         if self.holds_whole_windows { plan.receives } else { 1 }
+    }
+
+    /// The memory that is set aside for one connection alone.
+    pub fn window_bytes(self, plan: &Plan) -> usize {
+        if self.holds_whole_windows { wide(plan.receives) * wide(self.slot_bytes) } else { 0 }
     }
 
     #[inline]

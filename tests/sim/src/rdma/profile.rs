@@ -10,11 +10,12 @@
 //! | siw fails a Send with Invalidate that is inline | Linux, `drivers/infiniband/sw/siw/siw_qp.c` |
 //! | rxe and mlx5 round a read depth up to a power of two | Linux, `sw/rxe/rxe_qp.c` and `hw/mlx5/qp.c` |
 //! | rxe never completes a shared receive that a stopped queue pair had begun to fill | Linux, `sw/rxe/rxe_resp.c` |
+//! | siw flushes that receive, and no request that is posted after an error | Linux, `sw/siw/siw_qp.c` and `siw_verbs.c` |
 //! | Of the three, only mlx5 has thread domains, whose objects have no locks | rdma-core, `providers/mlx5/verbs.c` |
 //! | mlx5 can pull a context away | Patches to Linux's `drivers/infiniband/hw/mlx5/main.c` |
 //! | Destroying then counts EIO as success, if the program has asked for that | rdma-core, `libibverbs/cmd_write.h` |
 //!
-//! The rest is assumed: that removing rxe or siw waits for every context to close, what they do with requests that
+//! The rest is assumed: that removing rxe or siw waits for every context to close, what rxe does with requests that
 //! are posted after an error, that siw never reports status 12 or 13, that mlx5 flushes a shared receive, the inline
 //! sizes, and mlx5's limits, which its firmware states.
 
@@ -57,7 +58,7 @@ impl Profile {
 
     /// One that a message had begun to fill.
     pub(super) fn flushes_shared_receives(self) -> bool {
-        self == Self::Mlx5
+        self != Self::Rxe
     }
 
     /// Whether a Send with Invalidate may be inline.

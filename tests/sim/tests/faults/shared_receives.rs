@@ -4,7 +4,8 @@ use tiderace_sim::{FOREVER, Fault, Line, Timing};
 
 use super::*;
 
-const SHARING: [Profile; 2] = [Profile::Rxe, Profile::Mlx5];
+/// Their hosts send again when they find no receive.
+const RETRYING: [Profile; 2] = [Profile::Rxe, Profile::Mlx5];
 /// An NVMe/RDMA request for an admin queue of 32 entries.
 const ADMIN_QUEUE: [u8; 8] = [0, 0, 0, 0, 32, 0, 31, 0];
 
@@ -18,7 +19,7 @@ fn dial_admin_queue(world: &mut World) -> Line {
 
 #[test]
 fn a_burst_from_every_host_at_a_stalled_core_ends_no_connection() {
-    for (seed, profile, protocol) in over_rdma(Profile::ALL) {
+    for (seed, profile, protocol) in over_rdma(RETRYING) {
         let mut world = sharing(seed, 64, "16MiB", cards(&[profile]));
         let hosts = [(); 8].map(|()| world.log_in(HostSpec::new(protocol, "t")));
         world.inject(Fault::StallCore(0, Duration::from_millis(40)));
@@ -26,13 +27,44 @@ fn a_burst_from_every_host_at_a_stalled_core_ends_no_connection() {
             world.submit(host, writes(DISK, first, 32).chain([Io::read(DISK, first * 4096, 128 * KIB)]));
         }
         assert_eq!(world.finish_all(), 8 * 33);
-        // iWARP would have ended the connections, so each has receives of its own there.
-        assert_eq!(world.effects().contains("shared receives ran out"), profile != Profile::Iwarp);
+        assert!(world.effects().contains("shared receives ran out"));
         let status = world.status();
-        assert_eq!(status.devices[0].shared_receive_queues, usize::from(profile != Profile::Iwarp));
+        assert_eq!(status.devices[0].shared_receive_queues, 1);
         assert!(status.closed_connections.is_empty());
         leave(&mut world);
     }
+}
+
+/// The card flags a message that finds no receive.
+#[test]
+fn iwarp_hosts_share_queues_that_hold_all_their_windows() {
+    for (seed, protocol) in each(Protocol::RDMA) {
+        let mut world = sharing(seed, 1000, "16MiB", cards(&[Profile::Iwarp]));
+        let hosts = [(); 10].map(|()| world.log_in(HostSpec::new(protocol, "t").depth(127)));
+        let queues = world.posted_shared_receives();
+        assert_eq!(queues, if protocol == Protocol::NvmeRdma { vec![16383] } else { vec![1000; 2] });
+        world.inject(Fault::StallCore(0, Duration::from_millis(40)));
+        hosts.iter().for_each(|&host| world.submit(host, [Io::read(RAM, 0, 512); 300]));
+        assert_eq!(world.finish_all(), 3000);
+        assert!(world.status().closed_connections.is_empty());
+
+        // No drain marker would come back, so none is waited for.
+        let before = world.resources().queue_pairs;
+        load(&mut world, hosts[0]);
+        world.hang_up(hosts[0]);
+        world.run_within(Duration::from_millis(100), "the close", |world| world.resources().queue_pairs < before);
+        world.settle();
+        assert_eq!(world.posted_shared_receives(), queues);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn an_iwarp_host_whose_window_fits_no_shared_queue_has_receives_of_its_own() {
+    let mut world = sharing(seeds(1).start, 64, "16MiB", cards(&[Profile::Iwarp]));
+    let host = world.log_in(HostSpec::iser("t"));
+    assert_eq!(world.status().devices[0].shared_receive_queues, 0);
+    assert_eq!(world.run(host, Io::write(RAM, 0, 4 * KIB)), Outcome::Good);
 }
 
 #[test]
@@ -40,7 +72,7 @@ fn nvme_hosts_that_could_not_send_again_never_find_the_receives_used_up() {
     let mut options = Options::default();
     options.cards[0].info.resending_fails = true;
     let mut world = World::with_options(seeds(1).start, &config(BOUND, 1, "16MiB"), options);
-    let spec = HostSpec::new(Protocol::NvmeRdma, "t").channels(40).depth(40 * 127).without_immediate_data();
+    let spec = HostSpec::new(Protocol::NvmeRdma, "t").channels(40).depth(40 * 127);
     let hosts = [(); 4].map(|()| world.log_in(spec.clone()));
     // A queue holds the windows of 112 connections.
     assert_eq!(world.posted_shared_receives(), [16383; 2]);
@@ -55,7 +87,7 @@ fn nvme_hosts_that_could_not_send_again_never_find_the_receives_used_up() {
 
 #[test]
 fn hosts_whose_messages_wait_for_buffers_keep_a_quarter_of_the_receives_at_most() {
-    for (seed, profile) in each(SHARING) {
+    for (seed, profile) in each(RETRYING) {
         let mut world = sharing(seed, 64, "1MiB", cards(&[profile]));
         let hoarders = [(); 4].map(|()| world.log_in(HostSpec::iser("t").depth(100)));
         let bystander = world.log_in(HostSpec::new(Protocol::NvmeRdma, "t"));

@@ -88,7 +88,8 @@ impl<V: Verbs> Endpoint<V> {
     /// A worker has put its queue pair in error.
     pub fn note_stopped(&mut self) {
         if self.marker == DrainMarker::AwaitsStop {
-            self.marker = DrainMarker::Due;
+            // Software iWARP flushes nothing that is posted now, and throws no receive away.
+            self.marker = if self.outbound.can_probe() { DrainMarker::Due } else { DrainMarker::Settled };
         }
     }
 

@@ -397,3 +397,35 @@ impl Outbound {
         (ManuallyDrop::into_inner(self.slots.region), self.path, buffers)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tiderace_reactor::{Accounts, Payer, Want};
+
+    use super::*;
+
+    #[test]
+    fn buffers_that_nobody_takes_back_use_up_the_room_though_their_requests_have_ended() {
+        let accounts = Accounts { connections: 1, volumes: 1, targets: 1 };
+        let mut pool = Pool::new(Region::on_demand(32 << 20).unwrap(), accounts);
+        let id = WorkId::new(0, 1);
+        let queue = SendQueue {
+            slots: Slots::new(Region::on_demand(1 << 20).unwrap(), 0, Plan::MAX_SENDS, Plan::SLOT_ALIGNMENT),
+            long_bytes: 0,
+            inline_bytes: 0,
+            completes_in_order: true,
+            path: DataPath::Direct(PoolKey { region: pool.span().region(), key: 0 }),
+        };
+        let mut outbound = Outbound::new(id, queue);
+        while outbound.has_room(1, 0) {
+            let buffer = pool.take(Want { bytes: 512, payer: Payer::default(), arriving: false }).unwrap();
+            outbound.write(Data::new(buffer, 512), Remote::default());
+            let posted = outbound.staged.pop().unwrap();
+            outbound.complete(WorkId(posted.id), Time::ZERO);
+        }
+        assert!(outbound.is_idle());
+        assert_eq!(outbound.issued, u64::from(Plan::MAX_SENDS));
+        assert!(outbound.next_fetched(&mut pool).is_none());
+        assert!(outbound.has_room(Plan::MAX_SENDS, 0));
+    }
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tiderace_reactor::{Cause, Errno, Pages, Region, SharedMemory};
 
-use super::device::Opened;
+use super::device::{Opened, shared_or_new_domain};
 use super::group::Made;
 use crate::bounce::{BOUNCE_BYTES, Bounce};
 use crate::endpoint::{DataPath, PoolKey, SendQueue, Slots};
@@ -65,12 +65,7 @@ impl<V: Verbs> Builder<V> {
 
     pub fn build(self) -> Result<(Built<V>, Box<Endpoint<V>>), Cause> {
         let plan = &self.plan;
-        let domain = match &self.shared_domain {
-            Some(shared) => shared.clone(),
-            None => {
-                V::create_domain(&self.device).map_err(|errno| Cause::Call("create a protection domain", errno))?.into()
-            }
-        };
+        let domain = shared_or_new_domain::<V>(&self.device, self.shared_domain.clone())?;
         let own_receives = self.srq.is_none().then(|| Region::on_demand(plan.receive_ring_bytes()));
         let own_receives = own_receives.transpose().map_err(no_memory)?;
         let sends = Region::on_demand(plan.send_ring_bytes()).map_err(no_memory)?;

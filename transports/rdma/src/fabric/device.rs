@@ -10,10 +10,10 @@ use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Lane, Time, wide};
 use super::calls::Call;
 use super::group::{Group, MadeGroup};
 use super::quarantine::{Freed, Quarantine};
-use super::{Core, DEFAULT_SHARED_RECEIVES, Fabric, Finished, LinkId, Output};
+use super::shapes::Shapes;
+use super::{Core, Fabric, Finished, LinkId, Output};
 use crate::endpoint::PoolKey;
-use crate::shared_receives::Shape;
-use crate::{AsyncEvent, DeviceInfo, Plan, QueueId, Registered, Verbs};
+use crate::{AsyncEvent, DeviceInfo, QueueId, Registered, Verbs};
 
 /// The last resort for learning that a device has gone.
 const SCAN: Duration = Duration::from_secs(1);
@@ -22,9 +22,6 @@ const QUICK_SCAN: Duration = Duration::from_millis(100);
 const QUICK_SCANS: u8 = 5;
 const REOPEN: Duration = Duration::from_secs(1);
 const MIN_WORK_REQUESTS: u32 = 16;
-const MIN_SHARED_RECEIVES: u16 = 16;
-/// For 112 queues of the default depth, in 1 MiB.
-const WHOLE_WINDOW_RECEIVES: u16 = 16383;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DeviceStatus {
@@ -52,22 +49,27 @@ pub(super) struct Opened<V: Verbs> {
     max_reads: u8,
     pub max_completions: u32,
     pub max_queue_pairs: usize,
-    /// The length of its shared receive queues, or 0 if it has none.
-    pub shared_receives: u16,
-    /// Set where its hosts must never find a queue empty.
-    pub whole_windows: Option<Shape>,
+    pub shapes: Shapes,
 }
 
 impl<V: Verbs> Opened<V> {
-    pub fn shape_for(&self, plan: &Plan) -> Shape {
-        self.whole_windows.filter(|shape| shape.suits(plan)).unwrap_or(Shape::general(self.shared_receives))
-    }
-
     /// How many RDMA READs to have in flight, of those that the peer allows.
     pub fn read_depth(&self, allowed: u8) -> u8 {
         let most = allowed.min(self.max_reads);
         // Most InfiniBand and RoCE drivers round any other number up to a power of two, past what was agreed.
         if self.info.iwarp || most == 0 { most } else { 1 << most.ilog2() }
+    }
+}
+
+pub(super) fn shared_or_new_domain<V: Verbs>(
+    device: &V::Device,
+    shared: Option<Arc<V::Domain>>,
+) -> Result<Arc<V::Domain>, Cause> {
+    match shared {
+        Some(shared) => Ok(shared),
+        None => {
+            V::create_domain(device).map(Arc::new).map_err(|errno| Cause::Call("create a protection domain", errno))
+        }
     }
 }
 
@@ -203,11 +205,7 @@ fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: Option
         ));
     }
     let most_receives = u16::try_from(limit(info.max_shared_receives).min(max_completions / 2)).unwrap_or(u16::MAX);
-    let receives = wanted_receives.unwrap_or(DEFAULT_SHARED_RECEIVES).min(most_receives);
-    // iWARP ends a connection whose Send finds no receive, so one host's burst could end the connections of all.
-    let shared_receives = if info.iwarp || receives < MIN_SHARED_RECEIVES { 0 } else { receives };
-    let needs_whole_windows = info.resending_fails && wanted_receives.is_none() && shared_receives > 0;
-    let whole_windows = needs_whole_windows.then(|| Shape::whole_windows(WHOLE_WINDOW_RECEIVES.min(most_receives)));
+    let shapes = Shapes::choose(&info, wanted_receives, most_receives);
     let max_queue_pairs = wide(limit(info.max_queue_pairs));
     let failed = |call, errno| format!("RDMA device {name}: {}", Cause::Call(call, errno));
     let mut shared_domain = None;
@@ -234,8 +232,7 @@ fn open<V: Verbs>(verbs: &V, index: u32, cores: &[Core], wanted_receives: Option
         max_reads,
         max_completions,
         max_queue_pairs,
-        shared_receives,
-        whole_windows,
+        shapes,
     })
 }
 

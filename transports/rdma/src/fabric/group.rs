@@ -6,7 +6,7 @@ use std::time::Duration;
 use tiderace_reactor::{Cause, Errno, Pages, Region, Time, on_numa_node};
 
 use super::calls::Call;
-use super::device::{DeviceDone, Opened};
+use super::device::{DeviceDone, Opened, shared_or_new_domain};
 use super::{Fabric, Output};
 use crate::shared_receives::{Shape, SharedReceives};
 use crate::{Plan, QueueGroup, QueueId, Registered, Verbs};
@@ -122,18 +122,21 @@ pub(super) type MadeGroup<V> = Result<(Made<V>, Box<QueueGroup<V>>), GroupFailur
 /// Adds the queue and its memory to `made`, and gives what the core needs of them.
 fn make_shared_receives<V: Verbs>(
     made: &mut Made<V>,
-    domain: &V::Domain,
+    device: &V::Device,
+    shared_domain: Option<Arc<V::Domain>>,
     shape: Shape,
     id: QueueId,
 ) -> Result<SharedReceives<V>, Cause> {
-    let srq = V::create_srq(domain, shape.receives.into(), id)
+    // iWARP checks a shared receive against its queue's domain, and not its queue pair's.
+    let domain = shared_or_new_domain::<V>(device, shared_domain)?;
+    let srq = V::create_srq(&domain, shape.receives.into(), id)
         .map_err(|errno| Cause::Call("create a shared receive queue", errno))?;
     // Reserved hugepages are left to the pools and volumes, for which they were counted.
     let bytes = shape.bytes_of(shape.receives);
     let pages = if bytes < Pages::HUGE_BYTES { Pages::Plain } else { Pages::Transparent };
     let region = Region::reserve(bytes, pages, Pages::Plain)
         .map_err(|_| Cause::Call("allocate shared receives", Errno::NOMEM))?;
-    let (registration, key) = V::register(domain, Registered::Local(region.whole()))
+    let (registration, key) = V::register(&domain, Registered::Local(region.whole()))
         .map_err(|errno| Cause::Call("register shared receives", errno))?;
     let shared = SharedReceives::new(made.srq.insert(Arc::new(srq)).clone(), shape, region.whole(), key);
     made.memory = Some(ReceiveMemory { registration, region });
@@ -151,28 +154,22 @@ fn maker<V: Verbs>(
     move || {
         let cq = Arc::new(V::create_cq(&device, entries, id).map_err(GroupFailure::CompletionQueue)?);
         let mut made = Made { cq: cq.clone(), srq: None, thread_domain: None, memory: None };
-        let mut shared = None;
-        if let Some(domain) = &domain {
-            if let Some(shape) = shape {
-                shared = Some(
-                    make_shared_receives::<V>(&mut made, domain, shape, id).map_err(GroupFailure::SharedReceives)?,
-                );
-            }
-            made.thread_domain = V::create_thread_domain(domain).ok().map(Arc::new);
-        }
+        let shared = shape.map(|shape| make_shared_receives::<V>(&mut made, &device, domain.clone(), shape, id));
+        let shared = shared.transpose().map_err(GroupFailure::SharedReceives)?;
+        made.thread_domain = domain.and_then(|domain| V::create_thread_domain(&domain).ok()).map(Arc::new);
         Ok((made, QueueGroup::new(id, cq, shared)))
     }
 }
 
 impl<V: Verbs> Fabric<V> {
-    /// Whether a new connection on this device gets its receives from a shared queue: on this core, or else on any.
-    pub(super) fn would_share(&self, index: u32, core: Option<usize>) -> bool {
-        let Some(device) = self.devices.get(&index) else { return false };
+    /// The shared receive queue, if any, that a new connection on this device gets: on this core, or else on any.
+    pub(super) fn shape_for(&self, index: u32, core: Option<usize>, plan: &Plan) -> Option<Shape> {
+        let device = self.devices.get(&index)?;
         let closed = || device.groups.values().filter(|group| group.shape.is_some() && group.is_closed());
         let has_too_many = |core: usize| closed().filter(|group| group.core == core).count() >= MAX_CLOSED_SHARED;
-        device.ready().is_some_and(|opened| opened.shared_receives > 0)
-            && self.now >= device.unshared_until
-            && !core.map_or_else(|| closed().any(|group| has_too_many(group.core)), has_too_many)
+        let may_share = self.now >= device.unshared_until
+            && !core.map_or_else(|| closed().any(|group| has_too_many(group.core)), has_too_many);
+        device.ready()?.shapes.for_plan(plan).filter(|_| may_share)
     }
 
     /// Finds a group of that core's with room for this plan, and has a new one made if there is none.
@@ -181,13 +178,12 @@ impl<V: Verbs> Fabric<V> {
         index: u32,
         core: usize,
         plan: &Plan,
-        shares_receives: bool,
+        shape: Option<Shape>,
     ) -> Option<Reservation> {
         let device = self.devices.get_mut(&index)?;
-        let shape = shares_receives.then_some(device.ready()?.shape_for(plan));
         let mut reservation = Reservation {
             group: self.last_group + 1,
-            entries: if shares_receives { plan.sends } else { plan.sends + plan.receives },
+            entries: if shape.is_some() { plan.sends } else { plan.sends + plan.receives },
             receives: shape.map_or(0, |shape| shape.reserved_by(plan)),
         };
         if let Some((&id, group)) = device.groups.iter_mut().find(|(_, it)| it.takes(core, shape, reservation)) {

@@ -147,13 +147,13 @@ impl<V: Verbs> Fabric<V> {
             return;
         };
         let counted = link.ring_bytes;
-        let shares_receives = self.would_share(device, Some(placement.core));
-        let ring_bytes = self.ring_bytes_of(device, &plan, shares_receives);
+        let shape = self.shape_for(device, Some(placement.core), &plan);
+        let ring_bytes = self.ring_bytes_of(device, &plan, shape);
         if self.ring_bytes - counted + ring_bytes > MAX_RING_BYTES {
             self.close(id, NO_ROOM_FOR_RINGS);
             return;
         }
-        let Some(reservation) = self.reserve(device, placement.core, &plan, shares_receives) else {
+        let Some(reservation) = self.reserve(device, placement.core, &plan, shape) else {
             self.close(id, Cause::DeviceRemoved);
             return;
         };
@@ -345,7 +345,7 @@ impl<V: Verbs> Fabric<V> {
                     numa_node,
                     max_work_requests,
                     can_invalidate: opened.info.can_invalidate,
-                    wants_short_messages: opened.whole_windows.is_some(),
+                    wants_short_messages: opened.shapes.without_data.is_some(),
                     reads: opened.read_depth(link.request.reads),
                 };
                 self.outputs.push_back(Output::Offer(offer));

@@ -11,6 +11,7 @@ mod link;
 mod listener;
 mod quarantine;
 mod room;
+mod shapes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;

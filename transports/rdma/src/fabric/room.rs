@@ -4,6 +4,7 @@ use tiderace_reactor::Cause;
 
 use super::{Fabric, LinkId};
 use crate::bounce::BOUNCE_BYTES;
+use crate::shared_receives::Shape;
 use crate::{Plan, Verbs};
 
 /// Rings are locked in memory before a peer has logged in. This is room for 1,800 connections of the default depth that
@@ -18,16 +19,16 @@ pub const NO_ROOM_FOR_RINGS: Cause = Cause::Refused(
 
 impl<V: Verbs> Fabric<V> {
     /// What a connection on this device counts against [`MAX_RING_BYTES`].
-    pub(super) fn ring_bytes_of(&self, device: u32, plan: &Plan, shares_receives: bool) -> usize {
+    pub(super) fn ring_bytes_of(&self, device: u32, plan: &Plan, shape: Option<Shape>) -> usize {
         let opened = self.devices.get(&device).and_then(|device| device.opened.as_ref());
         let bounce = if opened.is_some_and(|opened| opened.shared_domain.is_none()) { BOUNCE_BYTES } else { 0 };
-        plan.send_ring_bytes() + bounce + if shares_receives { 0 } else { plan.receive_ring_bytes() }
+        plan.send_ring_bytes() + bounce + shape.map_or(plan.receive_ring_bytes(), |shape| shape.window_bytes(plan))
     }
 
     /// For how many connections with this plan, on this link's device, there are rings.
     pub fn room_in_rings(&self, id: LinkId, plan: &Plan) -> usize {
         let Some(device) = self.links.get(&id).and_then(|link| link.device()) else { return 0 };
-        let each = self.ring_bytes_of(device, plan, self.would_share(device, None));
+        let each = self.ring_bytes_of(device, plan, self.shape_for(device, None, plan));
         MAX_RING_BYTES.saturating_sub(self.ring_bytes) / each.max(1)
     }
 
