@@ -76,7 +76,7 @@ five_protocols_verify_through_drops_changes_and_removals() {
   add_rdma_device 0
   mount_store
   serve_each "iscsi=iscsi://$address" "iser=iser://$address:3261" "srp=srp://$address" "tcp=nvme+tcp://$address" \
-    "rdma=nvme+rdma://$address"
+    "rdma=nvme+rdma://$address:$nvme_rdma_port"
   attach_all
   for each in "${disks[@]}"; do jobs+=(--name="${each##*/}" --filename="$each"); done
   expect_status '(.connections | length) == 7'

@@ -54,9 +54,10 @@ iser_target_stops_with_a_host_attached() {
   stop_target
 }
 
-# Soft-RoCE registers at most 511 pages, so a request ends just short of 2 MiB.
+# Soft-RoCE registers at most 511 pages, so a request ends just short of 2 MiB. Soft-iWARP registers half that.
 iser_largest_transfers_verify() {
-  local kib before volume
+  local kib before volume least_kib=2040
+  if is_iwarp; then least_kib=1020; fi
   add_rdma_device
   mount_store
   modprobe -r ib_iser
@@ -70,7 +71,7 @@ iser_largest_transfers_verify() {
     expect_status '.cores[0].pool.pages == "hugetlb"'
     allow_largest_requests
     kib=$(cat "/sys/block/${disk##*/}/queue/max_sectors_kb")
-    ((kib > 1024)) || fail "requests are limited to $kib KiB"
+    ((kib >= least_kib)) || fail "requests are limited to $kib KiB"
     before=$(writes_done)
     run_fio --name=largest --bs="${kib}k" --size="$((kib * 8))k" --iodepth=4 --iomem=shmhuge --hugepage-size=2m
     (($(writes_done) - before == 8)) || fail "8 writes of $kib KiB became $(($(writes_done) - before)) requests"

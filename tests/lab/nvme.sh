@@ -110,7 +110,7 @@ nvme_rdma_verifies() {
 multipath_rides_out_the_removal_of_its_rdma_device() {
   lay_cable 0
   add_rdma_device
-  serve nvme+rdma /dev/ram1 --listen "nvme+tcp://$address"
+  serve nvme+tcp /dev/ram1 --listen "nvme+rdma://$address:$nvme_rdma_port"
   attach_options='--reconnect-delay 1' attach nvme-rdma
   connect_nvme tcp
   echo round-robin | tee /sys/class/nvme-subsystem/*/iopolicy
@@ -133,7 +133,7 @@ what_one_protocol_writes_the_other_four_read() {
   local drivers=(tcp iser srp nvme-tcp nvme-rdma) index
   add_rdma_device
   serve iscsi --ram 32MiB --listen "iser://$address:3261" --listen "srp://$address" --listen "nvme+tcp://$address" \
-    --listen "nvme+rdma://$address"
+    --listen "nvme+rdma://$address:$nvme_rdma_port"
   head -c 5M /dev/urandom >"$work/pattern"
   for index in {0..9}; do
     attach "${drivers[index % 5]}"

@@ -8,7 +8,8 @@ names=(iser-busy iser-idle tcp-busy tcp-idle nvme-rdma nvme-tcp)
 serve_targets() {
   local name
   {
-    echo "listen = [$(printf '"%s",' {iser,iscsi,nvme+rdma,nvme+tcp}"://$target_guest")]"
+    echo "listen = [$(printf '"%s",' "iser://$target_guest:$iser_port" "nvme+rdma://$target_guest:$nvme_rdma_port" \
+      {iscsi,nvme+tcp}"://$target_guest")]"
     for name in "${names[@]}"; do
       printf '[volumes.%s]\nfile = "%s"\nsize = "16MiB"\n' "$name" "$work/store/$name.img"
       printf '[targets.%s]\nluns = { 0 = "%s" }\nallow = ["any"]\n' "$name" "$name"

@@ -42,9 +42,10 @@ pause_target() {
 
 connections() { from_status '.connections | length'; }
 
-# measure_connections PROTOCOL LIMIT_KIB: the cost of those that 20 hosts add to 4, after each host has been busy.
+# measure_connections PROTOCOL LIMIT_KIB IWARP_LIMIT_KIB: the cost of those that 20 hosts add to 4, after each host has been busy.
 measure_connections() {
-  local count kib
+  local count kib limit=$2
+  if is_iwarp; then limit=$3; fi
   add_rdma_device
   count_memory_by_the_page
   serve "$1" --ram 32MiB
@@ -56,7 +57,7 @@ measure_connections() {
   load_every_host "$1" 24 --bs=4k --size=256k
   count=$(($(connections) - count)) kib=$(($(resident_kib) - kib))
   note "$((kib / count)) KiB for each of $count more connections"
-  ((kib / count <= $2)) || fail "a connection costs more than $2 KiB"
+  ((kib / count <= limit)) || fail "a connection costs more than $limit KiB"
   if [[ $1 == nvme+rdma ]]; then
     # Each host fills its queues, and the target stops meanwhile.
     load_every_host "$1" 24 --bs=4k --size=1m --iodepth=254 --rw=randread --verify=0 --time_based --runtime=4 &
@@ -66,11 +67,11 @@ measure_connections() {
   stop_target
 }
 
-an_nvme_queue_costs_little_and_24_hosts_burst() { measure_connections nvme+rdma 128; }
+an_nvme_queue_costs_little_and_24_hosts_burst() { measure_connections nvme+rdma 128 700; }
 
-an_iser_connection_costs_little() { measure_connections iser 256; }
+an_iser_connection_costs_little() { measure_connections iser 256 2600; }
 
-an_srp_channel_costs_little() { measure_connections srp 256; }
+an_srp_channel_costs_little() { measure_connections srp 256 2600; }
 
 # serve_with_receives SETTING: over all three protocols.
 serve_with_receives() {
@@ -88,21 +89,24 @@ CONFIG
 not_ready_count() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err; }
 
 # burst PROTOCOL: four hosts with far more commands than there are receives, at a target that stops for a second.
+# Over iWARP, where finding none would end a connection, the queues hold every host's window.
 #
 # The writes travel in their commands, and are read back one at a time. A Soft-RoCE host fails a queue pair when it must
 # send again while a memory registration is queued there.
 burst() {
   local before job=(--bs=4k --size=1m --rw=write --verify_pattern=%o --verify=pattern)
-  serve_with_receives 16
+  if is_iwarp; then serve_with_receives true; else serve_with_receives 16; fi
   attach "${1/+/-}"
   add_hosts "$1" 2 4
   load_every_host "$1" 4 "${job[@]}" --iodepth=1 --rw=read --verify=0
   tee /sys/block/{sd?,nvme*}/queue/nomerges <<<2 &>/dev/null || true
-  before=$(not_ready_count)
+  is_iwarp || before=$(not_ready_count)
   load_every_host "$1" 4 "${job[@]}" --iodepth=48 --do_verify=0 --time_based --runtime=5 &
   pause_target $!
-  (($(not_ready_count) > before)) || fail "the receives never ran out"
-  note "no receive $(($(not_ready_count) - before)) times"
+  if ! is_iwarp; then
+    (($(not_ready_count) > before)) || fail "the receives never ran out"
+    note "no receive $(($(not_ready_count) - before)) times"
+  fi
   load_every_host "$1" 4 "${job[@]}" --iodepth=1 --verify_only
   assert_status '.devices[0].shared_receive_queues > 0'
   detach

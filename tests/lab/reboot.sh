@@ -10,7 +10,7 @@ rebooted_host_attaches_at_its_first_try() {
   plug_cable "$target_guest"
   # The host waits for the TCP listener, which opens before those over RDMA.
   ip route add blackhole "$peer_guest"
-  address=$target_guest serve iser /dev/ram1 --listen "srp://$target_guest" --listen "iscsi://$target_guest"
+  address=$target_guest:$iser_port serve iser /dev/ram1 --listen "srp://$target_guest" --listen "iscsi://$target_guest"
   ip route del blackhole "$peer_guest"
   for boot in $(seq "$last"); do
     wait_for "the SRP logins of boot $boot" has_logins srp $((2 * boot))

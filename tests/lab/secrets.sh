@@ -4,11 +4,11 @@ source "${0%/*}/lib/harness.sh"
 
 nqn=nqn.2026-12.local.tiderace:t
 
-# serve_guarded SCHEMES: the rest of the config comes on standard input.
+# serve_guarded LISTENERS: the rest of the config comes on standard input.
 serve_guarded() {
   add_rdma_device
   {
-    echo "listen = [$(printf "'%s://$address'," "$@")]"
+    echo "listen = [$(printf "'%s'," "$@")]"
     printf '%s\n' 'volumes.a.ram = "4MiB"' 'targets.t = { luns.0 = "a", allow = "h" }'
     cat
   } >"$work/tiderace.toml"
@@ -34,13 +34,14 @@ discover_as() {
 
 open_iscsi_gets_in_only_with_the_right_secret() {
   local key=node.session.auth algorithm
-  serve_guarded iscsi iser <<TOML
+  serve_guarded "iscsi://$address" "iser://$address:$iser_port" <<TOML
 discovery = { chap_user = "seeker", chap_secret = "for-discovery" }
 hosts.h = { chap_user = "me", chap_secret = "from-the-host", chap_target_user = "box", chap_target_secret = "from-the-target" }
 TOML
   is_refused 'must authenticate' discover -I default
   is_refused 'secret is wrong' discover_as default wrong-secret
   discover_as default for-discovery
+  if is_iwarp; then iscsiadm -m node -p "$address:$iser_port" -o delete; fi
   is_refused 'must authenticate' iscsiadm -m node -l
   set_node $key.authmethod CHAP $key.username me $key.password wrong-secret
   is_refused 'secret is wrong' iscsiadm -m node -l
@@ -52,7 +53,9 @@ TOML
   done
   set_node $key.password_in wrong-secret
   if iscsiadm -m node -l; then fail "the host took a target that has another secret"; fi
-  set_node $key.password_in from-the-target iface.transport_name iser
+  iscsiadm -m node -o delete
+  iscsiadm -m node -T iqn.2026-12.local.tiderace:t -p "$address:$iser_port" -I iser -o new
+  set_node $key.authmethod CHAP $key.username me $key.password from-the-host $key.username_in box $key.password_in from-the-target
   iscsiadm -m node -l
   logged_in iser 1
   write_pattern 1
@@ -61,7 +64,11 @@ TOML
   stop_target
 }
 
-connect() { nvme connect -t "$1" -a "$address" -s 4420 -n "$nqn" --nr-io-queues=2 "${@:2}"; }
+connect() {
+  local port=4420
+  [[ $1 == tcp ]] || port=$nvme_rdma_port
+  nvme connect -t "$1" -a "$address" -s "$port" -n "$nqn" --nr-io-queues=2 "${@:2}"
+}
 
 has_authenticated_after() { (($(dmesg | grep -c 'qid 0: controller authenticated') > $1)); }
 
@@ -71,7 +78,8 @@ the_kernels_nvme_host_gets_in_only_with_the_right_key() {
   key=$(nvme gen-dhchap-key --hmac=0) wrong=$(nvme gen-dhchap-key --hmac=0)
   # The same kind of secret, but bound to its owner's name by SHA-256.
   ours=$(nvme gen-dhchap-key --hmac=0 | sed 's/:00:/:01:/')
-  serve_guarded nvme+tcp nvme+rdma <<<"hosts.h = { dhchap_key = '$key', dhchap_target_key = '$ours' }"
+  serve_guarded "nvme+tcp://$address" "nvme+rdma://$address:$nvme_rdma_port" \
+    <<<"hosts.h = { dhchap_key = '$key', dhchap_target_key = '$ours' }"
   if connect tcp; then fail "a host without a key got in"; fi
   is_refused 'secret is wrong' connect tcp --dhchap-secret="$wrong"
   is_refused 'gave DH-HMAC-CHAP up' connect tcp --dhchap-secret="$key" --dhchap-ctrl-secret="$wrong"

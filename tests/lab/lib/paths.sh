@@ -4,6 +4,11 @@
 
 addresses=("$address" 198.51.100.1)
 
+is_iwarp() { [[ ${LAB_RDMA:-rxe} == siw ]]; }
+
+# Of RDMA listeners that lie beside TCP ones. Soft-iWARP takes real TCP ports, so there they cannot have the same.
+if is_iwarp; then iser_port=3261 nvme_rdma_port=4421; else iser_port=3260 nvme_rdma_port=4420; fi
+
 add_link() {
   [[ ! -e /sys/class/net/d$1 ]] || return 0
   ip link add "d$1" type dummy

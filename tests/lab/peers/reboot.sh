@@ -15,7 +15,7 @@ host_attaches_and_is_under_load() {
   plug_cable "$peer_guest"
   wait_for "the target" target_answers
   add_srp_target rxe0 "$target"
-  node=(iscsiadm -m node -T iqn.2026-12.local.tiderace:disk0 -p "$target_guest:3260" -I iser)
+  node=(iscsiadm -m node -T iqn.2026-12.local.tiderace:disk0 -p "$target_guest:$iser_port" -I iser)
   "${node[@]}" -o new
   "${node[@]}" -l
   wait_for "2 disks" find_disks 2
