@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tiderace_sim::{CardSpec, HostId, HostSpec, Io, Options, Outcome, Protocol, Timing, World};
+use tiderace_sim::{CardSpec, HostId, HostSpec, Io, Options, Outcome, Protocol, Random, Timing, World};
 
 const KIB: u32 = 1 << 10;
 const VOLUME_BYTES: u64 = 64 << 20;
@@ -94,7 +94,7 @@ impl Case {
     }
 
     /// A short read of RAM over RDMA has little else to do, so a core's rate follows from this count.
-    pub fn limit_beside_copies(self) -> Option<u64> {
+    pub fn limit(self) -> Option<u64> {
         let is_short_read = (self.backing, self.direction, self.bytes) == (Backing::Ram, Direction::Read, 4 * KIB);
         (is_short_read && self.setup == Setup::Plain && Protocol::RDMA.contains(&self.protocol)).then_some(1000)
     }
@@ -124,6 +124,8 @@ impl Case {
         let mut world = self.world(cores, volumes, volume_bytes);
         let spec = HostSpec { scatters: false, ..HostSpec::new(self.protocol, "t").depth(self.depth().into()) };
         let hosts: Vec<_> = (0..hosts).map(|_| world.log_in(spec.clone())).collect();
+        // Cases that are compared then meet the same delays, however many their setups have drawn.
+        world.random(|random| *random = Random::new(0));
         let io = if self.direction == Direction::Write { Io::write } else { Io::read };
         // An odd step scatters them over the volume, and comes back to none before it has been to all.
         let offset = |number: u16| u64::from(number) * 4099 * u64::from(self.bytes) % volume_bytes;

@@ -3,6 +3,7 @@
 //! Their own work is left out, and so is the kernel's. Run it through `tools/test instructions`, or `tools/test record`.
 
 mod cases;
+mod repeats;
 
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,56 +14,54 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 
 const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/instructions/counts.txt");
 const ALLOWED_RISE_PERCENT: u64 = 5;
-/// Callgrind counts a `rep movsb` once for each byte, which would hide all else in a long transfer.
-const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x10000000:glibc.cpu.x86_rep_stosb_threshold=0x10000000";
 
-/// Of one run, or for one command.
-#[derive(Clone, Copy)]
-struct Count {
-    all: u64,
-    /// Those that are not in the C library's copying.
-    beside_copies: u64,
+/// How the C library copies 4 KiB, which it would otherwise choose by callgrind's made-up CPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Copies {
+    /// In a loop, so that a needless copy shows in the count.
+    Vector,
+    /// With one `rep movsb`, as on a CPU that has FSRM.
+    String,
 }
 
-/// From a profile in callgrind's format, whose lines of cost each belong to the function that was last named.
-fn instructions_in_copies(profile: &str) -> u64 {
-    let mut is_copy = false;
-    let mut total = 0;
-    for line in profile.lines() {
-        if let Some(function) = line.strip_prefix("fn=") {
-            is_copy = function.contains("memcpy") || function.contains("memmove");
-        } else if is_copy && line.starts_with(|first: char| first.is_ascii_digit()) {
-            total += line.split(' ').nth(1).and_then(|cost| cost.parse().ok()).unwrap_or(0);
-        }
+impl Copies {
+    fn tunables(self) -> String {
+        const NEVER: u32 = 0x1000_0000;
+        const WITH_FSRM: u32 = 2112;
+        let from_bytes = if self == Self::String { WITH_FSRM } else { NEVER };
+        format!("glibc.cpu.x86_rep_movsb_threshold={from_bytes}:glibc.cpu.x86_rep_stosb_threshold={NEVER}")
     }
-    total
 }
 
-fn count_run(case: usize, commands: u16) -> Result<Count> {
+fn count_run(case: usize, commands: u16, copies: Copies) -> Result<u64> {
     let mut command = Command::new("valgrind");
-    command.env("GLIBC_TUNABLES", VECTOR_COPIES);
+    command.env("GLIBC_TUNABLES", copies.tunables());
     command.args(["--tool=callgrind", "--toggle-collect=*::meter::switch_*"]);
-    command.args(["--callgrind-out-file=/dev/stdout", "--compress-strings=no", "--compress-pos=no"]);
+    command.args(if copies == Copies::String { repeats::OPTIONS } else { &["--callgrind-out-file=/dev/null"] });
     let output = command.arg(std::env::current_exe()?).args([case.to_string(), commands.to_string()]).output()?;
     let log = String::from_utf8_lossy(&output.stderr);
     let all = log.lines().find_map(|line| line.split_once("Collected : ")?.1.parse().ok());
     let all: u64 =
         all.filter(|&all| output.status.success() && all > 0).ok_or(format!("callgrind counted nothing: {log}"))?;
-    Ok(Count { all, beside_copies: all - instructions_in_copies(&String::from_utf8_lossy(&output.stdout)) })
+    Ok(all - repeats::in_copies(&String::from_utf8_lossy(&output.stdout)))
+}
+
+/// The instructions for one command.
+fn count_command(index: usize, case: Case, copies: Copies) -> Result<u64> {
+    let [fewer, more] = case.commands();
+    Ok((count_run(index, more, copies)? - count_run(index, fewer, copies)?) / u64::from(more - fewer))
 }
 
 /// Each case with its instructions for one command, in their order.
-fn count_all() -> Result<Vec<(Case, Count)>> {
+fn count_all() -> Result<Vec<(Case, u64)>> {
     let cases = cases::all();
     let next = AtomicUsize::new(0);
-    let work = || -> Result<Vec<(usize, Count)>> {
+    let work = || -> Result<Vec<(usize, u64)>> {
         let mut counts = Vec::new();
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
-            let Some([fewer, more]) = cases.get(index).map(|case| case.commands()) else { return Ok(counts) };
-            let (short, long) = (count_run(index, fewer)?, count_run(index, more)?);
-            let each = |of: fn(Count) -> u64| (of(long) - of(short)) / u64::from(more - fewer);
-            counts.push((index, Count { all: each(|run| run.all), beside_copies: each(|run| run.beside_copies) }));
+            let Some(&case) = cases.get(index) else { return Ok(counts) };
+            counts.push((index, count_command(index, case, Copies::Vector)?));
         }
     };
     let threads = std::thread::available_parallelism()?.get();
@@ -81,16 +80,20 @@ fn check(records: bool) -> Result<()> {
         let recorded = counts.iter().filter(|(case, _)| matches!(case.gate(), Gate::Recorded));
         std::fs::write(
             RECORD,
-            String::from_iter(recorded.map(|(case, count)| format!("{} {}\n", case.name(), count.all))),
+            String::from_iter(recorded.map(|(case, count)| format!("{} {}\n", case.name(), count))),
         )?;
     }
     let record = std::fs::read_to_string(RECORD)?;
     let mut faults = Vec::new();
-    for &(case, Count { all: count, beside_copies }) in &counts {
+    for (index, &(case, count)) in counts.iter().enumerate() {
         let name = case.name();
-        println!("{name} {count}, {beside_copies} beside copies");
-        if let Some(limit) = case.limit_beside_copies().filter(|&limit| beside_copies >= limit) {
-            faults.push(format!("{name} is not under {limit}, beside its copies"));
+        println!("{name} {count}");
+        if let Some(limit) = case.limit() {
+            let count = count_command(index, case, Copies::String)?;
+            println!("{name} {count}, where `rep movsb` copies it");
+            if count >= limit {
+                faults.push(format!("{name} is not under {limit}, where `rep movsb` copies it"));
+            }
         }
         let (base, percent, what) = match case.gate() {
             Gate::Recorded => {
@@ -98,7 +101,7 @@ fn check(records: bool) -> Result<()> {
                 (recorded, ALLOWED_RISE_PERCENT, "its record; if that is meant, run `tools/test record`".into())
             }
             Gate::Over(other, percent) => {
-                (counts.iter().find(|(case, _)| *case == other).map(|&(_, count)| count.all), percent, other.name())
+                (counts.iter().find(|(case, _)| *case == other).map(|&(_, count)| count), percent, other.name())
             }
             Gate::None => continue,
         };

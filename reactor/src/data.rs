@@ -33,15 +33,14 @@ impl Data {
     /// Ends the loan, if there is one. Whoever keeps the data beyond its connection's poll must do this.
     #[inline]
     pub fn settle(&mut self) {
-        if self.loan.is_some() {
-            self.copy_loan();
+        /// It is not given `self`, which can so stay in registers.
+        #[cold]
+        #[inline(never)]
+        fn copy(loan: Loan, to: &mut [u8]) {
+            loan.read(to);
         }
-    }
-
-    #[cold]
-    fn copy_loan(&mut self) {
         if let Some(loan) = self.loan.take() {
-            loan.read(&mut self.buffer.bytes_mut()[..wide(self.len)]);
+            copy(loan, &mut self.buffer.bytes_mut()[..wide(self.len)]);
         }
     }
 

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use serde::Serialize;
 
 use crate::shares::{Charge, Shares, column_of};
-use crate::{Accounts, Pages, Payer, Region, Span, narrow, resident, wide};
+use crate::{Accounts, Pages, Payer, Region, RegionId, Span, narrow, resident, wide};
 
 /// The large buffer, and so the piece in which long transfers move.
 pub const CHUNK_BYTES: u32 = 128 << 10;
@@ -204,12 +204,18 @@ impl Pool {
         }
     }
 
-    #[inline]
+    /// Only its fields are passed on, so that callers can keep a buffer in registers.
+    #[inline(always)]
     pub fn give(&mut self, buffer: Buffer) {
-        assert_eq!(buffer.span.region(), self.span().region(), "a buffer returns to the pool that it came from");
-        self.shares.refund(self.charges[wide(buffer.index)]);
-        let size = if buffer.span.len() > wide(SMALL_BYTES) { LARGE } else { SMALL };
-        self.classes[size].free.push(buffer.index);
+        self.free(buffer.span.region(), buffer.span.len(), buffer.index);
+    }
+
+    #[inline]
+    fn free(&mut self, region: RegionId, bytes: usize, index: u32) {
+        assert_eq!(region, self.span().region(), "a buffer returns to the pool that it came from");
+        self.shares.refund(self.charges[wide(index)]);
+        let size = if bytes > wide(SMALL_BYTES) { LARGE } else { SMALL };
+        self.classes[size].free.push(index);
         self.refilled = true;
     }
 

@@ -248,13 +248,19 @@ impl Storage {
         if self.throttle.applies(volume, payer.target) || self.volume(volume).dispatch.memory().is_none() {
             return None;
         }
-        let (done, activity, len) = match (op, data) {
+        match (op, data) {
             (Op::Read { offset, len: len @ 1..=CHUNK_BYTES, .. }, _) => {
                 let payer = Payer { volume: Some(volume), ..payer };
                 let buffer = self.take_buffer(Want { bytes: len, payer, arriving: false })?;
-                let data =
-                    self.read_at_once(volume, offset, len, buffer).map_err(|unused| self.pool.give(unused)).ok()?;
-                (AtOnce::Read(data), Activity::Read, len)
+                let data = match self.read_at_once(volume, offset, len, buffer) {
+                    Ok(data) => data,
+                    Err(unused) => {
+                        self.pool.give(unused);
+                        return None;
+                    }
+                };
+                self.count(volume, Activity::Read, len, self.now);
+                Some(AtOnce::Read(data))
             }
             (Op::Write { offset, len, .. }, Some(data)) if data.len() == wide(len) => {
                 let writer = Writer { connection: payer.connection, arrived: self.now, has_parameters: false };
@@ -262,12 +268,11 @@ impl Storage {
                 if !self.volume(volume).write_at_once(offset, data) {
                     return None;
                 }
-                (AtOnce::Written, Activity::Write, len)
+                self.count(volume, Activity::Write, len, self.now);
+                Some(AtOnce::Written)
             }
-            _ => return None,
-        };
-        self.count(volume, activity, len, self.now);
-        Some(done)
+            _ => None,
+        }
     }
 
     /// [`Event::Decided`] follows.
