@@ -89,13 +89,13 @@ CONFIG
 not_ready_count() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err; }
 
 # burst PROTOCOL: four hosts with far more commands than there are receives, at a target that stops for a second.
-# Over iWARP, where finding none would end a connection, the queues hold every host's window.
+# Over iWARP, where finding none would end a connection, a queue holds whole windows: here one, of iSER or SRP.
 #
 # The writes travel in their commands, and are read back one at a time. A Soft-RoCE host fails a queue pair when it must
 # send again while a memory registration is queued there.
 burst() {
   local before job=(--bs=4k --size=1m --rw=write --verify_pattern=%o --verify=pattern)
-  if is_iwarp; then serve_with_receives true; else serve_with_receives 16; fi
+  if is_iwarp; then serve_with_receives 160; else serve_with_receives 16; fi
   attach "${1/+/-}"
   add_hosts "$1" 2 4
   load_every_host "$1" 4 "${job[@]}" --iodepth=1 --rw=read --verify=0

@@ -34,6 +34,7 @@ pub(super) struct RdmaLink {
     pub device: String,
     pub numa_node: Option<u32>,
     pub max_work_requests: u32,
+    pub wants_short_messages: bool,
 }
 
 impl Arrival {

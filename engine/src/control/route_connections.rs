@@ -146,6 +146,7 @@ impl<P: Platform> Control<P> {
             device: offer.device.clone(),
             numa_node: offer.numa_node,
             max_work_requests: offer.max_work_requests,
+            wants_short_messages: offer.wants_short_messages,
         });
         let arrival = Arrival { rdma, ..Arrival::new(&self.catalog, listener, offer.peer, offer.local) };
         match arrival.url.scheme {

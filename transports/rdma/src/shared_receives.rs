@@ -63,9 +63,14 @@ impl Shape {
         if self.holds_whole_windows { plan.receives } else { 1 }
     }
 
-    /// The memory that is set aside for one connection alone.
+    /// How many connections with a plan that it suits can share one queue.
+    pub fn queue_pairs_like(self, plan: &Plan) -> u32 {
+        self.max_queue_pairs().min(self.reservable() / self.reserved_by(plan))
+    }
+
+    /// One connection's part of the queue's memory, where that follows its window.
     pub fn window_bytes(self, plan: &Plan) -> usize {
-        if self.holds_whole_windows { wide(plan.receives) * wide(self.slot_bytes) } else { 0 }
+        if self.holds_whole_windows { self.bytes_of(self.receives) / wide(self.queue_pairs_like(plan)) } else { 0 }
     }
 
     #[inline]

@@ -22,7 +22,7 @@ pub struct DeviceInfo {
     /// RDMA READs that one queue pair may have in flight.
     pub max_reads: i32,
     pub max_queue_pairs: i32,
-    /// In one shared receive queue. 0 where it has none.
+    /// In one shared receive queue. 0 where it has none that can be relied on.
     pub max_shared_receives: i32,
     /// The least of its ports', if any states one.
     pub max_message_bytes: Option<u32>,

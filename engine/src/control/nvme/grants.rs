@@ -6,13 +6,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tiderace_nvme::MAX_CAPSULE_DATA_BYTES;
 use tiderace_nvmf::rdma::plan_for;
 use tiderace_rdma::{Fabric, Verbs};
 use tiderace_reactor::Time;
 
 use super::association::Origin;
-use super::logins::max_entries;
+use super::logins::{capsule_data_bytes, max_entries};
 use crate::control::access::{Access, Arrival};
 use crate::control::ids::ConnectionId;
 use crate::control::placement::Placements;
@@ -65,7 +64,8 @@ impl Grants {
         let shares_a_core = |promise: &Promise| promise.cores.iter().any(|core| cores.binary_search(core).is_ok());
         let mut room = placements.free_slots(&cores).saturating_sub(promised(&shares_a_core));
         if let Some(link) = &access.arrival.rdma {
-            let plan = plan_for(max_entries(access), MAX_CAPSULE_DATA_BYTES, link.max_work_requests);
+            let plan =
+                plan_for(max_entries(access), capsule_data_bytes(link.wants_short_messages), link.max_work_requests);
             room = room.min(fabric.room_beside(link.id, &plan).saturating_sub(promised(&|promise| promise.is_rdma)));
         } else if let Some(sockets) = spare_sockets {
             room = room.min(sockets.saturating_sub(promised(&|promise| !promise.is_rdma)));

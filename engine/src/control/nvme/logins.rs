@@ -143,6 +143,10 @@ fn join_controller(connection: &Connection, connect: &Connect, controllers: &mut
     Ok(())
 }
 
+pub(super) fn capsule_data_bytes(wants_short_messages: bool) -> u32 {
+    if wants_short_messages { 0 } else { MAX_CAPSULE_DATA_BYTES }
+}
+
 impl NvmeLogins {
     /// Gives the half of the protocol that runs on the data core.
     pub fn begin_tcp(&mut self, vacancy: Vacancy, access: Access, now: Time) -> Result<Protocol, Cause> {
@@ -156,7 +160,7 @@ impl NvmeLogins {
 
     pub fn parse_rdma_request(offer: &Offer, access: Access) -> Result<(RdmaRequest, Plan), Rejection> {
         let max_entries = max_entries(access).min(offer.max_work_requests.try_into().unwrap_or(u16::MAX));
-        let capsule_data_bytes = if offer.wants_short_messages { 0 } else { MAX_CAPSULE_DATA_BYTES };
+        let capsule_data_bytes = capsule_data_bytes(offer.wants_short_messages);
         let fabric = Fabric { transport: Transport::Rdma, max_entries, capsule_data_bytes };
         let (queue, plan) = rdma::plan(&offer.private_data, fabric, offer.max_work_requests)?;
         Ok((RdmaRequest { fabric, queue, can_invalidate: offer.can_invalidate }, plan))

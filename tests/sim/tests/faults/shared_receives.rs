@@ -69,20 +69,22 @@ fn an_iwarp_host_whose_window_fits_no_shared_queue_has_receives_of_its_own() {
 
 #[test]
 fn nvme_hosts_that_could_not_send_again_never_find_the_receives_used_up() {
-    let mut options = Options::default();
-    options.cards[0].info.resending_fails = true;
-    let mut world = World::with_options(seeds(1).start, &config(BOUND, 1, "16MiB"), options);
-    let spec = HostSpec::new(Protocol::NvmeRdma, "t").channels(40).depth(40 * 127);
-    let hosts = [(); 4].map(|()| world.log_in(spec.clone()));
-    // A queue holds the windows of 112 connections.
-    assert_eq!(world.posted_shared_receives(), [16383; 2]);
-    world.inject(Fault::StallCore(0, Duration::from_millis(200)));
-    world.patience = seconds(1);
-    hosts.iter().for_each(|&host| world.submit(host, [Io::read(RAM, 0, 512); 6000]));
-    assert_eq!(world.finish_all(), 24_000);
-    assert!(!world.effects().contains("shared receives ran out"));
-    assert_eq!(world.run(hosts[0], Io::write(DISK, 0, 4 * KIB)), Outcome::Good);
-    leave(&mut world);
+    let mut resending_fails = Options::default();
+    resending_fails.cards[0].info.resending_fails = true;
+    for options in [resending_fails, cards(&[Profile::Iwarp])] {
+        let mut world = World::with_options(seeds(1).start, &config(BOUND, 1, "16MiB"), options);
+        let spec = HostSpec::new(Protocol::NvmeRdma, "t").channels(40).depth(40 * 127);
+        let hosts = [(); 4].map(|()| world.log_in(spec.clone()));
+        // A queue holds the windows of 112 connections.
+        assert_eq!(world.posted_shared_receives(), [16383; 2]);
+        world.inject(Fault::StallCore(0, Duration::from_millis(200)));
+        world.patience = seconds(1);
+        hosts.iter().for_each(|&host| world.submit(host, [Io::read(RAM, 0, 512); 6000]));
+        assert_eq!(world.finish_all(), 24_000);
+        assert!(!world.effects().contains("shared receives ran out"));
+        assert_eq!(world.run(hosts[0], Io::write(DISK, 0, 4 * KIB)), Outcome::Good);
+        leave(&mut world);
+    }
 }
 
 #[test]

@@ -28,11 +28,13 @@ fn all_get_in(world: &mut World, count: usize, spec: &HostSpec) {
 fn hosts_that_want_more_queues_than_there_are_get_fewer_and_none_is_refused() {
     let mut few_queue_pairs = cards(&[Profile::Mlx5]);
     few_queue_pairs.cards[0].info.max_queue_pairs = 1000;
+    let mut no_shared_receives = cards(&[Profile::Iwarp]);
+    no_shared_receives.cards[0].info.max_shared_receives = 0;
     // What runs out: the core's slots, the card's queue pairs, and the memory for receives that are not shared.
     for (protocol, options, room) in [
         (Protocol::NvmeTcp, Options::default(), 4096),
         (Protocol::NvmeRdma, few_queue_pairs, 1000),
-        (Protocol::NvmeRdma, cards(&[Profile::Iwarp]), 1400),
+        (Protocol::NvmeRdma, no_shared_receives, 1400),
     ] {
         let mut world = World::with_options(seeds(1).start, &config(BOUND, 1, "16MiB"), options);
         world.patience = seconds(1);
@@ -42,6 +44,14 @@ fn hosts_that_want_more_queues_than_there_are_get_fewer_and_none_is_refused() {
         assert!((room * 3 / 4..room).contains(&total) && queues.iter().all(|&count| count >= 4), "{queues:?}");
         assert!(world.status().events.iter().any(|event| event.kind == "fewer_queues"));
     }
+}
+
+#[test]
+fn a_grant_on_iwarp_counts_the_short_receives_that_its_queues_get() {
+    let mut world = world(seeds(1).start, Profile::Iwarp, 1);
+    world.log_in(HostSpec::new(Protocol::NvmeRdma, "t").channels(128));
+    // A thirty-second of those that 2 GiB hold, at a little over 512 KiB each.
+    assert!(matches!(io_queues(&mut world)[..], [120..128]));
 }
 
 #[test]

@@ -127,7 +127,7 @@ fn make_shared_receives<V: Verbs>(
     shape: Shape,
     id: QueueId,
 ) -> Result<SharedReceives<V>, Cause> {
-    // iWARP checks a shared receive against its queue's domain, and not its queue pair's.
+    // Software iWARP checks a shared receive against its queue's domain, and not its queue pair's.
     let domain = shared_or_new_domain::<V>(device, shared_domain)?;
     let srq = V::create_srq(&domain, shape.receives.into(), id)
         .map_err(|errno| Cause::Call("create a shared receive queue", errno))?;
@@ -194,7 +194,7 @@ impl<V: Verbs> Fabric<V> {
         let opened = device.ready()?;
         let receives = shape.map_or(0, |shape| u32::from(shape.receives));
         let wanted = match shape {
-            Some(shape) => (receives + shape.max_queue_pairs() * Plan::MAX_SENDS).min(MAX_SHARED_ENTRIES),
+            Some(shape) => (receives + shape.queue_pairs_like(plan) * Plan::MAX_SENDS).min(MAX_SHARED_ENTRIES),
             None => UNSHARED_ENTRIES,
         };
         let size = wanted.min(opened.max_completions);

@@ -175,9 +175,13 @@ impl Context {
         let ports = Vec::from_iter((1..=attributes.phys_port_cnt).filter_map(query_port));
         let down = ports.iter().filter(|(_, port)| port.state != sys::ibv_port_state::IBV_PORT_ACTIVE);
         let numa_node = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/numa_node"));
+        let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
+        // iWARP ends a connection that finds no receive. Chelsio's provider holds receives back while an older one is
+        // being filled, so one slow host would end the others, and only the software driver is known not to.
+        let can_share_receives = attributes.max_srq > 0 && (!iwarp || attributes.vendor_id == SIW);
         let info = DeviceInfo {
             name,
-            iwarp: transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+            iwarp,
             can_invalidate: attributes.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS.0
                 != 0
                 && !CANNOT_INVALIDATE.contains(&attributes.vendor_id),
@@ -187,7 +191,7 @@ impl Context {
             max_completions: attributes.max_cqe,
             max_reads: attributes.max_qp_init_rd_atom,
             max_queue_pairs: attributes.max_qp,
-            max_shared_receives: if attributes.max_srq > 0 { attributes.max_srq_wr } else { 0 },
+            max_shared_receives: if can_share_receives { attributes.max_srq_wr } else { 0 },
             max_message_bytes: ports.iter().map(|(_, port)| port.max_msg_sz).filter(|&bytes| bytes > 0).min(),
             ports_down: down.map(|(number, _)| *number).collect(),
         };
