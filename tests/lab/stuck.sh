@@ -380,6 +380,8 @@ new_process_waits_for_a_killed_ones_write() {
 
 new_process_waits_for_a_killed_ones_write_to_a_file() {
   create_file_on_hanging_disk
+  # For a write into a hole, ext4 may read its bitmap from the stuck disk, and Linux then keeps the whole process.
+  dd if=/dev/zero of="$work/store/disk.img" bs=1M count=2 conv=notrunc,fsync status=none
   outlive_kill "$work/store/disk.img" "$work/store/disk.img"
 }
 
