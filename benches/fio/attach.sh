@@ -32,6 +32,12 @@ find_disks() {
   ((${#disks[@]} == $1))
 }
 
+# The kernel makes a disk's node a moment before the disk can be opened.
+can_open_disks() {
+  local each
+  for each in "${disks[@]}"; do true 2>/dev/null <"$each" || return; done
+}
+
 # attach CONNECTIONS: a connection stays on one data core, so each core needs one.
 attach() {
   local count=1 ports
@@ -55,6 +61,7 @@ attach() {
       ;;
   esac
   await "the disk over $protocol" find_disks "$count"
+  await "the disk to open" can_open_disks
 }
 
 srp_is_gone() { [[ -z $(srp_hosts) ]]; }
