@@ -38,6 +38,14 @@ can_open_disks() {
   for each in "${disks[@]}"; do true 2>/dev/null <"$each" || return; done
 }
 
+# add_srp_target PORT LINE: for a moment after its host has gone, ib_srp still says that the target exists.
+add_srp_target() {
+  local said
+  if said=$(LC_ALL=C printf %s "$2" 2>&1 >"$1/add_target"); then return; fi
+  [[ $said == *"File exists"* ]] || die "ib_srp cannot attach the target: $said"
+  return 1
+}
+
 # attach CONNECTIONS: a connection stays on one data core, so each core needs one.
 attach() {
   local count=1 ports
@@ -53,7 +61,7 @@ attach() {
       modprobe ib_srp
       ports=(/sys/class/infiniband_srp/*)
       srp_id=${srp_line#id_ext=} srp_id=${srp_id%%,*}
-      printf %s "$srp_line,ch_count=$1" >"${SRP_PORT:-${ports[0]}}/add_target"
+      await "ib_srp to forget the target" add_srp_target "${SRP_PORT:-${ports[0]}}" "$srp_line,ch_count=$1"
       ;;
     nvme+*)
       modprobe "nvme_${protocol#nvme+}"
