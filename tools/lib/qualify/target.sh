@@ -134,9 +134,9 @@ rdma_objects() {
 }
 
 # The kernel names no process for an object whose thread has ended. So the target's contexts are those that come with it.
-note_other_contexts() { rdma_objects pd ctxn >"$folder/other.contexts"; }
+note_other_contexts() { rdma_objects ctx ctxn >"$folder/other.contexts"; }
 
-note_own_contexts() { rdma_objects pd ctxn | grep -vxFf "$folder/other.contexts" >"$folder/own.contexts" || true; }
+note_own_contexts() { rdma_objects ctx ctxn | grep -vxFf "$folder/other.contexts" >"$folder/own.contexts" || true; }
 
 # count_among LIST KIND FIELD
 count_among() { rdma_objects "$2" "$3" | grep -cxF "$1" || true; }
