@@ -29,6 +29,7 @@ fn main() -> ExitCode {
             udev::run(&paths::state_dir(state.state_dir).0, once_unlike.as_deref()).and_then(|text| print(&text))
         }
         Command::Import { files } => run_import(&files),
+        Command::Openrpc => print(&format!("{:#}\n", serve::openrpc_document())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tiderace", &mut script);

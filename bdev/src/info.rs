@@ -1,5 +1,6 @@
 //! A volume as hosts see it.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{DiscardLimits, Identity};
@@ -39,8 +40,9 @@ impl Geometry {
 }
 
 /// Its back end, as `status` shows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "VolumeKind")]
 pub enum Kind {
     Ram,
     Null,

@@ -2,6 +2,7 @@
 
 use std::ops::AddAssign;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_reactor::{Latency, LatencySummary, PoolStats, resident};
 
@@ -14,7 +15,7 @@ pub enum Activity {
     Write,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct VolumeCounters {
     #[serde(flatten)]
     pub traffic: Traffic,
@@ -62,7 +63,7 @@ pub struct StorageStats {
 }
 
 /// Reads and writes that have succeeded.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Traffic {
     pub reads: u64,
     pub writes: u64,

@@ -1,6 +1,7 @@
 //! Latency histograms that never allocate after they are made.
 
 use hdrhistogram::Histogram;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 const LONGEST_NANOS: u64 = 600_000_000_000;
@@ -8,7 +9,7 @@ const LONGEST_NANOS: u64 = 600_000_000_000;
 pub struct Latency(Histogram<u64>);
 
 /// In microseconds, to two significant figures.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct LatencySummary {
     pub p50: f64,
     pub p99: f64,

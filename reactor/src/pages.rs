@@ -3,6 +3,7 @@
 use std::io;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 const HUGE_PAGE_SHIFT: u8 = 21;
@@ -10,7 +11,7 @@ const HUGE_PAGE_SHIFT: u8 = 21;
 pub(crate) const PLAIN_PAGE_BYTES: usize = 64 << 10;
 
 /// What backs memory, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Pages {
     Hugetlb,

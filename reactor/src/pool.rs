@@ -4,6 +4,7 @@
 
 use std::mem::ManuallyDrop;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::shares::{Charge, Shares, column_of};
@@ -70,7 +71,7 @@ pub struct Claims {
     count: u32,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct PoolStats {
     pub bytes: usize,
     pub pages: Pages,

@@ -1,5 +1,6 @@
 //! How a volume is shown to hosts, and how fast it may go.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// What the config sets in place of the usual identifiers, for a disk that hosts know from another target.
@@ -31,7 +32,7 @@ impl Designator {
 }
 
 /// How a port leads to a volume.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PathState {
     #[default]

@@ -77,6 +77,8 @@ pub enum Command {
     },
     /// Measure any iSCSI or NVMe/TCP target with reads and writes, or compare two saved runs
     Bench(BenchArgs),
+    /// Print the OpenRPC document that describes the control socket's methods
+    Openrpc,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder

@@ -10,6 +10,6 @@ mod stream;
 mod tests;
 
 pub use client::{CallError, call, call_to_change};
-pub use protocol::{Answer, RpcError};
+pub use protocol::{Answer, ErrorCode, RpcError};
 pub use server::Server;
 pub use socket::SocketError;

@@ -23,11 +23,34 @@ impl Answer {
     pub fn new(result: impl Serialize + 'static) -> Self {
         Self(Box::new(move |output| serde_json::to_writer(output, &result)))
     }
+}
 
-    /// One part of a value that others may share.
-    pub fn part<W: 'static, P: Serialize + 'static>(whole: W, part: fn(&W) -> &P) -> Self {
-        Self(Box::new(move |output| serde_json::to_writer(output, part(&whole))))
-    }
+macro_rules! error_codes {
+    ($($name:ident = $code:literal, $meaning:literal;)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub enum ErrorCode {
+            $(#[doc = $meaning] $name = $code,)*
+        }
+
+        impl ErrorCode {
+            /// Each with its meaning.
+            pub const ALL: &[(Self, &str)] = &[$((Self::$name, $meaning),)*];
+        }
+    };
+}
+
+// The OpenRPC document lists them by these names.
+error_codes! {
+    NotJson = -32700, "The line is not JSON";
+    InvalidRequest = -32600, "The message is not a request, or is past a limit";
+    MethodNotFound = -32601, "There is no such method";
+    InvalidParams = -32602, "A parameter is missing, unknown or wrong";
+    Internal = -32603, "The target cannot answer now";
+    Busy = -32000, "The socket has too many clients, or too many large requests; try again";
+    Refused = -32001, "Refused; nothing was changed";
+    NeedsForce = -32002, "The change needs `force`";
+    Stale = -32003, "Another `generation` is in force";
+    Unfinished = -32004, "The change has not ended in time, and may still be made";
 }
 
 /// The error object of a response.
@@ -39,42 +62,46 @@ pub struct RpcError {
 }
 
 impl RpcError {
+    pub fn new(code: ErrorCode, message: impl ToString) -> Self {
+        Self { code: code as i64, message: message.to_string() }
+    }
+
     pub fn method_not_found(method: &str) -> Self {
-        Self { code: -32601, message: format!("there is no method \"{method}\"") }
+        Self::new(ErrorCode::MethodNotFound, format!("there is no method \"{method}\""))
     }
 
     pub fn invalid_params(message: &str) -> Self {
-        Self { code: -32602, message: message.to_owned() }
+        Self::new(ErrorCode::InvalidParams, message)
     }
 
     pub fn internal(message: &str) -> Self {
-        Self { code: -32603, message: message.to_owned() }
+        Self::new(ErrorCode::Internal, message)
     }
 
     /// The change was not made.
     pub fn refused(message: impl ToString) -> Self {
-        Self { code: -32001, message: message.to_string() }
+        Self::new(ErrorCode::Refused, message)
     }
 
     pub fn needs_force(message: String) -> Self {
-        Self { code: -32002, message }
+        Self::new(ErrorCode::NeedsForce, message)
     }
 
     pub fn stale(message: String) -> Self {
-        Self { code: -32003, message }
+        Self::new(ErrorCode::Stale, message)
     }
 
     /// The change may yet be made.
     pub fn unfinished(message: &str) -> Self {
-        Self { code: -32004, message: message.to_owned() }
+        Self::new(ErrorCode::Unfinished, message)
     }
 
     pub(super) fn invalid_request(message: &str) -> Self {
-        Self { code: -32600, message: message.to_owned() }
+        Self::new(ErrorCode::InvalidRequest, message)
     }
 
     pub(super) fn busy(message: &str) -> Self {
-        Self { code: -32000, message: message.to_owned() }
+        Self::new(ErrorCode::Busy, message)
     }
 
     /// Writes the line that answers a message whose id is not known.
@@ -106,7 +133,7 @@ pub(super) fn count_values(line: &[u8]) -> usize {
 pub(super) fn answer(line: &[u8], handler: &Handler, output: &mut dyn Write) -> io::Result<()> {
     let message = match serde_json::from_slice(line) {
         Ok(message) => message,
-        Err(error) => return RpcError { code: -32700, message: format!("not JSON: {error}") }.write_without_id(output),
+        Err(error) => return RpcError::new(ErrorCode::NotJson, format!("not JSON: {error}")).write_without_id(output),
     };
     let (requests, start, end) = match &message {
         Value::Array(batch) if batch.is_empty() || batch.len() > MAX_BATCH_REQUESTS => {

@@ -14,6 +14,7 @@ pub use tiderace_engine::Error;
 use tiderace_engine::{Reserved, Setup, process};
 
 use self::methods::Methods;
+pub use self::methods::openrpc_document;
 pub use self::signals::Hangups;
 use crate::logging::Log;
 use crate::{paths, rpc};

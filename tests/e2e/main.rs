@@ -30,6 +30,7 @@ mod neighbours;
 mod numbers;
 mod observing;
 mod offload;
+mod openrpc;
 mod outages;
 mod patience;
 mod privacy;

@@ -26,8 +26,16 @@ fn entries(list: &str) -> impl Iterator<Item = &str> {
     list.lines().filter(|line| !line.starts_with('#'))
 }
 
+/// Each listed method, with parameters for it.
+pub fn released_calls(id: &str, generation: &str) -> impl Iterator<Item = (&'static str, Value)> {
+    entries(METHODS).map(move |line| {
+        let (method, params) = line.split_once(' ').unwrap();
+        (method, params.replace("ID", id).replace("GENERATION", generation).parse().unwrap())
+    })
+}
+
 /// A target in which no list is empty, and the host that is attached to it.
-fn busy_target() -> (Server, Session) {
+pub fn busy_target() -> (Server, Session) {
     let config = with_nvme(&format!("{FILE}\nmax_bandwidth = '1MiB/s'"))
         .replace("[runtime]", "[hosts.h]\nfrom = '127.0.0.1'\n[runtime]\nmetrics = '127.0.0.1:0'");
     let home = Home::new();
@@ -42,7 +50,7 @@ fn busy_target() -> (Server, Session) {
 }
 
 /// The whole response.
-fn call(server: &Server, method: &str, params: &Value) -> Value {
+pub fn call(server: &Server, method: &str, params: &Value) -> Value {
     let mut socket = UnixStream::connect(server.home.path("socket")).unwrap();
     writeln!(socket, "{}", json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params })).unwrap();
     let mut line = String::new();
@@ -57,13 +65,11 @@ fn result_of(server: &Server, method: &str, params: &Value) -> Value {
 }
 
 /// Calls each listed method, and gives its result by its name.
-fn call_all_methods(server: &Server) -> BTreeMap<&'static str, Value> {
+pub fn call_all_methods(server: &Server) -> BTreeMap<&'static str, Value> {
     let id = server.list("connections")[0]["id"].to_string();
     let generation = server.status()["config"]["generation"].to_string();
     let mut results = BTreeMap::new();
-    for line in entries(METHODS) {
-        let (method, params) = line.split_once(' ').unwrap();
-        let params: Value = params.replace("ID", &id).replace("GENERATION", &generation).parse().unwrap();
+    for (method, params) in released_calls(&id, &generation) {
         if method == "volume.reopen" {
             replace_the_served_file(server);
         }

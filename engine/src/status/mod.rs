@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use tiderace_bdev::{Histogram, Kind, PathState, Traffic, VolumeCounters};
 use tiderace_config::Config;
@@ -17,7 +18,7 @@ use uuid::Uuid;
 pub use self::reservation::{Registration, Reservation};
 
 /// How many items each list of a status may have. Those that need attention are the last to be left out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AtMost {
     pub listeners: usize,
@@ -44,7 +45,7 @@ impl Default for AtMost {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Status {
     pub version: &'static str,
     pub node: String,
@@ -64,7 +65,7 @@ pub struct Status {
 }
 
 /// Of everything, whether or not the lists have it.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct Totals {
     pub listeners: usize,
     pub volumes: usize,
@@ -79,7 +80,7 @@ pub struct Totals {
     pub drained_listeners: usize,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Listener {
     pub url: String,
     pub port: String,
@@ -90,7 +91,7 @@ pub struct Listener {
     pub drain: bool,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Volume {
     pub name: String,
     pub kind: Kind,
@@ -110,6 +111,7 @@ pub struct Volume {
     pub direct: bool,
     pub polled: bool,
     /// By port.
+    #[schemars(with = "BTreeMap<String, PathState>")]
     pub paths: Paths,
     /// By a host.
     pub write_protected: bool,
@@ -122,8 +124,10 @@ pub struct Volume {
     pub read_latency_us: LatencySummary,
     pub write_latency_us: LatencySummary,
     #[serde(serialize_with = "used_buckets")]
+    #[schemars(with = "Vec<u64>")]
     pub read_latency_buckets: Histogram,
     #[serde(serialize_with = "used_buckets")]
+    #[schemars(with = "Vec<u64>")]
     pub write_latency_buckets: Histogram,
 }
 
@@ -133,7 +137,7 @@ fn used_buckets<S: Serializer>(histogram: &Histogram, serializer: S) -> Result<S
     serializer.collect_seq(&histogram.buckets[..used])
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Target {
     pub name: String,
     pub iqn: String,
@@ -144,6 +148,7 @@ pub struct Target {
     pub max_iops: Option<u64>,
     pub max_bytes_per_second: Option<u64>,
     pub lun_count: usize,
+    #[schemars(with = "Vec<Lun>")]
     pub luns: Luns,
 }
 
@@ -176,7 +181,7 @@ pub struct Luns {
     pub at_most: usize,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 struct Lun<'a> {
     lun: u16,
     nsid: u32,
@@ -207,7 +212,7 @@ impl std::fmt::Debug for Luns {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Connection {
     pub id: u64,
     pub listener: String,
@@ -226,7 +231,7 @@ pub struct Connection {
     pub traffic: Traffic,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct ConnectionDetail {
     #[serde(flatten)]
     pub connection: Connection,
@@ -235,7 +240,7 @@ pub struct ConnectionDetail {
     pub slow_commands: Vec<SlowCommand>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct SlowCommand {
     pub seconds_ago: f64,
     pub command: &'static str,
@@ -249,7 +254,7 @@ pub struct SlowCommand {
     pub fabric_us: u32,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Core {
     pub index: usize,
     pub cpu: usize,
@@ -264,14 +269,15 @@ pub struct Core {
     pub pool: Option<Pool>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[schemars(rename = "BufferPool")]
 pub struct Pool {
     #[serde(flatten)]
     pub stats: PoolStats,
     pub waits: u64,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Event {
     pub seconds_ago: f64,
     pub kind: &'static str,

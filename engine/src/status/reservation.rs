@@ -1,9 +1,10 @@
 //! A volume's reservations, as `status` gives them.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_bdev::Policy;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Reservation {
     /// `None` while nobody has reserved the volume.
     pub kind: Option<&'static str>,
@@ -14,7 +15,7 @@ pub struct Reservation {
     pub registrations: Vec<Registration>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Registration {
     pub host: String,
     pub port_id: Option<u16>,

@@ -5,6 +5,7 @@ mod disk;
 mod home;
 mod nvme;
 pub mod process;
+pub mod schema;
 mod server;
 
 use std::sync::atomic::{AtomicU8, Ordering};

@@ -2,6 +2,7 @@
 
 use std::ops::AddAssign;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_rdma::Remote;
 use tiderace_reactor::{Cause, wide};
@@ -19,7 +20,7 @@ const _: () = assert!(wide(MAX_IMMEDIATE_BYTES) <= STAGING_BYTES);
 const CUT_SHORT: Cause = Cause::Protocol("an SRP command ends inside its descriptors or its data");
 
 /// Commands, by the format of their descriptor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct DescriptorCounts {
     pub direct: u64,
     /// With the whole table in the command.
@@ -107,7 +108,7 @@ impl Descriptor<'_> {
 
 pub(crate) fn check_table(table: &[u8], total: u32) -> Result<(), Cause> {
     let segments = table.chunks(SEGMENT_BYTES).filter_map(Segment::parse);
-    if segments.map(|segment| u64::from(segment.len)).sum::<u64>() == total.into() {
+    if segments.map(|segment| u64::from(segment.len)).sum::<u64>() == u64::from(total) {
         return Ok(());
     }
     Err(Cause::Protocol("the segments of an indirect descriptor do not add up to its length"))

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_config::edit::Document;
 use tiderace_config::{Config, Step};
@@ -55,7 +56,7 @@ pub struct Options {
     pub generation: Option<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Outcome {
     /// Whether anything was changed, or would be.
     pub changed: bool,

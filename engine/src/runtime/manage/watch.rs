@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 use std::{io, thread};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_config as config;
 
@@ -20,7 +21,7 @@ const WAITING_CALLERS: usize = 32;
 /// File times are coarse, so a file that was changed more recently may change again and keep its times.
 const SETTLED_AFTER: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
 pub enum FileState {
     #[default]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Lane, Time, wide};
 
@@ -23,7 +24,7 @@ const QUICK_SCANS: u8 = 5;
 const REOPEN: Duration = Duration::from_secs(1);
 const MIN_WORK_REQUESTS: u32 = 16;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct DeviceStatus {
     pub name: String,
     pub state: &'static str,

@@ -1,0 +1,40 @@
+//! Every method. Calls are dispatched by this table, and the OpenRPC document is made from it.
+
+use std::sync::LazyLock;
+
+use tiderace_config::edit::Kind;
+
+use super::method::Method;
+use super::params::Unknown;
+use super::{changes, openrpc, operations, queries};
+
+pub(super) static TABLE: LazyLock<Vec<Method>> = LazyLock::new(|| {
+    vec![
+        Method::query("status", "Tell what the target is doing", queries::status).with(Unknown::IgnoredEvenInAList),
+        Method::query("volume.list", "List the volumes", queries::volumes),
+        Method::query("target.list", "List the targets", queries::targets),
+        Method::query("port.list", "List the ports", queries::ports),
+        Method::query("host.list", "List the hosts", queries::hosts),
+        Method::query("connection.list", "List the connections", queries::connections),
+        Method::query("connection.show", "Show one connection in detail", queries::connection),
+        Method::query("config.show", "Show the config in force", queries::config),
+        Method::new("connection.drop", "Close a connection", operations::drop_connection),
+        Method::new("volume.reopen", "Open a stale, failed or offline volume again", operations::reopen_volume),
+        Method::new("log.level", "Show or change how much is logged", operations::log_level),
+        Method::change("config.apply", "Put a whole config in force", changes::apply),
+        Method::change("volume.add", "Add a volume", changes::add_volume),
+        Method::change("volume.resize", "Grow a volume", changes::resize_volume),
+        Method::change("volume.drain", "Drain a volume, or undo that", changes::drain(Kind::Volume)),
+        Method::change("volume.remove", "Remove a volume", changes::remove_volume),
+        Method::change("target.add", "Add a target", changes::add(Kind::Target)),
+        Method::change("target.drain", "Drain a target, or undo that", changes::drain(Kind::Target)),
+        Method::change("target.remove", "Remove a target", changes::remove(Kind::Target)),
+        Method::change("port.add", "Add a port", changes::add(Kind::Port)),
+        Method::change("port.drain", "Drain a port, or undo that", changes::drain(Kind::Port)),
+        Method::change("port.remove", "Remove a port", changes::remove(Kind::Port)),
+        Method::change("host.add", "Add a host", changes::add_host),
+        Method::change("host.drain", "Drain a host, or undo that", changes::drain(Kind::Host)),
+        Method::change("host.remove", "Remove a host", changes::remove(Kind::Host)),
+        Method::new("rpc.discover", "Give this OpenRPC document", openrpc::discover),
+    ]
+});
