@@ -190,10 +190,9 @@ JSON
   assert_seen 1 non-optimized
 }
 
-run_scenarios \
+run_scenarios --full \
   tgt_and_its_import_admit_the_same_hosts_to_the_same_disks \
   a_store_that_this_machine_has_mounted_is_left_out \
-  --full \
   tgts_stores_and_accounts_come_over \
   lio_and_its_import_admit_the_same_hosts_to_the_same_disks \
   the_kernels_nvme_target_and_its_import_admit_the_same_hosts_to_the_same_disks

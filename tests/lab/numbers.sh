@@ -219,9 +219,9 @@ hosts_log_in_while_the_state_folder_hangs() {
 }
 
 run_scenarios \
-  no_write_reaches_the_next_disk_under_multipathd_over_iser \
   no_write_reaches_the_next_disk_under_native_multipath_over_nvme_rdma \
   --full \
+  no_write_reaches_the_next_disk_under_multipathd_over_iser \
   no_write_reaches_the_next_disk_over_srp \
   hosts_log_in_while_the_state_folder_hangs \
   ext4_writes_nothing_to_the_ram_of_the_next_start_over_iscsi \

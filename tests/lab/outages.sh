@@ -110,8 +110,8 @@ listener_waits_in_one_line_while_an_srp_host_holds_a_removal_up() {
 
 run_scenarios \
   ext4_waits_for_a_late_file_over_iscsi \
-  ext4_waits_for_a_late_file_over_nvme_tcp \
   --full \
+  ext4_waits_for_a_late_file_over_nvme_tcp \
   ext4_waits_for_a_late_file_over_iser \
   ext4_waits_for_a_late_file_over_srp \
   ext4_waits_for_a_late_file_over_nvme_rdma \

@@ -67,4 +67,4 @@ dead_hosts_resources_are_freed() {
   stop_target
 }
 
-run_scenarios dead_hosts_resources_are_freed
+run_scenarios --full dead_hosts_resources_are_freed

@@ -169,9 +169,8 @@ qualify_flaps_the_link_that_it_is_given() {
 }
 
 trap 'there touch /run/done' EXIT
-run_scenarios \
+run_scenarios --full \
   qualify_survives_a_kill_beside_a_bystander \
-  --full \
   qualify_reports_corrupted_data \
   qualify_cleans_up_when_interrupted \
   qualify_writes_a_given_disk_only_if_it_may \

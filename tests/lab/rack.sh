@@ -132,5 +132,12 @@ connections_with_receives_of_their_own_verify() {
   stop_target
 }
 
-run_scenarios an_nvme_queue_costs_little_and_24_hosts_burst an_nvme_burst_ends_no_connection connections_with_receives_of_their_own_verify \
-  --full an_iser_burst_ends_no_connection an_srp_burst_ends_no_connection an_iser_connection_costs_little an_srp_channel_costs_little
+run_scenarios \
+  an_nvme_queue_costs_little_and_24_hosts_burst \
+  connections_with_receives_of_their_own_verify \
+  --full \
+  an_nvme_burst_ends_no_connection \
+  an_iser_burst_ends_no_connection \
+  an_srp_burst_ends_no_connection \
+  an_iser_connection_costs_little \
+  an_srp_channel_costs_little

@@ -163,8 +163,8 @@ device_that_libibverbs_lacks_is_explained_once_and_served_later() {
 
 run_scenarios \
   only_device_is_removed_and_returns \
-  removing_one_device_leaves_the_other_serving \
   --full \
+  removing_one_device_leaves_the_other_serving \
   only_device_is_removed_and_returns_under_a_wildcard \
   device_that_libibverbs_lacks_is_explained_once_and_served_later \
   only_device_is_removed_and_returns_under_srp \

@@ -85,4 +85,4 @@ paths_fail_and_return_without_an_error_or_a_leak() {
   holds_pattern /dev/ram1 16
 }
 
-run_scenarios paths_fail_and_return_without_an_error_or_a_leak
+run_scenarios --full paths_fail_and_return_without_an_error_or_a_leak

@@ -122,9 +122,9 @@ srp_and_iser_are_two_paths_to_one_disk() {
 run_scenarios \
   srp_with_several_channels_verifies \
   srp_uses_every_descriptor_format \
-  srp_aborts_and_resets_under_load_lose_no_data_and_no_credit \
   srp_host_reconnects_by_itself_after_a_restart_under_load \
   --full \
+  srp_aborts_and_resets_under_load_lose_no_data_and_no_credit \
   srp_with_one_channel_verifies \
   srp_lun_serves_beside_a_stuck_one_with_a_full_queue \
   srp_and_iser_are_two_paths_to_one_disk

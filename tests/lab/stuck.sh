@@ -471,15 +471,15 @@ pulled_disk_serves_again_only_when_the_same_one_returns() {
 }
 
 run_scenarios \
-  iser_hosts_log_in_past_a_stuck_write \
   stuck_write_holds_back_a_newer_one_from_another_path_and_core \
   another_volume_flushes_while_64_flushes_are_stuck \
   ram_answers_while_a_write_to_md_blocks_in_submission \
-  ram_answers_while_a_write_to_a_file_on_md_blocks_in_submission \
   new_process_waits_for_a_killed_ones_write \
   pulled_disk_serves_again_only_when_the_same_one_returns \
   sigterm_names_the_stuck_disk_and_frees_the_rest \
   --full \
+  iser_hosts_log_in_past_a_stuck_write \
+  ram_answers_while_a_write_to_a_file_on_md_blocks_in_submission \
   tcp_hosts_log_in_past_a_stuck_write \
   srp_host_logs_in_past_a_stuck_write \
   nvme_tcp_host_connects_past_a_stuck_write \
