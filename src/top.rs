@@ -28,6 +28,13 @@ const RATES: [Column; 5] = [
     ("WRITE MiB/s", "/written_bytes"),
     ("MEAN us", "/mean"),
 ];
+const POOLS: [Column; 5] = [
+    ("POOL", "/name"),
+    ("STATE", "/state"),
+    ("ALLOCATED", "/allocated_bytes"),
+    ("PROMISED", "/promised_bytes"),
+    ("FREE", "/free_bytes"),
+];
 const FAULTS: usize = 5;
 
 /// The percentiles of what a volume's buckets have gained. They are null if that is nothing.
@@ -100,7 +107,10 @@ impl Sample {
         };
         let is_fault = |it: &&Value| {
             let routine = Cause::ROUTINE.map(Cause::label);
-            !["config", "reservation", "volume_online"].iter().chain(&routine).any(|kind| it["kind"] == *kind)
+            !["config", "reservation", "volume_online", "pool_online", "job"]
+                .iter()
+                .chain(&routine)
+                .any(|kind| it["kind"] == *kind)
         };
         let faults = self.list("events").iter().rev().filter(is_fault).take(FAULTS).cloned().collect();
         let mut tables = vec![
@@ -129,6 +139,7 @@ impl Sample {
                 &[("CONN", "/id"), ("CORE", "/core")],
                 &[("LISTENER", "/listener"), ("INITIATOR", "/initiator")],
             ),
+            (self.list("pools").into(), POOLS.into()),
             (self.list("devices").into(), columns("devices").into()),
             (faults, vec![("SECONDS AGO", "/seconds_ago"), ("FAULT", "/text")]),
         ];

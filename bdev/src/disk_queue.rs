@@ -7,6 +7,7 @@ use std::time::Duration;
 use tiderace_reactor::{DiskOp, Errno, Time};
 
 use crate::backends::{BlockCompletion, BlockRequest, Capabilities};
+use crate::copier::Gate;
 use crate::in_disk::InDisk;
 use crate::merge::read_stored;
 use crate::range_locks::{Footprint, MAX_REQUESTS_PER_CORE, RangeLock};
@@ -35,7 +36,7 @@ pub(crate) struct DiskQueue {
     writes: List,
     /// Writes that found every slot for a lock taken.
     overflow: List,
-    /// They have asked for their locks, and wait for an earlier request that overlaps.
+    /// They have asked for their locks, and wait for an earlier request that overlaps, or for the copier.
     blocked: List,
     blocked_since: Time,
     /// When the blocked requests look again. That is at once after this core has released a lock, and not in every turn:
@@ -64,6 +65,7 @@ pub(crate) struct Context<'a> {
     pub capabilities: Capabilities,
     /// Only what is in the disk already may go on.
     pub held: bool,
+    pub gate: Option<&'a Gate>,
     pub core: usize,
     pub requests: &'a mut Requests,
     pub counters: &'a mut VolumeCounters,
@@ -100,6 +102,11 @@ impl DiskQueue {
 
     pub fn has_requests_in_disk(&self) -> bool {
         !self.in_disk.is_empty()
+    }
+
+    /// Those that only wait for their turn among the zeroings count too.
+    pub fn has_writes_under_way(&self, requests: &Requests) -> bool {
+        !self.zeroings.is_empty() || self.in_disk.ids(requests).any(|id| requests[id].op.writes())
     }
 
     pub fn orphaned_writes(&self, requests: &Requests) -> usize {
@@ -241,7 +248,9 @@ impl DiskQueue {
 
     fn enter_if_granted(&mut self, cx: &mut Context, submit: &mut impl FnMut(BlockRequest), id: u32) -> bool {
         let request = &cx.requests[id];
-        let granted = !cx.held && request.lock.as_ref().is_some_and(|lock| cx.disk.locks.is_granted(lock));
+        let granted = !cx.held
+            && request.lock.as_ref().is_some_and(|lock| cx.disk.locks.is_granted(lock))
+            && cx.gate.is_none_or(|gate| !request.op.writes() || gate.admits(request.op.bytes()));
         if !granted {
             self.blocked.push(cx.requests, id);
         } else if let DiskOp::Zero { .. } = request.op {
@@ -277,6 +286,11 @@ impl DiskQueue {
             return None;
         };
         let result = note_durability(cx.disk, &cx.requests[id], result);
+        if let Some(gate) = cx.gate
+            && cx.requests[id].op.writes()
+        {
+            gate.note_write(cx.requests[id].op.bytes());
+        }
         self.in_disk.remove(cx.requests, id);
         self.retry_at = Time::ZERO;
         cx.release_lock(id);

@@ -9,6 +9,7 @@ mod buffer_waits;
 mod channels;
 mod command_table;
 mod control_request;
+pub mod copier;
 mod discard_limits;
 mod disk_queue;
 mod event;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::copier::Gate;
 use crate::{Caller, Failure, Labels, PathState, Registrant, Request, Reservations};
 
 /// What a command does, as far as reservations and paths care (SPC-4, 5.13.1 and 5.15.2).
@@ -56,11 +57,17 @@ pub struct PolicyEvent {
     for_all: Option<Notice>,
     /// Those whose registration was preempted also lose their commands.
     pub aborts: bool,
+    /// The policy is in force only once the requests that it would have kept out have left the disk.
+    pub drains: bool,
 }
 
 impl PolicyEvent {
     pub fn for_all(notice: Notice) -> Self {
         Self { for_all: Some(notice), ..Self::default() }
+    }
+
+    pub fn draining() -> Self {
+        Self { drains: true, ..Self::default() }
     }
 
     pub fn notice_for(&self, registrant: &Registrant) -> Option<Notice> {
@@ -91,6 +98,10 @@ pub struct Policy {
     pub write_cache_forbidden: bool,
     /// A preempted host's writes are still in the disk, so nothing else may enter it.
     pub unsettled: bool,
+    /// Its file is about to be replaced, so no request may enter it.
+    pub paused: bool,
+    /// While it is being copied.
+    pub gate: Option<Arc<Gate>>,
     /// By port id. Any other port is optimized.
     pub paths: BTreeMap<u16, PathState>,
     pub labels: Arc<Labels>,

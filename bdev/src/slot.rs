@@ -7,6 +7,7 @@ use tiderace_reactor::{Disks, Ring, Time};
 
 use crate::backends::{BlockCompletion, BlockRequest};
 use crate::channels::Lease;
+use crate::copier::{Gate, Goal};
 use crate::disk_queue::{Context, DiskQueue};
 use crate::requests::{List, Requests};
 use crate::{Policy, Volume, VolumeCounters};
@@ -57,6 +58,15 @@ impl Slot {
         self.queue.silence(now) >= STUCK_AFTER
     }
 
+    /// Whether the disk has no request left that the policy would have kept out.
+    pub(crate) fn is_drained(&self, requests: &Requests) -> bool {
+        if self.policy.paused {
+            return !self.queue.has_requests_in_disk();
+        }
+        let keeps_writes_out = |gate: &Arc<Gate>| gate.goal() == Goal::Instant && !gate.is_abandoned();
+        !(self.policy.gate.as_ref().is_some_and(keeps_writes_out) && self.queue.has_writes_under_way(requests))
+    }
+
     /// `None` if the volume has no disk.
     pub(crate) fn queue<'a>(
         &'a mut self,
@@ -65,15 +75,18 @@ impl Slot {
         now: Time,
     ) -> Option<(&'a mut DiskQueue, Context<'a>)> {
         let volume = self.leaving.as_ref().unwrap_or(&self.volume);
-        let cx = context(volume, self.policy.unsettled, requests, &mut self.counters, core, now)?;
+        let cx = context(volume, &self.policy, requests, &mut self.counters, core, now)?;
         Some((&mut self.queue, cx))
     }
 
     /// Starts all requests that may start, and says when to call again if nothing else happens.
     pub(crate) fn dispatch(&mut self, requests: &mut Requests, core: usize, now: Time, ring: &mut impl Disks) -> Time {
-        let held = self.policy.unsettled || self.must_return_channel();
+        let must_return_channel = self.must_return_channel();
         let volume = self.leaving.as_ref().unwrap_or(&self.volume);
-        let Some(mut cx) = context(volume, held, requests, &mut self.counters, core, now) else { return Time::NEVER };
+        let Some(mut cx) = context(volume, &self.policy, requests, &mut self.counters, core, now) else {
+            return Time::NEVER;
+        };
+        cx.held |= must_return_channel;
         self.queue.dispatch(&mut cx, &mut |request: BlockRequest| {
             if let Some(file) = volume.dispatch.file() {
                 file.submit(request, ring);
@@ -134,12 +147,22 @@ impl Slot {
 
 fn context<'a>(
     volume: &'a Volume,
-    held: bool,
+    policy: &'a Policy,
     requests: &'a mut Requests,
     counters: &'a mut VolumeCounters,
     core: usize,
     now: Time,
 ) -> Option<Context<'a>> {
     let disk = volume.disk.as_deref()?;
-    Some(Context { disk, capabilities: volume.capabilities, held, core, requests, counters, now })
+    let held = policy.unsettled || policy.paused;
+    Some(Context {
+        disk,
+        capabilities: volume.capabilities,
+        held,
+        gate: policy.gate.as_deref(),
+        core,
+        requests,
+        counters,
+        now,
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use tiderace_reactor::{Handle, Pages};
 
@@ -25,6 +25,8 @@ pub(crate) struct DiskState {
     pub unflushed: AtomicBool,
     /// A write has reached its last byte since it was last found whole. That gives a cut file its length again.
     pub wrote_end: AtomicBool,
+    /// Of its file, when that was last checked.
+    pub allocated_blocks: AtomicU64,
 }
 
 impl DiskState {
@@ -34,6 +36,7 @@ impl DiskState {
             failed_syncs: AtomicU32::new(0),
             unflushed: AtomicBool::new(!read_only),
             wrote_end: AtomicBool::new(false),
+            allocated_blocks: AtomicU64::new(0),
         })
     }
 }
@@ -137,6 +140,12 @@ impl Volume {
         Ok(grown)
     }
 
+    /// The same disk to hosts, in a file that holds a whole copy of it. Neither may have a request while cores change over.
+    pub fn moved_to(&self, handle: Handle, traits: DiskTraits) -> Self {
+        let traits = DiskTraits { geometry: self.info.geometry, ..traits };
+        Self { disk: self.disk.clone(), ..Self::disk(self.info.identity, handle, traits, 1) }
+    }
+
     /// This volume as it is described now, on a back end that has at least `bytes`.
     fn with_backend_of(&self, bytes: u64) -> io::Result<Self> {
         let mut dispatch = self.dispatch.clone();
@@ -158,7 +167,7 @@ impl Volume {
         Ok(Self { info: self.info, capabilities: self.capabilities, dispatch, disk: self.disk.clone(), backend })
     }
 
-    /// Whether `other` is this volume reshaped, and not its disk closed or opened afresh.
+    /// Whether `other` is this volume reshaped or moved, and not its disk closed or opened afresh.
     pub fn shares_data_with(&self, other: &Self) -> bool {
         match (&self.disk, &other.disk) {
             (Some(ours), Some(theirs)) => Arc::ptr_eq(ours, theirs),

@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use tiderace_bdev::{Geometry, Identity, Reservations, Volume};
 use tiderace_config::{self as config, Config, Overrides};
-use tiderace_engine::control::{Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Setup, VolumeSetup};
+use tiderace_engine::control::{
+    Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Reopened, Setup, VolumeSetup,
+};
 use tiderace_engine::data::{self, DataCore, Mailboxes};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::{
@@ -53,7 +55,7 @@ impl DiskFinder for NoDisks {
         unreachable!("its hosts only read")
     }
 
-    fn reopen(&self, _: u16) -> Result<Volume, String> {
+    fn reopen(&self, _: u16) -> Result<Reopened, String> {
         unreachable!("a RAM volume is never offline")
     }
 }

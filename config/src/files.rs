@@ -8,6 +8,8 @@ use std::path::Path;
 use rustix::io::Errno;
 
 const OWNER_BITS: u32 = 0o700;
+/// Of a file that is about to replace another.
+pub const DRAFT_SUFFIX: &str = ".tiderace-new";
 
 /// A file by its device and inode, or a block device by its number alone.
 pub type DiskKey = (u64, Option<u64>);
@@ -65,7 +67,7 @@ pub fn replace_privately(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 fn replace_with_mask(path: &Path, bytes: &[u8], mask: u32) -> io::Result<()> {
-    let draft_path = path.with_added_extension("tiderace-new");
+    let draft_path = path.with_added_extension(&DRAFT_SUFFIX[1..]);
     // A crash may have left one. If it cannot be removed, creating it fails too.
     let _ = fs::remove_file(&draft_path);
     let mut draft = File::options().write(true).mode(0o600).create_new(true).open(&draft_path)?;

@@ -97,21 +97,19 @@ pub(super) fn labels(fields: Fields) -> Result<Labels> {
     })
 }
 
+/// An error continues a sentence that starts with the text.
+pub fn parse_bandwidth(text: &str) -> std::result::Result<u64, &'static str> {
+    match parse_size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text).trim())? {
+        ..0x10_0000 => Err("is under 1 MiB a second, where hosts would time out; write more, such as \"100MiB/s\""),
+        _ if text.contains("b/") => Err("could mean bits; write bytes a second, such as \"100MiB/s\""),
+        bytes => Ok(bytes),
+    }
+}
+
 pub(super) fn rates(fields: Fields) -> Result<Rates> {
-    let bandwidth = |node: &Node| {
-        node.parse(|text| {
-            match parse_size(text.strip_suffix("/s").or(text.strip_suffix("/S")).unwrap_or(text).trim())? {
-                ..0x10_0000 => {
-                    Err("is under 1 MiB a second, where hosts would time out; write more, such as \"100MiB/s\"")
-                }
-                _ if text.contains("b/") => Err("could mean bits; write bytes a second, such as \"100MiB/s\""),
-                bytes => Ok(bytes),
-            }
-        })
-    };
     Ok(Rates {
         iops: fields.read("max_iops", |node| node.integer(10..=1_000_000_000))?,
-        bytes_per_second: fields.read("max_bandwidth", bandwidth)?,
+        bytes_per_second: fields.read("max_bandwidth", |node| node.parse(parse_bandwidth))?,
     })
 }
 

@@ -19,6 +19,7 @@ mod model;
 mod names;
 mod node;
 mod plan;
+mod pools;
 mod ports;
 mod report;
 mod rules;
@@ -44,17 +45,18 @@ pub(crate) use encoding::normalise;
 pub use encoding::{decode_text, read_secret};
 pub use error::ConfigError;
 pub use flags::Flags;
+pub use labels::parse_bandwidth;
 pub use listen::split_authority;
 pub use machine::{Cpu, Machine, ProcessLimits};
 pub use model::*;
 use node::Node;
 pub use plan::{Facts, Plan, Source, Step, plan};
+pub use pools::{DISK_FILE, check_name_in_pool, folder_in_pool, volume_of_snapshot};
 pub use report::check_report;
 pub use rules::{Allow, Peer, Rule};
 pub use secrets::{Secrets, holds_secret};
 pub use targets::{MAX_LUN_NUMBER, MAX_TARGETS};
-pub use units::format_size;
-pub use units::{parse_duration, parse_size};
+pub use units::{format_size, format_size_roughly, parse_duration, parse_size};
 pub use weight::weigh;
 pub use wire_names::default_subsystem_labels;
 
@@ -119,6 +121,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         "ports",
         "hosts",
         "discovery",
+        "pools",
         "volumes",
         "targets",
     ])?;
@@ -127,7 +130,9 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
 
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
-    let volumes = volumes::read(root.get("volumes"), &ports, base_dir, &overrides.drivers)?;
+    let pools = pools::read(root.get("pools"), base_dir)?;
+    let mut volumes = volumes::read(root.get("volumes"), &ports, &pools, base_dir, &overrides.drivers)?;
+    volumes::add_snapshots(&mut volumes, targets::lun_volumes(root.get("targets")), &ports)?;
     let mut secrets = secrets::Reader::new(base_dir);
     let mut hosts = Hosts::read(root.get("hosts"), &mut secrets)?;
     let discovery = root.read("discovery", |table| secrets.read(table, table.fields(&secrets::KEYS)?))?.flatten();
@@ -139,6 +144,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         ports,
         hosts: hosts.all,
         discovery,
+        pools,
         uuid_owners: volumes.iter().enumerate().filter_map(|(index, it)| Some((it.uuid?, index))).collect(),
         volumes,
         targets,

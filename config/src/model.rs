@@ -22,6 +22,8 @@ pub struct Config {
     pub ports: Vec<Port>,
     pub hosts: Vec<Host>,
     pub discovery: Option<Secrets>,
+    pub pools: Vec<Pool>,
+    /// Those of `[volumes]`, and then the snapshots that LUNs name.
     pub volumes: Vec<Volume>,
     /// The index of the volume that sets each uuid.
     pub uuid_owners: HashMap<Uuid, usize>,
@@ -33,6 +35,37 @@ pub struct Config {
     pub from_flags: bool,
     /// One line each, for `serve` and `check` to show.
     pub warnings: Vec<String>,
+}
+
+impl Config {
+    pub fn volume_index(&self, name: &str) -> Option<usize> {
+        self.volumes.iter().position(|volume| volume.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn volume(&self, name: &str) -> Option<&Volume> {
+        Some(&self.volumes[self.volume_index(name)?])
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name.eq_ignore_ascii_case(name))
+    }
+
+    /// `None` for a snapshot too, since the config does not say where that is.
+    pub fn pool_of(&self, volume: &Volume) -> Option<&Pool> {
+        self.pool(volume.pool()?)
+    }
+}
+
+/// A folder of volumes and snapshots. It has nothing to do with [`Runtime::pool_bytes`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub name: String,
+    /// Absolute.
+    pub dir: PathBuf,
+    /// An event warns when so much of its file system is used.
+    pub warn_percent: u8,
+    /// For a job that copies into it, and names no rate of its own.
+    pub copy_bytes_per_second: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -183,25 +216,45 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// The file or block device behind this volume, if there is one.
+    /// The file or block device behind this volume, if the config says where that is.
     pub fn path(&self) -> Option<&Path> {
         match &self.backing {
-            Backing::File { path, .. } => Some(path),
-            Backing::Ram { .. } | Backing::Null { .. } | Backing::Other { .. } => None,
+            Backing::File { path, .. } | Backing::Pooled { path, .. } => Some(path),
+            Backing::Ram { .. } | Backing::Null { .. } | Backing::Other { .. } | Backing::Snapshot => None,
         }
+    }
+
+    /// The path of a volume that the config names by `file`. The state folder keeps the identity of such a one.
+    pub fn plain_path(&self) -> Option<&Path> {
+        self.path().filter(|_| !self.is_pooled())
+    }
+
+    /// The name of its pool. `None` for a snapshot too.
+    pub fn pool(&self) -> Option<&str> {
+        if let Backing::Pooled { pool, .. } = &self.backing { Some(pool) } else { None }
+    }
+
+    /// Whether it is a volume or a snapshot in a pool, which keeps its identity and reservations.
+    pub fn is_pooled(&self) -> bool {
+        matches!(self.backing, Backing::Pooled { .. } | Backing::Snapshot)
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        matches!(self.backing, Backing::Pooled { reserve: true, .. })
     }
 
     /// As the config asks for it.
     pub fn bytes(&self) -> Option<u64> {
         match self.backing {
             Backing::Ram { bytes } | Backing::Null { bytes } | Backing::Other { bytes, .. } => Some(bytes),
-            Backing::File { bytes, .. } => bytes,
+            Backing::File { bytes, .. } | Backing::Pooled { bytes, .. } => bytes,
+            Backing::Snapshot => None,
         }
     }
 
     /// Whether a disk that is open like this need not be opened afresh for these settings.
     pub fn agrees_with(&self, read_only: bool, block_size: u32) -> bool {
-        let takes_any_block_size = self.path().is_some() && !self.sets_block_size;
+        let takes_any_block_size = self.driver().is_none() && !self.sets_block_size;
         read_only == self.read_only && (takes_any_block_size || block_size == self.block_size)
     }
 
@@ -211,7 +264,7 @@ impl Volume {
             Backing::Ram { bytes } => Some(("ram", bytes)),
             Backing::Null { bytes } => Some(("null", bytes)),
             Backing::Other { driver, bytes } => Some((driver, bytes)),
-            Backing::File { .. } => None,
+            Backing::File { .. } | Backing::Pooled { .. } | Backing::Snapshot => None,
         }
     }
 
@@ -221,7 +274,7 @@ impl Volume {
     }
 
     pub fn may_have_write_cache(&self) -> bool {
-        matches!(self.backing, Backing::File { .. } | Backing::Other { .. })
+        matches!(self.backing, Backing::File { .. } | Backing::Pooled { .. } | Backing::Other { .. })
     }
 
     pub fn is_ram(&self) -> bool {
@@ -247,6 +300,15 @@ pub enum Backing {
         path: PathBuf,
         bytes: Option<u64>,
     },
+    /// A file in the pool of this name. `bytes` creates or grows it.
+    Pooled {
+        pool: String,
+        path: PathBuf,
+        bytes: Option<u64>,
+        reserve: bool,
+    },
+    /// The snapshot that has the volume's name, in whichever pool that is.
+    Snapshot,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,9 +6,9 @@ use super::Result;
 use super::error::{nearest, quoted};
 use super::node::Node;
 
-const MAX_LABEL_BYTES: usize = 64;
+pub(super) const MAX_LABEL_BYTES: usize = 64;
 
-/// The entries of `[ports]`, `[hosts]`, `[volumes]` or `[targets]`, once their number and names are checked.
+/// The entries of `[ports]`, `[hosts]`, `[pools]`, `[volumes]` or `[targets]`, once their number and names are checked.
 pub(super) fn named_tables<'a>(section: Option<&'a Node>, kind: &str, limit: usize) -> Result<&'a [Node]> {
     let tables = section.map(Node::entries).transpose()?.unwrap_or_default();
     if let Some(extra) = tables.get(limit) {
@@ -33,7 +33,7 @@ pub(super) fn named_tables<'a>(section: Option<&'a Node>, kind: &str, limit: usi
     Ok(tables)
 }
 
-fn is_label(text: &str, marks: &[u8]) -> bool {
+pub(super) fn is_label(text: &str, marks: &[u8]) -> bool {
     (1..=MAX_LABEL_BYTES).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(&byte))
 }

@@ -28,6 +28,8 @@ pub struct Facts {
     pub moved: HashMap<usize, usize>,
     /// By the new index: volumes that take the uuid of a file that has been written since their own was.
     pub outdated_copies: HashSet<usize>,
+    /// By the old index: volumes for which their pool has another disk now, as after a restore.
+    pub replaced: HashSet<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -107,6 +109,7 @@ pub fn plan(old: &Config, new: &Config, facts: &Facts) -> Plan {
     planner.runtime();
     planner.ports();
     planner.hosts();
+    planner.pools();
     planner.volumes();
     planner.targets();
     planner.plan
@@ -205,6 +208,28 @@ impl Planner<'_> {
         }
     }
 
+    fn pools(&mut self) {
+        let before = &self.old.pools;
+        let after = &self.new.pools;
+        let pairs = by_name(before, after, |pool| &pool.name);
+        for (_, pool) in unpaired(before, &pairs) {
+            self.step("remove", format!("pool {}", pool.name), None);
+        }
+        for (new, old) in after.iter().zip(pairs) {
+            let what = format!("pool {}", new.name);
+            let Some(old) = old.map(|index| &before[index]) else {
+                self.step("add", what, None);
+                continue;
+            };
+            let keys = [
+                ("dir", old.dir != new.dir),
+                ("warn_percent", old.warn_percent != new.warn_percent),
+                ("copy_rate", old.copy_bytes_per_second != new.copy_bytes_per_second),
+            ];
+            self.change(&what, &keys, None);
+        }
+    }
+
     fn volumes(&mut self) {
         let before = &self.old.volumes;
         let after = &self.new.volumes;
@@ -241,9 +266,11 @@ impl Planner<'_> {
         let old = &self.old.volumes[index];
         let (uuid, bytes) = self.facts.volumes[index];
         let what = format!("volume {}", new.name);
-        let shrinks = new.path().is_none() && new.bytes() < Some(bytes);
+        let shrinks = new.driver().is_some() && new.bytes() < Some(bytes);
         let new_index = self.plan.volumes.len();
-        let is_another_file = old.path() != new.path() && !self.facts.moved.contains_key(&new_index);
+        let lies_elsewhere = (old.path(), old.is_pooled()) != (new.path(), new.is_pooled());
+        let is_another_file =
+            (lies_elsewhere && !self.facts.moved.contains_key(&new_index)) || self.facts.replaced.contains(&index);
         let is_another_driver = old.driver().map(|(name, _)| name) != new.driver().map(|(name, _)| name);
         let is_renumbered = new.uuid.is_some_and(|new| new != uuid);
         // Its requests are in channels that cannot pass to a volume of another identity.
@@ -251,6 +278,12 @@ impl Planner<'_> {
         if shrinks || is_another_driver || is_another_file || must_close {
             let outdated = self.facts.outdated_copies.contains(&new_index).then_some(OUTDATED_COPY);
             let loss = outdated.or(self.loss_in_closing(index)).unwrap_or("puts another disk in its place");
+            let is_other_pool = old.pool().is_some() && new.pool().is_some() && !self.facts.stale.contains(&index);
+            let loss = if is_other_pool {
+                "takes it from another folder and moves no data, as `tiderace volume move` would"
+            } else {
+                loss
+            };
             self.change(&what, &[("size", shrinks), ("backing", !shrinks)], Some(loss));
             return Source::New;
         }
@@ -267,15 +300,20 @@ impl Planner<'_> {
         let keys = [
             ("name", old.name != new.name),
             ("format", old.is_raw != new.is_raw),
+            ("pool", old.path() == new.path() && old.pool() != new.pool()),
             ("paths", paths(self.old, old) != paths(self.new, new)),
             ("limits", old.rates != new.rates),
         ];
         self.change(&what, &keys, None);
         let closes_astray = self.facts.astray.contains(&index).then_some(CLOSES_ASTRAY);
         let loss_in_reopening = self.facts.stale.contains(&index).then_some(CLOSES_STALE).or(closes_astray);
-        self.change(&what, &[("read_only", old.read_only != new.read_only)], loss_in_reopening);
+        self.change(
+            &what,
+            &[("read_only", old.read_only != new.read_only), ("reserve", old.is_reserved() != new.is_reserved())],
+            loss_in_reopening,
+        );
         let block_size = self.facts.block_sizes.get(&index).copied().unwrap_or(old.block_size);
-        let has_other_blocks = (new.sets_block_size || new.path().is_none()) && new.block_size != block_size;
+        let has_other_blocks = (new.sets_block_size || new.driver().is_some()) && new.block_size != block_size;
         self.change(
             &what,
             &[("block_size", has_other_blocks)],

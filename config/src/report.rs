@@ -8,7 +8,9 @@ use std::path::Path;
 
 use super::error::Place;
 use super::wire_names::default_iqn;
-use super::{Allow, Backing, Config, ConfigError, Poll, Result, Rule, Target, Volume, cpus, format_size, volumes};
+use super::{
+    Allow, Backing, Config, ConfigError, Poll, Pool, Result, Rule, Target, Volume, cpus, format_size, volumes,
+};
 use crate::files::{DiskKey, disk_key};
 use crate::text::printable;
 
@@ -70,13 +72,17 @@ pub fn check_report(config: &Config) -> Result<String> {
         format_size(u64::try_from(runtime.pool_bytes).unwrap_or(u64::MAX)),
     )];
     lines.extend(config.ports.iter().map(|port| format!("port {}: {}", port.name, joined(&port.listeners, ", "))));
+    for Pool { name, dir, .. } in &config.pools {
+        let state = if dir.is_dir() { "" } else { ", which does not exist; create or mount it" };
+        lines.push(format!("pool {name}: {}{state}", dir.display()));
+    }
     let mut file_owners = HashMap::new();
     for volume in &config.volumes {
         let Volume { name, block_size, .. } = volume;
         let backing = describe_backing(volume, &mut file_owners)
             .map_err(|problem| ConfigError::new(Place::Document, format!("volume \"{name}\": {problem}")))?;
-        let blocks = match volume.path() {
-            Some(_) if !volume.sets_block_size => "its own block size".to_owned(),
+        let blocks = match volume.driver() {
+            None if !volume.sets_block_size => "its own block size".to_owned(),
             _ => format!("{block_size}-byte blocks"),
         };
         lines.push(format!("volume {name}: {backing}, {blocks}{}", read_only_note(volume.read_only)));
@@ -106,6 +112,8 @@ fn describe_backing<'a>(
         Backing::Ram { bytes } => return Ok(format!("{} of RAM", format_size(*bytes))),
         Backing::Null { bytes } => return Ok(format!("{} that stores nothing", format_size(*bytes))),
         Backing::Other { driver, bytes } => return Ok(format!("{} of {driver}", format_size(*bytes))),
+        Backing::Snapshot => return Ok("a snapshot".into()),
+        Backing::Pooled { pool, path, bytes, reserve } => return describe_pooled(pool, path, *bytes, *reserve),
         Backing::File { path, bytes } => (path, *bytes),
     };
     let shown = path.display();
@@ -123,6 +131,21 @@ fn describe_backing<'a>(
         Some(other) => Err(volumes::same_file(other)),
         None => Ok(description),
     }
+}
+
+fn describe_pooled(
+    pool: &str,
+    path: &Path,
+    wanted_bytes: Option<u64>,
+    reserve: bool,
+) -> std::result::Result<String, String> {
+    let kind = if reserve { "reserved" } else { "thin" };
+    let size = match (fs::metadata(path), wanted_bytes) {
+        (Ok(metadata), _) => format_size(metadata.len().max(wanted_bytes.unwrap_or(0))),
+        (Err(_), Some(bytes)) => format!("missing (created with {} unless it was served before)", format_size(bytes)),
+        (Err(_), None) => return Err(format!("it is not in pool {pool}; mount that, or set size to create it")),
+    };
+    Ok(format!("{kind} in pool {pool}, {size}"))
 }
 
 fn describe_missing(path: &Path, wanted_bytes: Option<u64>) -> std::result::Result<String, String> {

@@ -18,6 +18,19 @@ const MAX_LUNS_PER_TARGET: usize = 4096;
 /// The most that SAM's flat addressing can express.
 pub const MAX_LUN_NUMBER: u16 = 16_383;
 
+/// Each value that names a LUN's volume. What is wrong around them is left for [`Reader`] to say.
+pub(super) fn lun_volumes(section: Option<&Node>) -> impl Iterator<Item = &Node> {
+    fn entries(node: &Node) -> &[Node] {
+        node.entries().unwrap_or_default()
+    }
+    fn field<'a>(node: &'a Node, key: &str) -> Option<&'a Node> {
+        entries(node).iter().find(|entry| entry.key() == key)
+    }
+    let luns = section.into_iter().flat_map(entries).filter_map(|target| field(target, "luns")).flat_map(entries);
+    let choices = luns.flat_map(|lun| lun.items().unwrap_or(std::slice::from_ref(lun)));
+    choices.map(|choice| field(choice, "volume").unwrap_or(choice))
+}
+
 pub(super) struct Reader<'a, 'b> {
     node: &'a str,
     ports: &'a [Port],

@@ -406,14 +406,17 @@ proptest::proptest! {
 fn an_edit_after_a_bad_one_is_refused_in_plain_text() {
     let mut document = edit::Document::parse("").unwrap();
     document.add(edit::Kind::Target, "\0t", serde_json::json!({ "luns": 5 }).as_object().unwrap()).unwrap();
-    assert_eq!(document.admit("t", "h").unwrap_err(), r#"there is no target "t"; the nearest is "\u{0}t""#);
-    assert_eq!(document.add_lun("\0t", None, "v").unwrap_err(), r#"the luns of target "\u{0}t" must be a table"#);
+    assert_eq!(document.admit("t", "h").unwrap_err().to_string(), r#"there is no target "t"; the nearest is "\u{0}t""#);
+    assert_eq!(
+        document.add_lun("\0t", "v@s", None, None).unwrap_err().to_string(),
+        r#"the luns of target "\u{0}t" must be a table"#
+    );
 }
 
 #[test]
 fn an_edit_that_names_nothing_keeps_that_name_text() {
     let error = edit::Document::parse("").unwrap().remove(edit::Kind::Volume, "a\x1b[2J\n").unwrap_err();
-    assert!(error.starts_with(r#"there is no volume "a\u{1b}[2J\n";"#), "{error}");
+    assert!(error.to_string().starts_with(r#"there is no volume "a\u{1b}[2J\n";"#), "{error}");
 }
 
 #[test]

@@ -28,6 +28,13 @@ pub fn format_size(bytes: u64) -> String {
     format!("{count} {unit}")
 }
 
+/// To three or four digits, such as `1.5 GiB`, for a size that has been measured.
+pub fn format_size_roughly(bytes: u64) -> String {
+    let Some(power) = bytes.checked_ilog(1024).filter(|&power| power > 0) else { return format_size(bytes) };
+    let (unit, _) = SIZE_UNITS[power as usize - 1];
+    format!("{:.1} {unit}", bytes as f64 / 1024_u64.pow(power) as f64)
+}
+
 /// Every spelling of a unit is binary: `4k`, `4kB` and `4 KiB` are all 4096.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

@@ -1,22 +1,25 @@
 //! The `[volumes]` tables.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use tiderace_settings::PathState;
+use tiderace_settings::{Labels, PathState, Rates};
 use uuid::Uuid;
 
 use super::error::quoted;
 use super::names::{Index, named_tables};
 use super::node::{Fields, Node, Value};
+use super::pools::{DISK_FILE, check_name_in_pool, folder_in_pool, owner_of_file, volume_of_snapshot};
 use super::units::parse_size;
-use super::{Backing, Port, Result, Volume, format_size, labels};
+use super::{Backing, Pool, Port, Result, Volume, format_size, labels};
 
 const MAX_VOLUMES: usize = 4096;
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 23] = [
     "file",
     "ram",
     "null",
+    "pool",
+    "reserve",
     "size",
     "format",
     "block_size",
@@ -41,6 +44,7 @@ const DEFAULT_BLOCK_SIZE: u32 = 512;
 pub(super) fn read(
     section: Option<&Node>,
     ports: &[Port],
+    pools: &[Pool],
     base_dir: &Path,
     drivers: &[&'static str],
 ) -> Result<Vec<Volume>> {
@@ -51,13 +55,16 @@ pub(super) fn read(
     let mut label_owners = HashMap::new();
     let mut path_owners = HashMap::new();
     let port_index = Index::new("port", ports.iter().map(|port| port.name.as_str()));
+    let pool_index = Index::new("pool", pools.iter().map(|pool| pool.name.as_str()));
     for table in named_tables(section, "volume", MAX_VOLUMES)? {
         let fields = table.fields(&keys)?;
         let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
         let drain = fields.is_on("drain")?;
         let volume = Volume {
             name: table.key().to_owned(),
-            backing: backing(table, fields, block_size, base_dir, &further_drivers)?,
+            backing: backing(table, fields, block_size, base_dir, &further_drivers, |name| {
+                Ok(&pools[pool_index.resolve(name)?])
+            })?,
             block_size,
             sets_block_size: fields.get("block_size").is_some(),
             physical_block_size: fields.read("physical_block_size", physical_block_size)?,
@@ -79,6 +86,10 @@ pub(super) fn read(
                 return Err(at(key).error(format!("volume \"{other}\" has the same {key}; give each its own")));
             }
         }
+        if let Some(pool) = volume.plain_path().and_then(|path| owner_of_file(pools, path)) {
+            let fix = "set pool in its place, make a snapshot a LUN by its name, or serve a copy";
+            return Err(at("file").error(format!("this file belongs to pool \"{}\"; {fix}", pool.name)));
+        }
         if let Some(other) = volume.path().and_then(|path| path_owners.insert(path.to_owned(), table.key())) {
             return Err(at("file").error(same_file(other)));
         }
@@ -91,18 +102,19 @@ pub(super) fn same_file(other_volume: &str) -> String {
     format!("volume \"{other_volume}\" has the same file; keep one volume, and use it in as many LUNs as you need")
 }
 
-fn backing(
+fn backing<'a>(
     table: &Node,
     fields: Fields,
     block_size: u32,
     base_dir: &Path,
     further_drivers: &[&'static str],
+    find_pool: impl FnOnce(&Node) -> Result<&'a Pool>,
 ) -> Result<Backing> {
-    let mut sources = ["file", "ram", "null"].iter().chain(further_drivers).filter_map(|key| fields.get(key));
+    let mut sources = ["file", "ram", "null", "pool"].iter().chain(further_drivers).filter_map(|key| fields.get(key));
     let source = sources.next().ok_or_else(|| {
         let further = String::from_iter(further_drivers.iter().map(|driver| format!(", {driver} = \"1GiB\"")));
         table.error(format!(
-            "nothing backs this volume; add file = \"disk.img\"{further}, ram = \"1GiB\" or null = \"1TiB\""
+            "nothing backs this volume; add file = \"disk.img\"{further}, pool = \"NAME\", ram = \"1GiB\" or null = \"1TiB\""
         ))
     })?;
     if let Some(second) = sources.next() {
@@ -115,8 +127,14 @@ fn backing(
     {
         return Err(format.error("this applies only to a file; remove it"));
     }
+    if source.key() != "pool"
+        && let Some(reserve) = fields.get("reserve")
+    {
+        return Err(reserve.error("this applies only to a volume in a pool; remove it"));
+    }
     let size = |node: &Node| whole_blocks(node, block_size);
     match (source.key(), fields.get("size")) {
+        ("pool", _) => pooled(table, fields, find_pool(source)?, fields.read("size", size)?),
         ("file", _) => Ok(Backing::File { path: path(source, base_dir)?, bytes: fields.read("size", size)? }),
         (_, Some(extra)) => {
             let remove = format!("remove it, since {} takes the size", source.key());
@@ -129,6 +147,54 @@ fn backing(
             None => Ok(Backing::Null { bytes: size(source)? }),
         },
     }
+}
+
+fn pooled(table: &Node, fields: Fields, pool: &Pool, bytes: Option<u64>) -> Result<Backing> {
+    check_name_in_pool(table.key()).map_err(|problem| table.key_error(problem))?;
+    if let Some(uuid) = fields.get("uuid") {
+        return Err(uuid.error("a pool keeps the uuid of each of its volumes; remove it"));
+    }
+    Ok(Backing::Pooled {
+        pool: pool.name.clone(),
+        path: folder_in_pool(&pool.dir, table.key()).join(DISK_FILE),
+        bytes,
+        reserve: fields.is_on("reserve")?,
+    })
+}
+
+/// Adds a volume for each snapshot that one of these names.
+pub(super) fn add_snapshots<'a>(
+    volumes: &mut Vec<Volume>,
+    names: impl Iterator<Item = &'a Node>,
+    ports: &[Port],
+) -> Result<()> {
+    let mut seen = HashSet::new();
+    for node in names {
+        let Some(name) = node.text().ok().filter(|name| name.contains('@')) else { continue };
+        volume_of_snapshot(name).map_err(|problem| node.error(problem))?;
+        if !seen.insert(name.to_ascii_lowercase()) {
+            continue;
+        }
+        if volumes.len() == MAX_VOLUMES {
+            return Err(node.error(format!("too many volumes and snapshots are served; keep at most {MAX_VOLUMES}")));
+        }
+        volumes.push(Volume {
+            name: name.to_owned(),
+            backing: Backing::Snapshot,
+            block_size: DEFAULT_BLOCK_SIZE,
+            sets_block_size: false,
+            physical_block_size: None,
+            is_raw: false,
+            read_only: true,
+            write_cache: true,
+            uuid: None,
+            paths: with_drains(None, false, ports),
+            drain: false,
+            labels: Labels::default(),
+            rates: Rates::default(),
+        });
+    }
+    Ok(())
 }
 
 /// Naming one port as optimized says that the others are not.

@@ -11,6 +11,7 @@ pub mod control;
 pub mod data;
 pub mod fan_out;
 pub mod numbers;
+pub mod pools;
 pub mod room;
 mod runtime;
 pub mod state;
@@ -19,3 +20,8 @@ pub mod status;
 pub use self::runtime::*;
 
 pub use tiderace_rdma::DEFAULT_SHARED_RECEIVES;
+
+/// A panic ends the process, so no lock is left poisoned for long.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tiderace_bdev::backends::Errno;
 use tiderace_config::Overrides;
-use tiderace_config::edit::{Document, Kind};
+use tiderace_config::edit::{Document, EditError, Kind};
 use tiderace_engine::manage::{Change, Manager, Options};
 use tiderace_engine::status::AtMost;
 use tiderace_engine::{CallError, CallErrorKind, Handle};
@@ -57,7 +57,7 @@ impl Running {
         session
     }
 
-    fn edit(&self, force: bool, edit: fn(&mut Document) -> Result<(), String>) -> Result<(), CallError> {
+    fn edit(&self, force: bool, edit: fn(&mut Document) -> Result<(), EditError>) -> Result<(), CallError> {
         self.manager.change(Change::Edit(Box::new(edit)), Options { force, ..Options::default() }).map(drop)
     }
 

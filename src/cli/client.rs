@@ -8,6 +8,7 @@ use tiderace_config::{self as config, files};
 use tiderace_engine::manage::GENERATION_COMMENT;
 use tiderace_engine::status::AtMost;
 
+use super::progress::await_job;
 use super::{About, Question};
 use crate::serve::Error;
 use crate::status::items;
@@ -15,7 +16,7 @@ use crate::{paths, rpc, status};
 
 /// Gives what to print.
 pub fn ask(question: &Question) -> Result<String, Error> {
-    let (talk, object, (verb, params)) = match question {
+    let (talk, object, (verb, mut params)) = match question {
         Question::Status { all, talk } => {
             let at_most = (!all && !talk.json).then_some(AtMost::SUMMARY);
             (talk, "status", ("", json!({ "at_most": at_most })))
@@ -26,6 +27,10 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         }
         Question::Config(About { talk, .. }) => (talk, "config", ("show", json!({}))),
         Question::Volume(About { command, talk }) => (talk, "volume", command.call()?),
+        Question::Pool(About { command, talk }) => (talk, "pool", command.call()?),
+        Question::Snapshot(About { command, talk }) => (talk, "snapshot", command.call()),
+        Question::Job(About { command, talk }) => (talk, "job", command.call()),
+        Question::Lun(About { command, talk }) => (talk, "lun", command.call()),
         Question::Target(About { command, talk }) => (talk, "target", command.call()?),
         Question::Port(About { command, talk }) => (talk, "port", command.call()),
         Question::Host(About { command, talk }) => (talk, "host", command.call()?),
@@ -33,9 +38,16 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         Question::LogLevel { level, talk } => (talk, "log", ("level", json!({ "level": level.map(|it| it.as_str()) }))),
     };
     let socket = paths::socket(talk.socket.socket.clone());
-    let is_dry = params["dry_run"].as_bool();
+    let is_dry = params["dry_run"] == true;
     let method = if verb.is_empty() { object.into() } else { format!("{object}.{verb}") };
-    let answer = if is_dry.is_some() {
+    let answer = if method == "job.wait" {
+        await_job(&socket, &params["id"])
+    } else if params["no_wait"] == false {
+        // The wait is done here, where it can be shown.
+        params["no_wait"] = true.into();
+        let started = rpc::call_to_change(&socket, &method, params);
+        started.and_then(|started| await_job(&socket, &started["job"])).map(|mut job| job["result"].take())
+    } else if params.get("dry_run").is_some() || object == "snapshot" {
         rpc::call_to_change(socket, &method, params)
     } else {
         rpc::call(socket, &method, Some(params))
@@ -53,21 +65,24 @@ pub fn ask(question: &Question) -> Result<String, Error> {
     if let Question::Config(_) = question {
         prepare_to_print(answer["text"].as_str().unwrap_or(""))?;
     }
-    Ok(match (object, verb, is_dry) {
+    Ok(match (object, verb) {
         _ if talk.json => format!("{answer:#}\n"),
-        (.., Some(is_dry)) => plan(&answer, is_dry),
-        ("status", ..) => status::render(&answer),
-        (_, "list", _) => status::table(items(&answer), status::columns(&format!("{object}s"))),
-        ("volume", "reopen", _) => format!("Volume {} is being opened afresh.\n", text(&answer["name"])),
-        ("connection", "show", _) => status::render_connection(&answer),
-        ("connection", ..) => format!("Connection {} is closing.\n", answer["id"]),
-        ("config", ..) => {
+        ("status", _) => status::render(&answer),
+        ("job", "wait") => result(&answer["result"], false),
+        ("job", "cancel") => cancelled(&answer),
+        ("snapshot", "remove") => removed(&answer),
+        (_, "list") => status::table(items(&answer), status::columns(&format!("{object}s"))),
+        ("volume", "reopen") => format!("Volume {} is being opened afresh.\n", text(&answer["name"])),
+        ("connection", "show") => status::render_connection(&answer),
+        ("connection", _) => format!("Connection {} is closing.\n", answer["id"]),
+        ("config", "show") => {
             let pending = String::from_iter(
                 items(&answer["needs_restart"]).iter().map(|it| format!("; waits for a restart: {}", text(it))),
             );
             format!("{GENERATION_COMMENT}{}{pending}\n{}", answer["generation"], answer["text"].as_str().unwrap_or(""))
         }
-        _ => text(&answer["level"]) + "\n",
+        ("log", _) => text(&answer["level"]) + "\n",
+        _ => result(&answer, is_dry),
     })
 }
 
@@ -86,6 +101,38 @@ fn text(value: &Value) -> String {
     printable(value.as_str().unwrap_or("")).into_owned()
 }
 
+fn notes(result: &Value) -> String {
+    items(&result["notes"]).iter().map(|note| format!("note: {}\n", text(note))).collect()
+}
+
+/// Of a change or a job, or the id of a job that runs.
+fn result(result: &Value, is_dry: bool) -> String {
+    if let Some(id) = result.get("job") {
+        format!("{id}\n")
+    } else if let Some(ranges) = result.get("ranges") {
+        status::table(items(ranges), &[("OFFSET", "/offset"), ("LENGTH", "/length")])
+    } else if let Some(snapshots) = result.get("snapshots") {
+        status::table(items(snapshots), status::columns("snapshots")) + &notes(result)
+    } else {
+        plan(result, is_dry)
+    }
+}
+
+fn removed(result: &Value) -> String {
+    let lines = items(&result["snapshots"]).iter().map(|it| format!("Removed snapshot {}.\n", text(&it["name"])));
+    lines.chain([notes(result)]).collect()
+}
+
+fn cancelled(job: &Value) -> String {
+    let outcome = match job["state"].as_str() {
+        Some("cancelled") => "has been cancelled",
+        Some("running") => "is being cancelled, unless it is at its last step; see `tiderace job list`",
+        Some("done") => "is done, so there was nothing to cancel",
+        _ => "has failed, so there was nothing to cancel",
+    };
+    format!("Job {} {outcome}.\n", job["id"])
+}
+
 fn plan(outcome: &Value, is_dry: bool) -> String {
     let step = |step: &Value| {
         let mark = match (step["needs_force"].as_str(), step["needs_restart"] == true) {
@@ -95,7 +142,6 @@ fn plan(outcome: &Value, is_dry: bool) -> String {
         };
         format!("{} {}{mark}\n", text(&step["action"]), text(&step["text"]))
     };
-    let notes = items(&outcome["notes"]).iter().map(|note| format!("note: {}\n", text(note)));
     let end = match (outcome["changed"] == true, is_dry) {
         (false, _) => "Nothing to change",
         (true, true) => "Nothing was changed, as this is a dry run",
@@ -104,7 +150,7 @@ fn plan(outcome: &Value, is_dry: bool) -> String {
     items(&outcome["steps"])
         .iter()
         .map(step)
-        .chain(notes)
+        .chain([notes(outcome)])
         .chain([format!("{end}; generation {} is in force.\n", outcome["generation"])])
         .collect()
 }

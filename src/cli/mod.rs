@@ -2,6 +2,8 @@
 
 mod client;
 mod objects;
+mod pools;
+mod progress;
 mod secrets;
 mod serve;
 
@@ -12,6 +14,7 @@ use tiderace_bench::BenchArgs;
 
 pub use self::client::{ask, prepare_to_print};
 use self::objects::{ChangeArgs, ConnectionCommand, HostCommand, PortCommand, TargetCommand, VolumeCommand};
+use self::pools::{JobCommand, LunCommand, PoolCommand, SnapshotCommand};
 pub use self::serve::ServeArgs;
 
 const SERVE_EXAMPLES: &str = "\
@@ -33,7 +36,7 @@ pub struct Cli {
 pub enum Command {
     /// Serve one disk, or all that a config file describes
     #[command(after_help = SERVE_EXAMPLES)]
-    Serve(ServeArgs),
+    Serve(Box<ServeArgs>),
     /// Check a config file and sum up what it would serve, changing nothing
     Check {
         /// The TOML file to check
@@ -139,8 +142,16 @@ pub enum Question {
     },
     /// Show the config in force
     Config(About<ConfigCommand>),
-    /// List, add, resize, drain and remove volumes
+    /// List, add and remove pools
+    Pool(About<PoolCommand>),
+    /// List, add, clone, resize, move, drain and remove volumes
     Volume(About<VolumeCommand>),
+    /// List, take, compare, restore and remove snapshots
+    Snapshot(About<SnapshotCommand>),
+    /// List, wait for and cancel snapshots, clones, restores, moves and diffs that take long
+    Job(About<JobCommand>),
+    /// Add volumes and snapshots to a target, and take them out
+    Lun(About<LunCommand>),
     /// List, add, drain and remove targets
     Target(About<TargetCommand>),
     /// List, add, drain and remove ports

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value, json};
 
+use super::pools::JobArgs;
 use super::secrets::SecretArgs;
 use crate::serve::Error;
 
@@ -42,14 +43,14 @@ pub struct Named {
 }
 
 impl Named {
-    fn call(&self, verb: &'static str, mut params: Value) -> Call {
+    pub(super) fn call(&self, verb: &'static str, mut params: Value) -> Call {
         params["name"] = self.name.as_str().into();
         (verb, self.change.with(params))
     }
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Common {
+pub enum ListOrDrain {
     /// List them
     List,
     /// Let no new login in. A port's paths also turn non-optimized; a volume's turn standby, which stops its I/O
@@ -60,15 +61,29 @@ pub enum Common {
         #[arg(long)]
         undo: bool,
     },
-    /// Remove one, with every mention of it. No file is deleted
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Common {
+    #[command(flatten)]
+    ListOrDrain(ListOrDrain),
+    /// Remove one, with every mention of it
     Remove(Named),
+}
+
+impl ListOrDrain {
+    fn call(&self) -> Call {
+        match self {
+            Self::List => ("list", json!({})),
+            Self::Drain { it, undo } => it.call("drain", json!({ "undo": undo })),
+        }
+    }
 }
 
 impl Common {
     fn call(&self) -> Call {
         match self {
-            Self::List => ("list", json!({})),
-            Self::Drain { it, undo } => it.call("drain", json!({ "undo": undo })),
+            Self::ListOrDrain(command) => command.call(),
             Self::Remove(it) => it.call("remove", json!({})),
         }
     }
@@ -77,39 +92,26 @@ impl Common {
 #[derive(Debug, Subcommand)]
 pub enum VolumeCommand {
     #[command(flatten)]
-    Common(Common),
-    /// Add a file, a block device, a RAM disk or a null disk
-    #[command(group = clap::ArgGroup::new("backing").required(true))]
-    Add {
+    ListOrDrain(ListOrDrain),
+    /// Add a volume in a pool, a clone, a file, a block device, a RAM disk or a null disk
+    Add(Box<AddVolume>),
+    /// Remove one, with every mention of it. Without --delete, its data stays
+    Remove {
         #[command(flatten)]
         it: Named,
-        /// A file or block device
-        #[arg(long, group = "backing")]
-        file: Option<PathBuf>,
-        /// A RAM disk of this size
-        #[arg(long, group = "backing", value_name = "SIZE")]
-        ram: Option<String>,
-        /// A disk of this size that stores nothing
-        #[arg(long, group = "backing", value_name = "SIZE")]
-        null: Option<String>,
-        /// Create the file with this size, or grow it
+        /// Also delete its data from its pool
         #[arg(long)]
-        size: Option<String>,
-        /// Serve the file byte for byte, even if it looks like a qcow2, VMDK or other image
-        #[arg(long, value_name = "raw")]
-        format: Option<String>,
-        /// 512 or 4096 [default: as it was served before, else a device's own, else 512]
-        #[arg(long, value_name = "BYTES")]
-        block_size: Option<String>,
-        /// Refuse writes
+        delete: bool,
+    },
+    /// Move a volume into a pool while it is served, from another pool, a file or a device
+    Move {
+        /// Its name in the config
+        name: String,
+        /// Where it is to go
         #[arg(long)]
-        read_only: bool,
-        /// Also make it a LUN of this target
-        #[arg(long)]
-        target: Option<String>,
-        /// That LUN's number [default: the lowest that no disk has had in that target]
-        #[arg(long, requires = "target")]
-        lun: Option<u16>,
+        pool: String,
+        #[command(flatten)]
+        job: JobArgs,
     },
     /// Grow a volume, and tell its hosts. Grow a block device itself first
     Resize {
@@ -131,19 +133,78 @@ pub enum VolumeCommand {
 impl VolumeCommand {
     pub(super) fn call(&self) -> Result<Call, Error> {
         Ok(match self {
-            Self::Common(common) => common.call(),
+            Self::ListOrDrain(command) => command.call(),
+            Self::Remove { it, delete } => it.call("remove", json!({ "delete": delete })),
+            Self::Move { name, pool, job } => ("move", job.with(json!({ "name": name, "pool": pool }))),
             Self::Resize { it, size } => it.call("resize", json!({ "size": size })),
             Self::Reopen { name, force } => ("reopen", json!({ "name": name, "force": force })),
-            Self::Add { it, file, ram, null: nothing, size, format, block_size, read_only, target, lun } => {
-                let file = serde_json::to_value(file.as_deref().map(std::path::absolute).transpose()?)?;
-                let settings = json!({ "file": file, "ram": ram, "null": nothing, "size": size, "format": format, "block_size": block_size, "read_only": read_only.then_some(true) });
-                let mut params = json!({ "settings": settings, "target": target });
-                if let Some(lun) = *lun {
-                    params["lun"] = lun.into();
-                }
-                it.call("add", params)
-            }
+            Self::Add(add) => add.call()?,
         })
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("backing").required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("outside_pools").conflicts_with_all(["pool", "from", "reserve"]))]
+pub struct AddVolume {
+    #[command(flatten)]
+    it: Named,
+    /// The pool that it is in, or is to be created in
+    #[arg(long, group = "backing")]
+    pool: Option<String>,
+    /// Clone this snapshot, in its own pool unless --pool is given
+    #[arg(long, group = "backing", value_name = "VOLUME@NAME")]
+    from: Option<String>,
+    /// A file or block device
+    #[arg(long, groups = ["backing", "outside_pools"])]
+    file: Option<PathBuf>,
+    /// A RAM disk of this size
+    #[arg(long, groups = ["backing", "outside_pools"], value_name = "SIZE")]
+    ram: Option<String>,
+    /// A disk of this size that stores nothing
+    #[arg(long, groups = ["backing", "outside_pools"], value_name = "SIZE")]
+    null: Option<String>,
+    /// Create it with this size, or grow it
+    #[arg(long)]
+    size: Option<String>,
+    /// Take all its space in the pool now, so that no write can lack any
+    #[arg(long)]
+    reserve: bool,
+    /// Serve the file byte for byte, even if it looks like a qcow2, VMDK or other image
+    #[arg(long, value_name = "raw")]
+    format: Option<String>,
+    /// 512 or 4096 [default: as it was served before, else a device's own, else 512]
+    #[arg(long, value_name = "BYTES")]
+    block_size: Option<String>,
+    /// Refuse writes
+    #[arg(long)]
+    read_only: bool,
+    /// Also make it a LUN of this target
+    #[arg(long)]
+    target: Option<String>,
+    /// That LUN's number [default: the lowest that no disk has had in that target]
+    #[arg(long, requires = "target")]
+    lun: Option<u16>,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+impl AddVolume {
+    fn call(&self) -> Result<Call, Error> {
+        let file = serde_json::to_value(self.file.as_deref().map(std::path::absolute).transpose()?)?;
+        let settings = json!({
+            "pool": self.pool, "file": file, "ram": self.ram, "null": self.null, "size": self.size,
+            "reserve": self.reserve.then_some(true), "format": self.format, "block_size": self.block_size,
+            "read_only": self.read_only.then_some(true),
+        });
+        let params = json!({ "settings": settings, "target": self.target, "lun": self.lun, "from": self.from });
+        if self.pool.is_some() || self.from.is_some() {
+            return Ok(self.it.call("add", self.job.with(params)));
+        }
+        if self.job.is_given() {
+            return Err("--no-wait and --rate are for a volume in a pool; leave them out".into());
+        }
+        Ok(self.it.call("add", params))
     }
 }
 

@@ -75,7 +75,7 @@ mod tests {
 
     fn serve_with<'a>(arguments: impl IntoIterator<Item = &'a OsStr>) -> Result<ServeArgs, clap::Error> {
         match Cli::try_parse_from(["tiderace", "serve"].map(OsStr::new).into_iter().chain(arguments))?.command {
-            Command::Serve(arguments) => Ok(arguments),
+            Command::Serve(arguments) => Ok(*arguments),
             other => panic!("{other:?} is not serve"),
         }
     }

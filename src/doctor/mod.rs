@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tiderace_config::text::printable;
 use tiderace_config::{self as config, Config, ConfigError, Flags, Machine, Overrides};
 use tiderace_engine::for_this_process;
-use tiderace_engine::state::Disks;
+use tiderace_engine::state::{Disks, PooledDisks};
 use tiderace_engine::status::AtMost;
 
 use self::placement::Placement;
@@ -128,13 +128,14 @@ pub fn examine(file: Option<PathBuf>, places: Places) -> Result<Vec<Finding>, Er
 
     let state_dir = places.state_dir.or_else(|| status["state_dir"].as_str().map(PathBuf::from));
     let state_dir = paths::state_dir(state_dir).0;
-    let disks = Disks::read(&state_dir).unwrap_or_else(|error| {
+    let remembered = Disks::read(&state_dir).and_then(|disks| Ok((disks, PooledDisks::read(&state_dir)?)));
+    let (disks, pooled) = remembered.unwrap_or_else(|error| {
         findings.push(Finding::of_error("state", &error.to_string()));
-        Disks::default()
+        Default::default()
     });
     let top = Path::new("/");
     let disks = Arc::new(disks);
-    let report = volumes::examine(&config, &disks, &status["volumes"]);
+    let report = volumes::examine(&config, &disks, pooled, &status["volumes"]);
     findings.extend(report.findings);
     if let Some(sandbox) = unit::Sandbox::of_unit_for(top, &file) {
         findings.extend(sandbox.examine(&config));

@@ -11,11 +11,12 @@ use std::time::Duration;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde_json::Value;
+use tiderace_bdev::backends::file::allocated_bytes;
 use tiderace_bdev::{OpenError, Origin};
 use tiderace_config::files::{DiskKey, disk_key};
-use tiderace_config::{Backing, Config, Volume, format_size};
+use tiderace_config::{Backing, Config, Pool, Volume, format_size};
 use tiderace_engine::fan_out::fan_out;
-use tiderace_engine::state::{Disks, FormerDisk};
+use tiderace_engine::state::{Disks, FormerDisk, PooledDisks};
 use tiderace_engine::{Opening, Refusal};
 
 use super::{Finding, Verdict, holders, word};
@@ -50,6 +51,7 @@ struct Probe {
 struct Prober<'a> {
     config: &'a Config,
     disks: &'a Disks,
+    pooled: &'a PooledDisks,
     volume: &'a Volume,
     path: &'a Path,
     /// Its entry in the running target's status, or null.
@@ -102,8 +104,27 @@ impl Prober<'_> {
         self.path.parent().unwrap_or(self.path)
     }
 
+    fn missing_from(&self, pool: &Pool) -> Option<Finding> {
+        let dir = word(&pool.dir);
+        if self.pooled.get(&self.volume.name).is_some() {
+            return Some(fail(
+                "it has been served, and is missing from its pool",
+                format!("findmnt -T {dir}  # and mount it, or put its folder back"),
+            ));
+        }
+        Some(match access(&pool.dir, Access::WRITE_OK | Access::EXEC_OK) {
+            Ok(()) if self.volume.bytes().is_some() => return None,
+            Ok(()) => fail("its pool has no such volume", "set size to create it".into()),
+            Err(Errno::NOENT) => fail("its pool's folder does not exist", format!("mkdir -p {dir}  # or mount it")),
+            Err(error) => fail(format!("it cannot be created: {error}"), self.fix_access(&pool.dir, "rwx", error)),
+        })
+    }
+
     fn missing(&self) -> Option<Finding> {
         let Self { config, disks, volume, path, .. } = *self;
+        if let Some(pool) = config.pool_of(volume) {
+            return self.missing_from(pool);
+        }
         let is_created = volume.bytes().is_some() && !volume.read_only && !disks.knows(config, volume);
         if !is_created || !tiderace_bdev::may_be_created(path) {
             return Some(Finding::of_error(CHECK, &disks.missing(config, volume).reason));
@@ -151,7 +172,8 @@ impl Prober<'_> {
         let Self { config, disks, volume, path, .. } = *self;
         let will_grow = metadata.is_file() && !volume.read_only && volume.bytes() > Some(metadata.len());
         let backing = Backing::File { path: path.into(), bytes: if will_grow { None } else { volume.bytes() } };
-        let volume = &Volume { backing, read_only: true, ..volume.clone() };
+        let volume =
+            &Volume { backing, read_only: true, is_raw: volume.is_raw || volume.is_pooled(), ..volume.clone() };
         match (Opening { config, volume, disks, is_awaited: false }).open() {
             Ok(disk) => (!disk.traits.direct).then(|| self.not_direct()),
             Err(Refusal::Open(OpenError::Empty)) if will_grow => None,
@@ -171,7 +193,6 @@ impl Prober<'_> {
     }
 
     fn holes(&self, metadata: Option<&Metadata>) -> Option<(u64, Holes)> {
-        const STAT_BLOCK_BYTES: u64 = 512;
         if self.volume.read_only || metadata.is_some_and(|it| !it.is_file()) {
             return None;
         }
@@ -180,7 +201,7 @@ impl Prober<'_> {
         let system = rustix::fs::statvfs(place).ok().filter(|system| system.f_blocks > 0)?;
         let holes = Holes {
             folder: self.folder().into(),
-            bytes: length.saturating_sub(metadata.map_or(0, |it| it.blocks().saturating_mul(STAT_BLOCK_BYTES))),
+            bytes: length.saturating_sub(metadata.map_or(0, allocated_bytes)),
             free_bytes: system.f_bavail.saturating_mul(system.f_frsize),
         };
         Some((fs::metadata(place).ok()?.dev(), holes))
@@ -199,7 +220,7 @@ fn lack_of_space(Holes { folder, bytes, free_bytes }: Holes) -> Option<Finding> 
 }
 
 /// `served` are the volumes of the running target, if there is one.
-pub(super) fn examine(config: &Arc<Config>, disks: &Arc<Disks>, served: &Value) -> Report {
+pub(super) fn examine(config: &Arc<Config>, disks: &Arc<Disks>, pooled: PooledDisks, served: &Value) -> Report {
     let served = items(served).iter().filter(|it| it["state"] != "removed");
     let served: HashMap<&Path, &Value> = served.filter_map(|it| Some((it["path"].as_str()?.as_ref(), it))).collect();
     let on_disk = Vec::from_iter(config.volumes.iter().filter_map(|volume| Some((volume, volume.path()?))));
@@ -211,7 +232,16 @@ pub(super) fn examine(config: &Arc<Config>, disks: &Arc<Disks>, served: &Value) 
     let config = config.clone();
     let disks = disks.clone();
     let probes = fan_out("doctor", questions.collect(), ANSWERED_WITHIN, move |(volume, path, served, former)| {
-        Prober { config: &config, disks: &disks, volume: &volume, path: &path, served: &served, former }.probe()
+        Prober {
+            config: &config,
+            disks: &disks,
+            pooled: &pooled,
+            volume: &volume,
+            path: &path,
+            served: &served,
+            former,
+        }
+        .probe()
     });
 
     let mut report = Report { findings: Vec::new(), devices: Vec::new() };

@@ -51,6 +51,11 @@ error_codes! {
     NeedsForce = -32002, "The change needs `force`";
     Stale = -32003, "Another `generation` is in force";
     Unfinished = -32004, "The change has not ended in time, and may still be made";
+    Exists = -32005, "Something else has that name";
+    NotFound = -32006, "There is no such thing";
+    InUse = -32007, "A volume, a LUN, a snapshot or a job needs it";
+    NoSpace = -32008, "The pool has no room for it";
+    Cancelled = -32009, "The job was cancelled";
 }
 
 /// The error object of a response.

@@ -47,7 +47,15 @@ pub fn serve(places: Places, setup: Setup, hangups: Option<Hangups>, log: &Log) 
     // Never dropped, as that may wait for a driver, and the process's exit frees all the same.
     let mut engine = ManuallyDrop::new(reserved.start()?);
     let state_dir = std::path::absolute(state_dir)?;
-    _ = methods.set(Methods { handle: handle.clone(), manager: engine.manager(), state_dir, log: log.clone() });
+    _ = methods.set(Methods {
+        handle: handle.clone(),
+        manager: engine.manager(),
+        jobs: engine.jobs(),
+        long_waits: 0.into(),
+        removed: Default::default(),
+        state_dir,
+        log: log.clone(),
+    });
     if let Some(hangups) = hangups {
         hangups.reread_config(engine.manager())?;
     }

@@ -5,7 +5,7 @@
 use std::fmt::{Display, Write};
 
 use tiderace_bdev::Histogram;
-use tiderace_engine::status::{Core, Status, Volume};
+use tiderace_engine::status::{Core, Status, StoragePool, Volume};
 
 struct Page(String);
 
@@ -27,6 +27,14 @@ const VOLUME: &[Metric<Volume>] = &[
     ("orphaned_writes", "Writes in its disk whose commands are gone.", |it| it.counters.orphaned_writes as f64),
     ("stuck", "Whether its disk has answered nothing for a second.", |it| it.counters.stuck.into()),
     ("limited_commands", "Commands that wait for a limit on I/O.", |it| it.counters.limited_commands as f64),
+];
+
+const POOL_SPACE: &[Metric<StoragePool>] = &[
+    ("size_bytes", "The size of its file system.", |it| it.total_bytes as f64),
+    ("allocated_bytes", "What its volumes and snapshots take up.", |it| it.allocated_bytes as f64),
+    ("promised_bytes", "The sizes of its volumes together.", |it| it.promised_bytes as f64),
+    ("free_bytes", "What its file system has free.", |it| it.free_bytes as f64),
+    ("snapshots", "Its snapshots.", |it| it.snapshots as f64),
 ];
 
 const CORE: &[Metric<Core>] = &[
@@ -101,6 +109,13 @@ pub fn metrics(status: &Status) -> String {
     page.each("volume", VOLUME, &volumes);
     page.histograms("volume_read_latency_seconds", "Latency of its reads.", &volumes, |it| &it.read_latency_buckets);
     page.histograms("volume_write_latency_seconds", "Latency of its writes.", &volumes, |it| &it.write_latency_buckets);
+    let allocated = volumes.iter().filter_map(|(name, it)| Some((name, it.allocated_bytes? as f64)));
+    page.family("volume_allocated_bytes", "What its file takes up.", "volume", allocated);
+    let is_online = |pool: &StoragePool| pool.state == "online";
+    let pools = status.pools.iter().map(|it| (&it.name, is_online(it).into()));
+    page.family("pool_online", "Whether the pool is open.", "pool", pools);
+    let measured = status.pools.iter().filter(|it| is_online(it)).map(|it| (it.name.clone(), it));
+    page.each("pool", POOL_SPACE, &Vec::from_iter(measured));
     page.each("core", CORE, &Vec::from_iter(status.cores.iter().map(|it| (it.index.to_string(), it))));
     let listeners = status.listeners.iter().map(|it| (&it.url, (it.state == "listening").into()));
     page.family("listener_up", "Whether it listens.", "url", listeners);

@@ -1,11 +1,12 @@
 //! Lays out a list of JSON objects in columns.
 
 use serde_json::Value;
-use tiderace_config::format_size;
 use tiderace_config::text::printable;
+use tiderace_config::{format_size, format_size_roughly};
 
 /// A longer cell pushes the rest of its own row aside, and widens no other.
 const MAX_COLUMN_CHARS: usize = 100;
+const SHOWN_NAMES: usize = 8;
 
 /// A heading, and the JSON pointer of its cells.
 pub type Column = (&'static str, &'static str);
@@ -29,6 +30,13 @@ pub(super) fn text(value: &Value) -> String {
 fn cell(item: &Value, pointer: &str) -> String {
     match (pointer, item.pointer(pointer).unwrap_or(&Value::Null)) {
         ("/bytes", bytes @ Value::Number(_)) => format_size(bytes.as_u64().unwrap_or(0)),
+        (
+            "/allocated_bytes" | "/promised_bytes" | "/free_bytes" | "/total_bytes" | "/done_bytes",
+            bytes @ Value::Number(_),
+        ) => format_size_roughly(bytes.as_u64().unwrap_or(0)),
+        ("/unserved", names) if items(names).len() > SHOWN_NAMES => {
+            format!("{} and {} more", text(&items(names)[..SHOWN_NAMES].into()), items(names).len() - SHOWN_NAMES)
+        }
         ("/luns", luns) => match item["lun_count"].as_u64().unwrap_or(0).saturating_sub(items(luns).len() as u64) {
             0 => text(luns),
             more => format!("{} and {more} more", text(luns)),

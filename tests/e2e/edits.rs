@@ -56,7 +56,7 @@ fn edits_keep_comments_and_line_ends_and_removals_take_every_mention() {
     for (words, said) in [
         ("port remove default", "last port"),
         ("volume remove bb", "nearest is \"b\""),
-        ("volume add b --ram 1m", "already"),
+        ("volume add b --ram 3m", "already"),
         ("volume add c --ram 1,5m", "ambiguous"),
     ] {
         assert!(server.ask(words).error_line().contains(said), "{words}");

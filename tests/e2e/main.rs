@@ -33,6 +33,7 @@ mod offload;
 mod openrpc;
 mod outages;
 mod patience;
+mod pools;
 mod privacy;
 mod program;
 mod refusals;

@@ -78,7 +78,7 @@ pub fn scan(host: &mut Session, lun: u16) {
 }
 
 #[track_caller]
-fn assert_held(host: &mut Session, lun: u16) {
+pub fn assert_held(host: &mut Session, lun: u16) {
     assert_eq!(write(host, lun), Some(Sense::LUN_NOT_SUPPORTED), "the write went through");
     assert_eq!(read(host, lun).sense, Some(Sense::LUN_NOT_SUPPORTED), "the read went through");
 }

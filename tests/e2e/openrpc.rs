@@ -10,7 +10,7 @@ use crate::support::schema::{check, resolve};
 use crate::support::{Disk, Home, KIB};
 
 /// No target runs for this.
-fn printed_document() -> Value {
+pub fn printed_document() -> Value {
     let finished = finish(&mut Home::new().tiderace(&["openrpc"]));
     finished.stdout.parse().unwrap_or_else(|_| panic!("{}", finished.stderr))
 }
@@ -22,6 +22,10 @@ fn items(list: &Value) -> &[Value] {
 #[track_caller]
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
     items(list).iter().find(|it| it["name"] == name).unwrap_or_else(|| panic!("the document lacks {name}"))
+}
+
+pub fn check_result(document: &Value, method: &str, result: &Value) -> Result<(), String> {
+    check(document, &named(&document["methods"], method)["result"]["schema"], result)
 }
 
 fn references(value: &Value) -> Vec<&Value> {
@@ -79,10 +83,8 @@ fn real_answers_match_their_schemas_and_damaged_ones_do_not() {
     host.read_at(0, KIB);
     let results = call_all_methods(&server);
     assert_eq!(results["rpc.discover"], document);
-    let check_result =
-        |method, result: &Value| check(&document, &named(&document["methods"], method)["result"]["schema"], result);
     for (method, result) in &results {
-        assert_eq!(check_result(method, result), Ok(()), "{method}");
+        assert_eq!(check_result(&document, method, result), Ok(()), "{method}");
     }
 
     for (method, place, wrong) in [
@@ -96,7 +98,7 @@ fn real_answers_match_their_schemas_and_damaged_ones_do_not() {
     ] {
         let mut damaged = results[method].clone();
         *damaged.pointer_mut(place).unwrap() = wrong;
-        assert!(check_result(method, &damaged).is_err(), "{method} {place}");
+        assert!(check_result(&document, method, &damaged).is_err(), "{method} {place}");
     }
 }
 

@@ -59,7 +59,7 @@ pub fn call(server: &Server, method: &str, params: &Value) -> Value {
 }
 
 #[track_caller]
-fn result_of(server: &Server, method: &str, params: &Value) -> Value {
+pub fn result_of(server: &Server, method: &str, params: &Value) -> Value {
     let response = call(server, method, params);
     response.get("result").unwrap_or_else(|| panic!("{method} {params}: {response}")).clone()
 }
@@ -156,6 +156,15 @@ fn every_method_takes_its_parameters_and_every_output_has_its_fields() {
     }
 }
 
+pub fn metrics_page(server: &Server) -> String {
+    let mut stream = TcpStream::connect(server.metrics_address()).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    let (_headers, page) = response.split_once("\r\n\r\n").unwrap();
+    page.to_owned()
+}
+
 /// `name{a="1",b="2"} 3` becomes `name{a,b}`.
 fn name_and_labels(sample: &str) -> String {
     let (series, _value) = sample.rsplit_once(' ').unwrap();
@@ -167,11 +176,7 @@ fn every_metric_has_a_sample_with_its_labels() {
     let (server, mut host) = busy_target();
     // A histogram appears with its first command.
     host.round_trip(0, KIB);
-    let mut stream = TcpStream::connect(server.metrics_address()).unwrap();
-    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).unwrap();
-    let (_headers, page) = response.split_once("\r\n\r\n").unwrap();
+    let page = &metrics_page(&server);
     let served: BTreeSet<String> = entries(page).map(name_and_labels).collect();
     for metric in entries(METRICS) {
         assert!(served.contains(metric), "there is no {metric} in:\n{page}");

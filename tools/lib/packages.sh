@@ -105,7 +105,7 @@ need_guest() {
 }
 
 need_guest_programs() {
-  install_packages jq libconfig-general-perl procps python3
+  install_packages jq libconfig-general-perl procps python3 xfsprogs
   need_tgt
   unpack tgt-admin-helpers sg3-utils "sg_inq sg_readcap"
   unpack mdadm mdadm mdadm

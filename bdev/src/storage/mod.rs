@@ -205,6 +205,11 @@ impl Storage {
         self.slots[usize::from(volume)].queue.orphaned_writes(&self.requests) > 0
     }
 
+    /// See [`crate::PolicyEvent::drains`].
+    pub fn is_drained(&self, volume: u16) -> bool {
+        self.slots[usize::from(volume)].is_drained(&self.requests)
+    }
+
     /// Whether the volume's commands are at a standstill, in its disk or waiting for it to return.
     pub fn is_stuck(&self, volume: u16) -> bool {
         let offline_for = self.now.since(self.slots[usize::from(volume)].offline_since);

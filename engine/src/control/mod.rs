@@ -81,7 +81,7 @@ use self::sessions::Sessions;
 use self::shutdown::Shutdown;
 use self::srp::SrpLogins;
 use self::volumes::{ChangeRequest, Requester, Volumes};
-pub use self::volumes::{DiskDone, DiskFinder, VolumeSetup};
+pub use self::volumes::{DiskDone, DiskFinder, Receipt, Reopened, VolumeSetup};
 use crate::data::{FromCore, MAILBOX_RETRY, MAX_CONNECTIONS, Notice, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.

@@ -148,6 +148,8 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
     status::Volume {
         name: settings.name.clone(),
         kind: info.kind,
+        pool: settings.pool().map(str::to_owned),
+        allocated_bytes: volume.volume().allocated_bytes(),
         path: settings.path().map(|path| path.to_string_lossy().into_owned()),
         bytes: info.geometry.bytes(),
         block_size: info.geometry.block_size,
@@ -158,7 +160,7 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
         max_bytes_per_second: settings.rates.bytes_per_second,
         reason,
         drain: settings.drain,
-        waits_for: volume.waits_for(),
+        waits_for: volume.waits_for().or(policy.paused.then_some("its new file to be put in place")),
         limited_by: counters.binding_limit.map(|limit| describe_limit(limit, catalog)),
         direct: volume.volume().is_direct(),
         polled: volume.volume().is_polled(),

@@ -71,6 +71,8 @@ pub enum NextVolume {
         /// Its disk is to be closed, and opened with its new settings.
         reopens: bool,
     },
+    /// It is paused, and goes on in a copy of its disk.
+    Moved(Arc<Volume>),
     New(VolumeSetup),
 }
 
@@ -116,6 +118,16 @@ pub(super) fn revise_volumes<V: Verbs>(
                 }
                 cores.send_to_all(|| ToCore::Install(slot, Slot::new(setup.volume.clone()).into()));
                 volumes.add(slot, setup, settings.clone(), catalog.port_ids(), cores, now);
+            }
+            NextVolume::Moved(moved) => {
+                revised.to_free.extend(volumes.reconfigure(
+                    slot,
+                    settings.clone(),
+                    Some(moved),
+                    catalog.port_ids(),
+                    cores,
+                ));
+                volumes.moved(slot, cores);
             }
             NextVolume::Kept { reshaped: None, reopens: false }
                 if !change.has_other_ports && volumes.get(slot).settings() == settings => {}

@@ -1,8 +1,10 @@
 //! Routes what the program asks of the control core: a status, a change of the config, or a stop.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use tiderace_bdev::{Identity, SlowCommand};
+use tiderace_bdev::copier::Gate;
+use tiderace_bdev::{Identity, SlowCommand, Volume};
 use tiderace_config::{self as config, Config};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::{Cause, Lane, Time, Workers};
@@ -17,7 +19,7 @@ use super::ids::{ConnectionId, Round};
 use super::review::{CHANGED_DURING_LOGIN, LunUpdate, Review};
 use super::revision::{Inventory, Revision, Superseded, revise_volumes};
 use super::shutdown::Shutdown;
-use super::{Control, Done, Platform, report};
+use super::{Control, Done, Platform, Receipt, report};
 use crate::data::{Notice, Report, ToCore};
 use crate::numbers::History;
 use crate::status::{self, AtMost, Status};
@@ -78,6 +80,7 @@ impl<P: Platform> Control<P> {
             totals: report::totals(&self.catalog, &self.volumes, &self.connections, &self.reports),
             listeners: report::listeners(&self.catalog, &self.fabric, at_most.listeners),
             devices: self.fabric.devices(),
+            pools: Vec::new(),
             volumes: report::volumes(&self.catalog, &self.volumes, &self.reports, at_most.volumes),
             targets: report::targets(&self.catalog, at_most),
             connections: connections.into_iter().map(|connection| self.connection_status(connection)).collect(),
@@ -114,7 +117,7 @@ impl<P: Platform> Control<P> {
 
     /// Its counters are as of the last status.
     pub fn volume_named(&self, name: &str) -> Option<status::Volume> {
-        let index = self.config().volumes.iter().position(|volume| volume.name.eq_ignore_ascii_case(name))?;
+        let index = self.config().volume_index(name)?;
         Some(report::volume(self.catalog.volume_slots()[index], &self.catalog, &self.volumes, &self.reports))
     }
 }
@@ -259,15 +262,38 @@ impl<P: Platform> Control<P> {
     }
 
     /// Whether every core has the last revision in force, with its numbers saved, and whether
-    /// the volumes that it has removed are closed.
-    pub fn revision_progress(&self) -> (bool, bool) {
+    /// the volumes that were removed from these slots are closed.
+    pub fn revision_progress(&self, removed: &[u16]) -> (bool, bool) {
         let is_in_force = self.revisions.are_all_confirmed() && self.holds.is_settled();
-        let are_closed = self.volumes.iter().all(|(_, state)| !state.is_removed() || state.is_vacant());
+        let are_closed =
+            removed.iter().map(|&slot| self.volumes.get(slot)).all(|it| !it.is_removed() || it.is_vacant());
         (is_in_force, are_closed)
     }
+}
 
-    pub fn note_revision(&mut self, line: String) {
-        self.event_log.record(Event::info("config", line), self.now);
+/// Copies of volumes that are being served. `volumes/copies.rs` describes each.
+impl<P: Platform> Control<P> {
+    /// The volume of this name, if its disk is open.
+    pub fn open_disk(&self, name: &str) -> Option<Arc<Volume>> {
+        let volume = self.volumes.get(self.catalog.volume_slots()[self.config().volume_index(name)?]);
+        Some(self.volumes.get(self.volumes.open_slot(volume.info().identity)?).volume().clone())
+    }
+
+    pub fn add_gate(&mut self, volume: &Volume, gate: Arc<Gate>) -> Option<Receipt> {
+        self.volumes.add_gate(volume, gate, &mut self.cores)
+    }
+
+    pub fn pause(&mut self, gate: &Arc<Gate>) -> Option<Receipt> {
+        self.volumes.pause(gate, &mut self.cores)
+    }
+
+    pub fn remove_gate(&mut self, gate: &Arc<Gate>) {
+        self.volumes.remove_gate(gate, &mut self.cores);
+    }
+
+    /// Logs something that has happened outside the control core, and keeps it for `status`.
+    pub fn note_event(&mut self, kind: &'static str, is_warning: bool, text: String, now: Time) {
+        self.event_log.record(Event { kind, is_warning, text }, now);
     }
 }
 

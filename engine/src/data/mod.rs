@@ -29,7 +29,7 @@ use self::eager::Eager;
 use self::flusher::{FLUSHER, Flushed, Flusher, Purpose};
 pub use self::message::{FromCore, Report, ToCore};
 pub use self::protocol::{Notice, Protocol, Request};
-use self::settling::Settling;
+use self::settling::{Settling, Wait};
 use self::table::Table;
 
 /// On one core.
@@ -244,9 +244,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 if !event.is_empty() {
                     connections.wake_all(|_, connection| connection.protocol.notify_event(volume, &event, storage));
                 }
-                let aborts = event.aborts;
+                let wait = Wait::after(&event);
                 drop(event);
-                if aborts { self.settling.add(round, volume) } else { outbox.send(FromCore::InForce(round)) }
+                match wait {
+                    Some(wait) => self.settling.add(round, volume, wait),
+                    None => outbox.send(FromCore::InForce(round)),
+                }
             }
             ToCore::Install(index, slot) => storage.install(index, *slot),
             ToCore::Reshape(index, volume) => storage.reshape(index, volume),

@@ -14,8 +14,10 @@ use super::disks::KernelDisks;
 use super::error::Error;
 use super::event_loop::EventLoop;
 use super::handle::{self, Handle};
+use super::jobs::Jobs;
 use super::manage::Manager;
 use super::platform::Control;
+use super::pool_watch::PoolWatch;
 use super::setup::Setup;
 use super::{limits, volumes};
 use crate::control::{self, Listeners};
@@ -65,6 +67,8 @@ pub struct Engine {
     event_loop: EventLoop,
     handle: Handle,
     manager: Manager,
+    jobs: Jobs,
+    _pool_watch: PoolWatch,
     disks: KernelDisks,
     warnings: Vec<String>,
     /// It has served, and has not had a shutdown that succeeded.
@@ -111,12 +115,14 @@ impl Reserved {
             self;
         let config = setup.config.clone();
         let port_ids = state.port_ids(&config)?;
-        let (volumes, disks) = volumes::open_all(&config, &setup.drivers, state, &mut warnings)?;
+        let (volumes, disks) = volumes::open_all(&config, &setup.drivers, state, &handle.pools, &mut warnings)?;
         let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
         let mut threads = CoreThreads::default();
         let cores = threads.start(&config, &shared, clock, &bell, &disks.polled_rings, &mut warnings)?;
         drop(shared);
         let manager = Manager::start(setup, handle.clone(), disks.clone())?;
+        let jobs = Jobs::new(handle.clone(), manager.clone(), disks.clone());
+        let pool_watch = PoolWatch::start(handle.clone(), manager.clone(), disks.clone())?;
         let mut control = Control::new(control::Setup {
             config,
             port_ids,
@@ -129,7 +135,17 @@ impl Reserved {
         });
         control.keep_history(history, Arc::new(move |history| history_file.save(history)));
         let parts = Some(Parts { _cores: threads, control });
-        Ok(Engine { parts, event_loop, handle, manager, disks, warnings, may_be_in_use: false })
+        Ok(Engine {
+            parts,
+            event_loop,
+            handle,
+            manager,
+            jobs,
+            _pool_watch: pool_watch,
+            disks,
+            warnings,
+            may_be_in_use: false,
+        })
     }
 }
 
@@ -147,6 +163,10 @@ impl Engine {
         self.manager.clone()
     }
 
+    pub fn jobs(&self) -> Jobs {
+        self.jobs.clone()
+    }
+
     /// Makes this thread the control core, until [`Handle::stop`] and the shutdown that follows.
     ///
     /// `on_ready` is called once every listener has been tried. No host can log in while it runs. An error of the
@@ -160,6 +180,7 @@ impl Engine {
             self.event_loop.stop_quietly(control);
         }
         let stopped = self.event_loop.run_until_stopped(control);
+        self.jobs.cancel_all();
         self.disks.give_up_state();
         self.may_be_in_use = stopped.is_err();
         started?;

@@ -82,9 +82,16 @@ impl EventLoop {
     }
 
     fn answer_status_calls(&mut self, control: &mut Control) {
-        while let Some(&StatusCall { at_most, .. }) = self.waiting.first() {
+        while let Some(StatusCall { at_most, usage, .. }) = self.waiting.last() {
+            let at_most = *at_most;
             let status = match room::check("this status", control.status_bytes(at_most)) {
-                Ok(()) => Ok(Arc::new(control.status(at_most))),
+                Ok(()) => {
+                    let mut status = control.status(at_most);
+                    if let Some(usage) = usage {
+                        usage.complete(&mut status);
+                    }
+                    Ok(Arc::new(status))
+                }
                 Err(why) => Err(CallError::refused(why)),
             };
             // Callers that ask the same share one answer.

@@ -9,6 +9,7 @@ use tiderace_reactor::{Doorbell, Time};
 
 use super::error::{CallError, CallErrorKind};
 use super::platform::Control;
+use crate::pools::{Pools, Usage};
 use crate::status::{self, AtMost, Status};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
@@ -16,6 +17,7 @@ pub(super) const WAITING_CALLS: usize = 64;
 
 pub(super) struct StatusCall {
     pub at_most: AtMost,
+    pub usage: Option<Usage>,
     pub reply: SyncSender<Result<Arc<Status>, CallError>>,
 }
 
@@ -29,6 +31,7 @@ pub struct Handle {
     visits: SyncSender<Visit>,
     must_stop: Arc<AtomicBool>,
     bell: Arc<Doorbell>,
+    pub(super) pools: Pools,
 }
 
 /// The control core's end of all of an engine's handles.
@@ -43,8 +46,13 @@ pub(super) fn connect(bell: Arc<Doorbell>) -> (Handle, Calls) {
     let (status_sender, status_calls) = mpsc::sync_channel(WAITING_CALLS);
     let (visit_sender, visits) = mpsc::sync_channel(WAITING_CALLS);
     let must_stop = Arc::new(AtomicBool::new(false));
-    let handle =
-        Handle { status_calls: status_sender, visits: visit_sender, must_stop: must_stop.clone(), bell: bell.clone() };
+    let handle = Handle {
+        status_calls: status_sender,
+        visits: visit_sender,
+        must_stop: must_stop.clone(),
+        bell: bell.clone(),
+        pools: Pools::default(),
+    };
     (handle, Calls { status_calls, visits, must_stop, bell })
 }
 
@@ -56,7 +64,9 @@ impl Handle {
     }
 
     pub fn status(&self, at_most: AtMost) -> Result<Arc<Status>, CallError> {
-        self.exchange(&self.status_calls, |reply| StatusCall { at_most, reply })?
+        // On this thread, since it asks the disks.
+        let usage = if at_most.volumes > 0 { self.pools.usage() } else { None };
+        self.exchange(&self.status_calls, |reply| StatusCall { at_most, usage, reply })?
     }
 
     /// Its counters are those of the last status.
@@ -80,6 +90,11 @@ impl Handle {
     pub fn unused_lun(&self, target: &str) -> Result<Option<u16>, CallError> {
         let target = target.to_owned();
         self.visit(move |control, _| control.unused_lun(&target))
+    }
+
+    /// Logs it, and keeps it for `status`.
+    pub(super) fn note_event(&self, kind: &'static str, is_warning: bool, text: String) {
+        self.hand_over(move |control, now| control.note_event(kind, is_warning, text, now));
     }
 
     /// For what must not be lost. The queue is full only while the control core is stalled, which the watchdog ends.

@@ -11,8 +11,8 @@ use tiderace_bdev::backends::Backend;
 use tiderace_reactor::{PolledRing, PolledRingSender, Span};
 
 use super::cores::explain_no_ring;
-use super::disks::lock;
 use super::limits;
+use crate::lock;
 
 struct Core {
     sender: PolledRingSender,

@@ -12,39 +12,91 @@ use tiderace_bdev::{
 };
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config};
+use uuid::Uuid;
 
 use super::cores::explain_no_memory;
 use super::disks::opening::{Opening, Refusal};
+use super::disks::pooled::{OpenedImage, PooledOpening, load_reservations};
 use super::disks::{KernelDisks, Known};
-use super::error::Error;
+use super::error::{CallError, CallErrorKind, Error};
 use super::limits::worst_pages;
 use super::polled_rings::PolledRings;
 use crate::control::VolumeSetup;
 use crate::fan_out::fan_out;
-use crate::state::{Disks, Offline, State};
+use crate::lock;
+use crate::pools::{Create, Placed, Pools};
+use crate::state::{Disks, Offline, PooledDisks, State};
 
 /// udev takes a lock for a moment, and so does a process that is exiting. Its last writes must also have aged.
 const HELD_FOR_AT_MOST: Duration = QUIET_TIME.saturating_add(Duration::from_millis(100));
 const HELD_RETRY: Duration = Duration::from_millis(50);
-const OPEN_WITHIN: Duration = Duration::from_secs(10);
+const NO_ANSWER: &str = "its disk does not answer; check it and the kernel log";
+pub(super) const OPEN_WITHIN: Duration = Duration::from_secs(10);
 
-/// An error comes with what is at the path, if that is known.
-type Opened = Result<OpenedDisk, (Refusal, Option<Box<Origin>>)>;
-
-fn open_patiently(opening: &Opening) -> Opened {
+fn patiently<T>(open: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
     let deadline = Instant::now() + HELD_FOR_AT_MOST;
     loop {
-        match opening.open() {
+        match open() {
             Err(Refusal::Open(error)) if error.is_held() && Instant::now() < deadline => std::thread::sleep(HELD_RETRY),
-            outcome => {
-                return outcome.map_err(|error| (error, opening.volume.path().and_then(Origin::of).map(Box::new)));
+            outcome => return outcome,
+        }
+    }
+}
+
+/// What has been found for a volume that has no driver.
+enum Found {
+    /// An error comes with what is at the path, if that is known.
+    Plain(Result<OpenedDisk, (Refusal, Option<Origin>)>),
+    Pooled(OpenedImage, Reservations),
+    /// With what the volume looks like to hosts, if that is known.
+    Unopened(Refusal, Option<(Uuid, Geometry)>),
+}
+
+/// What the threads that open disks need.
+struct Finder {
+    config: Arc<Config>,
+    disks: Arc<Disks>,
+    pooled: Arc<PooledDisks>,
+    pools: Pools,
+    offered: Option<String>,
+}
+
+impl Finder {
+    fn find(&self, volume: &config::Volume) -> Found {
+        let Self { config, disks, pooled, pools, offered } = self;
+        if !volume.is_pooled() {
+            let uuid = disks.expected_uuid(config, volume);
+            if let Some((uuid, Err(error))) =
+                uuid.map(|uuid| (uuid, pools.check_is_latest(&volume.name, uuid, 0, None)))
+            {
+                return Found::Plain(Err((Refusal::Offline(Offline::new(uuid, &error.to_string())), None)));
             }
+            let opened = patiently(|| Opening { config, volume, disks, is_awaited: false }.open());
+            return Found::Plain(opened.map_err(|error| (error, volume.path().and_then(Origin::of))));
+        }
+        let is_offered = offered.as_ref() == Some(&volume.name);
+        let opening = PooledOpening { config, volume, pools, last_served: pooled.get(&volume.name), is_offered };
+        match patiently(|| opening.open(Uuid::new_v4())) {
+            Ok(mut image) => {
+                let reservations = load_reservations(&image.dir, &volume.name, image.uuid, &mut image.disk.notes);
+                Found::Pooled(image, reservations)
+            }
+            Err(refusal) => Found::Unopened(refusal, opening.appearance()),
         }
     }
 }
 
 /// Hosts that come meanwhile are told what the disk was when it was last served.
-fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &Disks) -> (VolumeSetup, Known) {
+fn offline(volume: &config::Volume, why: Offline, disks: &Disks) -> (VolumeSetup, Known) {
+    let geometry = disks.last_geometry(volume, why.uuid);
+    stand_in(volume, why, geometry)
+}
+
+fn stand_in(
+    volume: &config::Volume,
+    Offline { uuid, reason }: Offline,
+    geometry: Option<Geometry>,
+) -> (VolumeSetup, Known) {
     let mut info = VolumeInfo {
         identity: Identity(uuid.into_bytes()),
         kind: Kind::File,
@@ -56,7 +108,7 @@ fn offline(volume: &config::Volume, Offline { uuid, reason }: Offline, disks: &D
         discard_limits: DiscardLimits::default(),
         rotational: false,
     };
-    if let Some(geometry) = disks.last_geometry(volume, uuid)
+    if let Some(geometry) = geometry
         && volume.agrees_with(info.read_only, geometry.block_size)
     {
         info.geometry = geometry;
@@ -87,16 +139,22 @@ pub(crate) struct Opener<'a> {
     pub polled_rings: Option<&'a PolledRings>,
     /// The files that it has made.
     pub created: Vec<PathBuf>,
+    pub pools: &'a Pools,
+    /// The volumes in pools that have been made for this config, by a job or by itself. They are pending.
+    pub placed: Vec<Arc<Placed>>,
 }
 
-type Outcome = Result<(VolumeSetup, Known), String>;
+type Outcome = Result<(VolumeSetup, Known), CallError>;
 
 impl Opener<'_> {
     /// For a volume that is named by a driver and a size. `old` is the one whose data it takes over.
     fn by_driver(&mut self, volume: &config::Volume, name: &str, bytes: u64, old: Option<&Volume>) -> Outcome {
         let driver = self.drivers.iter().find(|driver| driver.name == name);
         let driver = driver.ok_or_else(|| {
-            format!("volume {}: there is no back end \"{name}\"; give the engine its driver", volume.name)
+            CallError::refused(format!(
+                "volume {}: there is no back end \"{name}\"; give the engine its driver",
+                volume.name
+            ))
         })?;
         let uuid = self.state.identify_memory(self.config, volume);
         let identity = Identity(uuid.into_bytes());
@@ -110,7 +168,7 @@ impl Opener<'_> {
                 driver.open(settings).and_then(|backend| Volume::new(driver.name, backend, spec))
             }
         };
-        let opened = opened.map_err(|error| explain_backend_error(volume, &error, self.config))?;
+        let opened = opened.map_err(|error| CallError::refused(explain_backend_error(volume, &error, self.config)))?;
         Ok((VolumeSetup::new(Arc::new(opened)), Known::new(volume, uuid)))
     }
 
@@ -139,12 +197,11 @@ impl Opener<'_> {
     fn unopened(&self, volume: &config::Volume, refusal: Option<Refusal>, origin: Option<&Origin>) -> Outcome {
         let config = self.config;
         let disks = self.state.disks();
-        let why =
-            refusal.as_ref().map_or("its disk does not answer; check it and the kernel log".into(), Refusal::to_string);
+        let why = refusal.as_ref().map_or(NO_ANSWER.into(), Refusal::to_string);
         let error = match refusal {
             Some(Refusal::Offline(why)) => return Ok(offline(volume, why, &disks)),
             Some(Refusal::Open(error)) => Some(error),
-            Some(Refusal::NotRaw { .. }) | None => None,
+            Some(_) | None => None,
         };
         let is_missing = matches!(error, Some(OpenError::Missing));
         let mut waiting = disks.missing(config, volume);
@@ -170,32 +227,84 @@ impl Opener<'_> {
             (false, _) => "",
         };
         let which = if config.from_flags { String::new() } else { format!("volume {}: ", volume.name) };
-        Err(format!("{which}cannot serve {}: {why}{fix}", volume.path().map(printable_path).unwrap_or_default()))
+        Err(CallError::refused(format!(
+            "{which}cannot serve {}: {why}{fix}",
+            volume.path().map(printable_path).unwrap_or_default()
+        )))
+    }
+
+    fn pooled(
+        &mut self,
+        volume: &config::Volume,
+        mut image: OpenedImage,
+        reservations: Reservations,
+    ) -> (VolumeSetup, Known) {
+        self.notes.extend(image.disk.notes.iter().map(|note| format!("volume {}: {note}", volume.name)));
+        self.placed.extend(image.created.take().map(Arc::new));
+        let mut known = Known::new(volume, image.uuid);
+        let home = known.opened_in_pool(&mut image.disk, &image.dir);
+        *lock(&known.home) = home;
+        let OpenedDisk { handle, traits, .. } = image.disk;
+        let opened = Volume::disk(Identity(image.uuid.into_bytes()), handle, traits, self.config.runtime.cores.len());
+        (VolumeSetup { reservations, ..VolumeSetup::new(Arc::new(opened)) }, known)
+    }
+
+    /// With no refusal, its pool has not answered.
+    fn unopened_in_pool(
+        &self,
+        volume: &config::Volume,
+        refusal: Option<Refusal>,
+        looks: Option<(Uuid, Geometry)>,
+    ) -> Outcome {
+        let why = refusal.as_ref().map_or(NO_ANSWER.into(), Refusal::to_string);
+        if !self.is_start {
+            let is_missing = matches!(refusal, Some(Refusal::NoSnapshot));
+            let kind = if is_missing { CallErrorKind::NotFound } else { CallErrorKind::Refused };
+            return Err(CallError::new(kind, format!("volume {}: {why}", volume.name)));
+        }
+        let last_served = || self.state.pooled().get(&volume.name).map(|it| (it.uuid, it.geometry()));
+        let (uuid, geometry) = looks.or_else(last_served).unzip();
+        Ok(stand_in(volume, Offline::new(uuid.unwrap_or_else(Uuid::new_v4), &why), geometry))
     }
 
     /// Each of these comes with the RAM or null volume whose data it takes over, if any.
     pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
-        let config = self.config.clone();
-        let disks = self.state.disks();
-        let on_disk = volumes.iter().map(|&(volume, _)| volume).filter(|volume| volume.path().is_some());
-        let open = move |volume: config::Volume| {
-            open_patiently(&Opening { config: &config, volume: &volume, disks: &disks, is_awaited: false })
+        let on_disk = Vec::from_iter(volumes.iter().map(|&(volume, _)| volume).filter(|it| it.driver().is_none()));
+        let finder = Finder {
+            config: self.config.clone(),
+            disks: self.state.disks(),
+            pooled: self.state.pooled(),
+            pools: self.pools.clone(),
+            offered: self.placed.first().map(|placed| placed.name.clone()),
         };
-        let mut opened = fan_out("open", on_disk.cloned().collect(), OPEN_WITHIN, open).into_iter();
+        let questions = on_disk.iter().copied().cloned().collect();
+        let found = fan_out("open", questions, OPEN_WITHIN, move |volume| finder.find(&volume));
+        // First, so that no file is taken for a disk that has been moved into a pool.
+        for (volume, found) in on_disk.iter().zip(&found) {
+            if let Some(Found::Pooled(image, _)) = found {
+                self.state.note_pooled(&volume.name, image.to_remember());
+            }
+        }
+
+        let mut found = found.into_iter();
         let files = self.state.reservation_files();
         let open_one = |&(volume, old): &(&config::Volume, _)| {
             let (mut setup, known) = match volume.driver() {
                 Some((driver, bytes)) => self.by_driver(volume, driver, bytes, old),
-                None => match opened.next().flatten() {
-                    Some(Ok(disk)) => Ok(self.disk(volume, disk)),
-                    Some(Err((error, origin))) => self.unopened(volume, Some(error), origin.as_deref()),
+                None => match found.next().flatten() {
+                    Some(Found::Plain(Ok(disk))) => Ok(self.disk(volume, disk)),
+                    Some(Found::Plain(Err((error, origin)))) => self.unopened(volume, Some(error), origin.as_ref()),
+                    Some(Found::Pooled(image, reservations)) => Ok(self.pooled(volume, image, reservations)),
+                    Some(Found::Unopened(refusal, looks)) => self.unopened_in_pool(volume, Some(refusal), looks),
+                    None if volume.is_pooled() => self.unopened_in_pool(volume, None, None),
                     None => self.unopened(volume, None, None),
                 },
             }?;
-            setup.reservations = files.load(setup.volume.info.identity).unwrap_or_else(|error| {
-                self.notes.push(format!("volume {}: {error}", volume.name));
-                Reservations { lost: true, ..Reservations::default() }
-            });
+            if !volume.is_pooled() {
+                let mut notes = Vec::new();
+                setup.reservations = files.load_or_lose(known.uuid, &mut notes);
+                self.notes.extend(notes.iter().map(|note| format!("volume {}: {note}", volume.name)));
+            }
             if let Some(reason) = &setup.offline_reason {
                 self.notes.push(format!("volume {} is offline: {reason}", volume.name));
             }
@@ -209,13 +318,34 @@ pub fn open_all(
     config: &Arc<Config>,
     drivers: &[Driver],
     mut state: State,
+    pools: &Pools,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<VolumeSetup>, KernelDisks), Error> {
     let former_disks = state.disks().former_disks(config);
     state.release_absent(config);
-    let mut opener =
-        Opener { config, drivers, state: &mut state, notes, is_start: true, polled_rings: None, created: Vec::new() };
+    let pooled = state.pooled();
+    pools.open_new(
+        config,
+        |dir| if pooled.has_served_from(dir) { Create::Nothing } else { Create::InItsFolder },
+        OPEN_WITHIN,
+    );
+    pools.put_in_force(config);
+    let mut opener = Opener {
+        config,
+        drivers,
+        state: &mut state,
+        notes,
+        is_start: true,
+        polled_rings: None,
+        created: Vec::new(),
+        pools,
+        placed: Vec::new(),
+    };
     let outcomes = opener.open(&Vec::from_iter(config.volumes.iter().map(|volume| (volume, None))));
+    Placed::confirm(opener.placed.iter().map(Arc::as_ref))?;
+    for placed in opener.placed {
+        placed.keep();
+    }
     for (setup, known) in outcomes.iter().flatten() {
         let name = known.settings.name.as_str();
         if let Some(former) = former_disks.get(name).filter(|it| setup.volume.info.online && it.uuid != known.uuid) {
@@ -230,5 +360,5 @@ pub fn open_all(
     // Even if another volume has failed: a file that was just made must keep its identity.
     state.save()?;
     let (volumes, known): (Vec<VolumeSetup>, _) = outcomes.into_iter().collect::<Result<_, _>>()?;
-    Ok((volumes, KernelDisks::new(config, state, known)))
+    Ok((volumes, KernelDisks::new(config, state, pools.clone(), known)))
 }

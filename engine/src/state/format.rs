@@ -13,6 +13,7 @@ use super::StateError;
 use super::disks::Disks;
 
 const VERSION: u64 = 2;
+pub const BLOCK_SIZES: [u32; 4] = [512, 1024, 2048, 4096];
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -163,23 +164,29 @@ impl From<PathEncoding> for StoredPath {
 }
 
 pub(super) fn encode(ports: &BTreeMap<String, u16>, disks: &Disks) -> Vec<u8> {
-    let contents = Contents { version: VERSION, ports: ports.clone(), disks: disks.iter().collect() };
-    let mut bytes = serde_json::to_vec_pretty(&contents).expect("every key is a string, and no field can fail");
+    to_json(&Contents { version: VERSION, ports: ports.clone(), disks: disks.iter().collect() })
+}
+
+pub(super) fn to_json(contents: &impl Serialize) -> Vec<u8> {
+    let mut bytes = serde_json::to_vec_pretty(contents).expect("every key is a string, and no field can fail");
     bytes.push(b'\n');
     bytes
 }
 
-pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<(BTreeMap<String, u16>, Disks), StateError> {
+/// Gives the file's version, unless that is past `newest`.
+pub(super) fn check_version(bytes: &[u8], path: &Path, newest: u64) -> Result<u64, StateError> {
     #[derive(Deserialize)]
     struct Header {
         version: std::num::NonZeroU64,
     }
+    let damaged = |error: serde_json::Error| StateError::Damaged { path: path.to_owned(), cause: error.to_string() };
+    let version = serde_json::from_slice::<Header>(bytes).map_err(damaged)?.version.get();
+    if version > newest { Err(StateError::Newer { path: path.to_owned(), version }) } else { Ok(version) }
+}
 
+pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<(BTreeMap<String, u16>, Disks), StateError> {
+    let version = check_version(bytes, path, VERSION)?;
     let damaged = |cause: String| StateError::Damaged { path: path.to_owned(), cause };
-    let Header { version } = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
-    if version.get() > VERSION {
-        return Err(StateError::Newer { path: path.to_owned(), version: version.get() });
-    }
     let contents: Contents<Disk> = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
 
     let mut port_ids = HashSet::new();
@@ -188,11 +195,11 @@ pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<(BTreeMap<String, u16>
     }
     let mut disks = Disks::default();
     for mut disk in contents.disks {
-        if version.get() == 1 && !matches!(disk.backing, Backing::Ram(_) | Backing::Null(_)) {
+        if version == 1 && !matches!(disk.backing, Backing::Ram(_) | Backing::Null(_)) {
             // Its default, on any device. A config that set another still does.
             disk.block_size = Some(512);
         }
-        if disk.block_size.is_some_and(|size| ![512, 1024, 2048, 4096].contains(&size)) {
+        if disk.block_size.is_some_and(|size| !BLOCK_SIZES.contains(&size)) {
             return Err(damaged(format!("disk {} has no valid block size", disk.uuid)));
         }
         if disks.get(disk.uuid).or_else(|| disks.backed_by(&disk.backing, disk.displaced)).is_some() {

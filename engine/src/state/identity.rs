@@ -11,12 +11,26 @@ use uuid::Uuid;
 
 use super::format::{Attachment, Backing, Claim, Disk, FileId, StoredPath};
 use super::recall::{self, Offline, is_set_on_another};
-use super::{Disks, State};
+use super::{Disks, PooledDisk, PooledDisks, State};
 
 impl State {
     /// As they are now. Later changes do not show in it.
     pub fn disks(&self) -> Arc<Disks> {
         self.disks.clone()
+    }
+
+    pub fn pooled(&self) -> Arc<PooledDisks> {
+        self.pooled.clone()
+    }
+
+    /// For a volume in a pool that is about to be served.
+    pub fn note_pooled(&mut self, name: &str, disk: PooledDisk) {
+        // A file or device that it was moved from holds old data, and must never have this identity again.
+        if self.disks.get(disk.uuid).is_some() {
+            Arc::make_mut(&mut self.disks).remove(disk.uuid);
+            self.ended.push(disk.uuid);
+        }
+        Arc::make_mut(&mut self.pooled).insert(name, disk);
     }
 
     fn insert(&mut self, disk: Disk) {
@@ -143,7 +157,10 @@ impl State {
     /// Takes note of the volumes that this config no longer has. A new file may be made at such a one's path, and its
     /// identity returns only with its own.
     pub fn release_absent(&mut self, config: &Config) {
-        let paths: HashSet<&Path> = config.volumes.iter().filter_map(Volume::path).collect();
+        let paths: HashSet<&Path> = config.volumes.iter().filter_map(Volume::plain_path).collect();
+        if !config.from_flags {
+            Arc::make_mut(&mut self.pooled).release_absent(config);
+        }
         for disk in self.disks().iter() {
             let is_named = config.uuid_owners.contains_key(&disk.uuid);
             let is_absent = disk.volume.as_ref().is_some_and(|claim| !paths.contains(claim.path.0.as_path()));

@@ -4,6 +4,7 @@ mod disks;
 mod folder;
 mod format;
 mod identity;
+mod pooled;
 mod recall;
 mod reservations;
 #[cfg(test)]
@@ -17,6 +18,8 @@ use std::sync::Arc;
 pub use disks::{Disks, ServedDevice};
 use folder::Folder;
 pub use folder::STATE_FILE;
+pub use format::BLOCK_SIZES;
+pub use pooled::{PooledDisk, PooledDisks};
 pub use recall::{FormerDisk, Offline, Remembered};
 pub use reservations::{ReservationFiles, decode_reservations, encode_reservations};
 use tiderace_config::Config;
@@ -73,28 +76,48 @@ pub struct State {
     ended: Vec<uuid::Uuid>,
     /// The encoding of what is known to be on disk.
     saved: Vec<u8>,
+    pooled: Arc<PooledDisks>,
+    pooled_saved: Vec<u8>,
 }
 
 /// What a [`State`] held, for going back to after a change that has failed.
 pub struct Checkpoint {
     port_ids: BTreeMap<String, u16>,
     disks: Arc<Disks>,
+    pooled: Arc<PooledDisks>,
+    ended: Vec<uuid::Uuid>,
 }
 
 impl State {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
         let folder = Folder::open(dir.as_ref())?;
         let (port_ids, disks) = folder::load(folder.path())?;
-        Ok(Self { saved: format::encode(&port_ids, &disks), folder, port_ids, disks: disks.into(), ended: Vec::new() })
+        let pooled = PooledDisks::read(folder.path())?;
+        Ok(Self {
+            pooled_saved: pooled.encode(),
+            pooled: pooled.into(),
+            saved: format::encode(&port_ids, &disks),
+            folder,
+            port_ids,
+            disks: disks.into(),
+            ended: Vec::new(),
+        })
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint { port_ids: self.port_ids.clone(), disks: self.disks.clone() }
+        Checkpoint {
+            port_ids: self.port_ids.clone(),
+            disks: self.disks.clone(),
+            pooled: self.pooled.clone(),
+            ended: self.ended.clone(),
+        }
     }
 
     pub fn restore(&mut self, checkpoint: Checkpoint) {
         self.port_ids = checkpoint.port_ids;
         self.disks = checkpoint.disks;
+        self.pooled = checkpoint.pooled;
+        self.ended = checkpoint.ended;
     }
 
     pub fn reservation_files(&self) -> ReservationFiles {
@@ -127,16 +150,22 @@ impl State {
 
     /// Makes every change so far durable. Writes nothing if there is none.
     pub fn save(&mut self) -> Result<(), StateError> {
-        let bytes = format::encode(&self.port_ids, &self.disks);
+        let pooled_file = self.folder.path().join(pooled::POOLED_FILE);
+        save_if_changed(&pooled_file, self.pooled.encode(), &mut self.pooled_saved)?;
+        save_if_changed(&self.folder.state_file(), format::encode(&self.port_ids, &self.disks), &mut self.saved)?;
         for uuid in std::mem::take(&mut self.ended) {
             self.reservation_files().remove(tiderace_bdev::Identity(uuid.into_bytes()));
         }
-        if bytes != self.saved {
-            // After a failure either version may be on disk, so the next save must write whatever it holds.
-            self.saved.clear();
-            folder::replace(&self.folder.state_file(), &bytes)?;
-            self.saved = bytes;
-        }
         Ok(())
     }
+}
+
+fn save_if_changed(path: &Path, bytes: Vec<u8>, saved: &mut Vec<u8>) -> Result<(), StateError> {
+    if bytes != *saved {
+        // After a failure either version may be on disk, so the next save must write whatever it holds.
+        saved.clear();
+        folder::replace(path, &bytes)?;
+        *saved = bytes;
+    }
+    Ok(())
 }

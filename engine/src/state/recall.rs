@@ -132,10 +132,15 @@ impl Disks {
         Some(Geometry::new(disk.bytes.or(volume.bytes())?, disk.block_size.unwrap_or(volume.block_size)))
     }
 
+    /// What the volume's identity is, if its disk is the one that was there before.
+    pub fn expected_uuid(&self, config: &Config, volume: &Volume) -> Option<Uuid> {
+        volume.uuid.or_else(|| Some(self.expected(config, volume)?.uuid))
+    }
+
     /// For a volume with nothing at its path.
     pub fn missing(&self, config: &Config, volume: &Volume) -> Offline {
         let path = shown_path(volume);
-        let uuid = volume.uuid.or_else(|| Some(self.expected(config, volume)?.uuid)).unwrap_or_else(Uuid::new_v4);
+        let uuid = self.expected_uuid(config, volume).unwrap_or_else(Uuid::new_v4);
         let reason = if self.knows(config, volume) {
             format!(
                 "{path} is missing; mount or restore it, set file to where it was moved, or set uuid = \"{}\" to start \

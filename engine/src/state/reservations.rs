@@ -121,7 +121,7 @@ pub fn decode_reservations(volume: Identity, bytes: &[u8], boot: &str) -> Result
     })
 }
 
-/// Only for the process that holds the state folder.
+/// Only for the process that holds the state folder, or the pool.
 #[derive(Debug)]
 pub struct ReservationFiles {
     folder: PathBuf,
@@ -132,6 +132,19 @@ impl ReservationFiles {
     pub(super) fn new(folder: &Path) -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         Self { folder: folder.into(), boot: boot.trim().into() }
+    }
+
+    /// Those of one volume in a pool. They outlast a boot, since a standby has another.
+    pub fn in_pool(folder: &Path) -> Self {
+        Self { folder: folder.into(), boot: String::new() }
+    }
+
+    /// `notes` is told if they cannot be read. No host may then use the volume.
+    pub fn load_or_lose(&self, volume: Uuid, notes: &mut Vec<String>) -> Reservations {
+        self.load(Identity(volume.into_bytes())).unwrap_or_else(|error| {
+            notes.push(error.to_string());
+            Reservations { lost: true, ..Reservations::default() }
+        })
     }
 
     fn path(&self, volume: Identity) -> PathBuf {

@@ -1,5 +1,6 @@
 //! The result of the `status` method. Its field names are promised to users.
 
+mod pools;
 mod reservation;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use tiderace_reactor::{LatencySummary, LoopStats, PoolStats};
 use tiderace_srp::DescriptorCounts;
 use uuid::Uuid;
 
+pub use self::pools::{Snapshot, StoragePool};
 pub use self::reservation::{Registration, Reservation};
 
 /// How many items each list of a status may have. Those that need attention are the last to be left out.
@@ -53,6 +55,7 @@ pub struct Status {
     pub totals: Totals,
     pub listeners: Vec<Listener>,
     pub devices: Vec<DeviceStatus>,
+    pub pools: Vec<StoragePool>,
     pub volumes: Vec<Volume>,
     pub targets: Vec<Target>,
     pub connections: Vec<Connection>,
@@ -95,8 +98,11 @@ pub struct Listener {
 pub struct Volume {
     pub name: String,
     pub kind: Kind,
+    pub pool: Option<String>,
     pub path: Option<String>,
     pub bytes: u64,
+    /// What its file takes up, with the blocks that it shares.
+    pub allocated_bytes: Option<u64>,
     pub block_size: u32,
     pub read_only: bool,
     pub uuid: Uuid,

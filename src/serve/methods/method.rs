@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tiderace_engine::manage::Options;
 
+use super::jobs::{JobAnswer, JobParams};
 use super::params::{Params, Unknown};
 use super::{Methods, Result};
 use crate::rpc::Answer;
@@ -63,6 +64,17 @@ impl Method {
             let own = params.take()?;
             let ChangeParams { dry_run, force, generation } = params.finish()?;
             handler(methods, own, Options { dry_run, force, generation })
+        })
+    }
+
+    /// It also takes `no_wait` and `rate`.
+    pub fn job<P: DeserializeOwned + JsonSchema>(
+        name: &'static str,
+        summary: &'static str,
+        handler: impl Fn(&Methods, P, JobParams) -> Result<JobAnswer> + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(name, summary, vec![P::json_schema, JobParams::json_schema], move |methods, mut params| {
+            handler(methods, params.take()?, params.finish()?)
         })
     }
 

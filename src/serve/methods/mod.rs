@@ -4,23 +4,27 @@
 //! in the OpenRPC document.
 
 mod changes;
+mod jobs;
 mod method;
 mod openrpc;
 mod operations;
 mod params;
+mod pools;
 mod queries;
 mod table;
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
 
 use serde_json::Value;
+use tiderace_engine::jobs::Jobs;
 use tiderace_engine::manage::Manager;
 use tiderace_engine::{CallError, CallErrorKind, Handle};
 
 pub use self::openrpc::openrpc_document;
 use self::table::TABLE;
 use crate::logging::Log;
-use crate::rpc::{Answer, RpcError};
+use crate::rpc::{Answer, ErrorCode, RpcError};
 
 type Result<T> = std::result::Result<T, RpcError>;
 
@@ -32,6 +36,11 @@ impl From<CallError> for RpcError {
             CallErrorKind::NeedsForce => Self::needs_force(message),
             CallErrorKind::Stale => Self::stale(message),
             CallErrorKind::Unfinished => Self::unfinished(&message),
+            CallErrorKind::Exists => Self::new(ErrorCode::Exists, message),
+            CallErrorKind::NotFound => Self::new(ErrorCode::NotFound, message),
+            CallErrorKind::InUse => Self::new(ErrorCode::InUse, message),
+            CallErrorKind::NoSpace => Self::new(ErrorCode::NoSpace, message),
+            CallErrorKind::Cancelled => Self::new(ErrorCode::Cancelled, message),
         }
     }
 }
@@ -39,6 +48,10 @@ impl From<CallError> for RpcError {
 pub(super) struct Methods {
     pub handle: Handle,
     pub manager: Manager,
+    pub jobs: Jobs,
+    pub removed: changes::Removed,
+    /// How many calls are waiting long for a job.
+    pub long_waits: AtomicUsize,
     /// Absolute.
     pub state_dir: PathBuf,
     pub log: Log,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use tiderace_config::Config;
+use tiderace_engine::jobs::{JobState, JobStatus};
 use tiderace_engine::manage::FileState;
 use tiderace_engine::status::{AtMost, Connection, ConnectionDetail, Status, Target, Volume};
 
 use super::params::NoParams;
 use super::{Methods, Result};
-use crate::rpc::RpcError;
+use crate::rpc::{ErrorCode, RpcError};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct StatusParams {
@@ -23,6 +24,8 @@ pub(super) struct StatusParams {
 pub(super) struct StatusAnswer {
     #[serde(flatten)]
     status: Arc<Status>,
+    /// Those that are running.
+    jobs: Vec<JobStatus>,
     config: ConfigStatus,
     state_dir: String,
 }
@@ -46,7 +49,8 @@ pub(super) fn status(methods: &Methods, StatusParams { at_most }: StatusParams) 
         needs_restart: current.needs_restart.clone(),
     };
     let state_dir = methods.state_dir.to_string_lossy().into_owned();
-    Ok(StatusAnswer { status: methods.handle.status(at_most.unwrap_or_default())?, config, state_dir })
+    let jobs = methods.jobs.list().into_iter().filter(|job| job.state == JobState::Running).collect();
+    Ok(StatusAnswer { status: methods.handle.status(at_most.unwrap_or_default())?, jobs, config, state_dir })
 }
 
 fn file_name(methods: &Methods) -> Option<String> {
@@ -135,7 +139,10 @@ pub(super) struct ConnectionId {
 
 impl ConnectionId {
     pub fn not_found(&self) -> RpcError {
-        RpcError::refused(format!("there is no connection {}; see `tiderace connection list`", self.id))
+        RpcError::new(
+            ErrorCode::NotFound,
+            format!("there is no connection {}; see `tiderace connection list`", self.id),
+        )
     }
 }
 

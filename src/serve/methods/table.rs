@@ -6,7 +6,7 @@ use tiderace_config::edit::Kind;
 
 use super::method::Method;
 use super::params::Unknown;
-use super::{changes, openrpc, operations, queries};
+use super::{changes, jobs, openrpc, operations, pools, queries};
 
 pub(super) static TABLE: LazyLock<Vec<Method>> = LazyLock::new(|| {
     vec![
@@ -35,6 +35,20 @@ pub(super) static TABLE: LazyLock<Vec<Method>> = LazyLock::new(|| {
         Method::change("host.add", "Add a host", changes::add_host),
         Method::change("host.drain", "Drain a host, or undo that", changes::drain(Kind::Host)),
         Method::change("host.remove", "Remove a host", changes::remove(Kind::Host)),
+        Method::change("lun.add", "Make a volume or snapshot a LUN of a target", changes::add_lun),
+        Method::change("lun.remove", "Take a volume or snapshot out of a target", changes::remove_lun),
+        Method::query("pool.list", "List the pools, with their space", pools::list),
+        Method::change("pool.add", "Add a pool", changes::add(Kind::Pool)),
+        Method::change("pool.remove", "Remove a pool, and keep its files", changes::remove(Kind::Pool)),
+        Method::job("volume.move", "Move a volume into a pool while it is served", pools::move_volume),
+        Method::new("snapshot.list", "List the snapshots, oldest first", pools::list_snapshots),
+        Method::job("snapshot.add", "Take snapshots of one instant", pools::add_snapshots),
+        Method::new("snapshot.remove", "Delete snapshots", pools::remove_snapshots),
+        Method::job("snapshot.restore", "Give a volume the data of its snapshot, as a new disk", pools::restore),
+        Method::job("snapshot.diff", "Find the ranges in which two snapshots differ", pools::diff),
+        Method::query("job.list", "List the jobs that run, and the last that have ended", jobs::list),
+        Method::new("job.wait", "Wait for a job. One that has failed gives its error", jobs::wait),
+        Method::new("job.cancel", "Stop a job, and undo its work", jobs::cancel),
         Method::new("rpc.discover", "Give this OpenRPC document", openrpc::discover),
     ]
 });

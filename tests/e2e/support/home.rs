@@ -52,6 +52,11 @@ impl Home {
         path
     }
 
+    pub fn make_folder(&self, name: &str) {
+        std::fs::create_dir(self.path(name)).unwrap();
+        std::os::unix::fs::chown(self.path(name), self.user, self.user).unwrap();
+    }
+
     pub fn read(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
     }

@@ -7,6 +7,7 @@ mod nvme;
 pub mod process;
 pub mod schema;
 mod server;
+pub mod steps;
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};

@@ -29,15 +29,18 @@ impl Server {
         Self::spawn(&home, home.serve_config(config))
     }
 
-    /// With this many data cores, all on CPUs that the tests may use.
     pub fn start_on_cores(config: &str, count: usize) -> Self {
+        let home = Home::new();
+        Self::spawn_on_cores(&home, home.serve_config(config), count)
+    }
+
+    /// With this many data cores, all on CPUs that the tests may use.
+    pub fn spawn_on_cores(home: &Home, mut command: Command, count: usize) -> Self {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
         let cores: Vec<_> = cpus.cycle().take(count).map(|cpu| cpu.to_string()).collect();
-        let home = Home::new();
-        let mut command = home.serve_config(config);
         command.args(["--cores", &cores.join(",")]);
-        Self::spawn(&home, command)
+        Self::spawn(home, command)
     }
 
     pub fn spawn(home: &Home, mut command: Command) -> Self {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 
 use tiderace_bdev::{DiskTraits, Extent, Geometry, Identity, Reservations, Volume};
-use tiderace_engine::control::DiskFinder;
+use tiderace_engine::control::{DiskFinder, Reopened};
 use tiderace_engine::state::{decode_reservations, encode_reservations};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
@@ -286,6 +286,17 @@ impl Disks {
         self.disk(descriptor).open = false;
     }
 
+    /// Whether a write of any of these bytes is in the disk.
+    pub fn is_writing(&self, disk: RawFd, bytes: &Range<u64>) -> bool {
+        let touches = |op: DiskOp| op.writes() && op.bytes().start < bytes.end && bytes.start < op.bytes().end;
+        self.pending.values().any(|pending| pending.disk == disk && touches(pending.op))
+    }
+
+    pub fn copy(&mut self, from: RawFd, to: RawFd, bytes: &Range<u64>) {
+        let data = self.disk(from).contents[index(bytes.start)..index(bytes.end)].to_vec();
+        self.disk(to).overwrite(bytes.start, data.len(), true).copy_from_slice(&data);
+    }
+
     pub fn operations(&self) -> usize {
         self.pending.len()
     }
@@ -405,21 +416,25 @@ impl DiskFinder for SimFinder {
         Extent { bytes: volume.info.geometry.bytes() - offset, allocated: true }
     }
 
-    fn reopen(&self, volume: u16) -> Result<Volume, String> {
+    fn reopen(&self, volume: u16) -> Result<Reopened, String> {
         let (descriptor, identity, traits) = self.machine.with(|machine| machine.disks.volumes[&volume]);
-        self.machine.with(|machine| {
-            machine.env.may_block("open on a disk");
-            let disk = machine.disks.disk(descriptor);
-            match (disk.present, disk.open) {
-                (false, _) => return Err("the disk is not there"),
-                (true, true) => return Err("the disk is locked"),
-                (true, false) => (disk.open, disk.stale) = (true, false),
-            }
-            Ok(())
-        })?;
-        let open = self.machine.on_drop(move |machine| machine.disks.close(&mut machine.env, descriptor));
-        Ok(Volume::disk(identity, Handle::simulated(descriptor, open), traits, self.cores))
+        Ok(Volume::disk(identity, open_handle(&self.machine, descriptor)?, traits, self.cores).into())
     }
+}
+
+pub(crate) fn open_handle(shared: &Shared, descriptor: RawFd) -> Result<Handle, String> {
+    shared.with(|machine| {
+        machine.env.may_block("open on a disk");
+        let disk = machine.disks.disk(descriptor);
+        match (disk.present, disk.open) {
+            (false, _) => return Err("the disk is not there"),
+            (true, true) => return Err("the disk is locked"),
+            (true, false) => (disk.open, disk.stale) = (true, false),
+        }
+        Ok(())
+    })?;
+    let open = shared.on_drop(move |machine| machine.disks.close(&mut machine.env, descriptor));
+    Ok(Handle::simulated(descriptor, open))
 }
 
 /// Disks that are never pulled.
@@ -435,7 +450,7 @@ impl DiskFinder for FixedDisks {
         Err("there is no state folder".into())
     }
 
-    fn reopen(&self, volume: u16) -> Result<Volume, String> {
+    fn reopen(&self, volume: u16) -> Result<Reopened, String> {
         unreachable!("volume {volume} never went offline")
     }
 }

@@ -39,7 +39,7 @@ pub use host::{Capsule, Completion, Garble, HostSpec, Io, Outcome, Protocol, Rec
 pub use machine::Resources;
 pub use random::{Random, seeds};
 pub use rdma::{CardSpec, Profile};
-pub use world::{HostId, Line, Options, World};
+pub use world::{Copy, HostId, Line, Options, World};
 
 /// An offset into a simulated volume, all of which fits in memory.
 fn index(offset: u64) -> usize {

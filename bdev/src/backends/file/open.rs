@@ -64,14 +64,19 @@ pub fn open(options: &OpenOptions) -> Result<OpenedDisk, OpenError> {
 impl LockedDisk {
     pub fn open(options: &OpenOptions) -> Result<Self, OpenError> {
         let has_writer = if options.path.is_file() { locks::has_writer(&options.path) } else { Some(false) };
+        let disk = Self::open_own(options)?;
+        if has_writer.unwrap_or_else(|| disk.was_just_written()) { Err(OpenError::Written) } else { Ok(disk) }
+    }
+
+    /// For a file that this process has made, and may still have open.
+    pub fn open_own(options: &OpenOptions) -> Result<Self, OpenError> {
         let (file, created) = open_or_create(options)?;
         locks::lock(&file, options.read_only)?;
         // Updating the access time could make a read wait for the journal. Only a file's owner may turn that off.
         let _ = add_flag(&file, OFlags::NOATIME);
         let origin = Origin::new(&file, &options.path, created).map_err(failed("examine it"))?;
         let bytes = rustix::fs::seek(&file, rustix::fs::SeekFrom::End(0)).map_err(failed("measure it"))?;
-        let disk = Self { file, origin, bytes };
-        if has_writer.unwrap_or_else(|| disk.was_just_written()) { Err(OpenError::Written) } else { Ok(disk) }
+        Ok(Self { file, origin, bytes })
     }
 
     /// Within [`QUIET_TIME`]. A device does not tell.
@@ -278,7 +283,7 @@ fn add_flag(file: &File, flag: OFlags) -> Result<(), Errno> {
     rustix::fs::fcntl_setfl(file, rustix::fs::fcntl_getfl(file)? | flag)
 }
 
-fn enable_direct(file: &File, kind: Kind, block_size: u32) -> Result<(), String> {
+pub(super) fn enable_direct(file: &File, kind: Kind, block_size: u32) -> Result<(), String> {
     let unsupported = || "its file system has no direct I/O".to_string();
     let alignment = if kind == Kind::Device {
         rustix::fs::ioctl_blksszget(file).ok()

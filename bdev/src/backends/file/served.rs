@@ -11,6 +11,7 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use super::origin::{Origin, own_path_of};
+use super::space::STAT_BLOCK_BYTES;
 use super::tripwire::Tripwire;
 use crate::{Kind, Volume};
 
@@ -55,6 +56,7 @@ impl Volume {
             Ok(_) | Err(Errno::STALE) => return stale(),
             Err(_) => return None,
         };
+        disk.allocated_blocks.store(ours.st_blocks.try_into().unwrap_or(0), Ordering::Relaxed);
         let finding = match fs::metadata(path) {
             Ok(found) if (found.dev(), found.ino()) == (ours.st_dev, ours.st_ino) => Some(Finding::Intact),
             Ok(_) => return stale(),
@@ -71,6 +73,12 @@ impl Volume {
             return Some(Finding::Cut);
         }
         finding
+    }
+
+    /// What its file took up at the last [`Self::check_disk`]. This does not wait.
+    pub fn allocated_bytes(&self) -> Option<u64> {
+        let disk = self.disk.as_ref().filter(|_| self.info.kind == Kind::File)?;
+        Some(disk.allocated_blocks.load(Ordering::Relaxed) * STAT_BLOCK_BYTES)
     }
 
     /// Whether its file was cut short, and may owe its length to a host's write. Ask once it has no request left.

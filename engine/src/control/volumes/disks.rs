@@ -11,7 +11,7 @@ pub trait DiskFinder: Clone + Send + 'static {
     /// Those of these open volumes whose disks have left the system. Must not wait on any disk.
     fn gone(&self, volumes: &[u16]) -> Vec<u16>;
     /// Opens an offline volume, if the very disk that it stands for is there and free. Otherwise says why not.
-    fn reopen(&self, volume: u16) -> Result<Volume, String>;
+    fn reopen(&self, volume: u16) -> Result<Reopened, String>;
     /// Returns once they would survive a loss of power.
     fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String>;
 
@@ -31,6 +31,18 @@ pub trait DiskFinder: Clone + Send + 'static {
 
     /// Closes a disk that has no request left.
     fn close(&self, _index: u16, _volume: Arc<Volume>) {}
+}
+
+pub struct Reopened {
+    pub volume: Volume,
+    /// Where another process may have served it meanwhile: as that has left them.
+    pub reservations: Option<Box<Reservations>>,
+}
+
+impl From<Volume> for Reopened {
+    fn from(volume: Volume) -> Self {
+        Self { volume, reservations: None }
+    }
 }
 
 pub(in crate::control) enum DiskJob {
@@ -54,6 +66,7 @@ pub(in crate::control) enum DiskJob {
         slot: u16,
         identity: Identity,
         reservations: Reservations,
+        is_pooled: bool,
     },
 }
 
@@ -67,7 +80,7 @@ pub enum DiskDone {
         file_system: u64,
         findings: Vec<(u16, Weak<Volume>, Finding)>,
     },
-    Reopened(u16, Result<Volume, String>),
+    Reopened(u16, Result<Reopened, String>),
     Closed(u16),
     ExtentMapped {
         core: usize,
@@ -85,6 +98,8 @@ impl DiskJob {
             Self::CheckFiles { file_system, .. } => Lane("file-check", *file_system),
             // In one lane, so that a volume is closed only after its extents have been mapped.
             Self::Reopen(slot) | Self::Close(slot, _) | Self::MapExtent { slot, .. } => Lane("volume", (*slot).into()),
+            // A pool that hangs must not hold up the state folder, or another pool.
+            Self::SaveReservations { slot, is_pooled: true, .. } => Lane("pool-state", (*slot).into()),
             Self::SaveReservations { .. } => Lane("state", 0),
         }
     }
@@ -109,7 +124,7 @@ impl DiskJob {
             Self::MapExtent { volume, offset, core, number, .. } => {
                 DiskDone::ExtentMapped { core, number, extent: disks.extent(&volume, offset) }
             }
-            Self::SaveReservations { slot, identity, reservations } => {
+            Self::SaveReservations { slot, identity, reservations, .. } => {
                 DiskDone::ReservationsSaved(slot, disks.save_reservations(identity, &reservations))
             }
         }

@@ -1,5 +1,6 @@
 //! The volumes: their disks, which go and come back, and their policies.
 
+mod copies;
 mod disks;
 mod output;
 mod policies;
@@ -7,7 +8,8 @@ mod state;
 mod table;
 mod watch;
 
-pub use self::disks::{DiskDone, DiskFinder};
+pub use self::copies::Receipt;
+pub use self::disks::{DiskDone, DiskFinder, Reopened};
 pub(super) use self::output::{Output, VolumeChange};
 pub(super) use self::policies::{ChangeRequest, Requester};
 pub use self::state::VolumeSetup;

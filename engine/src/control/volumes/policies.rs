@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tiderace_bdev::copier::Gate;
 use tiderace_bdev::{Caller, Change, CommandHandle, ControlReply, Failure, Notice, Policy, PolicyEvent, Reservations};
 use tiderace_config as config;
 use tiderace_config::text::printable;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
+use super::copies::Receipt;
 use super::output::{Output, VolumeChange};
 use crate::control::broadcast::Broadcasts;
 use crate::control::cores::Cores;
@@ -64,6 +66,7 @@ struct VolumePolicy {
 /// A policy that some core has yet to put in force.
 struct Publication {
     requester: Option<Requester>,
+    receipt: Option<Receipt>,
     _old_policy: Arc<Policy>,
     _event: Arc<PolicyEvent>,
 }
@@ -188,6 +191,26 @@ impl Policies {
         if paths_have_changed {
             self.outputs.push_back(Output::Changed(VolumeChange::PathsChanged(volume)));
         }
+    }
+
+    /// For an offline volume whose reservations another process may have changed.
+    pub fn take_over<V: Verbs>(&mut self, volume: u16, reservations: Reservations, cores: &mut Cores<V>) {
+        self.publish_quietly(volume, Policy { reservations, ..self.of(volume).clone() }, cores);
+    }
+
+    /// Sets what a copier needs of the cores. The receipt is signed once they have drained the disk for that.
+    pub fn set_copying<V: Verbs>(
+        &mut self,
+        volume: u16,
+        gate: Option<Arc<Gate>>,
+        paused: bool,
+        cores: &mut Cores<V>,
+    ) -> Receipt {
+        let policy = Policy { gate, paused, ..self.of(volume).clone() };
+        let round = self.publish(volume, policy, Arc::new(PolicyEvent::draining()), None, cores);
+        let receipt = Receipt::default();
+        self.publications.state_mut(&round).expect("no core has answered yet").receipt = Some(receipt.clone());
+        receipt
     }
 
     fn answer<V: Verbs>(&mut self, requester: Requester, reply: ControlReply, cores: &mut Cores<V>) {
@@ -323,7 +346,7 @@ impl Policies {
         }
         let policy = Arc::new(policy);
         let old_policy = std::mem::replace(&mut self.volume(volume).policy, policy.clone());
-        let publication = Publication { requester, _old_policy: old_policy, _event: event.clone() };
+        let publication = Publication { requester, receipt: None, _old_policy: old_policy, _event: event.clone() };
         let round = cores.next_round();
         let message = |_| ToCore::Policy { round, volume, policy: policy.clone(), event: event.clone() };
         self.publications.send(cores.all(), round, publication, message);
@@ -336,6 +359,9 @@ impl Policies {
     /// One core has the policy of this round.
     pub fn acknowledge<V: Verbs>(&mut self, round: Round, cores: &mut Cores<V>) {
         let Some(publication) = self.publications.acknowledge(&round) else { return };
+        if let Some(receipt) = &publication.receipt {
+            receipt.sign();
+        }
         if let Some(requester) = publication.requester {
             self.answer(requester, Ok(None), cores);
         }

@@ -9,7 +9,7 @@ use tiderace_config as config;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
-use super::disks::{DiskDone, DiskJob};
+use super::disks::{DiskDone, DiskJob, Reopened};
 use super::output::{Output, VolumeChange};
 use super::policies::{ChangeRequest, Policies};
 use super::state::{Outage, REOPEN_EVERY, Stage, VolumeSetup, VolumeState};
@@ -22,7 +22,7 @@ use crate::data::ToCore;
 
 pub(in crate::control) struct Volumes {
     slots: Vec<VolumeState>,
-    policies: Policies,
+    pub(super) policies: Policies,
     watch: DiskWatch,
     /// By slot, each with what the volume was.
     replacements: Broadcasts<u16, Arc<Volume>>,
@@ -80,7 +80,8 @@ impl Volumes {
     pub fn next_output(&mut self) -> Option<Output> {
         if let Some((slot, reservations)) = self.policies.next_save() {
             let identity = self.get(slot).info().identity;
-            return Some(Output::Work(DiskJob::SaveReservations { slot, identity, reservations }));
+            let is_pooled = self.get(slot).settings.is_pooled();
+            return Some(Output::Work(DiskJob::SaveReservations { slot, identity, reservations, is_pooled }));
         }
         self.outputs.pop_front().or_else(|| self.policies.next_output())
     }
@@ -136,6 +137,16 @@ impl Volumes {
         let is_resized = state.info().geometry != old_geometry;
         self.policies.reconfigure(slot, &state.settings, port_ids, is_resized, cores);
         unused
+    }
+
+    /// A volume has been given another file. It stays paused until its gate is removed.
+    pub fn moved<V: Verbs>(&mut self, slot: u16, cores: &mut Cores<V>) {
+        let state = self.get_mut(slot);
+        if state.has_open_disk() {
+            state.finding = Finding::Intact;
+            state.offline_reason = None;
+        }
+        self.publish_state(slot, cores);
     }
 
     /// [`Self::cycle`] must follow, once no host can reach it.
@@ -245,11 +256,14 @@ impl Volumes {
                     self.act_on_finding(slot, &volume, finding, cores, now);
                 }
             }
-            DiskDone::Reopened(slot, Ok(volume)) if self.get(slot).wants(&volume) => {
+            DiskDone::Reopened(slot, Ok(Reopened { volume, reservations })) if self.get(slot).wants(&volume) => {
+                if let Some(reservations) = reservations {
+                    self.policies.take_over(slot, *reservations, cores);
+                }
                 self.replace(slot, volume, None, cores);
                 self.set_awaited(slot, false, cores, now);
             }
-            DiskDone::Reopened(slot, Ok(unwanted)) => self.have_closed(slot, unwanted.into()),
+            DiskDone::Reopened(slot, Ok(unwanted)) => self.have_closed(slot, unwanted.volume.into()),
             DiskDone::Reopened(slot, Err(reason)) => {
                 self.get_mut(slot).offline_reason = Some(reason);
                 self.wait_to_reopen(slot, now.next_multiple(REOPEN_EVERY));
@@ -278,6 +292,10 @@ impl Volumes {
         cores: &mut Cores<V>,
         now: Time,
     ) {
+        // Its file is being put away on purpose.
+        if self.policy(slot).paused && finding != Finding::Cut {
+            return;
+        }
         let state = self.get_mut(slot);
         let is_current = checked.as_ptr() == Arc::as_ptr(&state.volume) && state.has_open_disk();
         if !is_current || state.is_removed || state.finding == finding {
@@ -308,6 +326,10 @@ impl Volumes {
 
     /// Flushes and closes a volume's disk, to be opened afresh. A removed volume is let go of instead.
     pub fn cycle<V: Verbs>(&mut self, slot: u16, cores: &mut Cores<V>, now: Time) {
+        // A paused volume that stays must acknowledge no write meanwhile. Its new file takes the flush.
+        if self.get(slot).is_removed || !self.policy(slot).paused {
+            self.end_copy(slot, cores);
+        }
         let state = self.get(slot);
         match state.stage {
             Stage::Online if state.is_on_disk() && state.info().read_only => {
@@ -338,6 +360,7 @@ impl Volumes {
         let mut flushing = Vec::new();
         for slot in self.all_slots() {
             if self.get(slot).needs_flush() {
+                self.end_copy(slot, cores);
                 flush(slot, cores);
                 flushing.push(slot);
             } else {
@@ -358,6 +381,8 @@ impl Volumes {
         let is_awaited = outage.keeps_data_of(&state.volume) && !state.is_stale() && !state.is_removed;
         self.set_awaited(slot, is_awaited, cores, now);
         self.replace(slot, stand_in, Some(outage), cores);
+        // Afterwards, so that no request which a pause has held enters the disk.
+        self.end_copy(slot, cores);
     }
 
     /// Gives the cores a stand-in for an outage, or else the disk that has come back.

@@ -1,10 +1,14 @@
 //! Finds out that a disk has gone or changed, and opens it again when it is back.
 
+mod homes;
+mod in_pools;
 pub(super) mod opening;
+pub(super) mod pooled;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tiderace_bdev::backends::Backend;
 use tiderace_bdev::{
@@ -13,9 +17,12 @@ use tiderace_bdev::{
 use tiderace_config::{self as config, Config};
 use uuid::Uuid;
 
+pub(crate) use self::homes::Home;
 use self::opening::Opening;
 use super::polled_rings::PolledRings;
-use crate::control::DiskFinder;
+use crate::control::{DiskFinder, Reopened};
+use crate::lock;
+use crate::pools::Pools;
 use crate::state::{Disks, ReservationFiles, State};
 
 const ANOTHER_DISK: &str = "another disk is in its place; put the right one back, or restart to serve this one";
@@ -27,7 +34,10 @@ pub(crate) struct Known {
     pub uuid: Uuid,
     /// Its file has never been served, so the state folder does not have its uuid yet.
     pub is_new: bool,
+    /// Locked for as long as its reservations are being saved or moved.
+    pub home: Arc<Mutex<Home>>,
     /// These are from when it was last open.
+    pool_dir: Option<PathBuf>,
     presence: Option<Presence>,
     file_system: u64,
     has_only_a_name: bool,
@@ -42,12 +52,27 @@ impl Known {
             settings: settings.clone(),
             uuid,
             is_new: false,
+            home: Arc::new(Mutex::new(if settings.is_pooled() { Home::Closed } else { Home::StateFolder })),
+            pool_dir: None,
             presence: None,
             file_system: 0,
             has_only_a_name: false,
             tripwire: None,
             backend: None,
         }
+    }
+
+    /// Where its file or device is to be found.
+    fn path(&self) -> Option<PathBuf> {
+        let in_pool = |dir: &PathBuf| config::folder_in_pool(dir, &self.settings.name).join(config::DISK_FILE);
+        self.pool_dir.as_ref().map(in_pool).or_else(|| self.settings.path().map(Path::to_owned))
+    }
+
+    /// Gives where its reservations are to be stored from now on.
+    pub fn opened_in_pool(&mut self, disk: &mut OpenedDisk, dir: &Path) -> Home {
+        self.opened(disk);
+        self.pool_dir = Some(dir.into());
+        Home::Pool { dir: dir.into(), volume: self.settings.name.clone() }
     }
 
     pub fn opened(&mut self, disk: &mut OpenedDisk) {
@@ -65,6 +90,7 @@ struct Served {
     known: BTreeMap<u16, Known>,
     /// The identities that end with this process, so that their reservations need no file.
     passing: HashSet<Uuid>,
+    homes: HashMap<Uuid, Arc<Mutex<Home>>>,
     /// Removed volumes whose disks have yet to be closed, by slot.
     leaving: BTreeMap<u16, Known>,
 }
@@ -72,7 +98,14 @@ struct Served {
 impl Served {
     fn new(config: Arc<Config>, known: BTreeMap<u16, Known>, leaving: BTreeMap<u16, Known>) -> Self {
         let is_passing = |known: &&Known| known.settings.starts_blank() && known.settings.uuid.is_none();
-        Self { passing: known.values().filter(is_passing).map(|known| known.uuid).collect(), config, known, leaving }
+        let homes = leaving.values().chain(known.values()).map(|known| (known.uuid, known.home.clone())).collect();
+        Self {
+            homes,
+            passing: known.values().filter(is_passing).map(|known| known.uuid).collect(),
+            config,
+            known,
+            leaving,
+        }
     }
 }
 
@@ -80,6 +113,9 @@ impl Served {
 #[derive(Clone)]
 pub struct KernelDisks {
     pub(crate) polled_rings: Arc<PolledRings>,
+    pub(crate) pools: Pools,
+    /// Volumes for which their pools have other disks now. A change of the config puts those in their place.
+    pub(crate) replaced: Arc<Mutex<HashSet<Uuid>>>,
     state: Arc<Mutex<State>>,
     reservations: Arc<Mutex<ReservationFiles>>,
     served: Arc<Mutex<Served>>,
@@ -87,7 +123,7 @@ pub struct KernelDisks {
     closed: Arc<Mutex<Vec<Closed>>>,
     /// It has been told, and not saved since.
     has_unsaved: Arc<AtomicBool>,
-    /// How many closed disks the thread that is saving has yet to see to.
+    /// How many closed or opened disks the thread that is saving has yet to see to.
     saves_owed: Arc<AtomicUsize>,
 }
 
@@ -97,13 +133,11 @@ struct Closed {
     is_padded: bool,
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl KernelDisks {
-    pub(super) fn new(config: &Arc<Config>, state: State, known: Vec<Known>) -> Self {
+    pub(super) fn new(config: &Arc<Config>, state: State, pools: Pools, known: Vec<Known>) -> Self {
         Self {
+            pools,
+            replaced: Arc::default(),
             polled_rings: Arc::default(),
             closed: Arc::default(),
             has_unsaved: Arc::default(),
@@ -139,7 +173,20 @@ impl KernelDisks {
         let mut leaving = std::mem::take(&mut served.leaving);
         leaving.append(&mut old);
         leaving.retain(|slot, _| !known.contains_key(slot));
+        let uuids: HashSet<Uuid> = known.values().map(|known| known.uuid).collect();
+        lock(&self.replaced).retain(|uuid| uuids.contains(uuid));
         *served = Served::new(config, known, leaving);
+    }
+
+    /// Locks the state, unless a change has removed or moved the volume meanwhile. None can until it is unlocked.
+    fn state_if_unchanged(&self, index: u16, known: &Known) -> Result<(MutexGuard<'_, State>, Arc<Config>), String> {
+        let state = self.state();
+        let served = lock(&self.served);
+        match served.known.get(&index) {
+            None => Err("it has been removed".into()),
+            Some(now) if now.settings.path() != known.settings.path() => Err("its path has changed".into()),
+            Some(_) => Ok((state, served.config.clone())),
+        }
     }
 
     /// See [`State::accept_disk`].
@@ -151,7 +198,7 @@ impl KernelDisks {
 
     /// One thread saves for all that come meanwhile. A change may remove thousands of volumes, and their threads
     /// must not pile up here.
-    fn save_closed(&self) {
+    fn save_noted(&self) {
         let is_another_saving = self.saves_owed.fetch_add(1, Ordering::SeqCst) > 0;
         if is_another_saving {
             return;
@@ -174,8 +221,9 @@ impl KernelDisks {
         drop(backends);
     }
 
-    /// Lets the next process have the state folder, even if a stuck disk keeps this one's descriptors open.
+    /// Lets the next process have the state folder and the pools, even if a stuck disk keeps this one's descriptors open.
     pub(super) fn give_up_state(&self) {
+        self.pools.give_up();
         if let (Ok(state), Ok(reservations)) = (self.state.try_lock(), self.reservations.try_lock()) {
             state.unlock();
             // No worker may write to the folder after this.
@@ -193,6 +241,13 @@ fn check_identity(disks: &Disks, config: &Config, known: &Known, origin: &Origin
     }
     let is_same = settings.uuid.or(remembered.map(|disk| disk.uuid)) == Some(known.uuid);
     if is_same { Ok(settings) } else { Err(ANOTHER_DISK.into()) }
+}
+
+fn check_presence(known: &Known, disk: &OpenedDisk) -> Result<(), String> {
+    if known.presence.is_some() && disk.presence.as_ref().is_none_or(Presence::is_gone) {
+        return Err("its file system is still mounted from the disk that has gone; mount it afresh".into());
+    }
+    Ok(())
 }
 
 /// A new volume on the back end that a driver's volume has kept.
@@ -238,7 +293,7 @@ impl DiskFinder for KernelDisks {
     fn check(&self, index: u16, volume: &Volume) -> Option<Finding> {
         let served = lock(&self.served);
         let known = served.known.get(&index)?;
-        let path = known.settings.path()?.to_owned();
+        let path = known.path()?;
         let tripwire = known.tripwire.clone();
         drop(served);
         volume.check_disk(&path, tripwire.as_deref())
@@ -255,6 +310,10 @@ impl DiskFinder for KernelDisks {
         });
         drop(served);
         let Some(known) = known else { return };
+        if known.settings.is_pooled() {
+            *lock(&known.home) = Home::Closed;
+            return;
+        }
         let is_worth_noting = match volume.info.kind {
             Kind::File => true,
             _ => known.has_only_a_name && !known.presence.as_ref().is_some_and(Presence::is_gone),
@@ -264,7 +323,7 @@ impl DiskFinder for KernelDisks {
             lock(&self.closed).push(Closed { uuid: known.uuid, origin, is_padded });
             // Before the save, since the state folder may hang.
             drop((volume, known));
-            self.save_closed();
+            self.save_noted();
         }
     }
 
@@ -272,10 +331,11 @@ impl DiskFinder for KernelDisks {
         if lock(&self.served).passing.contains(&Uuid::from_bytes(volume.0)) {
             return Ok(());
         }
-        lock(&self.reservations).save(volume, reservations).map_err(|error| error.to_string())
+        let home = self.home_of(Uuid::from_bytes(volume.0)).ok_or("the volume has been removed")?;
+        self.with_reservation_files(&lock(&home), |files| files.save(volume, reservations))
     }
 
-    fn reopen(&self, index: u16) -> Result<Volume, String> {
+    fn reopen(&self, index: u16) -> Result<Reopened, String> {
         let served = lock(&self.served);
         let known = served.known.get(&index).ok_or("it has been removed")?.clone();
         let config = served.config.clone();
@@ -283,8 +343,12 @@ impl DiskFinder for KernelDisks {
         if let Some((driver, bytes)) = known.settings.driver() {
             let volume = serve_again(&known, driver, bytes, &config)?;
             lock(&self.served).known.entry(index).and_modify(|it| it.backend = None);
-            return Ok(volume);
+            return Ok(volume.into());
         }
+        if known.settings.is_pooled() {
+            return self.reopen_in_pool(index, &known, &config);
+        }
+        self.pools.check_is_latest(&known.settings.name, known.uuid, 0, None).map_err(|error| error.to_string())?;
         let disks = self.state().disks();
         // Looking first keeps us from locking somebody else's disk every second.
         let origin = known.settings.path().and_then(Origin::of);
@@ -296,18 +360,9 @@ impl DiskFinder for KernelDisks {
         )?;
         let opening = Opening { config: &config, volume: &known.settings, disks: &disks, is_awaited: true };
         let mut disk = opening.open().map_err(|refusal| refusal.to_string())?;
-        if known.presence.is_some() && disk.presence.as_ref().is_none_or(Presence::is_gone) {
-            return Err("its file system is still mounted from the disk that has gone; mount it afresh".into());
-        }
-        let mut state = self.state();
-        // A change may have removed it meanwhile, and cannot while the state is locked.
-        let config = {
-            let served = lock(&self.served);
-            if !served.known.contains_key(&index) {
-                return Err("it has been removed".into());
-            }
-            served.config.clone()
-        };
+        check_presence(&known, &disk)?;
+
+        let (mut state, config) = self.state_if_unchanged(index, &known)?;
         let settings = check_identity(&state.disks(), &config, &known, &disk.origin)?;
         match state.identify(&config, &settings, &disk.origin, disk.traits.geometry) {
             Ok(uuid) if uuid == known.uuid => state.save().map_err(|error| error.to_string())?,
@@ -321,6 +376,6 @@ impl DiskFinder for KernelDisks {
         for note in disk.notes.into_iter().chain(self.polled_rings.provide_for(&volume)) {
             tracing::warn!("volume {}: {note}", settings.name);
         }
-        Ok(volume)
+        Ok(volume.into())
     }
 }

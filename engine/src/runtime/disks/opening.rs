@@ -4,7 +4,7 @@ use tiderace_bdev::{LockedDisk, OpenError, OpenOptions, OpenedDisk, Origin};
 use tiderace_config::{self as config, Config, format_size};
 use uuid::Uuid;
 
-use crate::state::{Disks, Offline, Remembered};
+use crate::state::{Disks, Offline};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -18,6 +18,10 @@ pub enum Refusal {
          raw`, or {fix} to serve them all the same"
     )]
     NotRaw { format: &'static str, fix: &'static str },
+    #[error("{0}")]
+    InPool(String),
+    #[error("no pool that is online has this snapshot; see `tiderace snapshot list` and `tiderace pool list`")]
+    NoSnapshot,
 }
 
 pub struct Opening<'a> {
@@ -53,7 +57,8 @@ impl Opening<'_> {
                 if is_restored && let Err(refusal) = self.check_format(&locked) {
                     return Err(Refusal::Offline(Offline::new(disk.uuid, &refusal.to_string())));
                 }
-                self.check_length(locked.bytes, disk)?;
+                check_length(config, volume, locked.bytes, disk.least_bytes, disk.block_size)
+                    .map_err(|reason| Refusal::Offline(Offline::new(disk.uuid, &reason)))?;
             }
         }
         if !volume.sets_block_size {
@@ -70,24 +75,6 @@ impl Opening<'_> {
         Ok(disk)
     }
 
-    fn check_length(&self, bytes: u64, disk: Remembered) -> Result<(), Refusal> {
-        let whole_blocks = bytes - bytes % u64::from(disk.block_size);
-        if bytes >= disk.least_bytes || self.volume.bytes() == Some(whole_blocks) {
-            return Ok(());
-        }
-        let mut reason =
-            format!("it has {} of its {}; put all of it back", format_size(bytes), format_size(disk.least_bytes));
-        if whole_blocks > 0 {
-            let how = if self.config.from_flags {
-                "restart with --size".to_owned()
-            } else {
-                format!("run tiderace volume resize {}", self.volume.name)
-            };
-            reason += &format!(", or if it is meant to be shorter, {how} {whole_blocks}");
-        }
-        Err(Refusal::Offline(Offline::new(disk.uuid, &reason)))
-    }
-
     fn check_format(&self, locked: &LockedDisk) -> Result<(), Refusal> {
         if self.volume.is_raw {
             return Ok(());
@@ -95,4 +82,28 @@ impl Opening<'_> {
         let fix = if self.config.from_flags { "add --format raw" } else { "set format = \"raw\" (--format raw)" };
         locked.image_format().map_or(Ok(()), |format| Err(Refusal::NotRaw { format, fix }))
     }
+}
+
+/// For a disk of `bytes`, of which hosts know `least_bytes`.
+pub(super) fn check_length(
+    config: &Config,
+    volume: &config::Volume,
+    bytes: u64,
+    least_bytes: u64,
+    block_size: u32,
+) -> Result<(), String> {
+    let whole_blocks = bytes - bytes % u64::from(block_size);
+    if bytes >= least_bytes || volume.bytes() == Some(whole_blocks) {
+        return Ok(());
+    }
+    let mut reason = format!("it has {} of its {}; put all of it back", format_size(bytes), format_size(least_bytes));
+    if whole_blocks > 0 && volume.path().is_some() {
+        let how = if config.from_flags {
+            "restart with --size".to_owned()
+        } else {
+            format!("run tiderace volume resize {}", volume.name)
+        };
+        reason += &format!(", or if it is meant to be shorter, {how} {whole_blocks}");
+    }
+    Err(reason)
 }

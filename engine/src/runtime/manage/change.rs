@@ -9,32 +9,30 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tiderace_bdev::backends::Driver;
-use tiderace_config::edit::Document;
+use tiderace_config::edit::{Document, EditError};
 use tiderace_config::files;
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config, Facts, Overrides, Plan, Runtime, Source};
 use uuid::Uuid;
 
+use super::handover::{Arrival, JobPart, Switch};
 use super::request::{Change, Current, Options, Outcome, bare_text, generation_after};
 use super::survey::{Move, survey};
 use super::volumes::{self, Prepared};
 use super::watch::FileWatch;
 use crate::control::{Inventory, Revision};
-use crate::room;
-use crate::runtime::disks::{KernelDisks, lock};
+use crate::fan_out::fan_out;
+use crate::pools::{Create, Placed};
+use crate::runtime::disks::KernelDisks;
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::handle::Handle;
-use crate::runtime::volumes::Opener;
+use crate::runtime::volumes::{OPEN_WITHIN, Opener};
 use crate::state::State;
+use crate::{lock, room};
 
-/// For the cores to confirm a change, and the disks that it has removed to be closed.
-const SETTLED_WITHIN: Duration = Duration::from_secs(3);
-const SETTLED_POLL: Duration = Duration::from_millis(2);
+const CONFIRMED_WITHIN: Duration = Duration::from_secs(5);
 /// Reading a text that takes more leaves holes in the heap that are worth giving back.
 const TRIMMED_FROM_BYTES: u64 = 64 << 20;
-/// So does a change with this many steps, as when it removes many volumes.
-const TRIMMED_FROM_STEPS: usize = 256;
-const LOGGED_STEPS: usize = 20;
 
 pub(super) struct Changer {
     pub file: PathBuf,
@@ -52,14 +50,31 @@ struct Planned<'a> {
     text: &'a str,
     /// What the file holds, if it can be read.
     stored: Option<&'a str>,
+    old_config: &'a Arc<Config>,
     config: &'a Arc<Config>,
     plan: &'a Plan,
     moves: Vec<Move>,
     inventory: Inventory,
     deadline: Instant,
+    /// It only puts other disks of the pools in place. Those are there already.
+    is_refresh: bool,
+    /// It is a job's, whose pool has all that a start needs. So it stands even if the state folder is full.
+    is_for_pool: bool,
+}
+
+pub(crate) struct Made {
+    pub outcome: Outcome,
+    /// The slots that it has taken volumes out of. `None` if nothing was changed.
+    pub removed: Option<Vec<u16>>,
 }
 
 impl Planned<'_> {
+    fn removed_slots(&self) -> Vec<u16> {
+        let kept = self.plan.volumes.iter().filter_map(|it| if let Source::Kept(old) = *it { Some(old) } else { None });
+        let kept: HashSet<usize> = kept.collect();
+        self.inventory.volumes.iter().enumerate().filter(|(old, _)| !kept.contains(old)).map(|(_, it)| it.0).collect()
+    }
+
     /// The old and the new uuid of each volume that keeps its data. One that is offline may be starting afresh.
     fn relabelled(&self) -> HashSet<(Uuid, Uuid)> {
         let pair = |(volume, source): (&config::Volume, &Source)| {
@@ -80,6 +95,17 @@ fn reading<T>(text: &str, read: impl FnOnce() -> Result<T, CallError>) -> Result
         tiderace_reactor::trim_heap();
     }
     outcome
+}
+
+/// A pool that hangs must not hold up other changes for long.
+fn confirm(placed: &[Arc<Placed>]) -> Result<(), CallError> {
+    if placed.is_empty() {
+        return Ok(());
+    }
+    let confirm = |all: Vec<Arc<Placed>>| Placed::confirm(all.iter().map(Arc::as_ref));
+    let answer = fan_out("confirm", vec![placed.to_vec()], CONFIRMED_WITHIN, confirm).pop().flatten();
+    Ok(answer
+        .ok_or_else(|| CallError::refused("a new volume's pool does not answer; check its disk, and try again"))??)
 }
 
 /// A secret's file may lie elsewhere, as long as the secret is the same.
@@ -113,20 +139,30 @@ impl Changer {
         Ok(Config { runtime, ..config }.into())
     }
 
-    pub fn make(&self, asked_for: Change, options: Options, deadline: Instant) -> Result<Outcome, CallError> {
-        let current = lock(&self.current).clone();
-        let stored = config::read_text(&self.file).map(bare_text);
-        // An edit is told only the warnings that it brings about.
-        let old_warnings = if matches!(asked_for, Change::Edit(_)) { current.config.warnings.as_slice() } else { &[] };
+    /// Gives the text that is asked for, and the config that it means.
+    fn read(
+        &self,
+        asked_for: Change,
+        current: &Current,
+        stored: &Result<String, CallError>,
+        notes: &mut Vec<String>,
+    ) -> Result<(String, Arc<Config>), CallError> {
         let (text, folder) = match asked_for {
-            Change::Reread => (stored.clone().map_err(CallError::refused)?, None),
+            Change::Reread => (stored.clone()?, None),
             Change::Text(text, folder) => (bare_text(text), folder),
             Change::Edit(edit) => {
                 let edited = reading(&current.text, || {
-                    let mut document = Document::parse(&current.text).map_err(CallError::refused)?;
+                    let mut document = Document::parse(&current.text)?;
                     document.add_drivers(&self.overrides.drivers);
-                    edit(&mut document).map_err(CallError::refused)?;
-                    Ok(document.text())
+                    match edit(&mut document) {
+                        Ok(()) => Ok(document.text()),
+                        // The call may be a repetition.
+                        Err(EditError::AlreadyGone(note)) => {
+                            notes.push(note);
+                            Ok(current.text.clone())
+                        }
+                        Err(error) => Err(error.into()),
+                    }
                 });
                 (edited?, None)
             }
@@ -140,12 +176,48 @@ impl Changer {
                 "its relative paths would mean other files once it is saved as {file}; write them in full"
             )));
         }
+        Ok((text, asked))
+    }
+
+    /// `None` asks only for the disks that [`KernelDisks::replaced`] names.
+    pub fn make(
+        &self,
+        asked_for: Option<Change>,
+        part: Option<JobPart>,
+        options: Options,
+        deadline: Instant,
+    ) -> Result<Made, CallError> {
+        let current = lock(&self.current).clone();
+        let is_refresh = asked_for.is_none();
+        let is_edit = matches!(asked_for, Some(Change::Edit(_)));
+        let mut notes = Vec::new();
+        let (stored, (text, asked)) = match asked_for {
+            Some(asked_for) => {
+                let stored = config::read_text(&self.file).map(bare_text).map_err(CallError::refused);
+                let read = self.read(asked_for, &current, &stored, &mut notes)?;
+                (stored, read)
+            }
+            // The file is left alone, whatever edits it has.
+            None => (Ok(current.text.clone()), (current.text.clone(), current.config.clone())),
+        };
+        if let Some(snapshot) = self.disks.stranded_snapshot(&asked) {
+            let message = format!("snapshot {snapshot} is served from a pool that would go; remove its LUNs first");
+            return Err(CallError::new(CallErrorKind::InUse, message));
+        }
+
         let inventory = self.handle.visit(|control, _| control.inventory())?.map_err(CallError::refused)?;
         let sizes =
             inventory.volumes.iter().map(|(_, it)| (Uuid::from_bytes(it.info.identity.0), it.info.geometry.bytes()));
         let mut facts = Facts { volumes: sizes.collect(), in_use: inventory.in_use.clone(), ..Facts::default() };
         let disks = self.disks.state().disks();
         let moves = survey(&current.config, &asked, &inventory, disks, &mut facts);
+        if is_refresh {
+            let replaced = lock(&self.disks.replaced);
+            facts.replaced = (0..facts.volumes.len()).filter(|&it| replaced.contains(&facts.volumes[it].0)).collect();
+        }
+        if let Some(part) = &part {
+            part.add_facts(&current.config, &asked, &mut facts);
+        }
         let mut plan = config::plan(&current.config, &asked, &facts);
         plan.steps.extend(inventory.history.reused_numbers(&current.config, &asked, &plan, &facts));
         let config = self.runnable(&text, asked, &current.config.runtime)?;
@@ -161,12 +233,18 @@ impl Changer {
             });
         }
         let changed = !is_same || stored.as_ref() != Some(&text);
-        let mut outcome = Outcome {
-            changed,
-            generation: current.generation,
-            steps: plan.steps.clone(),
-            notes: config.warnings.iter().filter(|it| !old_warnings.contains(it)).cloned().collect(),
-        };
+        // An edit is told only the warnings that it brings about.
+        let old_warnings = if is_edit || is_refresh { current.config.warnings.as_slice() } else { &[] };
+        notes.extend(config.warnings.iter().filter(|it| !old_warnings.contains(it)).cloned());
+        for pool in current.config.pools.iter().filter(|old| config.pools.iter().all(|it| it.dir != old.dir)) {
+            if self.disks.pools.get(&pool.dir).is_ok_and(|open| !open.is_empty()) {
+                notes.push(format!(
+                    "pool {} keeps volumes or snapshots, which are out of sight until you add it again",
+                    pool.name
+                ));
+            }
+        }
+        let mut outcome = Outcome { changed, generation: current.generation, steps: plan.steps.clone(), notes };
         if let Some(wanted) = options.generation.filter(|&wanted| changed && wanted != current.generation) {
             let now = current.generation;
             return Err(CallError::new(
@@ -175,61 +253,82 @@ impl Changer {
             ));
         }
         if options.dry_run || !changed {
-            return Ok(outcome);
+            return Ok(Made { outcome, removed: None });
         }
-        let mut losses = plan.steps.iter().filter_map(|step| Some((step, step.needs_force?)));
+        let mut losses = plan.steps.iter().filter(|step| step.needs_force.is_some());
         if !options.force
-            && let Some((config::Step { action, text, .. }, loss)) = losses.next()
+            && let Some(step) = losses.next()
         {
-            let more = if losses.next().is_some() { ", and there is more (see --dry-run)" } else { "" };
-            return Err(CallError::needs_force(format!(
-                "to {action} {text} {loss}{more}; add --force if you mean that"
-            )));
+            return Err(CallError::for_lack_of_force(step, losses.next().is_some()));
         }
         let stored = stored.as_deref();
-        let change = Planned { text: &text, stored, config: &config, plan: &plan, moves, inventory, deadline };
-        let needs_restart = plan.steps.iter().filter(|step| step.needs_restart).map(|step| step.text.clone()).collect();
+        let old_config = &current.config;
+        let change = Planned {
+            text: &text,
+            stored,
+            old_config,
+            config: &config,
+            plan: &plan,
+            moves,
+            inventory,
+            deadline,
+            is_refresh,
+            is_for_pool: is_refresh || part.is_some(),
+        };
+        let removed = change.removed_slots();
+        let mut needs_restart =
+            Vec::from_iter(plan.steps.iter().filter(|it| it.needs_restart).map(|it| it.text.clone()));
+        if is_refresh {
+            needs_restart.clone_from(&current.needs_restart);
+        }
         self.watch.while_changing(|| {
-            self.commit(change, &mut outcome.notes)?;
+            self.commit(change, part, &mut outcome.notes)?;
             outcome.generation = generation_after(current.generation);
             *lock(&self.current) =
                 Current { text: text.clone(), config: config.clone(), generation: outcome.generation, needs_restart }
                     .into();
-            Ok(())
+            Ok::<_, CallError>(())
         })?;
         if config.holds_secret {
             outcome.notes.extend(files::hide_from_all(&self.file));
         }
-        drop(current);
-        self.finish(&mut outcome);
-        if outcome.steps.len() >= TRIMMED_FROM_STEPS {
-            tiderace_reactor::trim_heap();
-        }
-        Ok(outcome)
+        Ok(Made { outcome, removed: Some(removed) })
     }
 
-    fn commit(&self, change: Planned, notes: &mut Vec<String>) -> Result<(), CallError> {
+    fn commit(&self, change: Planned, part: Option<JobPart>, notes: &mut Vec<String>) -> Result<(), CallError> {
         let mut state = self.disks.state();
         let config = change.config;
         let checkpoint = state.checkpoint();
+        let (placed, switch) = match part {
+            Some(JobPart::Made { placed, .. }) => (vec![placed], None),
+            Some(JobPart::Move(switch)) => (Vec::new(), Some(switch)),
+            None => (Vec::new(), None),
+        };
         let mut opener = Opener {
             config,
             drivers: &self.drivers,
             state: &mut state,
             notes,
-            is_start: false,
+            is_start: change.is_refresh,
             polled_rings: Some(&*self.disks.polled_rings),
             created: Vec::new(),
+            pools: &self.disks.pools,
+            placed,
         };
-        let saved = self.prepare_and_save(&change, &mut opener);
-        let created = opener.created;
+        let saved = self.prepare_and_save(&change, switch, &mut opener);
+        let Opener { created, placed, .. } = opener;
         let (port_ids, Prepared { volumes, known }) = saved.inspect_err(|_| {
             state.restore(checkpoint);
             for path in &created {
                 _ = std::fs::remove_file(path);
             }
+            self.disks.pools.put_in_force(change.old_config);
             self.handle.hand_over(|control, _| control.abandon_revision());
         })?;
+        for placed in placed {
+            placed.keep();
+        }
+        self.disks.pools.put_in_force(config);
         self.disks.revise(config.clone(), known);
         let revision = Revision { config: config.clone(), port_ids, volumes, targets: change.plan.targets.clone() };
         // It is saved, and so it is made, however late the control core gets to it.
@@ -241,9 +340,14 @@ impl Changer {
         Ok(())
     }
 
-    fn prepare_and_save(&self, change: &Planned, opener: &mut Opener) -> Result<(Vec<u16>, Prepared), CallError> {
+    fn prepare_and_save(
+        &self,
+        change: &Planned,
+        switch: Option<Switch>,
+        opener: &mut Opener,
+    ) -> Result<(Vec<u16>, Prepared), CallError> {
         let in_time = || {
-            if Instant::now() < change.deadline {
+            if change.is_refresh || Instant::now() < change.deadline {
                 return Ok(());
             }
             Err(CallError::refused("this change or one before it took too long, and it was not made; check the disks"))
@@ -255,17 +359,48 @@ impl Changer {
         }));
         opener.state.release_absent(change.config);
         let port_ids = opener.state.port_ids(change.config).map_err(CallError::refused)?;
-        let mut prepared = volumes::open(opener, change.plan, &change.inventory).map_err(CallError::refused)?;
+        self.open_pools(change.config, opener)?;
+        let mut prepared = volumes::open(opener, change.old_config, change.plan, &change.inventory)?;
         let config = change.config.clone();
         opener.notes.extend(
             self.handle.visit(move |control, _| control.prepare_revision(&config))?.map_err(CallError::refused)?,
         );
         // Last, since it cannot be undone.
-        volumes::grow_disks(change.config, change.plan, &change.inventory, &mut prepared, opener.state)
-            .map_err(CallError::refused)?;
+        volumes::grow_disks(
+            change.old_config,
+            change.config,
+            change.plan,
+            &change.inventory,
+            &mut prepared,
+            opener.state,
+        )?;
         in_time()?;
-        self.save(change, opener.state)?;
+        match switch {
+            Some(switch) => {
+                let arrival = Arrival { disks: &self.disks, config: change.config, inventory: &change.inventory };
+                arrival.switch(switch, &mut prepared, opener.state, |state| self.save(change, &[], state))?;
+            }
+            None => self.save(change, &opener.placed, opener.state)?,
+        }
         Ok((port_ids, prepared))
+    }
+
+    /// A new pool that cannot be opened is taken for a mistake.
+    fn open_pools(&self, config: &Arc<Config>, opener: &mut Opener) -> Result<(), CallError> {
+        let pooled = opener.state.pooled();
+        let create = |dir: &Path| if pooled.has_served_from(dir) { Create::Nothing } else { Create::WithItsFolder };
+        let new = self.disks.pools.open_new(config, create, OPEN_WITHIN);
+        for settings in config.pools.iter().filter(|pool| new.contains(&pool.dir)) {
+            let name = &settings.name;
+            let pool =
+                self.disks.pools.get(&settings.dir).map_err(|why| CallError::refused(format!("pool {name}: {why}")))?;
+            if !pool.shares_blocks {
+                opener.notes.push(format!(
+                    "pool {name} cannot share blocks, so each snapshot and clone there is a whole copy; XFS and btrfs can"
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn write(&self, text: &str, holds_secret: bool) -> Result<(), CallError> {
@@ -274,54 +409,29 @@ impl Changer {
         let replace = if holds_secret { files::replace_privately } else { files::replace };
         replace(&path, text.as_bytes()).map_err(|error| {
             let path = printable_path(&path);
-            CallError::refused(format!(
-                "cannot write {path}: {error}; let the target write to its folder, or edit it and send SIGHUP"
-            ))
+            CallError::new(
+                CallErrorKind::of(&error),
+                format!("cannot write {path}: {error}; let the target write to its folder, or edit it and send SIGHUP"),
+            )
         })
     }
 
-    fn save(&self, change: &Planned, state: &mut State) -> Result<(), CallError> {
+    fn save(&self, change: &Planned, placed: &[Arc<Placed>], state: &mut State) -> Result<(), CallError> {
         let must_write = change.stored != Some(change.text);
         let written = if must_write { self.write(change.text, change.config.holds_secret) } else { Ok(()) };
-        written.and_then(|()| state.save().map_err(CallError::refused)).inspect_err(|_| {
+        let confirmed = written.and_then(|()| confirm(placed));
+        let save_state = |()| match state.save() {
+            Err(error) if change.is_for_pool => {
+                tracing::warn!("{error}");
+                Ok(())
+            }
+            outcome => Ok(outcome?),
+        };
+        confirmed.and_then(save_state).inspect_err(|_| {
             if must_write && let Some(old) = change.stored {
                 // It keeps the mode that the file has, which is never wider than it was.
                 _ = self.write(old, false);
             }
         })
-    }
-
-    /// Logs a change that has been made, and waits a little for it to settle.
-    fn finish(&self, Outcome { generation, steps, notes, .. }: &mut Outcome) {
-        let line = |step: &config::Step| {
-            format!("{} {}{}", step.action, step.text, if step.needs_restart { " (needs a restart)" } else { "" })
-        };
-        let mut lines = Vec::from_iter(steps.iter().take(LOGGED_STEPS).map(line));
-        if steps.len() > LOGGED_STEPS {
-            lines.push(format!("and {} more", steps.len() - LOGGED_STEPS));
-        }
-        let line = format!(
-            "config generation {generation} is in force: {}",
-            if lines.is_empty() { "only its text differs".into() } else { lines.join("; ") }
-        );
-        _ = self.handle.visit(move |control, _| control.note_revision(line));
-        let deadline = Instant::now() + SETTLED_WITHIN;
-        let progress = loop {
-            let progress = self.handle.visit(|control, _| control.revision_progress()).unwrap_or_default();
-            if progress == (true, true) || Instant::now() >= deadline {
-                break progress;
-            }
-            std::thread::sleep(SETTLED_POLL);
-        };
-        notes.extend(match progress {
-            (false, _) => {
-                Some("a data core does not answer, and takes the change when it does; see `tiderace status`".into())
-            }
-            (true, false) => Some("a removed volume is still waiting for its disk; see `tiderace status`".into()),
-            (true, true) => None,
-        });
-        for note in notes.iter().take(LOGGED_STEPS) {
-            tracing::warn!("{note}");
-        }
     }
 }

@@ -2,13 +2,15 @@
 //! answered in time even if that thread waits for a disk.
 
 mod change;
+mod handover;
 mod request;
+mod settle;
 mod survey;
 mod volumes;
 mod watch;
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -18,26 +20,61 @@ use tiderace_config as config;
 use tiderace_config::text::printable;
 
 use self::change::Changer;
+pub(super) use self::change::Made;
+pub(super) use self::handover::{Copied, JobPart, Switch};
+use self::request::bare_text;
+pub(super) use self::request::generation_after;
 pub use self::request::{Change, Current, Edit, GENERATION_COMMENT, Options, Outcome};
-use self::request::{bare_text, generation_after};
+pub(super) use self::settle::settle;
+pub(super) use self::survey::creation_in_pool;
 pub use self::watch::FileState;
 use self::watch::FileWatch;
-use super::disks::{KernelDisks, lock};
+use super::disks::KernelDisks;
 use super::error::{CallError, CallErrorKind};
 use super::handle::Handle;
 use super::setup::Setup;
+use crate::lock;
 
 /// A change that has not been saved by then is given up.
 const SAVED_WITHIN: Duration = Duration::from_secs(18);
 const ANSWERED_WITHIN: Duration = Duration::from_secs(25);
-/// One for each client and SIGHUP, and a few that their callers have given up on. Each may hold a whole config.
+/// For the clients and SIGHUP, and a few that their callers have given up on. Each may hold a whole config.
 const WAITING_CHANGES: usize = 24;
 
-struct Job {
-    change: Change,
+struct Request {
+    change: Option<Change>,
+    part: Option<JobPart>,
     options: Options,
     deadline: Instant,
-    reply: SyncSender<Result<Outcome, CallError>>,
+    reply: SyncSender<Result<Made, CallError>>,
+}
+
+/// A change that is being made, or waits for its turn.
+pub(super) struct Submitted {
+    reply: Receiver<Result<Made, CallError>>,
+    handle: Handle,
+}
+
+impl Submitted {
+    /// `None` if it has not ended in this time. Otherwise the control core has it before any later call.
+    pub fn made(&self, within: Duration) -> Option<Result<Made, CallError>> {
+        match self.reply.recv_timeout(within) {
+            Ok(made) => Some(made),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => {
+                Some(Err(CallError::refused("the target has stopped; start it again")))
+            }
+        }
+    }
+
+    /// The same, with the wait for it to settle.
+    pub fn outcome(&self, within: Duration) -> Option<Result<Outcome, CallError>> {
+        Some(self.made(within)?.map(|made| settle(made, &self.handle)))
+    }
+
+    pub fn wait(self) -> Result<Outcome, CallError> {
+        self.outcome(Duration::MAX).expect("that wait has no end")
+    }
 }
 
 /// Shows and changes an engine's config, from any thread.
@@ -46,7 +83,7 @@ pub struct Manager {
     file: Option<PathBuf>,
     current: Arc<Mutex<Arc<Current>>>,
     watch: Option<Arc<FileWatch>>,
-    jobs: SyncSender<Job>,
+    requests: SyncSender<Request>,
     handle: Handle,
     disks: KernelDisks,
 }
@@ -57,12 +94,12 @@ impl Manager {
         let first =
             Current { text: bare_text(text), config, generation: generation_after(0), needs_restart: Vec::new() };
         let current = Arc::new(Mutex::new(Arc::new(first)));
-        let (jobs, queue) = mpsc::sync_channel::<Job>(WAITING_CHANGES);
+        let (requests, queue) = mpsc::sync_channel::<Request>(WAITING_CHANGES);
         let mut manager = Self {
             file: file.clone(),
             current: current.clone(),
             watch: None,
-            jobs,
+            requests,
             handle: handle.clone(),
             disks: disks.clone(),
         };
@@ -71,8 +108,12 @@ impl Manager {
         manager.watch = Some(watch.clone());
         let changer = Changer { file, watch, overrides, cpus, drivers, current, handle, disks };
         thread::Builder::new().name("config".into()).spawn(move || {
-            for job in queue {
-                _ = job.reply.try_send(changer.make(job.change, job.options, job.deadline));
+            for Request { change, part, options, deadline, reply } in queue {
+                let made = changer.make(change, part, options, deadline);
+                if let Ok(Made { outcome, removed: Some(_) }) = &made {
+                    settle::log(outcome, &changer.handle);
+                }
+                _ = reply.try_send(made);
             }
         })?;
         Ok(manager)
@@ -94,19 +135,8 @@ impl Manager {
 
     /// Makes all of a change and saves it, or none of it.
     pub fn change(&self, change: Change, options: Options) -> Result<Outcome, CallError> {
-        if self.file.is_none() {
-            return Err(CallError::refused(
-                "this target was started without --config, so a change could not be saved; write `tiderace config show` to a file, and serve that",
-            ));
-        }
-        if let Change::Text(text, _) = &change {
-            // So that what is past a limit takes no place in the queue.
-            config::weigh(text).map_err(CallError::refused)?;
-        }
-        let (reply, outcome) = mpsc::sync_channel(1);
-        let job = Job { change, options, deadline: Instant::now() + SAVED_WITHIN, reply };
-        self.jobs.try_send(job).map_err(|_| CallError::refused("too many changes are waiting; try again"))?;
-        outcome.recv_timeout(ANSWERED_WITHIN).map_err(|_| {
+        let outcome = self.submit(Some(change), None, options)?.outcome(ANSWERED_WITHIN);
+        outcome.ok_or_else(|| {
             CallError::new(
                 CallErrorKind::Unfinished,
                 "a disk under the config, the state folder or a volume to be grown does not answer, and a change that waits for it may yet be made; check the disk, and `tiderace config show`",
@@ -114,12 +144,50 @@ impl Manager {
         })?
     }
 
+    pub(super) fn check_can_change(&self) -> Result<(), CallError> {
+        if self.file.is_none() {
+            return Err(CallError::refused(
+                "this target was started without --config, so a change could not be saved; write `tiderace config show` to a file, and serve that",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Serves the disks that pools have in place of [`KernelDisks::replaced`].
+    pub(super) fn refresh(&self) -> Result<Outcome, CallError> {
+        self.submit(None, None, Options { force: true, ..Options::default() })?.wait()
+    }
+
+    pub(super) fn submit(
+        &self,
+        change: Option<Change>,
+        part: Option<JobPart>,
+        options: Options,
+    ) -> Result<Submitted, CallError> {
+        self.check_can_change()?;
+        if let Some(Change::Text(text, _)) = &change {
+            // So that what is past a limit takes no place in the queue.
+            config::weigh(text).map_err(CallError::refused)?;
+        }
+        let (reply, outcome) = mpsc::sync_channel(1);
+        let request = Request { change, part, options, deadline: Instant::now() + SAVED_WITHIN, reply };
+        // A job has done its work by now, and has a thread to wait on.
+        let is_queued = if request.part.is_some() || request.change.is_none() {
+            self.requests.send(request).is_ok()
+        } else {
+            self.requests.try_send(request).is_ok()
+        };
+        if !is_queued {
+            return Err(CallError::refused("too many changes are waiting; try again"));
+        }
+        Ok(Submitted { reply: outcome, handle: self.handle.clone() })
+    }
+
     /// The operator's word on a disk that the target will not close or accept by itself.
     pub fn reopen_volume(&self, name: &str, force: bool) -> Result<(), CallError> {
         let volume = self.handle.volume(name)?;
         let name = printable(name);
-        let volume = volume
-            .ok_or_else(|| CallError::refused(format!("there is no volume {name}; see `tiderace volume list`")))?;
+        let volume = volume.ok_or_else(|| CallError::no_such("volume", &name))?;
         let identity = Identity(volume.uuid.into_bytes());
         match (volume.state, force) {
             ("stale", true) | ("flush_failed", _) => {

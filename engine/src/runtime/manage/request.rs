@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tiderace_config::edit::Document;
+use tiderace_config::edit::{Document, EditError};
 use tiderace_config::{Config, Step};
 
 /// Starts what `config show` prints, and is left out of what is applied.
@@ -32,12 +32,12 @@ pub struct Current {
 }
 
 /// Milliseconds since 1970, so that no number comes again after a restart.
-pub(super) fn generation_after(last: u64) -> u64 {
+pub(crate) fn generation_after(last: u64) -> u64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis());
     u64::try_from(now).unwrap_or(0).max(last + 1)
 }
 
-pub type Edit = Box<dyn FnOnce(&mut Document) -> Result<(), String> + Send>;
+pub type Edit = Box<dyn FnOnce(&mut Document) -> Result<(), EditError> + Send>;
 
 pub enum Change {
     /// A whole config, with the folder that its file is in if it came from one.
@@ -48,7 +48,7 @@ pub enum Change {
     Reread,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub dry_run: bool,
     pub force: bool,
@@ -56,7 +56,7 @@ pub struct Options {
     pub generation: Option<u64>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct Outcome {
     /// Whether anything was changed, or would be.
     pub changed: bool,

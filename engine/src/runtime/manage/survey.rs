@@ -50,7 +50,8 @@ pub(super) struct Move {
 
 /// Whether the open disk of `old` would stay open for `new`.
 fn stays_open(old: &config::Volume, new: &config::Volume) -> bool {
-    let settings = |it: &config::Volume| (it.uuid, it.read_only, it.sets_block_size.then_some(it.block_size));
+    let settings =
+        |it: &config::Volume| (it.uuid, it.read_only, it.is_reserved(), it.sets_block_size.then_some(it.block_size));
     settings(old) == settings(new)
 }
 
@@ -63,8 +64,12 @@ fn ask(question: Question, old: &Config, new: &Config, disks: &Disks) -> Answer 
         }
         Question::Path(index) => {
             let volume = &new.volumes[index];
-            let origin = volume.path().and_then(Origin::of);
             let metadata = volume.path().and_then(|path| fs::metadata(path).ok());
+            if let Some(pool) = volume.pool() {
+                let fate = fate_in_pool(volume, pool, metadata.as_ref());
+                return Answer::Path(Found { index, metadata: None, fate, origin: None, disk: None });
+            }
+            let origin = volume.path().and_then(Origin::of);
             let disk = origin.as_ref().and_then(|origin| {
                 let disk = disks.recall(new, volume, origin).ok()??;
                 (!disk.is_restored && disks.last_uuid(new, volume, origin) == Some(disk.uuid)).then_some(disk.uuid)
@@ -124,7 +129,10 @@ pub(super) fn survey(
                     _ => {}
                 }
                 let Some(metadata) = metadata else { continue };
-                open_disks.insert(disk_key(&metadata), index);
+                // A file that is taken out of its pool leaves its identity there.
+                if !old.volumes[index].is_pooled() {
+                    open_disks.insert(disk_key(&metadata), index);
+                }
                 if let Some(at) = last_write(&metadata) {
                     last_writes.insert(facts.volumes[index].0, at);
                 }
@@ -169,6 +177,18 @@ fn last_write(metadata: &Metadata) -> Option<SystemTime> {
 
 fn by_path(config: &Config) -> HashMap<&Path, usize> {
     config.volumes.iter().enumerate().filter_map(|(index, volume)| Some((volume.path()?, index))).collect()
+}
+
+fn fate_in_pool(volume: &config::Volume, pool: &str, file: Option<&Metadata>) -> String {
+    match (file, volume.bytes()) {
+        (Some(file), _) => format!("adopts the one in pool {pool} with its {} of data", format_size(file.len())),
+        (None, Some(bytes)) => creation_in_pool(pool, bytes),
+        (None, None) => format!("it is not in pool {pool}"),
+    }
+}
+
+pub fn creation_in_pool(pool: &str, bytes: u64) -> String {
+    format!("creates it in pool {pool} with {}", format_size(bytes))
 }
 
 /// What serving this volume would do with its path.

@@ -9,9 +9,11 @@ use tiderace_config::{self as config, Config, Plan, Source};
 use crate::control::{Inventory, NextVolume};
 use crate::room;
 use crate::runtime::disks::Known;
+use crate::runtime::disks::pooled::reserve_blocks;
+use crate::runtime::error::CallError;
 use crate::runtime::limits;
 use crate::runtime::volumes::{Opener, explain_backend_error};
-use crate::state::State;
+use crate::state::{PooledDisk, State};
 
 /// Each has an entry, with its slot, for each of the config's volumes.
 #[derive(Default)]
@@ -24,8 +26,10 @@ fn reshape(old: &Volume, settings: &config::Volume, info: VolumeInfo, config: &C
     old.reshaped(info).map(Arc::new).map_err(|error| explain_backend_error(settings, &error, config))
 }
 
-fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
-    let differs = !settings.agrees_with(old.info.read_only, old.info.geometry.block_size);
+fn keep(old: &Volume, was: &config::Volume, settings: &config::Volume, config: &Config) -> Result<NextVolume, String> {
+    // Hosts may not discard the blocks of a reserved volume.
+    let differs = !settings.agrees_with(old.info.read_only, old.info.geometry.block_size)
+        || was.is_reserved() != settings.is_reserved();
     let Some((_, bytes)) = settings.driver() else {
         // The disk is closed before it is opened afresh, and that must not fail.
         if old.info.online
@@ -38,7 +42,7 @@ fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<Next
         let bytes = old.info.geometry.bytes();
         if differs && old.info.online && (settings.bytes() > Some(bytes) || bytes < settings.block_size.into()) {
             return Err(format!(
-                "volume {}: grow it in a change of its own, before read_only or block_size",
+                "volume {}: grow it in a change of its own, before read_only, reserve or block_size",
                 settings.name
             ));
         }
@@ -55,7 +59,12 @@ fn keep(old: &Volume, settings: &config::Volume, config: &Config) -> Result<Next
     Ok(NextVolume::Kept { reshaped, reopens: false })
 }
 
-pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> Result<Prepared, String> {
+pub(super) fn open(
+    opener: &mut Opener,
+    old_config: &Config,
+    plan: &Plan,
+    inventory: &Inventory,
+) -> Result<Prepared, CallError> {
     let config = opener.config;
     let old = |source: &Source| match *source {
         Source::Kept(index) | Source::Renumbered(index) => Some(&*inventory.volumes[index].1),
@@ -66,7 +75,7 @@ pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> R
         it.bytes().unwrap_or(0).saturating_sub(old(source).map_or(0, |old| old.info.geometry.bytes()))
     });
     let more_ram = more_ram.filter(|&bytes| bytes > 0).map(|bytes| limits::ram_needed(bytes, config));
-    limits::check_memory(more_ram.fold(0, u64::saturating_add), room::RESERVE_BYTES)?;
+    limits::check_memory(more_ram.fold(0, u64::saturating_add), room::RESERVE_BYTES).map_err(CallError::refused)?;
 
     let fresh = all().filter(|(_, source)| !matches!(source, Source::Kept(_)));
     let mut opened = opener.open(&Vec::from_iter(fresh.map(|(it, source)| (it, old(source))))).into_iter();
@@ -77,19 +86,25 @@ pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> R
         let (slot, identity, next, known) = if let Source::Kept(index) = *source {
             let (slot, old) = &inventory.volumes[index];
             opener.state.note_name(uuid::Uuid::from_bytes(old.info.identity.0), &settings.name);
-            (*slot, old.info.identity, keep(old, settings, config)?, None)
+            (
+                *slot,
+                old.info.identity,
+                keep(old, &old_config.volumes[index], settings, config).map_err(CallError::refused)?,
+                None,
+            )
         } else {
             let (setup, known) = opened.next().expect("each fresh volume has an outcome")?;
             let slot = vacant
                 .next()
-                .ok_or("too many removed volumes are still waiting for their disks; see `tiderace status`")?;
+                .ok_or("too many removed volumes are still waiting for their disks; see `tiderace status`")
+                .map_err(CallError::refused)?;
             (*slot, setup.volume.info.identity, NextVolume::New(setup), Some(known))
         };
         if let Some(other) = owners.insert(identity.0, &settings.name) {
-            return Err(format!(
+            return Err(CallError::refused(format!(
                 "volumes {other} and {} are the same disk, or have one uuid; keep only one",
                 settings.name
-            ));
+            )));
         }
         prepared.volumes.push((slot, next));
         prepared.known.push((slot, known));
@@ -97,23 +112,32 @@ pub(super) fn open(opener: &mut Opener, plan: &Plan, inventory: &Inventory) -> R
     Ok(prepared)
 }
 
+/// Also reserves the blocks that reserved volumes lack.
 pub(super) fn grow_disks(
+    old_config: &Config,
     config: &Config,
     plan: &Plan,
     inventory: &Inventory,
     prepared: &mut Prepared,
     state: &mut State,
-) -> Result<(), String> {
+) -> Result<(), CallError> {
     for ((settings, source), (_, next)) in config.volumes.iter().zip(&plan.volumes).zip(&mut prepared.volumes) {
-        let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens: false }) = (source, next) else { continue };
+        let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens }) = (source, next) else { continue };
         let old = &inventory.volumes[index].1;
-        if old.info.online
-            && settings.path().is_some()
-            && let Some(bytes) = settings.bytes()
-            && bytes > old.info.geometry.bytes()
-        {
-            let grown = old.grown(bytes).map_err(|error| format!("volume {}: {error}", settings.name))?;
-            state.set_geometry(uuid::Uuid::from_bytes(old.info.identity.0), grown.info.geometry);
+        let Some(path) = settings.path().filter(|_| old.info.online) else { continue };
+        let bytes = settings.bytes().unwrap_or(0).max(old.info.geometry.bytes());
+        let grows = bytes > old.info.geometry.bytes() && !*reopens;
+        if settings.is_reserved() && (grows || !old_config.volumes[index].is_reserved()) {
+            reserve_blocks(path, bytes)?;
+        }
+        if grows {
+            let grown =
+                old.grown(bytes).map_err(|error| CallError::refused(format!("volume {}: {error}", settings.name)))?;
+            let uuid = uuid::Uuid::from_bytes(old.info.identity.0);
+            match config.pool_of(settings) {
+                Some(pool) => state.note_pooled(&settings.name, PooledDisk::new(uuid, grown.info.geometry, &pool.dir)),
+                None => state.set_geometry(uuid, grown.info.geometry),
+            }
             *reshaped = Some(Arc::new(grown));
         }
     }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use tiderace_config as config;
 
 use super::request::{Current, bare_text};
-use crate::runtime::disks::lock;
+use crate::lock;
 
 const ANSWERED_WITHIN: Duration = Duration::from_millis(500);
 const WAITING_CALLERS: usize = 32;

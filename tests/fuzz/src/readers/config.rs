@@ -35,9 +35,9 @@ fn edit(document: &mut Document, line: &str) -> Option<()> {
     let (kind, settings): (_, Map<String, Value>) =
         (*Kind::ALL.get(kind.parse::<usize>().ok()?)?, serde_json::from_str(settings).ok()?);
     let outcome = match verb {
-        "add" => document.add(kind, name, &settings),
-        "lun" => document.add_lun(name, None, settings.get("volume")?.as_str()?),
-        "admit" => document.admit(name, settings.get("host")?.as_str()?),
+        "add" => document.add(kind, name, &settings).map(drop),
+        "lun" => document.add_lun(name, settings.get("volume")?.as_str()?, None, None).map(drop),
+        "admit" => document.admit(name, settings.get("host")?.as_str()?).map(drop),
         "resize" => document.resize(name, settings.get("size")?),
         "drain" => document.drain(kind, name, settings.is_empty()),
         _ => document.remove(kind, name),

@@ -2,6 +2,7 @@
 
 mod audit;
 mod changes;
+mod copies;
 mod faults;
 mod hosts;
 mod lines;
@@ -15,6 +16,7 @@ use tiderace_config::{self as config, Overrides};
 use tiderace_engine::status::Status;
 use tiderace_reactor::Time;
 
+pub use self::copies::Copy;
 pub use self::hosts::HostId;
 pub use self::lines::Line;
 use self::target::{Target, volume_bytes};

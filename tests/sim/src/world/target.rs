@@ -101,7 +101,7 @@ impl VolumeMaker {
             descriptor
         });
         disks.insert(volume.name.clone(), descriptor);
-        self.finder.reopen(slot).expect("a new disk can be opened")
+        self.finder.reopen(slot).expect("a new disk can be opened").volume
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod atomics;
 mod changes;
+mod copies;
 mod disks;
 mod nvme_admin;
 mod nvme_io;

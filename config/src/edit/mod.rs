@@ -1,17 +1,46 @@
 //! Edits of a config's text that keep its comments and layout. The reader then checks the result.
 
-use std::collections::HashSet;
+mod luns;
+mod sameness;
 
 use serde_json::{Map, Value as Json};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, TableLike, Value};
 
+use self::luns::{choices, falls_through, remove_luns};
+use self::sameness::has_settings;
 use super::access::LOCAL;
 use super::encoding::normalise;
 use super::error::{nearest, quoted};
 use super::listen::{DEFAULT_NVME_URL, DEFAULT_URL};
 use super::ports::DEFAULT_PORT_NAME;
 
-type Result<T> = std::result::Result<T, String>;
+type Result<T> = std::result::Result<T, EditError>;
+
+/// Each has one line, with the cause and the fix.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EditError {
+    #[error("{0}")]
+    Exists(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    InUse(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// What was to be removed is not there.
+    #[error("{0}")]
+    AlreadyGone(String),
+}
+
+impl EditError {
+    pub fn exists(kind: Kind, name: &str) -> Self {
+        Self::Exists(format!(
+            "there is a {} {} already, with other settings; choose another name",
+            kind.name(),
+            quoted(name)
+        ))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -19,10 +48,11 @@ pub enum Kind {
     Target,
     Port,
     Host,
+    Pool,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Port, Self::Host, Self::Volume, Self::Target];
+    pub const ALL: [Self; 5] = [Self::Port, Self::Host, Self::Pool, Self::Volume, Self::Target];
 
     pub fn section(self) -> &'static str {
         match self {
@@ -30,6 +60,7 @@ impl Kind {
             Self::Target => "targets",
             Self::Port => "ports",
             Self::Host => "hosts",
+            Self::Pool => "pools",
         }
     }
 
@@ -123,6 +154,7 @@ fn first_after(table: &mut Table, position: isize) -> Option<&mut Table> {
     inner.min_by_key(|table| table.position())
 }
 
+#[derive(Clone)]
 pub struct Document {
     toml: DocumentMut,
     crlf: bool,
@@ -133,7 +165,7 @@ pub struct Document {
 impl Document {
     pub fn parse(text: &str) -> Result<Self> {
         Ok(Self {
-            toml: normalise(text).parse().map_err(|error| format!("{error}"))?,
+            toml: normalise(text).parse().map_err(|error| EditError::Invalid(format!("{error}")))?,
             crlf: text.contains("\r\n"),
             drivers: vec!["ram", "null"],
         })
@@ -183,7 +215,7 @@ impl Document {
             let fix = nearest(name, section.iter().map(|(key, _)| key));
             let fix =
                 fix.map_or(format!("see `tiderace {kind} list`"), |name| format!("the nearest is {}", quoted(name)));
-            format!("there is no {kind} {}; {fix}", quoted(name))
+            EditError::NotFound(format!("there is no {kind} {}; {fix}", quoted(name)))
         })
     }
 
@@ -196,43 +228,50 @@ impl Document {
             .expect("the text is that of a valid config"))
     }
 
-    pub fn add(&mut self, kind: Kind, name: &str, settings: &Map<String, Json>) -> Result<()> {
+    /// Says whether it is new. One that is there with these very settings is left as it is.
+    pub fn add(&mut self, kind: Kind, name: &str, settings: &Map<String, Json>) -> Result<bool> {
         if kind == Kind::Port && !self.toml.contains_key("listen") {
             self.spell_out_default_port();
         }
-        if key_like(self.section(kind), name).is_some() {
-            return Err(format!("there is a {} {} already; choose another name", kind.name(), quoted(name)));
+        let wanted = to_table(settings);
+        if key_like(self.section(kind), name).is_none() {
+            self.insert(kind, name, wanted);
+            return Ok(true);
         }
-        self.insert(kind, name, to_table(settings));
-        Ok(())
+        if has_settings(self.table(kind, name)?, &wanted) { Ok(false) } else { Err(EditError::exists(kind, name)) }
     }
 
-    /// `None` is the lowest number that is free.
-    pub fn add_lun(&mut self, target: &str, number: Option<u16>, volume: &str) -> Result<()> {
-        let luns = self.table(Kind::Target, target)?.entry("luns").or_insert(toml_edit::value(InlineTable::new()));
-        let luns = luns.as_table_like_mut().ok_or(format!("the luns of target {} must be a table", quoted(target)))?;
-        let taken: HashSet<u16> = luns.iter().filter_map(|(key, _)| key.parse().ok()).collect();
-        let is_free = |number: &u16| !taken.contains(number);
-        let free = match number {
-            Some(number) if is_free(&number) => Some(number),
-            Some(_) => None,
-            None => (0..u16::MAX).find(is_free),
-        };
-        let number = free.ok_or(format!("target {} has that LUN already; choose another", quoted(target)))?;
-        luns.insert(&number.to_string(), toml_edit::value(volume));
-        Ok(())
-    }
-
-    pub fn admit(&mut self, target: &str, host: &str) -> Result<()> {
+    /// Says whether the target did not admit it yet.
+    pub fn admit(&mut self, target: &str, host: &str) -> Result<bool> {
         let is_shadowed = key_like(self.section(Kind::Host), LOCAL).is_some();
         if is_shadowed && !self.table(Kind::Target, target)?.contains_key("allow") {
-            return Err(format!(
+            return Err(EditError::Invalid(format!(
                 "a host is named {LOCAL}, like what that target admits now; give the host another name"
-            ));
+            )));
         }
         // What a target without the key admits.
         let local = toml_edit::value(Array::from_iter([LOCAL]));
-        edit_list(Some(self.table(Kind::Target, target)?.entry("allow").or_insert(local)), |list| list.push(host));
+        let mut is_new = false;
+        edit_list(Some(self.table(Kind::Target, target)?.entry("allow").or_insert(local)), |list| {
+            is_new = !list.iter().any(|entry| is_name(entry, host));
+            if is_new {
+                list.push(host);
+            }
+        });
+        Ok(is_new)
+    }
+
+    /// Puts a volume in a pool, and takes out the keys that its pool keeps from now on.
+    pub fn move_to_pool(&mut self, volume: &str, pool: &str) -> Result<()> {
+        let pool = self.key(Kind::Pool, pool)?;
+        let table = self.table(Kind::Volume, volume)?;
+        set(table, "pool", pool.into());
+        if table.remove("file").is_some() {
+            // Without a size, no empty volume is ever made in its place.
+            for key in ["size", "format", "uuid"] {
+                table.remove(key);
+            }
+        }
         Ok(())
     }
 
@@ -257,12 +296,15 @@ impl Document {
 
     /// With every mention of it.
     pub fn remove(&mut self, kind: Kind, name: &str) -> Result<()> {
-        let key = self.key(kind, name)?;
+        let key = self.key(kind, name).map_err(|error| EditError::AlreadyGone(error.to_string()))?;
+        if kind == Kind::Pool {
+            self.check_pool_is_unused(name)?;
+        }
         if let Some(Item::Table(removed)) = self.section(kind).remove(&key) {
             self.keep_comments_above(&removed);
         }
         if kind == Kind::Port && self.section(kind).is_empty() && !self.toml.contains_key("listen") {
-            return Err("this is the last port; add another first".into());
+            return Err(EditError::Invalid("this is the last port; add another first".into()));
         }
         let forget = |item: Option<&mut Item>| edit_list(item, |list| list.retain(|value| !is_name(value, name)));
         if kind == Kind::Port {
@@ -276,9 +318,7 @@ impl Document {
         }
         for target in tables(self.toml.get_mut("targets")) {
             if falls_through(target, kind, name) {
-                return Err(
-                    "hosts would then find another volume under the same LUN; edit that LUN, and apply the file".into(),
-                );
+                return Err(luns::falling_through());
             }
             match kind {
                 Kind::Port => forget(target.get_mut("ports")),
@@ -291,12 +331,22 @@ impl Document {
                         forget(TableLike::get_mut(lun, "allow"));
                     }
                 }
-                Kind::Volume => remove_luns(target, name),
-                Kind::Target => {}
+                Kind::Volume => _ = remove_luns(target, Some(name), None),
+                Kind::Target | Kind::Pool => {}
             }
         }
         self.keep_emptied_tables();
         Ok(())
+    }
+
+    fn check_pool_is_unused(&mut self, pool: &str) -> Result<()> {
+        let is_in_it = |volume: &Item| volume.get("pool").and_then(Item::as_value).is_some_and(|it| is_name(it, pool));
+        match self.section(Kind::Volume).iter().find(|(_, volume)| is_in_it(volume)) {
+            Some((volume, _)) => {
+                Err(EditError::InUse(format!("volume {volume} is in pool {pool}; move or remove it first")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// A table without a header or braces of its own is written only through its keys, and would go with the last.
@@ -349,48 +399,5 @@ fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
         None => {
             table.insert(key, value.into());
         }
-    }
-}
-
-/// The tables in those of a target's LUNs that have several volumes.
-fn choices(target: &mut dyn TableLike) -> impl Iterator<Item = &mut InlineTable> {
-    let luns = target.get_mut("luns").and_then(Item::as_table_like_mut).into_iter().flat_map(|luns| luns.iter_mut());
-    luns.filter_map(|(_, lun)| lun.as_array_mut()).flat_map(Array::iter_mut).filter_map(Value::as_inline_table_mut)
-}
-
-/// Whether a volume or host is named in a LUN's choice, ahead of one that is for everybody else.
-fn falls_through(target: &dyn TableLike, kind: Kind, name: &str) -> bool {
-    let luns = target.get("luns").and_then(Item::as_table_like).into_iter().flat_map(|luns| luns.iter());
-    luns.filter_map(|(_, lun)| lun.as_array()).any(|choices| {
-        let field = |choice: &Value, key| choice.as_inline_table()?.get(key).cloned();
-        let names_it =
-            |value: Value| value.as_array().map_or(is_name(&value, name), |all| all.iter().any(|it| is_name(it, name)));
-        let mentions = |choice: &Value| match kind {
-            Kind::Volume => field(choice, "volume").is_some_and(names_it),
-            Kind::Host => field(choice, "allow").is_some_and(names_it),
-            Kind::Port | Kind::Target => false,
-        };
-        choices.iter().skip_while(|it| !mentions(it)).skip(1).any(|it| field(it, "allow").is_none())
-    })
-}
-
-fn remove_luns(target: &mut dyn TableLike, volume: &str) {
-    let Some(luns) = target.get_mut("luns").and_then(Item::as_table_like_mut) else { return };
-    let is_its = |lun: &Value| is_name(lun.as_inline_table().and_then(|lun| lun.get("volume")).unwrap_or(lun), volume);
-    let mut emptied = Vec::new();
-    for (key, lun) in luns.iter_mut() {
-        let is_gone = match lun.as_array_mut() {
-            Some(choices) => {
-                choices.retain(|choice| !is_its(choice));
-                choices.is_empty()
-            }
-            None => lun.as_value().or_else(|| lun.get("volume")?.as_value()).is_some_and(is_its),
-        };
-        if is_gone {
-            emptied.push(key.get().to_owned());
-        }
-    }
-    for key in &emptied {
-        luns.remove(key);
     }
 }

@@ -1,0 +1,100 @@
+//! Looks at the pools each second: opens those that have become free, and warns of those that are filling.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+use std::{io, thread};
+
+use tiderace_bdev::backends::file::Space;
+use tiderace_config::{self as config, format_size_roughly};
+
+use super::disks::KernelDisks;
+use super::handle::Handle;
+use super::manage::Manager;
+use crate::lock;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const ANSWERED_WITHIN: Duration = Duration::from_secs(2);
+/// A pool that hovers at its mark is warned of once.
+const PERCENT_BELOW_TO_CLEAR: u8 = 2;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    #[default]
+    Fine,
+    Filling,
+    /// It has no room for copies, and little for writes.
+    Full,
+    Offline,
+}
+
+/// Its thread ends when this is dropped.
+pub(super) struct PoolWatch {
+    _alive: Sender<()>,
+}
+
+impl PoolWatch {
+    pub fn start(handle: Handle, manager: Manager, disks: KernelDisks) -> io::Result<Self> {
+        let (alive, ended) = mpsc::channel();
+        thread::Builder::new().name("pool-watch".into()).spawn(move || {
+            let mut levels = HashMap::new();
+            let mut wait = Duration::ZERO;
+            while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                disks.pools.tend(ANSWERED_WITHIN);
+                report_levels(&mut levels, &handle);
+                let has_replaced = !lock(&disks.replaced).is_empty();
+                if has_replaced && let Err(error) = manager.refresh() {
+                    tracing::warn!("a volume cannot be served as its pool has it now: {error}");
+                }
+                wait = LOOK_EVERY;
+            }
+        })?;
+        Ok(Self { _alive: alive })
+    }
+}
+
+fn report_levels(levels: &mut HashMap<PathBuf, Level>, handle: &Handle) {
+    let Some(config) = handle.pools.config() else { return };
+    let spaces = handle.pools.ask_each(ANSWERED_WITHIN, |pool| pool.space().map_err(|error| error.to_string()));
+    levels.retain(|dir, _| spaces.contains_key(dir));
+    for pool in &config.pools {
+        let Some(space) = spaces.get(&pool.dir).cloned().map(Result::flatten) else { continue };
+        let before = levels.get(&pool.dir).copied().unwrap_or_default();
+        let level = space.as_ref().map_or(Level::Offline, |space| level_of(space, pool, before));
+        levels.insert(pool.dir.clone(), level);
+        if level == before {
+            continue;
+        }
+        let name = &pool.name;
+        let space = match space {
+            Ok(space) => space,
+            Err(why) => {
+                handle.note_event("pool_offline", true, format!("pool {name} is offline: {why}"));
+                continue;
+            }
+        };
+        let [free, total] = [space.free_bytes, space.total_bytes].map(format_size_roughly);
+        let has = format!("pool {name} has {free} of {total} free");
+        let fix = "remove snapshots or volumes, move a volume away, or grow its file system";
+        match level {
+            Level::Full => {
+                handle.note_event("pool_full", true, format!("{has}, so writes to thin volumes may fail; {fix}"))
+            }
+            Level::Filling => handle.note_event("pool_filling", true, format!("{has}; before it is full, {fix}")),
+            Level::Fine | Level::Offline => handle.note_event("pool_online", false, format!("{has}, and is online")),
+        }
+    }
+}
+
+fn level_of(space: &Space, pool: &config::Pool, before: Level) -> Level {
+    let of_total = |percent: u8| space.total_bytes / 100 * u64::from(percent);
+    let slack = |level: Level| if before == level { of_total(PERCENT_BELOW_TO_CLEAR) } else { 0 };
+    if !space.can_spare(slack(Level::Full)) {
+        Level::Full
+    } else if space.free_bytes < of_total(100 - pool.warn_percent) + slack(Level::Filling) {
+        Level::Filling
+    } else {
+        Level::Fine
+    }
+}

@@ -1,0 +1,190 @@
+//! Kills the target, or fills its file system, at a chosen one of the system calls by which it changes files.
+//!
+//! The kernel passes each such call to a thread of the test (seccomp's user notification), so the program is the one
+//! that users run.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, mpsc};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Their number varies with the host's writes, so only the first few in a row count.
+const COUNTED_COPIES: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Kill,
+    /// The call fails. If it needs room, so does each later one in that file system.
+    Full,
+    /// The call fails, and so does each later one.
+    Broken,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Copies,
+    NeedsRoom,
+    Other,
+}
+
+/// Each call, with the argument that names its file: a path if `true`, and else a descriptor.
+const CALLS: &[(libc::c_long, &str, Kind, usize, bool)] = &[
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_mkdir, "mkdir", Kind::NeedsRoom, 0, true),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_rename, "rename", Kind::Other, 0, true),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_unlink, "unlink", Kind::Other, 0, true),
+    (libc::SYS_mkdirat, "mkdir", Kind::NeedsRoom, 1, true),
+    (libc::SYS_renameat, "rename", Kind::Other, 1, true),
+    (libc::SYS_renameat2, "exchange", Kind::Other, 1, true),
+    (libc::SYS_unlinkat, "unlink", Kind::Other, 1, true),
+    (libc::SYS_openat, "create", Kind::NeedsRoom, 1, true),
+    (libc::SYS_write, "write", Kind::NeedsRoom, 0, false),
+    (libc::SYS_ftruncate, "truncate", Kind::NeedsRoom, 0, false),
+    (libc::SYS_fsync, "sync", Kind::Other, 0, false),
+    (libc::SYS_pwrite64, "copy", Kind::Copies, 0, false),
+    (libc::SYS_ioctl, "share", Kind::Copies, 0, false),
+];
+
+struct Armed {
+    target: u32,
+    fault: Fault,
+    steps_left: usize,
+    copies_in_a_row: usize,
+    hit: Option<String>,
+    full: Option<PathBuf>,
+}
+
+pub struct Steps {
+    /// Each counts as a file system. The first that a path starts with is its own.
+    file_systems: Vec<PathBuf>,
+    armed: Mutex<Option<Armed>>,
+}
+
+impl Steps {
+    /// Runs `test` on a thread whose children's calls can be hit.
+    pub fn watch(file_systems: Vec<PathBuf>, test: impl FnOnce(&Self) + Send) {
+        let steps = &Self { file_systems, armed: Mutex::new(None) };
+        let (send, receive) = mpsc::channel();
+        std::thread::scope(|scope| {
+            let tester = scope.spawn(move || {
+                send.send(listen()).unwrap();
+                test(steps);
+            });
+            let listener = receive.recv().unwrap();
+            while !tester.is_finished() {
+                let mut entry = [PollFd::new(&listener, PollFlags::IN)];
+                _ = poll(&mut entry, Some(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 }));
+                if entry[0].revents().contains(PollFlags::IN) {
+                    steps.answer(&listener);
+                }
+            }
+        });
+    }
+
+    /// `step` counts from 0.
+    pub fn arm(&self, target: u32, fault: Fault, step: usize) {
+        let armed = Armed { target, fault, steps_left: step, copies_in_a_row: 0, hit: None, full: None };
+        *self.armed.lock().unwrap() = Some(armed);
+    }
+
+    /// Gives the call that was hit, unless there were too few.
+    pub fn disarm(&self) -> Option<String> {
+        self.armed.lock().unwrap().take()?.hit
+    }
+
+    fn answer(&self, listener: &OwnedFd) {
+        // SAFETY: it has only integers, and the kernel wants it zeroed.
+        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+        // SAFETY: this request writes one `seccomp_notif`.
+        if unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) } != 0 {
+            return;
+        }
+        let fails = self.armed.lock().unwrap().as_mut().is_some_and(|armed| self.fails(armed, &call));
+        let (error, flags) = if fails { (-libc::ENOSPC, 0) } else { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE) };
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags: flags.try_into().unwrap() };
+        // SAFETY: this request reads one `seccomp_notif_resp`.
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+    }
+
+    fn fails(&self, armed: &mut Armed, call: &libc::seccomp_notif) -> bool {
+        let Some((name, kind, path)) = describe(armed.target, call) else { return false };
+        let is_log =
+            path.ends_with("stderr") || path.ends_with("stdout") || path.to_string_lossy().contains("numbers.json");
+        let Some(file_system) = self.file_systems.iter().find(|it| path.starts_with(it) && !is_log) else {
+            return false;
+        };
+        if armed.hit.is_some() {
+            return armed.fault == Fault::Broken || (kind != Kind::Other && armed.full.as_ref() == Some(file_system));
+        }
+        armed.copies_in_a_row = if kind == Kind::Copies { armed.copies_in_a_row + 1 } else { 0 };
+        if armed.copies_in_a_row > COUNTED_COPIES {
+            return false;
+        }
+        if armed.steps_left > 0 {
+            armed.steps_left -= 1;
+            return false;
+        }
+        armed.hit = Some(format!("{name} {}", path.display()));
+        match armed.fault {
+            Fault::Kill => kill_process(Pid::from_raw(armed.target.cast_signed()).unwrap(), Signal::KILL).unwrap(),
+            Fault::Broken => {}
+            Fault::Full => armed.full = (kind != Kind::Other).then(|| file_system.clone()),
+        }
+        true
+    }
+}
+
+/// `None` for another process's call, and for one that changes no file.
+fn describe(target: u32, call: &libc::seccomp_notif) -> Option<(&'static str, Kind, PathBuf)> {
+    let task = PathBuf::from(format!("/proc/{target}/task/{}", call.pid));
+    let arguments = call.data.args;
+    let &(number, name, kind, argument, is_path) = CALLS.iter().find(|it| it.0 == libc::c_long::from(call.data.nr))?;
+    let creates = arguments[2] & u64::from(libc::O_CREAT.unsigned_abs()) != 0;
+    if (number == libc::SYS_openat && !creates) || (number == libc::SYS_ioctl && arguments[1] != libc::FICLONERANGE) {
+        return None;
+    }
+    let open_file = |descriptor: u64| std::fs::read_link(task.join(format!("fd/{}", descriptor & 0xffff_ffff))).ok();
+    if !is_path {
+        return Some((name, kind, open_file(arguments[argument])?));
+    }
+    let mut bytes = [0; 256];
+    let read = std::fs::File::open(task.join("mem")).ok()?.read_at(&mut bytes, arguments[argument]).ok()?;
+    let path = Path::new(std::ffi::CStr::from_bytes_until_nul(&bytes[..read]).ok()?.to_str().ok()?);
+    let folder =
+        open_file(arguments[0]).filter(|_| argument == 1).or_else(|| std::fs::read_link(task.join("cwd")).ok())?;
+    Some((name, kind, folder.join(path)))
+}
+
+/// For this thread, and all that it starts.
+fn listen() -> OwnedFd {
+    let step =
+        |code: u32, skip_if_true, k| libc::sock_filter { code: code.try_into().unwrap(), jt: skip_if_true, jf: 0, k };
+    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    for (index, call) in CALLS.iter().enumerate() {
+        let to_the_end = (CALLS.len() - index).try_into().unwrap();
+        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, to_the_end, call.0.try_into().unwrap()));
+    }
+    filter.extend(
+        [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|it| step(libc::BPF_RET | libc::BPF_K, 0, it)),
+    );
+    let program = libc::sock_fprog { len: filter.len().try_into().unwrap(), filter: filter.as_mut_ptr() };
+    // SAFETY: `program` points to `len` steps, which the kernel copies.
+    let listener = unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+            &raw const program,
+        )
+    };
+    assert!(listener >= 0, "{}", std::io::Error::last_os_error());
+    // SAFETY: the call has just made this descriptor, and nothing else has it.
+    unsafe { OwnedFd::from_raw_fd(listener.try_into().unwrap()) }
+}
