@@ -117,7 +117,7 @@ impl Run<'_> {
     /// Gives how many steps the job has, and after how many of them a fault left it done.
     fn at_each_step(&self, mut server: Server, steps: &Steps, fault: Fault) -> (usize, usize) {
         let mut done_count = 0;
-        for step in 0.. {
+        for step in 0..200 {
             let uuid = volume(&server, "a")["uuid"].clone();
             let mut host = new_host(&server);
             let mut before = writer::read_both(&mut host, PAGES);
@@ -126,7 +126,7 @@ impl Run<'_> {
                 before[0][0] = 2;
                 host.write_at(0, &2_u64.to_le_bytes().repeat(PAGE / 8));
             }
-            steps.arm(server.pid(), fault, step);
+            steps.arm(server.pid(), fault);
             let (history, answer) = writer::write_during(&mut host, &before, || try_call(&server, &self.job.call()));
             let hit = steps.disarm();
             println!("{:?}, {fault:?} at step {step}: {hit:?}; {answer:?}", self.job);
@@ -151,7 +151,7 @@ impl Run<'_> {
                 self.undo(&server);
             }
         }
-        unreachable!()
+        panic!("the steps have no end")
     }
 }
 
@@ -207,7 +207,7 @@ fn a_moved_volume_takes_no_write_while_its_copy_is_pending() {
     Steps::watch(vec![machine.home.path("big/a/pending.json")], |steps| {
         let server = machine.serve(&config("3MiB"));
         let mut host = new_host(&server);
-        steps.arm(server.pid(), Fault::Broken, 0);
+        steps.arm(server.pid(), Fault::Broken);
         let id = server.ask("volume move a --pool big --no-wait").success();
         eventually("the job to wait", || {
             server.list("jobs")[0]["waits_for"].as_str()?.contains("hosts wait").then_some(())

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use std::sync::{Mutex, mpsc};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Their number varies with the host's writes, so only the first few in a row count.
+/// Their number varies with the host's writes, so only the first few count.
 const COUNTED_COPIES: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,8 +56,8 @@ const CALLS: &[(libc::c_long, &str, Kind, usize, bool)] = &[
 struct Armed {
     target: u32,
     fault: Fault,
-    steps_left: usize,
-    copies_in_a_row: usize,
+    /// How often each call has come.
+    counts: HashMap<String, usize>,
     hit: Option<String>,
     full: Option<PathBuf>,
 }
@@ -65,12 +66,15 @@ pub struct Steps {
     /// Each counts as a file system. The first that a path starts with is its own.
     file_systems: Vec<PathBuf>,
     armed: Mutex<Option<Armed>>,
+    /// Each call that has been hit, and its count at the time. Threads come in no fixed order, so no one
+    /// number names a step.
+    hit: Mutex<HashSet<(String, usize)>>,
 }
 
 impl Steps {
     /// Runs `test` on a thread whose children's calls can be hit.
     pub fn watch(file_systems: Vec<PathBuf>, test: impl FnOnce(&Self) + Send) {
-        let steps = &Self { file_systems, armed: Mutex::new(None) };
+        let steps = &Self { file_systems, armed: Mutex::new(None), hit: Mutex::default() };
         let (send, receive) = mpsc::channel();
         std::thread::scope(|scope| {
             let tester = scope.spawn(move || {
@@ -88,13 +92,13 @@ impl Steps {
         });
     }
 
-    /// `step` counts from 0.
-    pub fn arm(&self, target: u32, fault: Fault, step: usize) {
-        let armed = Armed { target, fault, steps_left: step, copies_in_a_row: 0, hit: None, full: None };
+    /// For the first step that has not been hit before.
+    pub fn arm(&self, target: u32, fault: Fault) {
+        let armed = Armed { target, fault, counts: HashMap::new(), hit: None, full: None };
         *self.armed.lock().unwrap() = Some(armed);
     }
 
-    /// Gives the call that was hit, unless there were too few.
+    /// Gives the call that was hit, unless none was left.
     pub fn disarm(&self) -> Option<String> {
         self.armed.lock().unwrap().take()?.hit
     }
@@ -123,12 +127,9 @@ impl Steps {
         if armed.hit.is_some() {
             return armed.fault == Fault::Broken || (kind != Kind::Other && armed.full.as_ref() == Some(file_system));
         }
-        armed.copies_in_a_row = if kind == Kind::Copies { armed.copies_in_a_row + 1 } else { 0 };
-        if armed.copies_in_a_row > COUNTED_COPIES {
-            return false;
-        }
-        if armed.steps_left > 0 {
-            armed.steps_left -= 1;
+        let step = format!("{name} {}", without_uuids(&path));
+        let count = *armed.counts.entry(step.clone()).and_modify(|count| *count += 1).or_insert(1);
+        if (kind == Kind::Copies && count > COUNTED_COPIES) || !self.hit.lock().unwrap().insert((step, count)) {
             return false;
         }
         armed.hit = Some(format!("{name} {}", path.display()));
@@ -141,9 +142,23 @@ impl Steps {
     }
 }
 
-/// `None` for another process's call, and for one that changes no file.
+/// Drafts and reservation files have a new one each time.
+fn without_uuids(path: &Path) -> String {
+    const UUID_CHARS: usize = 36;
+    let mut path = path.to_string_lossy().into_owned();
+    let is_uuid = |text: &str| uuid::Uuid::try_parse(text).is_ok();
+    while let Some(at) = (0..path.len()).find(|&at| path.get(at..at + UUID_CHARS).is_some_and(is_uuid)) {
+        path.replace_range(at..at + UUID_CHARS, "");
+    }
+    path
+}
+
+/// `None` for another process's call, for one that changes no file, and for the commits that come by the clock.
 fn describe(target: u32, call: &libc::seccomp_notif) -> Option<(&'static str, Kind, PathBuf)> {
     let task = PathBuf::from(format!("/proc/{target}/task/{}", call.pid));
+    if std::fs::read_to_string(task.join("comm")).ok()? == "committer\n" {
+        return None;
+    }
     let arguments = call.data.args;
     let &(number, name, kind, argument, is_path) = CALLS.iter().find(|it| it.0 == libc::c_long::from(call.data.nr))?;
     let creates = arguments[2] & u64::from(libc::O_CREAT.unsigned_abs()) != 0;
