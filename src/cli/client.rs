@@ -48,9 +48,9 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         let started = rpc::call_to_change(&socket, &method, params);
         started.and_then(|started| await_job(&socket, &started["job"])).map(|mut job| job["result"].take())
     } else if params.get("dry_run").is_some() || object == "snapshot" {
-        rpc::call_to_change(socket, &method, params)
+        rpc::call_to_change(&socket, &method, params)
     } else {
-        rpc::call(socket, &method, Some(params))
+        rpc::call(&socket, &method, Some(params))
     };
     let answer = answer.map_err(|error| match (question, error.to_string()) {
         (Question::Apply { file, .. }, error) if error.starts_with("line ") => {
@@ -71,6 +71,10 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         ("job", "wait") => result(&answer["result"], false),
         ("job", "cancel") => cancelled(&answer),
         ("snapshot", "remove") => removed(&answer),
+        ("snapshot", "list") => {
+            status::table(items(&answer), status::columns("snapshots"))
+                + &unlisted(&rpc::call(&socket, "pool.list", None)?)
+        }
         (_, "list") => status::table(items(&answer), status::columns(&format!("{object}s"))),
         ("volume", "reopen") => format!("Volume {} is being opened afresh.\n", text(&answer["name"])),
         ("connection", "show") => status::render_connection(&answer),
@@ -116,6 +120,12 @@ fn result(result: &Value, is_dry: bool) -> String {
     } else {
         plan(result, is_dry)
     }
+}
+
+fn unlisted(pools: &Value) -> String {
+    let note =
+        |pool: &Value| format!("note: pool {} is offline, so its snapshots are not listed\n", text(&pool["name"]));
+    items(pools).iter().filter(|pool| pool["state"] != "online").map(note).collect()
 }
 
 fn removed(result: &Value) -> String {

@@ -73,6 +73,9 @@ impl Prober<'_> {
                 let fix = format!("namei -l {}  # and let this user enter each folder", word(self.path));
                 vec![fail(format!("it cannot be reached: {error}"), fix)]
             }
+            (Ok(_), None) if let Some(moved) = self.pooled.moved_from_file(self.config, self.volume) => {
+                vec![Finding::of_error(CHECK, &moved.refusal(self.volume))]
+            }
             // The locks on it are the target's own.
             (Ok(_), Some("online")) => Vec::from_iter((self.served["direct"] == false).then(|| self.not_direct())),
             (Ok(metadata), _) => self.present(metadata),

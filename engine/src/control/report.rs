@@ -160,7 +160,7 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
         max_bytes_per_second: settings.rates.bytes_per_second,
         reason,
         drain: settings.drain,
-        waits_for: volume.waits_for().or(policy.paused.then_some("its new file to be put in place")),
+        waits_for: volume.waits_for(),
         limited_by: counters.binding_limit.map(|limit| describe_limit(limit, catalog)),
         direct: volume.volume().is_direct(),
         polled: volume.volume().is_polled(),

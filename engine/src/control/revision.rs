@@ -112,8 +112,10 @@ pub(super) fn revise_volumes<V: Verbs>(
     for ((slot, next), settings) in next_volumes.into_iter().zip(&catalog.config().volumes) {
         match next {
             NextVolume::New(mut setup) => {
-                // These may be newer than what was read from their file.
-                if let Some(&old) = removed_by_identity.get(&setup.volume.info.identity.0) {
+                // These may be newer than what was read from their file. One that was offline has not read its pool's.
+                if let Some(&old) = removed_by_identity.get(&setup.volume.info.identity.0)
+                    && (volumes.get(old).info().online || !settings.is_pooled())
+                {
                     setup.reservations = volumes.policy(old).reservations.clone();
                 }
                 cores.send_to_all(|| ToCore::Install(slot, Slot::new(setup.volume.clone()).into()));

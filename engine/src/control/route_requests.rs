@@ -283,12 +283,16 @@ impl<P: Platform> Control<P> {
         self.volumes.add_gate(volume, gate, &mut self.cores)
     }
 
-    pub fn pause(&mut self, gate: &Arc<Gate>) -> Option<Receipt> {
-        self.volumes.pause(gate, &mut self.cores)
+    pub fn pause(&mut self, gate: &Arc<Gate>, now: Time) -> Option<Receipt> {
+        self.volumes.pause(gate, &mut self.cores, now)
     }
 
-    pub fn remove_gate(&mut self, gate: &Arc<Gate>) {
-        self.volumes.remove_gate(gate, &mut self.cores);
+    pub fn close_paused(&mut self, gate: &Arc<Gate>, now: Time) {
+        self.volumes.close_paused(gate, &mut self.cores, now);
+    }
+
+    pub fn remove_gate(&mut self, gate: &Arc<Gate>, now: Time) {
+        self.volumes.remove_gate(gate, &mut self.cores, now);
     }
 
     /// Logs something that has happened outside the control core, and keeps it for `status`.

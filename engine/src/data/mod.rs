@@ -140,7 +140,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             eager: Eager::new(),
             paused: Vec::with_capacity(budget::CONNECTIONS),
             flusher: Flusher::new(volumes.len()),
-            settling: Settling::default(),
+            settling: Settling::new(),
             timers: Timers::new(MAX_CONNECTIONS.into()),
             resumed_at: Time::ZERO,
             storage_due: Time::NEVER,

@@ -1,6 +1,6 @@
 //! Policies that are in force only once some requests have left the disk.
 
-use tiderace_bdev::{PolicyEvent, Storage};
+use tiderace_bdev::{MAX_VOLUME_SLOTS, PolicyEvent, Storage};
 
 #[derive(Clone, Copy)]
 pub(super) enum Wait {
@@ -17,10 +17,14 @@ impl Wait {
 }
 
 /// Each with its round and its volume. The control core bounds them, and acts if they take long.
-#[derive(Default)]
 pub(super) struct Settling(Vec<(u64, u16, Wait)>);
 
 impl Settling {
+    /// With room for a job on every volume at once.
+    pub fn new() -> Self {
+        Self(Vec::with_capacity(MAX_VOLUME_SLOTS))
+    }
+
     pub fn add(&mut self, round: u64, volume: u16, wait: Wait) {
         self.0.push((round, volume, wait));
     }

@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::fs::{CWD, RenameFlags};
 use tiderace_bdev::backends::file::reserve;
@@ -17,6 +18,7 @@ use uuid::Uuid;
 use super::error::{PoolError, failed, is_full};
 use super::pool::{DRAFTS_FOLDER, Pool, make_folder, sync_folder};
 use super::record::{self, PENDING_FILE, Pending, RECORD_FILE, Record};
+use crate::fan_out::fan_out;
 use crate::lock;
 
 pub struct Draft {
@@ -152,6 +154,19 @@ impl Placed {
         let folders = all.filter(|it| it.pending.is_some()).map(|it| folder_in_pool(&it.pool.dir, &it.name));
         folders.clone().try_for_each(|folder| remove_pending(&folder))?;
         folders.into_iter().try_for_each(|folder| sync_folder(&folder))
+    }
+
+    /// The same, for a caller that a pool which hangs must not hold up.
+    pub fn confirm_within(all: &[Arc<Self>], within: Duration) -> Result<(), PoolError> {
+        let Some(first) = all.first() else { return Ok(()) };
+        let confirm = |all: Vec<Arc<Self>>| Self::confirm(all.iter().map(Arc::as_ref));
+        let answer = fan_out("confirm", vec![all.to_vec()], within, confirm).pop().flatten();
+        answer.unwrap_or_else(|| Err(PoolError::NoAnswer(first.pool.dir.clone())))
+    }
+
+    /// For one that is kept, and could not be confirmed. That is tried again each second.
+    pub fn leave_to_recovery(&self) {
+        lock(&self.pool.undecided).push(self.name.to_ascii_lowercase());
     }
 
     pub fn keep(&self) {

@@ -16,6 +16,8 @@ pub enum PoolError {
         printable_path(.0)
     )]
     NotMounted(PathBuf),
+    #[error("{} does not answer; check its disk and the kernel log", printable_path(.0))]
+    NoAnswer(PathBuf),
     #[error("another process serves {}; this one takes it over when that one stops", printable_path(.0))]
     Locked(PathBuf),
     #[error("{} cannot be used: {}; put it back from a backup, upgrade tiderace, or delete its folder", printable_path(.path), printable(.cause))]

@@ -53,7 +53,7 @@ struct Table {
 pub struct Pools(Arc<Mutex<Table>>);
 
 fn no_answer(dir: &Path) -> String {
-    format!("{} does not answer; check its disk and the kernel log", printable_path(dir))
+    PoolError::NoAnswer(dir.into()).to_string()
 }
 
 impl Pools {
@@ -139,6 +139,11 @@ impl Pools {
 
     pub fn all_open(&self) -> Vec<Arc<Pool>> {
         lock(&self.0).entries.values().filter_map(|entry| entry.pool.clone().ok()).collect()
+    }
+
+    /// Whether the pool is open, and certain not to have this name. Does not wait.
+    pub fn lacks(&self, dir: &Path, name: &str) -> bool {
+        self.get(dir).is_ok_and(|pool| !pool.may_have(name))
     }
 
     fn find_all(&self, name: &str, likeliest: Option<&Path>) -> Result<Vec<(Arc<Pool>, Image)>, PoolError> {

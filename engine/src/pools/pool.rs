@@ -39,7 +39,7 @@ pub struct Pool {
     lock: File,
     /// Of its volumes and snapshots, in lower case. With these, a search waits only for the pool that has the name.
     pub(super) names: Mutex<BTreeSet<String>>,
-    /// What was pending when it was opened, and still is.
+    /// What is pending, and has no job to see to it.
     pub(super) undecided: Mutex<Vec<String>>,
 }
 

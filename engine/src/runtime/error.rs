@@ -83,7 +83,7 @@ impl From<PoolError> for CallError {
             PoolError::Foreign(_) | PoolError::Twice(..) => CallErrorKind::Exists,
             PoolError::Locked(_) | PoolError::Guest(_) => CallErrorKind::InUse,
             PoolError::NoFolder(_) | PoolError::NotMounted(_) => CallErrorKind::NotFound,
-            PoolError::Damaged { .. } | PoolError::Outdated(_) => CallErrorKind::Refused,
+            PoolError::Damaged { .. } | PoolError::NoAnswer(_) | PoolError::Outdated(_) => CallErrorKind::Refused,
         };
         Self::new(kind, error)
     }

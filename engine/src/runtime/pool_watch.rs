@@ -10,8 +10,9 @@ use tiderace_bdev::backends::file::Space;
 use tiderace_config::{self as config, format_size_roughly};
 
 use super::disks::KernelDisks;
+use super::error::CallError;
 use super::handle::Handle;
-use super::manage::Manager;
+use super::manage::{Manager, Submitted};
 use crate::lock;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -40,18 +41,31 @@ impl PoolWatch {
         thread::Builder::new().name("pool-watch".into()).spawn(move || {
             let mut levels = HashMap::new();
             let mut wait = Duration::ZERO;
+            let mut refresh = None;
             while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
                 disks.pools.tend(ANSWERED_WITHIN);
                 report_levels(&mut levels, &handle);
-                let has_replaced = !lock(&disks.replaced).is_empty();
-                if has_replaced && let Err(error) = manager.refresh() {
+                if let Err(error) = serve_replaced(&mut refresh, &manager, &disks) {
                     tracing::warn!("a volume cannot be served as its pool has it now: {error}");
                 }
+                disks.save_overdue(ANSWERED_WITHIN);
                 wait = LOOK_EVERY;
             }
         })?;
         Ok(Self { _alive: alive })
     }
+}
+
+/// One change is asked for at a time, and never waited for, since the config's disk may hang.
+fn serve_replaced(refresh: &mut Option<Submitted>, manager: &Manager, disks: &KernelDisks) -> Result<(), CallError> {
+    if let Some(made) = refresh.as_ref().and_then(|submitted| submitted.made(Duration::ZERO)) {
+        *refresh = None;
+        made?;
+    }
+    if refresh.is_none() && !lock(&disks.replaced).is_empty() {
+        *refresh = Some(manager.refresh()?);
+    }
+    Ok(())
 }
 
 fn report_levels(levels: &mut HashMap<PathBuf, Level>, handle: &Handle) {

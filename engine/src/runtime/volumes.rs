@@ -30,7 +30,7 @@ use crate::state::{Disks, Offline, PooledDisks, State};
 /// udev takes a lock for a moment, and so does a process that is exiting. Its last writes must also have aged.
 const HELD_FOR_AT_MOST: Duration = QUIET_TIME.saturating_add(Duration::from_millis(100));
 const HELD_RETRY: Duration = Duration::from_millis(50);
-const NO_ANSWER: &str = "its disk does not answer; check it and the kernel log";
+pub(super) const NO_ANSWER: &str = "its disk does not answer; check it and the kernel log";
 pub(super) const OPEN_WITHIN: Duration = Duration::from_secs(10);
 
 fn patiently<T>(open: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
@@ -47,7 +47,7 @@ fn patiently<T>(open: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
 enum Found {
     /// An error comes with what is at the path, if that is known.
     Plain(Result<OpenedDisk, (Refusal, Option<Origin>)>),
-    Pooled(OpenedImage, Reservations),
+    Pooled(Box<OpenedImage>, Reservations),
     /// With what the volume looks like to hosts, if that is known.
     Unopened(Refusal, Option<(Uuid, Geometry)>),
 }
@@ -65,6 +65,10 @@ impl Finder {
     fn find(&self, volume: &config::Volume) -> Found {
         let Self { config, disks, pooled, pools, offered } = self;
         if !volume.is_pooled() {
+            if let Some(moved) = pooled.moved_from_file(config, volume) {
+                let looks = (moved.now.uuid, moved.now.geometry());
+                return Found::Unopened(Refusal::InPool(moved.refusal(volume)), Some(looks));
+            }
             let uuid = disks.expected_uuid(config, volume);
             if let Some((uuid, Err(error))) =
                 uuid.map(|uuid| (uuid, pools.check_is_latest(&volume.name, uuid, 0, None)))
@@ -75,11 +79,11 @@ impl Finder {
             return Found::Plain(opened.map_err(|error| (error, volume.path().and_then(Origin::of))));
         }
         let is_offered = offered.as_ref() == Some(&volume.name);
-        let opening = PooledOpening { config, volume, pools, last_served: pooled.get(&volume.name), is_offered };
+        let opening = PooledOpening { config, volume, pools, remembered: pooled, is_offered };
         match patiently(|| opening.open(Uuid::new_v4())) {
             Ok(mut image) => {
                 let reservations = load_reservations(&image.dir, &volume.name, image.uuid, &mut image.disk.notes);
-                Found::Pooled(image, reservations)
+                Found::Pooled(Box::new(image), reservations)
             }
             Err(refusal) => Found::Unopened(refusal, opening.appearance()),
         }
@@ -270,6 +274,7 @@ impl Opener<'_> {
     /// Each of these comes with the RAM or null volume whose data it takes over, if any.
     pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
         let on_disk = Vec::from_iter(volumes.iter().map(|&(volume, _)| volume).filter(|it| it.driver().is_none()));
+        self.state.release_moved(|dir, name| self.pools.lacks(dir, name));
         let finder = Finder {
             config: self.config.clone(),
             disks: self.state.disks(),
@@ -282,7 +287,7 @@ impl Opener<'_> {
         // First, so that no file is taken for a disk that has been moved into a pool.
         for (volume, found) in on_disk.iter().zip(&found) {
             if let Some(Found::Pooled(image, _)) = found {
-                self.state.note_pooled(&volume.name, image.to_remember());
+                image.note_in(self.state, &volume.name);
             }
         }
 
@@ -294,7 +299,7 @@ impl Opener<'_> {
                 None => match found.next().flatten() {
                     Some(Found::Plain(Ok(disk))) => Ok(self.disk(volume, disk)),
                     Some(Found::Plain(Err((error, origin)))) => self.unopened(volume, Some(error), origin.as_ref()),
-                    Some(Found::Pooled(image, reservations)) => Ok(self.pooled(volume, image, reservations)),
+                    Some(Found::Pooled(image, reservations)) => Ok(self.pooled(volume, *image, reservations)),
                     Some(Found::Unopened(refusal, looks)) => self.unopened_in_pool(volume, Some(refusal), looks),
                     None if volume.is_pooled() => self.unopened_in_pool(volume, None, None),
                     None => self.unopened(volume, None, None),

@@ -25,12 +25,28 @@ impl State {
 
     /// For a volume in a pool that is about to be served.
     pub fn note_pooled(&mut self, name: &str, disk: PooledDisk) {
+        Arc::make_mut(&mut self.pooled).insert(name, disk);
+    }
+
+    /// The same, for one whose file has just been opened, and says how often it has been moved.
+    pub fn note_arrival(&mut self, name: &str, disk: PooledDisk, moves: u64) {
         // A file or device that it was moved from holds old data, and must never have this identity again.
-        if self.disks.get(disk.uuid).is_some() {
+        let was_plain = self.disks.get(disk.uuid).is_some();
+        if was_plain {
             Arc::make_mut(&mut self.disks).remove(disk.uuid);
             self.ended.push(disk.uuid);
         }
-        Arc::make_mut(&mut self.pooled).insert(name, disk);
+        if moves > 0 {
+            Arc::make_mut(&mut self.pooled).note_move(name, disk.clone(), moves, was_plain);
+        }
+        self.note_pooled(name, disk);
+    }
+
+    /// Forgets the moves of volumes that have since been deleted, or whose copy was discarded before it took a write.
+    pub fn release_moved(&mut self, is_gone: impl Fn(&Path, &str) -> bool) {
+        for uuid in self.pooled.moved_and_gone(is_gone) {
+            Arc::make_mut(&mut self.pooled).forget_move(uuid);
+        }
     }
 
     fn insert(&mut self, disk: Disk) {

@@ -148,6 +148,10 @@ impl State {
         Ok(ids)
     }
 
+    pub fn has_failed_save(&self) -> bool {
+        self.saved.is_empty() || self.pooled_saved.is_empty()
+    }
+
     /// Makes every change so far durable. Writes nothing if there is none.
     pub fn save(&mut self) -> Result<(), StateError> {
         let pooled_file = self.folder.path().join(pooled::POOLED_FILE);

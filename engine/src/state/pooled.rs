@@ -7,14 +7,15 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use tiderace_bdev::Geometry;
-use tiderace_config::Config;
+use tiderace_config::text::printable_path;
+use tiderace_config::{Config, Volume};
 use uuid::Uuid;
 
 use super::format::{self, StoredPath};
 use super::{StateError, folder};
 
 pub(super) const POOLED_FILE: &str = "pools.json";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -40,17 +41,45 @@ impl PooledDisk {
     }
 }
 
+/// A volume that has been moved. What it has left behind holds old data.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct MovedDisk {
+    /// In lower case.
+    name: String,
+    pub now: PooledDisk,
+    /// As its record counts them.
+    moves: u64,
+    /// It once was a file or device.
+    was_plain: bool,
+}
+
+impl MovedDisk {
+    /// The cause and the fix, for a volume that names what it has left behind.
+    pub fn refusal(&self, volume: &Volume) -> String {
+        let dir = printable_path(self.now.dir());
+        let other_use = match volume.plain_path() {
+            Some(_) => format!("set uuid = \"{}\" to serve this one as a new disk", Uuid::new_v4()),
+            None => "copy this disk.raw out of its pool to serve it as a new disk".into(),
+        };
+        format!("it has been moved to {dir}, and its data is there; set its pool to one with that dir, or {other_use}")
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct PooledDisks {
     version: u64,
     /// By name, in lower case. Only those of the config are kept.
     volumes: BTreeMap<String, PooledDisk>,
+    /// By identity. They are kept whatever the config has, since that may be an old one. Version 1 had none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    moved: BTreeMap<Uuid, MovedDisk>,
 }
 
 impl Default for PooledDisks {
     fn default() -> Self {
-        Self { version: VERSION, volumes: BTreeMap::new() }
+        Self { version: VERSION, volumes: BTreeMap::new(), moved: BTreeMap::new() }
     }
 }
 
@@ -64,10 +93,11 @@ impl PooledDisks {
         format::check_version(&bytes, &path, VERSION)?;
         let damaged = |cause: String| StateError::Damaged { path: path.clone(), cause };
         let disks: Self = serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
-        match disks.volumes.values().find(|disk| !format::BLOCK_SIZES.contains(&disk.block_size)) {
-            Some(disk) => Err(damaged(format!("disk {} has no valid block size", disk.uuid))),
-            None => Ok(disks),
+        let mut all = disks.volumes.values().chain(disks.moved.values().map(|moved| &moved.now));
+        if let Some(disk) = all.find(|disk| !format::BLOCK_SIZES.contains(&disk.block_size)) {
+            return Err(damaged(format!("disk {} has no valid block size", disk.uuid)));
         }
+        Ok(Self { version: VERSION, ..disks })
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -80,6 +110,36 @@ impl PooledDisks {
 
     pub fn has_served_from(&self, dir: &Path) -> bool {
         self.volumes.values().any(|disk| disk.dir() == dir)
+    }
+
+    /// The volume that was moved out of a file or device, if this file or device would pass for it.
+    pub fn moved_from_file(&self, config: &Config, volume: &Volume) -> Option<&MovedDisk> {
+        volume.plain_path()?;
+        let passes_for = |moved: &MovedDisk| match volume.uuid {
+            Some(uuid) => uuid == moved.now.uuid,
+            // Hosts would find its file system under the same LUN, and mount it.
+            None => !config.from_flags && moved.name.eq_ignore_ascii_case(&volume.name),
+        };
+        self.moved.values().find(|moved| moved.was_plain && passes_for(moved))
+    }
+
+    /// The volume with this identity, if it has left the pool at `dir`, where its record counts `moves`.
+    pub fn moved_from_pool(&self, dir: &Path, uuid: Uuid, moves: u64) -> Option<&MovedDisk> {
+        self.moved.get(&uuid).filter(|moved| moved.moves > moves && moved.now.dir() != dir)
+    }
+
+    /// The identities of the moved volumes that `is_gone` says this of, by their pool's folder and their name.
+    pub(super) fn moved_and_gone(&self, is_gone: impl Fn(&Path, &str) -> bool) -> Vec<Uuid> {
+        self.moved.iter().filter(|(_, moved)| is_gone(moved.now.dir(), &moved.name)).map(|(&uuid, _)| uuid).collect()
+    }
+
+    pub(super) fn forget_move(&mut self, uuid: Uuid) {
+        self.moved.remove(&uuid);
+    }
+
+    pub(super) fn note_move(&mut self, name: &str, now: PooledDisk, moves: u64, was_plain: bool) {
+        let was_plain = was_plain || self.moved.get(&now.uuid).is_some_and(|earlier| earlier.was_plain);
+        self.moved.insert(now.uuid, MovedDisk { name: name.to_ascii_lowercase(), now, moves, was_plain });
     }
 
     pub(super) fn insert(&mut self, name: &str, disk: PooledDisk) {

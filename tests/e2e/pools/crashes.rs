@@ -4,13 +4,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
-use tiderace_test_initiator::{Command, cdb};
 
 use super::writer::{self, History, PAGE, Pages, numbers};
 use super::{Machine, await_state, config, names_in, new_host, volume};
 use crate::released_names::{call, result_of};
 use crate::support::steps::{Fault, Steps};
-use crate::support::{Disk, MIB, Server, eventually};
+use crate::support::{Disk, MIB, Server};
 
 const PAGES: usize = 3 * MIB / PAGE;
 
@@ -199,26 +198,4 @@ fn a_move_loses_no_write() {
 #[test]
 fn a_move_from_a_file_loses_no_write() {
     survives(Job::MoveFromFile, "", "xfs");
-}
-
-#[test]
-fn a_moved_volume_takes_no_write_while_its_copy_is_pending() {
-    let machine = Machine::plain();
-    Steps::watch(vec![machine.home.path("big/a/pending.json")], |steps| {
-        let server = machine.serve(&config("3MiB"));
-        let mut host = new_host(&server);
-        steps.arm(server.pid(), Fault::Broken);
-        let id = server.ask("volume move a --pool big --no-wait").success();
-        eventually("the job to wait", || {
-            server.list("jobs")[0]["waits_for"].as_str()?.contains("hosts wait").then_some(())
-        });
-        let write = host.submit(Command::write(0, cdb::write16(0, 1), [1; 512])).unwrap();
-        // The other volume's write is behind it, so the target has seen it.
-        host.good(Command::write(1, cdb::write16(0, 1), [1; 512]));
-        assert!(host.is_pending(write) && volume(&server, "a")["writes"] == 0);
-        steps.disarm();
-        host.wait(write).unwrap().good().unwrap();
-        server.ask(&format!("job wait {}", id.trim())).success();
-        assert_eq!(machine.home.read("big/a/disk.raw")[..512], [1; 512]);
-    });
 }

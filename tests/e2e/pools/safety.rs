@@ -127,27 +127,6 @@ fn a_damaged_newer_or_cut_volume_is_offline_and_left_as_it_is() {
 }
 
 #[test]
-fn a_config_from_before_a_move_serves_no_old_data() {
-    let plain = "file = 'a.img'\nuuid = '0e2f0f6e-8a3b-4c57-9d41-6f1f4b1c2a10'";
-    for old_config in [config("1MiB"), config("1MiB").replacen("pool = \"fast\"", plain, 1)] {
-        let machine = Machine::plain();
-        let mut server = machine.serve(&old_config);
-        let copy = |from: &str, to: &str| {
-            finish(Command::new("cp").args(["-aT", from, to]).current_dir(machine.home.path("")))
-        };
-        copy("fast", "before").success();
-        server.ask("volume move a --pool big").success();
-        server.stop_by(Signal::TERM);
-        // As if the old pool's disk had refused to delete it.
-        copy("before", "fast").success();
-
-        let server = machine.serve(&old_config);
-        let offline = volume(&server, "a");
-        assert!(offline["reason"].as_str().unwrap().contains("has been moved to"), "{offline}");
-    }
-}
-
-#[test]
 fn a_name_that_is_in_doubt_is_never_deleted() {
     let machine = Machine::plain();
     let server = machine.serve(&config("1MiB"));

@@ -1,4 +1,4 @@
-//! Kills the target, or fills its file system, at a chosen one of the system calls by which it changes files.
+//! Kills the target, or fills or hangs its file system, at a chosen one of the system calls by which it changes files.
 //!
 //! The kernel passes each such call to a thread of the test (seccomp's user notification), so the program is the one
 //! that users run.
@@ -24,6 +24,8 @@ pub enum Fault {
     Full,
     /// The call fails, and so does each later one.
     Broken,
+    /// The call waits until the fault is disarmed, and so does each later one.
+    Hang,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,11 +84,15 @@ impl Steps {
                 test(steps);
             });
             let listener = receive.recv().unwrap();
+            let mut hung = Vec::new();
             while !tester.is_finished() {
                 let mut entry = [PollFd::new(&listener, PollFlags::IN)];
                 _ = poll(&mut entry, Some(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 }));
                 if entry[0].revents().contains(PollFlags::IN) {
-                    steps.answer(&listener);
+                    hung.extend(steps.answer(&listener));
+                }
+                if steps.armed.lock().unwrap().is_none() {
+                    hung.drain(..).for_each(|id| reply(&listener, id, false));
                 }
             }
         });
@@ -103,18 +109,25 @@ impl Steps {
         self.armed.lock().unwrap().take()?.hit
     }
 
-    fn answer(&self, listener: &OwnedFd) {
+    pub fn has_hit(&self) -> bool {
+        self.armed.lock().unwrap().as_ref().is_some_and(|armed| armed.hit.is_some())
+    }
+
+    /// Gives the id of a call that is to hang.
+    fn answer(&self, listener: &OwnedFd) -> Option<u64> {
         // SAFETY: it has only integers, and the kernel wants it zeroed.
         let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: this request writes one `seccomp_notif`.
         if unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) } != 0 {
-            return;
+            return None;
         }
-        let fails = self.armed.lock().unwrap().as_mut().is_some_and(|armed| self.fails(armed, &call));
-        let (error, flags) = if fails { (-libc::ENOSPC, 0) } else { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE) };
-        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags: flags.try_into().unwrap() };
-        // SAFETY: this request reads one `seccomp_notif_resp`.
-        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+        let fault =
+            self.armed.lock().unwrap().as_mut().and_then(|armed| self.fails(armed, &call).then_some(armed.fault));
+        if fault == Some(Fault::Hang) {
+            return Some(call.id);
+        }
+        reply(listener, call.id, fault.is_some());
+        None
     }
 
     fn fails(&self, armed: &mut Armed, call: &libc::seccomp_notif) -> bool {
@@ -125,7 +138,8 @@ impl Steps {
             return false;
         };
         if armed.hit.is_some() {
-            return armed.fault == Fault::Broken || (kind != Kind::Other && armed.full.as_ref() == Some(file_system));
+            return matches!(armed.fault, Fault::Broken | Fault::Hang)
+                || (kind != Kind::Other && armed.full.as_ref() == Some(file_system));
         }
         let step = format!("{name} {}", without_uuids(&path));
         let count = *armed.counts.entry(step.clone()).and_modify(|count| *count += 1).or_insert(1);
@@ -135,11 +149,18 @@ impl Steps {
         armed.hit = Some(format!("{name} {}", path.display()));
         match armed.fault {
             Fault::Kill => kill_process(Pid::from_raw(armed.target.cast_signed()).unwrap(), Signal::KILL).unwrap(),
-            Fault::Broken => {}
+            Fault::Broken | Fault::Hang => {}
             Fault::Full => armed.full = (kind != Kind::Other).then(|| file_system.clone()),
         }
         true
     }
+}
+
+fn reply(listener: &OwnedFd, id: u64, fails: bool) {
+    let (error, flags) = if fails { (-libc::ENOSPC, 0) } else { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE) };
+    let answer = libc::seccomp_notif_resp { id, val: 0, error, flags: flags.try_into().unwrap() };
+    // SAFETY: this request reads one `seccomp_notif_resp`.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
 }
 
 /// Drafts and reservation files have a new one each time.

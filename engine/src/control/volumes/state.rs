@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tiderace_bdev::copier::Gate;
 use tiderace_bdev::{DiskFault, Finding, Reservations, Volume, VolumeInfo};
 use tiderace_config as config;
 use tiderace_config::text::printable_path;
@@ -52,6 +53,8 @@ pub(super) enum Stage {
 pub(super) enum Outage {
     /// To be opened with other settings.
     Reopening,
+    /// Its pause has lasted too long.
+    Overdue,
     Pulled,
     Truncated,
     Stopping,
@@ -61,6 +64,9 @@ impl Outage {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Reopening => "it is being opened afresh, as asked",
+            Self::Overdue => {
+                "its move or restore has not ended in time; check the disks under its pools, the config and the state folder"
+            }
             Self::Pulled => "its disk has gone; it is served again when that disk is back",
             Self::Truncated => {
                 "it has been cut short or overwritten; it is served again when it is whole and nobody writes it"
@@ -71,11 +77,19 @@ impl Outage {
 
     pub fn keeps_data_of(self, disk: &Volume) -> bool {
         match self {
-            Self::Reopening => !disk.has_failed_flush(),
+            Self::Reopening | Self::Overdue => !disk.has_failed_flush(),
             Self::Pulled => !disk.has_failed_flush() && !disk.has_unflushed_writes(),
             Self::Truncated | Self::Stopping => false,
         }
     }
+}
+
+/// A job is putting another file in a volume's place. No request may reach either until the job says so.
+pub(super) struct Pause {
+    /// It tells that job from others.
+    pub gate: Arc<Gate>,
+    /// When the volume goes offline instead.
+    pub deadline: Time,
 }
 
 pub(in crate::control) struct VolumeState {
@@ -93,6 +107,8 @@ pub(in crate::control) struct VolumeState {
     pub(super) finding: Finding,
     /// Its file system has yet to answer an earlier check.
     pub(super) is_unchecked: bool,
+    /// It outlasts the closing of the disk, and keeps that from being opened.
+    pub(super) pause: Option<Pause>,
 }
 
 impl VolumeState {
@@ -113,6 +129,7 @@ impl VolumeState {
             stage: if is_online { Stage::Online } else { Stage::Offline { retry_at: Time::ZERO + REOPEN_EVERY } },
             finding: Finding::Intact,
             is_unchecked: false,
+            pause: None,
         }
     }
 
@@ -207,6 +224,7 @@ impl VolumeState {
             Stage::Opening => Some("its disk to be opened"),
             Stage::Online if self.is_removed => Some("its disk to be flushed"),
             Stage::Online if self.is_unchecked => Some("its file system to answer a check"),
+            _ if self.pause.is_some() && !self.is_removed => Some("its new file to be put in place"),
             Stage::Offline { .. } if self.awaited_since.is_some() => {
                 Some("its disk to return; hosts wait until offline_timeout")
             }

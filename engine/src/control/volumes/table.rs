@@ -23,7 +23,7 @@ use crate::data::ToCore;
 pub(in crate::control) struct Volumes {
     slots: Vec<VolumeState>,
     pub(super) policies: Policies,
-    watch: DiskWatch,
+    pub(super) watch: DiskWatch,
     /// By slot, each with what the volume was.
     replacements: Broadcasts<u16, Arc<Volume>>,
     is_stopping: bool,
@@ -51,7 +51,7 @@ impl Volumes {
         &self.slots[usize::from(slot)]
     }
 
-    fn get_mut(&mut self, slot: u16) -> &mut VolumeState {
+    pub(super) fn get_mut(&mut self, slot: u16) -> &mut VolumeState {
         &mut self.slots[usize::from(slot)]
     }
 
@@ -64,7 +64,7 @@ impl Volumes {
         self.slots.len()
     }
 
-    fn all_slots(&self) -> impl Iterator<Item = u16> + use<> {
+    pub(super) fn all_slots(&self) -> impl Iterator<Item = u16> + use<> {
         (0..).take(self.slots.len())
     }
 
@@ -169,6 +169,9 @@ impl Volumes {
         if self.watch.begin_check(now) {
             self.check_disks();
         }
+        if self.watch.end_pause.take_due(now) {
+            self.close_overdue(cores, now);
+        }
         if self.watch.reopen.take_due(now) {
             self.reopen_disks(now);
         }
@@ -183,7 +186,6 @@ impl Volumes {
             self.watch.suspend_checks();
             return;
         }
-        // Only a check or a stop takes a volume offline, so these are still the same disks when the answer comes.
         let open = self.all_slots().filter(|&slot| self.get(slot).has_open_disk()).collect();
         self.emit(Output::Work(DiskJob::CheckDisks(open)));
     }
@@ -201,7 +203,7 @@ impl Volumes {
 
     fn reopen_disks(&mut self, now: Time) {
         for slot in self.all_slots() {
-            let Stage::Offline { retry_at } = self.get(slot).stage else { continue };
+            let VolumeState { stage: Stage::Offline { retry_at }, pause: None, .. } = *self.get(slot) else { continue };
             if now < retry_at {
                 self.watch.reopen.set_by(retry_at);
             } else {
@@ -371,7 +373,7 @@ impl Volumes {
     }
 
     /// Takes a volume offline, if it has an open disk.
-    fn close_disk<V: Verbs>(&mut self, slot: u16, outage: Outage, cores: &mut Cores<V>, now: Time) {
+    pub(super) fn close_disk<V: Verbs>(&mut self, slot: u16, outage: Outage, cores: &mut Cores<V>, now: Time) {
         let state = self.get_mut(slot);
         if !state.has_open_disk() {
             return;

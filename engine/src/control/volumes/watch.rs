@@ -34,6 +34,8 @@ pub(super) struct DiskWatch {
     pub reopen: Timer,
     /// For hosts to stop waiting for a volume.
     pub give_up: Timer,
+    /// For a paused volume to go offline.
+    pub end_pause: Timer,
 }
 
 impl DiskWatch {
@@ -43,11 +45,12 @@ impl DiskWatch {
             checking: BTreeSet::new(),
             reopen: Timer(Time::ZERO),
             give_up: Timer(Time::ZERO),
+            end_pause: Timer(Time::NEVER),
         }
     }
 
     pub fn next_deadline(&self) -> Time {
-        self.check_at.unwrap_or(Time::NEVER).min(self.reopen.0).min(self.give_up.0)
+        self.check_at.unwrap_or(Time::NEVER).min(self.reopen.0).min(self.give_up.0).min(self.end_pause.0)
     }
 
     /// Whether a check is due. It then counts as running.

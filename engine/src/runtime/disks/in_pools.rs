@@ -1,5 +1,6 @@
 //! What is done differently for the served disks that lie in pools.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tiderace_bdev::{Identity, Volume};
@@ -10,6 +11,7 @@ use super::{Home, KernelDisks, Known, check_presence};
 use crate::control::Reopened;
 use crate::lock;
 use crate::pools::Placed;
+use crate::state::PooledDisks;
 
 impl KernelDisks {
     /// A snapshot that is served from a pool which this config does not have.
@@ -21,11 +23,17 @@ impl KernelDisks {
         lock(&self.served).known.values().find(is_stranded).map(|known| known.settings.name.clone())
     }
 
+    /// A pool that has been opened since the last change may show that a move was undone.
+    pub(super) fn remembered_of_pools(&self) -> Arc<PooledDisks> {
+        let mut state = self.state();
+        state.release_moved(|dir, name| self.pools.lacks(dir, name));
+        state.pooled()
+    }
+
     pub(super) fn reopen_in_pool(&self, index: u16, known: &Known, config: &Config) -> Result<Reopened, String> {
         let volume = &known.settings;
-        let pooled = self.state().pooled();
-        let last_served = pooled.get(&volume.name);
-        let opening = PooledOpening { config, volume, pools: &self.pools, last_served, is_offered: false };
+        let remembered = &self.remembered_of_pools();
+        let opening = PooledOpening { config, volume, pools: &self.pools, remembered, is_offered: false };
         let mut image = opening.open(known.uuid).map_err(|refusal| refusal.to_string())?;
         Placed::confirm(image.created.iter()).map_err(|error| error.to_string())?;
         image.created.iter().for_each(Placed::keep);
@@ -38,7 +46,7 @@ impl KernelDisks {
         let reservations = load_reservations(&image.dir, &volume.name, image.uuid, &mut notes);
 
         let (mut state, _) = self.state_if_unchanged(index, known)?;
-        state.note_pooled(&volume.name, image.to_remember());
+        image.note_in(&mut state, &volume.name);
         self.has_unsaved.store(true, Ordering::Relaxed);
         let home = lock(&self.served).known.get_mut(&index).map(|it| it.opened_in_pool(&mut image.disk, &image.dir));
         drop(state);

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use tiderace_bdev::backends::Backend;
 use tiderace_bdev::{
@@ -21,6 +22,7 @@ pub(crate) use self::homes::Home;
 use self::opening::Opening;
 use super::polled_rings::PolledRings;
 use crate::control::{DiskFinder, Reopened};
+use crate::fan_out::fan_out;
 use crate::lock;
 use crate::pools::Pools;
 use crate::state::{Disks, ReservationFiles, State};
@@ -206,12 +208,27 @@ impl KernelDisks {
         let mut owed = 1;
         while owed > 0 {
             let mut state = self.state();
-            if self.has_unsaved.swap(false, Ordering::Relaxed)
-                && let Err(error) = state.save()
-            {
-                tracing::warn!("{error}");
+            if self.has_unsaved.swap(false, Ordering::Relaxed) {
+                let had_failed = state.has_failed_save();
+                if let Err(error) = state.save() {
+                    self.save_later();
+                    if !had_failed {
+                        tracing::warn!("{error}");
+                    }
+                }
             }
             owed = self.saves_owed.fetch_sub(owed, Ordering::SeqCst) - owed;
+        }
+    }
+
+    /// For a save that has failed, when what it holds is in force all the same.
+    pub(crate) fn save_later(&self) {
+        self.has_unsaved.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn save_overdue(&self, within: Duration) {
+        if self.has_unsaved.load(Ordering::Relaxed) {
+            fan_out("state", vec![self.clone()], within, |disks| disks.save_noted());
         }
     }
 
@@ -347,6 +364,9 @@ impl DiskFinder for KernelDisks {
         }
         if known.settings.is_pooled() {
             return self.reopen_in_pool(index, &known, &config);
+        }
+        if let Some(moved) = self.remembered_of_pools().moved_from_file(&config, &known.settings) {
+            return Err(moved.refusal(&known.settings));
         }
         self.pools.check_is_latest(&known.settings.name, known.uuid, 0, None).map_err(|error| error.to_string())?;
         let disks = self.state().disks();

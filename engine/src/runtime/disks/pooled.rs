@@ -12,13 +12,13 @@ use uuid::Uuid;
 
 use super::opening::{Refusal, check_length};
 use crate::pools::{Draft, Image, Pending, Placed, Pool, PoolError, Pools, Record, failed};
-use crate::state::{PooledDisk, ReservationFiles};
+use crate::state::{PooledDisk, PooledDisks, ReservationFiles, State};
 
 pub struct PooledOpening<'a> {
     pub config: &'a Config,
     pub volume: &'a config::Volume,
     pub pools: &'a Pools,
-    pub last_served: Option<&'a PooledDisk>,
+    pub remembered: &'a PooledDisks,
     /// A job has put it there for this very change, so it is pending.
     pub is_offered: bool,
 }
@@ -28,13 +28,14 @@ pub struct OpenedImage {
     pub uuid: Uuid,
     /// Of its pool.
     pub dir: PathBuf,
+    moves: u64,
     /// It has just been made, and is pending.
     pub created: Option<Placed>,
 }
 
 impl OpenedImage {
-    pub fn to_remember(&self) -> PooledDisk {
-        PooledDisk::new(self.uuid, self.disk.traits.geometry, &self.dir)
+    pub fn note_in(&self, state: &mut State, name: &str) {
+        state.note_arrival(name, PooledDisk::new(self.uuid, self.disk.traits.geometry, &self.dir), self.moves);
     }
 }
 
@@ -88,11 +89,18 @@ pub fn load_reservations(dir: &Path, name: &str, uuid: Uuid, notes: &mut Vec<Str
 }
 
 impl PooledOpening<'_> {
+    fn last_served(&self) -> Option<&PooledDisk> {
+        self.remembered.get(&self.volume.name)
+    }
+
     /// A volume that it makes gets `new_uuid`.
     pub fn open(&self, new_uuid: Uuid) -> Result<OpenedImage, Refusal> {
         let (pool, mut image, created) = self.find_or_create(new_uuid)?;
         let volume = self.volume;
         let uuid = image.record.uuid;
+        if let Some(moved) = self.remembered.moved_from_pool(&pool.dir, uuid, image.record.moves) {
+            return Err(Refusal::InPool(moved.refusal(volume)));
+        }
         self.pools.check_is_latest(&volume.name, uuid, image.record.moves, Some(&pool.dir))?;
         let options = OpenOptions {
             path: image.disk_path(),
@@ -105,7 +113,7 @@ impl PooledOpening<'_> {
         let locked = if is_new { LockedDisk::open_own(&options) } else { LockedDisk::open(&options) }?;
         let least_bytes = match &image.record.snapshot {
             Some(snapshot) => snapshot.bytes,
-            None => self.last_served.filter(|it| it.uuid == uuid).map_or(0, |it| it.bytes),
+            None => self.last_served().filter(|it| it.uuid == uuid).map_or(0, |it| it.bytes),
         };
         check_length(self.config, volume, locked.bytes, least_bytes, options.block_size).map_err(Refusal::InPool)?;
 
@@ -122,7 +130,7 @@ impl PooledOpening<'_> {
         }
         let mut disk = prepare(locked, &options, image.record.physical_block_size, volume.is_reserved())?;
         disk.notes.append(&mut notes);
-        Ok(OpenedImage { disk, uuid, dir: pool.dir.clone(), created })
+        Ok(OpenedImage { disk, uuid, dir: pool.dir.clone(), moves: image.record.moves, created })
     }
 
     /// What hosts are to be told of a volume that cannot be opened. The pool need not be ours for that.
@@ -132,7 +140,7 @@ impl PooledOpening<'_> {
             Some((image.record.uuid, Geometry::new(image.disk_metadata().ok()?.len(), image.record.block_size)))
         };
         let mut pools = self.config.pools.iter().filter(|pool| self.volume.pool().is_none_or(|it| it == pool.name));
-        let last_served = self.last_served.map(|it| (it.uuid, it.geometry()));
+        let last_served = self.last_served().map(|it| (it.uuid, it.geometry()));
         match pools.find_map(in_pool) {
             // Its file may have been cut short.
             Some(found) => last_served.filter(|last| last.0 == found.0).or(Some(found)),
@@ -169,7 +177,7 @@ impl PooledOpening<'_> {
                 pool.name
             ));
         }
-        if let Some(last) = self.last_served {
+        if let Some(last) = self.last_served() {
             return Err(format!(
                 "it is missing from {}, and its {} were last served from {}; put its folder back, or remove the \
                  volume and add it again to start afresh",

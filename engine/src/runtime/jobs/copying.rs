@@ -244,10 +244,18 @@ pub(super) struct Installed {
     pub receipt: Receipt,
 }
 
+impl Installed {
+    /// Takes the volume offline, until its pool has a file that may be served under its identity.
+    pub fn close_volume(self) {
+        let gate = self.gate.clone();
+        self.handle.hand_over(move |control, now| control.close_paused(&gate, now));
+    }
+}
+
 impl Drop for Installed {
     fn drop(&mut self) {
         let gate = self.gate.clone();
-        self.handle.hand_over(move |control, _| control.remove_gate(&gate));
+        self.handle.hand_over(move |control, now| control.remove_gate(&gate, now));
     }
 }
 
@@ -266,7 +274,7 @@ pub(super) fn await_receipt(receipt: &Receipt, volume: &str, deadline: Instant) 
 /// Keeps all requests out of the disk that has this gate, and waits for those in it to leave.
 pub(super) fn pause(handle: &Handle, gate: &Arc<Gate>, volume: &str, deadline: Instant) -> Result<()> {
     let gate = gate.clone();
-    let receipt = handle.visit(move |control, _| control.pause(&gate))?.ok_or_else(|| has_gone(volume))?;
+    let receipt = handle.visit(move |control, now| control.pause(&gate, now))?.ok_or_else(|| has_gone(volume))?;
     await_receipt(&receipt, volume, deadline)
 }
 

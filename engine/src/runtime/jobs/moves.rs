@@ -16,18 +16,20 @@ use tiderace_config::{self as config, check_name_in_pool};
 use uuid::Uuid;
 
 use super::copying::{
-    Copy, Destination, Original, Progress, WATCH_EVERY, WRITES_WAIT_AT_MOST, await_receipt, has_gone, pause, watch,
+    Copy, Destination, Installed, Original, Progress, WATCH_EVERY, WRITES_WAIT_AT_MOST, await_receipt, has_gone, pause,
+    watch,
 };
 use super::table::{Claim, Request, no_thread};
 use super::{Job, JobResult, Jobs, Result, exists};
 use crate::fan_out::fan_out;
 use crate::pools::{Draft, Image, Pending, Placed, Pool, PoolError, Record};
 use crate::runtime::disks::pooled::prepare;
-use crate::runtime::error::CallError;
-use crate::runtime::manage::{Change, Copied, JobPart, Made, Options, Outcome, Switch, settle};
+use crate::runtime::error::{CallError, CallErrorKind};
+use crate::runtime::manage::{ANSWERED_WITHIN, Change, Copied, JobPart, Made, Options, Outcome, Switch, settle};
 use crate::state::ReservationFiles;
 
 const RETIRED_WITHIN: Duration = Duration::from_secs(2);
+const CONFIRM_RETRY: Duration = Duration::from_millis(200);
 
 /// The copier's side of a move.
 struct Mover {
@@ -121,7 +123,8 @@ impl Jobs {
             record =
                 Record { block_size: record.block_size, physical_block_size: record.physical_block_size, ..old.record };
         }
-        record.moves = record.moves.saturating_add(1);
+        let moves = record.moves.saturating_add(1);
+        record.moves = moves;
         let to = Destination {
             settings: &pool_settings,
             pool: &pool,
@@ -161,7 +164,7 @@ impl Jobs {
                             "the copy of {name} could not be completed in time; check both disks, and try again"
                         ))
                     })??;
-                Ok(Copied { disk, original: volume, placed })
+                Ok(Copied { disk, original: volume, placed, moves })
             }
         };
         let switch = Switch { name: name.clone(), dir: pool.dir.clone(), complete: Box::new(complete) };
@@ -185,7 +188,17 @@ impl Jobs {
         let placed = copier.join().expect("a panic ends the process")?.ok_or_else(|| has_gone(name))?;
         // First, so that no config which still names the old pool can be served once the new file has a write.
         let retired = old_pool.map(|pool| retire_soon(pool, name));
-        confirm_for_ever(job, &placed);
+        job.set_waits_for(Some("its new pool to take a change; hosts wait too"));
+        if let Err(why) = confirm_soon(&placed) {
+            // A copy that is pending may yet be discarded, so it must take no write.
+            installed.into_iter().for_each(Installed::close_volume);
+            placed.leave_to_recovery();
+            let pool = &pool_settings.name;
+            return Err(CallError::new(
+                CallErrorKind::Unfinished,
+                format!("{name} has been moved, and is offline until pool {pool} takes a change: {why}"),
+            ));
+        }
         drop(installed);
         job.set_waits_for(Some("the old file to be deleted"));
         let mut outcome = settle(made, &self.handle);
@@ -243,10 +256,23 @@ impl Jobs {
         job.check_not_cancelled()?;
         let (name, pool) = (switch.name.clone(), pool.to_owned());
         let edit = Change::Edit(Box::new(move |document| document.move_to_pool(&name, &pool)));
-        let submitted = self.manager.submit(Some(edit), Some(JobPart::Move(switch)), Options::default())?;
+        // Set by the change when it begins the pause, or by this thread when it gives up, whichever is first.
+        let is_decided = Arc::new(AtomicBool::new(false));
+        let (decided, complete) = (is_decided.clone(), switch.complete);
+        let complete = move |reservations| {
+            if decided.swap(true, Ordering::SeqCst) { Err(too_late()) } else { complete(reservations) }
+        };
+        let part = JobPart::Move(Switch { complete: Box::new(complete), ..switch });
+        let deadline = Instant::now() + ANSWERED_WITHIN;
+        let submitted = self.manager.submit(Some(edit), Some(part), Options::default())?;
         loop {
-            // It is too late to cancel.
-            _ = watch(job, std::slice::from_ref(progress));
+            let in_time = if Instant::now() < deadline { Ok(()) } else { Err(too_late()) };
+            if let Err(error) = watch(job, std::slice::from_ref(progress)).and(in_time)
+                && !is_decided.swap(true, Ordering::SeqCst)
+            {
+                return Err(error);
+            }
+            // A save that has begun cannot be called off. The volume goes offline if it takes long.
             job.set_waits_for(Some("the config to be saved"));
             if let Some(made) = submitted.made(WATCH_EVERY) {
                 return made;
@@ -272,6 +298,10 @@ impl Jobs {
     }
 }
 
+fn too_late() -> CallError {
+    CallError::refused("the config could not be changed in time; check its disk and the state folder's, and try again")
+}
+
 /// Gives the old folder, to be deleted, or else a note. The disk that a volume leaves may be failing.
 fn retire_soon(pool: Arc<Pool>, name: &str) -> std::result::Result<Draft, String> {
     let folder = printable_path(&config::folder_in_pool(&pool.dir, name));
@@ -284,13 +314,14 @@ fn retire_soon(pool: Arc<Pool>, name: &str) -> std::result::Result<Draft, String
         .map_err(|why| format!("{folder} has old data and is never served again, but you may have to delete it: {why}"))
 }
 
-/// A copy that is pending may yet be discarded, so it must take no write.
-fn confirm_for_ever(job: &Job, placed: &Placed) {
-    let mut pause = WATCH_EVERY;
-    while let Err(error) = Placed::confirm(std::iter::once(placed)) {
-        job.set_waits_for(Some("its new pool to take a change; hosts wait too"));
-        tracing::warn!("volume {} is paused: {error}", placed.name);
-        thread::sleep(pause);
-        pause = (pause * 2).min(WRITES_WAIT_AT_MOST);
+/// It tries again while a pause may last.
+fn confirm_soon(placed: &Arc<Placed>) -> std::result::Result<(), String> {
+    let deadline = Instant::now() + WRITES_WAIT_AT_MOST;
+    loop {
+        let within = deadline.saturating_duration_since(Instant::now());
+        match Placed::confirm_within(std::slice::from_ref(placed), within) {
+            Err(_) if Instant::now() + 2 * CONFIRM_RETRY < deadline => thread::sleep(CONFIRM_RETRY),
+            outcome => return outcome.map_err(|error| error.to_string()),
+        }
     }
 }

@@ -9,14 +9,14 @@ use tiderace_config as config;
 use tiderace_reactor::Doorbell;
 use uuid::Uuid;
 
-use super::copying::{Destination, Original, WRITES_WAIT_AT_MOST, cannot_read, pause};
+use super::copying::{Destination, Installed, Original, WRITES_WAIT_AT_MOST, cannot_read, pause};
 use super::table::{Claim, Request};
 use super::volumes::copy_snapshot;
 use super::{Job, JobResult, Jobs, Result, check_snapshot_name};
 use crate::lock;
 use crate::pools::Image;
 use crate::runtime::error::{CallError, CallErrorKind};
-use crate::runtime::manage::Outcome;
+use crate::runtime::manage::{Outcome, Submitted};
 
 impl Jobs {
     pub fn restore(&self, snapshot: &str, force: bool, bytes_per_second: Option<u64>) -> Result<Arc<Job>> {
@@ -92,9 +92,9 @@ impl Jobs {
         draft.exchange(volume)?;
         let synced = draft.sync_pool();
         lock(&self.disks.replaced).insert(identity);
-        let mut outcome = self.manager.refresh().map_err(|error| {
-            // It stays paused until the pools' watch has put the new disk in its place.
-            std::mem::forget(installed);
+        let mut outcome = self.manager.refresh().and_then(Submitted::wait).map_err(|error| {
+            // The pools' watch tries again.
+            installed.into_iter().for_each(Installed::close_volume);
             CallError::new(
                 CallErrorKind::Unfinished,
                 format!("{volume} has been restored, and is served as soon as it can be: {error}"),

@@ -17,6 +17,7 @@ use crate::pools::{Image, Pending, Placed, Record};
 use crate::runtime::disks::pooled::{PooledOpening, create, reserve_blocks};
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::manage::{Change, JobPart, Options, Outcome, creation_in_pool};
+use crate::state::PooledDisks;
 
 /// An edit that is tried before the long work, and made after it.
 pub type SharedEdit = Arc<dyn Fn(&mut Document) -> std::result::Result<(), EditError> + Send + Sync>;
@@ -122,7 +123,7 @@ impl Jobs {
                     config: &config,
                     volume: &volume,
                     pools: self.pools(),
-                    last_served: None,
+                    remembered: &PooledDisks::default(),
                     is_offered: false,
                 };
                 let kind = if present.is_some() { CallErrorKind::Exists } else { CallErrorKind::NotFound };

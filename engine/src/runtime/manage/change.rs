@@ -21,7 +21,6 @@ use super::survey::{Move, survey};
 use super::volumes::{self, Prepared};
 use super::watch::FileWatch;
 use crate::control::{Inventory, Revision};
-use crate::fan_out::fan_out;
 use crate::pools::{Create, Placed};
 use crate::runtime::disks::KernelDisks;
 use crate::runtime::error::{CallError, CallErrorKind};
@@ -95,17 +94,6 @@ fn reading<T>(text: &str, read: impl FnOnce() -> Result<T, CallError>) -> Result
         tiderace_reactor::trim_heap();
     }
     outcome
-}
-
-/// A pool that hangs must not hold up other changes for long.
-fn confirm(placed: &[Arc<Placed>]) -> Result<(), CallError> {
-    if placed.is_empty() {
-        return Ok(());
-    }
-    let confirm = |all: Vec<Arc<Placed>>| Placed::confirm(all.iter().map(Arc::as_ref));
-    let answer = fan_out("confirm", vec![placed.to_vec()], CONFIRMED_WITHIN, confirm).pop().flatten();
-    Ok(answer
-        .ok_or_else(|| CallError::refused("a new volume's pool does not answer; check its disk, and try again"))??)
 }
 
 /// A secret's file may lie elsewhere, as long as the secret is the same.
@@ -419,10 +407,11 @@ impl Changer {
     fn save(&self, change: &Planned, placed: &[Arc<Placed>], state: &mut State) -> Result<(), CallError> {
         let must_write = change.stored != Some(change.text);
         let written = if must_write { self.write(change.text, change.config.holds_secret) } else { Ok(()) };
-        let confirmed = written.and_then(|()| confirm(placed));
+        let confirmed = written.and_then(|()| Ok(Placed::confirm_within(placed, CONFIRMED_WITHIN)?));
         let save_state = |()| match state.save() {
             Err(error) if change.is_for_pool => {
                 tracing::warn!("{error}");
+                self.disks.save_later();
                 Ok(())
             }
             outcome => Ok(outcome?),

@@ -43,6 +43,8 @@ pub(crate) struct Copied {
     /// What it is a copy of.
     pub original: Arc<Volume>,
     pub placed: Arc<Placed>,
+    /// How often the volume has been moved, with this move.
+    pub moves: u64,
 }
 
 impl JobPart {
@@ -96,11 +98,11 @@ impl Arrival<'_> {
         };
         let mut home = lock_within(&shared_home, STORED_WITHIN).ok_or_else(is_saving)?;
         let reservations = self.disks.with_reservation_files(&home, |files| files.load(served.info.identity));
-        let Copied { mut disk, original, placed } = complete(reservations.map_err(CallError::refused)?)?;
+        let Copied { mut disk, original, placed, moves } = complete(reservations.map_err(CallError::refused)?)?;
         if !original.shares_data_with(served) || original.info.geometry != served.info.geometry {
             return Err(has_changed());
         }
-        state.note_pooled(&name, PooledDisk::new(uuid, served.info.geometry, &dir));
+        state.note_arrival(&name, PooledDisk::new(uuid, served.info.geometry, &dir), moves);
         save(state)?;
         placed.keep();
 

@@ -10,7 +10,7 @@ mod volumes;
 mod watch;
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -37,7 +37,8 @@ use crate::lock;
 
 /// A change that has not been saved by then is given up.
 const SAVED_WITHIN: Duration = Duration::from_secs(18);
-const ANSWERED_WITHIN: Duration = Duration::from_secs(25);
+pub(super) const ANSWERED_WITHIN: Duration = Duration::from_secs(25);
+const QUEUE_RETRY: Duration = Duration::from_millis(5);
 /// For the clients and SIGHUP, and a few that their callers have given up on. Each may hold a whole config.
 const WAITING_CHANGES: usize = 24;
 
@@ -67,13 +68,15 @@ impl Submitted {
         }
     }
 
-    /// The same, with the wait for it to settle.
-    pub fn outcome(&self, within: Duration) -> Option<Result<Outcome, CallError>> {
-        Some(self.made(within)?.map(|made| settle(made, &self.handle)))
-    }
-
+    /// Also waits for it to settle.
     pub fn wait(self) -> Result<Outcome, CallError> {
-        self.outcome(Duration::MAX).expect("that wait has no end")
+        let made = self.made(ANSWERED_WITHIN).ok_or_else(|| {
+            CallError::new(
+                CallErrorKind::Unfinished,
+                "a disk under the config or the state folder does not answer, and a change that waits for it may yet be made; check the disk, and `tiderace config show`",
+            )
+        })?;
+        made.map(|made| settle(made, &self.handle))
     }
 }
 
@@ -135,13 +138,7 @@ impl Manager {
 
     /// Makes all of a change and saves it, or none of it.
     pub fn change(&self, change: Change, options: Options) -> Result<Outcome, CallError> {
-        let outcome = self.submit(Some(change), None, options)?.outcome(ANSWERED_WITHIN);
-        outcome.ok_or_else(|| {
-            CallError::new(
-                CallErrorKind::Unfinished,
-                "a disk under the config, the state folder or a volume to be grown does not answer, and a change that waits for it may yet be made; check the disk, and `tiderace config show`",
-            )
-        })?
+        self.submit(Some(change), None, options)?.wait()
     }
 
     pub(super) fn check_can_change(&self) -> Result<(), CallError> {
@@ -154,8 +151,8 @@ impl Manager {
     }
 
     /// Serves the disks that pools have in place of [`KernelDisks::replaced`].
-    pub(super) fn refresh(&self) -> Result<Outcome, CallError> {
-        self.submit(None, None, Options { force: true, ..Options::default() })?.wait()
+    pub(super) fn refresh(&self) -> Result<Submitted, CallError> {
+        self.submit(None, None, Options { force: true, ..Options::default() })
     }
 
     pub(super) fn submit(
@@ -170,15 +167,14 @@ impl Manager {
             config::weigh(text).map_err(CallError::refused)?;
         }
         let (reply, outcome) = mpsc::sync_channel(1);
-        let request = Request { change, part, options, deadline: Instant::now() + SAVED_WITHIN, reply };
-        // A job has done its work by now, and has a thread to wait on.
-        let is_queued = if request.part.is_some() || request.change.is_none() {
-            self.requests.send(request).is_ok()
-        } else {
-            self.requests.try_send(request).is_ok()
-        };
-        if !is_queued {
-            return Err(CallError::refused("too many changes are waiting; try again"));
+        let mut request = Request { change, part, options, deadline: Instant::now() + SAVED_WITHIN, reply };
+        while let Err(refused) = self.requests.try_send(request) {
+            request = match refused {
+                // A job has done its work by now, and has a thread to wait on.
+                TrySendError::Full(request) if request.part.is_some() && Instant::now() < request.deadline => request,
+                _ => return Err(CallError::refused("too many changes are waiting; try again")),
+            };
+            thread::sleep(QUEUE_RETRY);
         }
         Ok(Submitted { reply: outcome, handle: self.handle.clone() })
     }

@@ -7,12 +7,13 @@ use tiderace_bdev::{Geometry, Volume, VolumeInfo};
 use tiderace_config::{self as config, Config, Plan, Source};
 
 use crate::control::{Inventory, NextVolume};
+use crate::fan_out::fan_out;
 use crate::room;
 use crate::runtime::disks::Known;
 use crate::runtime::disks::pooled::reserve_blocks;
 use crate::runtime::error::CallError;
 use crate::runtime::limits;
-use crate::runtime::volumes::{Opener, explain_backend_error};
+use crate::runtime::volumes::{NO_ANSWER, OPEN_WITHIN, Opener, explain_backend_error};
 use crate::state::{PooledDisk, State};
 
 /// Each has an entry, with its slot, for each of the config's volumes.
@@ -112,7 +113,27 @@ pub(super) fn open(
     Ok(prepared)
 }
 
-/// Also reserves the blocks that reserved volumes lack.
+/// What a change does to an open disk.
+struct Growth {
+    volume: Arc<Volume>,
+    settings: config::Volume,
+    bytes: u64,
+    grows: bool,
+    reserves: bool,
+}
+
+impl Growth {
+    /// Gives the volume in its new size, if it has one.
+    fn run(self) -> Result<Option<Volume>, CallError> {
+        if let Some(path) = self.settings.path().filter(|_| self.reserves) {
+            reserve_blocks(path, self.bytes)?;
+        }
+        let grown = self.grows.then(|| self.volume.grown(self.bytes)).transpose();
+        grown.map_err(|error| CallError::refused(format!("volume {}: {error}", self.settings.name)))
+    }
+}
+
+/// Also reserves the blocks that reserved volumes lack. A disk that hangs fails the change, so that others go on.
 pub(super) fn grow_disks(
     old_config: &Config,
     config: &Config,
@@ -124,22 +145,22 @@ pub(super) fn grow_disks(
     for ((settings, source), (_, next)) in config.volumes.iter().zip(&plan.volumes).zip(&mut prepared.volumes) {
         let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens }) = (source, next) else { continue };
         let old = &inventory.volumes[index].1;
-        let Some(path) = settings.path().filter(|_| old.info.online) else { continue };
         let bytes = settings.bytes().unwrap_or(0).max(old.info.geometry.bytes());
         let grows = bytes > old.info.geometry.bytes() && !*reopens;
-        if settings.is_reserved() && (grows || !old_config.volumes[index].is_reserved()) {
-            reserve_blocks(path, bytes)?;
+        let reserves = settings.is_reserved() && (grows || !old_config.volumes[index].is_reserved());
+        if settings.path().is_none() || !old.info.online || !(grows || reserves) {
+            continue;
         }
-        if grows {
-            let grown =
-                old.grown(bytes).map_err(|error| CallError::refused(format!("volume {}: {error}", settings.name)))?;
-            let uuid = uuid::Uuid::from_bytes(old.info.identity.0);
-            match config.pool_of(settings) {
-                Some(pool) => state.note_pooled(&settings.name, PooledDisk::new(uuid, grown.info.geometry, &pool.dir)),
-                None => state.set_geometry(uuid, grown.info.geometry),
-            }
-            *reshaped = Some(Arc::new(grown));
+        let growth = Growth { volume: old.clone(), settings: settings.clone(), bytes, grows, reserves };
+        let answer = fan_out("grow", vec![growth], OPEN_WITHIN, Growth::run).pop().flatten();
+        let no_answer = || CallError::refused(format!("volume {}: {NO_ANSWER}", settings.name));
+        let Some(grown) = answer.ok_or_else(no_answer)?? else { continue };
+        let uuid = uuid::Uuid::from_bytes(old.info.identity.0);
+        match config.pool_of(settings) {
+            Some(pool) => state.note_pooled(&settings.name, PooledDisk::new(uuid, grown.info.geometry, &pool.dir)),
+            None => state.set_geometry(uuid, grown.info.geometry),
         }
+        *reshaped = Some(Arc::new(grown));
     }
     Ok(())
 }

@@ -74,12 +74,12 @@ impl World {
     }
 
     pub fn pause(&mut self, copy: &mut Copy) {
-        copy.receipt = self.target.control.pause(&copy.gate).expect("the volume has the gate");
+        copy.receipt = self.target.control.pause(&copy.gate, self.now()).expect("the volume has the gate");
         self.nudge_control();
     }
 
     pub fn end_copy(&mut self, copy: Copy) {
-        self.target.control.remove_gate(&copy.gate);
+        self.target.control.remove_gate(&copy.gate, self.now());
         self.nudge_control();
     }
 
@@ -105,7 +105,7 @@ impl World {
         let targets = (0..config.targets.len()).map(Some).collect();
         let revision = Revision { port_ids: super::target::port_ids(&config), config, volumes, targets };
         self.target.control.revise(revision, self.now());
-        self.target.control.remove_gate(&copy.gate);
+        self.target.control.remove_gate(&copy.gate, self.now());
         self.nudge_control();
     }
 }

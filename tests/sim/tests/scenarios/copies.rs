@@ -115,6 +115,37 @@ fn hosts_read_every_write_after_a_move_and_after_one_that_is_given_up() {
 }
 
 #[test]
+fn a_pause_that_does_not_end_answers_every_command_and_lets_none_reach_a_disk() {
+    for seed in seeds(20) {
+        let (mut world, hosts) = busy_world(seed);
+        let mut copy = world.begin_copy("disk", Goal::Latest, None);
+        world.pause(&mut copy);
+        await_receipt(&mut world, &copy);
+        while world.step_copy(&mut copy).unwrap() != Next::Complete {}
+        let late_host = world.log_in(HostSpec::iser("t"));
+        world.submit(late_host, [Io::write(DISK, 0, 512)]);
+        world.run_for(Duration::from_secs(9));
+        assert!(!world.is_idle(late_host));
+        world.run_for(Duration::from_secs(6));
+        assert!(matches!(world.take_results(late_host)[..], [(_, outcome)] if outcome != Outcome::Good));
+        assert!(world.status().volumes.iter().any(|it| it.name == "disk" && it.state == "offline"));
+        assert!(world.contents_of_copy(&copy) == contents(&mut world, "disk"));
+
+        if seed.is_multiple_of(2) {
+            world.end_copy(copy);
+        } else {
+            world.disk("disk", |disk| disk.erase(0..BYTES.into()));
+            world.switch_to_copy(copy);
+        }
+        world.run_for(Duration::from_secs(2));
+        for &host in &hosts {
+            assert!(world.finish(host).iter().all(|(io, outcome)| *outcome == Outcome::Good || io.lun() == DISK));
+        }
+        assert_eq!(world.run(hosts[0], Io::read(DISK, 0, BYTES)), Outcome::Good);
+    }
+}
+
+#[test]
 fn a_copy_of_a_disk_that_is_pulled_fails_and_holds_up_nothing_afterwards() {
     for goal in [Goal::Instant, Goal::Latest] {
         let mut world = World::new(1, &config(2, 8));
@@ -125,6 +156,7 @@ fn a_copy_of_a_disk_that_is_pulled_fails_and_holds_up_nothing_afterwards() {
             world.run_for(Duration::from_secs(2));
         }
         assert!(matches!(world.step_copy(&mut copy), Err(CopyError::Abandoned)));
+        world.end_copy(copy);
         let host = world.log_in(HostSpec::iser("t"));
         assert_eq!(world.run(host, Io::write(DISK, 0, 512)), Outcome::Good);
     }
