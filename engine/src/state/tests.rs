@@ -344,6 +344,13 @@ fn format_version_2_is_read_and_written_unchanged() {
 }
 
 #[test]
+fn the_pools_file_of_version_2_is_read_and_written_unchanged() {
+    let (fixture, folder) = (include_str!("pools2.json"), tempfile::tempdir().unwrap());
+    std::fs::write(folder.path().join("pools.json"), fixture).unwrap();
+    assert_eq!(String::from_utf8(PooledDisks::read(folder.path()).unwrap().encode()).unwrap(), fixture);
+}
+
+#[test]
 fn the_advice_fits_why_a_save_failed() {
     let said = |code| {
         StateError::Io { action: "write", path: "a".into(), cause: io::Error::from_raw_os_error(code) }.to_string()

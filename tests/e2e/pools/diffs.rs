@@ -52,11 +52,30 @@ fn check_diff(server: &Server, (from, older): &(String, Vec<u8>), (to, newer): &
     total
 }
 
-fn run_seed(machine: &Machine, server: &Server, seed: u64, shares_blocks: bool) {
+/// Gives the volume compressed extents, which direct writes alone do not on every kernel.
+fn compress(machine: &Machine, server: &Server, model: &mut [u8]) {
+    for (index, byte) in model.iter_mut().enumerate() {
+        *byte = (index / 512).to_le_bytes()[0];
+    }
+    let mut host = new_host(server);
+    for (index, bytes) in model.chunks(MIB).enumerate() {
+        host.write_at((index * MIB / 512) as u64, bytes);
+    }
+    let run = |program: &str, words: &[&str]| {
+        finish(std::process::Command::new(program).args(words).arg(machine.home.path("fast/v/disk.raw"))).success()
+    };
+    run("btrfs", &["filesystem", "defragment", "-f", "-czlib"]);
+    assert!(run("filefrag", &["-vs"]).contains("encoded"));
+}
+
+fn run_seed(machine: &Machine, server: &Server, seed: u64, shares_blocks: bool, compresses: bool) {
     println!("replay this with TIDERACE_SEED={seed}");
     let random = &mut Random::new(seed);
     let mut model = vec![0; 4 * MIB + 512 * random.below(16)];
     server.ask(&format!("volume add v --pool fast --size {} --target disk0 --lun 0", model.len())).success();
+    if compresses {
+        compress(machine, server, &mut model);
+    }
     let mut snapshots: Vec<(String, Vec<u8>)> = Vec::new();
     for number in 0..SNAPSHOTS {
         if random.below(4) == 0 {
@@ -84,40 +103,35 @@ fn run_seed(machine: &Machine, server: &Server, seed: u64, shares_blocks: bool) 
     server.ask("volume remove v --delete --force").success();
 }
 
-/// Without direct I/O btrfs compresses, if it is told to.
-fn holds_on(kind: &str, mount_option: Option<&str>) {
+fn holds_on(kind: &str, compresses: bool) {
     let machine = Machine::new(kind, "");
-    if let Some(option) = mount_option {
-        finish(
-            std::process::Command::new("mount")
-                .args(["-o", &format!("remount,{option}")])
-                .arg(machine.home.path("fast")),
-        )
-        .success();
+    if compresses {
+        let mut mount = std::process::Command::new("mount");
+        finish(mount.args(["-o", "remount,compress-force"]).arg(machine.home.path("fast"))).success();
     }
     let server = machine.serve(&config("1MiB").replace("0 = \"a\", ", ""));
     let only = std::env::var("TIDERACE_SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
     for seed in only.map_or(0..SEEDS, |seed| seed..seed + 1) {
-        run_seed(&machine, &server, seed, kind != "ext4");
+        run_seed(&machine, &server, seed, kind != "ext4", compresses);
     }
 }
 
 #[test]
 fn on_xfs() {
-    holds_on("xfs", None);
+    holds_on("xfs", false);
 }
 
 #[test]
 fn on_btrfs() {
-    holds_on("btrfs", None);
+    holds_on("btrfs", false);
 }
 
 #[test]
 fn on_btrfs_with_compression() {
-    holds_on("btrfs", Some("compress-force"));
+    holds_on("btrfs", true);
 }
 
 #[test]
 fn on_ext4() {
-    holds_on("ext4", None);
+    holds_on("ext4", false);
 }

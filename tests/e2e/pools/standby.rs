@@ -29,6 +29,7 @@ fn it_waits_while_the_first_serves_and_then_serves_the_same_disks() {
         assert_eq!((&waiting["state"], &waiting["uuid"]), (&"offline".into(), &volume(&first, name)["uuid"]));
     }
     assert!(await_event(&second, "pool_offline").contains("another process serves"));
+    assert!(second.ask("snapshot list").success().contains("pool fast is offline"));
     for words in [
         "snapshot add a@x",
         "snapshot remove b@other",
