@@ -16,6 +16,7 @@ use tiderace_bdev::{OpenError, Origin};
 use tiderace_config::files::{DiskKey, disk_key};
 use tiderace_config::{Backing, Config, Pool, Volume, format_size};
 use tiderace_engine::fan_out::fan_out;
+use tiderace_engine::pools::POOL_FILE;
 use tiderace_engine::state::{Disks, FormerDisk, PooledDisks};
 use tiderace_engine::{Opening, Refusal};
 
@@ -114,6 +115,9 @@ impl Prober<'_> {
                 "it has been served, and is missing from its pool",
                 format!("findmnt -T {dir}  # and mount it, or put its folder back"),
             ));
+        }
+        if self.pooled.has_served_from(&pool.dir) && !pool.dir.join(POOL_FILE).exists() {
+            return Some(fail("its pool has been served, and is missing", format!("findmnt -T {dir}  # and mount it")));
         }
         Some(match access(&pool.dir, Access::WRITE_OK | Access::EXEC_OK) {
             Ok(()) if self.volume.bytes().is_some() => return None,

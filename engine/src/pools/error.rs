@@ -12,7 +12,8 @@ pub enum PoolError {
     #[error("{} does not exist; create or mount it", printable_path(.0))]
     NoFolder(PathBuf),
     #[error(
-        "{} has no pool.json, though volumes were served from it; mount it, or put that file back",
+        "{} has no pool.json, though volumes were served from it; mount it, or put that file back. To start afresh \
+         there, take the pool out of the config and use `tiderace pool add`",
         printable_path(.0)
     )]
     NotMounted(PathBuf),

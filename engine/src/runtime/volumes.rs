@@ -48,8 +48,8 @@ enum Found {
     /// An error comes with what is at the path, if that is known.
     Plain(Result<OpenedDisk, (Refusal, Option<Origin>)>),
     Pooled(Box<OpenedImage>, Reservations),
-    /// With what the volume looks like to hosts, if that is known.
-    Unopened(Refusal, Option<(Uuid, Geometry)>),
+    /// It is in a pool, or has been moved to one. With what it looks like to hosts, if that is known.
+    Unavailable(Refusal, Option<(Uuid, Geometry)>),
 }
 
 /// What the threads that open disks need.
@@ -67,7 +67,7 @@ impl Finder {
         if !volume.is_pooled() {
             if let Some(moved) = pooled.moved_from_file(config, volume) {
                 let looks = (moved.now.uuid, moved.now.geometry());
-                return Found::Unopened(Refusal::InPool(moved.refusal(volume)), Some(looks));
+                return Found::Unavailable(Refusal::Unavailable(moved.refusal(volume)), Some(looks));
             }
             let uuid = disks.expected_uuid(config, volume);
             if let Some((uuid, Err(error))) =
@@ -85,7 +85,7 @@ impl Finder {
                 let reservations = load_reservations(&image.dir, &volume.name, image.uuid, &mut image.disk.notes);
                 Found::Pooled(Box::new(image), reservations)
             }
-            Err(refusal) => Found::Unopened(refusal, opening.appearance()),
+            Err(refusal) => Found::Unavailable(refusal, opening.appearance()),
         }
     }
 }
@@ -253,8 +253,8 @@ impl Opener<'_> {
         (VolumeSetup { reservations, ..VolumeSetup::new(Arc::new(opened)) }, known)
     }
 
-    /// With no refusal, its pool has not answered.
-    fn unopened_in_pool(
+    /// For a volume that is in a pool, or has been moved to one. With no refusal, that pool has not answered.
+    fn unavailable(
         &self,
         volume: &config::Volume,
         refusal: Option<Refusal>,
@@ -275,6 +275,9 @@ impl Opener<'_> {
     pub fn open(&mut self, volumes: &[(&config::Volume, Option<&Volume>)]) -> Vec<Outcome> {
         let on_disk = Vec::from_iter(volumes.iter().map(|&(volume, _)| volume).filter(|it| it.driver().is_none()));
         self.state.release_moved(|dir, name| self.pools.lacks(dir, name));
+        for pool in self.pools.all_open().iter().filter(|pool| pool.is_empty()) {
+            self.state.release_pool(&pool.dir);
+        }
         let finder = Finder {
             config: self.config.clone(),
             disks: self.state.disks(),
@@ -300,8 +303,8 @@ impl Opener<'_> {
                     Some(Found::Plain(Ok(disk))) => Ok(self.disk(volume, disk)),
                     Some(Found::Plain(Err((error, origin)))) => self.unopened(volume, Some(error), origin.as_ref()),
                     Some(Found::Pooled(image, reservations)) => Ok(self.pooled(volume, *image, reservations)),
-                    Some(Found::Unopened(refusal, looks)) => self.unopened_in_pool(volume, Some(refusal), looks),
-                    None if volume.is_pooled() => self.unopened_in_pool(volume, None, None),
+                    Some(Found::Unavailable(refusal, looks)) => self.unavailable(volume, Some(refusal), looks),
+                    None if volume.is_pooled() => self.unavailable(volume, None, None),
                     None => self.unopened(volume, None, None),
                 },
             }?;

@@ -136,7 +136,7 @@ pub(super) struct Claim {
     pub path: StoredPath,
 }
 
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(from = "PathEncoding", into = "PathEncoding")]
 pub(super) struct StoredPath(pub PathBuf);
 

@@ -49,6 +49,13 @@ impl State {
         }
     }
 
+    /// For a pool that is open and empty. An empty folder in its place would stand in for nothing.
+    pub fn release_pool(&mut self, dir: &Path) {
+        if self.pooled.has_served_from(dir) {
+            Arc::make_mut(&mut self.pooled).forget_dir(dir);
+        }
+    }
+
     fn insert(&mut self, disk: Disk) {
         Arc::make_mut(&mut self.disks).insert(disk);
     }

@@ -2,7 +2,7 @@
 //!
 //! Any change to the types here needs a new version, and a reader for the old one.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use super::format::{self, StoredPath};
 use super::{StateError, folder};
 
 pub(super) const POOLED_FILE: &str = "pools.json";
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -75,11 +75,14 @@ pub struct PooledDisks {
     /// By identity. They are kept whatever the config has, since that may be an old one. Version 1 had none.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     moved: BTreeMap<Uuid, MovedDisk>,
+    /// Of the pools that volumes have been served from, also whatever the config has. Versions 1 and 2 had none.
+    #[serde(default)]
+    dirs: BTreeSet<StoredPath>,
 }
 
 impl Default for PooledDisks {
     fn default() -> Self {
-        Self { version: VERSION, volumes: BTreeMap::new(), moved: BTreeMap::new() }
+        Self { version: VERSION, volumes: BTreeMap::new(), moved: BTreeMap::new(), dirs: BTreeSet::new() }
     }
 }
 
@@ -92,10 +95,12 @@ impl PooledDisks {
         };
         format::check_version(&bytes, &path, VERSION)?;
         let damaged = |cause: String| StateError::Damaged { path: path.clone(), cause };
-        let disks: Self = serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
-        let mut all = disks.volumes.values().chain(disks.moved.values().map(|moved| &moved.now));
-        if let Some(disk) = all.find(|disk| !format::BLOCK_SIZES.contains(&disk.block_size)) {
-            return Err(damaged(format!("disk {} has no valid block size", disk.uuid)));
+        let mut disks: Self = serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
+        for disk in disks.volumes.values().chain(disks.moved.values().map(|moved| &moved.now)) {
+            if !format::BLOCK_SIZES.contains(&disk.block_size) {
+                return Err(damaged(format!("disk {} has no valid block size", disk.uuid)));
+            }
+            disks.dirs.insert(disk.dir.clone());
         }
         Ok(Self { version: VERSION, ..disks })
     }
@@ -109,7 +114,11 @@ impl PooledDisks {
     }
 
     pub fn has_served_from(&self, dir: &Path) -> bool {
-        self.volumes.values().any(|disk| disk.dir() == dir)
+        self.dirs.contains(&StoredPath(dir.into()))
+    }
+
+    pub(super) fn forget_dir(&mut self, dir: &Path) {
+        self.dirs.remove(&StoredPath(dir.into()));
     }
 
     /// The volume that was moved out of a file or device, if this file or device would pass for it.
@@ -143,6 +152,7 @@ impl PooledDisks {
     }
 
     pub(super) fn insert(&mut self, name: &str, disk: PooledDisk) {
+        self.dirs.insert(disk.dir.clone());
         self.volumes.insert(name.to_ascii_lowercase(), disk);
     }
 

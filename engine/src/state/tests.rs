@@ -344,10 +344,12 @@ fn format_version_2_is_read_and_written_unchanged() {
 }
 
 #[test]
-fn the_pools_file_of_version_2_is_read_and_written_unchanged() {
-    let (fixture, folder) = (include_str!("pools2.json"), tempfile::tempdir().unwrap());
-    std::fs::write(folder.path().join("pools.json"), fixture).unwrap();
-    assert_eq!(String::from_utf8(PooledDisks::read(folder.path()).unwrap().encode()).unwrap(), fixture);
+fn the_pools_file_of_version_3_is_written_unchanged_and_that_of_2_becomes_it() {
+    let (current, folder) = (include_str!("pools3.json"), tempfile::tempdir().unwrap());
+    for fixture in [include_str!("pools2.json"), current] {
+        std::fs::write(folder.path().join("pools.json"), fixture).unwrap();
+        assert_eq!(String::from_utf8(PooledDisks::read(folder.path()).unwrap().encode()).unwrap(), current);
+    }
 }
 
 #[test]

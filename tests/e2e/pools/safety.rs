@@ -103,6 +103,52 @@ fn an_empty_mount_point_is_waited_for_under_the_identities_that_hosts_know() {
 }
 
 #[test]
+fn so_is_one_that_a_config_has_left_out_meanwhile() {
+    let no_pools = format!("listen = '{ANY_PORT}'");
+    let no_volumes = format!("{no_pools}\npools.fast.dir = 'fast'");
+    for old_config in [&no_pools, &no_volumes] {
+        let machine = Machine::plain();
+        let mut server = machine.serve(&config("1MiB"));
+        server.attach().write_at(0, &[1; PAGE]);
+        server.stop_by(Signal::TERM);
+        machine.serve(old_config).stop_by(Signal::TERM);
+        std::fs::rename(machine.home.path("fast"), machine.home.path("away")).unwrap();
+        machine.home.make_folder("fast");
+
+        let mut server = machine.serve(&no_pools);
+        assert!(server.apply(&config("1MiB"), " --force").error_line().contains("mount it"));
+        server.stop_by(Signal::TERM);
+        machine.home.write("tiderace.toml", config("1MiB"));
+        let doctor = ["doctor", "tiderace.toml", "--socket", "socket", "--state-dir", "state"];
+        assert!(finish(&mut machine.home.tiderace(&doctor)).stdout.contains("mount it"));
+        let server = machine.serve_again();
+        assert!(volume(&server, "a")["reason"].as_str().unwrap().contains("mount it"));
+        std::fs::rename(machine.home.path("away"), machine.home.path("fast")).unwrap();
+        await_state(&server, "a", "online");
+        assert_eq!(new_host(&server).read_at(0, PAGE), [1; PAGE]);
+    }
+}
+
+#[test]
+fn a_pool_starts_afresh_by_command_or_once_it_was_seen_empty() {
+    let machine = Machine::plain();
+    let no_pools = format!("listen = '{ANY_PORT}'");
+    let wipe = || std::fs::remove_dir_all(machine.home.path("fast")).unwrap();
+    let server = machine.serve(&config("1MiB"));
+    server.apply(&no_pools, " --force").success();
+    wipe();
+    server.ask("pool add fast --dir fast").success();
+    server.ask("volume add a --pool fast --size 1MiB").success();
+
+    server.ask("volume remove a --delete").success();
+    server.apply(&no_pools, "").success();
+    machine.folders_in("fast");
+    wipe();
+    server.apply(&config("1MiB"), " --force").success();
+    assert_eq!(machine.folders_in("fast"), ["a", "b"]);
+}
+
+#[test]
 fn a_damaged_newer_or_cut_volume_is_offline_and_left_as_it_is() {
     let machine = Machine::plain();
     machine.serve(&config("1MiB")).stop_by(Signal::TERM);

@@ -18,8 +18,9 @@ pub enum Refusal {
          raw`, or {fix} to serve them all the same"
     )]
     NotRaw { format: &'static str, fix: &'static str },
+    /// Its pool does not give it, or this is what a move has left behind. The text has the cause and the fix.
     #[error("{0}")]
-    InPool(String),
+    Unavailable(String),
     #[error("no pool that is online has this snapshot; see `tiderace snapshot list` and `tiderace pool list`")]
     NoSnapshot,
 }

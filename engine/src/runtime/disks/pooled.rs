@@ -41,7 +41,7 @@ impl OpenedImage {
 
 impl From<PoolError> for Refusal {
     fn from(error: PoolError) -> Self {
-        Self::InPool(error.to_string())
+        Self::Unavailable(error.to_string())
     }
 }
 
@@ -99,7 +99,7 @@ impl PooledOpening<'_> {
         let volume = self.volume;
         let uuid = image.record.uuid;
         if let Some(moved) = self.remembered.moved_from_pool(&pool.dir, uuid, image.record.moves) {
-            return Err(Refusal::InPool(moved.refusal(volume)));
+            return Err(Refusal::Unavailable(moved.refusal(volume)));
         }
         self.pools.check_is_latest(&volume.name, uuid, image.record.moves, Some(&pool.dir))?;
         let options = OpenOptions {
@@ -115,7 +115,8 @@ impl PooledOpening<'_> {
             Some(snapshot) => snapshot.bytes,
             None => self.last_served().filter(|it| it.uuid == uuid).map_or(0, |it| it.bytes),
         };
-        check_length(self.config, volume, locked.bytes, least_bytes, options.block_size).map_err(Refusal::InPool)?;
+        check_length(self.config, volume, locked.bytes, least_bytes, options.block_size)
+            .map_err(Refusal::Unavailable)?;
 
         let mut notes = Vec::new();
         if volume.is_reserved()
@@ -157,13 +158,13 @@ impl PooledOpening<'_> {
         let pool = self
             .pools
             .get(&settings.dir)
-            .map_err(|why| Refusal::InPool(format!("pool {} is offline: {why}", settings.name)))?;
+            .map_err(|why| Refusal::Unavailable(format!("pool {} is offline: {why}", settings.name)))?;
         let created = match Image::read(&pool.dir, name)? {
             Some(image) if image.pending.is_none() || self.is_offered => return Ok((pool, image, None)),
-            Some(_) => return Err(Refusal::InPool("a job is still making it, or one that was cut short has left it in doubt; see `tiderace job list`, and that its pool in the config is the right one".into())),
-            None => create(&pool, self.volume, self.bytes_to_create(settings).map_err(Refusal::InPool)?, new_uuid)?,
+            Some(_) => return Err(Refusal::Unavailable("a job is still making it, or one that was cut short has left it in doubt; see `tiderace job list`, and that its pool in the config is the right one".into())),
+            None => create(&pool, self.volume, self.bytes_to_create(settings).map_err(Refusal::Unavailable)?, new_uuid)?,
         };
-        let image = Image::read(&pool.dir, name)?.ok_or_else(|| Refusal::InPool("it has been deleted".into()))?;
+        let image = Image::read(&pool.dir, name)?.ok_or_else(|| Refusal::Unavailable("it has been deleted".into()))?;
         Ok((pool, image, Some(created)))
     }
 

@@ -55,6 +55,8 @@ struct Planned<'a> {
     moves: Vec<Move>,
     inventory: Inventory,
     deadline: Instant,
+    /// A command has asked for just this. Otherwise it is a whole config, which may be an old one.
+    is_edit: bool,
     /// It only puts other disks of the pools in place. Those are there already.
     is_refresh: bool,
     /// It is a job's, whose pool has all that a start needs. So it stands even if the state folder is full.
@@ -260,6 +262,7 @@ impl Changer {
             moves,
             inventory,
             deadline,
+            is_edit,
             is_refresh,
             is_for_pool: is_refresh || part.is_some(),
         };
@@ -347,7 +350,7 @@ impl Changer {
         }));
         opener.state.release_absent(change.config);
         let port_ids = opener.state.port_ids(change.config).map_err(CallError::refused)?;
-        self.open_pools(change.config, opener)?;
+        self.open_pools(change, opener)?;
         let mut prepared = volumes::open(opener, change.old_config, change.plan, &change.inventory)?;
         let config = change.config.clone();
         opener.notes.extend(
@@ -374,9 +377,10 @@ impl Changer {
     }
 
     /// A new pool that cannot be opened is taken for a mistake.
-    fn open_pools(&self, config: &Arc<Config>, opener: &mut Opener) -> Result<(), CallError> {
-        let pooled = opener.state.pooled();
-        let create = |dir: &Path| if pooled.has_served_from(dir) { Create::Nothing } else { Create::WithItsFolder };
+    fn open_pools(&self, change: &Planned, opener: &mut Opener) -> Result<(), CallError> {
+        let (config, pooled) = (change.config, opener.state.pooled());
+        let is_awaited = |dir: &Path| !change.is_edit && pooled.has_served_from(dir);
+        let create = |dir: &Path| if is_awaited(dir) { Create::Nothing } else { Create::WithItsFolder };
         let new = self.disks.pools.open_new(config, create, OPEN_WITHIN);
         for settings in config.pools.iter().filter(|pool| new.contains(&pool.dir)) {
             let name = &settings.name;

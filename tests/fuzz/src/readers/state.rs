@@ -14,7 +14,7 @@ pub fn samples() -> Vec<Vec<u8>> {
     let all = [
         include_str!("../../../../engine/src/state/version1.json"),
         include_str!("../../../../engine/src/state/version2.json"),
-        include_str!("../../../../engine/src/state/pools2.json"),
+        include_str!("../../../../engine/src/state/pools3.json"),
         include_str!("../../../../engine/src/numbers/version1.json"),
         include_str!("../../../fixtures/pools-1/state/pools.json"),
         include_str!("../../../fixtures/pools-1/fast/a@good/volume.json"),
