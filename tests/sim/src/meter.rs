@@ -25,9 +25,15 @@ pub fn counted<T>(work: impl FnOnce() -> T) -> (T, u64) {
 /// Leaves `work` out of the count.
 pub fn exempt<T>(work: impl FnOnce() -> T) -> T {
     let outer = CALLS.take();
-    let result = if outer.is_some() { switch_off(work) } else { work() };
+    let result = if outer.is_some() { switch_off(work) } else { uncounted(work) };
     CALLS.set(outer);
     result
+}
+
+/// Inlined, this would make its callers large, and their saving of registers would be counted against the core.
+#[inline(never)]
+fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+    work()
 }
 
 /// The result passes through `black_box`, so that the call of `work` is not turned into a jump.
