@@ -70,6 +70,10 @@ impl Draft {
         &self.folder
     }
 
+    pub fn open_folder(&self) -> Result<File, PoolError> {
+        File::open(&self.folder).map_err(failed("open", &self.folder))
+    }
+
     pub fn disk_path(&self) -> PathBuf {
         self.folder.join(DISK_FILE)
     }

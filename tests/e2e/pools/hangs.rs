@@ -4,16 +4,12 @@ use serde_json::Value;
 use tiderace_test_initiator::{Command, Session, cdb, status};
 
 use super::writer::{self, PAGE};
-use super::{Machine, await_state, config, new_host, volume};
+use super::{Machine, await_state, config, new_host, start_job, volume};
 use crate::support::steps::{Fault, Steps};
 use crate::support::{Disk, MIB, Server, eventually};
 
 const PAGES: usize = 3 * MIB / PAGE;
 const CONFIG_DRAFT: &str = "tiderace.toml.tiderace-new";
-
-fn start_job(server: &Server, words: &str) -> String {
-    server.ask(&format!("{words} --no-wait")).success().trim().to_owned()
-}
 
 fn await_job_waiting_for(server: &Server, words: &str) {
     let waits = |job: &Value| job["waits_for"].as_str().is_some_and(|it| it.contains(words));

@@ -3,6 +3,7 @@
 mod api;
 mod crashes;
 mod diffs;
+mod flushes;
 mod guide;
 mod hangs;
 mod moves;
@@ -129,6 +130,10 @@ fn named(list: &Value, name: &str) -> Value {
 #[track_caller]
 fn volume(server: &Server, name: &str) -> Value {
     named(&call(server, "volume.list", &Value::Null)["result"], name)
+}
+
+fn start_job(server: &Server, words: &str) -> String {
+    server.ask(&format!("{words} --no-wait")).success().trim().to_owned()
 }
 
 fn await_state(server: &Server, name: &str, state: &str) -> Value {

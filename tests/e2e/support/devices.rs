@@ -78,6 +78,14 @@ impl FileSystem {
         Self(folder)
     }
 
+    /// How often its device has been told to empty its cache.
+    pub fn flushes(&self) -> u64 {
+        const FLUSHES_FIELD: usize = 15;
+        let device = finish(Command::new("findmnt").args(["--noheadings", "--output=SOURCE"]).arg(&self.0)).success();
+        let stat = std::fs::read_to_string(format!("{}/stat", device.trim().replace("/dev", "/sys/block"))).unwrap();
+        stat.split_whitespace().nth(FLUSHES_FIELD).unwrap().parse().unwrap()
+    }
+
     /// Writes wait until the result is dropped. Drop it before the server, which cannot end with a write stuck.
     pub fn freeze(&self) -> Frozen<'_> {
         finish(Command::new("fsfreeze").arg("--freeze").arg(&self.0)).success();

@@ -26,6 +26,8 @@ pub enum Fault {
     Broken,
     /// The call waits until the fault is disarmed, and so does each later one.
     Hang,
+    /// One of the flushes that come by the clock fails. No other fault hits those, as their number varies.
+    FailedFlush,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -131,6 +133,10 @@ impl Steps {
     }
 
     fn fails(&self, armed: &mut Armed, call: &libc::seccomp_notif) -> bool {
+        let thread_name = std::fs::read_to_string(format!("/proc/{}/task/{}/comm", armed.target, call.pid));
+        if thread_name.is_ok_and(|name| name == "flusher\n") != (armed.fault == Fault::FailedFlush) {
+            return false;
+        }
         let Some((name, kind, path)) = describe(armed.target, call) else { return false };
         let is_log =
             path.ends_with("stderr") || path.ends_with("stdout") || path.to_string_lossy().contains("numbers.json");
@@ -149,7 +155,7 @@ impl Steps {
         armed.hit = Some(format!("{name} {}", path.display()));
         match armed.fault {
             Fault::Kill => kill_process(Pid::from_raw(armed.target.cast_signed()).unwrap(), Signal::KILL).unwrap(),
-            Fault::Broken | Fault::Hang => {}
+            Fault::Broken | Fault::Hang | Fault::FailedFlush => {}
             Fault::Full => armed.full = (kind != Kind::Other).then(|| file_system.clone()),
         }
         true
@@ -174,10 +180,10 @@ fn without_uuids(path: &Path) -> String {
     path
 }
 
-/// `None` for another process's call, for one that changes no file, and for the commits that come by the clock.
+/// `None` for another process's call, and for one that changes no file.
 fn describe(target: u32, call: &libc::seccomp_notif) -> Option<(&'static str, Kind, PathBuf)> {
     let task = PathBuf::from(format!("/proc/{target}/task/{}", call.pid));
-    if std::fs::read_to_string(task.join("comm")).ok()? == "committer\n" {
+    if !task.exists() {
         return None;
     }
     let arguments = call.data.args;

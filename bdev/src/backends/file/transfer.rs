@@ -9,13 +9,12 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::Errno;
 
-use super::sharing::share;
+use super::sharing::{commit_if_btrfs, share};
 use super::source::{PAGE_BYTES, Source};
 use super::space::Space;
 use crate::copier::{RUN_BYTES, Transfer};
 
 const CACHED_BYTES: u64 = 16 << 20;
-const XFS: u32 = 0x5846_5342;
 
 pub struct FileTransfer {
     source: Source,
@@ -41,16 +40,12 @@ impl FileTransfer {
         self.shares_blocks
     }
 
-    /// Whether its file system's journal should be committed often meanwhile. XFS otherwise gathers so many changes of
-    /// extents that their commit holds up every write. On btrfs it is each commit that does so.
-    pub fn wants_commits(&self) -> bool {
-        let kind = rustix::fs::fstatfs(&self.copy).ok().and_then(|system| u32::try_from(system.f_type).ok());
-        self.shares_blocks && kind == Some(XFS)
-    }
-
     /// Makes what has been copied durable.
     pub fn sync(&self) -> io::Result<()> {
         self.source.check_uncut()?;
+        if self.shares_blocks {
+            commit_if_btrfs(&self.copy);
+        }
         self.copy.sync_all()?;
         _ = rustix::fs::fadvise(&self.copy, 0, None, Advice::DontNeed);
         Ok(())

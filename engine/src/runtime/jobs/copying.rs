@@ -1,11 +1,8 @@
 //! Runs copiers, each on a thread of its own, while the job's thread sees to it that none holds up a host for long.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,6 +13,7 @@ use tiderace_bdev::copier::{Copier, CopyError, Gate, Goal, Next};
 use tiderace_config::{self as config, format_size_roughly};
 use tiderace_reactor::{Clock, Doorbell, MonotonicClock, wait_until_readable};
 
+use super::flusher::Flusher;
 use super::table::no_thread;
 use super::{Job, Jobs, Result, in_use};
 use crate::control::Receipt;
@@ -30,7 +28,6 @@ pub(super) const WRITES_WAIT_AT_MOST: Duration = Duration::from_secs(5);
 const LIFTED_AFTER: Duration = Duration::from_millis(500);
 const RECEIPT_POLL: Duration = Duration::from_micros(200);
 pub(super) const WATCH_EVERY: Duration = Duration::from_millis(5);
-const COMMIT_EVERY: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// What a copy is made of.
@@ -107,6 +104,7 @@ pub(super) struct Copy {
     pub progress: Arc<Progress>,
     pub copier: Copier,
     transfer: FileTransfer,
+    flusher: Flusher,
     bell: Arc<Doorbell>,
     clock: MonotonicClock,
     pub draft: Draft,
@@ -126,6 +124,7 @@ impl Copy {
         check_room(to.settings, to.pool, needed_bytes)?;
         let bell = Doorbell::new().map_err(CallError::refused)?;
         let (draft, disk) = Draft::new(to.pool, bytes, to.is_reserved)?;
+        let flusher = Flusher::start(&draft)?;
         let source_bytes = source.bytes();
         let transfer = FileTransfer::new(source, disk, to.is_reserved, may_share);
         let gate = Gate::new(goal, source_bytes, transfer.block_bytes(), bell.clone());
@@ -140,6 +139,7 @@ impl Copy {
                 last_waiting: Unchanged::new(),
             }),
             transfer,
+            flusher,
             bell,
             clock: MonotonicClock::start(),
             draft,
@@ -191,21 +191,13 @@ impl Copy {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.transfer.sync().map_err(|error| self.explain(&error))
+        self.transfer.sync().map_err(|error| self.explain(&error))?;
+        self.flusher.error().map_or(Ok(()), |error| Err(self.explain(error)))
     }
 
     pub fn complete(&mut self) -> Result<()> {
         while !self.step()? {}
         self.sync()
-    }
-
-    /// Has the file system commit its journal often until `ended` is closed, as a long commit holds up all writes.
-    fn commit_often(disk: &Path, ended: &Receiver<()>) {
-        // A descriptor of its own, so that it takes no error away from the sync that counts.
-        let Ok(file) = File::open(disk) else { return };
-        while ended.recv_timeout(COMMIT_EVERY) == Err(RecvTimeoutError::Timeout) {
-            _ = file.sync_all();
-        }
     }
 
     fn explain(&self, error: &io::Error) -> CallError {
@@ -330,15 +322,7 @@ pub(super) fn complete_all(job: &Job, copies: &mut [Copy]) -> Result<()> {
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for copy in copies {
-            let (running, ended) = mpsc::channel();
-            if copy.transfer.wants_commits() {
-                let disk = copy.draft.disk_path();
-                _ = thread::Builder::new().name("committer".into()).spawn(move || Copy::commit_often(&disk, &ended));
-            }
-            let run = move || {
-                let _running = running;
-                copy.complete().map_err(fail)
-            };
+            let run = move || copy.complete().map_err(fail);
             match thread::Builder::new().name("copier".into()).spawn_scoped(scope, run) {
                 Ok(thread) => threads.push(thread),
                 Err(error) => fail(no_thread(&error)),

@@ -4,6 +4,7 @@
 
 mod copying;
 mod diff;
+mod flusher;
 mod job;
 mod moves;
 mod restore;

@@ -1,0 +1,50 @@
+//! A job flushes its pool as it goes, since one long flush would hold up the hosts' writes.
+
+use super::writer::{self, PAGE};
+use super::{Machine, config, new_host, start_job};
+use crate::support::steps::{Fault, Steps};
+use crate::support::{MIB, eventually};
+
+/// More than a file system makes by itself while these jobs run.
+const MANY_FLUSHES: u64 = 20;
+
+#[test]
+fn each_copy_flushes_its_pools_disk_long_before_it_ends() {
+    for kind in ["xfs", "btrfs", "ext4"] {
+        let machine = Machine::new(kind, kind);
+        let [fast, big] = &machine.file_systems[..] else { unreachable!() };
+        let server = machine.serve(&config("64MiB"));
+        writer::fill(&mut new_host(&server), 64 * MIB / PAGE);
+        server.ask("snapshot add a@base").success();
+        for (words, pool) in [
+            ("snapshot add a@slow", fast),
+            ("volume add c --from a@base --pool big", big),
+            ("volume move b --pool big", big),
+        ] {
+            let before = pool.flushes();
+            let id = start_job(&server, &format!("{words} --rate 1MiB/s"));
+            let what = format!("flushes during `{words}` on {kind}");
+            eventually(&what, || (pool.flushes() >= before + MANY_FLUSHES).then_some(()));
+            server.ask(&format!("job cancel {id}")).success();
+            assert!(server.ask(&format!("job wait {id}")).error_line().contains("cancelled"), "too few {what}");
+        }
+    }
+}
+
+#[test]
+fn a_copy_is_not_kept_after_a_failed_flush_even_if_its_last_one_succeeds() {
+    for words in ["snapshot add a@1", "volume move a --pool big"] {
+        let machine = Machine::plain();
+        Steps::watch(vec![machine.home.path("fast"), machine.home.path("big")], |steps| {
+            let server = machine.serve(&config("8MiB"));
+            let mut host = new_host(&server);
+            let [pages, _] = writer::fill(&mut host, 8 * MIB / PAGE);
+            steps.arm(server.pid(), Fault::FailedFlush);
+            assert!(server.ask(&format!("{words} --rate 1MiB/s")).error_line().contains("has no room for a copy of a"));
+            assert!(steps.disarm().is_some());
+            assert_eq!(machine.folders_in("fast"), ["a", "b"]);
+            assert!(machine.folders_in("big").is_empty());
+            assert!(writer::read(&mut host, 0, pages.len()) == pages);
+        });
+    }
+}
