@@ -15,9 +15,6 @@ const EXTENT_UNWRITTEN: u32 = 0x800;
 const EXTENT_MERGED: u32 = 0x1000;
 const EXTENT_SHARED: u32 = 0x2000;
 const EXTENTS_IN_A_CALL: u32 = 64;
-/// From the kernel's `btrfs.h`.
-const BTRFS_IOC_START_SYNC: libc::Ioctl = libc::_IOR::<u64>(0x94, 24);
-const BTRFS_IOC_WAIT_SYNC: libc::Ioctl = libc::_IOW::<u64>(0x94, 22);
 
 #[repr(C)]
 #[derive(Default)]
@@ -73,19 +70,6 @@ pub(super) fn share(from: &File, to: &File, bytes: &Range<u64>) -> io::Result<()
     match unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONERANGE, &raw const range) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Shortens the `fsync` that must follow, which would otherwise log every shared extent while no other flush gets through.
-///
-/// Unlike `syncfs`, it waits for no other file's cached data. Other file systems refuse the request.
-pub(super) fn commit_if_btrfs(file: &File) {
-    let mut transaction = 0_u64;
-    // SAFETY: the first request writes one `u64` and the second reads it, and it outlives both.
-    unsafe {
-        if libc::ioctl(file.as_raw_fd(), BTRFS_IOC_START_SYNC, &raw mut transaction) == 0 {
-            libc::ioctl(file.as_raw_fd(), BTRFS_IOC_WAIT_SYNC, &raw const transaction);
-        }
     }
 }
 

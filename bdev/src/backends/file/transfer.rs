@@ -9,12 +9,13 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::Errno;
 
-use super::sharing::{commit_if_btrfs, share};
+use super::sharing::share;
 use super::source::{PAGE_BYTES, Source};
 use super::space::Space;
 use crate::copier::{RUN_BYTES, Transfer};
 
 const CACHED_BYTES: u64 = 16 << 20;
+const BTRFS: u32 = 0x9123_683e;
 
 pub struct FileTransfer {
     source: Source,
@@ -40,12 +41,20 @@ impl FileTransfer {
         self.shares_blocks
     }
 
+    /// Leaves little for [`Self::sync`] on btrfs, which would log every shared extent while no other flush gets through.
+    ///
+    /// It waits for the cached data of other files too.
+    pub fn commit_shared_extents(&self) {
+        let kind = rustix::fs::fstatfs(&self.copy).ok().and_then(|system| u32::try_from(system.f_type).ok());
+        if self.shares_blocks && kind == Some(BTRFS) {
+            // Its error may be another file's.
+            _ = rustix::fs::syncfs(&self.copy);
+        }
+    }
+
     /// Makes what has been copied durable.
     pub fn sync(&self) -> io::Result<()> {
         self.source.check_uncut()?;
-        if self.shares_blocks {
-            commit_if_btrfs(&self.copy);
-        }
         self.copy.sync_all()?;
         _ = rustix::fs::fadvise(&self.copy, 0, None, Advice::DontNeed);
         Ok(())

@@ -191,6 +191,10 @@ impl Copy {
     }
 
     pub fn sync(&self) -> Result<()> {
+        // A move's volume may be paused, and must not wait for other files.
+        if self.gate().goal() == Goal::Instant {
+            self.transfer.commit_shared_extents();
+        }
         self.transfer.sync().map_err(|error| self.explain(&error))?;
         self.flusher.error().map_or(Ok(()), |error| Err(self.explain(error)))
     }

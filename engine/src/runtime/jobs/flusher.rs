@@ -7,13 +7,15 @@ use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::Result;
 use super::table::no_thread;
 use crate::pools::Draft;
 
-const FLUSH_EVERY: Duration = Duration::from_millis(50);
+/// It rests for as long as the last flush took, so that a slow disk has time for its hosts, within these bounds.
+const SHORTEST_REST: Duration = Duration::from_millis(20);
+const LONGEST_REST: Duration = Duration::from_millis(200);
 
 /// Its thread ends when this is dropped. Nothing waits for that, as the disk may hang.
 pub(super) struct Flusher {
@@ -29,13 +31,16 @@ impl Flusher {
         let error = Arc::new(OnceLock::new());
         let first_error = error.clone();
         let flush_often = move || {
-            while ended.recv_timeout(FLUSH_EVERY) == Err(RecvTimeoutError::Timeout) {
+            let mut rest = SHORTEST_REST;
+            while ended.recv_timeout(rest) == Err(RecvTimeoutError::Timeout) {
+                let began = Instant::now();
                 // A file system skips the flush of a folder that has not changed.
                 _ = folder.set_modified(SystemTime::now());
                 if let Err(error) = folder.sync_all() {
                     _ = first_error.set(error);
                     return;
                 }
+                rest = began.elapsed().clamp(SHORTEST_REST, LONGEST_REST);
             }
         };
         thread::Builder::new().name("flusher".into()).spawn(flush_often).map_err(|error| no_thread(&error))?;
