@@ -140,10 +140,15 @@ impl Service {
             if line.trim_ascii().is_empty() {
                 continue;
             }
-            match admit_line(&mut share, line.len(), protocol::count_values(&line)) {
-                Ok(()) => stream.write(self.client_timeout, |output| protocol::answer(&line, &self.handler, output))?,
-                Err(refusal) => self.refuse(stream, refusal)?,
-            }
+            stream.write(self.client_timeout, |output| {
+                let written = match admit_line(&mut share, line.len(), protocol::count_values(&line)) {
+                    Ok(()) => protocol::answer(&line, &self.handler, output),
+                    Err(refusal) => refusal.write_without_id(output),
+                };
+                // Before the answer's end is sent, or the client's next request may be refused for this one's memory.
+                drop((line, share));
+                written
+            })?;
             deadline = self.deadline();
         }
     }
@@ -156,4 +161,32 @@ fn admit_line(share: &mut Share, bytes: usize, values: usize) -> Result<(), RpcE
         )));
     }
     share.cover(bytes, values)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
+    use super::*;
+
+    #[test]
+    fn a_request_has_returned_its_memory_once_it_is_answered() {
+        let handler = Box::new(|_: &str, _: Option<&Value>| Ok(Answer::new(())));
+        let service =
+            Service { handler, budget: Budget::default(), client_timeout: CLIENT_TIMEOUT, stopped: Arc::default() };
+        let padding = " ".repeat(MAX_REQUEST_BYTES - 2 * MAX_REQUEST_VALUES - 100);
+        let served = protocol::request("any", None).to_string();
+        let refused = "0,".repeat(MAX_REQUEST_VALUES);
+        thread::scope(|scope| {
+            let (mut client, server) = UnixStream::pair().unwrap();
+            scope.spawn(|| service.serve(&mut LineStream::new(server)));
+            for (request, said) in [(&served, "result"), (&refused, "keys and values")].repeat(4) {
+                client.write_all(format!("{padding}{request}\n").as_bytes()).unwrap();
+                let mut answer = String::new();
+                BufReader::new(&client).read_line(&mut answer).unwrap();
+                service.budget.share().cover(MAX_REQUEST_BYTES, 0).expect(said);
+                assert!(answer.contains(said), "{answer}");
+            }
+        });
+    }
 }

@@ -44,6 +44,8 @@ impl LineStream {
     }
 
     /// Sends what `compose` writes. The peer may keep us waiting for `patience` in all.
+    ///
+    /// A short last write, such as a line's end, is sent only after `compose` has returned.
     pub fn write(
         &mut self,
         patience: Duration,
