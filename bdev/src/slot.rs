@@ -141,7 +141,7 @@ impl Slot {
 
     /// Whether this core has no request in what the volume was, and no channel of it.
     pub(crate) fn has_let_go(&self) -> bool {
-        self.queue.is_empty() && self.lease.is_none()
+        self.leaving.is_none() || (self.queue.is_empty() && self.lease.is_none())
     }
 }
 

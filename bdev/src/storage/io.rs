@@ -197,7 +197,9 @@ impl Storage {
             };
             queue.withdraw(&mut cx, |_| true, fail);
         }
-        slot.leaving = Some(std::mem::replace(&mut slot.volume, volume));
+        let old = std::mem::replace(&mut slot.volume, volume);
+        // Without a disk it has no request queued, and could start none of those that come for the new volume.
+        slot.leaving = old.disk.is_some().then_some(old);
         self.leaving.push(index);
         self.list(index);
     }

@@ -57,7 +57,7 @@ pub struct Storage {
     /// Those that have yet to be taken. They are filed among the requests.
     control_requests: VecDeque<ControlRequest>,
     fault: Option<DiskFault>,
-    /// Volumes whose `leaving` is set.
+    /// Volumes that have been replaced, until [`Self::take_replaced`] gives them.
     leaving: Vec<u16>,
     generation: u32,
     buffer_waits: u64,

@@ -64,10 +64,13 @@ impl Shutdown {
                 self.step = Step::ClosingConnections;
             }
             Step::ClosingConnections => {
-                if connections.count() > 0 || !fabric.is_stopped() {
-                    if now < self.began + CLOSE_BY {
-                        return self.began + CLOSE_BY;
-                    }
+                let is_fabric_busy = connections.count() > 0 || !fabric.is_stopped();
+                // A disk can be closed only once every core has it.
+                let is_disk_returning = || volumes.iter().any(|(_, state)| state.is_returning());
+                if now < self.began + CLOSE_BY && (is_fabric_busy || is_disk_returning()) {
+                    return self.began + CLOSE_BY;
+                }
+                if is_fabric_busy {
                     tracing::warn!(
                         "an RDMA driver has not finished closing its connections or device; stopping all the same"
                     );

@@ -167,6 +167,11 @@ impl VolumeState {
         self.stage == Stage::Replacing { was_online: true }
     }
 
+    /// Whether its disk is back, but some core has yet to take it.
+    pub fn is_returning(&self) -> bool {
+        self.stage == Stage::Replacing { was_online: false }
+    }
+
     /// Whether its back end is one that can be checked, closed and opened again, as RAM cannot.
     pub(super) fn is_on_disk(&self) -> bool {
         self.volume.info.has_write_cache()

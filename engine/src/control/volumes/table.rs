@@ -258,7 +258,9 @@ impl Volumes {
                     self.act_on_finding(slot, &volume, finding, cores, now);
                 }
             }
-            DiskDone::Reopened(slot, Ok(Reopened { volume, reservations })) if self.get(slot).wants(&volume) => {
+            DiskDone::Reopened(slot, Ok(Reopened { volume, reservations }))
+                if !self.is_stopping && self.get(slot).wants(&volume) =>
+            {
                 if let Some(reservations) = reservations {
                     self.policies.take_over(slot, *reservations, cores);
                 }

@@ -128,3 +128,39 @@ fn a_flush_that_is_held_for_a_pulled_disk_fails_if_that_disk_then_loses_data() {
         assert!([first, second].iter().all(|&host| world.finish(host)[0].1 != Outcome::Good), "{protocol:?}");
     }
 }
+
+/// Worlds without hosts, at each of the steps by which a disk that has just been opened reaches the cores.
+fn while_the_disk_returns(config: &str) -> impl Iterator<Item = World> {
+    seeds(16).flat_map(|seed| (0..12).map(move |steps| (seed, steps))).map(move |(seed, steps)| {
+        let mut world = World::new(seed, config);
+        pull(&mut world);
+        world.run_within(seconds(1), "the closing", |world| !world.disk("disk", |disk| disk.is_open()));
+        world.inject(Fault::ReturnDisk("disk"));
+        world.run_within(seconds(2), "the opening", |world| world.disk("disk", |disk| disk.is_open()));
+        world.run_steps(steps, seconds(1));
+        world
+    })
+}
+
+#[test]
+fn a_stop_while_a_disk_returns_succeeds_and_closes_it() {
+    let writable = config(BOUND, 2, "16MiB");
+    for config in [writable.replace("\"disk.img\"", "\"disk.img\", read_only = true"), writable] {
+        for mut world in while_the_disk_returns(&config) {
+            assert_eq!(world.stop(), Ok(()));
+            assert!(!world.disk("disk", |disk| disk.is_open()));
+        }
+    }
+}
+
+#[test]
+fn a_disk_whose_cache_is_turned_off_while_it_returns_is_served() {
+    let config = config(BOUND, 2, "16MiB");
+    for mut world in while_the_disk_returns(&config) {
+        world.apply(&config.replace("\"disk.img\"", "\"disk.img\", write_cache = false"));
+        await_that(&mut world, seconds(1), |status| disk_of(status).state == "online");
+        for host in [(); 2].map(|()| world.log_in(HostSpec::iser("t"))) {
+            assert_eq!(outcome(&mut world, host, Io::write(DISK, 0, 512)), Outcome::Good);
+        }
+    }
+}
