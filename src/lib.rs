@@ -1,5 +1,6 @@
 //! The program: its command line, the daemon around the engine, the control socket, `top` and `doctor`.
 
+mod acceptor;
 pub mod cli;
 pub mod doctor;
 pub mod logging;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tiderace::cli::{self, Cli, Command, ServeArgs};
 use tiderace::logging::Log;
-use tiderace::serve::{self, Error, Places};
+use tiderace::serve::{self, Error, OldProcess, Places};
 use tiderace::{doctor, paths, top, udev};
 use tiderace_bench as bench;
 use tiderace_config::{self as config, import};
@@ -18,7 +18,7 @@ static HEAP: process::CachePaddedAllocator = process::CachePaddedAllocator;
 fn main() -> ExitCode {
     process::prepare_environment();
     let result = match Cli::parse().command {
-        Command::Serve(args) => return run_server(&args),
+        Command::Serve(args) => return run_server(&args).unwrap_or_else(|error| finish(Err(error))),
         Command::Check { file } => check(&file),
         Command::Ask(question) => cli::ask(&question).and_then(|text| print(&text)),
         Command::Top { once, socket } => top::run(&paths::socket(socket.socket), once).and_then(|text| print(&text)),
@@ -47,21 +47,22 @@ fn finish(result: Result<(), Error>) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn run_server(args: &ServeArgs) -> ExitCode {
-    let prepare = || -> Result<_, Error> {
-        let hangups = args.catch_hangups()?;
-        let setup = args.setup()?;
+fn run_server(args: &ServeArgs) -> Result<ExitCode, Error> {
+    let start_log = || Log::start(args.log_level, args.log_format == "json");
+    let old_process = args.take_over.then(OldProcess::greet).transpose()?;
+    let hangups = args.catch_hangups()?;
+    let (outcome, mut log) = if let Some(old_process) = old_process {
+        let log = start_log()?;
+        (old_process.take_over(args.places(), |in_force| args.setup(Some(in_force)), hangups, &log), log)
+    } else {
+        let setup = args.setup(None)?;
         process::keep_off_data_cpus(&setup.config)?;
-        Ok((setup, hangups, Log::start(args.log_level, args.log_format == "json")?))
+        let log = start_log()?;
+        (serve::serve(args.places(), setup, hangups, &log), log)
     };
-    match prepare() {
-        Ok((setup, hangups, mut log)) => {
-            let outcome = serve::serve(args.places(), setup, hangups, &log).inspect_err(|error| log.last_words(error));
-            log.settle();
-            outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
-        }
-        Err(error) => finish(Err(error)),
-    }
+    let outcome = outcome.inspect_err(|error| log.last_words(error));
+    log.settle();
+    Ok(outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 
 /// A reader that has seen enough, like `head`, is no error.

@@ -93,6 +93,8 @@ pub struct LateWrites {
     counts: Box<[AtomicU32]>,
     /// By core.
     tables: Box<[Table]>,
+    /// By volume: when an earlier process last wrote to it, in nanoseconds. By whom and where is not known.
+    inherited: Box<[AtomicU64]>,
 }
 
 impl LateWrites {
@@ -104,7 +106,20 @@ impl LateWrites {
             used: 0.into(),
         };
         let counts = (0..MAX_VOLUME_SLOTS).map(|_| AtomicU32::new(0)).collect();
-        Arc::new(Self { counts, tables: (0..cores).map(table).collect() })
+        let inherited = (0..MAX_VOLUME_SLOTS).map(|_| AtomicU64::new(0)).collect();
+        Arc::new(Self { counts, tables: (0..cores).map(table).collect(), inherited })
+    }
+
+    /// By any core or earlier process.
+    pub fn last_write(&self, volume: u16) -> Time {
+        let volume = usize::from(volume);
+        let by_cores = self.tables.iter().map(|table| table.last_writes[volume].at.load(SeqCst));
+        Time::from_nanos(by_cores.fold(self.inherited[volume].load(SeqCst), u64::max))
+    }
+
+    /// Takes what the process before this one has as its [`Self::last_write`].
+    pub fn inherit(&self, volume: u16, last_write: Time) {
+        self.inherited[usize::from(volume)].store(last_write.as_nanos(), SeqCst);
     }
 }
 
@@ -131,6 +146,9 @@ impl Watcher {
     }
 
     pub fn has_another_written(&self, connection: u16, scope: &Scope, since: Time) -> bool {
+        if self.shared.inherited[usize::from(scope.volume)].load(Relaxed) > since.as_nanos() {
+            return true;
+        }
         self.shared.tables.iter().enumerate().any(|(core, table)| {
             let is_own = |other: u16| core == self.core && other == connection;
             let last = &table.last_writes[usize::from(scope.volume)];

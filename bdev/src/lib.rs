@@ -14,6 +14,7 @@ mod discard_limits;
 mod disk_queue;
 mod event;
 mod failure;
+mod handover;
 mod histogram;
 mod identity;
 mod in_disk;

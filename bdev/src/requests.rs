@@ -77,6 +77,10 @@ impl Requests {
         Self { table: (0..buffers).map(|_| Request::VACANT).collect(), vacant: (0..buffers).rev().collect() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.vacant.len() == self.table.len()
+    }
+
     /// Gives the request's id.
     pub fn insert(
         &mut self,

@@ -52,6 +52,7 @@ pub use model::*;
 use node::Node;
 pub use plan::{Facts, Plan, Source, Step, plan};
 pub use pools::{DISK_FILE, check_name_in_pool, folder_in_pool, volume_of_snapshot};
+pub use ports::MAX_QUEUE_DEPTH;
 pub use report::check_report;
 pub use rules::{Allow, Peer, Rule};
 pub use secrets::{Secrets, holds_secret};

@@ -8,7 +8,7 @@ use super::{Listener, Overrides, Port, Result, Scheme, cpus, report};
 
 pub(super) const DEFAULT_PORT_NAME: &str = "default";
 const DEFAULT_QUEUE_DEPTH: u16 = 128;
-const MAX_QUEUE_DEPTH: u16 = 512;
+pub const MAX_QUEUE_DEPTH: u16 = 512;
 /// Where `nvme discover` asks, unless it is given a port.
 const DEFAULT_DISCOVERY_PORT: u16 = 8009;
 const MAX_PORTS: usize = 256;

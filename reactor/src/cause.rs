@@ -12,6 +12,10 @@ pub enum Cause {
     /// With another connection that served the same host.
     SessionEnded,
     Shutdown,
+    /// A queue pair cannot pass to another process.
+    Upgraded,
+    /// Its host has been holding up an upgrade.
+    StalledInUpgrade,
     ColdReset,
     /// By a change of the config, for this reason.
     Reconfigured(&'static str),
@@ -80,7 +84,8 @@ const RETRIES_EXCEEDED: u32 = 12;
 const RECEIVER_NOT_READY: u32 = 13;
 
 impl Cause {
-    pub const ROUTINE: [Self; 4] = [Self::LoggedOut, Self::PeerClosed, Self::SessionEnded, Self::Shutdown];
+    pub const ROUTINE: [Self; 5] =
+        [Self::LoggedOut, Self::PeerClosed, Self::SessionEnded, Self::Shutdown, Self::Upgraded];
     /// Its queue pair was in error already.
     pub const FLUSHED: Self = Self::Completion(5);
     pub const OUT_OF_MEMORY: Self =
@@ -96,6 +101,7 @@ impl Cause {
             Self::Replaced => "replaced",
             Self::SessionEnded => "session_ended",
             Self::Shutdown => "shutdown",
+            Self::Upgraded => "upgraded",
             Self::ColdReset => "cold_reset",
             Self::Reconfigured(_) => "reconfigured",
             Self::Dropped => "dropped",
@@ -105,7 +111,7 @@ impl Cause {
             Self::PeerSilent => "peer_silent",
             Self::PeerQuiet => "peer_quiet",
             Self::KeepAliveExpired => "keep_alive_expired",
-            Self::TransferStalled | Self::BuffersWithheld => "transfer_stalled",
+            Self::TransferStalled | Self::BuffersWithheld | Self::StalledInUpgrade => "transfer_stalled",
             Self::Socket(_) => "socket_error",
             Self::Completion(RETRIES_EXCEEDED) => "retries_exceeded",
             Self::Completion(RECEIVER_NOT_READY) => "receiver_not_ready",
@@ -162,6 +168,8 @@ impl fmt::Display for Cause {
             Self::Replaced => f.write_str("the host logged in again; if this repeats, two hosts may share one name"),
             Self::SessionEnded => f.write_str("another connection of its session has ended"),
             Self::Shutdown => f.write_str("the target is stopping"),
+Self::Upgraded => f.write_str("the target has been upgraded, and RDMA hosts connect again"),
+Self::StalledInUpgrade => f.write_str("the host neither sent nor took data that was due for a second, and an upgrade could not wait for it"),
             Self::ColdReset => f.write_str("a host has sent its target a cold reset"),
             Self::Reconfigured(why) => write!(f, "the config has changed: {why}"),
             Self::Dropped => f.write_str("an operator has dropped it"),

@@ -13,6 +13,7 @@ mod heap;
 mod latency;
 mod mailbox;
 mod memory;
+mod memory_file;
 mod numa;
 mod on_demand_vec;
 mod pages;

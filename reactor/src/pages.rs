@@ -40,11 +40,16 @@ impl Pages {
     }
 }
 
+pub(crate) fn check_transparent_pages() -> io::Result<()> {
+    let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")?;
+    if setting.contains("[never]") { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
+}
+
 /// Zeroed and page-aligned. Dropping it unmaps it.
 pub(crate) struct Mapping {
-    map: MmapRaw,
+    pub map: MmapRaw,
     /// Slack at the start, which lets the rest begin on a huge page.
-    skip: usize,
+    pub skip: usize,
     pub bytes: usize,
     pub pages: Pages,
 }
@@ -56,10 +61,7 @@ impl Mapping {
         let map = match pages {
             Pages::Hugetlb => options.len(bytes).huge(Some(HUGE_PAGE_SHIFT)).map_anon()?,
             Pages::Transparent => {
-                let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")?;
-                if setting.contains("[never]") {
-                    return Err(io::ErrorKind::Unsupported.into());
-                }
+                check_transparent_pages()?;
                 let map = options.len(bytes.saturating_add(Pages::HUGE_BYTES)).map_anon()?;
                 map.advise(Advice::HugePage)?;
                 map

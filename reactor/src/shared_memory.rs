@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
@@ -10,6 +11,7 @@ use std::{io, ptr};
 use crossbeam_utils::CachePadded;
 
 use crate::Pages;
+use crate::memory_file::MemoryFile;
 use crate::pages::Mapping;
 
 const CACHE_LINE: usize = 64;
@@ -52,6 +54,7 @@ fn prefetch_line(_address: *const c_void) {
 /// ```
 pub struct SharedMemory {
     mapping: Mapping,
+    file: Option<MemoryFile>,
     len: usize,
     loans: CachePadded<AtomicUsize>,
 }
@@ -86,8 +89,30 @@ impl SharedMemory {
         Pages::first_that_works(best, worst, |pages| {
             let mapping = Mapping::new(len, pages)?;
             mapping.populate()?;
-            Ok(Self { mapping, len, loans: CachePadded::default() })
+            Ok(Self { mapping, file: None, len, loans: CachePadded::default() })
         })
+    }
+
+    /// The same, with a [file](Self::file) if the limits on the number and the size of files allow one.
+    pub fn reserve_in_file(len: usize, best: Pages, worst: Pages) -> io::Result<Self> {
+        if !MemoryFile::is_affordable(len) {
+            return Self::reserve(len, best, worst);
+        }
+        Pages::first_that_works(best, worst, |pages| {
+            let (file, mapping) = MemoryFile::create(len, pages)?;
+            Ok(Self { mapping, file: Some(file), len, loans: CachePadded::default() })
+        })
+    }
+
+    /// The memory that another process has, with what that has written to it.
+    pub fn of_file(file: OwnedFd, len: usize, pages: Pages) -> io::Result<Self> {
+        let (file, mapping) = MemoryFile::open(file, len, pages)?;
+        Ok(Self { mapping, file: Some(file), len, loans: CachePadded::default() })
+    }
+
+    /// For [`Self::of_file`].
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
     }
 
     pub fn pages(&self) -> Pages {

@@ -11,6 +11,14 @@ impl Time {
     pub const ZERO: Self = Self(0);
     pub const NEVER: Self = Self(u64::MAX);
 
+    pub fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
+    pub fn as_nanos(self) -> u64 {
+        self.0
+    }
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.nanos_since(earlier))
     }
@@ -76,6 +84,17 @@ impl MonotonicClock {
     pub fn start() -> Self {
         Self(Instant::now())
     }
+
+    /// What `CLOCK_MONOTONIC` read at its start.
+    pub fn start_ns(&self) -> u64 {
+        system_ns().saturating_sub(self.now().0)
+    }
+
+    /// Goes on with the clock of another process, so that times which that has noted stay true.
+    pub fn started_at(start_ns: u64) -> Self {
+        let age = Duration::from_nanos(system_ns().saturating_sub(start_ns));
+        Self(Instant::now() - age)
+    }
 }
 
 impl Clock for MonotonicClock {
@@ -83,4 +102,8 @@ impl Clock for MonotonicClock {
     fn now(&self) -> Time {
         Time(nanos(self.0.elapsed()))
     }
+}
+
+fn system_ns() -> u64 {
+    nanos(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default())
 }

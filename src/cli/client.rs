@@ -25,6 +25,10 @@ pub fn ask(question: &Question) -> Result<String, Error> {
             let folder = std::path::absolute(file)?.parent().map(|folder| folder.to_string_lossy().into_owned());
             (talk, "config", ("apply", change.with(json!({ "text": config::read_text(file)?, "folder": folder }))))
         }
+        Question::Upgrade { program, force, talk } => {
+            let program = program.as_ref().map(std::path::absolute).transpose()?;
+            (talk, "upgrade", ("", json!({ "program": serde_json::to_value(program)?, "force": force })))
+        }
         Question::Config(About { talk, .. }) => (talk, "config", ("show", json!({}))),
         Question::Volume(About { command, talk }) => (talk, "volume", command.call()?),
         Question::Pool(About { command, talk }) => (talk, "pool", command.call()?),
@@ -42,6 +46,8 @@ pub fn ask(question: &Question) -> Result<String, Error> {
     let method = if verb.is_empty() { object.into() } else { format!("{object}.{verb}") };
     let answer = if method == "job.wait" {
         await_job(&socket, &params["id"])
+    } else if method == "upgrade" {
+        rpc::call_patiently(&socket, &method, Some(params))
     } else if params["no_wait"] == false {
         // The wait is done here, where it can be shown.
         params["no_wait"] = true.into();
@@ -68,6 +74,7 @@ pub fn ask(question: &Question) -> Result<String, Error> {
     Ok(match (object, verb) {
         _ if talk.json => format!("{answer:#}\n"),
         ("status", _) => status::render(&answer),
+        ("upgrade", _) => upgraded(&answer),
         ("job", "wait") => result(&answer["result"], false),
         ("job", "cancel") => cancelled(&answer),
         ("snapshot", "remove") => removed(&answer),
@@ -81,7 +88,9 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         ("connection", _) => format!("Connection {} is closing.\n", answer["id"]),
         ("config", "show") => {
             let pending = String::from_iter(
-                items(&answer["needs_restart"]).iter().map(|it| format!("; waits for a restart: {}", text(it))),
+                items(&answer["needs_restart"])
+                    .iter()
+                    .map(|it| format!("; waits for `tiderace upgrade`: {}", text(it))),
             );
             format!("{GENERATION_COMMENT}{}{pending}\n{}", answer["generation"], answer["text"].as_str().unwrap_or(""))
         }
@@ -133,6 +142,16 @@ fn removed(result: &Value) -> String {
     lines.chain([notes(result)]).collect()
 }
 
+fn upgraded(result: &Value) -> String {
+    let [version, from_version] = ["version", "from_version"].map(|name| text(&result[name]));
+    format!(
+        "{}Upgraded from version {from_version} to {version}, which is process {}: {}.\n",
+        notes(result),
+        result["pid"],
+        status::describe_pause(result)
+    )
+}
+
 fn cancelled(job: &Value) -> String {
     let outcome = match job["state"].as_str() {
         Some("cancelled") => "has been cancelled",
@@ -147,14 +166,16 @@ fn plan(outcome: &Value, is_dry: bool) -> String {
     let step = |step: &Value| {
         let mark = match (step["needs_force"].as_str(), step["needs_restart"] == true) {
             (Some(loss), _) if is_dry => format!("  [needs --force: {}]", printable(loss)),
-            (_, true) => "  [needs a restart]".into(),
+            (_, true) => "  [needs `tiderace upgrade`]".into(),
             _ => String::new(),
         };
         format!("{} {}{mark}\n", text(&step["action"]), text(&step["text"]))
     };
+    let needs_upgrade = items(&outcome["steps"]).iter().any(|step| step["needs_restart"] == true);
     let end = match (outcome["changed"] == true, is_dry) {
         (false, _) => "Nothing to change",
         (true, true) => "Nothing was changed, as this is a dry run",
+        (true, false) if needs_upgrade => "Saved, and applied but for what needs `tiderace upgrade`",
         (true, false) => "Saved and applied",
     };
     items(&outcome["steps"])

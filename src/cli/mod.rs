@@ -140,6 +140,17 @@ pub enum Question {
         #[command(flatten)]
         talk: Talk,
     },
+    /// Hand a running target to a new process, which keeps its volumes and its TCP connections
+    Upgrade {
+        /// The new program [default: the file that the running one was started from]
+        #[arg(long, value_name = "PATH")]
+        program: Option<PathBuf>,
+        /// Go ahead even if the config's file has edits that are not in force
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        talk: Talk,
+    },
     /// Show the config in force
     Config(About<ConfigCommand>),
     /// List, add and remove pools

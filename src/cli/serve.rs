@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tiderace_bdev::backends::drivers;
-use tiderace_config::{Flags, Overrides};
+use tiderace_config::{Flags, Overrides, allowed_cpus};
 use tiderace_engine::Setup;
+use tiderace_handover::ConfigInForce;
 
 use crate::serve::{Error, Hangups, Places};
 
@@ -36,6 +37,9 @@ pub struct ServeArgs {
     /// Log lines of text, or a JSON object to a line
     #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"], help_heading = "The process")]
     pub log_format: String,
+    /// What a running target passes to the new program in an upgrade
+    #[arg(long, hide = true)]
+    pub take_over: bool,
 }
 
 pub(super) fn log_levels() -> impl TypedValueParser<Value = tracing::Level> {
@@ -48,11 +52,15 @@ impl ServeArgs {
     }
 
     /// Call this before pinning the thread, since its affinity tells which CPUs may be used.
-    pub fn setup(&self) -> Result<Setup, Error> {
+    ///
+    /// In an upgrade, the old process says which those are, and which config is `in_force`.
+    pub fn setup(&self, in_force: Option<&ConfigInForce>) -> Result<Setup, Error> {
         let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone(), ..Overrides::default() };
-        match &self.config {
-            Some(path) => Setup::from_file(path, overrides, drivers()),
-            None => Setup::from_flags(&self.flags, overrides, drivers()),
+        match (&self.config, in_force) {
+            (Some(path), None) => Setup::from_file(path, overrides, drivers()),
+            (Some(path), Some(in_force)) => Setup::in_force(path, in_force, overrides, drivers()),
+            (None, None) => Setup::from_flags(&self.flags, allowed_cpus()?, overrides, drivers()),
+            (None, Some(in_force)) => Setup::from_flags(&self.flags, in_force.cpus.clone(), overrides, drivers()),
         }
     }
 
@@ -89,7 +97,7 @@ mod tests {
         let overrides = tiderace_engine::for_this_process(Overrides::default(), &[]);
         let expected = config::parse(document, &std::env::current_dir().unwrap(), &overrides, &cpus);
         assert_eq!(
-            *serve(arguments).unwrap().setup().unwrap().config,
+            *serve(arguments).unwrap().setup(None).unwrap().config,
             Config { from_flags: true, ..expected.unwrap() }
         );
     }
@@ -129,7 +137,7 @@ mod tests {
             ("--cores 60000", "--cores: ", "choose from"),
             ("--poll often", "--poll: ", "\"adaptive\" or \"always\""),
         ] {
-            let error = serve(arguments).unwrap().setup().err().unwrap().to_string();
+            let error = serve(arguments).unwrap().setup(None).err().unwrap().to_string();
             assert!(error.starts_with(start) && error.contains(fix), "{arguments}: {error}");
         }
     }
@@ -147,6 +155,6 @@ mod tests {
     #[test]
     fn a_path_need_not_be_utf8() {
         let path = OsStr::from_bytes(b"/srv/\xff.img");
-        assert_eq!(serve_with([path]).unwrap().setup().unwrap().config.volumes[0].path(), Some(path.as_ref()));
+        assert_eq!(serve_with([path]).unwrap().setup(None).unwrap().config.volumes[0].path(), Some(path.as_ref()));
     }
 }

@@ -13,6 +13,8 @@ use super::{RpcError, SocketError, protocol, socket};
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the target takes to answer a change, however that goes.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Longer than all steps of an upgrade together.
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(200);
 /// Far above the status of a target at every limit.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
@@ -46,6 +48,11 @@ pub fn call(path: impl AsRef<Path>, method: &str, params: Option<Value>) -> Resu
 /// The same for a method that changes the config, within 30 seconds.
 pub fn call_to_change(path: impl AsRef<Path>, method: &str, params: Value) -> Result<Value, CallError> {
     call_within(path.as_ref(), &protocol::request(method, Some(params)), CHANGE_TIMEOUT)
+}
+
+/// The same for a call that may start another process's cores, within 200 seconds.
+pub fn call_patiently(path: impl AsRef<Path>, method: &str, params: Option<Value>) -> Result<Value, CallError> {
+    call_within(path.as_ref(), &protocol::request(method, params), UPGRADE_TIMEOUT)
 }
 
 pub(super) fn call_within(path: &Path, request: &Value, timeout: Duration) -> Result<Value, CallError> {

@@ -9,7 +9,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub use client::{CallError, call, call_to_change};
+pub use client::{CallError, call, call_patiently, call_to_change};
 pub use protocol::{Answer, ErrorCode, RpcError};
-pub use server::Server;
+pub use server::{Server, Service};
 pub use socket::SocketError;

@@ -1,14 +1,12 @@
 //! The server: one thread that accepts, and one for each client.
 
-use std::io::{self, PipeReader, PipeWriter};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::Value;
 
 use super::budget::{Budget, Share};
@@ -16,6 +14,7 @@ use super::protocol::{self, Answer, Handler};
 use super::socket::SocketFile;
 use super::stream::LineStream;
 use super::{RpcError, SocketError};
+use crate::acceptor::Acceptor;
 
 pub(super) const MAX_CLIENTS: usize = 16;
 /// Holds the largest config, with its quotes and line ends escaped.
@@ -24,24 +23,23 @@ pub(super) const MAX_REQUEST_BYTES: usize = 17 << 20;
 pub(super) const MAX_REQUEST_VALUES: usize = 65_536;
 /// For a client to send its next request, and to take a response.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Out of descriptors, the listener stays readable; without a pause the thread would spin.
-const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Takes a client that is between two calls, after an upgrade.
+type Heir = dyn Fn(BorrowedFd) + Send + Sync;
 
 /// Serves until it is dropped. Dropping removes the socket file and waits for no thread.
-#[derive(Debug)]
 pub struct Server {
     // Dropped first: while the listener is open, no other process takes the file for stale and replaces it.
     _file: SocketFile,
-    /// Closing this wakes the accepting thread.
-    _alive: PipeWriter,
-    stopped: Arc<AtomicBool>,
+    service: Arc<Service>,
 }
 
-struct Service {
+pub struct Service {
+    pub acceptor: Arc<Acceptor>,
     handler: Box<Handler>,
     budget: Budget,
     client_timeout: Duration,
-    stopped: Arc<AtomicBool>,
+    heir: OnceLock<Box<Heir>>,
 }
 
 impl Server {
@@ -60,56 +58,85 @@ impl Server {
         client_timeout: Duration,
     ) -> Result<Self, SocketError> {
         let (file, listener) = SocketFile::listen(path)?;
-        let failed = |cause| SocketError::Io { path: path.to_owned(), cause };
-        let (server_gone, alive) = io::pipe().map_err(failed)?;
-        let stopped = Arc::new(AtomicBool::new(false));
-        let service =
-            Arc::new(Service { handler, budget: Budget::default(), client_timeout, stopped: stopped.clone() });
-        let accept = move || accept_clients(&listener, &server_gone, &service);
-        thread::Builder::new().name("rpc".into()).spawn(accept).map_err(failed)?;
-        Ok(Self { _file: file, _alive: alive, stopped })
+        let service = Service::start(listener.into(), handler, client_timeout)
+            .map_err(|cause| SocketError::Io { path: path.to_owned(), cause })?;
+        service.acceptor.open();
+        Ok(Self { _file: file, service })
+    }
+
+    /// For a service that has been [inherited](Service::inherit), once its socket is this process's alone.
+    pub fn take_over(path: &Path, service: Arc<Service>) -> Self {
+        Self { _file: SocketFile::take_over(path, service.acceptor.listener()), service }
+    }
+
+    pub fn service(&self) -> &Arc<Service> {
+        &self.service
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.stopped.store(true, Ordering::Release);
+        self.service.acceptor.close();
     }
-}
-
-fn accept_clients(listener: &UnixListener, server_gone: &PipeReader, service: &Arc<Service>) {
-    loop {
-        let mut events = [PollFd::new(listener, PollFlags::IN), PollFd::new(server_gone, PollFlags::IN)];
-        let woken = poll(&mut events, None);
-        if service.stopped.load(Ordering::Acquire) {
-            return;
-        }
-        let admitted = woken.map_err(io::Error::from).and_then(|_| admit(listener.accept()?.0, service));
-        if admitted.is_err() {
-            thread::sleep(ACCEPT_RETRY_PAUSE);
-        }
-    }
-}
-
-fn admit(stream: UnixStream, service: &Arc<Service>) -> io::Result<()> {
-    let mut stream = LineStream::new(stream);
-    // This thread holds one reference and each client's thread another, however that thread ends.
-    if Arc::strong_count(service) > MAX_CLIENTS {
-        // A new socket has room for a line, so this does not wait. The client may have left already.
-        let _ = service.refuse(&mut stream, RpcError::busy("the target has too many control connections; try again"));
-        return Ok(());
-    }
-    let service = service.clone();
-    let serve = move || {
-        if let Err(error) = service.serve(&mut stream) {
-            tracing::debug!("dropped a control connection: {error}");
-        }
-    };
-    thread::Builder::new().name("rpc-client".into()).spawn(serve)?;
-    Ok(())
 }
 
 impl Service {
+    /// On the socket of another process. It accepts nobody until its acceptor is opened.
+    pub fn inherit(
+        listener: OwnedFd,
+        handler: impl Fn(&str, Option<&Value>) -> Result<Answer, RpcError> + Send + Sync + 'static,
+    ) -> io::Result<Arc<Self>> {
+        Self::start(listener, Box::new(handler), CLIENT_TIMEOUT)
+    }
+
+    fn start(listener: OwnedFd, handler: Box<Handler>, client_timeout: Duration) -> io::Result<Arc<Self>> {
+        let service = Arc::new(Self {
+            acceptor: Acceptor::new(listener)?,
+            handler,
+            budget: Budget::default(),
+            client_timeout,
+            heir: OnceLock::new(),
+        });
+        let its_service = service.clone();
+        service.acceptor.spawn("rpc", move |client| its_service.admit(client))?;
+        Ok(service)
+    }
+
+    /// Accepts no more, and gives each client to `heir` once its call has been answered.
+    pub fn hand_over(&self, heir: impl Fn(BorrowedFd) + Send + Sync + 'static) {
+        self.heir.get_or_init(|| Box::new(heir));
+        self.acceptor.close();
+    }
+
+    pub fn admit(self: &Arc<Self>, client: OwnedFd) {
+        let mut stream = LineStream::new(client.into());
+        let Some(seat) = self.acceptor.seat_among(MAX_CLIENTS) else {
+            // A new socket has room for a line, so this does not wait. The client may have left already.
+            let _ = self.refuse(&mut stream, RpcError::busy("the target has too many control connections; try again"));
+            return;
+        };
+        let service = self.clone();
+        let serve = move || {
+            let _seat = seat;
+            if let Err(error) = service.serve(&mut stream) {
+                tracing::debug!("dropped a control connection: {error}");
+            }
+        };
+        if let Err(error) = thread::Builder::new().name("rpc-client".into()).spawn(serve) {
+            tracing::debug!("dropped a control connection: {error}");
+        }
+    }
+
+    /// Says whether the client is still to be served here.
+    fn await_call(&self, stream: &LineStream, deadline: Instant) -> io::Result<bool> {
+        let Some(socket) = stream.between_lines() else { return Ok(true) };
+        let is_open = self.acceptor.await_input(socket, Some(deadline.saturating_duration_since(Instant::now())))?;
+        if !is_open && let Some(heir) = self.heir.get() {
+            heir(socket);
+        }
+        Ok(is_open)
+    }
+
     fn deadline(&self) -> Instant {
         Instant::now() + self.client_timeout
     }
@@ -120,7 +147,7 @@ impl Service {
 
     fn serve(&self, stream: &mut LineStream) -> io::Result<()> {
         let mut deadline = self.deadline();
-        loop {
+        while self.await_call(stream, deadline)? {
             let mut share = self.budget.share();
             let mut admission = Ok(());
             let may_grow_to = |bytes| {
@@ -134,7 +161,7 @@ impl Service {
                 return self.refuse(stream, refusal);
             }
             let Some(line) = line? else { return Ok(()) };
-            if self.stopped.load(Ordering::Acquire) {
+            if self.heir.get().is_none() && self.acceptor.is_closed() {
                 return Ok(());
             }
             if line.trim_ascii().is_empty() {
@@ -151,6 +178,7 @@ impl Service {
             })?;
             deadline = self.deadline();
         }
+        Ok(())
     }
 }
 
@@ -166,14 +194,15 @@ fn admit_line(share: &mut Share, bytes: usize, values: usize) -> Result<(), RpcE
 #[cfg(test)]
 mod tests {
     use std::io::{BufRead, BufReader, Write};
+    use std::os::unix::net::UnixStream;
 
     use super::*;
 
     #[test]
     fn a_request_has_returned_its_memory_once_it_is_answered() {
         let handler = Box::new(|_: &str, _: Option<&Value>| Ok(Answer::new(())));
-        let service =
-            Service { handler, budget: Budget::default(), client_timeout: CLIENT_TIMEOUT, stopped: Arc::default() };
+        let (no_listener, _other_end) = UnixStream::pair().unwrap();
+        let service = Service::start(no_listener.into(), handler, CLIENT_TIMEOUT).unwrap();
         let padding = " ".repeat(MAX_REQUEST_BYTES - 2 * MAX_REQUEST_VALUES - 100);
         let served = protocol::request("any", None).to_string();
         let refused = "0,".repeat(MAX_REQUEST_VALUES);

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -80,6 +80,13 @@ impl SocketFile {
             io::ErrorKind::AddrInUse => SocketError::InUse(path.to_owned()),
             _ => failed(cause),
         })
+    }
+
+    /// For one that another process has made.
+    pub fn take_over(path: &Path, listener: BorrowedFd) -> Self {
+        // Clients that ask who is at the other end are told of whoever has listened last.
+        _ = rustix::net::listen(listener, BACKLOG);
+        Self { path: path.to_owned(), device_and_inode: device_and_inode(path).unwrap_or_default() }
     }
 
     fn bind(path: &Path) -> io::Result<(Self, UnixListener)> {

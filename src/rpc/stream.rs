@@ -1,6 +1,7 @@
 //! Lines on a stream. A deadline covers a whole line, so a peer cannot stretch it by trickling bytes.
 
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,11 @@ pub(super) struct LineStream(BufReader<UnixStream>);
 impl LineStream {
     pub fn new(stream: UnixStream) -> Self {
         Self(BufReader::new(stream))
+    }
+
+    /// The socket, unless some of the next line has been read from it.
+    pub fn between_lines(&self) -> Option<BorrowedFd<'_>> {
+        self.0.buffer().is_empty().then(|| self.0.get_ref().as_fd())
     }
 
     /// `None` at the end of the stream. Fails with `TimedOut` past the deadline, and with `FileTooLarge` once

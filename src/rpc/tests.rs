@@ -126,7 +126,7 @@ fn a_successors_socket_is_not_removed() {
 fn a_long_path_is_explained() {
     let dir = tempdir().unwrap();
     let path = dir.path().join("x".repeat(108));
-    assert!(Server::start(&path, echo).unwrap_err().to_string().contains("shorter --socket"));
+    assert!(Server::start(&path, echo).err().unwrap().to_string().contains("shorter --socket"));
     assert!(call(&path, "echo", None).unwrap_err().to_string().contains("shorter --socket"));
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,49 +11,50 @@ use tiderace_engine::Handle;
 use tiderace_engine::room;
 use tiderace_engine::status::AtMost;
 
+use crate::acceptor::Acceptor;
 use crate::status;
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: usize = 8192;
 /// For a request and its answer together.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+#[derive(Clone)]
 pub(super) struct Exporter {
-    /// As it was bound.
-    pub address: SocketAddr,
-    listener: TcpListener,
+    /// As the config has it.
+    pub asked: SocketAddr,
+    pub bound: SocketAddr,
+    /// It has yet to be opened.
+    pub acceptor: Arc<Acceptor>,
 }
 
-impl Drop for Exporter {
-    /// A stuck disk can keep the process from ending, and the next one needs the port.
-    fn drop(&mut self) {
-        _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
-    }
-}
-
-pub(super) fn start(address: SocketAddr, handle: Handle) -> Result<Exporter, String> {
-    let start = || {
-        let listener = TcpListener::bind(address)?;
-        let handle = Arc::new(handle);
-        let exporter = Exporter { address: listener.local_addr()?, listener: listener.try_clone()? };
-        let accept = move || {
-            for stream in listener.incoming() {
-                let Ok(stream) = stream else {
-                    thread::sleep(ACCEPT_PAUSE);
-                    continue;
-                };
+impl Exporter {
+    /// `inherited` listens on that address already.
+    pub fn start(asked: SocketAddr, inherited: Option<OwnedFd>, handle: Handle) -> Result<Self, String> {
+        let start = || {
+            let listener = inherited.map_or_else(|| TcpListener::bind(asked), |socket| Ok(socket.into()))?;
+            let bound = listener.local_addr()?;
+            let acceptor = Acceptor::new(listener.into())?;
+            let seats = acceptor.clone();
+            acceptor.spawn("metrics", move |client| {
+                let Some(seat) = seats.seat_among(MAX_CLIENTS) else { return };
                 let handle = handle.clone();
-                if Arc::strong_count(&handle) <= MAX_CLIENTS + 1 {
-                    _ = thread::Builder::new().name("scrape".into()).spawn(move || drop(answer(stream, &handle)));
-                }
-            }
+                _ = thread::Builder::new()
+                    .name("scrape".into())
+                    .spawn(move || drop((answer(client.into(), &handle), seat)));
+            })?;
+            Ok(Self { asked, bound, acceptor })
         };
-        thread::Builder::new().name("metrics".into()).spawn(accept).map(|_| exporter)
-    };
-    start().map_err(|error: io::Error| {
-        format!("cannot serve metrics on {address}: {error}; check `metrics` under [runtime]")
-    })
+        start().map_err(|error: io::Error| {
+            format!("cannot serve metrics on {asked}: {error}; check `metrics` under [runtime]")
+        })
+    }
+
+    /// A stuck disk can keep the process from ending, and the next one needs the port.
+    pub fn give_up_port(&self) {
+        self.acceptor.close();
+        _ = rustix::net::shutdown(self.acceptor.listener(), rustix::net::Shutdown::Both);
+    }
 }
 
 fn answer(mut stream: TcpStream, handle: &Handle) -> io::Result<()> {

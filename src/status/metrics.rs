@@ -103,6 +103,7 @@ pub fn metrics(status: &Status) -> String {
     let mut page = Page(String::new());
     page.family("build_info", "The version that runs.", "version", [(status.version, 1.0)]);
     page.family("uptime_seconds", "Time since the start.", "", [("", status.uptime_seconds as f64)]);
+    page.family("upgrades_total", "Upgrades since the start.", "", [("", status.upgrades as f64)]);
     // A removed volume may share its name with its successor.
     let volumes = status.volumes.iter().filter(|it| it.state != "removed");
     let volumes = Vec::from_iter(volumes.map(|it| (it.name.clone(), it)));

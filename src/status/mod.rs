@@ -5,5 +5,5 @@ mod render;
 mod table;
 
 pub use self::metrics::metrics;
-pub use self::render::{columns, render, render_connection};
+pub use self::render::{columns, describe_pause, render, render_connection};
 pub use self::table::{Column, items, table};

@@ -169,7 +169,9 @@ fn config_lines(config: &Value) -> String {
         Some("unknown") => format!("{file} may have edits that are not applied: {}\n", text(&config["reason"])),
         _ => String::new(),
     };
-    lines.extend(items(&config["needs_restart"]).iter().map(|it| format!("Waits for a restart: {}\n", text(it))));
+    lines.extend(
+        items(&config["needs_restart"]).iter().map(|it| format!("Waits for `tiderace upgrade`: {}\n", text(it))),
+    );
     lines
 }
 
@@ -211,11 +213,34 @@ fn limits_section(status: &Value) -> Option<String> {
     Some(section)
 }
 
+/// For the result of an upgrade, or a status's last one.
+pub fn describe_pause(upgrade: &Value) -> String {
+    let pause_ms = upgrade["pause_ms"].as_f64().unwrap_or(0.0);
+    let count = |name: &str| upgrade[name].as_u64().unwrap_or(0);
+    let mut text = format!("hosts paused for {pause_ms:.0} ms, TCP connections kept: {}", count("connections"));
+    if count("rdma_connections") > 0 {
+        text += &format!(", RDMA connections closed: {}", count("rdma_connections"));
+    }
+    text
+}
+
+fn upgrade_line(upgrade: &Value) -> String {
+    let Some(seconds_ago) = upgrade["seconds_ago"].as_f64() else { return String::new() };
+    format!(
+        "Upgraded from version {} {seconds_ago:.0} s ago: {}\n",
+        text(&upgrade["from_version"]),
+        describe_pause(upgrade)
+    )
+}
+
 pub fn render(status: &Value) -> String {
     let list = |name: &str| items(&status[name]);
     let [version, node, uptime] = ["version", "node", "uptime_seconds"].map(|name| text(&status[name]));
-    let mut sections =
-        vec![format!("tiderace {version}, node {node}, up {uptime} s\n{}", config_lines(&status["config"]))];
+    let mut sections = vec![format!(
+        "tiderace {version}, node {node}, up {uptime} s\n{}{}",
+        upgrade_line(&status["last_upgrade"]),
+        config_lines(&status["config"])
+    )];
     for (name, columns) in TABLES.iter().filter(|(name, _)| !list(name).is_empty()) {
         sections.push(list_section(status, name, columns));
     }

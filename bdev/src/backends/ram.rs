@@ -37,7 +37,7 @@ pub fn ram_footprint(bytes: u64, worst: Pages) -> u64 {
 
 fn reserve(bytes: u64, worst: Pages) -> io::Result<Arc<SharedMemory>> {
     let len = usize::try_from(bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
-    SharedMemory::reserve(len, best_pages(bytes, worst), worst).map(Arc::new)
+    SharedMemory::reserve_in_file(len, best_pages(bytes, worst), worst).map(Arc::new)
 }
 
 #[inline]
@@ -51,7 +51,13 @@ impl Ram {
         Ok(Self { first: reserve(bytes, worst_allowed)?, further: Vec::new(), worst_allowed })
     }
 
-    fn segments(&self) -> impl Iterator<Item = &Arc<SharedMemory>> {
+    /// `None` if there is no segment.
+    pub fn of_segments(segments: Vec<SharedMemory>, worst_allowed: Pages) -> Option<Self> {
+        let mut segments = segments.into_iter().map(Arc::new);
+        Some(Self { first: segments.next()?, further: segments.collect(), worst_allowed })
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = &Arc<SharedMemory>> {
         std::iter::once(&self.first).chain(&self.further)
     }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
+use tiderace_handover::{Bytes, CopyProgress};
 use tiderace_reactor::Doorbell;
 
 use super::wanted::Wanted;
@@ -79,6 +80,28 @@ impl Gate {
             is_abandoned: false.into(),
             copier,
         })
+    }
+
+    /// The gate of a copy that another process has begun. `None` if its figures do not fit together.
+    pub fn resumed(goal: Goal, progress: &CopyProgress, copier: Arc<Doorbell>) -> Option<Arc<Self>> {
+        let gate = Self::new(goal, progress.bytes, progress.slice_bytes.min(1 << 62), copier);
+        let (words, rest) = progress.pending.0.as_chunks();
+        if gate.slice_bytes != progress.slice_bytes || words.len() != gate.pending.len() || !rest.is_empty() {
+            return None;
+        }
+        let mut pending_count = 0;
+        for (word, &saved) in gate.pending.iter().zip(words) {
+            word.fetch_and(u64::from_le_bytes(saved), SeqCst);
+            pending_count += i64::from(word.load(SeqCst).count_ones());
+        }
+        gate.pending_count.store(pending_count, SeqCst);
+        Some(gate)
+    }
+
+    /// Neither a write nor the copier may be at work. `untouched_from` is the copier's.
+    pub fn progress(&self, untouched_from: Option<u64>, shares_blocks: bool) -> CopyProgress {
+        let pending = Bytes(self.pending.iter().flat_map(|word| word.load(SeqCst).to_le_bytes()).collect());
+        CopyProgress { bytes: self.bytes, slice_bytes: self.slice_bytes, pending, untouched_from, shares_blocks }
     }
 
     pub fn goal(&self) -> Goal {

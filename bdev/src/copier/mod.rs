@@ -101,6 +101,17 @@ impl Copier {
         }
     }
 
+    /// In the first pass, the slice from which on nothing has been copied, but for what writes have waited for.
+    pub fn untouched_from(&self) -> Option<u64> {
+        self.is_first_pass.then_some(self.cursor)
+    }
+
+    /// Goes on where the copier of another process was.
+    pub fn resume(&mut self, untouched_from: Option<u64>) {
+        self.is_first_pass = untouched_from.is_some();
+        self.cursor = untouched_from.unwrap_or(0).min(self.gate.slice_count());
+    }
+
     /// Whether so little is pending that a move may pause its volume.
     pub fn is_caught_up(&self) -> bool {
         !self.is_first_pass && self.gate.pending_slices() <= CAUGHT_UP_SLICES

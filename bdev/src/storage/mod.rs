@@ -210,6 +210,17 @@ impl Storage {
         self.slots[usize::from(volume)].is_drained(&self.requests)
     }
 
+    /// Whether no request is in a disk, or on its way to one or back.
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.events.is_empty()
+    }
+
+    /// Of the volumes that have requests in their disks, the one that has been silent for longest.
+    pub fn slowest_disk(&self) -> Option<u16> {
+        let busy = (0..).zip(&self.slots).filter(|(_, slot)| slot.queue.has_requests_in_disk());
+        busy.max_by_key(|(_, slot)| slot.queue.silence(self.now)).map(|(volume, _)| volume)
+    }
+
     /// Whether the volume's commands are at a standstill, in its disk or waiting for it to return.
     pub fn is_stuck(&self, volume: u16) -> bool {
         let offline_for = self.now.since(self.slots[usize::from(volume)].offline_since);

@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 use std::time::Duration;
 
+use tiderace_handover::NvmeConnect;
 use tiderace_settings::MAX_NAME_BYTES;
 use zerocopy::FromBytes;
 
@@ -96,6 +97,36 @@ impl Connect {
                 .filter(|host| !is_of_another_protocol(host))
                 .ok_or_else(|| bad(Field::Host, "its host NQN is malformed"))?,
         })
+    }
+}
+
+impl From<&Connect> for NvmeConnect {
+    fn from(connect: &Connect) -> Self {
+        Self {
+            queue: connect.queue,
+            entries: connect.entries,
+            flow_control: connect.flow_control,
+            keep_alive_ms: u32::try_from(connect.keep_alive.as_millis()).unwrap_or(u32::MAX),
+            controller: connect.controller,
+            host_id: connect.host_id,
+            host_nqn: connect.host.clone(),
+            subsystem_nqn: connect.subsystem.clone(),
+        }
+    }
+}
+
+impl From<&NvmeConnect> for Connect {
+    fn from(saved: &NvmeConnect) -> Self {
+        Self {
+            queue: saved.queue,
+            entries: saved.entries,
+            flow_control: saved.flow_control,
+            keep_alive: Duration::from_millis(saved.keep_alive_ms.into()),
+            controller: saved.controller,
+            host_id: saved.host_id,
+            host: saved.host_nqn.clone(),
+            subsystem: saved.subsystem_nqn.clone(),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use hmac::digest::KeyInit;
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use subtle::ConstantTimeEq;
+use tiderace_handover::{Bytes, Dhchap, DhchapStage};
 use tiderace_reactor::{Cause, Denial};
 pub use tiderace_settings::{Key, Keys};
 use zerocopy::byteorder::little_endian::{U16, U32};
@@ -325,6 +326,41 @@ impl Authentication {
             Success1Message { header, hl: hash.len(), unused7: 0, rvalid: u8::from(is_mutual), unused9: [0; 7] };
         self.outgoing = Some([success.as_bytes(), our_response.as_slice()].concat());
         Ok(if is_mutual { Stage::AwaitingSuccess2(names) } else { Stage::Proven(names) })
+    }
+}
+
+/// A transaction goes on in the next process after an upgrade.
+impl Authentication {
+    pub fn save(&self) -> Dhchap {
+        let stage = match &self.stage {
+            Stage::Idle => DhchapStage::Idle,
+            Stage::Challenged(Challenge { hash, bytes, seqnum, exponent }) => DhchapStage::Challenged {
+                hash_id: *hash as u8,
+                challenge: Bytes(bytes.clone()),
+                seqnum: seqnum.get(),
+                exponent: exponent.map(|exponent| exponent.to_be_bytes()),
+            },
+            Stage::Proven(names) => DhchapStage::Proven { names: names.clone() },
+            Stage::AwaitingSuccess2(names) => DhchapStage::AwaitingSuccess2 { names: names.clone() },
+            Stage::Failed(_) => DhchapStage::Failed,
+        };
+        Dhchap { stage, t_id: self.t_id.get(), outgoing: self.outgoing.clone().map(Bytes) }
+    }
+
+    pub fn restore(saved: &Dhchap) -> Result<Self, &'static str> {
+        let stage = match &saved.stage {
+            DhchapStage::Idle => Stage::Idle,
+            DhchapStage::Challenged { hash_id, challenge, seqnum, exponent } => Stage::Challenged(Challenge {
+                hash: Hash::from_id(*hash_id).ok_or("it authenticates with an unknown hash")?,
+                bytes: challenge.0.clone(),
+                seqnum: U32::new(*seqnum),
+                exponent: exponent.map(U256::from_be_bytes),
+            }),
+            DhchapStage::Proven { names } => Stage::Proven(names.clone()),
+            DhchapStage::AwaitingSuccess2 { names } => Stage::AwaitingSuccess2(names.clone()),
+            DhchapStage::Failed => Stage::Failed(Cause::Refused("its DH-HMAC-CHAP has failed")),
+        };
+        Ok(Self { stage, t_id: U16::new(saved.t_id), outgoing: saved.outgoing.clone().map(|bytes| bytes.0) })
     }
 }
 

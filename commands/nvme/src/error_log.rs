@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
+use tiderace_handover::NvmeError;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::Status;
@@ -51,17 +52,40 @@ impl ErrorLog {
     #[cold]
     pub fn record(&self, sqid: u16, cid: u16, nsid: u32, status: Status) {
         let error_count = self.count.fetch_add(1, SeqCst) + 1;
+        self.store(&NvmeError { error_count, sqid, cid, status: status.field(), nsid });
+    }
+
+    fn store(&self, &NvmeError { error_count, sqid, cid, status, nsid }: &NvmeError) {
         let slot = self.slot(error_count);
         slot.error_count.store(0, SeqCst);
         slot.sqid.store(sqid, SeqCst);
         slot.cid.store(cid, SeqCst);
-        slot.status.store(status.field(), SeqCst);
+        slot.status.store(status, SeqCst);
         slot.nsid.store(nsid, SeqCst);
         slot.error_count.store(error_count, SeqCst);
     }
 
     pub(crate) fn count(&self) -> u64 {
         self.count.load(SeqCst)
+    }
+
+    pub(crate) fn save(&self) -> Vec<NvmeError> {
+        let counts = (1..=self.count()).rev().take(Self::ENTRIES.into());
+        let describe = |entry: ErrorEntry| NvmeError {
+            error_count: entry.error_count.get(),
+            sqid: entry.sqid.get(),
+            cid: entry.cid.get(),
+            status: entry.status.get(),
+            nsid: entry.nsid.get(),
+        };
+        counts.filter_map(|error_count| self.slot(error_count).read(error_count)).map(describe).collect()
+    }
+
+    pub(crate) fn restore(&self, count: u64, errors: &[NvmeError]) {
+        self.count.store(count, SeqCst);
+        for error in errors {
+            self.store(error);
+        }
     }
 
     /// Newest first. An entry that is being overwritten is left blank.

@@ -39,7 +39,7 @@ impl Default for Results {
 }
 
 impl Results {
-    fn of(&self, list_id: u8) -> &AtomicU64 {
+    pub fn of(&self, list_id: u8) -> &AtomicU64 {
         &self.0[usize::from(list_id)]
     }
 }

@@ -19,10 +19,10 @@ use crate::sense::{Sense, Status};
 use crate::wire::cdb::Inquiry;
 
 // These share a word with the unit attentions, so that a read or write tests for both at once.
-const HELD: u16 = 1 << 15;
-const LISTED: u16 = 1 << 14;
-const INQUIRED: u16 = 1 << 13;
-const MEASURED: u16 = 1 << 12;
+pub(crate) const HELD: u16 = 1 << 15;
+pub(crate) const LISTED: u16 = 1 << 14;
+pub(crate) const INQUIRED: u16 = 1 << 13;
+pub(crate) const MEASURED: u16 = 1 << 12;
 const SCANNED: u16 = LISTED | INQUIRED | MEASURED;
 pub(crate) const HOLD_BITS: u16 = HELD | SCANNED;
 
@@ -46,7 +46,7 @@ pub enum Lineage {
 #[derive(Default)]
 pub(crate) struct Scan {
     /// In nanoseconds.
-    last_step: AtomicU64,
+    pub last_step: AtomicU64,
     lineage: AtomicU8,
 }
 

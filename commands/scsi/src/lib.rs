@@ -13,6 +13,7 @@ mod command;
 mod copy;
 mod decode;
 mod execute;
+mod handover;
 mod hold;
 mod inquiry;
 mod lun;

@@ -41,7 +41,7 @@ pub(crate) enum UnitAttention {
 
 impl UnitAttention {
     /// In a unit's flags.
-    const fn bit(self) -> u16 {
+    pub const fn bit(self) -> u16 {
         1 << self as u8
     }
 }
@@ -212,7 +212,7 @@ impl Nexus {
     }
 
     #[inline]
-    pub(crate) fn caller(&self) -> &Caller {
+    pub fn caller(&self) -> &Caller {
         &self.caller
     }
 

@@ -92,6 +92,16 @@ impl<T: TransportState> TaskManager<T> {
         self.tasks.is_empty()
     }
 
+    /// Whether it has no task, and owes its host no response.
+    pub fn is_at_rest(&self) -> bool {
+        self.is_empty() && self.responses.is_empty() && !self.awaits_broadcast
+    }
+
+    /// The volume of some open command.
+    pub fn volume_in_use(&self) -> Option<u16> {
+        self.iter().find_map(|entry| Some(entry.task.command().unit?.volume))
+    }
+
     /// While this holds, no command may be served ahead of the task set.
     #[inline]
     pub fn has_barrier(&self) -> bool {

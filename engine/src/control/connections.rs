@@ -72,6 +72,8 @@ pub(super) struct Connection {
     negotiated: Vec<(&'static str, String)>,
     /// As its core last reported it.
     traffic: Traffic,
+    /// In earlier processes.
+    inherited_traffic: Traffic,
     /// Newest first.
     slow_commands: VecDeque<SlowEntry>,
 }
@@ -132,7 +134,9 @@ impl Connection {
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.traffic
+        let mut traffic = self.traffic;
+        traffic += self.inherited_traffic;
+        traffic
     }
 
     pub fn slow_commands(&self) -> impl Iterator<Item = &SlowEntry> {
@@ -163,6 +167,11 @@ impl Connection {
 
     pub fn note_negotiated(&mut self, terms: impl IntoIterator<Item = (&'static str, String)>) {
         self.negotiated.extend(terms);
+    }
+
+    /// Of NVMe/TCP.
+    pub fn note_digests(&mut self, header: bool, data: bool) {
+        self.note_negotiated([("header_digest", header.to_string()), ("data_digest", data.to_string())]);
     }
 
     pub fn note_slow_command(&mut self, entry: SlowEntry) {
@@ -275,8 +284,12 @@ impl Connections {
     }
 
     /// Fills the vacancy that has just been found.
-    pub fn insert(&mut self, Vacancy { id, placement }: Vacancy, arrival: Arrival, protocol: Protocol, now: Time) {
-        self.last_id = id;
+    pub fn insert(&mut self, vacancy: Vacancy, arrival: Arrival, protocol: Protocol, now: Time) {
+        self.last_id = vacancy.id;
+        self.occupy(vacancy, arrival, now).protocol = Some(Box::new(protocol));
+    }
+
+    fn occupy(&mut self, Vacancy { id, placement }: Vacancy, arrival: Arrival, now: Time) -> &mut Connection {
         self.placements.occupy(placement, id, arrival.peer.ip());
         let footprint = Footprint { address: arrival.peer.ip(), core: placement.core, is_rdma: arrival.rdma.is_some() };
         self.unauthenticated.insert(id, footprint, now);
@@ -288,7 +301,7 @@ impl Connections {
             arrival,
             placement,
             stage: Stage::Placed,
-            protocol: Some(Box::new(protocol)),
+            protocol: None,
             initiator: None,
             target: None,
             can_receive: false,
@@ -297,9 +310,38 @@ impl Connections {
             loads_core: true,
             negotiated: Vec::new(),
             traffic: Traffic::default(),
+            inherited_traffic: Traffic::default(),
             slow_commands: VecDeque::new(),
         };
-        self.all.insert(id, connection);
+        self.all.entry(id).insert_entry(connection).into_mut()
+    }
+
+    pub fn last_id(&self) -> ConnectionId {
+        self.last_id
+    }
+
+    /// Finds a slot for a connection that another process has had under this id.
+    pub fn find_vacancy_for(&self, id: ConnectionId, port: &Port, arrival: &Arrival) -> Result<Vacancy, &'static str> {
+        if self.all.contains_key(&id) {
+            return Err("another has its id");
+        }
+        let placement = self.placements.find(&self.placements.cores_of(port, None), arrival.peer.ip());
+        Ok(Vacancy { id, placement: placement.ok_or("each of its port's cores would have 4096 others")? })
+    }
+
+    /// Fills such a vacancy. The caller has the half that is to run on its core.
+    pub fn adopt(&mut self, vacancy: Vacancy, arrival: Arrival, traffic: Traffic, now: Time) -> &mut Connection {
+        let connection = self.occupy(vacancy, arrival, now);
+        connection.stage = Stage::OnCore;
+        connection.inherited_traffic = traffic;
+        connection
+    }
+
+    /// Further connections get ids above `last_id`.
+    pub fn end_adoption(&mut self, last_id: ConnectionId, cores: usize) {
+        self.last_id = self.all.keys().next_back().map_or(last_id, |&highest| highest.max(last_id));
+        // Until an arrival has set the limit on unauthenticated connections, any would count as too many.
+        _ = self.unauthenticated.note_arrival(cores);
     }
 
     /// Hands a placed connection to its core.

@@ -1,8 +1,10 @@
 //! The counters that each data core has last reported, for `status` and for NVMe's health log.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tiderace_bdev::{VolumeCounters, VolumeLatency};
+use tiderace_handover::{self as handover, Checkpoint, CoreCounters};
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 use tiderace_srp::DescriptorCounts;
@@ -23,12 +25,22 @@ pub(super) struct CoreReports {
     cores: Vec<CoreReport>,
     /// While a `status` waits for reports: until when.
     status_deadline: Option<Time>,
+    inherited: Inherited,
+}
+
+/// What earlier processes have counted.
+#[derive(Default)]
+struct Inherited {
+    /// By slot. Only those that have been used.
+    volumes: HashMap<u16, Box<(VolumeCounters, VolumeLatency)>>,
+    cores: Vec<CoreCounters>,
+    srp_descriptors: DescriptorCounts,
 }
 
 impl CoreReports {
     pub fn new(cores: usize) -> Self {
         let blank = |_| CoreReport { last: Report::blank(0, 0), is_requested: false };
-        Self { cores: (0..cores).map(blank).collect(), status_deadline: None }
+        Self { cores: (0..cores).map(blank).collect(), status_deadline: None, inherited: Inherited::default() }
     }
 
     /// A data core must not allocate, so its report has room for every volume slot and each of its connection slots.
@@ -76,7 +88,7 @@ impl CoreReports {
 
     /// The sum over all cores.
     pub fn volume_counters(&self, slot: u16) -> VolumeCounters {
-        let mut sum = VolumeCounters::default();
+        let mut sum = self.inherited.volumes.get(&slot).map(|it| it.0).unwrap_or_default();
         for counters in self.cores.iter().filter_map(|core| core.last.volumes.get(usize::from(slot))) {
             sum += *counters;
         }
@@ -85,7 +97,7 @@ impl CoreReports {
 
     /// The sum over all cores.
     pub fn volume_latency(&self, slot: u16) -> VolumeLatency {
-        let mut sum = VolumeLatency::default();
+        let mut sum = self.inherited.volumes.get(&slot).map(|it| it.1).unwrap_or_default();
         for latencies in self.cores.iter().map(|core| &core.last.latencies) {
             if let Ok(index) = latencies.binary_search_by_key(&slot, |(slot, _)| *slot) {
                 let (_, latency) = &latencies[index];
@@ -97,7 +109,7 @@ impl CoreReports {
     }
 
     pub fn srp_descriptors(&self) -> DescriptorCounts {
-        let mut sum = DescriptorCounts::default();
+        let mut sum = self.inherited.srp_descriptors;
         for core in &self.cores {
             sum += core.last.descriptors;
         }
@@ -112,15 +124,69 @@ impl CoreReports {
         }
         let storage = report.storage;
         counters.traffic = storage.map(|storage| storage.traffic).unwrap_or_default();
+        let inherited = self.inherited.cores.get(index).copied().unwrap_or_default();
+        counters += inherited.counters.into();
+        let mut turns = report.turns;
+        turns.turns += inherited.turns;
+        turns.busy_ns += inherited.busy_ns;
+        turns.sleeps += inherited.sleeps;
         status::Core {
             index,
             cpu,
             responding: !is_requested,
             counters,
-            turns: report.turns,
+            turns,
             read_latency_us: storage.map(|storage| storage.read_latency).unwrap_or_default(),
             write_latency_us: storage.map(|storage| storage.write_latency).unwrap_or_default(),
-            pool: storage.map(|storage| status::Pool { stats: storage.pool, waits: storage.buffer_waits }),
+            pool: storage.map(|storage| status::Pool {
+                stats: storage.pool,
+                waits: storage.buffer_waits + inherited.buffer_waits,
+            }),
         }
+    }
+}
+
+/// Counters go on through an upgrade.
+impl CoreReports {
+    pub fn save_volume(&self, slot: u16, state: &mut handover::VolumeState) {
+        let VolumeLatency { reads, writes } = &self.volume_latency(slot);
+        state.counters = self.volume_counters(slot).into();
+        state.read_latency = reads.into();
+        state.write_latency = writes.into();
+    }
+
+    pub fn save_cores(&self) -> Vec<CoreCounters> {
+        let save = |index| {
+            let status::Core { counters, turns, pool, .. } = self.core_status(index, 0);
+            CoreCounters {
+                counters: counters.into(),
+                buffer_waits: pool.map_or(0, |pool| pool.waits),
+                turns: turns.turns,
+                busy_ns: turns.busy_ns,
+                sleeps: turns.sleeps,
+            }
+        };
+        (0..self.cores.len()).map(save).collect()
+    }
+
+    pub fn save_srp_descriptors(&self) -> handover::SrpDescriptors {
+        let DescriptorCounts { direct, indirect, partial_list, immediate } = self.srp_descriptors();
+        handover::SrpDescriptors { direct, indirect, partial_list, immediate }
+    }
+
+    /// The checkpoint's volumes must have the slots from 0 on. A core that is gone takes its counters with it.
+    pub fn inherit(&mut self, checkpoint: &Checkpoint) {
+        let handover::SrpDescriptors { direct, indirect, partial_list, immediate } = checkpoint.srp_descriptors;
+        self.inherited.srp_descriptors = DescriptorCounts { direct, indirect, partial_list, immediate };
+        self.inherited.cores.clone_from(&checkpoint.cores);
+        for (slot, state) in (0..).zip(&checkpoint.volumes).filter(|(_, it)| it.counters != Default::default()) {
+            let latency = VolumeLatency { reads: (&state.read_latency).into(), writes: (&state.write_latency).into() };
+            self.inherited.volumes.insert(slot, Box::new((state.counters.into(), latency)));
+        }
+    }
+
+    /// Another volume gets this slot.
+    pub fn forget_volume(&mut self, slot: u16) {
+        self.inherited.volumes.remove(&slot);
     }
 }

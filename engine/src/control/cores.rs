@@ -16,12 +16,14 @@ pub(super) struct Cores<V: Verbs> {
     senders: Vec<Sender<ToCore<V>>>,
     receivers: Vec<Receiver<FromCore<V>>>,
     last_round: Round,
+    /// Counts the messages in either direction that may have changed something.
+    activity: u64,
 }
 
 impl<V: Verbs> Cores<V> {
     pub fn new(cores: Vec<CoreSetup<V>>) -> Self {
         let (senders, receivers) = cores.into_iter().map(|core| (core.handle.to_core, core.handle.from_core)).unzip();
-        Self { senders, receivers, last_round: 0 }
+        Self { senders, receivers, last_round: 0, activity: 0 }
     }
 
     pub fn count(&self) -> usize {
@@ -29,23 +31,32 @@ impl<V: Verbs> Cores<V> {
     }
 
     pub fn receive(&mut self, core: usize) -> Option<FromCore<V>> {
-        self.receivers[core].receive()
+        let message = self.receivers[core].receive()?;
+        self.activity += u64::from(!matches!(message, FromCore::Report(_) | FromCore::AtRest(_)));
+        Some(message)
     }
 
     pub fn send(&mut self, core: usize, message: ToCore<V>) {
+        self.activity += u64::from(!matches!(message, ToCore::Report(_)));
         self.senders[core].send(message);
     }
 
     /// For a message that has no answer.
     pub fn send_to_all(&mut self, message: impl Fn() -> ToCore<V>) {
-        for sender in &mut self.senders {
+        for sender in self.all() {
             sender.send(message());
         }
     }
 
     /// For a broadcast, which counts the answers.
     pub fn all(&mut self) -> &mut [Sender<ToCore<V>>] {
+        self.activity += 1;
         &mut self.senders
+    }
+
+    /// While this stays the same, neither side has given the other anything to do.
+    pub fn activity(&self) -> u64 {
+        self.activity
     }
 
     pub fn next_round(&mut self) -> Round {

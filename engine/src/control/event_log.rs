@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use tiderace_handover::{self as handover, Checkpoint};
 use tiderace_reactor::{Cause, Time};
 
 use crate::status;
@@ -56,11 +57,17 @@ impl EventLog {
 
     /// The same for the end of a connection, which is also counted.
     pub fn record_closed(&mut self, cause: Cause, text: String, now: Time) {
-        *self.closed_by_cause.entry(cause.label()).or_default() += 1;
+        self.count_closed(cause, 1);
         let event = Event { kind: cause.label(), is_warning: !cause.is_routine(), text };
         let rate_limit = if matches!(cause, Cause::Denied(_)) { DENIED } else { event.kind };
         self.log_within(rate_limit, &event, now);
         self.keep(event, now);
+    }
+
+    pub fn count_closed(&mut self, cause: Cause, connections: usize) {
+        if connections > 0 {
+            *self.closed_by_cause.entry(cause.label()).or_default() += connections as u64;
+        }
     }
 
     /// Logs an event that `status` does not show.
@@ -111,5 +118,30 @@ impl EventLog {
             text: event.text.clone(),
         };
         self.events.iter().map(describe).collect()
+    }
+}
+
+/// The log goes on through an upgrade.
+impl EventLog {
+    pub fn save_counts(&self) -> BTreeMap<String, u64> {
+        self.closed_by_cause.iter().map(|(&cause, &count)| (cause.to_owned(), count)).collect()
+    }
+
+    pub fn save_events(&self) -> Vec<handover::Event> {
+        let save = |(at, event): &(Time, Event)| handover::Event {
+            at_ns: at.as_nanos(),
+            kind: event.kind.to_owned(),
+            text: event.text.clone(),
+        };
+        self.events.iter().map(save).collect()
+    }
+
+    /// Once in the life of a process, which keeps the names of those kinds for good.
+    pub fn inherit(&mut self, Checkpoint { closed_connections, events, .. }: &Checkpoint) {
+        self.closed_by_cause =
+            closed_connections.iter().map(|(cause, &count)| (&*cause.clone().leak(), count)).collect();
+        for handover::Event { at_ns, kind, text } in events {
+            self.keep(Event::info(kind.clone().leak(), text.clone()), Time::from_nanos(*at_ns));
+        }
     }
 }

@@ -73,6 +73,10 @@ impl HistoryStore {
         self.version
     }
 
+    pub fn is_saving(&self) -> bool {
+        self.saving.is_some()
+    }
+
     pub fn note_change(&mut self) {
         self.version += 1;
     }

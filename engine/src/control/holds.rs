@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use tiderace_handover::KnownAs;
 use tiderace_nvme::Controller;
 use tiderace_reactor::{Cause, Time};
 use tiderace_scsi::{Lineage, Nexus};
@@ -149,9 +150,7 @@ impl Holds {
 
     /// A host has been admitted, and cannot send a command yet. `joins` is a connection whose nexus this one shares.
     pub fn begin_session(&mut self, connection: &Connection, path: String, joins: Option<ConnectionId>, now: Time) {
-        let Some(initiator) = connection.initiator() else { return };
-        let Some(target) = initiator.target.clone() else { return };
-        let port = Arc::new(HostPort { target, host: initiator.name.clone(), path });
+        let Some(port) = host_port(connection, path) else { return };
         self.host_came_or_went(now);
         let mut known = self.history.known_to(&port);
         let mut is_guessed = false;
@@ -272,6 +271,48 @@ impl Holds {
             log.record(Event::warning("state_error", text), now);
         }
     }
+}
+
+/// What hosts know goes on through an upgrade.
+impl Holds {
+    pub fn is_saving(&self) -> bool {
+        self.store.is_saving()
+    }
+
+    /// Before the history is handed over, since some of the hosts that are connected will have to come back.
+    pub fn note_all_seen(&mut self, now: Time) {
+        self.catch_up(now);
+        for port in self.connected.keys() {
+            self.history.note_seen(port);
+        }
+    }
+
+    pub fn save_session(&self, id: ConnectionId) -> Option<KnownAs> {
+        let Session { port, is_guessed, logged, .. } = self.sessions.get(&id)?;
+        Some(KnownAs { path: port.path.clone(), is_guessed: *is_guessed, logged: logged.clone() })
+    }
+
+    /// With the history of another process, which may not have stored all of it.
+    pub fn resumed(history: History, save: SaveHistory, now: Time) -> Self {
+        let mut holds = Self { caught_up_to: now, ..Self::with_history(history, save) };
+        holds.store.host_came_or_went(now);
+        holds.store.note_change();
+        holds
+    }
+
+    pub fn resume_session(&mut self, connection: &Connection, KnownAs { path, is_guessed, logged }: &KnownAs) {
+        let Some(port) = host_port(connection, path.clone()) else { return };
+        let known = self.history.known_to(&port).unwrap_or_default();
+        *self.connected.entry(port.clone()).or_default() += 1;
+        let session = Session { port, known, is_guessed: *is_guessed, awaited_version: 0, logged: logged.clone() };
+        self.sessions.insert(connection.id(), session);
+    }
+}
+
+/// `None` for discovery.
+fn host_port(connection: &Connection, path: String) -> Option<Arc<HostPort>> {
+    let initiator = connection.initiator()?;
+    Some(Arc::new(HostPort { target: initiator.target.clone()?, host: initiator.name.clone(), path }))
 }
 
 /// What the log is to say, when a host's held numbers go from `before` to `held`.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use tiderace_config::{Scheme, Target};
+use tiderace_config::{MAX_QUEUE_DEPTH, Scheme, Target};
+use tiderace_handover::IscsiConnection;
 use tiderace_iscsi::{
     self as iscsi, Account, Admission, Directory, DiscoveredTarget, Negotiation, Portal, Refusal, Reply, Session,
     SessionId, iser,
@@ -90,7 +91,8 @@ impl IscsiLogins {
         let id = connection.id();
         let mut login = self.logins.remove(&id).expect("only iSCSI negotiates");
         let was_complete = login.is_complete();
-        let directory = PortalDirectory { access: Access::new(catalog, connection.arrival()), others: self };
+        let directory =
+            PortalDirectory { access: Access::new(catalog, connection.arrival()), others: self, is_new: true };
         let reply = login.handle(negotiation, &directory);
         connection.set_initiator(login.id().map(|session| Initiator {
             name: session.initiator.clone(),
@@ -115,6 +117,50 @@ impl IscsiLogins {
     }
 }
 
+/// A connection over TCP goes on through an upgrade.
+impl IscsiLogins {
+    /// `None` for one that has been refused.
+    pub fn save(&self, id: ConnectionId, session: &Session, now: Time) -> Option<IscsiConnection> {
+        Some(IscsiConnection {
+            session: session.save(now),
+            login: self.login(id)?.save()?,
+            nexus: self.nexus(id).map(Nexus::save),
+        })
+    }
+
+    /// Gives the half of the protocol that runs on the data core, and whether its login is complete.
+    pub fn restore(
+        &mut self,
+        connection: &mut Connection,
+        saved: &IscsiConnection,
+        catalog: &Catalog,
+        now: Time,
+    ) -> Result<(Protocol, bool), &'static str> {
+        let window = saved.login.window;
+        if !(1..=MAX_QUEUE_DEPTH).contains(&window) {
+            return Err("its window is beyond this program's limit");
+        }
+        let arrival = connection.arrival();
+        let directory = PortalDirectory { access: Access::new(catalog, arrival), others: self, is_new: false };
+        let (login, resumed) =
+            iscsi::Login::restore(&saved.login, arrival.port_id, connection.proven().to_vec(), &directory)?;
+        if let Some(nexus) = &login.nexus {
+            nexus.restore(saved.nexus.as_ref().ok_or("its LUNs are not in the hand-over")?)?;
+        }
+        connection.set_target(login.admission().map(|admission| admission.target));
+        let is_complete = login.is_complete();
+        self.logins.insert(connection.id(), Box::new(login));
+        let session = Session::restore(
+            iscsi::Settings { slot: connection.placement().slot, window },
+            &saved.session,
+            resumed,
+            now,
+        );
+        let framing = iscsi::tcp::Framing::resumed(&session);
+        Ok((Protocol::Iscsi(session, framing), is_complete))
+    }
+}
+
 /// Tells a session's initiator port from its host's others, in the stored history.
 pub(super) fn host_path(session: &SessionId) -> String {
     let isid = session.isid.map(|byte| format!("{byte:02x}")).concat();
@@ -125,6 +171,8 @@ pub(super) fn host_path(session: &SessionId) -> String {
 struct PortalDirectory<'a> {
     access: Access<'a>,
     others: &'a IscsiLogins,
+    /// Otherwise an earlier process has admitted it, so no drain keeps it out.
+    is_new: bool,
 }
 
 impl<'a> PortalDirectory<'a> {
@@ -177,7 +225,7 @@ impl Directory for PortalDirectory<'_> {
     fn admit(&self, initiator: &str, name: &str, proven: &[String]) -> Result<Admission, Refusal> {
         let (slot, target) = self.target(name).ok_or(Refusal::NoSuchTarget)?;
         let units = self.access.units(target, initiator, proven).ok_or(Refusal::NotAllowed)?;
-        if self.access.is_drained(target, initiator, proven) {
+        if self.is_new && self.access.is_drained(target, initiator, proven) {
             return Err(Refusal::Drained);
         }
         Ok(Admission { target: slot, units, ports: self.access.catalog.port_ids_of(target) })

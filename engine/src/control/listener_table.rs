@@ -6,7 +6,7 @@ use tiderace_tcp::ListenOptions;
 
 /// A listener as a config asks for it.
 #[derive(Clone)]
-pub(super) struct ListenerSettings {
+pub struct ListenerSettings {
     /// An index into the config's ports.
     pub port: usize,
     pub port_name: String,

@@ -99,6 +99,15 @@ fn pair_with_entries<N: Network>(config: &Config, table: &ListenerTable) -> (Vec
 impl<N: Network> Listeners<N> {
     /// Binds the TCP listeners. Nothing is accepted until the control core runs.
     pub fn bind(network: N, config: &Config) -> Result<Self, String> {
+        Self::inherit(network, config, |_| None)
+    }
+
+    /// The same, where `inherited` may have a listener's socket and its address from another process.
+    pub fn inherit(
+        network: N,
+        config: &Config,
+        inherited: impl FnMut(&ListenerSettings) -> Option<(N::Listener, SocketAddr)>,
+    ) -> Result<Self, String> {
         let mut listeners = Self {
             network,
             sockets: Vec::new(),
@@ -107,7 +116,7 @@ impl<N: Network> Listeners<N> {
             paused_until: Time::ZERO,
             warnings: Vec::new(),
         };
-        listeners.stage(config, &mut ListenerTable::default())?;
+        listeners.stage_with(config, &mut ListenerTable::default(), inherited)?;
         Ok(listeners)
     }
 
@@ -117,6 +126,15 @@ impl<N: Network> Listeners<N> {
 
     /// Binds what another config adds. After an error, all is as it was.
     pub(super) fn stage(&mut self, config: &Config, table: &mut ListenerTable) -> Result<(), String> {
+        self.stage_with(config, table, |_| None)
+    }
+
+    fn stage_with(
+        &mut self,
+        config: &Config,
+        table: &mut ListenerTable,
+        mut inherited: impl FnMut(&ListenerSettings) -> Option<(N::Listener, SocketAddr)>,
+    ) -> Result<(), String> {
         let (all, leaving) = pair_with_entries(config, table);
         for mut staged in all {
             let old = staged.entry.map(|index| table.get(index));
@@ -132,7 +150,9 @@ impl<N: Network> Listeners<N> {
             for (index, _socket) in self.sockets.extract_if(.., |(index, _)| is_in_the_way(*index)) {
                 self.displaced.push(index);
             }
-            match self.network.listen(url.address, staged.settings.options) {
+            match inherited(&staged.settings)
+                .map_or_else(|| self.network.listen(url.address, staged.settings.options), Ok)
+            {
                 Ok(bound) => {
                     staged.bound = Some(bound);
                     self.staged.push(staged);
@@ -253,6 +273,11 @@ impl<N: Network> Listeners<N> {
 
     pub(super) fn descriptors(&self, now: Time) -> impl Iterator<Item = RawFd> {
         self.sockets.iter().filter(move |_| now >= self.paused_until).map(|(_, socket)| N::descriptor(socket))
+    }
+
+    /// Each with its index in the table.
+    pub(super) fn sockets(&self) -> impl Iterator<Item = (usize, &N::Listener)> {
+        self.sockets.iter().map(|(index, socket)| (*index, socket))
     }
 
     pub(super) fn close_sockets(&mut self) {

@@ -3,7 +3,7 @@
 //! It never waits. Each handler records what has happened and returns, and whatever may block goes to a worker.
 //!
 //! Each concern is a struct that keeps its own state. It is given the lower ones that it needs as arguments, and
-//! returns what it needs of higher ones as a value. Only this file and the three `route_` files know [`Control`], and
+//! returns what it needs of higher ones as a value. Only this file and the `route_` files know [`Control`], and
 //! they do nothing but pass each event to the concerns in the right order. From the bottom up:
 //!
 //! | Concern | Modules |
@@ -14,7 +14,7 @@
 //! | Connections and sessions | `connections`, `placement`, `unauthenticated`, `sessions` |
 //! | Logins, and NVMe controllers | `iscsi`, `srp`, `nvme` |
 //! | The LUNs and NSIDs that hosts know | `holds`, `history_store` |
-//! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown` |
+//! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown`, `pause` |
 //!
 //! RDMA devices are the [`Fabric`]'s, which works in the same way.
 
@@ -33,6 +33,7 @@ mod iscsi;
 mod listener_table;
 mod listeners;
 mod nvme;
+mod pause;
 mod placement;
 mod random;
 mod refusals;
@@ -40,9 +41,11 @@ mod report;
 mod resets;
 mod review;
 mod revision;
+mod route_checkpoint;
 mod route_connections;
 mod route_logins;
 mod route_requests;
+mod route_upgrade;
 mod sessions;
 mod shutdown;
 mod srp;
@@ -71,12 +74,16 @@ use self::holds::Holds;
 use self::ids::ConnectionId;
 use self::io_limits::IoLimits;
 use self::iscsi::IscsiLogins;
+pub use self::listener_table::ListenerSettings;
 pub use self::listeners::Listeners;
 use self::nvme::{Controllers, DiscoveryLog, Grants, NvmeLogins};
+pub use self::pause::{AT_REST_WITHIN, PauseOutcome};
+use self::pause::{Pause, Step};
 use self::placement::Placements;
 use self::resets::Resets;
 use self::revision::Revisions;
 pub use self::revision::{Inventory, NextVolume, Revision};
+use self::route_checkpoint::Upgraded;
 use self::sessions::Sessions;
 use self::shutdown::Shutdown;
 use self::srp::SrpLogins;
@@ -137,6 +144,8 @@ pub struct Control<P: Platform> {
     holds: Holds,
     resets: Resets,
     shutdown: Option<Shutdown>,
+    pause: Option<Pause<P::Verbs>>,
+    upgraded: Option<Upgraded>,
     event_log: EventLog,
     now: Time,
 }
@@ -168,6 +177,8 @@ impl<P: Platform> Control<P> {
             holds: Holds::default(),
             resets: Resets::default(),
             shutdown: None,
+            pause: None,
+            upgraded: None,
             event_log: EventLog::default(),
             now: Time::ZERO,
         };
@@ -195,20 +206,13 @@ impl<P: Platform> Control<P> {
     /// Before sleeping until then, mark the doorbell asleep and call once more.
     pub fn turn(&mut self, now: Time) -> Time {
         self.now = now;
-        let mut has_more = self.poll_workers();
-        for core in 0..self.cores.count() {
-            has_more |= self.poll_core(core);
+        let is_still = self.pause.as_ref().is_some_and(|pause| pause.step != Step::Draining);
+        let mut next = if is_still { self.turn_while_still() } else { self.serve() };
+        let was_paused = self.pause.is_some();
+        next = next.min(self.advance_pause());
+        if was_paused && self.pause.is_none() {
+            next = now;
         }
-        let mut next = if has_more { now } else { Time::NEVER };
-        next = next.min(self.accept_tcp());
-        next = next.min(self.advance_shutdown());
-        next = next.min(self.volumes.advance(self.catalog.config().runtime.offline_timeout, &mut self.cores, now));
-        self.route_outputs();
-        self.fabric.poll_events(now);
-        next = next.min(self.advance_fabric());
-        next = next.min(self.advance_nvme());
-        next = next.min(self.advance_holds());
-        next = next.min(self.event_log.advance(now));
         next = next.min(self.reports.status_deadline());
         self.cores.flush();
         if self.cores.is_pushed_back() {
@@ -217,9 +221,29 @@ impl<P: Platform> Control<P> {
         next
     }
 
+    fn serve(&mut self) -> Time {
+        let now = self.now;
+        let has_more = self.poll_workers() | self.poll_cores();
+        let mut next = if has_more { now } else { Time::NEVER };
+        if self.pause.is_none() {
+            next = next.min(self.accept_tcp());
+        }
+        next = next.min(self.advance_shutdown());
+        next = next.min(self.volumes.advance(self.catalog.config().runtime.offline_timeout, &mut self.cores, now));
+        self.route_outputs();
+        if self.pause.is_none() {
+            self.fabric.poll_events(now);
+        }
+        next = next.min(self.advance_fabric());
+        next = next.min(self.advance_nvme());
+        next = next.min(self.advance_holds());
+        next.min(self.event_log.advance(now))
+    }
+
     /// What to wait on, beside the doorbell that cores and workers ring.
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        self.listeners.descriptors(self.now).chain(self.fabric.descriptors())
+        let is_watching = self.pause.as_ref().is_none_or(|pause| pause.step == Step::Left);
+        self.listeners.descriptors(self.now).chain(self.fabric.descriptors()).filter(move |_| is_watching)
     }
 
     /// Says whether the budget has run out.
@@ -235,6 +259,15 @@ impl<P: Platform> Control<P> {
             self.route_outputs();
         }
         true
+    }
+
+    /// Says whether some core's budget has run out.
+    fn poll_cores(&mut self) -> bool {
+        let mut has_more = false;
+        for core in 0..self.cores.count() {
+            has_more |= self.poll_core(core);
+        }
+        has_more
     }
 
     /// Says whether the budget has run out.
@@ -268,6 +301,9 @@ impl<P: Platform> Control<P> {
             FromCore::DiskFault(fault) => self.volumes.note_fault(fault, self.now),
             FromCore::Flushed { volume, durable } => self.volume_flushed(volume, durable),
             FromCore::Report(report) => self.take_report(core, report),
+            FromCore::AtRest(round) => self.core_at_rest(round),
+            FromCore::Restless(round, obstacle) => self.core_restless(core, round, obstacle),
+            FromCore::Detached(connections) => self.core_detached(core, connections),
         }
     }
 

@@ -201,9 +201,7 @@ impl<P: Platform> Control<P> {
             Request::Aborted(handle, has_aborted) => self.controllers.abort_ended(id, handle, has_aborted),
             Request::Flushed { round, durable } => self.controllers.flushed(id, round, durable),
             Request::WritesAborted(admin) => self.controllers.old_writes_aborted(id, admin),
-            Request::Digests { header, data } => {
-                connection.note_negotiated([("header_digest", header.to_string()), ("data_digest", data.to_string())]);
-            }
+            Request::Digests { header, data } => connection.note_digests(header, data),
         }
     }
 

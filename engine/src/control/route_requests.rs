@@ -17,7 +17,8 @@ use super::history_store::SaveHistory;
 use super::holds::{Holds, LunMap};
 use super::ids::{ConnectionId, Round};
 use super::review::{CHANGED_DURING_LOGIN, LunUpdate, Review};
-use super::revision::{Inventory, Revision, Superseded, revise_volumes};
+use super::revision::{Inventory, NextVolume, Revision, Superseded, revise_volumes};
+use super::route_checkpoint::Upgraded;
 use super::shutdown::Shutdown;
 use super::{Control, Done, Platform, Receipt, report};
 use crate::data::{Notice, Report, ToCore};
@@ -75,6 +76,12 @@ impl<P: Platform> Control<P> {
         let core_status = |index| self.reports.core_status(index, config.runtime.cores[index]);
         Status {
             version: env!("CARGO_PKG_VERSION"),
+            pid: std::process::id(),
+            upgrades: self.upgraded.as_ref().map_or(0, |upgraded| upgraded.count),
+            last_upgrade: self.upgraded.as_ref().map(|Upgraded { at, last, .. }| status::LastUpgrade {
+                seconds_ago: self.now.since(*at).as_secs_f64(),
+                ..last.clone()
+            }),
             node: config.node.clone(),
             uptime_seconds: self.now.since(Time::ZERO).as_secs(),
             totals: report::totals(&self.catalog, &self.volumes, &self.connections, &self.reports),
@@ -188,6 +195,9 @@ impl<P: Platform> Control<P> {
         }
         self.now = now;
         let Revision { config, port_ids, volumes, targets } = revision;
+        for (slot, _) in volumes.iter().filter(|(_, next)| matches!(next, NextVolume::New(_))) {
+            self.reports.forget_volume(*slot);
+        }
         let change = self.catalog.replace(config, port_ids, volumes.iter().map(|(slot, _)| *slot).collect(), targets);
         let volumes = revise_volumes(&mut self.volumes, volumes, &self.catalog, &change, &mut self.cores, now);
         self.route_outputs();
@@ -304,7 +314,7 @@ impl<P: Platform> Control<P> {
 /// Stopping.
 impl<P: Platform> Control<P> {
     pub fn stop(&mut self, now: Time) {
-        if self.shutdown.is_some() {
+        if self.shutdown.is_some() || self.defers_stop() {
             return;
         }
         self.shutdown = Some(Shutdown::begin(now));

@@ -11,6 +11,7 @@ use tiderace_tcp::Stream;
 
 use super::Protocol;
 use super::eager::Eager;
+use super::pause::ConnectionPause;
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
@@ -21,6 +22,7 @@ const BULK_BYTES_IN_A_POLL: usize = 2 * wide(CHUNK_BYTES);
 /// A login sends one message at a time. Anyone may begin one, so the flood limits count on its taking little memory.
 const MOST_COPIED_WITHOUT_TARGET: usize = 64 << 10;
 
+#[expect(clippy::large_enum_variant, reason = "its connection is in a box already")]
 pub enum Link<V: Verbs> {
     Tcp(Stream),
     Rdma(Box<Endpoint<V>>),
@@ -50,9 +52,9 @@ enum Phase {
 }
 
 pub struct Connection<V: Verbs> {
-    pub(super) protocol: Protocol,
+    pub protocol: Protocol,
     pub link: Link<V>,
-    deadlines: Deadlines,
+    pub(super) deadlines: Deadlines,
     phase: Phase,
     /// The first reason to close that has not been acted on.
     failure: Option<Cause>,
@@ -60,6 +62,8 @@ pub struct Connection<V: Verbs> {
     pub(super) listed: bool,
     /// Slow commands that have been reported since the last tick.
     slow_reports: u8,
+    /// For an upgrade.
+    pub(super) pause: Option<ConnectionPause>,
 }
 
 /// What has come of a poll.
@@ -78,7 +82,16 @@ impl<V: Verbs> Connection<V> {
         if matches!(&link, Link::Rdma(endpoint) if !endpoint.outbound.can_probe()) {
             deadlines.host.quiet = deadlines.host.silence;
         }
-        Box::new(Self { protocol, link, deadlines, phase: Phase::Open, failure: None, listed: false, slow_reports: 0 })
+        Box::new(Self {
+            protocol,
+            link,
+            deadlines,
+            phase: Phase::Open,
+            failure: None,
+            listed: false,
+            slow_reports: 0,
+            pause: None,
+        })
     }
 
     /// An error closes the connection at its next poll.
@@ -87,6 +100,14 @@ impl<V: Verbs> Connection<V> {
         if let Err(cause) = result {
             self.failure.get_or_insert(cause);
         }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open) && self.failure.is_none()
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        matches!(self.phase, Phase::Closing(_))
     }
 
     /// Keeps a connection on which all is slow from flooding the control core.
@@ -103,7 +124,10 @@ impl<V: Verbs> Connection<V> {
             return true;
         }
         let has_held_tasks = self.protocol.review_tasks(storage);
-        let result = self.watch_host(slot, storage, sockets);
+        let result = match self.pause {
+            None => self.watch_host(slot, storage, sockets),
+            Some(_) => self.watch_host_in_pause(storage.now()),
+        };
         self.note(result.map(drop));
         has_held_tasks || result.unwrap_or(true)
     }
@@ -146,6 +170,10 @@ impl<V: Verbs> Connection<V> {
 
     /// Its core has not run for `stall`, which is no fault of the host's.
     pub(super) fn resume(&mut self, stall: Duration, storage: &Storage, sockets: &mut impl Sockets) {
+        // The end of a pause accounts for all of it.
+        if self.pause.is_some() {
+            return;
+        }
         let now = storage.now();
         self.protocol.excuse(stall, now);
         match &mut self.link {
@@ -175,6 +203,9 @@ impl<V: Verbs> Connection<V> {
             if self.failure.is_none() {
                 let result = self.serve(storage, ring, eager, descriptors);
                 self.note(result.map(|served| progress = served));
+                if self.pause.is_some() {
+                    progress.paused |= self.come_to_rest(ring, &mut eager.spares);
+                }
             }
             let Some(cause) = self.reason_to_close(now) else { return progress };
             progress.began_closing = Some(cause);

@@ -10,7 +10,7 @@ use tiderace_bdev::{
     Volume, VolumeCounters, VolumeLatency,
 };
 use tiderace_rdma::{QueueGroup, QueueId, Verbs};
-use tiderace_reactor::{Buffer, Cause, LoopStats};
+use tiderace_reactor::{Buffer, Cause, LoopStats, Time};
 use tiderace_srp::DescriptorCounts;
 
 use super::{Connection, Notice, Request};
@@ -67,6 +67,26 @@ pub enum ToCore<V: Verbs> {
     Flush(u16),
     /// To be filled in and sent back.
     Report(Box<Report>),
+    /// For an upgrade: finish the open commands, and take no new one. To be answered with [`FromCore::AtRest`], or at
+    /// the time `until` with [`FromCore::Restless`]. It may come again, to learn whether the core is still at rest.
+    Pause {
+        round: u64,
+        until: Time,
+    },
+    /// For a core that is at rest. The list has room for its TCP connections, and comes back in [`FromCore::Detached`].
+    Detach(Detached<V>),
+    /// The pause is over, and these are the core's again.
+    Resume(Detached<V>),
+}
+
+/// Connections that are at rest, each with its slot.
+pub type Detached<V> = Vec<(u16, Box<Connection<V>>)>;
+
+/// What keeps a core from coming to rest.
+#[derive(Clone, Copy, Default)]
+pub struct Obstacle {
+    pub connection: Option<u16>,
+    pub volume: Option<u16>,
 }
 
 pub enum FromCore<V: Verbs> {
@@ -97,6 +117,10 @@ pub enum FromCore<V: Verbs> {
         durable: bool,
     },
     Report(Box<Report>),
+    /// No connection has an open command, and no request is in a disk.
+    AtRest(u64),
+    Restless(u64, Obstacle),
+    Detached(Detached<V>),
 }
 
 #[derive(Clone, Debug)]

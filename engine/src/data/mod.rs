@@ -7,6 +7,7 @@ mod connection;
 mod eager;
 mod flusher;
 mod message;
+mod pause;
 mod protocol;
 mod settling;
 mod table;
@@ -27,7 +28,8 @@ use tiderace_srp::DescriptorCounts;
 pub use self::connection::{Connection, Deadlines, Link};
 use self::eager::Eager;
 use self::flusher::{FLUSHER, Flushed, Flusher, Purpose};
-pub use self::message::{FromCore, Report, ToCore};
+pub use self::message::{Detached, FromCore, Obstacle, Report, ToCore};
+use self::pause::CorePause;
 pub use self::protocol::{Notice, Protocol, Request};
 use self::settling::{Settling, Wait};
 use self::table::Table;
@@ -108,6 +110,8 @@ pub struct DataCore<R: Ring, V: Verbs> {
     paused: Vec<u16>,
     flusher: Flusher,
     settling: Settling,
+    /// For an upgrade.
+    pause: Option<CorePause>,
     timers: Timers,
     /// When the last stall of this core ended.
     resumed_at: Time,
@@ -141,6 +145,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
             paused: Vec::with_capacity(budget::CONNECTIONS),
             flusher: Flusher::new(volumes.len()),
             settling: Settling::new(),
+            pause: None,
             timers: Timers::new(MAX_CONNECTIONS.into()),
             resumed_at: Time::ZERO,
             storage_due: Time::NEVER,
@@ -155,7 +160,8 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     pub fn next_deadline(&self) -> Time {
         let mailbox = if self.mail.outbox.is_pushed_back() { self.storage.now() + MAILBOX_RETRY } else { Time::NEVER };
         let sockets = if self.eager.is_empty() { Time::NEVER } else { self.storage.now() };
-        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets)
+        let pause = self.pause.as_ref().map_or(Time::NEVER, CorePause::deadline);
+        self.timers.next_deadline().min(self.storage_due).min(mailbox).min(sockets).min(pause)
     }
 
     #[inline]
@@ -191,6 +197,11 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                     connection.note(posted);
                 }
                 storage.begin_connection(slot);
+                match self.pause {
+                    Some(_) => connection.pause(storage.now()),
+                    // It may come from another process.
+                    None => connection.end_pause(storage, &mut self.ring, &mut self.eager.spares),
+                }
                 connections.insert(slot, connection);
                 self.timers.set(slot.into(), storage.now().next_multiple(TICK));
             }
@@ -261,6 +272,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                     outbox.send(FromCore::Flushed { volume, durable });
                 }
             }
+            ToCore::Pause { round, until } => self.begin_pause(round, until),
+            ToCore::Detach(list) => self.detach(list),
+            ToCore::Resume(list) => self.end_pause(list),
             ToCore::Report(mut report) => {
                 report.turns = self.stats;
                 report.storage = Some(storage.stats());
@@ -455,6 +469,9 @@ impl<R: Ring, V: Verbs> Turn for DataCore<R, V> {
         self.ring.submit();
         for slot in self.paused.drain(..) {
             self.connections.wake(slot);
+        }
+        if self.pause.is_some() {
+            self.answer_pause();
         }
         busy || self.ring.has_completions() || self.storage.has_events() || self.connections.has_work()
     }

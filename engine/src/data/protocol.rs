@@ -234,6 +234,31 @@ impl Protocol {
         any!(self, it => it.notify_event(volume, event, storage))
     }
 
+    /// Whether it has no open command, and is between two messages.
+    pub(super) fn is_at_rest(&mut self) -> bool {
+        let is_between_messages = match self {
+            Self::Iscsi(_, framing) => framing.is_at_rest(),
+            Self::NvmeTcp(_, framing) => framing.is_at_rest(),
+            _ => true,
+        };
+        is_between_messages && any!(self, it => it.is_at_rest())
+    }
+
+    /// Whether it cannot come to rest without a further message from its host.
+    pub(super) fn needs_input(&self) -> bool {
+        match self {
+            Self::Iscsi(session, framing) => framing.needs_input(session),
+            Self::NvmeTcp(queue, framing) => framing.needs_input(queue),
+            Self::NvmeRdma(queue, _) => queue.awaits_fused_command(),
+            Self::Iser(..) | Self::Srp(_) => false,
+        }
+    }
+
+    /// The volume of some open command.
+    pub(super) fn volume_in_use(&mut self) -> Option<u16> {
+        any!(self, it => it.volume_in_use())
+    }
+
     pub(super) fn stop(&mut self) {
         any!(self, it => it.stop())
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use tiderace_rdma::{Endpoint, Endpoints, Verbs};
 use tiderace_reactor::{Cause, resident};
 
-use super::{Connection, Link, MAX_CONNECTIONS};
+use super::{Connection, Detached, Link, MAX_CONNECTIONS};
 
 pub(super) struct Table<V: Verbs> {
     slots: Vec<Option<Box<Connection<V>>>>,
@@ -42,6 +42,21 @@ impl<V: Verbs> Table<V> {
             self.to_poll.push_back(slot);
         }
         Some(connection)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (u16, &mut Connection<V>)> {
+        (0..).zip(&mut self.slots).filter_map(|(slot, connection)| Some((slot, connection.as_deref_mut()?)))
+    }
+
+    /// Moves the chosen connections to `list`.
+    pub fn take(&mut self, is_chosen: impl Fn(&Connection<V>) -> bool, list: &mut Detached<V>) {
+        for (slot, place) in (0..).zip(&mut self.slots) {
+            if let Some(mut connection) = place.take_if(|connection| is_chosen(connection)) {
+                connection.listed = false;
+                list.push((slot, connection));
+            }
+        }
+        self.to_poll.retain(|&slot| self.slots[usize::from(slot)].is_some());
     }
 
     pub fn occupied(&self) -> impl Iterator<Item = u16> {

@@ -23,15 +23,19 @@ use crate::lock;
 
 pub struct Draft {
     pool: Arc<Pool>,
+    name: Uuid,
     folder: PathBuf,
     pending: Option<Pending>,
 }
 
+fn folder_of(pool: &Pool, draft: Uuid) -> PathBuf {
+    pool.dir.join(DRAFTS_FOLDER).join(draft.to_string())
+}
+
 impl Draft {
     fn unused(pool: &Arc<Pool>) -> Result<Self, PoolError> {
-        let drafts = pool.dir.join(DRAFTS_FOLDER);
-        make_folder(&drafts)?;
-        Ok(Self { pool: pool.clone(), folder: drafts.join(Uuid::new_v4().to_string()), pending: None })
+        make_folder(&pool.dir.join(DRAFTS_FOLDER))?;
+        Ok(Self::named(pool, Uuid::new_v4()))
     }
 
     /// Gives its disk too, which holds only zeroes.
@@ -48,6 +52,21 @@ impl Draft {
         };
         let disk = create().map_err(failed("make a volume in", &pool.dir))?;
         Ok((draft, disk))
+    }
+
+    /// Opens the disk of a draft that another process is making. Nothing is deleted if that goes on with it.
+    pub fn open_disk_of(pool: &Pool, name: Uuid) -> Result<File, PoolError> {
+        let path = folder_of(pool, name).join(DISK_FILE);
+        File::options().read(true).write(true).open(&path).map_err(failed("open", &path))
+    }
+
+    /// Whatever lies under this name is deleted when the result is dropped.
+    pub fn named(pool: &Arc<Pool>, name: Uuid) -> Self {
+        Self { pool: pool.clone(), name, folder: folder_of(pool, name), pending: None }
+    }
+
+    pub fn name(&self) -> Uuid {
+        self.name
     }
 
     /// Takes a volume or snapshot out of its pool. Dropping the result frees its space.
@@ -82,7 +101,10 @@ impl Draft {
     pub fn describe(&mut self, record: &Record, pending: Option<Pending>) -> Result<(), PoolError> {
         self.pending = pending;
         let write = |name: &str, bytes: Vec<u8>| {
-            let mut file = new_file(&self.folder.join(name))?;
+            let path = self.folder.join(name);
+            // The process before an upgrade may have described it already.
+            _ = fs::remove_file(&path);
+            let mut file = new_file(&path)?;
             file.write_all(&bytes).map(|()| file)
         };
         let fill = || -> io::Result<()> {

@@ -9,6 +9,7 @@
 
 mod draft;
 mod error;
+mod handover;
 mod pool;
 mod record;
 mod recovery;

@@ -36,7 +36,7 @@ pub struct Pool {
     pub dir: PathBuf,
     pub shares_blocks: bool,
     /// `pool.json`, which is never replaced, with the `flock` that keeps other processes out.
-    lock: File,
+    pub(super) lock: File,
     /// Of its volumes and snapshots, in lower case. With these, a search waits only for the pool that has the name.
     pub(super) names: Mutex<BTreeSet<String>>,
     /// What is pending, and has no job to see to it.

@@ -81,12 +81,35 @@ fn prepare(
     Ok((ring, pool, started))
 }
 
+pub(super) struct SharedByCores<'a> {
+    pub clock: MonotonicClock,
+    pub control_bell: &'a Arc<Doorbell>,
+    pub polled_rings: &'a PolledRings,
+    pub late_writes: &'a Arc<LateWrites>,
+}
+
 /// Dropping this ends the threads, and waits for those that have started.
 #[derive(Default)]
 pub(super) struct CoreThreads {
+    pub stopper: CoreStopper,
+    started: Vec<JoinHandle<()>>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct CoreStopper {
     must_end: Arc<AtomicBool>,
     bells: Vec<Arc<Doorbell>>,
-    started: Vec<JoinHandle<()>>,
+}
+
+impl CoreStopper {
+    pub fn stop(&self) {
+        self.must_end.store(true, Ordering::SeqCst);
+        for bell in &self.bells {
+            // It may be about to sleep, and looks for no more than messages before it does.
+            bell.set_asleep(true);
+            bell.ring();
+        }
+    }
 }
 
 impl CoreThreads {
@@ -95,22 +118,20 @@ impl CoreThreads {
         &mut self,
         config: &Arc<Config>,
         volumes: &[Arc<Volume>],
-        clock: MonotonicClock,
-        control_bell: &Arc<Doorbell>,
-        polled_rings: &PolledRings,
+        SharedByCores { clock, control_bell, polled_rings, late_writes }: SharedByCores,
         notes: &mut Vec<String>,
     ) -> Result<Vec<CoreSetup<V>>, Error> {
         let polling = if config.runtime.poll == Poll::Always { Polling::Always } else { Polling::Adaptive };
-        let late_writes = LateWrites::new(config.runtime.cores.len());
+
         let mut starting = Vec::new();
         for (index, best_pages) in pool_pages::choose(Path::new("/"), &config.runtime, notes).into_iter().enumerate() {
             let (handle, mail) = data::connect::<V>(MAILBOX_MESSAGES, control_bell.clone())?;
-            self.bells.push(mail.bell().clone());
+            self.stopper.bells.push(mail.bell().clone());
             let (report, outcome) = mpsc::sync_channel(1);
             let config = config.clone();
             let volumes = volumes.to_vec();
             let late_writes = late_writes.clone();
-            let must_end = self.must_end.clone();
+            let must_end = self.stopper.must_end.clone();
             let thread = std::thread::Builder::new().name(format!("data-{index}")).spawn(move || {
                 match prepare(index, best_pages, &config, &volumes, mail.bell()) {
                     Ok((ring, pool, started)) => {
@@ -152,12 +173,7 @@ impl CoreThreads {
 
 impl Drop for CoreThreads {
     fn drop(&mut self) {
-        self.must_end.store(true, Ordering::SeqCst);
-        for bell in &self.bells {
-            // It may be about to sleep, and looks for no more than messages before it does.
-            bell.set_asleep(true);
-            bell.ring();
-        }
+        self.stopper.stop();
         for thread in self.started.drain(..) {
             // A core that has panicked has said so itself.
             _ = thread.join();

@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use tiderace_bdev::LateWrites;
 use tiderace_config::{Config, Listener, files};
 use tiderace_rdma::ListenerState;
 use tiderace_rdma::kernel::Kernel;
 use tiderace_reactor::{Doorbell, MonotonicClock, ThreadWorkers};
 use tiderace_tcp::KernelNetwork;
 
-use super::cores::CoreThreads;
+use super::cores::{CoreThreads, SharedByCores};
 use super::disks::KernelDisks;
 use super::error::Error;
 use super::event_loop::EventLoop;
@@ -19,10 +20,13 @@ use super::manage::Manager;
 use super::platform::Control;
 use super::pool_watch::PoolWatch;
 use super::setup::Setup;
+use super::upgrade::Predecessor;
 use super::{limits, volumes};
-use crate::control::{self, Listeners};
+use crate::control::{self, Listeners, VolumeSetup};
 use crate::numbers::{History, HistoryFile};
 use crate::state::State;
+
+const HAS_PARTS: &str = "only a drop takes the parts";
 
 /// An engine that has its TCP ports and its state folder, and has touched no volume yet.
 ///
@@ -65,11 +69,9 @@ pub struct Engine {
     /// `None` once it has been let go of.
     parts: Option<Parts>,
     event_loop: EventLoop,
-    handle: Handle,
-    manager: Manager,
-    jobs: Jobs,
+    /// All that other threads reach it by.
+    shared: Predecessor,
     _pool_watch: PoolWatch,
-    disks: KernelDisks,
     warnings: Vec<String>,
     /// It has served, and has not had a shutdown that succeeded.
     may_be_in_use: bool,
@@ -116,14 +118,42 @@ impl Reserved {
         let config = setup.config.clone();
         let port_ids = state.port_ids(&config)?;
         let (volumes, disks) = volumes::open_all(&config, &setup.drivers, state, &handle.pools, &mut warnings)?;
-        let shared: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
+        let mut engine =
+            Assembly { setup, port_ids, volumes, disks, listeners, clock, bell, event_loop, handle }.start(warnings)?;
+        engine.control().keep_history(history, Arc::new(move |history| history_file.save(history)));
+        Ok(engine)
+    }
+}
+
+/// What an engine is made of, whether this process has opened it or another has handed it over.
+pub(super) struct Assembly {
+    pub setup: Setup,
+    pub port_ids: Vec<u16>,
+    pub volumes: Vec<VolumeSetup>,
+    pub disks: KernelDisks,
+    pub listeners: Listeners<KernelNetwork>,
+    pub clock: MonotonicClock,
+    pub bell: Arc<Doorbell>,
+    pub event_loop: EventLoop,
+    pub handle: Handle,
+}
+
+impl Assembly {
+    pub fn start(self, mut warnings: Vec<String>) -> Result<Engine, Error> {
+        let Self { setup, port_ids, volumes, disks, listeners, clock, bell, event_loop, handle } = self;
+        let config = setup.config.clone();
+        let cpus = setup.cpus.clone();
+        let late_writes = LateWrites::new(config.runtime.cores.len());
+        let all_volumes: Vec<Arc<_>> = volumes.iter().map(|setup| setup.volume.clone()).collect();
+        let shared =
+            SharedByCores { clock, control_bell: &bell, polled_rings: &disks.polled_rings, late_writes: &late_writes };
         let mut threads = CoreThreads::default();
-        let cores = threads.start(&config, &shared, clock, &bell, &disks.polled_rings, &mut warnings)?;
-        drop(shared);
+        let cores = threads.start(&config, &all_volumes, shared, &mut warnings)?;
+        drop(all_volumes);
         let manager = Manager::start(setup, handle.clone(), disks.clone())?;
         let jobs = Jobs::new(handle.clone(), manager.clone(), disks.clone());
         let pool_watch = PoolWatch::start(handle.clone(), manager.clone(), disks.clone())?;
-        let mut control = Control::new(control::Setup {
+        let control = Control::new(control::Setup {
             config,
             port_ids,
             volumes,
@@ -133,19 +163,10 @@ impl Reserved {
             disks: disks.clone(),
             workers: ThreadWorkers::new(bell),
         });
-        control.keep_history(history, Arc::new(move |history| history_file.save(history)));
+        let shared =
+            Predecessor { handle, manager, jobs, disks, late_writes, cores: threads.stopper.clone(), clock, cpus };
         let parts = Some(Parts { _cores: threads, control });
-        Ok(Engine {
-            parts,
-            event_loop,
-            handle,
-            manager,
-            jobs,
-            _pool_watch: pool_watch,
-            disks,
-            warnings,
-            may_be_in_use: false,
-        })
+        Ok(Engine { parts, event_loop, shared, _pool_watch: pool_watch, warnings, may_be_in_use: false })
     }
 }
 
@@ -156,15 +177,28 @@ impl Engine {
     }
 
     pub fn handle(&self) -> Handle {
-        self.handle.clone()
+        self.shared.handle.clone()
     }
 
     pub fn manager(&self) -> Manager {
-        self.manager.clone()
+        self.shared.manager.clone()
     }
 
     pub fn jobs(&self) -> Jobs {
-        self.jobs.clone()
+        self.shared.jobs.clone()
+    }
+
+    /// For handing it to another process.
+    pub fn predecessor(&self) -> Predecessor {
+        self.shared.clone()
+    }
+
+    pub(super) fn control(&mut self) -> &mut Control {
+        &mut self.parts.as_mut().expect(HAS_PARTS).control
+    }
+
+    pub(super) fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
     }
 
     /// Makes this thread the control core, until [`Handle::stop`] and the shutdown that follows.
@@ -172,18 +206,24 @@ impl Engine {
     /// `on_ready` is called once every listener has been tried. No host can log in while it runs. An error of the
     /// shutdown says which disks may not hold all that was written.
     pub fn run(&mut self, on_ready: impl FnOnce(Ready) -> Result<(), Error>) -> Result<(), Error> {
-        let control = &mut self.parts.as_mut().expect("only a drop takes the parts").control;
+        let control = &mut self.parts.as_mut().expect(HAS_PARTS).control;
         self.may_be_in_use = true;
         self.event_loop.run_until_started(control);
         let started = ready(control, std::mem::take(&mut self.warnings)).and_then(on_ready);
         if started.is_err() {
             self.event_loop.stop_quietly(control);
         }
-        let stopped = self.event_loop.run_until_stopped(control);
-        self.jobs.cancel_all();
-        self.disks.give_up_state();
+        let stopped = self.serve();
+        started.and(stopped)
+    }
+
+    /// The same for an engine that has taken over from another, and so is serving already.
+    pub fn serve(&mut self) -> Result<(), Error> {
+        self.may_be_in_use = true;
+        let stopped = self.event_loop.run_until_stopped(&mut self.parts.as_mut().expect(HAS_PARTS).control);
+        self.shared.jobs.cancel_all();
+        self.shared.disks.give_up_state();
         self.may_be_in_use = stopped.is_err();
-        started?;
         Ok(stopped?)
     }
 }
@@ -195,8 +235,8 @@ impl Drop for Engine {
             std::mem::forget(parts);
         } else {
             drop(parts);
-            self.disks.give_up_state();
-            self.disks.close_backends();
+            self.shared.disks.give_up_state();
+            self.shared.disks.close_backends();
         }
     }
 }

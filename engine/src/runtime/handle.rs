@@ -9,6 +9,7 @@ use tiderace_reactor::{Doorbell, Time};
 
 use super::error::{CallError, CallErrorKind};
 use super::platform::Control;
+use super::upgrade::Moratorium;
 use crate::pools::{Pools, Usage};
 use crate::status::{self, AtMost, Status};
 
@@ -32,6 +33,7 @@ pub struct Handle {
     must_stop: Arc<AtomicBool>,
     bell: Arc<Doorbell>,
     pub(super) pools: Pools,
+    pub(super) moratorium: Moratorium,
 }
 
 /// The control core's end of all of an engine's handles.
@@ -52,6 +54,7 @@ pub(super) fn connect(bell: Arc<Doorbell>) -> (Handle, Calls) {
         must_stop: must_stop.clone(),
         bell: bell.clone(),
         pools: Pools::default(),
+        moratorium: Moratorium::default(),
     };
     (handle, Calls { status_calls, visits, must_stop, bell })
 }
@@ -83,6 +86,7 @@ impl Handle {
 
     /// Says whether there was such a connection.
     pub fn drop_connection(&self, id: u64) -> Result<bool, CallError> {
+        let _pass = self.moratorium.pass()?;
         self.visit(move |control, now| control.drop_connection(id, now))
     }
 
@@ -93,7 +97,7 @@ impl Handle {
     }
 
     /// Logs it, and keeps it for `status`.
-    pub(super) fn note_event(&self, kind: &'static str, is_warning: bool, text: String) {
+    pub fn note_event(&self, kind: &'static str, is_warning: bool, text: String) {
         self.hand_over(move |control, now| control.note_event(kind, is_warning, text, now));
     }
 

@@ -20,11 +20,14 @@ pub fn ram_needed(bytes: u64, config: &Config) -> u64 {
     tiderace_bdev::ram_footprint(bytes, worst_pages(config))
 }
 
+fn pools_needed(config: &Config) -> u64 {
+    config.runtime.pool_bytes.next_multiple_of(Pages::HUGE_BYTES) as u64 * config.runtime.cores.len() as u64
+}
+
 /// For its pools and RAM volumes.
 pub fn memory_needed(config: &Config) -> u64 {
-    let pool = config.runtime.pool_bytes.next_multiple_of(Pages::HUGE_BYTES) as u64;
     let volumes = config.volumes.iter().filter(|it| it.is_ram()).filter_map(|it| it.bytes());
-    volumes.map(|bytes| ram_needed(bytes, config)).fold(pool * config.runtime.cores.len() as u64, u64::saturating_add)
+    volumes.map(|bytes| ram_needed(bytes, config)).fold(pools_needed(config), u64::saturating_add)
 }
 
 /// Faulting in more than there is would end in the out-of-memory killer, which may choose another process.
@@ -47,5 +50,16 @@ pub fn check_memory_to_start(config: &Config) -> Result<(), String> {
     check_memory(memory_needed(config), 0).map_err(|error| match config.runtime.cores.len() {
         1 => error,
         count => format!("{error}, or name fewer than {count} data cores (cores under [runtime], --cores)"),
+    })
+}
+
+/// The RAM volumes are shared with the old process, which keeps its pools until it ends.
+pub fn check_memory_to_take_over(config: &Config) -> Result<(), String> {
+    let needed = pools_needed(config);
+    check_memory(needed, 0).map_err(|_| {
+        format!(
+            "there is no room for {} of new buffer pools beside the old ones; free some memory, or make `pool` smaller",
+            format_size(needed)
+        )
     })
 }

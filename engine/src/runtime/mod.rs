@@ -16,6 +16,7 @@ mod pool_pages;
 mod pool_watch;
 pub mod process;
 mod setup;
+pub mod upgrade;
 mod volumes;
 
 pub use self::disks::opening::{Opening, Refusal};

@@ -43,13 +43,14 @@ impl PoolWatch {
             let mut wait = Duration::ZERO;
             let mut refresh = None;
             while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                wait = LOOK_EVERY;
+                let Some(_pass) = handle.moratorium.pass_within(Duration::ZERO) else { continue };
                 disks.pools.tend(ANSWERED_WITHIN);
                 report_levels(&mut levels, &handle);
                 if let Err(error) = serve_replaced(&mut refresh, &manager, &disks) {
                     tracing::warn!("a volume cannot be served as its pool has it now: {error}");
                 }
                 disks.save_overdue(ANSWERED_WITHIN);
-                wait = LOOK_EVERY;
             }
         })?;
         Ok(Self { _alive: alive })

@@ -30,3 +30,13 @@ pub fn keep_off_data_cpus(config: &Config) -> Result<(), Error> {
     cpu::pin(&config.runtime.control_cores)
         .map_err(|error| format!("cannot use the CPUs of control_cores: {error}").into())
 }
+
+/// Goes on in a child whose parent has ended, and so has the service manager for its parent. Call before any thread is started.
+#[allow(unsafe_code)]
+pub fn detach_from_parent() -> std::io::Result<()> {
+    if std::fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(std::io::Error::other("it has threads already"));
+    }
+    // SAFETY: this is the only thread, so the child inherits no lock that is held. The flags keep the folder and the descriptors.
+    if unsafe { libc::daemon(1, 1) } == -1 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tiderace_bdev::backends::Driver;
 use tiderace_config::{self as config, Config, Flags, Machine, Overrides};
+use tiderace_handover::ConfigInForce;
 
 use super::error::Error;
 use super::machine;
@@ -21,6 +22,8 @@ pub struct Setup {
     pub(super) overrides: Overrides,
     pub(super) cpus: Vec<usize>,
     pub(super) drivers: Vec<Driver>,
+    /// Of a config that another process has had in force.
+    pub(super) generation: Option<u64>,
 }
 
 /// `overrides`, for a config that may name these drivers and is served on this machine.
@@ -35,7 +38,15 @@ impl Setup {
         let overrides = for_this_process(overrides, &drivers);
         let cpus = config::allowed_cpus()?;
         let (config, text) = config::load(path, &overrides)?;
-        Ok(Self { config: config.into(), file: Some(std::path::absolute(path)?), text, overrides, cpus, drivers })
+        Ok(Self {
+            config: config.into(),
+            file: Some(std::path::absolute(path)?),
+            text,
+            overrides,
+            cpus,
+            drivers,
+            generation: None,
+        })
     }
 
     /// Relative paths in the text start from the working directory.
@@ -43,14 +54,50 @@ impl Setup {
         let overrides = for_this_process(Overrides::default(), &drivers);
         let cpus = config::allowed_cpus()?;
         let config = config::parse(text, Path::new(""), &overrides, &cpus)?;
-        Ok(Self { config: config.into(), file: None, text: text.to_owned(), overrides, cpus, drivers })
+        Ok(Self {
+            config: config.into(),
+            file: None,
+            text: text.to_owned(),
+            overrides,
+            cpus,
+            drivers,
+            generation: None,
+        })
     }
 
-    pub fn from_flags(flags: &Flags, overrides: Overrides, drivers: Vec<Driver>) -> Result<Self, Error> {
+    /// For an upgrade. The file may have edits that are not in force, and is not read.
+    pub fn in_force(
+        path: &Path,
+        in_force: &ConfigInForce,
+        overrides: Overrides,
+        drivers: Vec<Driver>,
+    ) -> Result<Self, Error> {
         let overrides = for_this_process(overrides, &drivers);
-        let cpus = config::allowed_cpus()?;
+        let ConfigInForce { text, generation, cpus } = in_force;
+        let file = std::path::absolute(path)?;
+        let config = config::parse(text, file.parent().unwrap_or(&file), &overrides, cpus)
+            .map_err(|error| error.in_file(path))?;
+        Ok(Self {
+            config: config.into(),
+            file: Some(file),
+            text: text.clone(),
+            overrides,
+            cpus: cpus.clone(),
+            drivers,
+            generation: Some(*generation),
+        })
+    }
+
+    /// `cpus` are those that may be used.
+    pub fn from_flags(
+        flags: &Flags,
+        cpus: Vec<usize>,
+        overrides: Overrides,
+        drivers: Vec<Driver>,
+    ) -> Result<Self, Error> {
+        let overrides = for_this_process(overrides, &drivers);
         let config = config::from_flags(flags, &overrides, &cpus)?;
-        Ok(Self { config: config.into(), file: None, text: flags.text(), overrides, cpus, drivers })
+        Ok(Self { config: config.into(), file: None, text: flags.text(), overrides, cpus, drivers, generation: None })
     }
 
     pub fn machine(&self) -> &Machine {

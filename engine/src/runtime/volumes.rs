@@ -1,7 +1,7 @@
 //! Opens volumes, so that no disk waits for another, and gives them their identities.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -322,6 +322,10 @@ impl Opener<'_> {
     }
 }
 
+pub(super) fn create_at_start(pooled: &PooledDisks, dir: &Path) -> Create {
+    if pooled.has_served_from(dir) { Create::Nothing } else { Create::InItsFolder }
+}
+
 pub fn open_all(
     config: &Arc<Config>,
     drivers: &[Driver],
@@ -332,11 +336,7 @@ pub fn open_all(
     let former_disks = state.disks().former_disks(config);
     state.release_absent(config);
     let pooled = state.pooled();
-    pools.open_new(
-        config,
-        |dir| if pooled.has_served_from(dir) { Create::Nothing } else { Create::InItsFolder },
-        OPEN_WITHIN,
-    );
+    pools.open_new(config, |dir| create_at_start(&pooled, dir), OPEN_WITHIN);
     pools.put_in_force(config);
     let mut opener = Opener {
         config,

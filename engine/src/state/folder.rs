@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::{Disks, StateError, format};
 
 pub const STATE_FILE: &str = "state.json";
+const LOCK_FILE: &str = "lock";
 
 #[derive(Debug)]
 pub(super) struct Folder {
@@ -21,13 +22,29 @@ impl Folder {
     pub fn open(dir: &Path) -> Result<Self, StateError> {
         let path = std::path::absolute(dir).map_err(failed("find the state folder", dir))?;
         create_durably(&path).map_err(failed("create the state folder", &path))?;
-        let lock_path = path.join("lock");
+        let lock_path = path.join(LOCK_FILE);
         let lock = private_file().create(true).open(&lock_path).map_err(failed("open", &lock_path))?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path, lock }),
             Err(TryLockError::WouldBlock) => Err(StateError::InUse(path)),
             Err(TryLockError::Error(cause)) => Err(failed("lock", &lock_path)(cause)),
         }
+    }
+
+    /// With the lock of the process that has it now.
+    pub fn inherit(dir: &Path, lock: File) -> Result<Self, StateError> {
+        let path = std::path::absolute(dir).map_err(failed("find the state folder", dir))?;
+        let key = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        let lock_path = path.join(LOCK_FILE);
+        let found = fs::metadata(&lock_path).map(key).map_err(failed("open", &lock_path))?;
+        if lock.metadata().map(key).ok() != Some(found) {
+            return Err(StateError::Replaced(path));
+        }
+        Ok(Self { path, lock })
+    }
+
+    pub fn lock(&self) -> &File {
+        &self.lock
     }
 
     pub fn unlock(&self) {

@@ -11,6 +11,7 @@ mod reservations;
 mod tests;
 
 use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,6 +35,8 @@ pub enum StateError {
         printable_path(.0)
     )]
     InUse(PathBuf),
+    #[error("{} is not the state folder that is in use; put that one back", printable_path(.0))]
+    Replaced(PathBuf),
     #[error("cannot {action} {}: {cause}; {}", printable_path(.path), advice(.cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(
@@ -90,7 +93,19 @@ pub struct Checkpoint {
 
 impl State {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, StateError> {
-        let folder = Folder::open(dir.as_ref())?;
+        Self::load(Folder::open(dir.as_ref())?)
+    }
+
+    /// For an upgrade, with the [`Self::lock_file`] of the process that has the folder, and has saved it.
+    pub fn inherit(dir: &Path, lock_file: File) -> Result<Self, StateError> {
+        Self::load(Folder::inherit(dir, lock_file)?)
+    }
+
+    pub fn lock_file(&self) -> &File {
+        self.folder.lock()
+    }
+
+    fn load(folder: Folder) -> Result<Self, StateError> {
         let (port_ids, disks) = folder::load(folder.path())?;
         let pooled = PooledDisks::read(folder.path())?;
         Ok(Self {

@@ -4,6 +4,7 @@ mod pools;
 mod reservation;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -50,6 +51,10 @@ impl Default for AtMost {
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Status {
     pub version: &'static str,
+    pub pid: u32,
+    /// Since the last start. Counters and `uptime_seconds` go on through them.
+    pub upgrades: u64,
+    pub last_upgrade: Option<LastUpgrade>,
     pub node: String,
     pub uptime_seconds: u64,
     pub totals: Totals,
@@ -65,6 +70,33 @@ pub struct Status {
     /// By cause.
     pub closed_connections: BTreeMap<&'static str, u64>,
     pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub struct LastUpgrade {
+    pub from_version: String,
+    pub seconds_ago: f64,
+    /// From when the old process took no new command until this one took over.
+    pub pause_ms: f64,
+    /// Over TCP, which have gone on.
+    pub connections: usize,
+    /// Whose hosts have had to connect again.
+    pub rdma_connections: usize,
+}
+
+impl fmt::Display for LastUpgrade {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { from_version, pause_ms, connections, rdma_connections, .. } = self;
+        let plural = if *connections == 1 { "" } else { "s" };
+        write!(
+            f,
+            "from version {from_version} in a pause of {pause_ms:.0} ms, keeping {connections} TCP connection{plural}"
+        )?;
+        if *rdma_connections > 0 {
+            write!(f, " and closing {rdma_connections} over RDMA")?;
+        }
+        Ok(())
+    }
 }
 
 /// Of everything, whether or not the lists have it.

@@ -104,8 +104,7 @@ pub(super) struct Cancel {
 }
 
 pub(super) fn cancel(methods: &Methods, Cancel { id }: Cancel) -> Result<JobStatus> {
-    let job = methods.jobs.get(id)?;
-    job.cancel();
+    let job = methods.jobs.cancel(id)?;
     job.wait(SHORT_WAIT);
     Ok(job.status())
 }

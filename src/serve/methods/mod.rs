@@ -14,6 +14,7 @@ mod queries;
 mod table;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use serde_json::Value;
@@ -23,8 +24,9 @@ use tiderace_engine::{CallError, CallErrorKind, Handle};
 
 pub use self::openrpc::openrpc_document;
 use self::table::TABLE;
+use super::upgrade::Upgrades;
 use crate::logging::Log;
-use crate::rpc::{Answer, ErrorCode, RpcError};
+use crate::rpc::{self, Answer, ErrorCode, RpcError};
 
 type Result<T> = std::result::Result<T, RpcError>;
 
@@ -49,6 +51,7 @@ pub(super) struct Methods {
     pub handle: Handle,
     pub manager: Manager,
     pub jobs: Jobs,
+    pub upgrades: Arc<Upgrades>,
     pub removed: changes::Removed,
     /// How many calls are waiting long for a job.
     pub long_waits: AtomicUsize,
@@ -60,6 +63,24 @@ pub(super) struct Methods {
 impl Methods {
     pub fn call(&self, name: &str, params: Option<&Value>) -> Result<Answer> {
         let method = TABLE.iter().find(|method| method.name == name);
-        method.ok_or_else(|| RpcError::method_not_found(name))?.call(self, params)
+        let is_replaced = || self.upgrades.engine.has_handed_over();
+        if !is_replaced() {
+            match method.ok_or_else(|| RpcError::method_not_found(name))?.call(self, params) {
+                // It has waited for an upgrade, and has changed nothing.
+                Err(_) if is_replaced() => {}
+                outcome => return outcome,
+            }
+        }
+        self.ask_successor(name, params)
+    }
+
+    /// For a call that had reached this process before an upgrade ended.
+    fn ask_successor(&self, name: &str, params: Option<&Value>) -> Result<Answer> {
+        self.upgrades.await_end();
+        match rpc::call_patiently(&self.upgrades.daemon.socket, name, params.cloned()) {
+            Ok(result) => Ok(Answer::new(result)),
+            Err(rpc::CallError::Refused(error)) => Err(error),
+            Err(error) => Err(RpcError::internal(&error.to_string())),
+        }
     }
 }

@@ -21,6 +21,7 @@ pub(super) static TABLE: LazyLock<Vec<Method>> = LazyLock::new(|| {
         Method::new("connection.drop", "Close a connection", operations::drop_connection),
         Method::new("volume.reopen", "Open a stale, failed or offline volume again", operations::reopen_volume),
         Method::new("log.level", "Show or change how much is logged", operations::log_level),
+        Method::new("upgrade", "Hand everything to a new process, and keep the connections", operations::upgrade),
         Method::change("config.apply", "Put a whole config in force", changes::apply),
         Method::change("volume.add", "Add a volume", changes::add_volume),
         Method::change("volume.resize", "Grow a volume", changes::resize_volume),

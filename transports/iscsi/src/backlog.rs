@@ -40,13 +40,22 @@ impl Backlog {
 
     /// Every command that acknowledges no later status may have waited so much longer.
     pub fn note_delay(&mut self, delay: Duration, stat_sn: u32) {
-        let earlier = self.delays.as_ref().map_or(Duration::ZERO, |delays| delays.before_mark + delays.since_mark);
-        self.delays = Some(Delays { mark: stat_sn, before_mark: earlier + delay, since_mark: Duration::ZERO });
+        self.delays =
+            Some(Delays { mark: stat_sn, before_mark: self.ended_delays() + delay, since_mark: Duration::ZERO });
+    }
+
+    fn ended_delays(&self) -> Duration {
+        self.delays.as_ref().map_or(Duration::ZERO, |delays| delays.before_mark + delays.since_mark)
     }
 
     #[inline]
     pub fn has_delays(&self) -> bool {
         self.delays.is_some()
+    }
+
+    /// The longest that any command can have waited.
+    pub fn all_delays(&self, now: Time) -> Duration {
+        self.ended_delays() + self.deferred_since.map_or(Duration::ZERO, |since| now.since(since))
     }
 
     /// The longest that the next command can have waited, if it can have at all.

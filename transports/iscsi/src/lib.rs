@@ -9,7 +9,8 @@
 //! | Modules | Their job |
 //! |---|---|
 //! | [`tcp`], [`iser`] | Framing: the two data movers |
-//! | `session`, `login` | The two halves |
+//! | `login` | The half on the control core |
+//! | `session` | The half on the data core |
 //! | `message` | What the halves say to each other |
 //! | `task` | SCSI commands, their write data, and task management |
 //! | `mover`, `window`, `backlog`, `timers` | What a session needs of a data mover, its numbering, and its deadlines |
@@ -33,5 +34,5 @@ mod window;
 pub use login::{Account, Admission, Credential, Directory, DiscoveredTarget, Login, Portal, Refusal, SessionId};
 pub use message::{Negotiation, Reply, Request};
 pub use parameters::Transport;
-pub use session::{Session, Settings};
+pub use session::{Resumed, Session, Settings};
 pub use window::max_tasks;

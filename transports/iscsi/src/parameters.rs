@@ -12,7 +12,7 @@ use crate::text::{boolean, number, yes_or_no};
 pub const MAX_RECEIVE_SEGMENT_BYTES: u32 = CHUNK_BYTES;
 /// After its login, Linux's iSER posts receives with room for this much data, whatever it has negotiated.
 pub const ISER_SESSION_SEGMENT_BYTES: u32 = 128;
-const MAX_BURST_BYTES: u32 = 1 << 20;
+pub const MAX_BURST_BYTES: u32 = 1 << 20;
 pub const LENGTHS: RangeInclusive<u32> = 512..=0xff_ffff;
 const REJECT: &str = "Reject";
 

@@ -90,6 +90,11 @@ impl Framing {
         while !mover.outbound.pauses_input(taken, LENT_READS_IN_A_SEND) {
             taken += 1;
             let progress = match &mut self.payload {
+                None if inbound.is_paused()
+                    && let Some(progress) = sort_input(inbound, session, mover.writer.digests)? =>
+                {
+                    progress
+                }
                 None => read_header(inbound, &mut self.lookahead, session, mover, storage, &mut self.payload)?,
                 Some(payload) => read_payload(inbound, session, storage, payload)?,
             };
@@ -127,6 +132,24 @@ impl Framing {
         });
         payload.remaining -= len;
         len > 0
+    }
+
+    /// For a session that another process has had.
+    pub fn resumed(session: &Session) -> Self {
+        let mut framing = Self::default();
+        if let Some(parameters) = session.parameters() {
+            framing.writer.configure(parameters);
+        }
+        framing
+    }
+
+    /// Whether an open command waits for its host, or a PDU has been taken in part.
+    pub fn needs_input(&self, session: &Session) -> bool {
+        self.payload.is_some() || session.awaits_data()
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.payload.is_none() && self.is_idle()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -212,6 +235,25 @@ fn read_header(
     })
 }
 
+/// In the pause of an upgrade, only data for open commands is read, and only while one waits. `None` for such a PDU.
+#[cold]
+fn sort_input(inbound: &mut Inbound, session: &mut Session, digests: Digests) -> Result<Option<Progress>, Cause> {
+    if !session.awaits_data() {
+        return Ok(Some(Progress::HeldUp));
+    }
+    if !inbound.is_setting_aside() {
+        let Ok((header, _)) = Header::ref_from_prefix(inbound.unread()) else { return Ok(Some(Progress::NeedsMore)) };
+        if session.awaits(header) {
+            return Ok(None);
+        }
+        inbound.set_aside(digests.data_start(header) + digests.segment_bytes(header));
+    }
+    Ok(Some(match inbound.set_more_aside()? {
+        0 => Progress::NeedsMore,
+        len => Progress::Took(len),
+    }))
+}
+
 fn read_payload(
     inbound: &Inbound,
     session: &mut Session,
@@ -255,6 +297,12 @@ fn push_trailer(batch: &mut Gather, len: usize, digest: Option<u32>) {
 }
 
 impl Writer {
+    fn configure(&mut self, parameters: &Parameters) {
+        self.digests = Digests { header: parameters.header_digest, data: parameters.data_digest };
+        self.max_segment = parameters.max_send_segment;
+        self.max_burst = parameters.max_burst;
+    }
+
     /// The length of the Data-In PDU at `offset`, which never crosses the end of a burst, and whether it reaches one.
     #[inline]
     fn next_segment(&self, offset: u32, remaining: u32) -> (u32, bool) {
@@ -362,9 +410,7 @@ impl Mover for TcpMover<'_> {
     }
 
     fn configure(&mut self, parameters: &Parameters) {
-        self.writer.digests = Digests { header: parameters.header_digest, data: parameters.data_digest };
-        self.writer.max_segment = parameters.max_send_segment;
-        self.writer.max_burst = parameters.max_burst;
+        self.writer.configure(parameters);
     }
 
     #[inline]

@@ -27,6 +27,20 @@ impl Timers {
         Self { connected_at: now, received_at: now, data_at: now, silence_taken_at: now, ping: Ping::None }
     }
 
+    /// For a session that another process has had. The host's silence goes on counting.
+    pub fn resumed(received_at: Time, has_unanswered_ping: bool, now: Time) -> Self {
+        let ping = if has_unanswered_ping { Ping::Unanswered } else { Ping::None };
+        Self { received_at, silence_taken_at: received_at, ping, ..Self::new(now) }
+    }
+
+    pub fn received_at(&self) -> Time {
+        self.received_at
+    }
+
+    pub fn has_unanswered_ping(&self) -> bool {
+        self.ping == Ping::Unanswered
+    }
+
     /// The host is alive, or its silence is our own doing.
     #[inline]
     pub fn note_peer_activity(&mut self, now: Time) {

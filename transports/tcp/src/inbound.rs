@@ -6,7 +6,9 @@
 //!
 //! Bulk data passes through neither. It is received straight into its I/O buffer, with only the headers behind it.
 
-use tiderace_reactor::{Errno, Handle, Sockets, Time, narrow, resident, wide};
+use tiderace_reactor::{Cause, Errno, Handle, Sockets, Time, narrow, resident, wide};
+
+use crate::unread::Unread;
 
 const OWN_BYTES: usize = 20 << 10;
 /// A receive buffer grows from this into its capacity, so that an idle connection touches little memory.
@@ -48,11 +50,20 @@ pub enum Admit {
     Recent,
 }
 
+/// For an upgrade.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pause {
+    Off,
+    On,
+    /// It ends when the receive in flight has.
+    Ending,
+}
+
 pub struct Inbound {
     /// `None` while the kernel has it.
     receive_buffer: Option<Vec<u8>>,
     /// The connection's own, while `receive_buffer` is on loan.
-    set_aside: Option<Vec<u8>>,
+    own_buffer: Option<Vec<u8>>,
     start: usize,
     end: usize,
     wants_more: bool,
@@ -61,6 +72,8 @@ pub struct Inbound {
     /// Bulk data has come, and no run of small messages since.
     expects_bulk: bool,
     received_at: Time,
+    pause: Pause,
+    left_over: Unread,
 }
 
 impl Inbound {
@@ -74,7 +87,7 @@ impl Inbound {
         receive_buffer.resize(FIRST_BYTES, 0);
         Self {
             receive_buffer: Some(receive_buffer),
-            set_aside: None,
+            own_buffer: None,
             start: 0,
             end: 0,
             wants_more: false,
@@ -82,6 +95,8 @@ impl Inbound {
             backlogged: false,
             expects_bulk: false,
             received_at: Time::ZERO,
+            pause: Pause::Off,
+            left_over: Unread::default(),
         }
     }
 
@@ -107,6 +122,10 @@ impl Inbound {
         self.receive_buffer = Some(receive_buffer);
         self.received_at = now;
         self.count(bytes);
+        if self.pause == Pause::Ending {
+            self.gather_left_over();
+            self.pause = Pause::Off;
+        }
     }
 
     #[inline]
@@ -114,7 +133,7 @@ impl Inbound {
         self.end += wide(bytes);
         self.backlogged = self.end >= OWN_BYTES;
         if self.end >= FIRST_BYTES {
-            let own = self.set_aside.as_mut().or(self.receive_buffer.as_mut());
+            let own = self.own_buffer.as_mut().or(self.receive_buffer.as_mut());
             if let Some(own) = own {
                 own.resize(OWN_BYTES, 0);
             }
@@ -131,7 +150,7 @@ impl Inbound {
     }
 
     fn end_loan(&mut self, spares: &mut Spares) {
-        if let Some(own) = self.set_aside.take()
+        if let Some(own) = self.own_buffer.take()
             && let Some(loaned) = self.exchange(own)
         {
             spares.0.push(loaned);
@@ -161,8 +180,8 @@ impl Inbound {
         };
         if !self.eager {
             self.end_loan(spares);
-        } else if self.set_aside.is_none() {
-            self.set_aside = spares.0.pop().and_then(|spare| self.exchange(spare));
+        } else if self.own_buffer.is_none() {
+            self.own_buffer = spares.0.pop().and_then(|spare| self.exchange(spare));
         }
         if let Some(receive_buffer) = &mut self.receive_buffer {
             receive_buffer.copy_within(self.start..self.end, 0);
@@ -208,7 +227,7 @@ impl Inbound {
     /// Whether the protocol has taken all that has come, and wants more.
     #[inline]
     pub fn is_exhausted(&self) -> bool {
-        self.wants_more && self.start == self.end
+        self.wants_more && self.start == self.end && self.left_over.to_replay.is_empty()
     }
 
     /// The protocol is in the middle of bulk data, and the socket is likely to have more of it.
@@ -249,6 +268,81 @@ impl Inbound {
         self.start = self.end;
         self.eager = false;
         self.end_loan(spares);
+    }
+}
+
+/// The pause of an upgrade.
+impl Inbound {
+    /// The protocol is then to finish its open commands, and to begin no other.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.pause != Pause::Off
+    }
+
+    /// Whether the unread bytes start inside a PDU that is being set aside.
+    pub fn is_setting_aside(&self) -> bool {
+        self.left_over.missing > 0
+    }
+
+    /// Keeps the PDU of this length that the unread bytes start with, to be read after the pause. [`Self::set_more_aside`] must follow.
+    pub fn set_aside(&mut self, pdu_bytes: usize) {
+        self.left_over.missing = pdu_bytes;
+    }
+
+    /// Says how many bytes to consume.
+    pub fn set_more_aside(&mut self) -> Result<usize, Cause> {
+        let unread =
+            self.receive_buffer.as_ref().map_or(&[][..], |receive_buffer| &receive_buffer[self.start..self.end]);
+        self.left_over.set_more_aside(unread)
+    }
+
+    pub(crate) fn set_pause(&mut self, pause: Pause) {
+        self.pause = pause;
+    }
+
+    pub(crate) fn has_set_aside(&self) -> bool {
+        !self.left_over.set_aside.is_empty()
+    }
+
+    /// Moves all that has not been acted on out of the receive buffer, which must be home.
+    pub(crate) fn put_away(&mut self, spares: &mut Spares) {
+        self.gather_left_over();
+        self.wants_more = false;
+        self.discard(spares);
+    }
+
+    #[cold]
+    fn gather_left_over(&mut self) {
+        if let Some(receive_buffer) = &self.receive_buffer {
+            self.left_over.gather(&receive_buffer[self.start..self.end]);
+            self.start = self.end;
+        }
+    }
+
+    /// What has been [put away](Self::put_away).
+    pub(crate) fn left_over(&self) -> Vec<u8> {
+        self.left_over.to_replay.clone().into()
+    }
+
+    pub(crate) fn begin_with(&mut self, input: Vec<u8>) {
+        self.left_over.to_replay = input.into();
+    }
+
+    /// Whether the next input is left over from a pause, and not in the socket.
+    #[inline]
+    pub(crate) fn must_replay(&self) -> bool {
+        self.wants_more && !self.left_over.to_replay.is_empty()
+    }
+
+    #[cold]
+    pub(crate) fn replay(&mut self) {
+        let Some(receive_buffer) = &mut self.receive_buffer else { return };
+        receive_buffer.resize(receive_buffer.len().max(OWN_BYTES), 0);
+        receive_buffer.copy_within(self.start..self.end, 0);
+        self.end -= self.start;
+        self.start = 0;
+        self.end += self.left_over.replay(&mut receive_buffer[self.end..]);
+        self.wants_more = false;
     }
 }
 

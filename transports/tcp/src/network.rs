@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
@@ -55,6 +55,23 @@ pub struct KernelListener {
     owners: Option<Owners>,
 }
 
+impl KernelListener {
+    /// For a socket that listens already. Also gives its address.
+    pub fn of(socket: OwnedFd) -> io::Result<(Self, SocketAddr)> {
+        let socket = Socket::from(socket);
+        let bound = ip_address(socket.local_addr())?;
+        let is_local = bound.ip().is_loopback() || bound.ip().is_unspecified();
+        let owners = if is_local { Owners::open(bound).ok() } else { None };
+        Ok((Self { socket, owners }, bound))
+    }
+}
+
+impl AsFd for KernelListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 fn ip_address(address: io::Result<socket2::SockAddr>) -> io::Result<SocketAddr> {
     address?.as_socket().ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
@@ -89,10 +106,7 @@ impl Network for KernelNetwork {
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(part(2)).with_interval(part(8)).with_retries(4))?;
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
-        let bound = ip_address(socket.local_addr())?;
-        let is_local = bound.ip().is_loopback() || bound.ip().is_unspecified();
-        let owners = if is_local { Owners::open(bound).ok() } else { None };
-        Ok((KernelListener { socket, owners }, bound))
+        KernelListener::of(socket.into())
     }
 
     fn accept(&mut self, listener: &KernelListener) -> io::Result<Option<Accepted>> {

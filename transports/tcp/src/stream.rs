@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
 
+use crate::inbound::Pause;
 use crate::{Admit, Inbound, Spares};
 
 /// A batch's headers and small messages.
@@ -220,6 +221,10 @@ impl Stream {
             outbound.progress_at = now;
             sockets.send(&self.socket, self.owner, batch);
         }
+        if self.inbound.must_replay() {
+            self.inbound.replay();
+            outbound.has_paused_input = true;
+        }
         self.inbound.flush(sockets, &self.socket, self.owner, spares, admit, now)
     }
 
@@ -267,6 +272,51 @@ impl Stream {
     }
 }
 
+/// The pause of an upgrade.
+impl Stream {
+    /// For a socket from which another process has read `input` already.
+    pub fn taken_over(socket: Handle, owner: u16, input: Vec<u8>) -> Self {
+        let mut stream = Self::new(socket, owner);
+        stream.inbound.begin_with(input);
+        stream
+    }
+
+    pub fn pause(&mut self) {
+        self.inbound.set_pause(Pause::On);
+    }
+
+    /// Whether no receive is in the ring.
+    pub fn is_receive_buffer_home(&self) -> bool {
+        self.inbound.is_home()
+    }
+
+    /// Ends the receive in flight, and leaves the socket alone until the protocol wants more. Says whether that is done.
+    /// If not, a completion follows.
+    pub fn stop_receiving(&mut self, ring: &mut impl Ring, spares: &mut Spares) -> bool {
+        if self.inbound.is_home() {
+            self.inbound.put_away(spares);
+        } else {
+            ring.cancel(self.socket.descriptor());
+        }
+        self.inbound.is_home()
+    }
+
+    pub fn end_pause(&mut self, ring: &mut impl Ring, spares: &mut Spares) {
+        // What has been set aside must get in front of what is being received.
+        let has_ended = !self.inbound.has_set_aside() || self.stop_receiving(ring, spares);
+        self.inbound.set_pause(if has_ended { Pause::Off } else { Pause::Ending });
+    }
+
+    /// The socket, and the input that has been taken from it and not acted on. Only after [`Self::stop_receiving`].
+    pub fn to_hand_over(&self) -> (&Handle, Vec<u8>) {
+        (&self.socket, self.inbound.left_over())
+    }
+
+    pub fn into_socket(self) -> Handle {
+        self.socket
+    }
+}
+
 fn judge_receive(result: Result<u32, Errno>) -> Result<(), Cause> {
     match result {
         Ok(0) => Err(Cause::PeerClosed),
@@ -277,7 +327,8 @@ fn judge_receive(result: Result<u32, Errno>) -> Result<(), Cause> {
 
 fn failure(errno: Errno) -> Result<(), Cause> {
     match errno {
-        Errno::INTR | Errno::AGAIN => Ok(()),
+        // We cancel only to close or to pause.
+        Errno::INTR | Errno::AGAIN | Errno::CANCELED => Ok(()),
         Errno::CONNRESET | Errno::PIPE => Err(Cause::PeerClosed),
         Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Err(Cause::PeerSilent),
         _ => Err(Cause::Socket(errno)),

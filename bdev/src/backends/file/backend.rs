@@ -39,8 +39,8 @@ pub struct DiskTraits {
 }
 
 pub struct FileBackend {
-    pub(super) handle: Handle,
-    traits: DiskTraits,
+    pub(crate) handle: Handle,
+    pub(crate) traits: DiskTraits,
     /// Its size when it was opened or last grown.
     bytes: AtomicU64,
     /// Until the kernel refuses, or the cores turn out to have no ring for it.

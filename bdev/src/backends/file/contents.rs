@@ -1,6 +1,7 @@
 //! What a disk's first and last blocks say about it.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::Advice;
@@ -33,7 +34,7 @@ fn read(file: &File, offset: u64, len: usize) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-pub(super) fn forget_cached(file: &File, offset: u64, len: usize) {
+pub(super) fn forget_cached(file: impl AsFd, offset: u64, len: usize) {
     // Only whole pages are dropped, and none is larger.
     const PAGE: u64 = 64 << 10;
     let len = std::num::NonZeroU64::new(len as u64 + 2 * PAGE);

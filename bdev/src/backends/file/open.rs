@@ -113,7 +113,7 @@ impl LockedDisk {
                     let _ = fs::remove_file(canonical_path);
                 }
                 let traits = measured?;
-                tripwire = Tripwire::set(&file, traits.geometry.bytes());
+                tripwire = Tripwire::set(&file, traits.geometry.bytes(), false);
                 traits
             }
         };

@@ -50,7 +50,7 @@ impl Volume {
             let bytes = rustix::fs::seek(open, SeekFrom::End(0)).ok()?;
             return Some(if bytes < self.info.geometry.bytes() { Finding::Cut } else { Finding::Intact });
         }
-        let stale = || Some(Finding::Stale { open_file: path_of(open) });
+        let stale = || self.stale_finding();
         let ours = match rustix::fs::fstat(open) {
             Ok(ours) if ours.st_nlink > 0 => ours,
             Ok(_) | Err(Errno::STALE) => return stale(),
@@ -73,6 +73,17 @@ impl Volume {
             return Some(Finding::Cut);
         }
         finding
+    }
+
+    /// For a file that another process is serving. `None` for a device.
+    pub fn set_tripwire(&self) -> Option<Tripwire> {
+        let file = self.dispatch.file().filter(|_| self.info.kind == Kind::File)?;
+        Tripwire::set(&file.handle, self.info.geometry.bytes(), true)
+    }
+
+    /// For a file that another process has found to be stale. This does not wait.
+    pub fn stale_finding(&self) -> Option<Finding> {
+        Some(Finding::Stale { open_file: path_of(&self.dispatch.file()?.handle) })
     }
 
     /// What its file took up at the last [`Self::check_disk`]. This does not wait.

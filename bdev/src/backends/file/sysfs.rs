@@ -64,9 +64,9 @@ impl Sysfs {
 /// Tells whether the block device under a volume is still in the system.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Presence {
-    device: u64,
+    pub device: u64,
     /// Device numbers are reused. This is not.
-    sequence: Option<String>,
+    pub sequence: Option<String>,
 }
 
 impl Presence {

@@ -26,14 +26,14 @@ pub struct FileTransfer {
 }
 
 impl FileTransfer {
-    /// `copy` holds only zeroes, and is at least as long as the source.
+    /// `copy` holds zeroes where nothing has been copied to it, and is at least as long as the source.
     pub fn new(source: Source, copy: File, is_reserved: bool, may_share: bool) -> Self {
         Self { source, copy, is_reserved, shares_blocks: may_share && !is_reserved }
     }
 
-    /// Blocks can be shared only in multiples of this.
-    pub fn block_bytes(&self) -> u64 {
-        rustix::fs::fstatvfs(&self.copy).map_or(0, |system| system.f_bsize).min(RUN_BYTES)
+    /// Blocks can be shared with such a file only in multiples of this.
+    pub fn block_bytes(copy: &File) -> u64 {
+        rustix::fs::fstatvfs(copy).map_or(0, |system| system.f_bsize).min(RUN_BYTES)
     }
 
     /// False once the file system has refused that.

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::ptr;
 
 use rustix::fs::{FallocateFlags, SeekFrom};
@@ -24,12 +25,15 @@ pub struct Tripwire {
 
 impl Tripwire {
     /// `None` where the file cannot be mapped.
-    pub(super) fn set(file: &File, bytes: u64) -> Option<Self> {
+    ///
+    /// Unless another process `may_write` to the file, a hole that the mapping has filled is punched again.
+    pub(super) fn set(file: impl AsFd + Copy, bytes: u64, may_write: bool) -> Option<Self> {
         let page_size = rustix::param::page_size() as u64;
         let offset = bytes.checked_sub(1)? / page_size * page_size;
         // A mapping of `file` itself would keep its locks.
         let unlocked = File::open(own_path_of(file)).ok()?;
-        let fills_a_hole = is_on_tmpfs(file) && rustix::fs::seek(file, SeekFrom::Data(offset)) == Err(Errno::NXIO);
+        let fills_a_hole =
+            !may_write && is_on_tmpfs(file) && rustix::fs::seek(file, SeekFrom::Data(offset)) == Err(Errno::NXIO);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let page =
@@ -40,7 +44,7 @@ impl Tripwire {
         let _ = unsafe { rustix::mm::madvise(page, MARK.len(), Advice::Random) };
         let mut mark = MARK;
         let is_marked = wire.transfer(libc::process_vm_writev, &mut mark).is_ok();
-        super::contents::forget_cached(file, offset, MARK.len());
+        super::contents::forget_cached(file.as_fd(), offset, MARK.len());
         if fills_a_hole {
             let _ =
                 rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, page_size);
@@ -80,7 +84,7 @@ impl Drop for Tripwire {
     }
 }
 
-pub(super) fn is_on_tmpfs(file: &File) -> bool {
+pub(super) fn is_on_tmpfs(file: impl AsFd) -> bool {
     rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
 }
 
@@ -94,7 +98,7 @@ mod tests {
     fn it_leaves_a_hole_on_tmpfs_as_it_was() {
         let file = File::from(rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
         file.set_len(1 << 20).unwrap();
-        let wire = Tripwire::set(&file, 1 << 20).unwrap();
+        let wire = Tripwire::set(&file, 1 << 20, false).unwrap();
         assert_eq!(rustix::fs::seek(&file, SeekFrom::Data(0)), Err(Errno::NXIO));
         assert!(!wire.is_tripped());
     }
@@ -104,7 +108,7 @@ mod tests {
         const BYTES: u64 = 1 << 20;
         let file = tempfile::tempfile().unwrap();
         file.set_len(BYTES).unwrap();
-        let wire = Tripwire::set(&file, BYTES).unwrap();
+        let wire = Tripwire::set(&file, BYTES, false).unwrap();
         let mut contents = vec![1; 1 << 20];
         file.sync_all().and_then(|()| file.read_exact_at(&mut contents, 0)).unwrap();
         assert!(contents.iter().all(|&byte| byte == 0));

@@ -29,7 +29,7 @@ const TEMPERATURE_EVENT: EventKind =
     EventKind { config_bit: event_config::TEMPERATURE_WARNING, result: event::TEMPERATURE_THRESHOLD };
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum EventState {
+pub(super) enum EventState {
     /// Nothing has happened since the host read the log.
     #[default]
     Clear,
@@ -47,11 +47,11 @@ pub(super) struct Events {
     pub enabled: u32,
     pub changed_namespaces: BTreeSet<u32>,
     /// For the list of namespaces, or on a discovery controller for that of subsystems.
-    list: EventState,
-    ana: EventState,
-    health: EventState,
+    pub list: EventState,
+    pub ana: EventState,
+    pub health: EventState,
     /// Further changes of reservations go unreported until the host has read their log.
-    reservations_masked: bool,
+    pub reservations_masked: bool,
 }
 
 impl Controller {

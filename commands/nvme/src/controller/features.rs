@@ -12,12 +12,12 @@ use crate::{Command, MAX_IO_QUEUES, Namespace, Status};
 /// Features that a host may set and read back, and that we meet whatever their value.
 pub(super) struct Settings {
     /// Each queue has a connection of its own, so none waits for another's burst.
-    arbitration: u32,
+    pub arbitration: u32,
     /// There is one power state. This holds the workload hint.
-    power_management: u32,
-    write_atomicity: u32,
+    pub power_management: u32,
+    pub write_atomicity: u32,
     /// By NSID, in units of 100 ms. We never retry what a disk has failed.
-    recovery_limits: BTreeMap<u32, u32>,
+    pub recovery_limits: BTreeMap<u32, u32>,
     pub temperature: Thresholds,
 }
 

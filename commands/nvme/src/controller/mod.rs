@@ -4,6 +4,7 @@ mod ana;
 mod discovery;
 mod events;
 mod features;
+mod handover;
 mod holds;
 mod identify;
 mod logs;

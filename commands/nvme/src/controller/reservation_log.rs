@@ -13,8 +13,8 @@ const MAX_ENTRIES: usize = 256;
 
 #[derive(Default)]
 pub(super) struct ReservationLog {
-    entries: VecDeque<ReservationNotification>,
-    count: u64,
+    pub entries: VecDeque<ReservationNotification>,
+    pub count: u64,
     /// By namespace: a bit for each type that is not wanted.
     pub masks: BTreeMap<u32, u32>,
 }

@@ -10,8 +10,8 @@ pub(super) const WARNING_KELVIN: u16 = 343;
 pub(super) const CRITICAL_KELVIN: u16 = 358;
 
 pub(super) struct Thresholds {
-    over: u16,
-    under: u16,
+    pub over: u16,
+    pub under: u16,
 }
 
 impl Default for Thresholds {

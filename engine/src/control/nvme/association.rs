@@ -38,6 +38,8 @@ pub(super) struct Association {
     pub controller: Controller,
     pub admin: ConnectionId,
     pub origin: Origin,
+    /// Its slot. `None` for discovery.
+    pub target: Option<u16>,
     host: String,
     /// The owners of the secrets that the admin queue has shown.
     proven: Vec<String>,
@@ -56,6 +58,7 @@ impl Association {
             controller,
             admin: admin.id(),
             origin: Origin::of(admin.arrival()),
+            target: admin.target(),
             host: connect.host.clone(),
             proven: admin.proven().to_vec(),
             queues: BTreeMap::new(),

@@ -102,6 +102,15 @@ impl Controllers {
         Some(self.last_id)
     }
 
+    pub fn last_id(&self) -> ControllerId {
+        self.last_id
+    }
+
+    /// Goes on from another process.
+    pub fn skip_ids_to(&mut self, last_id: ControllerId) {
+        self.last_id = last_id.min(LAST_CONTROLLER_ID);
+    }
+
     pub(super) fn insert(&mut self, id: ControllerId, association: Association) {
         self.members.insert(association.admin, id);
         self.all.insert(id, association);

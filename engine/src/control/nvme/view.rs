@@ -39,6 +39,12 @@ impl DiscoveryLog {
         self.generation += 1;
     }
 
+    /// Goes on from another process, whose listeners are these.
+    pub fn resume<V: Verbs>(&mut self, generation: u64, listeners: &ListenerTable, fabric: &Fabric<V>) {
+        self.generation = generation;
+        self.poll_listeners(listeners, fabric);
+    }
+
     /// Whether a listener has come or gone since the last call.
     pub fn poll_listeners<V: Verbs>(&mut self, listeners: &ListenerTable, fabric: &Fabric<V>) -> bool {
         let listed = listeners.all().iter().map(|entry| is_listed(entry, fabric));

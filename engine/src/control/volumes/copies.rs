@@ -44,6 +44,10 @@ impl Volumes {
     /// `None` if that disk is no longer open, or has a gate already.
     pub fn add_gate<V: Verbs>(&mut self, volume: &Volume, gate: Arc<Gate>, cores: &mut Cores<V>) -> Option<Receipt> {
         let slot = self.open_slot(volume.info.identity)?;
+        // A job that goes on after an upgrade has had it since before any host was served.
+        if self.policy(slot).gate.as_ref() == Some(&gate) {
+            return Some(Receipt(Arc::new(true.into())));
+        }
         let is_free = self.get(slot).volume().shares_data_with(volume) && self.policy(slot).gate.is_none();
         is_free.then(|| self.policies.set_copying(slot, Some(gate), false, cores))
     }

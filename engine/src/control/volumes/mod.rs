@@ -2,6 +2,7 @@
 
 mod copies;
 mod disks;
+mod handover;
 mod output;
 mod policies;
 mod state;

@@ -198,6 +198,35 @@ impl Policies {
         self.publish_quietly(volume, Policy { reservations, ..self.of(volume).clone() }, cores);
     }
 
+    pub fn is_saving(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    pub fn is_in_doubt(&self, volume: u16) -> bool {
+        self.volumes[usize::from(volume)].is_in_doubt
+    }
+
+    /// The one that [`Policy::reserved_by`] goes with.
+    pub fn reserving_connection(&self, volume: u16) -> Option<ConnectionId> {
+        self.reserved.get(&volume).copied()
+    }
+
+    /// Goes on from another process, whose hosts know all of this policy already.
+    pub fn resume<V: Verbs>(
+        &mut self,
+        volume: u16,
+        policy: Policy,
+        reserving: Option<ConnectionId>,
+        is_in_doubt: bool,
+        cores: &mut Cores<V>,
+    ) {
+        self.volume(volume).is_in_doubt = is_in_doubt;
+        self.reserved.extend(reserving.map(|connection| (volume, connection)));
+        if policy != *self.of(volume) {
+            self.publish_quietly(volume, policy, cores);
+        }
+    }
+
     /// Sets what a copier needs of the cores. The receipt is signed once they have drained the disk for that.
     pub fn set_copying<V: Verbs>(
         &mut self,

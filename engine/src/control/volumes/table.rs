@@ -27,6 +27,8 @@ pub(in crate::control) struct Volumes {
     /// By slot, each with what the volume was.
     replacements: Broadcasts<u16, Arc<Volume>>,
     is_stopping: bool,
+    /// While an upgrade has them: what each slot had then. No disk is opened meanwhile.
+    pub(super) offered: Option<Vec<Weak<Volume>>>,
     outputs: VecDeque<Output>,
 }
 
@@ -38,6 +40,7 @@ impl Volumes {
             watch: DiskWatch::new(),
             replacements: Broadcasts::default(),
             is_stopping: false,
+            offered: None,
             outputs: VecDeque::new(),
         }
     }
@@ -172,7 +175,7 @@ impl Volumes {
         if self.watch.end_pause.take_due(now) {
             self.close_overdue(cores, now);
         }
-        if self.watch.reopen.take_due(now) {
+        if self.watch.reopen.take_due(now) && self.offered.is_none() {
             self.reopen_disks(now);
         }
         if self.watch.give_up.take_due(now) {

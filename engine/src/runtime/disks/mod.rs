@@ -1,5 +1,6 @@
 //! Finds out that a disk has gone or changed, and opens it again when it is back.
 
+mod handover;
 mod homes;
 mod in_pools;
 pub(super) mod opening;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -11,14 +12,18 @@ use tiderace_bdev::Volume;
 use tiderace_bdev::backends::file::{FileTransfer, Source, allocated_bytes};
 use tiderace_bdev::copier::{Copier, CopyError, Gate, Goal, Next};
 use tiderace_config::{self as config, format_size_roughly};
+use tiderace_handover as handover;
 use tiderace_reactor::{Clock, Doorbell, MonotonicClock, wait_until_readable};
 
 use super::flusher::Flusher;
+use super::handover::BegunCopy;
+use super::hold::{DraftGuard, Hold, Position};
 use super::table::no_thread;
 use super::{Job, Jobs, Result, in_use};
 use crate::control::Receipt;
 use crate::lock;
 use crate::pools::{Draft, Image, Pool, is_full};
+use crate::pools::{Pending, Record};
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::handle::Handle;
 
@@ -78,6 +83,23 @@ pub(super) struct Progress {
     steps: AtomicU64,
     last_steps: Unchanged<u64>,
     last_waiting: Unchanged<Option<u64>>,
+    /// The rest is for an upgrade.
+    pub draft: handover::Draft,
+    hold: Arc<Hold>,
+    flush_error: Arc<OnceLock<io::Error>>,
+}
+
+impl Progress {
+    /// Stops its copier. `None` if the copy cannot go on in another process.
+    pub fn hold(&self, deadline: Instant) -> Option<handover::CopyProgress> {
+        let position =
+            self.hold.hold(deadline).filter(|_| !self.gate.is_abandoned() && self.flush_error.get().is_none())?;
+        Some(self.gate.progress(position.untouched_from, position.shares_blocks))
+    }
+
+    pub fn release(&self) {
+        self.hold.release();
+    }
 }
 
 /// A value, and when the job's thread first saw it.
@@ -107,43 +129,79 @@ pub(super) struct Copy {
     flusher: Flusher,
     bell: Arc<Doorbell>,
     clock: MonotonicClock,
+    _draft_guard: DraftGuard,
     pub draft: Draft,
 }
 
+fn begin(original: &Original, to: &Destination, goal: Goal, may_share: bool) -> Result<BegunCopy> {
+    let Original { source, allocated_bytes, .. } = original;
+    let bytes = to.bytes.max(source.bytes());
+    let needed_bytes = match allocated_bytes {
+        _ if to.is_reserved => bytes,
+        _ if may_share && source.is_beside(&to.pool.dir) => 0,
+        // A device's zeroes take no room.
+        allocated => allocated.unwrap_or(0).min(bytes),
+    };
+    check_room(to.settings, to.pool, needed_bytes)?;
+    let bell = Doorbell::new().map_err(CallError::refused)?;
+    let (draft, disk) = Draft::new(to.pool, bytes, to.is_reserved)?;
+    let gate = Gate::new(goal, source.bytes(), FileTransfer::block_bytes(&disk), bell.clone());
+    Ok(BegunCopy { draft, disk, gate, bell, position: Position { untouched_from: Some(0), shares_blocks: may_share } })
+}
+
 impl Copy {
-    pub fn new(original: Original, to: &Destination, goal: Goal) -> Result<Self> {
-        let Original { name, source, allocated_bytes, may_share } = original;
-        let may_share = may_share && to.pool.shares_blocks && !to.is_reserved;
-        let bytes = to.bytes.max(source.bytes());
-        let needed_bytes = match allocated_bytes {
-            _ if to.is_reserved => bytes,
-            _ if may_share && source.is_beside(&to.pool.dir) => 0,
-            // A device's zeroes take no room.
-            allocated => allocated.unwrap_or(0).min(bytes),
+    /// It goes on with a copy that an earlier process has begun for this job, if there is one.
+    pub fn new(job: &Job, original: Original, to: &Destination, goal: Goal) -> Result<Self> {
+        let may_share = original.may_share && to.pool.shares_blocks && !to.is_reserved;
+        let begun = match job.take_begun_copy() {
+            Some(begun) => begun,
+            None => begin(&original, to, goal, may_share)?,
         };
-        check_room(to.settings, to.pool, needed_bytes)?;
-        let bell = Doorbell::new().map_err(CallError::refused)?;
-        let (draft, disk) = Draft::new(to.pool, bytes, to.is_reserved)?;
+        let BegunCopy { draft, disk, gate, bell, position } = begun;
+        let Original { name, source, .. } = original;
+        if source.bytes() != gate.bytes() {
+            return Err(CallError::refused(format!("{name} has grown meanwhile; try again")));
+        }
         let flusher = Flusher::start(&draft)?;
-        let source_bytes = source.bytes();
-        let transfer = FileTransfer::new(source, disk, to.is_reserved, may_share);
-        let gate = Gate::new(goal, source_bytes, transfer.block_bytes(), bell.clone());
+        let mut copier = Copier::new(gate.clone(), to.bytes_per_second.or(to.settings.copy_bytes_per_second));
+        copier.resume(position.untouched_from);
+        let hold = Hold::new(position);
+        let pool_name = to.settings.name.clone();
+        let progress = Progress {
+            gate,
+            steps: 0.into(),
+            last_steps: Unchanged::new(),
+            last_waiting: Unchanged::new(),
+            draft: handover::Draft { source: name.clone(), pool: pool_name.clone(), folder: draft.name() },
+            hold: hold.clone(),
+            flush_error: flusher.error.clone(),
+        };
         Ok(Self {
             name,
-            pool_name: to.settings.name.clone(),
-            copier: Copier::new(gate.clone(), to.bytes_per_second.or(to.settings.copy_bytes_per_second)),
-            progress: Arc::new(Progress {
-                gate,
-                steps: 0.into(),
-                last_steps: Unchanged::new(),
-                last_waiting: Unchanged::new(),
-            }),
-            transfer,
+            pool_name,
+            copier,
+            progress: Arc::new(progress),
+            transfer: FileTransfer::new(source, disk, to.is_reserved, position.shares_blocks),
             flusher,
             bell,
             clock: MonotonicClock::start(),
+            _draft_guard: DraftGuard(hold),
             draft,
         })
+    }
+
+    /// Runs what changes the draft, unless an upgrade is handing that over.
+    fn work<T, E>(&mut self, work: impl FnOnce(&mut Self) -> std::result::Result<T, E>) -> std::result::Result<T, E> {
+        self.progress.hold.begin_work();
+        let outcome = work(self);
+        let position = Position { untouched_from: self.copier.untouched_from(), shares_blocks: self.shares_blocks() };
+        self.progress.hold.end_work(outcome.is_ok().then_some(position));
+        outcome
+    }
+
+    /// For a draft that is still being copied to.
+    pub fn describe(&mut self, record: &Record, pending: Pending) -> Result<()> {
+        Ok(self.work(|copy| copy.draft.describe(record, Some(pending)))?)
     }
 
     pub fn gate(&self) -> &Arc<Gate> {
@@ -169,7 +227,7 @@ impl Copy {
     /// Copies one run, or sleeps a little if the rate says so. Says whether nothing is pending.
     pub fn step(&mut self) -> Result<bool> {
         self.bell.set_asleep(false);
-        let next = self.copier.step(&mut self.transfer, self.clock.now());
+        let next = self.work(|copy| copy.copier.step(&mut copy.transfer, copy.clock.now()));
         self.progress.steps.fetch_add(1, Ordering::Relaxed);
         match next {
             Ok(Next::At(due)) => self.sleep(due.since(self.clock.now())),
@@ -195,8 +253,11 @@ impl Copy {
         if self.gate().goal() == Goal::Instant {
             self.transfer.commit_shared_extents();
         }
-        self.transfer.sync().map_err(|error| self.explain(&error))?;
-        self.flusher.error().map_or(Ok(()), |error| Err(self.explain(error)))
+        self.transfer
+            .sync()
+            .inspect_err(|_| self.progress.hold.end_work(None))
+            .map_err(|error| self.explain(&error))?;
+        self.flusher.error.get().map_or(Ok(()), |error| Err(self.explain(error)))
     }
 
     pub fn complete(&mut self) -> Result<()> {
@@ -241,6 +302,10 @@ pub(super) struct Installed {
 }
 
 impl Installed {
+    pub fn new(gate: &Arc<Gate>, handle: &Handle) -> Self {
+        Self { gate: gate.clone(), handle: handle.clone(), receipt: Receipt::default() }
+    }
+
     /// Takes the volume offline, until its pool has a file that may be served under its identity.
     pub fn close_volume(self) {
         let gate = self.gate.clone();
@@ -278,12 +343,7 @@ impl Jobs {
     /// In one turn of the control core, so that writes wait no longer than they must.
     pub(super) fn install(&self, gates: Vec<(Arc<Volume>, Arc<Gate>)>) -> Result<Vec<Installed>> {
         // First, so that they are taken out even if the visit comes too late.
-        let guard = |(_, gate): &(_, Arc<Gate>)| Installed {
-            gate: gate.clone(),
-            handle: self.handle.clone(),
-            receipt: Receipt::default(),
-        };
-        let mut installed = Vec::from_iter(gates.iter().map(guard));
+        let mut installed = Vec::from_iter(gates.iter().map(|(_, gate)| Installed::new(gate, &self.handle)));
         let receipts = self.handle.visit(move |control, _| {
             Vec::from_iter(gates.into_iter().map(|(volume, gate)| control.add_gate(&volume, gate)))
         })?;
@@ -332,10 +392,12 @@ pub(super) fn complete_all(job: &Job, copies: &mut [Copy]) -> Result<()> {
                 Err(error) => fail(no_thread(&error)),
             }
         }
-        while !threads.iter().all(|thread| thread.is_finished()) {
-            _ = watch(job, &progress).map_err(fail);
-            thread::sleep(WATCH_EVERY);
-        }
+        job.steadily(&progress, || {
+            while !threads.iter().all(|thread| thread.is_finished()) {
+                _ = watch(job, &progress).map_err(fail);
+                thread::sleep(WATCH_EVERY);
+            }
+        });
     });
     lock(&first_error).take().map_or_else(|| job.check_not_cancelled(), Err)
 }

@@ -6,10 +6,12 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_bdev::backends::file::Diff;
 use tiderace_bdev::copier::time_for;
+use tiderace_handover::JobCall;
 
 use super::copying::{Original, WATCH_EVERY, cannot_read};
 use super::table::{Claim, Request};
 use super::{Job, JobResult, Jobs, Result, check_snapshot_name};
+use crate::CallError;
 use crate::pools::Image;
 
 #[derive(Serialize, JsonSchema)]
@@ -36,6 +38,7 @@ impl Jobs {
             details: String::new(),
             pool: self.pool_name_of(newer),
             claims: vec![Claim::shared(older), Claim::shared(newer)],
+            call: Some((JobCall::Diff { older: older.into(), newer: newer.into() }, bytes_per_second)),
         };
         let names = [older, newer].map(str::to_owned);
         self.start(request, move |jobs, job| {
@@ -56,17 +59,19 @@ impl Jobs {
 
         let mut diff = Diff::new(older_source, newer_source, may_share).map_err(failed)?;
         job.begin(bytes);
-        loop {
-            let began = std::time::Instant::now();
-            let Some(read_bytes) = diff.step().map_err(failed)? else { break };
-            job.set_done(diff.position());
-            let due = began + time_for(read_bytes, rate);
-            job.check_not_cancelled()?;
-            while let Some(left) = due.checked_duration_since(std::time::Instant::now()) {
-                std::thread::sleep(left.min(WATCH_EVERY));
+        job.steadily(&[], || {
+            loop {
+                let began = std::time::Instant::now();
+                let Some(read_bytes) = diff.step().map_err(failed)? else { return Ok::<_, CallError>(()) };
+                job.set_done(diff.position());
+                let due = began + time_for(read_bytes, rate);
                 job.check_not_cancelled()?;
+                while let Some(left) = due.checked_duration_since(std::time::Instant::now()) {
+                    std::thread::sleep(left.min(WATCH_EVERY));
+                    job.check_not_cancelled()?;
+                }
             }
-        }
+        })?;
         let ranges = diff.into_ranges().into_iter().map(|it| ByteRange { offset: it.start, length: it.end - it.start });
         Ok(Differences { bytes, ranges: ranges.collect() })
     }

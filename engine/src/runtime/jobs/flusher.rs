@@ -20,7 +20,8 @@ const LONGEST_REST: Duration = Duration::from_millis(200);
 /// Its thread ends when this is dropped. Nothing waits for that, as the disk may hang.
 pub(super) struct Flusher {
     _running: Sender<()>,
-    error: Arc<OnceLock<io::Error>>,
+    /// A disk that has failed a flush may have lost its cache, and a later flush would not say so.
+    pub error: Arc<OnceLock<io::Error>>,
 }
 
 impl Flusher {
@@ -45,10 +46,5 @@ impl Flusher {
         };
         thread::Builder::new().name("flusher".into()).spawn(flush_often).map_err(|error| no_thread(&error))?;
         Ok(Self { _running: running, error })
-    }
-
-    /// A disk that has failed a flush may have lost its cache, and a later flush would not say so.
-    pub fn error(&self) -> Option<&io::Error> {
-        self.error.get()
     }
 }

@@ -6,11 +6,18 @@ use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::value::RawValue;
+use tiderace_handover::{EndedJob, JobCall, JobOutcome, RunningJob};
 
 use super::Result;
+use super::copying::Progress;
 use super::diff::Differences;
+use super::handover::{BegunCopy, Resumed, restore_kind, save_kind};
+use super::table::Request;
+use crate::pools::Record;
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::manage::Outcome;
+use crate::runtime::upgrade::{Moratorium, Pass};
 use crate::{lock, status};
 
 #[derive(Clone, Serialize, JsonSchema)]
@@ -19,6 +26,9 @@ pub enum JobResult {
     Change(Outcome),
     Snapshots(Snapshots),
     Differences(Arc<Differences>),
+    /// One of those, from before an upgrade.
+    #[schemars(skip)]
+    Inherited(Arc<RawValue>),
 }
 
 #[derive(Clone, Serialize, JsonSchema)]
@@ -59,6 +69,13 @@ struct Stage {
     has_begun: bool,
     waits_for: Option<&'static str>,
     ended: Option<(Result<JobResult>, Duration)>,
+    /// While it could not be handed over, and so keeps upgrades out.
+    pass: Option<Pass>,
+    /// While it could: its copies.
+    steady: Option<Vec<Arc<Progress>>>,
+    has_been_steady: bool,
+    /// Of a snapshot, once its gates are in force.
+    instant: Option<String>,
 }
 
 pub struct Job {
@@ -71,11 +88,19 @@ pub struct Job {
     is_cancelled: AtomicBool,
     stage: Mutex<Stage>,
     changed: Condvar,
+    /// What would start it again, with its rate. `None` if it has no long work.
+    call: Option<(JobCall, Option<u64>)>,
+    moratorium: Moratorium,
+    /// Until it ends.
+    resumed: Mutex<Option<Resumed>>,
 }
 
 impl Job {
-    pub(super) fn new(id: u64, kind: &'static str, subject: String) -> Self {
+    fn blank(id: u64, kind: &'static str, subject: String, moratorium: &Moratorium) -> Self {
         Self {
+            call: None,
+            moratorium: moratorium.clone(),
+            resumed: Mutex::default(),
             id,
             kind,
             subject,
@@ -85,6 +110,18 @@ impl Job {
             is_cancelled: false.into(),
             stage: Mutex::default(),
             changed: Condvar::new(),
+        }
+    }
+
+    pub(super) fn new(id: u64, request: &Request, pass: Pass, resumed: Option<Resumed>) -> Self {
+        let blank = Self::blank(id, request.kind, request.subject.clone(), pass.moratorium());
+        let instant = resumed.as_ref().and_then(|resumed| resumed.instant.clone());
+        Self {
+            began: resumed.as_ref().map_or(blank.began, |resumed| resumed.began),
+            stage: Mutex::new(Stage { pass: Some(pass), instant, ..Stage::default() }),
+            call: request.call.clone(),
+            resumed: Mutex::new(resumed),
+            ..blank
         }
     }
 
@@ -126,8 +163,7 @@ impl Job {
         stage.ended.as_ref().map(|(outcome, _)| outcome.clone())
     }
 
-    /// It is undone, unless it is past the step that makes it stay.
-    pub fn cancel(&self) {
+    pub(super) fn cancel(&self) {
         self.is_cancelled.store(true, Ordering::SeqCst);
     }
 
@@ -161,7 +197,106 @@ impl Job {
     }
 
     pub(super) fn end(&self, outcome: Result<JobResult>) {
-        lock(&self.stage).ended = Some((outcome, self.began.elapsed()));
+        let mut stage = lock(&self.stage);
+        stage.ended = Some((outcome, self.began.elapsed()));
+        stage.pass = None;
+        drop(stage);
         self.changed.notify_all();
     }
+}
+
+/// Its part in an upgrade.
+impl Job {
+    /// Runs the long part of its work, in which it can be handed over. If it is, this never returns.
+    pub(super) fn steadily<T>(&self, copies: &[Arc<Progress>], work: impl FnOnce() -> T) -> T {
+        let mut stage = lock(&self.stage);
+        stage.steady = Some(copies.to_vec());
+        stage.has_been_steady = true;
+        stage.pass = None;
+        drop(stage);
+        let outcome = work();
+        let Some(pass) = self.moratorium.pass_within(Duration::MAX) else {
+            loop {
+                std::thread::park();
+            }
+        };
+        let mut stage = lock(&self.stage);
+        stage.pass = Some(pass);
+        stage.steady = None;
+        outcome
+    }
+
+    pub(super) fn steady_copies(&self) -> Option<Vec<Arc<Progress>>> {
+        lock(&self.stage).steady.clone()
+    }
+
+    pub(super) fn has_been_steady(&self) -> bool {
+        lock(&self.stage).has_been_steady
+    }
+
+    /// The time that its snapshots are of: that of the first call, in this process or an earlier one.
+    pub(super) fn instant(&self) -> String {
+        lock(&self.stage).instant.get_or_insert_with(Record::now).clone()
+    }
+
+    /// The next of the copies that an earlier process has begun for it.
+    pub(super) fn take_begun_copy(&self) -> Option<BegunCopy> {
+        lock(&self.resumed).as_mut()?.copies.pop_front()
+    }
+
+    /// Undoes those that it has not taken. This may wait.
+    pub(super) fn drop_begun_copies(&self) {
+        let _resumed = lock(&self.resumed).take();
+    }
+
+    pub(super) fn save_running(&self) -> Option<RunningJob> {
+        let (call, bytes_per_second) = self.call.clone()?;
+        let stage = lock(&self.stage);
+        let copies = stage.steady.as_ref()?.iter().map(|copy| copy.draft.clone()).collect();
+        Some(RunningJob {
+            id: self.id,
+            call,
+            bytes_per_second,
+            running_for_ms: millis(self.began.elapsed()),
+            instant: stage.instant.clone(),
+            copies,
+        })
+    }
+
+    pub(super) fn save_ended(&self) -> Option<EndedJob> {
+        let stage = lock(&self.stage);
+        let (outcome, took) = stage.ended.as_ref()?;
+        let outcome = match outcome {
+            Ok(result) => JobOutcome::Done { result: serde_json::value::to_raw_value(result).ok()? },
+            Err(CallError { kind, message }) => JobOutcome::Failed { kind: save_kind(*kind), message: message.clone() },
+        };
+        Some(EndedJob {
+            id: self.id,
+            kind: self.kind.into(),
+            subject: self.subject.clone(),
+            total_bytes: stage.has_begun.then(|| self.total_bytes.load(Ordering::Relaxed)),
+            done_bytes: self.done_bytes.load(Ordering::Relaxed),
+            took_ms: millis(*took),
+            outcome,
+        })
+    }
+
+    /// For a few jobs, once in the life of a process, which keeps the names of their kinds for good.
+    pub(super) fn restore_ended(saved: EndedJob, moratorium: &Moratorium) -> Self {
+        let outcome = match saved.outcome {
+            JobOutcome::Done { result } => Ok(JobResult::Inherited(result.into())),
+            JobOutcome::Failed { kind, message } => Err(CallError::new(restore_kind(kind), message)),
+        };
+        let ended = Some((outcome, Duration::from_millis(saved.took_ms)));
+        Self {
+            done_bytes: saved.done_bytes.into(),
+            total_bytes: saved.total_bytes.unwrap_or(0).into(),
+            stage: Mutex::new(Stage { has_begun: saved.total_bytes.is_some(), ended, ..Stage::default() }),
+            ..Self::blank(saved.id, saved.kind.leak(), saved.subject, moratorium)
+        }
+    }
+}
+
+fn millis(time: Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }

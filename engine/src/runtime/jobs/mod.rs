@@ -5,6 +5,8 @@
 mod copying;
 mod diff;
 mod flusher;
+mod handover;
+mod hold;
 mod job;
 mod moves;
 mod restore;
@@ -12,12 +14,14 @@ mod snapshots;
 mod table;
 mod volumes;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tiderace_bdev::Volume;
 use tiderace_config::{self as config, Config, volume_of_snapshot};
 
 pub use self::diff::{ByteRange, Differences};
+pub(crate) use self::handover::Inherited;
+use self::handover::Resumed;
 pub use self::job::{Job, JobResult, JobState, JobStatus, Snapshots};
 use self::table::Table;
 pub use self::volumes::{AddVolume, SharedEdit};
@@ -38,11 +42,13 @@ pub struct Jobs {
     handle: Handle,
     manager: Manager,
     disks: KernelDisks,
+    /// For the one job that this starts, if another process has begun it.
+    resumed: Arc<Mutex<Option<Resumed>>>,
 }
 
 impl Jobs {
     pub(super) fn new(handle: Handle, manager: Manager, disks: KernelDisks) -> Self {
-        Self { table: Arc::new(Table::new()), handle, manager, disks }
+        Self { table: Arc::new(Table::new()), handle, manager, disks, resumed: Arc::default() }
     }
 
     /// Those that copy or compare, oldest first.
@@ -52,6 +58,12 @@ impl Jobs {
 
     pub fn get(&self, id: u64) -> Result<Arc<Job>> {
         self.table.get(id).ok_or_else(|| CallError::no_such("job", &id.to_string()))
+    }
+
+    /// It is undone, unless it is past the step that makes it stay.
+    pub fn cancel(&self, id: u64) -> Result<Arc<Job>> {
+        let _pass = self.handle.moratorium.pass()?;
+        self.get(id).inspect(|job| job.cancel())
     }
 
     pub(super) fn cancel_all(&self) {

@@ -13,6 +13,7 @@ use tiderace_bdev::copier::Goal;
 use tiderace_bdev::{LockedDisk, OpenOptions, OpenedDisk, Reservations, Volume};
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, check_name_in_pool};
+use tiderace_handover::JobCall;
 use uuid::Uuid;
 
 use super::copying::{
@@ -62,7 +63,7 @@ impl Mover {
             self.copy.gate().lift_allowance();
             self.copy.sync()?;
         }
-        self.copy.draft.describe(&self.record, Some(Pending::Moved))?;
+        self.copy.describe(&self.record, Pending::Moved)?;
         loop {
             let is_complete = self.copy.step()?;
             if self.copy.copier.is_caught_up() {
@@ -102,8 +103,9 @@ impl Jobs {
     pub fn move_volume(&self, name: &str, pool: &str, bytes_per_second: Option<u64>) -> Result<Arc<Job>> {
         let (name, pool) = (name.to_owned(), pool.to_ascii_lowercase());
         let claims = vec![Claim::exclusive(&name)];
+        let call = Some((JobCall::Move { volume: name.clone(), pool: pool.clone() }, bytes_per_second));
         let request =
-            Request { kind: "move", subject: name.clone(), details: pool.clone(), pool: pool.clone(), claims };
+            Request { kind: "move", subject: name.clone(), details: pool.clone(), pool: pool.clone(), claims, call };
         self.start(request, move |jobs, job| jobs.move_to(job, &name, &pool, bytes_per_second).map(JobResult::Change))
     }
 
@@ -132,7 +134,7 @@ impl Jobs {
             is_reserved: settings.is_reserved(),
             bytes_per_second,
         };
-        let copy = Copy::new(Original::of_volume(&settings, &volume)?, &to, Goal::Latest)?;
+        let copy = Copy::new(job, Original::of_volume(&settings, &volume)?, &to, Goal::Latest)?;
         let progress = copy.progress.clone();
         job.begin(progress.gate.bytes());
         let installed = self.install(vec![(volume.clone(), progress.gate.clone())])?;
@@ -249,10 +251,13 @@ impl Jobs {
         pool: &str,
         switch: Switch,
     ) -> Result<Made> {
-        while !is_due()? {
-            watch(job, std::slice::from_ref(progress))?;
-            thread::sleep(WATCH_EVERY);
-        }
+        job.steadily(std::slice::from_ref(progress), || {
+            while !is_due()? {
+                watch(job, std::slice::from_ref(progress))?;
+                thread::sleep(WATCH_EVERY);
+            }
+            Ok::<_, CallError>(())
+        })?;
         job.check_not_cancelled()?;
         let (name, pool) = (switch.name.clone(), pool.to_owned());
         let edit = Change::Edit(Box::new(move |document| document.move_to_pool(&name, &pool)));

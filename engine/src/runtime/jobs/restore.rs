@@ -6,6 +6,7 @@ use std::time::Instant;
 use tiderace_bdev::backends::file::Diff;
 use tiderace_bdev::copier::{Gate, Goal};
 use tiderace_config as config;
+use tiderace_handover::JobCall;
 use tiderace_reactor::Doorbell;
 use uuid::Uuid;
 
@@ -28,6 +29,7 @@ impl Jobs {
             details: force.to_string(),
             pool: self.pool_name_of(&volume),
             claims: vec![Claim::exclusive(&volume), Claim::shared(&snapshot)],
+            call: Some((JobCall::Restore { snapshot: snapshot.clone(), force }, bytes_per_second)),
         };
         self.start(request, move |jobs, job| {
             jobs.put_back(job, &snapshot, &volume, force, bytes_per_second).map(JobResult::Change)

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tiderace_bdev::copier::Goal;
+use tiderace_handover::JobCall;
 use uuid::Uuid;
 
 use super::copying::{Copy, Destination, Original, WRITES_WAIT_AT_MOST, await_receipt, complete_all};
@@ -37,7 +38,9 @@ impl Jobs {
             claims.extend([Claim::exclusive(volume), Claim::shared(name)]);
         }
         let pool = self.pool_name_of(&names[0]);
-        let request = Request { kind: "snapshot", subject: names.join(" "), details: String::new(), pool, claims };
+        let call = Some((JobCall::Snapshot { names: names.clone() }, bytes_per_second));
+        let request =
+            Request { kind: "snapshot", subject: names.join(" "), details: String::new(), pool, claims, call };
         self.start(request, move |jobs, job| {
             if !jobs.are_taken(&names)? {
                 jobs.take(job, &names, bytes_per_second)?;
@@ -62,7 +65,8 @@ impl Jobs {
         }
         let claims = names.iter().map(|name| Claim::exclusive(name)).collect();
         let pool = self.pool_name_of(&names[0]);
-        let request = Request { kind: "remove", subject: names.join(" "), details: String::new(), pool, claims };
+        let request =
+            Request { kind: "remove", subject: names.join(" "), details: String::new(), pool, claims, call: None };
         self.start(request, move |jobs, _| {
             if let Some(name) = names.iter().find(|name| jobs.config().volume(name).is_some()) {
                 return Err(in_use(format!("snapshot {name} is a LUN; run `tiderace lun remove TARGET {name}` first")));
@@ -109,7 +113,7 @@ impl Jobs {
             let volume = self.open_disk(&settings.name)?;
             let to =
                 Destination { settings: &pool_settings, pool: &pool, bytes: 0, is_reserved: false, bytes_per_second };
-            let copy = Copy::new(Original::of_volume(&settings, &volume)?, &to, Goal::Instant)?;
+            let copy = Copy::new(job, Original::of_volume(&settings, &volume)?, &to, Goal::Instant)?;
             geometries.push(volume.info.geometry);
             gates.push((volume, copy.gate().clone()));
             copies.push(copy);
@@ -123,7 +127,7 @@ impl Jobs {
         for (gate, name) in installed.iter().zip(names) {
             await_receipt(&gate.receipt, check_snapshot_name(name)?, deadline)?;
         }
-        let created = Record::now();
+        let created = job.instant();
         complete_all(job, &mut copies)?;
         drop(installed);
 

@@ -4,11 +4,15 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use tiderace_handover::JobCall;
+
+use super::handover::Resumed;
 use super::job::{Job, JobResult};
 use super::{Jobs, Result, in_use};
 use crate::lock;
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::manage::generation_after;
+use crate::runtime::upgrade::Pass;
 
 /// So a pool that hangs uses up only its own.
 const MAX_RUNNING_IN_A_POOL: usize = 64;
@@ -44,6 +48,8 @@ pub(super) struct Request {
     pub details: String,
     pub pool: String,
     pub claims: Vec<Claim>,
+    /// For a job with long work: what would start it again, with its rate.
+    pub call: Option<(JobCall, Option<u64>)>,
 }
 
 struct Running {
@@ -70,7 +76,7 @@ impl Table {
         Self(Mutex::new(Lists { last_id: 0, running: Vec::new(), ended: VecDeque::new() }))
     }
 
-    fn all(&self) -> Vec<Arc<Job>> {
+    pub fn all(&self) -> Vec<Arc<Job>> {
         let lists = lock(&self.0);
         let mut all = Vec::from_iter(lists.ended.iter().chain(lists.running.iter().map(|it| &it.job)).cloned());
         all.sort_by_key(|job| job.id);
@@ -85,6 +91,15 @@ impl Table {
         self.all().into_iter().find(|job| job.id == id)
     }
 
+    pub fn last_id(&self) -> u64 {
+        lock(&self.0).last_id
+    }
+
+    /// Before any job of this process.
+    pub fn inherit(&self, last_id: u64, ended: impl Iterator<Item = Job>) {
+        *lock(&self.0) = Lists { last_id, running: Vec::new(), ended: ended.take(KEPT_JOBS).map(Arc::new).collect() };
+    }
+
     pub fn cancel_all(&self) {
         for job in self.all() {
             job.cancel();
@@ -92,7 +107,7 @@ impl Table {
     }
 
     /// Says too whether the job is new.
-    fn admit(&self, request: Request) -> Result<(Arc<Job>, bool)> {
+    fn admit(&self, request: Request, pass: Pass, resumed: Option<Resumed>) -> Result<(Arc<Job>, bool)> {
         let mut lists = lock(&self.0);
         for Running { request: other, job } in &lists.running {
             let is_same = (other.kind, &other.details) == (request.kind, &request.details)
@@ -118,7 +133,8 @@ impl Table {
         }
         // No id comes again after a restart.
         lists.last_id = generation_after(lists.last_id);
-        let job = Arc::new(Job::new(lists.last_id, request.kind, request.subject.clone()));
+        let id = resumed.as_ref().map_or(lists.last_id, |resumed| resumed.id);
+        let job = Arc::new(Job::new(id, &request, pass, resumed));
         lists.running.push(Running { request, job: job.clone() });
         Ok((job, true))
     }
@@ -145,7 +161,7 @@ impl Jobs {
         request: Request,
         work: impl FnOnce(&Self, &Job) -> Result<JobResult> + Send + 'static,
     ) -> Result<Arc<Job>> {
-        let (job, is_new) = self.table.admit(request)?;
+        let (job, is_new) = self.table.admit(request, self.handle.moratorium.pass()?, self.take_resumed())?;
         if !is_new {
             return Ok(job);
         }
@@ -153,12 +169,14 @@ impl Jobs {
         let its_job = job.clone();
         let run = move || {
             let outcome = work(&jobs, &its_job);
+            its_job.drop_begun_copies();
             if is_listed(&its_job) && its_job.has_begun() {
                 jobs.log_end(&its_job, outcome.as_ref().err());
             }
             jobs.table.end(&its_job, outcome);
         };
         if let Err(error) = thread::Builder::new().name("job".into()).spawn(run) {
+            job.drop_begun_copies();
             self.table.end(&job, Err(no_thread(&error)));
         }
         Ok(job)

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use tiderace_bdev::copier::Goal;
 use tiderace_config::edit::{Document, EditError, Kind};
 use tiderace_config::{self as config, check_name_in_pool, format_size};
+use tiderace_handover::JobCall;
 use uuid::Uuid;
 
 use super::copying::{Copy, Destination, Original, check_room, complete_all};
@@ -31,6 +32,21 @@ pub struct AddVolume {
     pub bytes_per_second: Option<u64>,
     /// The target to make it a LUN of, and that LUN.
     pub lun: Option<(String, Option<u16>)>,
+}
+
+impl AddVolume {
+    fn call_to_clone(&self, from: String, Options { force, generation, .. }: Options) -> JobCall {
+        let (target, lun) = self.lun.clone().unzip();
+        JobCall::Clone {
+            name: self.name.clone(),
+            from,
+            settings: self.settings.clone(),
+            target,
+            lun: lun.flatten(),
+            force,
+            generation,
+        }
+    }
 }
 
 impl Jobs {
@@ -61,6 +77,7 @@ impl Jobs {
             details: format!("{:?} {:?} {:?} {options:?}", add.settings, add.from, add.lun),
             pool: pool_key(&add).map_or_else(|| self.pool_name_of(add.from.as_deref().unwrap_or("")), str::to_owned),
             claims,
+            call: add.from.clone().map(|from| (add.call_to_clone(from, options), add.bytes_per_second)),
         };
         self.start(request, move |jobs, job| jobs.add(job, add, options).map(JobResult::Change))
     }
@@ -155,8 +172,14 @@ impl Jobs {
         let name = name.to_owned();
         let pool = self.pool_name_of(&name);
         let claims = vec![Claim::exclusive(&name)];
-        let request =
-            Request { kind: "resize", subject: name.clone(), details: format!("{bytes} {options:?}"), pool, claims };
+        let request = Request {
+            kind: "resize",
+            subject: name.clone(),
+            details: format!("{bytes} {options:?}"),
+            pool,
+            claims,
+            call: None,
+        };
         self.start(request, move |jobs, _| {
             let planned = jobs.edit(&edit, None, Options { dry_run: true, ..options })?;
             let is_allowed = options.force || planned.steps.iter().all(|step| step.needs_force.is_none());
@@ -180,7 +203,14 @@ impl Jobs {
         let name = name.to_owned();
         let pool = self.pool_name_of(&name);
         let claims = vec![Claim::exclusive(&name)];
-        let request = Request { kind: "delete", subject: name.clone(), details: format!("{options:?}"), pool, claims };
+        let request = Request {
+            kind: "delete",
+            subject: name.clone(),
+            details: format!("{options:?}"),
+            pool,
+            claims,
+            call: None,
+        };
         self.start(request, move |jobs, _| jobs.delete(&name, options).map(JobResult::Change))
     }
 
@@ -274,7 +304,7 @@ fn check_clone(volume: &config::Volume, from: &str, snapshot: &Image) -> Result<
 
 /// Gives a copy that is complete and durable.
 pub(super) fn copy_snapshot(job: &Job, name: &str, snapshot: &Image, to: &Destination) -> Result<Copy> {
-    let mut copy = Copy::new(Original::of_snapshot(name, snapshot)?, to, Goal::Instant)?;
+    let mut copy = Copy::new(job, Original::of_snapshot(name, snapshot)?, to, Goal::Instant)?;
     job.begin(copy.gate().bytes());
     complete_all(job, std::slice::from_mut(&mut copy))?;
     Ok(copy)

@@ -93,9 +93,9 @@ pub struct Manager {
 
 impl Manager {
     pub(super) fn start(setup: Setup, handle: Handle, disks: KernelDisks) -> io::Result<Self> {
-        let Setup { config, file, text, overrides, cpus, drivers } = setup;
-        let first =
-            Current { text: bare_text(text), config, generation: generation_after(0), needs_restart: Vec::new() };
+        let Setup { config, file, text, overrides, cpus, drivers, generation } = setup;
+        let generation = generation.unwrap_or_else(|| generation_after(0));
+        let first = Current { text: bare_text(text), config, generation, needs_restart: Vec::new() };
         let current = Arc::new(Mutex::new(Arc::new(first)));
         let (requests, queue) = mpsc::sync_channel::<Request>(WAITING_CHANGES);
         let mut manager = Self {
@@ -112,7 +112,8 @@ impl Manager {
         let changer = Changer { file, watch, overrides, cpus, drivers, current, handle, disks };
         thread::Builder::new().name("config".into()).spawn(move || {
             for Request { change, part, options, deadline, reply } in queue {
-                let made = changer.make(change, part, options, deadline);
+                let made =
+                    changer.handle.moratorium.pass().and_then(|_pass| changer.make(change, part, options, deadline));
                 if let Ok(Made { outcome, removed: Some(_) }) = &made {
                     settle::log(outcome, &changer.handle);
                 }
@@ -181,6 +182,7 @@ impl Manager {
 
     /// The operator's word on a disk that the target will not close or accept by itself.
     pub fn reopen_volume(&self, name: &str, force: bool) -> Result<(), CallError> {
+        let _pass = self.handle.moratorium.pass()?;
         let volume = self.handle.volume(name)?;
         let name = printable(name);
         let volume = volume.ok_or_else(|| CallError::no_such("volume", &name))?;

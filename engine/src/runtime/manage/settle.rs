@@ -17,7 +17,7 @@ const LOGGED_STEPS: usize = 20;
 
 pub(super) fn log(Outcome { generation, steps, notes, .. }: &Outcome, handle: &Handle) {
     let line = |step: &Step| {
-        format!("{} {}{}", step.action, step.text, if step.needs_restart { " (needs a restart)" } else { "" })
+        format!("{} {}{}", step.action, step.text, if step.needs_restart { " (needs `tiderace upgrade`)" } else { "" })
     };
     let mut lines = Vec::from_iter(steps.iter().take(LOGGED_STEPS).map(line));
     if steps.len() > LOGGED_STEPS {

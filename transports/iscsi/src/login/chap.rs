@@ -46,9 +46,11 @@ pub(super) fn hexadecimal(bytes: &[u8]) -> String {
 }
 
 pub(super) struct Challenge {
-    algorithm: Algorithm,
-    id: u8,
-    bytes: Vec<u8>,
+    /// The value of CHAP_A.
+    pub number: u32,
+    pub algorithm: Algorithm,
+    pub id: u8,
+    pub bytes: Vec<u8>,
 }
 
 impl Challenge {
@@ -65,7 +67,7 @@ impl Challenge {
         text::put(answers, "CHAP_A", number);
         text::put(answers, "CHAP_I", id);
         text::put(answers, "CHAP_C", hexadecimal(&bytes));
-        Ok(Self { algorithm, id, bytes })
+        Ok(Self { number, algorithm, id, bytes })
     }
 
     /// Gives the names of the accounts whose secret the initiator has.

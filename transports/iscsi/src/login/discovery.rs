@@ -24,6 +24,15 @@ pub(super) struct TextExchange {
 }
 
 impl TextExchange {
+    pub fn resumed(request: Vec<u8>, response: Vec<u8>) -> Self {
+        Self { request, response, sent: 0 }
+    }
+
+    /// What has come of the request, and what has yet to go of the response.
+    pub fn unfinished(&self) -> (&[u8], &[u8]) {
+        (&self.request, &self.response[self.sent..])
+    }
+
     /// `segment_limit` is the initiator's, and `ceiling` the most that its transport really takes.
     pub fn handle(
         &mut self,

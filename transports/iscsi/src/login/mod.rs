@@ -3,6 +3,7 @@
 mod chap;
 mod directory;
 mod discovery;
+mod handover;
 #[cfg(test)]
 mod tests;
 

@@ -7,7 +7,7 @@ use tiderace_reactor::{Buffer, Cause, Payer};
 use tiderace_scsi::{Action, Attribute, Buffers, Nexus, Outcome, Place, Sense, Status, TaskManager};
 use zerocopy::IntoBytes;
 
-use super::data_out::{Delivery, PartialBlocks, WriteData};
+use super::data_out::{Delivery, PartialBlocks, WriteData, find_task};
 use super::management::MAX_QUEUED_RESPONSES;
 use super::sequence::Sequence;
 use super::transfer::Transfer;
@@ -269,6 +269,11 @@ impl Commands {
     /// Whether the host is sending write data, or has been asked for some.
     pub fn awaits_data(&self) -> bool {
         self.tasks.iter().any(|entry| entry.transport.sequence.is_some())
+    }
+
+    /// Whether this Data-Out PDU belongs to an open sequence.
+    pub fn awaits(&mut self, header: &Header) -> bool {
+        find_task(header.view(), &mut self.tasks).is_some()
     }
 
     /// See [`WriteData::begin_pdu`].

@@ -309,7 +309,7 @@ impl WriteData {
 }
 
 /// The task whose open sequence a Data-Out PDU belongs to.
-fn find_task<'a>(pdu: &DataOut, tasks: &'a mut TaskManager<Transfer>) -> Option<&'a mut Entry<Transfer>> {
+pub(super) fn find_task<'a>(pdu: &DataOut, tasks: &'a mut TaskManager<Transfer>) -> Option<&'a mut Entry<Transfer>> {
     let transfer_tag = pdu.target_transfer_tag.get();
     let awaits_it = |entry: &Entry<Transfer>| {
         entry.transport.tag == pdu.initiator_task_tag.get()

@@ -87,6 +87,10 @@ impl AdminTask {
         Some(data)
     }
 
+    pub fn awaits_event(&self) -> bool {
+        self.command.opcode == opcode::ASYNC_EVENT_REQUEST && matches!(self.stage, Stage::Forwarded)
+    }
+
     pub fn reply(&mut self, reply: Reply) {
         self.stage = Stage::Replying(reply, 0);
     }

@@ -6,6 +6,7 @@ mod command;
 mod data;
 mod flush;
 mod fused;
+mod handover;
 mod tasks;
 #[cfg(test)]
 mod tests;

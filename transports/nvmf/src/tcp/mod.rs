@@ -3,6 +3,7 @@
 //! Input is never held up. A capsule's data is kept with its task, and other data is asked for only once it has a
 //! place.
 
+mod handover;
 mod writer;
 
 use std::mem::offset_of;
@@ -14,6 +15,7 @@ use tiderace_reactor::{Cause, narrow, wide};
 use tiderace_tcp::{Inbound, Stream};
 use zerocopy::FromBytes;
 
+use self::handover::InPause;
 use self::writer::{Options, Writer};
 use crate::wire::tcp::{
     CapsuleCmd, CommonHeader, DIGEST_BYTES, IcReq, MAX_PDA, TermReq, TransferHeader, dgst, fes, flag, pdu_type,
@@ -176,6 +178,20 @@ impl Framing {
         let mut reads = 0;
         while queue.ended().is_none() && !writer.outbound.pauses_input(reads, LENT_READS_IN_A_SEND) {
             reads += 1;
+            if inbound.is_paused() {
+                match self.sort_input(inbound, queue)? {
+                    InPause::Read => {}
+                    InPause::Leave => break,
+                    InPause::SetAside(0) => {
+                        inbound.want_more();
+                        break;
+                    }
+                    InPause::SetAside(len) => {
+                        inbound.consume(len);
+                        continue;
+                    }
+                }
+            }
             let bytes = inbound.unread();
             let taken = match self.state {
                 State::Header => self.read_header(bytes, queue, writer, storage),

@@ -14,7 +14,7 @@ use crate::wire::tcp::{
     CapsuleResp, CommonHeader, DIGEST_BYTES, IcResp, TermReq, TransferHeader, data_alignment, dgst, flag, pdu_type,
 };
 
-const MAX_ALIGNMENT_BYTES: usize = 128;
+const MAX_ALIGNMENT_BYTES: usize = Options::MAX_DATA_OFFSET as usize;
 /// All that goes around one piece of data, with its completion.
 const FRAME_BYTES: usize = MAX_ALIGNMENT_BYTES + DIGEST_BYTES + RESPONSE_BYTES;
 const RESPONSE_BYTES: usize = size_of::<CapsuleResp>() + DIGEST_BYTES;
@@ -27,10 +27,12 @@ pub(super) struct Options {
     pub header_digest: bool,
     pub data_digest: bool,
     /// Where the data starts in our PDUs.
-    data_offset: u8,
+    pub data_offset: u8,
 }
 
 impl Options {
+    pub const MAX_DATA_OFFSET: u8 = 128;
+
     /// `hpda` has been checked.
     pub fn new(header_digest: bool, data_digest: bool, hpda: u8) -> Self {
         let header_end = size_of::<TransferHeader>() + DIGEST_BYTES * usize::from(header_digest);

@@ -41,6 +41,8 @@ pub struct Inbound {
     consumed: usize,
     max_messages: usize,
     max_message_bytes: usize,
+    /// For the pause of an upgrade.
+    is_withheld: bool,
 }
 
 /// What a protocol calls.
@@ -48,7 +50,7 @@ impl Inbound {
     /// The oldest message that has not been consumed.
     #[inline]
     pub fn peek(&self) -> Option<&[u8]> {
-        let Message { bytes, .. } = self.messages.get(self.consumed)?;
+        let Message { bytes, .. } = self.messages.get(self.consumed).filter(|_| !self.is_withheld)?;
         // SAFETY: a region stays mapped for ever. The card has completed this receive, and neither it nor the overflow
         // ring gets the memory again before `consume`, which needs `&mut self`.
         Some(unsafe { std::slice::from_raw_parts(bytes.as_ptr(), bytes.len()) })
@@ -58,6 +60,11 @@ impl Inbound {
     #[inline]
     pub fn consume(&mut self) {
         self.consumed = self.messages.len().min(self.consumed + 1);
+    }
+
+    /// Until it is undone, no message seems to have come.
+    pub fn withhold(&mut self, is_withheld: bool) {
+        self.is_withheld = is_withheld;
     }
 
     /// How much memory of the connection's own its messages have taken, beside a shared receive queue.
@@ -86,7 +93,14 @@ impl Inbound {
     fn new(plan: &Plan, source: Source) -> Self {
         let max_messages = wide(plan.receives);
         let messages = resident(max_messages);
-        Self { source, messages, consumed: 0, max_messages, max_message_bytes: wide(plan.receive_bytes) }
+        Self {
+            source,
+            messages,
+            consumed: 0,
+            max_messages,
+            max_message_bytes: wide(plan.receive_bytes),
+            is_withheld: false,
+        }
     }
 
     /// Frees the memory of the consumed messages, and adds the shared slots among it to `free`.

@@ -235,7 +235,7 @@ impl<V: Verbs> Fabric<V> {
                     Finished::Listener(index, ListenerDone::Destroyed)
                 });
             }
-            _ if removed || self.stopping => return Time::NEVER,
+            _ if removed || self.stopping || self.are_listeners_held => return Time::NEVER,
             (Some(Bound { device: None, .. }), Some(_)) => return Time::NEVER,
             _ if now < due => return due,
             (Some(Bound { device: Some(device), .. }), Some(cm)) => {

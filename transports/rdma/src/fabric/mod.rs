@@ -144,6 +144,8 @@ pub struct Fabric<V: Verbs> {
     now: Time,
     running: bool,
     stopping: bool,
+    /// Another process still has the ports.
+    are_listeners_held: bool,
 }
 
 impl<V: Verbs> Fabric<V> {
@@ -167,6 +169,7 @@ impl<V: Verbs> Fabric<V> {
             now: Time::ZERO,
             running: false,
             stopping: false,
+            are_listeners_held: false,
         }
     }
 
@@ -258,7 +261,16 @@ impl<V: Verbs> Fabric<V> {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.links.is_empty() && self.devices.is_empty() && self.listeners.iter().all(Listener::is_closed)
+        self.links.is_empty() && self.devices.is_empty() && self.are_listeners_closed()
+    }
+
+    pub fn are_listeners_closed(&self) -> bool {
+        self.listeners.iter().all(Listener::is_closed)
+    }
+
+    /// No listener is bound until this is undone.
+    pub fn hold_listeners(&mut self, are_held: bool) {
+        self.are_listeners_held = are_held;
     }
 
     /// Whether every listener has been tried once, and its devices too.

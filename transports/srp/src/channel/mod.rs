@@ -261,6 +261,16 @@ impl Channel {
         };
     }
 
+    /// Whether it has no open command, and owes its host no response.
+    pub fn is_at_rest(&mut self) -> bool {
+        matches!(self.phase, Phase::Opening | Phase::Open) && self.commands.tasks().is_at_rest()
+    }
+
+    /// The volume of some open command.
+    pub fn volume_in_use(&mut self) -> Option<u16> {
+        self.commands.tasks().volume_in_use()
+    }
+
     /// Why the channel has ended. Close the connection once its last message has been sent.
     #[inline]
     pub fn ended(&self) -> Option<Cause> {

@@ -1,5 +1,7 @@
 //! How a connection becomes an NVMe queue: its Connect, any authentication, and whether its host may have one.
 
+mod handover;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -109,7 +111,8 @@ fn dhchap_keys(access: Access, connect: &Connect) -> Vec<(String, Keys)> {
     secrets.into_iter().filter_map(|secrets| Some((secrets.owner.clone(), secrets.dhchap.clone()?))).collect()
 }
 
-fn admission(access: Access, connect: &Connect, proven: &[String]) -> Result<Admission, Refusal> {
+/// Unless the host `is_new`, an earlier process has admitted it, so no drain keeps it out.
+fn admission(access: Access, connect: &Connect, proven: &[String], is_new: bool) -> Result<Admission, Refusal> {
     if connect.subsystem == DISCOVERY_NQN {
         let subsystem_labels = default_subsystem_labels(DISCOVERY_NQN);
         return Ok(Admission { target: None, subsystem_labels, namespaces: Namespaces::default() });
@@ -121,7 +124,7 @@ fn admission(access: Access, connect: &Connect, proven: &[String]) -> Result<Adm
     let Some(namespaces) = access.namespaces(target, &connect.host, proven) else {
         return Err(Refusal::denied(Status::CONNECT_HOST, Denial::NotAllowed));
     };
-    if connect.queue == 0 && access.is_drained(target, &connect.host, proven) {
+    if is_new && connect.queue == 0 && access.is_drained(target, &connect.host, proven) {
         return Err(Refusal::denied(Status::CONNECT_BUSY, Denial::Drained));
     }
     let registrant = Registrant::Nvme { id: connect.host_id, nqn: connect.host.clone() };
@@ -143,6 +146,34 @@ fn join_controller(connection: &Connection, connect: &Connect, controllers: &mut
     Ok(())
 }
 
+fn tcp_fabric(max_entries: u16) -> Fabric {
+    Fabric { transport: Transport::Tcp, max_entries, capsule_data_bytes: MAX_CAPSULE_DATA_BYTES }
+}
+
+/// For a queue that has yet to authenticate.
+fn challenged(&Connect { queue, entries, flow_control, .. }: &Connect) -> QueueParameters {
+    QueueParameters { queue, entries, flow_control, target: NO_TARGET, namespaces: Namespaces::default(), errors: None }
+}
+
+/// For a queue that has been admitted to this controller. Also notes what it has negotiated.
+fn opened(connection: &mut Connection, connect: &Connect, controller: &Controller) -> QueueParameters {
+    let is_authenticated = !connection.proven().is_empty();
+    connection.note_negotiated([
+        ("controller", connect.controller.to_string()),
+        ("authenticated", is_authenticated.to_string()),
+        ("queue", connect.queue.to_string()),
+        ("entries", connect.entries.to_string()),
+        ("flow_control", connect.flow_control.to_string()),
+        ("keep_alive_ms", controller.keep_alive().as_millis().to_string()),
+    ]);
+    QueueParameters {
+        target: connection.target().unwrap_or(NO_TARGET),
+        namespaces: controller.usable_namespaces(),
+        errors: Some(controller.errors().clone()),
+        ..challenged(connect)
+    }
+}
+
 pub(super) fn capsule_data_bytes(wants_short_messages: bool) -> u32 {
     if wants_short_messages { 0 } else { MAX_CAPSULE_DATA_BYTES }
 }
@@ -150,12 +181,7 @@ pub(super) fn capsule_data_bytes(wants_short_messages: bool) -> u32 {
 impl NvmeLogins {
     /// Gives the half of the protocol that runs on the data core.
     pub fn begin_tcp(&mut self, vacancy: Vacancy, access: Access, now: Time) -> Result<Protocol, Cause> {
-        let fabric = Fabric {
-            transport: Transport::Tcp,
-            max_entries: max_entries(access),
-            capsule_data_bytes: MAX_CAPSULE_DATA_BYTES,
-        };
-        Ok(Protocol::NvmeTcp(self.begin(vacancy, fabric, None, now)?, tcp::Framing::default()))
+        Ok(Protocol::NvmeTcp(self.begin(vacancy, tcp_fabric(max_entries(access)), None, now)?, tcp::Framing::default()))
     }
 
     pub fn parse_rdma_request(offer: &Offer, access: Access) -> Result<(RdmaRequest, Plan), Rejection> {
@@ -225,11 +251,8 @@ impl NvmeLogins {
             return Some(PendingConnect { connection: id, handle, reply: Reply::value(connect.controller) });
         }
         // Every queue must authenticate, since a controller's id is easy to guess.
-        let Connect { queue, entries, flow_control, controller, .. } = *connect;
-        let namespaces = Namespaces::default();
-        let parameters = QueueParameters { queue, entries, flow_control, target: NO_TARGET, namespaces, errors: None };
-        controllers.outbox().notify(id, Notice::Challenge(parameters));
-        controllers.outbox().reply(id, handle, Reply::value(u32::from(controller) | MUST_AUTHENTICATE));
+        controllers.outbox().notify(id, Notice::Challenge(challenged(connect)));
+        controllers.outbox().reply(id, handle, Reply::value(u32::from(connect.controller) | MUST_AUTHENTICATE));
         None
     }
 
@@ -358,13 +381,14 @@ impl NvmeLogins {
         let login = self.login(connection.id());
         let connect = login.connect.as_ref().expect("a queue is admitted after its Connect");
         let Admission { target, subsystem_labels, namespaces } =
-            admission(Access::new(catalog, connection.arrival()), connect, connection.proven())?;
+            admission(Access::new(catalog, connection.arrival()), connect, connection.proven(), true)?;
         if connect.queue != 0 {
             join_controller(connection, connect, controllers)?;
         } else if controllers.association(connect.controller).is_some() {
             return Err(Refusal::new(Status::CONNECT_BUSY, "its controller id went to another while it authenticated"));
         } else {
             let controller = Controller::new(connect.controller, connect, subsystem_labels, login.fabric, namespaces);
+            connection.set_target(target);
             controllers.insert(connect.controller, Association::new(controller, connection, connect));
         }
         login.is_open = true;
@@ -384,32 +408,16 @@ impl NvmeLogins {
     /// Gives an admitted queue its namespaces. Any that its host is to be held off must be held by now.
     pub fn open(&self, connection: &mut Connection, controllers: &mut Controllers) {
         let id = connection.id();
-        let Some(&Connect { controller, queue, entries, flow_control, .. }) = self.connect_of(id) else { return };
-        let Some(association) = controllers.association(controller) else { return };
+        let Some(connect) = self.connect_of(id) else { return };
+        let Some(association) = controllers.association(connect.controller) else { return };
         let admin = association.admin;
         let keep_alive = association.controller.keep_alive();
-        let parameters = QueueParameters {
-            queue,
-            entries,
-            flow_control,
-            target: connection.target().unwrap_or(NO_TARGET),
-            namespaces: association.controller.usable_namespaces(),
-            errors: Some(association.controller.errors().clone()),
-        };
+        let parameters = opened(connection, connect, &association.controller);
         controllers.outbox().notify(id, Notice::Open(parameters));
         // A Connect counts as a keep-alive.
         controllers.outbox().notify(admin, Notice::KeepAlive(keep_alive));
         if id != admin {
             controllers.outbox().notify(id, Notice::KeepAlive(keep_alive));
         }
-        let is_authenticated = !connection.proven().is_empty();
-        connection.note_negotiated([
-            ("controller", controller.to_string()),
-            ("authenticated", is_authenticated.to_string()),
-            ("queue", queue.to_string()),
-            ("entries", entries.to_string()),
-            ("flow_control", flow_control.to_string()),
-            ("keep_alive_ms", keep_alive.as_millis().to_string()),
-        ]);
     }
 }

@@ -3,12 +3,16 @@
 //! A mover calls [`Session::receive`] for each PDU, [`Session::payload`] for its data if asked, and [`Session::run`] to
 //! let tasks move on. The core calls the rest, and polls the mover again after any of them.
 
+mod handover;
+
 use std::time::Duration;
 
 use tiderace_bdev::{CommandHandle, Event, Op, PolicyEvent, Storage};
 use tiderace_reactor::{Buffer, Cause, Payer, Time, Timeouts, wide};
 use tiderace_scsi::Nexus;
 
+pub(crate) use self::handover::LoginProgress;
+pub use self::handover::Resumed;
 use crate::backlog::Backlog;
 use crate::message::{AfterReply, FullFeature, Negotiation, Reply, Request};
 use crate::mover::{Disposition, Mover, Received, SMALL_DATA_BYTES};
@@ -294,17 +298,18 @@ impl Session {
             AfterReply::Continue => {}
             AfterReply::Close(cause) => self.end(cause),
             AfterReply::LimitSegments(bytes) => self.parameters.max_send_segment = bytes,
-            AfterReply::EnterFullFeature(full_feature) => {
-                let FullFeature { parameters, target, resources } = *full_feature;
-                self.commands = Commands::new(payer(self.settings, target), &parameters, resources);
-                self.parameters = parameters;
-                self.target = target;
-                self.phase = Phase::FullFeature;
-            }
+            AfterReply::EnterFullFeature(full_feature) => self.enter_full_feature(*full_feature),
         }
         if self.phase == Phase::FullFeature {
             mover.configure(&self.parameters);
         }
+    }
+
+    fn enter_full_feature(&mut self, FullFeature { parameters, target, resources }: FullFeature) {
+        self.commands = Commands::new(payer(self.settings, target), &parameters, resources);
+        self.parameters = parameters;
+        self.target = target;
+        self.phase = Phase::FullFeature;
     }
 
     /// The last PDU has been sent.

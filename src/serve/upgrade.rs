@@ -1,0 +1,161 @@
+//! `tiderace upgrade`, in the process that is replaced.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+use schemars::JsonSchema;
+use serde::Serialize;
+use tiderace_config::text::printable;
+use tiderace_engine::Handle;
+use tiderace_engine::upgrade::{HandedOver, Predecessor, UpgradeError};
+use tiderace_handover::{self as handover, Enclosed, Farewell, Hello, Metrics};
+
+use super::program::NewProgram;
+use super::{Daemon, systemd};
+
+/// For the calls that had begun, which the longest wait of any call fits.
+const LINGER_AT_MOST: Duration = Duration::from_secs(30);
+const SENT_WITHIN: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(2);
+/// Each ends its container when its one child ends.
+const CONTAINER_INITS: [&str; 4] = ["tini", "docker-init", "dumb-init", "catatonit"];
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Upgraded {
+    /// Of the program that serves now.
+    version: String,
+    pid: i32,
+    from_version: &'static str,
+    /// From when the old process took no new command until the new one took over.
+    pause_ms: f64,
+    /// Over TCP, which have gone on.
+    connections: usize,
+    /// Whose hosts have to connect again.
+    rdma_connections: usize,
+    pub notes: Vec<String>,
+}
+
+pub(super) struct Upgrades {
+    pub engine: Predecessor,
+    pub handle: Handle,
+    /// The file that this process was started from.
+    pub program: PathBuf,
+    pub daemon: Daemon,
+    /// Locked while an upgrade is under way.
+    pub running: Mutex<()>,
+    pub successor: OnceLock<NewProgram>,
+}
+
+/// Whether the kernel would kill the new process when this one ends.
+fn holds_container_up() -> bool {
+    let is_init = |name: String| CONTAINER_INITS.contains(&name.trim());
+    let pid = std::process::id();
+    let first_child =
+        std::fs::read_to_string("/proc/1/task/1/children").ok().and_then(|all| all.split(' ').next()?.parse().ok());
+    pid == 1 || (first_child == Some(pid) && std::fs::read_to_string("/proc/1/comm").is_ok_and(is_init))
+}
+
+impl Upgrades {
+    /// After success this process ends, once its calls have been answered. An error says why it serves on.
+    pub fn upgrade(self: &Arc<Self>, program: Option<&Path>) -> Result<Upgraded, String> {
+        let running = self.running.try_lock().ok().filter(|_| self.successor.get().is_none());
+        let _running = running.ok_or("an upgrade is under way; see `tiderace status` when it has ended")?;
+        if holds_container_up() {
+            return Err(
+                "this is the main process of a container, which would end with it; restart the container instead"
+                    .into(),
+            );
+        }
+        let outcome =
+            NewProgram::start(program.unwrap_or(&self.program)).and_then(|mut new| match self.hand_over(&mut new) {
+                Ok((hello, handed_over)) => Ok(self.leave(new, hello, handed_over)),
+                Err(error) => Err(new.give_up(error)),
+            });
+        outcome.map_err(|why| {
+            let text = format!("the upgrade has failed, and the old process serves on: {why}");
+            self.handle.note_event("upgrade_failed", true, text.clone());
+            text
+        })
+    }
+
+    fn hand_over(&self, new: &mut NewProgram) -> Result<(Hello, HandedOver), UpgradeError> {
+        let hello = new.await_hello()?;
+        let mut enclosed = Enclosed::default();
+        let daemon = handover::Daemon {
+            control_socket: enclosed.add(self.daemon.control_socket.acceptor.listener()),
+            metrics: self
+                .daemon
+                .exporter
+                .as_ref()
+                .map(|it| Metrics { address: it.asked, socket: enclosed.add(it.acceptor.listener()) }),
+            log_level: self.daemon.log.set_level(None),
+        };
+        Ok((hello, self.engine.hand_over(&new.link, daemon, enclosed)?))
+    }
+
+    fn leave(
+        self: &Arc<Self>,
+        new: NewProgram,
+        Hello { version, pid, .. }: Hello,
+        handed_over: HandedOver,
+    ) -> Upgraded {
+        let HandedOver { notes, pause, tcp_connections, rdma_connections } = handed_over;
+        systemd::follow(pid);
+        let link = new.link.clone();
+        self.successor.get_or_init(|| new);
+        if let Some(exporter) = &self.daemon.exporter {
+            exporter.acceptor.close();
+        }
+        self.engine.release(&link);
+        let link = Mutex::new(link);
+        self.daemon.control_socket.hand_over(move |client| {
+            let mut enclosed = Enclosed::default();
+            let message = Farewell::Client { socket: enclosed.add(client) };
+            // The client finds its connection closed, as it would after a while anyway.
+            _ = link.lock().unwrap_or_else(PoisonError::into_inner).send_with(
+                &message,
+                &enclosed,
+                Instant::now() + SENT_WITHIN,
+            );
+        });
+        let upgrades = self.clone();
+        if std::thread::Builder::new().name("farewell".into()).spawn(move || upgrades.exit()).is_err() {
+            self.exit();
+        }
+        Upgraded {
+            version: printable(&version).into_owned(),
+            pid,
+            from_version: env!("CARGO_PKG_VERSION"),
+            pause_ms: pause.as_micros() as f64 / 1000.0,
+            connections: tcp_connections,
+            rdma_connections,
+            notes,
+        }
+    }
+
+    /// Drops nothing, since that would close, unlock and delete what is the new process's now.
+    fn exit(&self) {
+        self.engine.finish();
+        let deadline = Instant::now() + LINGER_AT_MOST;
+        let acceptors =
+            || self.daemon.exporter.iter().map(|it| &it.acceptor).chain([&self.daemon.control_socket.acceptor]);
+        while !acceptors().all(|acceptor| acceptor.is_deserted()) && Instant::now() < deadline {
+            std::thread::sleep(POLL);
+        }
+        self.daemon.log.settle();
+        std::process::exit(0);
+    }
+
+    /// Waits for an upgrade that is under way. If it has succeeded, this process accepts no more calls.
+    pub fn await_end(&self) {
+        drop(self.running.lock());
+    }
+
+    /// Says whether another process serves, which has then been sent the signal.
+    pub fn pass_on(&self, signal: Signal) -> bool {
+        self.await_end();
+        self.successor.get().inspect(|successor| successor.signal(signal)).is_some()
+    }
+}
