@@ -15,7 +15,7 @@ pub struct Target {
     pub run: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 11] = [
+pub const TARGETS: [Target; 12] = [
     Target { name: "iscsi", samples: Vec::new, run: |input| hostile::run(Protocol::IscsiTcp, input) },
     Target { name: "iser", samples: Vec::new, run: |input| hostile::run(Protocol::Iser, input) },
     Target { name: "srp", samples: Vec::new, run: |input| hostile::run(Protocol::Srp, input) },
@@ -24,6 +24,7 @@ pub const TARGETS: [Target; 11] = [
     Target { name: "config", samples: readers::config::samples, run: readers::config::run },
     Target { name: "import", samples: readers::import::samples, run: readers::import::run },
     Target { name: "state", samples: readers::state::samples, run: readers::state::run },
+    Target { name: "handover", samples: readers::handover::samples, run: readers::handover::run },
     Target { name: "rpc", samples: readers::rpc::samples, run: readers::rpc::run },
     Target { name: "client", samples: readers::client::samples, run: readers::client::run },
     Target { name: "commands", samples: readers::commands::samples, run: readers::commands::run },
@@ -79,5 +80,5 @@ mod tests {
     }
 
     seeded!(iscsi: 200, iser: 200, srp: 200, nvme_tcp: 200, nvme_rdma: 200);
-    seeded!(config: 500, import: 500, state: 500, rpc: 200, client: 100, commands: 200);
+    seeded!(config: 500, import: 500, state: 500, handover: 1000, rpc: 200, client: 100, commands: 200);
 }

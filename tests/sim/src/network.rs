@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use tiderace_reactor::{Completion, Errno, Gather, Handle, TcpPeer, Time, narrow};
 use tiderace_tcp::{Accepted, Network};
@@ -42,10 +43,30 @@ struct Stream {
     to_host: Vec<u8>,
     receive: Option<PendingReceive>,
     send: Option<PendingSend>,
-    cancelled: bool,
+    /// The operations that were in flight when the target cancelled, and have not ended.
+    is_receive_cancelled: bool,
+    is_send_cancelled: bool,
     host_closed: bool,
     /// When the host's machine stopped answering.
     cut_off_at: Option<Time>,
+}
+
+impl Stream {
+    fn new(host: usize, peer: SocketAddr, local: SocketAddr) -> Self {
+        Self {
+            host,
+            peer,
+            local,
+            to_target: VecDeque::new(),
+            to_host: Vec::new(),
+            receive: None,
+            send: None,
+            is_receive_cancelled: false,
+            is_send_cancelled: false,
+            host_closed: false,
+            cut_off_at: None,
+        }
+    }
 }
 
 /// A stream is here until the target closes it. What its host has yet to read then moves to `last_words`.
@@ -93,7 +114,8 @@ impl Net {
 
     pub fn cancel(&mut self, env: &mut Env, socket: RawFd) {
         if let Some(stream) = self.streams.get_mut(&socket) {
-            stream.cancelled = true;
+            stream.is_receive_cancelled = stream.receive.is_some();
+            stream.is_send_cancelled = stream.send.is_some();
             env.soon(Event::SocketReceive(socket));
             env.soon(Event::SocketSend(socket));
         }
@@ -123,9 +145,11 @@ impl Net {
 
     pub fn finish_receive(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
         let stream = self.streams.get_mut(&socket)?;
-        let ready = stream.cancelled || stream.host_closed || !stream.to_target.is_empty();
+        let ready = stream.is_receive_cancelled || stream.host_closed || !stream.to_target.is_empty();
         let PendingReceive { core, owner, mut receive_buffer, skip } = stream.receive.take_if(|_| ready)?;
-        let result = if stream.cancelled {
+        // Bytes that have arrived may win the race against the cancellation.
+        let is_cancelled = std::mem::take(&mut stream.is_receive_cancelled);
+        let result = if is_cancelled && (stream.to_target.is_empty() || env.random.percent(50)) {
             Err(Errno::CANCELED)
         } else {
             self.receive_now(env, socket, &mut receive_buffer[skip..])
@@ -136,7 +160,8 @@ impl Net {
     pub fn finish_send(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
         let stream = self.streams.get_mut(&socket)?;
         let send = stream.send.take()?;
-        let result = if stream.cancelled { Err(Errno::CANCELED) } else { self.send_now(env, socket, &send.batch) };
+        let is_cancelled = std::mem::take(&mut stream.is_send_cancelled);
+        let result = if is_cancelled { Err(Errno::CANCELED) } else { self.send_now(env, socket, &send.batch) };
         if result == Err(Errno::AGAIN) {
             self.stream(socket).send = Some(send);
             return None;
@@ -191,19 +216,7 @@ impl Net {
         let socket = env.new_descriptor();
         listening.backlog.push_back(socket);
         env.set_readable(listener, true);
-        let stream = Stream {
-            host,
-            peer,
-            local,
-            to_target: VecDeque::new(),
-            to_host: Vec::new(),
-            receive: None,
-            send: None,
-            cancelled: false,
-            host_closed: false,
-            cut_off_at: None,
-        };
-        self.streams.insert(socket, stream);
+        self.streams.insert(socket, Stream::new(host, peer, local));
         Some(socket)
     }
 
@@ -246,9 +259,28 @@ impl Net {
 
 pub(crate) struct SimNetwork(pub Shared);
 
+/// A clone is the same socket in another process.
+#[derive(Clone)]
 pub(crate) struct SimListener {
     descriptor: RawFd,
-    _open: Owned,
+    pub address: SocketAddr,
+    _open: Arc<Owned>,
+}
+
+impl SimNetwork {
+    fn handle(&self, socket: RawFd) -> Handle {
+        Handle::simulated(socket, self.0.on_drop(move |machine| machine.net.close(&mut machine.env, socket)))
+    }
+
+    /// A connection that leads to no host.
+    pub fn silent_socket(&self) -> Handle {
+        let nowhere = SocketAddr::from(([0; 4], 0));
+        self.handle(self.0.with(|machine| {
+            let socket = machine.env.new_descriptor();
+            machine.net.streams.insert(socket, Stream::new(usize::MAX, nowhere, nowhere));
+            socket
+        }))
+    }
 }
 
 impl Network for SimNetwork {
@@ -265,7 +297,7 @@ impl Network for SimNetwork {
             Ok(descriptor)
         })?;
         let open = self.0.on_drop(move |machine| machine.net.stop_listening(&mut machine.env, descriptor));
-        Ok((SimListener { descriptor, _open: open }, address))
+        Ok((SimListener { descriptor, address, _open: open.into() }, address))
     }
 
     fn accept(&mut self, listener: &SimListener) -> io::Result<Option<Accepted>> {
@@ -276,10 +308,7 @@ impl Network for SimNetwork {
             let stream = machine.net.stream(socket);
             Some((socket, stream.peer, stream.local))
         });
-        Ok(accepted.map(|(socket, peer, local)| {
-            let open = self.0.on_drop(move |machine| machine.net.close(&mut machine.env, socket));
-            Accepted { socket: Handle::simulated(socket, open), peer, local }
-        }))
+        Ok(accepted.map(|(socket, peer, local)| Accepted { socket: self.handle(socket), peer, local }))
     }
 
     fn descriptor(listener: &SimListener) -> RawFd {

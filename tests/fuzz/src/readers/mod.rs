@@ -3,6 +3,7 @@
 pub mod client;
 pub mod commands;
 pub mod config;
+pub mod handover;
 pub mod import;
 pub mod rpc;
 pub mod state;

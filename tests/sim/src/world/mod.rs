@@ -8,6 +8,7 @@ mod hosts;
 mod lines;
 mod power;
 mod target;
+mod upgrades;
 
 use std::path::Path;
 use std::time::Duration;
@@ -60,6 +61,7 @@ pub struct World {
     /// of the cores' own timers, which would otherwise hide a lost wake-up.
     pub patience: Duration,
     seed: u64,
+    options: Options,
     machine: Shared,
     target: Target,
     hosts: Vec<Host>,
@@ -106,6 +108,7 @@ impl World {
         let mut world = Self {
             patience: Duration::from_millis(50),
             seed,
+            options: options.clone(),
             ledgers: config.volumes.iter().enumerate().map(|(disk, volume)| new_ledger(disk, volume)).collect(),
             volume_disks: (0..config.volumes.len()).collect(),
             target: Target::new(&machine, config, options),

@@ -54,7 +54,15 @@ pub(super) struct Target {
     /// By volume name.
     pub disks: BTreeMap<String, RawFd>,
     pub heap_calls: u64,
+    pub late_writes: Arc<LateWrites>,
     maker: VolumeMaker,
+}
+
+/// What a target opens at its start, or is handed in an upgrade.
+pub(super) struct Possessions {
+    pub volumes: Vec<Arc<Volume>>,
+    pub disks: BTreeMap<String, RawFd>,
+    pub listeners: Listeners<SimNetwork>,
 }
 
 pub(super) fn volume_bytes(volume: &config::Volume) -> u64 {
@@ -74,6 +82,13 @@ struct VolumeMaker {
 }
 
 impl VolumeMaker {
+    fn new(machine: &Shared, config: &Config, options: &Options) -> Self {
+        Self {
+            finder: SimFinder { machine: machine.clone(), cores: config.runtime.cores.len() },
+            direct: options.direct,
+        }
+    }
+
     /// A `file` becomes a simulated disk, which is entered in `disks`. `number` gives it its identity.
     fn make(&self, slot: u16, number: usize, volume: &config::Volume, disks: &mut BTreeMap<String, RawFd>) -> Volume {
         let identity = Identity((number as u128 + 1).to_be_bytes());
@@ -107,11 +122,19 @@ impl VolumeMaker {
 
 impl Target {
     pub fn new(machine: &Shared, config: Config, options: &Options) -> Self {
-        let control_bell = Doorbell::new().expect("an eventfd");
-        let finder = SimFinder { machine: machine.clone(), cores: config.runtime.cores.len() };
-        let (maker, mut disks) = (VolumeMaker { finder: finder.clone(), direct: options.direct }, BTreeMap::new());
+        let (maker, mut disks) = (VolumeMaker::new(machine, &config, options), BTreeMap::new());
+
         let make = |(slot, volume)| Arc::new(maker.make(slot, slot.into(), volume, &mut disks));
-        let volumes: Vec<Arc<Volume>> = (0..).zip(&config.volumes).map(make).collect();
+        let volumes = (0..).zip(&config.volumes).map(make).collect();
+        let listeners = Listeners::bind(SimNetwork(machine.clone()), &config).expect("the listeners do not clash");
+        Self::with(machine, config, options, Possessions { volumes, disks, listeners })
+    }
+
+    pub fn with(machine: &Shared, config: Config, options: &Options, possessions: Possessions) -> Self {
+        let Possessions { volumes, disks, listeners } = possessions;
+        let control_bell = Doorbell::new().expect("an eventfd");
+        let maker = VolumeMaker::new(machine, &config, options);
+
         let late_writes = LateWrites::new(config.runtime.cores.len());
         let start_core = |index| {
             let (handle, mail) = data::connect(options.mailbox_messages, control_bell.clone()).expect("an eventfd");
@@ -139,10 +162,10 @@ impl Target {
         let control = Control::new(Setup {
             port_ids: port_ids(&config),
             volumes: volumes.into_iter().map(setup).collect(),
-            listeners: Listeners::bind(SimNetwork(machine.clone()), &config).expect("the listeners do not clash"),
+            listeners,
             cores: core_setups,
             verbs: SimVerbs(machine.clone()),
-            disks: finder,
+            disks: maker.finder.clone(),
             workers: controls_workers,
             config: config.into(),
         });
@@ -157,6 +180,7 @@ impl Target {
             workers,
             disks,
             heap_calls: 0,
+            late_writes,
             maker,
         }
     }

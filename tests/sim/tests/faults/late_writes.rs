@@ -6,7 +6,7 @@ use tiderace_sim::{Fault, HostId, HostSpec, Io, Outcome, Protocol, World};
 
 use crate::{BOUND, DISK, KIB, OTHER_DISK, config, each, leave, seconds, writes};
 
-const CONTESTED: Io = Io::Write { lun: DISK, offset: 0, len: 4 * KIB, fua: false };
+pub const CONTESTED: Io = Io::Write { lun: DISK, offset: 0, len: 4 * KIB, fua: false };
 
 /// The first host has had a write of the contested block waiting behind a limit for a second, and another beside it. Its
 /// target `slow` has the same disk as `t`.
@@ -45,7 +45,7 @@ fn a_host_that_still_waits_is_asked_to_send_only_the_overtaken_write_again() {
 }
 
 /// The first host's write of the contested block has lain unread for over a second, behind writes that go slowly.
-fn with_unread_write(seed: u64, protocol: Protocol) -> (World, [HostId; 2]) {
+pub fn with_unread_write(seed: u64, protocol: Protocol) -> (World, [HostId; 2]) {
     let slow = "targets.slow = { luns = { 1 = 'disk' }, allow = 'any', max_iops = 10 }";
     let mut world = World::new(seed, &(config(BOUND, 1, "1MiB") + slow));
     world.patience = seconds(10);

@@ -12,6 +12,7 @@ mod quiet;
 mod shared_receives;
 mod shares;
 mod storms;
+mod upgrades;
 
 use std::time::Duration;
 

@@ -13,6 +13,8 @@ const REST_WITHIN: Duration = Duration::from_secs(4);
 const MOST_FAULTS: u64 = 14;
 /// How often a live change of the config takes a fault's place.
 const CHANGE_PERCENT: u8 = 10;
+/// How often an upgrade follows either.
+const UPGRADE_PERCENT: u8 = 8;
 
 pub fn run(seed: u64) -> (Effects, u64) {
     // Apart from the world's generator, so that a change to the target leaves a seed's faults as they are.
@@ -34,6 +36,15 @@ pub fn run(seed: u64) -> (Effects, u64) {
             world.apply(&layout.config());
         } else {
             world.inject(layout.fault(random, &hosts));
+        }
+        if random.percent(UPGRADE_PERCENT) {
+            world.run_steps(random.below(80), Duration::from_millis(10));
+            // Amid faults it may well be refused.
+            _ = if random.percent(70) {
+                world.upgrade()
+            } else {
+                world.fail_upgrade(Duration::from_millis(random.scaled(2000)))
+            };
         }
     }
     world.run_for(Duration::from_millis(random.scaled(2000)));

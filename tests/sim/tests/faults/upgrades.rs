@@ -1,0 +1,131 @@
+//! Upgrades amid load and faults.
+
+use std::time::Duration;
+
+use tiderace_sim::{Fault, HostSpec, Io, Outcome, Profile, Protocol, World};
+
+use crate::late_writes::{CONTESTED, with_unread_write};
+use crate::{BOUND, DISK, KIB, RAM, closed, config, each, finish_within, leave, load, patient, seconds, world, writes};
+
+const TCP: [Protocol; 2] = [Protocol::IscsiTcp, Protocol::NvmeTcp];
+
+#[test]
+fn tcp_hosts_go_on_through_upgrades_at_any_step_of_their_commands() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 2);
+        let host = world.log_in(HostSpec::new(protocol, "t"));
+        for _ in 0..20 {
+            load(&mut world, host);
+            world.upgrade().unwrap();
+            world.fail_upgrade(Duration::from_millis(300)).unwrap();
+        }
+        finish_within(&mut world, seconds(1), host);
+        assert!(world.effects().contains("unread bytes handed over"));
+        assert_eq!(world.status().upgrades, 20);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn a_login_goes_on_through_an_upgrade_at_any_step() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 2);
+        for steps in 0..60 {
+            let host = world.connect(HostSpec::new(protocol, "t"));
+            world.submit(host, [Io::write(RAM, 0, 4 * KIB)]);
+            world.run_steps(2 * steps, seconds(1));
+            world.upgrade().unwrap();
+            finish_within(&mut world, seconds(1), host);
+            world.log_out_all();
+        }
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn rdma_hosts_reconnect_after_an_upgrade_and_stay_through_one_that_fails() {
+    for (seed, protocol) in each(Protocol::RDMA) {
+        let mut world = world(seed, Profile::Mlx5, 2);
+        let host = world.log_in(patient(protocol));
+        load(&mut world, host);
+        world.fail_upgrade(seconds(2)).unwrap();
+        finish_within(&mut world, seconds(1), host);
+        assert_eq!(world.reconnects(host), 0);
+        load(&mut world, host);
+        world.upgrade().unwrap();
+        world.submit(host, writes(DISK, 0, 4));
+        finish_within(&mut world, seconds(2), host);
+        assert_eq!(world.reconnects(host), 1);
+        assert!(closed(&leave(&mut world), "upgraded") > 0);
+    }
+}
+
+#[test]
+fn a_stuck_disk_has_the_upgrade_refused_by_its_name_and_other_hosts_go_on() {
+    for ((seed, protocol), stuck_for) in
+        each(Protocol::ALL).flat_map(|it| [(it, Duration::from_millis(5)), (it, seconds(7))])
+    {
+        let mut world = world(seed, Profile::Rxe, 2);
+        let [waiting, other] = [patient(protocol), HostSpec::new(Protocol::IscsiTcp, "t")].map(|it| world.log_in(it));
+        world.inject(Fault::StickDisk("disk"));
+        world.submit(waiting, writes(DISK, 0, 4));
+        world.run_for(stuck_for);
+        world.submit(other, writes(RAM, 0, 200));
+        let why = world.upgrade().unwrap_err();
+        assert!(why.contains("volume disk"), "{why}");
+        finish_within(&mut world, seconds(1), other);
+        world.heal();
+        finish_within(&mut world, seconds(1), waiting);
+        world.upgrade().unwrap();
+    }
+}
+
+#[test]
+fn a_host_that_takes_no_data_is_dropped_and_the_upgrade_goes_through() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 2);
+        let [stalled, other] = [(); 2].map(|()| world.log_in(HostSpec::new(protocol, "t")));
+        world.inject(Fault::ReadSlowly(stalled, 512));
+        world.submit(stalled, [Io::read(RAM, 0, 64 * KIB)]);
+        world.run_steps(60, seconds(1));
+        world.inject(Fault::StallHost(stalled, seconds(60)));
+        load(&mut world, other);
+        let began = world.now();
+        world.upgrade().unwrap();
+        assert!(world.now().since(began) < seconds(1) + 2 * tiderace_config::TICK);
+        finish_within(&mut world, seconds(1), other);
+        assert_eq!(closed(&world.status(), "transfer_stalled"), 1, "{protocol:?}");
+    }
+}
+
+#[test]
+fn a_limit_does_not_draw_out_the_pause_and_holds_again_afterwards() {
+    for (seed, protocol) in each(TCP) {
+        let slow = "targets.slow = { luns = { 1 = 'disk' }, allow = 'any', max_iops = 10 }";
+        let mut world = World::new(seed, &(config(BOUND, 2, "16MiB") + slow));
+        world.patience = seconds(1);
+        let host = world.log_in(HostSpec::new(protocol, "slow").depth(16));
+        world.submit(host, writes(DISK, 0, 100));
+        for upgrade in [World::upgrade, |world: &mut World| world.fail_upgrade(Duration::ZERO)] {
+            world.run_for(seconds(1));
+            let began = world.now();
+            upgrade(&mut world).unwrap();
+            assert!(world.now().since(began) < Duration::from_millis(100));
+            world.run_for(Duration::from_millis(100));
+            world.take_results(host);
+            world.run_for(seconds(1));
+            assert!((5..15).contains(&world.take_results(host).len()));
+        }
+    }
+}
+
+#[test]
+fn a_write_that_lay_unread_through_an_upgrade_never_lands_on_a_newer_one() {
+    for (seed, protocol) in each(TCP) {
+        let (mut world, [old, new]) = with_unread_write(seed, protocol);
+        assert_eq!(world.run(new, CONTESTED), Outcome::Good);
+        world.upgrade().unwrap();
+        assert!(world.finish(old).contains(&(CONTESTED, Outcome::Busy)), "{protocol:?}");
+        assert!(world.holds_newest_write("disk", 0));
+    }
+}
