@@ -19,6 +19,7 @@ use super::{Daemon, systemd};
 const LINGER_AT_MOST: Duration = Duration::from_secs(30);
 const SENT_WITHIN: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(2);
+const SUCCESSOR_HAS_DIED: &str = "the new process has taken over and then ended, so nothing serves now; see the target's log, and start the target again";
 /// Each ends its container when its one child ends.
 const CONTAINER_INITS: [&str; 4] = ["tini", "docker-init", "dumb-init", "catatonit"];
 
@@ -45,7 +46,8 @@ pub(super) struct Upgrades {
     pub daemon: Daemon,
     /// Locked while an upgrade is under way.
     pub running: Mutex<()>,
-    pub successor: OnceLock<NewProgram>,
+    /// Once it has taken over. `None` if it has ended at once.
+    pub successor: OnceLock<Option<NewProgram>>,
 }
 
 /// Whether the kernel would kill the new process when this one ends.
@@ -58,7 +60,7 @@ fn holds_container_up() -> bool {
 }
 
 impl Upgrades {
-    /// After success this process ends, once its calls have been answered. An error says why it serves on.
+    /// After success this process ends, once its calls have been answered. An error says whether it serves on, and why.
     pub fn upgrade(self: &Arc<Self>, program: Option<&Path>) -> Result<Upgraded, String> {
         let running = self.running.try_lock().ok().filter(|_| self.successor.get().is_none());
         let _running = running.ok_or("an upgrade is under way; see `tiderace status` when it has ended")?;
@@ -77,7 +79,7 @@ impl Upgrades {
             let text = format!("the upgrade has failed, and the old process serves on: {why}");
             self.handle.note_event("upgrade_failed", true, text.clone());
             text
-        })
+        })?
     }
 
     fn hand_over(&self, new: &mut NewProgram) -> Result<(Hello, HandedOver), UpgradeError> {
@@ -100,15 +102,16 @@ impl Upgrades {
         new: NewProgram,
         Hello { version, pid, .. }: Hello,
         handed_over: HandedOver,
-    ) -> Upgraded {
+    ) -> Result<Upgraded, String> {
         let HandedOver { notes, pause, tcp_connections, rdma_connections } = handed_over;
         systemd::follow(pid);
         let link = new.link.clone();
-        self.successor.get_or_init(|| new);
+
         if let Some(exporter) = &self.daemon.exporter {
             exporter.acceptor.close();
         }
-        self.engine.release(&link);
+        let is_alive = self.engine.release(&link);
+        self.successor.get_or_init(|| is_alive.then_some(new));
         let link = Mutex::new(link);
         self.daemon.control_socket.hand_over(move |client| {
             let mut enclosed = Enclosed::default();
@@ -121,10 +124,14 @@ impl Upgrades {
             );
         });
         let upgrades = self.clone();
-        if std::thread::Builder::new().name("farewell".into()).spawn(move || upgrades.exit()).is_err() {
-            self.exit();
+        if std::thread::Builder::new().name("farewell".into()).spawn(move || upgrades.exit(is_alive)).is_err() {
+            self.exit(is_alive);
         }
-        Upgraded {
+        if !is_alive {
+            tracing::error!("{SUCCESSOR_HAS_DIED}");
+            return Err(SUCCESSOR_HAS_DIED.into());
+        }
+        Ok(Upgraded {
             version: printable(&version).into_owned(),
             pid,
             from_version: env!("CARGO_PKG_VERSION"),
@@ -132,11 +139,11 @@ impl Upgrades {
             connections: tcp_connections,
             rdma_connections,
             notes,
-        }
+        })
     }
 
     /// Drops nothing, since that would close, unlock and delete what is the new process's now.
-    fn exit(&self) {
+    fn exit(&self, has_succeeded: bool) {
         self.engine.finish();
         let deadline = Instant::now() + LINGER_AT_MOST;
         let acceptors =
@@ -145,17 +152,17 @@ impl Upgrades {
             std::thread::sleep(POLL);
         }
         self.daemon.log.settle();
-        std::process::exit(0);
+        std::process::exit(if has_succeeded { 0 } else { 1 });
     }
 
-    /// Waits for an upgrade that is under way. If it has succeeded, this process accepts no more calls.
-    pub fn await_end(&self) {
+    /// Waits for an upgrade that is under way, and gives the process that has taken over, if one has.
+    pub fn await_successor(&self) -> Result<Option<&NewProgram>, &'static str> {
         drop(self.running.lock());
+        self.successor.get().map(|successor| successor.as_ref().ok_or(SUCCESSOR_HAS_DIED)).transpose()
     }
 
     /// Says whether another process serves, which has then been sent the signal.
     pub fn pass_on(&self, signal: Signal) -> bool {
-        self.await_end();
-        self.successor.get().inspect(|successor| successor.signal(signal)).is_some()
+        self.await_successor().ok().flatten().inspect(|successor| successor.signal(signal)).is_some()
     }
 }

@@ -76,7 +76,7 @@ impl Methods {
 
     /// For a call that had reached this process before an upgrade ended.
     fn ask_successor(&self, name: &str, params: Option<&Value>) -> Result<Answer> {
-        self.upgrades.await_end();
+        self.upgrades.await_successor().map_err(|why| RpcError::refused(why.to_owned()))?;
         match rpc::call_patiently(&self.upgrades.daemon.socket, name, params.cloned()) {
             Ok(result) => Ok(Answer::new(result)),
             Err(rpc::CallError::Refused(error)) => Err(error),

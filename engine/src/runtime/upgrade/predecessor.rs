@@ -129,13 +129,14 @@ impl Predecessor {
         self.handle.moratorium.is_final()
     }
 
-    /// Has the new process listen on the RDMA ports, and then sends their hosts there.
-    pub fn release(&self, link: &Link) {
+    /// Has the new process listen on the RDMA ports, and then sends their hosts there. Says whether it is still there.
+    pub fn release(&self, link: &Link) -> bool {
         self.await_control(|control| control.has_released_rdma_ports());
         let deadline = Instant::now() + RDMA_STEP_WITHIN;
+        let answer = link.send(&Farewell::Released, deadline).and_then(|()| link.receive::<Answer>(deadline));
         // Whatever has become of it, these hosts are better off trying.
-        _ = link.send(&Farewell::Released, deadline).and_then(|()| link.receive::<Answer>(deadline));
         self.handle.hand_over(|control, _| control.close_rdma_connections());
+        !matches!(answer, Err(LinkError::Closed))
     }
 
     /// Follows [`Self::release`], and leaves the data CPUs to the new process.
