@@ -86,10 +86,10 @@ fn what_is_shown_can_be_applied_and_a_stale_generation_cannot() {
         server
             .apply(&next, &insisting)
             .success()
-            .contains("runtime: pool  [needs a restart]\nchange runtime: login_timeout\n")
+            .contains("runtime: pool  [needs `tiderace upgrade`]\nchange runtime: login_timeout\n")
     );
     assert!(server.apply(&next, &insisting).success().contains("Nothing to change"));
-    assert!(server.ask("config show").success().contains("waits for a restart: runtime: pool"));
+    assert!(server.ask("config show").success().contains("waits for `tiderace upgrade`: runtime: pool"));
     assert!(server.apply(&shown, &insisting).error_line().contains(&format!("not {first}")));
 }
 
@@ -156,7 +156,7 @@ fn status_tells_of_edits_that_are_not_applied_even_if_the_file_cannot_be_read() 
     server.home.write("tiderace.toml", one_disk(RAM) + "pool = '2MiB'\n");
     assert!(shown().contains("tiderace.toml has edits that are not applied"));
     server.ask("apply tiderace.toml").success();
-    assert!(!shown().contains("not applied") && shown().contains("Waits for a restart: runtime: pool"));
+    assert!(!shown().contains("not applied") && shown().contains("Waits for `tiderace upgrade`: runtime: pool"));
 
     let path = server.home.path("tiderace.toml");
     std::fs::remove_file(&path).unwrap();

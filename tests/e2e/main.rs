@@ -41,6 +41,7 @@ mod released_names;
 mod session;
 mod start_errors;
 mod support;
+mod upgrades;
 mod volumes;
 mod whole_blocks;
 mod write_cache;

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::writer::{self, PAGE};
 use super::{EXISTS, IN_USE, Machine, NOT_FOUND, config, error_code, new_host};
 use crate::openrpc::{check_result, printed_document};
 use crate::released_names::result_of;
+use crate::support::writer::{self, PAGE};
 use crate::support::{Disk, MIB, eventually};
 
 #[test]

@@ -5,10 +5,10 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::{Value, json};
 
-use super::writer::{self, History, PAGE, Pages, numbers};
 use super::{Machine, await_state, config, names_in, new_host, volume};
 use crate::released_names::{call, result_of};
 use crate::support::steps::{Fault, Steps};
+use crate::support::writer::{self, History, PAGE, Pages, numbers};
 use crate::support::{Disk, MIB, Server};
 
 const PAGES: usize = 3 * MIB / PAGE;

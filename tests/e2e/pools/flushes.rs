@@ -1,8 +1,8 @@
 //! A job flushes its pool as it goes, since one long flush would hold up the hosts' writes.
 
-use super::writer::{self, PAGE};
 use super::{Machine, config, new_host, start_job};
 use crate::support::steps::{Fault, Steps};
+use crate::support::writer::{self, PAGE};
 use crate::support::{MIB, eventually};
 
 /// More than a file system makes by itself while these jobs run.

@@ -3,9 +3,9 @@
 use serde_json::Value;
 use tiderace_test_initiator::{Command, Session, cdb, status};
 
-use super::writer::{self, PAGE};
 use super::{Machine, await_state, config, new_host, start_job, volume};
 use crate::support::steps::{Fault, Steps};
+use crate::support::writer::{self, PAGE};
 use crate::support::{Disk, MIB, Server, eventually};
 
 const PAGES: usize = 3 * MIB / PAGE;

@@ -12,7 +12,7 @@ mod safety;
 mod snapshots;
 mod space;
 mod standby;
-mod writer;
+mod upgrades;
 
 use std::path::Path;
 

@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::Signal;
 use tiderace_test_initiator::{Command, Login, Session, cdb, status};
 
-use super::writer::{self, PAGE};
 use super::{Machine, await_state, config, new_host, volume};
 use crate::clusters::{CONFLICT, REGISTER, RESERVE, reserve_out};
+use crate::support::writer::{self, PAGE};
 use crate::support::{Device, Disk, HOST, MIB, Server, TARGET, eventually};
 
 const PAGES: usize = 16 * MIB / PAGE;

@@ -5,10 +5,10 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use super::moves::{is_fenced, reserve};
-use super::writer::PAGE;
 use super::{Machine, await_state, config, new_host, volume};
 use crate::support::process::finish;
 use crate::support::steps::{Fault, Steps};
+use crate::support::writer::PAGE;
 use crate::support::{Disk, Server, eventually};
 
 const FILE: &str = "file = 'a.img'";

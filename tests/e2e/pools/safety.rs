@@ -5,9 +5,9 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::writer::PAGE;
 use super::{Machine, await_state, config, error_code, names_in, new_host, volume};
 use crate::support::process::finish;
+use crate::support::writer::PAGE;
 use crate::support::{ANY_PORT, Disk};
 
 #[test]

@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use rustix::process::Signal;
 use tiderace_test_initiator::{Command, Sense, cdb};
 
-use super::writer::{self, PAGE, numbers};
 use super::{Machine, config, named, new_host, volume};
 use crate::numbers::{assert_held, scan};
+use crate::support::writer::{self, PAGE, numbers};
 use crate::support::{Disk, MIB};
 
 const PAGES: usize = 8 * MIB / PAGE;

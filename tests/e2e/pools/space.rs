@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use serde_json::json;
 use tiderace_test_initiator::{Command, Sense, cdb};
 
-use super::writer::{self, PAGE, numbers};
 use super::{Machine, NO_SPACE, await_event, config, error_code, named, new_host, volume};
 use crate::released_names::metrics_page;
+use crate::support::writer::{self, PAGE, numbers};
 use crate::support::{Disk, MIB, eventually};
 
 const PAGES: usize = 8 * MIB / PAGE;

@@ -6,9 +6,9 @@ use rustix::process::Signal;
 use tiderace_test_initiator as scsi;
 
 use super::moves::{is_fenced, looks, reserve};
-use super::writer::PAGE;
 use super::{Machine, await_event, await_state, config, new_host, volume};
 use crate::support::process::finish;
+use crate::support::writer::PAGE;
 use crate::support::{Disk, Home, Server};
 
 fn standby(machine: &Machine, config: &str) -> Server {

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 use tempfile::TempDir;
 
-use super::process::{end_with_this_thread, on_a_small_machine};
+use super::process::{end_with_this_thread, finish, on_a_small_machine};
 
 const NOBODY: u32 = 65534;
 
@@ -48,12 +48,17 @@ impl Home {
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path(name);
         std::fs::write(&path, contents).unwrap();
-        std::os::unix::fs::chown(&path, self.user, self.user).unwrap();
+        self.give(name);
         path
     }
 
     pub fn make_folder(&self, name: &str) {
         std::fs::create_dir(self.path(name)).unwrap();
+        self.give(name);
+    }
+
+    /// To the user that the program runs as.
+    pub fn give(&self, name: &str) {
         std::os::unix::fs::chown(self.path(name), self.user, self.user).unwrap();
     }
 
@@ -68,10 +73,21 @@ impl Home {
         self.confine(command)
     }
 
+    /// Puts a copy of the program in this folder. Another process writes it, since a file cannot be run while a child
+    /// that some other test is starting has it open.
+    pub fn install(&self, name: &str) {
+        finish(Command::new("install").arg(program_path()).arg(self.path(name))).success();
+    }
+
+    pub fn write_script(&self, name: &str, text: &str) {
+        let draft = self.write("script", format!("#!/bin/sh\n{text}\n"));
+        finish(Command::new("install").arg(draft).arg(self.path(name))).success();
+    }
+
     /// A script that has another command's words as its arguments.
     pub fn shell(&self, script: &str, inner: &Command) -> Command {
         let mut command = Command::new("/bin/sh");
-        std::fs::copy(program_path(), self.path("tiderace")).unwrap();
+        self.install("tiderace");
         command.args(["-c", script, "sh", "./tiderace"]).args(inner.get_args());
         self.confine(command)
     }

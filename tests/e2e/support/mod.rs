@@ -6,8 +6,10 @@ mod home;
 mod nvme;
 pub mod process;
 pub mod schema;
+pub mod seccomp;
 mod server;
 pub mod steps;
+pub mod writer;
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};

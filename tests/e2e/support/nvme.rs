@@ -146,6 +146,12 @@ impl NvmeHost {
         Self { admin, io: Queue::connect(address, subsystem, number, controller, 1).0, number, controller }
     }
 
+    /// Over queues that are connected already.
+    pub fn over(admin: TcpStream, io: TcpStream) -> Self {
+        [&admin, &io].map(|stream| stream.set_read_timeout(Some(PATIENCE))).into_iter().for_each(Result::unwrap);
+        Self { admin: Queue(admin), io: Queue(io), number: 1, controller: 0 }
+    }
+
     /// To a new controller that asks for so many.
     pub fn queues_granted(address: SocketAddr, wanted: u64) -> u16 {
         let request = capsule(0x09, &[(40, 0x07), (44, wanted - 1), (46, wanted - 1)], &[], 0);
@@ -176,7 +182,16 @@ impl NvmeHost {
 
     /// Waits for one, and reads its log so that the next can come.
     pub fn take_notice(&mut self) {
-        assert_eq!(self.admin.ask(&capsule(0x0c, &[], &[], 0)).1[..4], [0x02, 0, 0x04, 0]);
+        self.request_notice();
+        self.await_notice();
+    }
+
+    pub fn request_notice(&mut self) {
+        self.admin.0.write_all(&capsule(0x0c, &[], &[], 0)).unwrap();
+    }
+
+    pub fn await_notice(&mut self) {
+        assert_eq!(self.admin.answer().1[..4], [0x02, 0, 0x04, 0]);
         assert_eq!(self.admin.ask(&capsule(0x02, &[(40, 0x04), (42, 1023)], &[], 4096)).0, 0);
     }
 
@@ -197,8 +212,16 @@ impl NvmeHost {
     }
 
     pub fn send_write(&mut self, block: u64, data: &[u8]) {
-        let fields = [(4, 1), (40, block), (48, data.len() as u64 / 512 - 1)];
-        self.io.0.write_all(&capsule(0x01, &fields, data, 0)).unwrap();
+        self.send_bytes(&Self::write_capsule(block, data));
+    }
+
+    pub fn write_capsule(block: u64, data: &[u8]) -> Vec<u8> {
+        capsule(0x01, &[(4, 1), (40, block), (48, data.len() as u64 / 512 - 1)], data, 0)
+    }
+
+    /// On the I/O queue.
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
+        self.io.0.write_all(bytes).unwrap();
     }
 
     /// The next status of the I/O queue, with all data that has come before it.

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use serde_json::Value;
 use tiderace_test_initiator::{Login, Session};
 
@@ -15,7 +16,10 @@ pub struct Server {
     pub home: Home,
     /// Of the first listener.
     pub address: SocketAddr,
-    child: Child,
+    /// The process that serves.
+    pid: Pid,
+    ended: Option<ExitStatus>,
+    /// The test knows that it has ended.
     stopped: bool,
 }
 
@@ -34,6 +38,11 @@ impl Server {
         Self::spawn_on_cores(&home, home.serve_config(config), count)
     }
 
+    /// From a copy of the program, `tiderace` in its folder, so that it can be upgraded.
+    pub fn installed(home: &Home, config: &str) -> Self {
+        Self::spawn(home, home.shell("exec \"$@\"", &home.serve_config(config)))
+    }
+
     /// With this many data cores, all on CPUs that the tests may use.
     pub fn spawn_on_cores(home: &Home, mut command: Command, count: usize) -> Self {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
@@ -43,12 +52,20 @@ impl Server {
         Self::spawn(home, command)
     }
 
-    pub fn spawn(home: &Home, mut command: Command) -> Self {
+    /// Does not wait for it to be ready.
+    pub fn launch(home: &Home, mut command: Command) -> Self {
         let log = |name| File::create(home.path(name)).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(log("stdout")).stderr(log("stderr")).spawn().unwrap();
-        let mut server = Self { home: home.clone(), address: ([127, 0, 0, 1], 0).into(), child, stopped: false };
+        // The process of an upgrade then becomes our child when the old one ends.
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
+        let pid = Pid::from_child(&command.stdout(log("stdout")).stderr(log("stderr")).spawn().unwrap());
+        Self { home: home.clone(), address: ([127, 0, 0, 1], 0).into(), pid, ended: None, stopped: false }
+    }
+
+    pub fn spawn(home: &Home, mut command: Command) -> Self {
+        command.stdin(Stdio::null());
+        let mut server = Self::launch(home, command);
         eventually("the ready line", || {
-            assert_eq!(server.child.try_wait().unwrap(), None, "the target ended before it was ready");
+            assert_eq!(server.try_wait(), None, "the target ended before it was ready");
             server.stdout().lines().any(|line| line.starts_with("ready")).then_some(())
         });
         server.address = address_of(&server.status()["listeners"][0]);
@@ -56,7 +73,7 @@ impl Server {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.pid.as_raw_pid().cast_unsigned()
     }
 
     pub fn stdout(&self) -> String {
@@ -91,7 +108,7 @@ impl Server {
     }
 
     pub fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+        rustix::process::kill_process(self.pid, signal).unwrap();
     }
 
     /// One of the lists in the status.
@@ -141,13 +158,37 @@ impl Server {
     }
 
     pub fn stop_by(&mut self, signal: Signal) -> ExitStatus {
-        assert_eq!(self.child.try_wait().unwrap(), None, "the target ended by itself:\n{}", self.stderr());
+        assert_eq!(self.try_wait(), None, "the target ended by itself:\n{}", self.stderr());
         self.signal(signal);
         self.wait()
     }
 
+    pub fn try_wait(&mut self) -> Option<ExitStatus> {
+        if self.ended.is_none() {
+            let ended = waitpid(Some(self.pid), WaitOptions::NOHANG).unwrap();
+            self.ended = ended.map(|(_, status)| ExitStatus::from_raw(status.as_raw()));
+        }
+        self.ended
+    }
+
+    /// Demands that it succeeds, and that the old process ends well. `flags` has a space before each.
+    #[track_caller]
+    pub fn upgrade(&mut self, flags: &str) -> Value {
+        let upgraded = self.ask_json(&format!("upgrade{flags}"));
+        let status = self.follow(upgraded["pid"].as_i64().unwrap().try_into().unwrap());
+        assert!(status.success(), "the old process ended with {status}");
+        upgraded
+    }
+
+    /// Waits for the old process to end, and goes on with the new one.
+    pub fn follow(&mut self, pid: i32) -> ExitStatus {
+        let status = self.wait();
+        (self.pid, self.ended, self.stopped) = (Pid::from_raw(pid).unwrap(), None, false);
+        status
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
-        let status = eventually("the target to stop", || self.child.try_wait().unwrap());
+        let status = eventually("the target to stop", || self.try_wait());
         self.stopped = true;
         status
     }
@@ -156,9 +197,12 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let ended = self.child.try_wait();
+            let ended = self.try_wait();
             eprintln!("the target's exit status: {ended:?}; its log:\n{}", self.stderr());
-            _ = self.child.kill().and_then(|()| self.child.wait());
+            if ended.is_none() {
+                self.signal(Signal::KILL);
+                _ = waitpid(Some(self.pid), WaitOptions::empty());
+            }
         } else if !self.stopped {
             let status = self.stop_by(Signal::TERM);
             assert!(status.success(), "the target ended with {status} on SIGTERM:\n{}", self.stderr());

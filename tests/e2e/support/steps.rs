@@ -1,18 +1,13 @@
 //! Kills the target, or fills or hangs its file system, at a chosen one of the system calls by which it changes files.
-//!
-//! The kernel passes each such call to a thread of the test (seccomp's user notification), so the program is the one
-//! that users run.
-
-#![allow(unsafe_code)]
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, mpsc};
+use std::sync::Mutex;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, kill_process};
+
+use super::seccomp::{Call, Listener, intercept};
 
 /// Their number varies with the host's writes, so only the first few count.
 const COUNTED_COPIES: usize = 3;
@@ -79,25 +74,14 @@ impl Steps {
     /// Runs `test` on a thread whose children's calls can be hit.
     pub fn watch(file_systems: Vec<PathBuf>, test: impl FnOnce(&Self) + Send) {
         let steps = &Self { file_systems, armed: Mutex::new(None), hit: Mutex::default() };
-        let (send, receive) = mpsc::channel();
-        std::thread::scope(|scope| {
-            let tester = scope.spawn(move || {
-                send.send(listen()).unwrap();
-                test(steps);
-            });
-            let listener = receive.recv().unwrap();
-            let mut hung = Vec::new();
-            while !tester.is_finished() {
-                let mut entry = [PollFd::new(&listener, PollFlags::IN)];
-                _ = poll(&mut entry, Some(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 }));
-                if entry[0].revents().contains(PollFlags::IN) {
-                    hung.extend(steps.answer(&listener));
-                }
-                if steps.armed.lock().unwrap().is_none() {
-                    hung.drain(..).for_each(|id| reply(&listener, id, false));
-                }
+        let mut hung = Vec::new();
+        let attend = |listener: &Listener, call: Option<Call>| {
+            hung.extend(call.and_then(|call| steps.answer(listener, &call)));
+            if steps.armed.lock().unwrap().is_none() {
+                hung.drain(..).for_each(|id| listener.reply(id, false));
             }
-        });
+        };
+        intercept(&Vec::from_iter(CALLS.iter().map(|call| call.0)), attend, || test(steps));
     }
 
     /// For the first step that has not been hit before.
@@ -116,23 +100,17 @@ impl Steps {
     }
 
     /// Gives the id of a call that is to hang.
-    fn answer(&self, listener: &OwnedFd) -> Option<u64> {
-        // SAFETY: it has only integers, and the kernel wants it zeroed.
-        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        // SAFETY: this request writes one `seccomp_notif`.
-        if unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) } != 0 {
-            return None;
-        }
+    fn answer(&self, listener: &Listener, call: &Call) -> Option<u64> {
         let fault =
-            self.armed.lock().unwrap().as_mut().and_then(|armed| self.fails(armed, &call).then_some(armed.fault));
+            self.armed.lock().unwrap().as_mut().and_then(|armed| self.fails(armed, call).then_some(armed.fault));
         if fault == Some(Fault::Hang) {
             return Some(call.id);
         }
-        reply(listener, call.id, fault.is_some());
+        listener.reply(call.id, fault.is_some());
         None
     }
 
-    fn fails(&self, armed: &mut Armed, call: &libc::seccomp_notif) -> bool {
+    fn fails(&self, armed: &mut Armed, call: &Call) -> bool {
         let thread_name = std::fs::read_to_string(format!("/proc/{}/task/{}/comm", armed.target, call.pid));
         if thread_name.is_ok_and(|name| name == "flusher\n") != (armed.fault == Fault::FailedFlush) {
             return false;
@@ -162,13 +140,6 @@ impl Steps {
     }
 }
 
-fn reply(listener: &OwnedFd, id: u64, fails: bool) {
-    let (error, flags) = if fails { (-libc::ENOSPC, 0) } else { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE) };
-    let answer = libc::seccomp_notif_resp { id, val: 0, error, flags: flags.try_into().unwrap() };
-    // SAFETY: this request reads one `seccomp_notif_resp`.
-    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
-}
-
 /// Drafts and reservation files have a new one each time.
 fn without_uuids(path: &Path) -> String {
     const UUID_CHARS: usize = 36;
@@ -181,7 +152,7 @@ fn without_uuids(path: &Path) -> String {
 }
 
 /// `None` for another process's call, and for one that changes no file.
-fn describe(target: u32, call: &libc::seccomp_notif) -> Option<(&'static str, Kind, PathBuf)> {
+fn describe(target: u32, call: &Call) -> Option<(&'static str, Kind, PathBuf)> {
     let task = PathBuf::from(format!("/proc/{target}/task/{}", call.pid));
     if !task.exists() {
         return None;
@@ -202,31 +173,4 @@ fn describe(target: u32, call: &libc::seccomp_notif) -> Option<(&'static str, Ki
     let folder =
         open_file(arguments[0]).filter(|_| argument == 1).or_else(|| std::fs::read_link(task.join("cwd")).ok())?;
     Some((name, kind, folder.join(path)))
-}
-
-/// For this thread, and all that it starts.
-fn listen() -> OwnedFd {
-    let step =
-        |code: u32, skip_if_true, k| libc::sock_filter { code: code.try_into().unwrap(), jt: skip_if_true, jf: 0, k };
-    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for (index, call) in CALLS.iter().enumerate() {
-        let to_the_end = (CALLS.len() - index).try_into().unwrap();
-        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, to_the_end, call.0.try_into().unwrap()));
-    }
-    filter.extend(
-        [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF].map(|it| step(libc::BPF_RET | libc::BPF_K, 0, it)),
-    );
-    let program = libc::sock_fprog { len: filter.len().try_into().unwrap(), filter: filter.as_mut_ptr() };
-    // SAFETY: `program` points to `len` steps, which the kernel copies.
-    let listener = unsafe {
-        libc::syscall(
-            libc::SYS_seccomp,
-            libc::SECCOMP_SET_MODE_FILTER,
-            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-            &raw const program,
-        )
-    };
-    assert!(listener >= 0, "{}", std::io::Error::last_os_error());
-    // SAFETY: the call has just made this descriptor, and nothing else has it.
-    unsafe { OwnedFd::from_raw_fd(listener.try_into().unwrap()) }
 }

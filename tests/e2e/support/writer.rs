@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use tiderace_test_initiator::{Command, Session, cdb, status};
 
-use crate::support::{Random, eventually};
+use super::{Random, eventually};
 
 pub const PAGE: usize = 4096;
 
