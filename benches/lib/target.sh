@@ -12,16 +12,19 @@ start() {
   local deadline=$((SECONDS + 120))
   rm -f log
   "$tiderace" serve --config served.toml --socket socket --state-dir state &>log &
-  server=$!
+  server=$! started=$!
   until grep -qs '^ready' log; do
     ((SECONDS < deadline)) || die "the target did not start: $(<log)"
     sleep 0.01
   done
 }
 
+# After an upgrade the target is no child of this shell.
+await_end() { tail --pid="$1" --sleep-interval=0.01 -f /dev/null; }
+
 stop() {
   kill "$server"
-  wait "$server"
+  if [[ $server == "$started" ]]; then wait "$server"; else await_end "$server"; fi
   server=
 }
 
