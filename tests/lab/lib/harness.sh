@@ -36,6 +36,8 @@ source "${BASH_SOURCE[0]%/*}/paths.sh"
 source "${BASH_SOURCE[0]%/*}/multipathd.sh"
 # shellcheck source=tests/lab/lib/measure.sh
 source "${BASH_SOURCE[0]%/*}/measure.sh"
+# shellcheck source=tests/lab/lib/upgrades.sh
+source "${BASH_SOURCE[0]%/*}/upgrades.sh"
 
 fail() {
   echo "FAIL: $*" >&2
@@ -82,7 +84,7 @@ clean_up() {
   (stop_daemons)
   if [[ -e $work/load.pid ]]; then (end_load); fi
   if [[ -e /dev/mapper/paths ]]; then dmsetup remove --force --retry paths; fi
-  timeout 20 umount "$work/mnt"
+  timeout 20 umount --recursive "$work/mnt"
   timeout 20 iscsiadm -m node -U all
   iscsiadm -m node -o delete
   (remove_srp_hosts)
