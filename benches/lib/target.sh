@@ -19,8 +19,8 @@ start() {
   done
 }
 
-# After an upgrade the target is no child of this shell.
-await_end() { tail --pid="$1" --sleep-interval=0.01 -f /dev/null; }
+# After an upgrade the target is no child of this shell, and may stay a zombie for a while.
+await_end() { while grep -qs '^State:.[^Z]' "/proc/$1/status"; do sleep 0.02; done; }
 
 stop() {
   kill "$server"

@@ -10,7 +10,14 @@ use crate::support::{MIB, Server, eventually};
 const PAGES: usize = 8 * MIB / PAGE;
 
 fn job(server: &Server, id: &str) -> Value {
-    server.ask_json("job list").as_array().unwrap().iter().find(|job| job["id"].to_string() == id).unwrap().clone()
+    server
+        .ask_json("job list")
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|job| job["id"] == id.parse::<u64>().unwrap())
+        .unwrap()
+        .clone()
 }
 
 /// Upgrades twice while it copies, and then waits for its end.
