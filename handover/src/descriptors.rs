@@ -23,6 +23,12 @@ impl<'a> Enclosed<'a> {
 #[derive(Default)]
 pub struct Received(pub(crate) Vec<Option<OwnedFd>>);
 
+impl FromIterator<OwnedFd> for Received {
+    fn from_iter<I: IntoIterator<Item = OwnedFd>>(descriptors: I) -> Self {
+        Self(descriptors.into_iter().map(Some).collect())
+    }
+}
+
 impl Received {
     pub fn take(&mut self, Descriptor(place): Descriptor) -> Result<OwnedFd, String> {
         let descriptor = self.0.get_mut(place).and_then(Option::take);

@@ -89,6 +89,7 @@ impl Link {
         self.write(&text, &[], deadline)
     }
 
+    /// At the deadline it [stops receiving](Self::stop_receiving), so a message that it does not give has not been sent whole.
     pub fn receive<T: DeserializeOwned>(&self, deadline: Instant) -> Result<(T, Received), LinkError> {
         let mut received = Received::default();
         let mut header = [[0; 4]; 2];
@@ -126,6 +127,7 @@ impl Link {
     fn read(&self, mut room: &mut [u8], received: &mut Received, deadline: Instant) -> Result<(), LinkError> {
         let mut space = [MaybeUninit::uninit(); BATCH_BYTES];
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let mut has_timed_out = false;
         while !room.is_empty() {
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let outcome = rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(room)], &mut control, flags);
@@ -136,9 +138,17 @@ impl Link {
             }
             match outcome {
                 Ok(part) if part.flags.contains(ReturnFlags::CTRUNC) => return Err(LinkError::TooManyFiles),
-                Ok(part) if part.bytes == 0 => return Err(LinkError::Closed),
+                Ok(part) if part.bytes == 0 => {
+                    return Err(if has_timed_out { LinkError::TimedOut } else { LinkError::Closed });
+                }
                 Ok(part) => room = &mut room[part.bytes..],
-                Err(Errno::AGAIN | Errno::INTR) => self.wait_for(PollFlags::IN, deadline)?,
+                Err(Errno::AGAIN | Errno::INTR) => match self.wait_for(PollFlags::IN, deadline) {
+                    Err(LinkError::TimedOut) if !has_timed_out => {
+                        self.stop_receiving();
+                        has_timed_out = true;
+                    }
+                    outcome => outcome?,
+                },
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -202,6 +212,14 @@ mod tests {
         assert!(matches!(new.send(&Answer::Serving, soon()), Err(LinkError::Closed)));
         assert!(matches!(old.receive(Instant::now()), Ok((Answer::Serving, _))));
         assert!(matches!(old.receive::<Answer>(soon()), Err(LinkError::Closed)));
+    }
+
+    #[test]
+    fn a_message_that_is_half_there_at_the_deadline_cannot_be_finished() {
+        let (old, mut new) = both_ends();
+        new.0.write_all(&[9, 0, 0, 0, 0, 0, 0, 0]).unwrap();
+        assert!(matches!(old.receive::<Answer>(Instant::now()), Err(LinkError::TimedOut)));
+        assert!(matches!(new.write(b"\"serving\"", &[], soon()), Err(LinkError::Closed)));
     }
 
     #[test]

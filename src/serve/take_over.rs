@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tiderace_engine::upgrade::{Arrival, Successor};
 use tiderace_engine::{Setup, process};
-use tiderace_handover::{Answer, ConfigInForce, Farewell, Hello, Link, LinkError, Offer, READABLE_FORMATS};
+use tiderace_handover::{Answer, ConfigInForce, Farewell, Hello, Link, Offer, READABLE_FORMATS};
 
 use super::exporter::Exporter;
 use super::upgrade::Upgrades;
@@ -136,15 +136,13 @@ fn settle_in(mut arrival: Arrival, link: &Link, upgrades: &Upgrades) {
     arrival.resume_jobs();
     control_socket.acceptor.open();
     exporter.iter().for_each(|exporter| exporter.acceptor.open());
-    let released = link.receive::<Farewell>(Instant::now() + RELEASED_WITHIN);
+    _ = link.receive::<Farewell>(Instant::now() + RELEASED_WITHIN);
     arrival.listen_on_rdma();
     _ = link.send(&Answer::Listening, soon());
     if let Err(error) = systemd::ready(upgrades.handle.clone(), upgrades.engine.clone()) {
         tracing::warn!("cannot feed the watchdog: {error}");
     }
-    if !matches!(released, Ok(_) | Err(LinkError::TimedOut)) {
-        return;
-    }
+
     let deadline = Instant::now() + FAREWELL_WITHIN;
     while let Ok((farewell, mut received)) = link.receive(deadline) {
         if let Farewell::Client { socket } = farewell

@@ -224,7 +224,11 @@ pub fn describe_pause(upgrade: &Value) -> String {
     text
 }
 
-fn upgrade_line(upgrade: &Value) -> String {
+fn upgrade_line(status: &Value) -> String {
+    if status["upgrade_waits_for"].is_string() {
+        return format!("An upgrade is under way, and waits for {}\n", text(&status["upgrade_waits_for"]));
+    }
+    let upgrade = &status["last_upgrade"];
     let Some(seconds_ago) = upgrade["seconds_ago"].as_f64() else { return String::new() };
     format!(
         "Upgraded from version {} {seconds_ago:.0} s ago: {}\n",
@@ -238,7 +242,7 @@ pub fn render(status: &Value) -> String {
     let [version, node, uptime] = ["version", "node", "uptime_seconds"].map(|name| text(&status[name]));
     let mut sections = vec![format!(
         "tiderace {version}, node {node}, up {uptime} s\n{}{}",
-        upgrade_line(&status["last_upgrade"]),
+        upgrade_line(status),
         config_lines(&status["config"])
     )];
     for (name, columns) in TABLES.iter().filter(|(name, _)| !list(name).is_empty()) {

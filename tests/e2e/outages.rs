@@ -117,11 +117,14 @@ fn a_flush_that_has_lost_data_shows_in_the_status_and_one_command_reopens_the_vo
     std::fs::write(memory.0.join("filler"), vec![0; MIB]).unwrap();
     // Blocks that are smaller than the device's go through the page cache.
     let device = Device::over(&memory.0.join("file"), "4096");
-    let server = serve_device(&home, &device, "block_size = 512");
+    let mut server = serve_device(&home, &device, "block_size = 512");
     let mut session = server.attach();
     session.write_at(0, &[7; 4096]);
     session.sense(Command::plain(LUN, cdb::synchronize_cache10()));
     std::fs::remove_file(memory.0.join("filler")).unwrap();
+    session.sense(Command::plain(LUN, cdb::synchronize_cache10()));
+    home.install("tiderace");
+    server.upgrade(" --program tiderace");
     session.sense(Command::plain(LUN, cdb::synchronize_cache10()));
     assert_eq!(state(&server), "flush_failed");
     assert!(server.ask("status").success().contains("tiderace volume reopen a"));

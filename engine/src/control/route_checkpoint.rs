@@ -30,6 +30,12 @@ pub(super) struct Upgraded {
     pub last: LastUpgrade,
 }
 
+fn cannot_go_on(handover::Connection { id, peer, initiator, .. }: &handover::Connection, why: &str) -> String {
+    let host = initiator.as_ref().map(|it| format!(" ({})", printable(&it.name))).unwrap_or_default();
+    let fix = format!("to upgrade without it, run `tiderace connection drop {id}`");
+    format!("connection {id} from {peer}{host} could not go on, since {why}; {fix}")
+}
+
 /// The old process.
 impl<P: Platform> Control<P> {
     /// Once the pause has come to rest. Each connection's descriptor is the place of its socket in the list.
@@ -136,15 +142,17 @@ impl<P: Platform> Control<P> {
 
 /// The new process.
 impl<P: Platform> Control<P> {
-    /// Call before the first turn. Until [`Self::take_over`], it only gives the cores their settings.
-    pub fn stand_by(&mut self, now: Time) {
+    /// Call before the first turn. Until [`Self::take_over`], it only gives the cores their settings, and opens
+    /// these RDMA devices.
+    pub fn stand_by(&mut self, rdma_devices: &[u32], now: Time) {
         self.pause = Some(Pause::still(self.cores.count(), now));
         self.fabric.hold_listeners(true);
+        self.fabric.expect_devices(rdma_devices);
     }
 
-    /// Whether the cores have yet to be sent some of those.
-    pub fn is_pushed_back(&self) -> bool {
-        self.cores.is_pushed_back()
+    /// Whether it has done that.
+    pub fn is_prepared(&self) -> bool {
+        !self.cores.is_pushed_back() && !self.fabric.is_opening_devices()
     }
 
     /// Makes all ready to go on from there, and touches no socket or disk. After an error it is of no further use.
@@ -167,9 +175,10 @@ impl<P: Platform> Control<P> {
         for saved in connections {
             let socket = socket(saved.socket)?;
             let listener = listeners.get(&saved.listener).ok_or("its listener is gone");
-            listener.and_then(|&listener| self.adopt_connection(saved, listener, socket, Time::from_nanos(checkpoint.paused_at_ns))).map_err(|why| {
-let host = saved.initiator.as_ref().map(|it| format!(" ({})", printable(&it.name))).unwrap_or_default();
-format!("connection {0} from {1}{host} could not go on, since {why}; to upgrade without it, run `tiderace connection drop {0}`", saved.id, saved.peer) })?;
+            let paused_at = Time::from_nanos(checkpoint.paused_at_ns);
+            listener
+                .and_then(|&listener| self.adopt_connection(saved, listener, socket, paused_at))
+                .map_err(|why| cannot_go_on(saved, why))?;
         }
         if checkpoint.volumes.len() != self.volumes.slot_count() {
             return Err("the hand-over has other volumes than were offered".into());
@@ -196,7 +205,6 @@ format!("connection {0} from {1}{host} could not go on, since {why}; to upgrade 
     ) -> Result<(), &'static str> {
         let id = saved.id;
         let arrival = Arrival::new(&self.catalog, listener, saved.peer, saved.local).with_user(saved.user);
-
         let port = Access::new(&self.catalog, &arrival).port();
         let vacancy = self.connections.find_vacancy_for(id, port, &arrival)?;
         let placement = vacancy.placement;
@@ -226,7 +234,6 @@ format!("connection {0} from {1}{host} could not go on, since {why}; to upgrade 
         let mut half = data::Connection::new(protocol, link, Deadlines::of(&self.catalog.config().runtime));
         half.pause(paused_at);
         let pause = self.pause.as_mut().expect("only a control core that stands by adopts");
-
         pause.detached[placement.core].push((placement.slot, half));
         Ok(())
     }

@@ -77,6 +77,7 @@ impl<P: Platform> Control<P> {
         Status {
             version: env!("CARGO_PKG_VERSION"),
             pid: std::process::id(),
+            upgrade_waits_for: self.upgrade_waits_for(),
             upgrades: self.upgraded.as_ref().map_or(0, |upgraded| upgraded.count),
             last_upgrade: self.upgraded.as_ref().map(|Upgraded { at, last, .. }| status::LastUpgrade {
                 seconds_ago: self.now.since(*at).as_secs_f64(),

@@ -41,6 +41,25 @@ impl<P: Platform> Control<P> {
         self.connections.count_over_tcp()
     }
 
+    pub fn open_rdma_devices(&self) -> Vec<u32> {
+        self.fabric.open_devices()
+    }
+
+    /// An error names a volume that is no longer as it was offered.
+    pub fn check_offer(&self) -> Result<(), String> {
+        self.volumes.check_as_offered()
+    }
+
+    /// For `status`.
+    pub(super) fn upgrade_waits_for(&self) -> Option<&'static str> {
+        match self.pause.as_ref().map(|pause| pause.step) {
+            None => self.volumes.is_offered().then_some("the new process to get ready"),
+            Some(Step::Draining) => Some("open commands to end"),
+            Some(Step::Detaching | Step::Still) => Some("the new process to take the connections"),
+            Some(Step::Left) => None,
+        }
+    }
+
     /// Follows [`Self::offer_volumes`]. New connections wait in the kernel from now on.
     pub fn pause_hosts(&mut self, now: Time) -> Result<PauseOutcome, String> {
         if self.shutdown.is_some() {
@@ -193,7 +212,8 @@ impl<P: Platform> Control<P> {
     /// A turn from [`Step::Detaching`] on. Whatever workers and timers have to say of volumes and hosts waits.
     pub(super) fn turn_while_still(&mut self) -> Time {
         let mut next = if self.poll_cores() { self.now } else { Time::NEVER };
-        if self.pause.as_ref().is_some_and(|pause| pause.step == Step::Left) {
+        let is_standing_by = self.fabric.are_listeners_held() && self.upgraded.is_none();
+        if is_standing_by || self.pause.as_ref().is_some_and(|pause| pause.step == Step::Left) {
             while let Some(done) = self.workers.next_result() {
                 if let Done::Fabric(done) = done {
                     self.fabric.done(done, self.now);

@@ -65,6 +65,10 @@ impl Draft {
         Self { pool: pool.clone(), name, folder: folder_of(pool, name), pending: None }
     }
 
+    pub fn is_in(&self, pool: &Pool) -> bool {
+        self.pool.dir == pool.dir
+    }
+
     pub fn name(&self) -> Uuid {
         self.name
     }

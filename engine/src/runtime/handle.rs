@@ -98,11 +98,11 @@ impl Handle {
 
     /// Logs it, and keeps it for `status`.
     pub fn note_event(&self, kind: &'static str, is_warning: bool, text: String) {
-        self.hand_over(move |control, now| control.note_event(kind, is_warning, text, now));
+        self.tell(move |control, now| control.note_event(kind, is_warning, text, now));
     }
 
     /// For what must not be lost. The queue is full only while the control core is stalled, which the watchdog ends.
-    pub(super) fn hand_over(&self, visit: impl FnOnce(&mut Control, Time) + Send + 'static) {
+    pub(super) fn tell(&self, visit: impl FnOnce(&mut Control, Time) + Send + 'static) {
         _ = self.visits.send(Box::new(visit));
         self.bell.ring();
     }

@@ -55,6 +55,8 @@ pub struct Status {
     /// Since the last start. Counters and `uptime_seconds` go on through them.
     pub upgrades: u64,
     pub last_upgrade: Option<LastUpgrade>,
+    /// While one is under way, and changes wait for it.
+    pub upgrade_waits_for: Option<&'static str>,
     pub node: String,
     pub uptime_seconds: u64,
     pub totals: Totals,

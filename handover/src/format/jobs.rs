@@ -1,5 +1,7 @@
 //! Jobs. Only one that is in the middle of its long work is handed over: the upgrade waits for the others.
 
+use std::num::NonZeroU64;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -12,10 +14,12 @@ use crate::Bytes;
 pub struct RunningJob {
     pub id: u64,
     pub call: JobCall,
-    pub bytes_per_second: Option<u64>,
+    pub bytes_per_second: Option<NonZeroU64>,
     pub running_for_ms: u64,
     /// Of snapshots: the time that they are of, in RFC 3339.
     pub instant: Option<String>,
+    /// Of a restore: the identity that its volume had when it began.
+    pub replaced_disk: Option<Uuid>,
     pub copies: Vec<Draft>,
 }
 

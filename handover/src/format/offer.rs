@@ -28,6 +28,8 @@ pub struct Offer {
     pub jobs: Jobs,
     /// About how many descriptors the checkpoint will have.
     pub connections: usize,
+    /// The kernel's index of each that is open, so that the new process can open them before their hosts come.
+    pub rdma_devices: Vec<u32>,
     pub daemon: Daemon,
 }
 

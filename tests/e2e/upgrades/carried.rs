@@ -228,6 +228,19 @@ fn an_offline_volume_stays_so_until_its_file_is_back() {
 }
 
 #[test]
+fn a_stale_volume_keeps_its_deleted_file_and_takes_no_write() {
+    let mut server = serve(FILE);
+    let mut host = server.attach();
+    host.write_at(0, &[3; 512]);
+    std::fs::remove_file(server.home.path("disk.img")).unwrap();
+    eventually("the volume to be stale", || (server.list("volumes")[0]["state"] == "stale").then_some(()));
+    server.upgrade("");
+    assert_eq!(host.read_at(0, 512), [3; 512]);
+    assert_eq!(host.sense(Command::write(LUN, cdb::write10(0, 1), [1; 512])), Sense::WRITE_PROTECTED);
+    assert!(!server.home.path("disk.img").exists());
+}
+
+#[test]
 fn the_default_program_is_the_file_that_has_taken_the_old_ones_place_and_another_leads_back() {
     let mut server = serve(RAM);
     let (mut host, home) = (server.attach(), server.home.clone());

@@ -46,6 +46,21 @@ fn a_program_that_cannot_read_the_format_is_sent_nothing() {
 }
 
 #[test]
+fn status_tells_of_one_that_is_under_way_and_a_change_waits_for_its_end() {
+    let server = serve(RAM);
+    impostor(&server.home, "[1]", &[]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.ask("upgrade --program impostor").error_line());
+        eventually("the upgrade", || {
+            server.ask("status").success().contains("waits for the new process").then_some(())
+        });
+        assert!(server.ask("upgrade").error_line().contains("under way"));
+        server.ask("volume resize a 65MiB").success();
+        assert!(server.status()["upgrade_waits_for"].is_null());
+    });
+}
+
+#[test]
 fn a_program_that_refuses_the_config_says_why() {
     let mut server = serve(RAM);
     let (mut host, config) = (server.attach(), server.saved_config());

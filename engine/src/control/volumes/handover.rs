@@ -53,6 +53,10 @@ impl Volumes {
         }
     }
 
+    pub fn is_offered(&self) -> bool {
+        self.offered.is_some()
+    }
+
     pub fn end_offer(&mut self, now: Time) {
         if self.offered.take().is_some() {
             self.watch.reopen.set_by(now);

@@ -162,6 +162,11 @@ impl Copy {
         if source.bytes() != gate.bytes() {
             return Err(CallError::refused(format!("{name} has grown meanwhile; try again")));
         }
+        if !draft.is_in(to.pool) {
+            return Err(CallError::refused(format!(
+                "the pool for the copy of {name} has changed meanwhile; try again"
+            )));
+        }
         let flusher = Flusher::start(&draft)?;
         let mut copier = Copier::new(gate.clone(), to.bytes_per_second.or(to.settings.copy_bytes_per_second));
         copier.resume(position.untouched_from);
@@ -309,14 +314,14 @@ impl Installed {
     /// Takes the volume offline, until its pool has a file that may be served under its identity.
     pub fn close_volume(self) {
         let gate = self.gate.clone();
-        self.handle.hand_over(move |control, now| control.close_paused(&gate, now));
+        self.handle.tell(move |control, now| control.close_paused(&gate, now));
     }
 }
 
 impl Drop for Installed {
     fn drop(&mut self) {
         let gate = self.gate.clone();
-        self.handle.hand_over(move |control, now| control.remove_gate(&gate, now));
+        self.handle.tell(move |control, now| control.remove_gate(&gate, now));
     }
 }
 
@@ -373,15 +378,19 @@ pub(super) fn watch(job: &Job, copies: &[Arc<Progress>]) -> Result<()> {
     job.check_not_cancelled()
 }
 
+pub(super) fn abandon(copies: &[Arc<Progress>]) {
+    for copy in copies {
+        copy.gate.abandon();
+    }
+}
+
 /// Makes all the copies complete and durable. If one fails, all do.
 pub(super) fn complete_all(job: &Job, copies: &mut [Copy]) -> Result<()> {
     let progress = Vec::from_iter(copies.iter().map(|copy| copy.progress.clone()));
     let first_error = Mutex::new(None);
     let fail = |error: CallError| {
         lock(&first_error).get_or_insert(error);
-        for copy in &progress {
-            copy.gate.abandon();
-        }
+        abandon(&progress);
     };
     thread::scope(|scope| {
         let mut threads = Vec::new();

@@ -56,6 +56,7 @@ pub(super) struct Resumed {
     pub id: u64,
     pub began: Instant,
     pub instant: Option<String>,
+    pub replaced_disk: Option<Uuid>,
     /// Takes its gates out, however early it fails, and before a draft is deleted.
     _installed: Vec<Installed>,
     pub copies: VecDeque<BegunCopy>,
@@ -194,6 +195,7 @@ impl Jobs {
                 id: job.id,
                 began: received_at.checked_sub(Duration::from_millis(job.running_for_ms)).unwrap_or(received_at),
                 instant: job.instant.clone(),
+                replaced_disk: job.replaced_disk,
                 copies,
                 _installed: gates.iter().map(|gate| Installed::new(gate, &self.handle)).collect(),
             };
@@ -206,6 +208,7 @@ impl Jobs {
     }
 
     fn start_again(&self, RunningJob { call, bytes_per_second, .. }: RunningJob) -> Result<Arc<Job>> {
+        let bytes_per_second = bytes_per_second.map(u64::from);
         match call {
             JobCall::Snapshot { names } => self.add_snapshots(names, bytes_per_second),
             JobCall::Clone { name, from, settings, target, lun, force, generation } => {

@@ -1,5 +1,6 @@
 //! One job, as its own thread and those that follow it see it.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,9 +9,10 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use tiderace_handover::{EndedJob, JobCall, JobOutcome, RunningJob};
+use uuid::Uuid;
 
 use super::Result;
-use super::copying::Progress;
+use super::copying::{Progress, WATCH_EVERY, abandon, watch};
 use super::diff::Differences;
 use super::handover::{BegunCopy, Resumed, restore_kind, save_kind};
 use super::table::Request;
@@ -76,6 +78,8 @@ struct Stage {
     has_been_steady: bool,
     /// Of a snapshot, once its gates are in force.
     instant: Option<String>,
+    /// Of a restore.
+    replaced_disk: Option<Uuid>,
 }
 
 pub struct Job {
@@ -115,10 +119,16 @@ impl Job {
 
     pub(super) fn new(id: u64, request: &Request, pass: Pass, resumed: Option<Resumed>) -> Self {
         let blank = Self::blank(id, request.kind, request.subject.clone(), pass.moratorium());
-        let instant = resumed.as_ref().and_then(|resumed| resumed.instant.clone());
+        let stage = Stage {
+            pass: Some(pass),
+            has_begun: resumed.is_some(),
+            instant: resumed.as_ref().and_then(|resumed| resumed.instant.clone()),
+            replaced_disk: resumed.as_ref().and_then(|resumed| resumed.replaced_disk),
+            ..Stage::default()
+        };
         Self {
             began: resumed.as_ref().map_or(blank.began, |resumed| resumed.began),
-            stage: Mutex::new(Stage { pass: Some(pass), instant, ..Stage::default() }),
+            stage: Mutex::new(stage),
             call: request.call.clone(),
             resumed: Mutex::new(resumed),
             ..blank
@@ -215,9 +225,12 @@ impl Job {
         stage.pass = None;
         drop(stage);
         let outcome = work();
-        let Some(pass) = self.moratorium.pass_within(Duration::MAX) else {
-            loop {
-                std::thread::park();
+        let pass = loop {
+            match self.moratorium.pass_within(WATCH_EVERY) {
+                Some(pass) => break pass,
+                None if self.moratorium.is_final() => std::thread::park(),
+                // Hosts' writes still pass through its gates.
+                None => _ = watch(self, copies).inspect_err(|_| abandon(copies)),
             }
         };
         let mut stage = lock(&self.stage);
@@ -239,6 +252,16 @@ impl Job {
         lock(&self.stage).instant.get_or_insert_with(Record::now).clone()
     }
 
+    /// The identity that its volume had at the first call, in this process or an earlier one.
+    pub(super) fn replaced_disk(&self, present: Uuid) -> Uuid {
+        *lock(&self.stage).replaced_disk.get_or_insert(present)
+    }
+
+    /// Its request was checked against the config's file when it began. Edits since then matter only at its end.
+    pub(super) fn is_resumed(&self) -> bool {
+        lock(&self.resumed).is_some()
+    }
+
     /// The next of the copies that an earlier process has begun for it.
     pub(super) fn take_begun_copy(&self) -> Option<BegunCopy> {
         lock(&self.resumed).as_mut()?.copies.pop_front()
@@ -256,7 +279,8 @@ impl Job {
         Some(RunningJob {
             id: self.id,
             call,
-            bytes_per_second,
+            bytes_per_second: bytes_per_second.and_then(NonZeroU64::new),
+            replaced_disk: stage.replaced_disk,
             running_for_ms: millis(self.began.elapsed()),
             instant: stage.instant.clone(),
             copies,

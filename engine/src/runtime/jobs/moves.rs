@@ -116,7 +116,9 @@ impl Jobs {
         if settings.pool() == Some(&pool_settings.name) {
             return Ok(self.unchanged(format!("volume {name} is in pool {} already", pool_settings.name)));
         }
-        self.check_move(&settings, &pool_settings, &pool)?;
+        if !job.is_resumed() {
+            self.check_move(&settings, &pool_settings, &pool)?;
+        }
         let old_pool = settings.pool().map(|old| self.pool_named(old)).transpose()?.map(|(_, pool)| pool);
         old_pool.iter().try_for_each(|pool| pool.check_has_only_our_files(name))?;
         let volume = self.open_disk(name)?;
@@ -251,13 +253,15 @@ impl Jobs {
         pool: &str,
         switch: Switch,
     ) -> Result<Made> {
-        job.steadily(std::slice::from_ref(progress), || {
+        let copy = || {
             while !is_due()? {
                 watch(job, std::slice::from_ref(progress))?;
                 thread::sleep(WATCH_EVERY);
             }
             Ok::<_, CallError>(())
-        })?;
+        };
+        // An upgrade may keep this thread from returning.
+        job.steadily(std::slice::from_ref(progress), || copy().inspect_err(|_| progress.gate.abandon()))?;
         job.check_not_cancelled()?;
         let (name, pool) = (switch.name.clone(), pool.to_owned());
         let edit = Change::Edit(Box::new(move |document| document.move_to_pool(&name, &pool)));

@@ -48,6 +48,10 @@ impl Jobs {
         let (settings, pool_settings, pool) = self.pooled_volume(volume)?;
         self.manager.check_can_change()?;
         let (identity, bytes) = self.check_detached(volume, true)?;
+        let has_changed = || CallError::refused(format!("volume {volume} was changed meanwhile; restore it again"));
+        if job.replaced_disk(identity) != identity {
+            return Err(has_changed());
+        }
         // It may be missing or damaged, which is a reason to restore it.
         let present = pool.image(volume).ok().flatten();
         let is_its_restore =
@@ -81,7 +85,7 @@ impl Jobs {
 
         job.set_waits_for(Some("the volume to be replaced"));
         if self.check_detached(volume, force)?.0 != identity || self.volume_named(volume)?.path() != settings.path() {
-            return Err(CallError::refused(format!("volume {volume} was changed meanwhile; restore it again")));
+            return Err(has_changed());
         }
         // So that no write is acknowledged which has gone to the file that is discarded.
         let gate = Gate::new(Goal::Latest, 0, 0, Doorbell::new().map_err(CallError::refused)?);

@@ -101,7 +101,11 @@ impl Jobs {
         }
         let (pool_settings, pool) = self.pool_named(pool_key(&add).unwrap_or_default())?;
         let edit = self.edit_to_add(&add);
-        let mut planned = self.edit(&edit, None, Options { dry_run: true, ..options })?;
+        let mut planned = if job.is_resumed() {
+            self.unchanged(String::new())
+        } else {
+            self.edit(&edit, None, Options { dry_run: true, ..options })?
+        };
         if self.config().volume(&name).is_some() || pool.image(&name)?.is_some() {
             return if options.dry_run { Ok(planned) } else { self.edit(&edit, None, options) };
         }

@@ -314,7 +314,7 @@ impl Changer {
                 _ = std::fs::remove_file(path);
             }
             self.disks.pools.put_in_force(change.old_config);
-            self.handle.hand_over(|control, _| control.abandon_revision());
+            self.handle.tell(|control, _| control.abandon_revision());
         })?;
         for placed in placed {
             placed.keep();
@@ -324,7 +324,7 @@ impl Changer {
         let revision = Revision { config: config.clone(), port_ids, volumes, targets: change.plan.targets.clone() };
         // It is saved, and so it is made, however late the control core gets to it.
         let relabelled = change.relabelled();
-        self.handle.hand_over(move |control, now| {
+        self.handle.tell(move |control, now| {
             control.expect_relabelling(relabelled);
             control.revise(revision, now);
         });

@@ -113,12 +113,12 @@ impl Predecessor {
             .and_then(|()| self.await_preparation(link))
             .and_then(|notes| self.pause_and_pass_on(link, notes));
         if outcome.is_ok() {
-            self.handle.hand_over(|control, _| control.leave());
+            self.handle.tell(|control, _| control.leave());
             moratorium.make_final();
             self.jobs.end_waits();
         } else {
             link.stop_receiving();
-            self.handle.hand_over(|control, now| control.resume(now));
+            self.handle.tell(|control, now| control.resume(now));
             self.jobs.release_copies();
             moratorium.end();
         }
@@ -135,7 +135,7 @@ impl Predecessor {
         let deadline = Instant::now() + RDMA_STEP_WITHIN;
         let answer = link.send(&Farewell::Released, deadline).and_then(|()| link.receive::<Answer>(deadline));
         // Whatever has become of it, these hosts are better off trying.
-        self.handle.hand_over(|control, _| control.close_rdma_connections());
+        self.handle.tell(|control, _| control.close_rdma_connections());
         !matches!(answer, Err(LinkError::Closed))
     }
 
@@ -212,6 +212,7 @@ impl Predecessor {
             volumes: offered_volumes,
             jobs: self.jobs.offer(),
             connections,
+            rdma_devices: self.handle.visit(|control, _| control.open_rdma_devices())?,
             daemon,
         };
         link.send_with(&offer, &enclosed, Instant::now() + SILENT_AT_MOST)
@@ -228,7 +229,10 @@ impl Predecessor {
                 .map_err(|error| explain(link, STEP, error))?
                 .0
             {
-                Answer::Working if Instant::now() < deadline => {}
+                // No disk is opened meanwhile, so hosts would wait in vain for one that has dropped out.
+                Answer::Working if Instant::now() < deadline => {
+                    self.handle.visit(|control, _| control.check_offer())??
+                }
                 Answer::Working => return Err(UpgradeError::Lost(STEP, LinkError::TimedOut)),
                 Answer::Prepared { notes } => return Ok(notes),
                 Answer::Refused { reason } => return Err(UpgradeError::RefusedBySuccessor(reason)),
@@ -263,8 +267,11 @@ impl Predecessor {
                 ))
             })
             .unwrap_or(Ok((Err(LinkError::TimedOut), 0, 0)))?;
-        let answer = sent.and_then(|()| link.receive(deadline));
-        match answer.map(|(answer, _)| answer).or_else(|error| last_words(link).ok_or(error)) {
+        let answer = match sent {
+            Ok(()) => link.receive(deadline).map(|(answer, _)| answer),
+            Err(error) => last_words(link).ok_or(error),
+        };
+        match answer {
             Ok(Answer::Serving) => Ok(HandedOver { notes, pause: began.elapsed(), tcp_connections, rdma_connections }),
             Ok(Answer::Refused { reason }) => Err(UpgradeError::RefusedBySuccessor(reason)),
             Ok(_) => Err(unexpected(STEP)),

@@ -127,9 +127,9 @@ impl Successor {
         _ = make_room_for_descriptors(&*bell, offer.connections.saturating_add(SPARE_DESCRIPTORS));
         let notes = engine.take_warnings();
         let control = engine.control();
-        control.stand_by(clock.now());
+        control.stand_by(&offer.rdma_devices, clock.now());
         let deadline = Instant::now() + OPEN_WITHIN;
-        while control.is_pushed_back() && Instant::now() < deadline {
+        while !control.is_prepared() && Instant::now() < deadline {
             control.turn(clock.now());
             std::thread::sleep(POLL);
         }
@@ -173,7 +173,7 @@ impl Arrival {
 
     /// Call once the old process has released the RDMA ports, or has ended. Returns when each has been tried.
     pub fn listen_on_rdma(&self) {
-        self.handle.hand_over(|control, _| control.listen_on_rdma());
+        self.handle.tell(|control, _| control.listen_on_rdma());
         let deadline = Instant::now() + LISTENING_WITHIN;
         while self.handle.visit(|control, _| control.has_started()) == Ok(false) && Instant::now() < deadline {
             std::thread::sleep(POLL);

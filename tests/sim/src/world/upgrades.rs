@@ -55,13 +55,15 @@ impl World {
         socket: impl FnMut(Descriptor) -> Result<Handle, String>,
     ) -> Result<(), String> {
         let possessions = self.possessions(volumes);
+        let rdma_devices = self.target.control.open_rdma_devices();
         self.leave();
         let config = self.config().clone();
         self.machine.with(|machine| machine.rings.clear());
         self.target = Target::with(&self.machine, config, &self.options, possessions);
         let now = self.now();
         let Target { control, late_writes, .. } = &mut self.target;
-        control.stand_by(now);
+        control.stand_by(&rdma_devices, now);
+        control.turn(now);
         let save_numbers = Arc::new(|_: &_| Ok(()));
         control.adopt(checkpoint, socket, late_writes, save_numbers, now)?;
         control.take_over(checkpoint, "simulated", now);

@@ -273,10 +273,29 @@ impl<V: Verbs> Fabric<V> {
         self.are_listeners_held = are_held;
     }
 
+    pub fn are_listeners_held(&self) -> bool {
+        self.are_listeners_held
+    }
+
+    pub fn open_devices(&self) -> Vec<u32> {
+        self.devices.iter().filter(|(_, device)| device.ready().is_some()).map(|(&index, _)| index).collect()
+    }
+
+    /// Opens them before any listener needs them.
+    pub fn expect_devices(&mut self, indices: &[u32]) {
+        for &index in indices {
+            self.need_device(index);
+        }
+    }
+
+    pub fn is_opening_devices(&self) -> bool {
+        self.devices.values().any(Device::is_opening)
+    }
+
     /// Whether every listener has been tried once, and its devices too.
     pub fn has_started(&self) -> bool {
         self.listeners.iter().all(Listener::has_been_tried)
             && (self.listeners.is_empty() || self.scanner.has_scanned())
-            && !self.devices.values().any(Device::is_opening)
+            && !self.is_opening_devices()
     }
 }
