@@ -90,7 +90,8 @@ impl<'a> Reader<'a> {
             (None, Some(node)) => {
                 let path = volumes::path(node, self.base_dir)?;
                 // Opening a pipe would wait for ever.
-                let read = if path.is_file() { read_secret(&path) } else { Err(std::io::ErrorKind::NotFound.into()) };
+                let not_a_file = || path.metadata().err().unwrap_or_else(|| std::io::Error::other("it is not a file"));
+                let read = if path.is_file() { read_secret(&path) } else { Err(not_a_file()) };
                 let text = read.map_err(|error| {
                     node.error(format!("cannot read it: {error}; name a text file that the target may read"))
                 })?;

@@ -143,9 +143,9 @@ fn removed(result: &Value) -> String {
 }
 
 fn upgraded(result: &Value) -> String {
-    let [version, from_version] = ["version", "from_version"].map(|name| text(&result[name]));
+    let [version, from_version, program] = ["version", "from_version", "program"].map(|name| text(&result[name]));
     format!(
-        "{}Upgraded from version {from_version} to {version}, which is process {}: {}.\n",
+        "{}Upgraded from version {from_version} to {version} ({program}, process {}): {}.\n",
         notes(result),
         result["pid"],
         status::describe_pause(result)

@@ -64,7 +64,7 @@ impl Daemon {
         let upgrades = Arc::new(Upgrades {
             engine: engine.predecessor(),
             handle: handle.clone(),
-            program: program::own_path()?,
+            origin: program::Origin::new()?,
             daemon: self,
             running: Default::default(),
             successor: OnceLock::new(),

@@ -23,13 +23,28 @@ const HELLO_WITHIN: Duration = Duration::from_secs(5);
 const ENDS_WITHIN: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(2);
 
-/// The file that this process was started from. Its links are not followed, since an upgrade may repoint them.
-pub(super) fn own_path() -> std::io::Result<PathBuf> {
-    std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))
+/// How this process was started.
+pub(super) struct Origin {
+    /// Its links are not followed, since an upgrade may repoint them.
+    pub program: PathBuf,
+    /// The working directory, from which the relative paths among its arguments lead.
+    folder: Option<PathBuf>,
+}
+
+impl Origin {
+    pub fn new() -> std::io::Result<Self> {
+        let program = std::path::absolute(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()))?;
+        Ok(Self { program, folder: std::env::current_dir().ok() })
+    }
+
+    /// There may be another of its name by now.
+    pub fn deleted_folder(&self) -> Option<&Path> {
+        self.folder.as_deref().filter(|_| std::env::current_dir().is_err())
+    }
 }
 
 pub(super) struct NewProgram {
-    path: PathBuf,
+    pub path: PathBuf,
     child: Child,
     pub link: Arc<Link>,
     /// The process that has said hello. Under systemd, or behind a script, that is not the child.
@@ -38,7 +53,7 @@ pub(super) struct NewProgram {
 
 impl NewProgram {
     /// With this process's own arguments, folder and output.
-    pub fn start(path: &Path) -> Result<Self, String> {
+    pub fn start(path: &Path, origin: &Origin) -> Result<Self, String> {
         let start = || {
             let (link, its_end) = Link::pair()?;
             let mut command = Command::new(path);
@@ -46,6 +61,9 @@ impl NewProgram {
                 .args(["serve", TAKE_OVER])
                 .args(std::env::args_os().skip(2).filter(|it| it != TAKE_OVER))
                 .stdin(its_end);
+            if let Some(folder) = origin.deleted_folder().filter(|folder| folder.is_dir()) {
+                command.current_dir(folder);
+            }
             systemd::pass_watchdog_to(&mut command);
             Ok(Self { path: path.into(), child: command.spawn()?, link: link.into(), process: None })
         };
@@ -107,7 +125,9 @@ impl NewProgram {
                     .filter(|status| !status.success())
                     .map(|status| format!(" ({status})"))
                     .unwrap_or_default();
-                format!("{path} has ended{status}, and did not {step}; see the target's log")
+                format!(
+                    "{path} has ended{status}, and did not {step}; check that it is a whole copy of tiderace, and see the target's log"
+                )
             }
             UpgradeError::Lost(step, LinkError::TimedOut) => {
                 format!("{path} did not {step} in time, and has been killed; see the target's log")

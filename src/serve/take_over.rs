@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tiderace_engine::upgrade::{Arrival, Successor};
 use tiderace_engine::{Setup, process};
-use tiderace_handover::{Answer, ConfigInForce, Farewell, Hello, Link, Offer, READABLE_FORMATS};
+use tiderace_handover::{Answer, ConfigInForce, Farewell, Hello, Link, LinkError, Offer, READABLE_FORMATS};
 
 use super::exporter::Exporter;
 use super::upgrade::Upgrades;
@@ -49,7 +49,10 @@ impl OldProcess {
             pid: std::process::id().cast_signed(),
             formats: READABLE_FORMATS.into(),
         };
-        link.send(&hello, soon()).map_err(|_| "--take-over is for a running target to pass; run `tiderace upgrade`")?;
+        link.send(&hello, soon()).map_err(|error| match error {
+            LinkError::Closed => "the process that was to be upgraded has ended",
+            _ => "--take-over is for a running target to pass; run `tiderace upgrade`",
+        })?;
         Ok(Self(link.into()))
     }
 

@@ -1,18 +1,18 @@
 //! `tiderace upgrade`, in the process that is replaced.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tiderace_config::text::printable;
+use tiderace_config::text::{printable, printable_path};
 use tiderace_engine::Handle;
 use tiderace_engine::upgrade::{HandedOver, Predecessor, UpgradeError};
 use tiderace_handover::{self as handover, Enclosed, Farewell, Hello, Metrics};
 
-use super::program::NewProgram;
+use super::program::{NewProgram, Origin};
 use super::{Daemon, systemd};
 
 /// For the calls that had begun, which the longest wait of any call fits.
@@ -27,6 +27,8 @@ const CONTAINER_INITS: [&str; 4] = ["tini", "docker-init", "dumb-init", "cataton
 pub(super) struct Upgraded {
     /// Of the program that serves now.
     version: String,
+    /// The file that was run.
+    program: String,
     pid: i32,
     from_version: &'static str,
     /// From when the old process took no new command until the new one took over.
@@ -41,8 +43,7 @@ pub(super) struct Upgraded {
 pub(super) struct Upgrades {
     pub engine: Predecessor,
     pub handle: Handle,
-    /// The file that this process was started from.
-    pub program: PathBuf,
+    pub origin: Origin,
     pub daemon: Daemon,
     /// Locked while an upgrade is under way.
     pub running: Mutex<()>,
@@ -61,7 +62,9 @@ fn holds_container_up() -> bool {
 
 impl Upgrades {
     /// After success this process ends, once its calls have been answered. An error says whether it serves on, and why.
-    pub fn upgrade(self: &Arc<Self>, program: Option<&Path>) -> Result<Upgraded, String> {
+    ///
+    /// `waiting` names the settings that it is to put in force.
+    pub fn upgrade(self: &Arc<Self>, program: Option<&Path>, waiting: &[String]) -> Result<Upgraded, String> {
         let running = self.running.try_lock().ok().filter(|_| self.successor.get().is_none());
         let _running = running.ok_or("an upgrade is under way; see `tiderace status` when it has ended")?;
         if holds_container_up() {
@@ -70,16 +73,38 @@ impl Upgrades {
                     .into(),
             );
         }
-        let outcome =
-            NewProgram::start(program.unwrap_or(&self.program)).and_then(|mut new| match self.hand_over(&mut new) {
-                Ok((hello, handed_over)) => Ok(self.leave(new, hello, handed_over)),
-                Err(error) => Err(new.give_up(error)),
-            });
-        outcome.map_err(|why| {
-            let text = format!("the upgrade has failed, and the old process serves on: {why}");
-            self.handle.note_event("upgrade_failed", true, text.clone());
-            text
-        })?
+        let mut new = NewProgram::start(program.unwrap_or(&self.origin.program), &self.origin)
+            .map_err(|why| self.note_failure(why))?;
+        match self.hand_over(&mut new) {
+            Ok((hello, handed_over)) => self.leave(new, hello, handed_over),
+            Err(error) => {
+                let is_refusal = matches!(error, UpgradeError::RefusedBySuccessor(_));
+                let mut why = new.give_up(error);
+                if is_refusal && !waiting.is_empty() {
+                    why += &format!(
+                        ". If the saved settings are the cause ({}), a start would fail too, so apply their old values",
+                        waiting.join("; ")
+                    );
+                }
+                Err(self.note_failure(why))
+            }
+        }
+    }
+
+    fn note_failure(&self, why: String) -> String {
+        let mut text = if self.handle.is_stopping() {
+            "the upgrade has been given up, since the target is stopping".into()
+        } else {
+            format!("the upgrade has failed, and the old process serves on: {why}")
+        };
+        if let Some(folder) = self.origin.deleted_folder().filter(|folder| !folder.is_dir()) {
+            text += &format!(
+                ". The target was started in {}, which is gone; if its flags have relative paths, make that folder again",
+                printable_path(folder)
+            );
+        }
+        self.handle.note_event("upgrade_failed", true, text.clone());
+        text
     }
 
     fn hand_over(&self, new: &mut NewProgram) -> Result<(Hello, HandedOver), UpgradeError> {
@@ -105,7 +130,7 @@ impl Upgrades {
     ) -> Result<Upgraded, String> {
         let HandedOver { notes, pause, tcp_connections, rdma_connections } = handed_over;
         systemd::follow(pid);
-        let link = new.link.clone();
+        let (link, program) = (new.link.clone(), new.path.to_string_lossy().into_owned());
 
         if let Some(exporter) = &self.daemon.exporter {
             exporter.acceptor.close();
@@ -133,6 +158,7 @@ impl Upgrades {
         }
         Ok(Upgraded {
             version: printable(&version).into_owned(),
+            program,
             pid,
             from_version: env!("CARGO_PKG_VERSION"),
             pause_ms: pause.as_micros() as f64 / 1000.0,

@@ -231,8 +231,9 @@ fn upgrade_line(status: &Value) -> String {
     let upgrade = &status["last_upgrade"];
     let Some(seconds_ago) = upgrade["seconds_ago"].as_f64() else { return String::new() };
     format!(
-        "Upgraded from version {} {seconds_ago:.0} s ago: {}\n",
+        "Upgraded from version {} to {} {seconds_ago:.0} s ago: {}\n",
         text(&upgrade["from_version"]),
+        text(&status["program"]),
         describe_pause(upgrade)
     )
 }

@@ -66,6 +66,10 @@ impl Handle {
         self.bell.ring();
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.must_stop.load(Ordering::SeqCst)
+    }
+
     pub fn status(&self, at_most: AtMost) -> Result<Arc<Status>, CallError> {
         // On this thread, since it asks the disks.
         let usage = if at_most.volumes > 0 { self.pools.usage() } else { None };

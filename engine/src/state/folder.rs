@@ -34,17 +34,28 @@ impl Folder {
     /// With the lock of the process that has it now.
     pub fn inherit(dir: &Path, lock: File) -> Result<Self, StateError> {
         let path = std::path::absolute(dir).map_err(failed("find the state folder", dir))?;
-        let key = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-        let lock_path = path.join(LOCK_FILE);
-        let found = fs::metadata(&lock_path).map(key).map_err(failed("open", &lock_path))?;
-        if lock.metadata().map(key).ok() != Some(found) {
-            return Err(StateError::Replaced(path));
-        }
-        Ok(Self { path, lock })
+        let folder = Self { path, lock };
+        if folder.is_replaced() { Err(StateError::Replaced(folder.path)) } else { Ok(folder) }
     }
 
-    pub fn lock(&self) -> &File {
-        &self.lock
+    fn is_replaced(&self) -> bool {
+        let key = |metadata: io::Result<fs::Metadata>| metadata.map(|it| (it.dev(), it.ino())).ok();
+        key(fs::metadata(self.path.join(LOCK_FILE))) != key(self.lock.metadata())
+    }
+
+    /// As when it has been restored from a copy.
+    pub fn lock_if_replaced(&mut self) -> Result<(), StateError> {
+        if !self.path.is_dir() {
+            return Err(StateError::Gone(self.path.clone()));
+        }
+        if self.is_replaced() {
+            *self = Self::open(&self.path)?;
+        }
+        Ok(())
+    }
+
+    pub fn share_lock(&self) -> Result<File, StateError> {
+        self.lock.try_clone().map_err(failed("pass on the lock of", &self.path))
     }
 
     pub fn unlock(&self) {

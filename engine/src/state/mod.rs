@@ -35,8 +35,10 @@ pub enum StateError {
         printable_path(.0)
     )]
     InUse(PathBuf),
-    #[error("{} is not the state folder that is in use; put that one back", printable_path(.0))]
+    #[error("the state folder {} has been replaced meanwhile; try again", printable_path(.0))]
     Replaced(PathBuf),
+    #[error("the state folder {} is gone; put it back, or make an empty one there", printable_path(.0))]
+    Gone(PathBuf),
     #[error("cannot {action} {}: {cause}; {}", printable_path(.path), advice(.cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(
@@ -96,13 +98,18 @@ impl State {
         Self::load(Folder::open(dir.as_ref())?)
     }
 
-    /// For an upgrade, with the [`Self::lock_file`] of the process that has the folder, and has saved it.
+    /// For an upgrade, with what [`Self::offer`] has given the process that has the folder.
     pub fn inherit(dir: &Path, lock_file: File) -> Result<Self, StateError> {
         Self::load(Folder::inherit(dir, lock_file)?)
     }
 
-    pub fn lock_file(&self) -> &File {
-        self.folder.lock()
+    /// Makes the folder hold this state, whatever has been done to it, for the next process to read. Gives its lock.
+    pub fn offer(&mut self) -> Result<File, StateError> {
+        self.folder.lock_if_replaced()?;
+        self.saved = folder::read(&self.folder.state_file()).ok().flatten().unwrap_or_default();
+        self.pooled_saved = PooledDisks::read(self.folder.path()).map(|found| found.encode()).unwrap_or_default();
+        self.save()?;
+        self.folder.share_lock()
     }
 
     fn load(folder: Folder) -> Result<Self, StateError> {

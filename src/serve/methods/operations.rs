@@ -76,7 +76,8 @@ pub(super) fn upgrade(methods: &Methods, Upgrade { program, force }: Upgrade) ->
             "{file} has edits that are not in force, and an upgrade would not apply them; run `tiderace apply {file}` first, or add --force to upgrade without them"
         )));
     }
-    let mut upgraded = methods.upgrades.upgrade(program.as_deref()).map_err(RpcError::refused)?;
+    let waiting = methods.manager.current().needs_restart.clone();
+    let mut upgraded = methods.upgrades.upgrade(program.as_deref(), &waiting).map_err(RpcError::refused)?;
     upgraded.notes.extend(edited.map(|file| format!("{file} still has edits that are not in force")));
     Ok(upgraded)
 }

@@ -28,6 +28,8 @@ pub(super) struct StatusAnswer {
     jobs: Vec<JobStatus>,
     config: ConfigStatus,
     state_dir: String,
+    /// The file that it was started from, which an upgrade runs by default.
+    program: String,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -49,8 +51,9 @@ pub(super) fn status(methods: &Methods, StatusParams { at_most }: StatusParams) 
         needs_restart: current.needs_restart.clone(),
     };
     let state_dir = methods.state_dir.to_string_lossy().into_owned();
+    let program = methods.upgrades.origin.program.to_string_lossy().into_owned();
     let jobs = methods.jobs.list().into_iter().filter(|job| job.state == JobState::Running).collect();
-    Ok(StatusAnswer { status: methods.handle.status(at_most.unwrap_or_default())?, jobs, config, state_dir })
+    Ok(StatusAnswer { status: methods.handle.status(at_most.unwrap_or_default())?, jobs, config, state_dir, program })
 }
 
 fn file_name(methods: &Methods) -> Option<String> {

@@ -249,8 +249,34 @@ fn the_default_program_is_the_file_that_has_taken_the_old_ones_place_and_another
     home.install("tiderace");
     assert_eq!(running(&server), home.path("previous"));
     for (flags, program) in [("", "tiderace"), (" --program previous", "previous")] {
-        server.upgrade(flags);
-        assert_eq!(running(&server), home.path(program));
+        assert_eq!(server.upgrade(flags)["program"], json!(home.path(program)));
+        assert_eq!(
+            (running(&server), server.status()["program"].clone()),
+            (home.path(program), json!(home.path(program)))
+        );
         host.round_trip(0, 4096);
+    }
+}
+
+#[test]
+fn identities_outlive_whatever_has_been_done_to_the_state_folder() {
+    for mistake in [
+        "rm state/state.json",
+        "cp older/state.json state",
+        "rm -r state; cp -a older state",
+        "rm -r state; mkdir state",
+    ] {
+        let mut server = serve(FILE);
+        let home = server.home.clone();
+        let run = |script| drop(finish(&mut home.shell(script, &home.tiderace(&[]))).success());
+        run("cp -a state older");
+        server.ask("volume add b --file b.img --size 1MiB").success();
+        let identities = |server: &Server| Vec::from_iter(server.list("volumes").iter().map(|it| it["uuid"].clone()));
+        let before = identities(&server);
+        run(mistake);
+        server.upgrade("");
+        assert!(std::fs::File::open(home.path("state/lock")).unwrap().try_lock().is_err());
+        server.stop_by(rustix::process::Signal::TERM);
+        assert_eq!(identities(&Server::installed(&home, &server.saved_config())), before, "{mistake}");
     }
 }

@@ -3,7 +3,7 @@
 use tiderace_test_initiator::Session;
 
 use super::{impostor, serve};
-use crate::support::{Disk, FILE, RAM, Server, eventually};
+use crate::support::{Disk, FILE, Home, RAM, Server, eventually, one_disk};
 
 #[track_caller]
 fn assert_fails(server: &Server, host: &mut Session, flags: &str, words: &str) {
@@ -68,6 +68,7 @@ fn a_program_that_refuses_the_config_says_why() {
     let metrics = format!("[runtime]\nmetrics = '{}'", taken.local_addr().unwrap());
     server.apply(&config.replace("[runtime]", &metrics), "").success();
     assert_fails(&server, &mut host, "", "has refused: ");
+    assert_fails(&server, &mut host, "", "(runtime: metrics), a start would fail too");
     server.apply(&config, "").success();
     server.upgrade("");
 }
@@ -83,4 +84,17 @@ fn edits_that_were_never_applied_stop_it_and_are_not_applied_by_force() {
     server.upgrade(" --force");
     host.round_trip(0, 4096);
     eventually("the edits to be seen", || (server.status()["config"]["state"] != "applied").then_some(()));
+}
+
+#[test]
+fn a_working_directory_that_is_gone_can_be_made_again() {
+    let home = Home::new();
+    home.make_folder("here");
+    home.write("tiderace.toml", one_disk(RAM));
+    let script = "program=$PWD/$1; shift; cd here; exec $program \"$@\"";
+    let mut server = Server::spawn(&home, home.shell(script, &home.serve(&["--config", "../tiderace.toml"])));
+    std::fs::remove_dir(home.path("here")).unwrap();
+    assert_fails(&server, &mut server.attach(), "", "make that folder again");
+    home.make_folder("here");
+    server.upgrade("");
 }

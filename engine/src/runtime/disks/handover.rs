@@ -73,11 +73,7 @@ impl KernelDisks {
 
     /// Saves the state folder, for the next process to read. Gives its lock.
     pub(crate) fn offer_state(&self) -> Result<File, String> {
-        let save = |disks: Self| {
-            let mut state = disks.state();
-            state.save().map_err(|error| error.to_string())?;
-            state.lock_file().try_clone().map_err(|error| format!("cannot pass the state folder on: {error}"))
-        };
+        let save = |disks: Self| disks.state().offer().map_err(|error| error.to_string());
         let answer = fan_out("state", vec![self.clone()], ANSWERED_WITHIN, save).pop().flatten();
         answer.unwrap_or_else(|| Err("the state folder does not answer; check its disk".into()))
     }
