@@ -57,6 +57,7 @@ impl World {
         let possessions = self.possessions(volumes);
         let rdma_devices = self.target.control.open_rdma_devices();
         self.leave();
+        self.renumber_disks(&possessions.volumes);
         let config = self.config().clone();
         self.machine.with(|machine| machine.rings.clear());
         self.target = Target::with(&self.machine, config, &self.options, possessions);
@@ -111,13 +112,16 @@ impl World {
     }
 
     /// The new target gives its volumes the first slots, in the order of the config.
-    fn possessions(&mut self, volumes: Vec<Arc<Volume>>) -> Possessions {
+    fn renumber_disks(&self, volumes: &[Arc<Volume>]) {
         self.machine.with(|machine| {
             let behind = |volume: &Arc<Volume>| {
                 machine.disks.volumes.values().find(|(_, identity, _)| *identity == volume.info.identity).copied()
             };
-            machine.disks.volumes = (0..).zip(&volumes).filter_map(|(slot, it)| Some((slot, behind(it)?))).collect();
+            machine.disks.volumes = (0..).zip(volumes).filter_map(|(slot, it)| Some((slot, behind(it)?))).collect();
         });
+    }
+
+    fn possessions(&self, volumes: Vec<Arc<Volume>>) -> Possessions {
         let control = &self.target.control;
         let inherited = |wanted: &ListenerSettings| {
             let (_, socket) = control.tcp_listeners().find(|(settings, _)| settings.url == wanted.url)?;
