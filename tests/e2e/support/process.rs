@@ -106,24 +106,25 @@ pub fn on_a_small_machine(command: &mut Command) {
 
 /// Fails `io_uring_setup` with EPERM, as a container's seccomp profile does.
 pub fn forbid_io_uring(command: &mut Command) {
-    fail_calls(command, libc::SYS_io_uring_setup, 0, libc::EPERM);
+    fail_calls(command, libc::SYS_io_uring_setup, 0, 0, libc::EPERM);
 }
 
 /// Whatever this machine has reserved.
 pub fn without_hugepages(command: &mut Command) {
-    fail_calls(command, libc::SYS_mmap, libc::MAP_HUGETLB.unsigned_abs(), libc::ENOMEM);
+    fail_calls(command, libc::SYS_mmap, 3, libc::MAP_HUGETLB.unsigned_abs(), libc::ENOMEM);
+    fail_calls(command, libc::SYS_memfd_create, 1, libc::MFD_HUGETLB, libc::ENOMEM);
 }
 
-/// Fails those calls of this number that have all of `flags` in their fourth argument.
+/// Fails those calls of this number that have all of `flags` in this argument, of which the first is 0.
 #[allow(unsafe_code)]
-fn fail_calls(command: &mut Command, number: libc::c_long, flags: u32, errno: i32) {
-    const FOURTH_ARGUMENT: u32 = if cfg!(target_endian = "little") { 40 } else { 44 };
+fn fail_calls(command: &mut Command, number: libc::c_long, argument: u32, flags: u32, errno: i32) {
+    const FIRST_ARGUMENT: u32 = if cfg!(target_endian = "little") { 16 } else { 20 };
     let step =
         |code: u32, skip_if_false, k| libc::sock_filter { code: code.try_into().unwrap(), jt: 0, jf: skip_if_false, k };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 4, number.try_into().unwrap()),
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, FOURTH_ARGUMENT),
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, FIRST_ARGUMENT + 8 * argument),
         step(libc::BPF_ALU | libc::BPF_AND | libc::BPF_K, 0, flags),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, flags),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()),
