@@ -64,13 +64,18 @@ pub fn available_bytes() -> Option<u64> {
     available(true)
 }
 
+/// By how much the heap may grow.
+pub fn spare_bytes() -> u64 {
+    available(false).map_or(u64::MAX, |available| available.saturating_sub(RESERVE_BYTES).max(SMALL_BYTES))
+}
+
 /// Whether the heap may grow by `bytes`. The error starts with `what`.
 pub fn check(what: &str, bytes: u64) -> Result<(), String> {
     if bytes < SMALL_BYTES {
         return Ok(());
     }
-    match available(false).map(|available| available.saturating_sub(RESERVE_BYTES)) {
-        Some(spare) if spare < bytes => Err(format!(
+    match spare_bytes() {
+        spare if spare < bytes => Err(format!(
             "{what} takes about {} of memory, and only {} can be spared; free some, or raise the limit (ulimit -d or \
              -v, MemoryMax=)",
             format_size(bytes >> 20 << 20),

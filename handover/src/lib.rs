@@ -34,5 +34,31 @@ pub fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T, String>
 }
 
 pub fn encode(message: &impl serde::Serialize) -> Vec<u8> {
-    serde_json::to_vec(message).expect("every key is a string or a number, and no field can fail")
+    let mut text = Vec::new();
+    write(&mut text, message);
+    text
+}
+
+/// The length of what [`encode`] would give.
+pub fn encoded_len(message: &impl serde::Serialize) -> u64 {
+    struct Counter(u64);
+
+    impl std::io::Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0 += bytes.len() as u64;
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let mut counter = Counter(0);
+    write(&mut counter, message);
+    counter.0
+}
+
+fn write(to: impl std::io::Write, message: &impl serde::Serialize) {
+    serde_json::to_writer(to, message).expect("every key is a string or a number, and no field can fail");
 }

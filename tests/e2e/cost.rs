@@ -20,20 +20,13 @@ fn capped(config: &str, bytes: usize) -> Server {
     Server::spawn(&home, command)
 }
 
-/// A figure of the process's status, such as `VmRSS`, in bytes.
-fn memory(server: &Server, name: &str) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
-}
-
 /// By how much the resident memory rises at most while `work` runs.
 fn peak_of<T>(server: &Server, work: impl FnOnce() -> T) -> (usize, T) {
     const RESET_PEAK: &str = "5";
     std::fs::write(format!("/proc/{}/clear_refs", server.pid()), RESET_PEAK).unwrap();
-    let before = memory(server, "VmRSS");
+    let before = server.memory("VmRSS");
     let outcome = work();
-    (memory(server, "VmHWM").saturating_sub(before), outcome)
+    (server.memory("VmHWM").saturating_sub(before), outcome)
 }
 
 /// Sends one line on a connection of its own, and gives the line that answers it.
@@ -132,7 +125,7 @@ fn status_is_a_summary_that_leads_with_what_needs_attention() {
 #[test]
 fn absurd_requests_and_configs_are_refused_at_a_limit_and_leave_nothing_behind() {
     let server = capped(&one_disk(RAM), 512 * MIB);
-    let before = memory(&server, "VmRSS");
+    let before = server.memory("VmRSS");
     let dry_run = |text: String| request("config.apply", json!({ "text": text, "dry_run": true }));
     let keys = |count| String::from_iter((0..count).map(|number| format!("k{number}=1\n")));
     let tables = String::from_iter((0..20_000).map(|number| format!("k{number}{}=1\n", ".a".repeat(20))));
@@ -151,7 +144,7 @@ fn absurd_requests_and_configs_are_refused_at_a_limit_and_leave_nothing_behind()
         let answers = at_once(8, || exchange(&server, &line));
         assert!(answers.iter().all(|answer| answer.contains("\"error\"")), "{said}");
     }
-    eventually("the memory to return", || (memory(&server, "VmRSS") < before + 12 * MIB).then_some(()));
+    eventually("the memory to return", || (server.memory("VmRSS") < before + 12 * MIB).then_some(()));
     server.attach().round_trip(0, 4096);
 
     server.home.write("absurd.toml", keys(450_000));
@@ -188,20 +181,20 @@ fn ram_volumes_take_what_is_counted_and_give_it_back() {
     // The first change touches code and starts threads that stay.
     server.apply(&(empty.clone() + &volumes(200, "null = '64KiB'")), "").success();
     server.apply(&empty, "").success();
-    let before = memory(&server, "VmRSS");
+    let before = server.memory("VmRSS");
     server.apply(&small, "").success();
-    let (taken, counted) = (memory(&server, "VmRSS") - before, counted(&small) - counted(&empty));
+    let (taken, counted) = (server.memory("VmRSS") - before, counted(&small) - counted(&empty));
     assert!(taken.abs_diff(counted) < 4 * MIB, "{taken} bytes are taken, and {counted} counted");
     server.apply(&empty, " --force").success();
 
-    let before = ["VmRSS", "VmData"].map(|name| memory(&server, name));
+    let before = ["VmRSS", "VmData"].map(|name| server.memory(name));
     for mebibytes in 60..70 {
         server.ask(&format!("volume add a --ram {mebibytes}m")).success();
         server.ask("volume resize a 80m").success();
         server.ask("volume remove a --force").success();
     }
     eventually("memory and address space to return", || {
-        let after = ["VmRSS", "VmData"].map(|name| memory(&server, name));
+        let after = ["VmRSS", "VmData"].map(|name| server.memory(name));
         (after[0] < before[0] + 8 * MIB && after[1] < before[1] + 32 * MIB).then_some(())
     });
 }
@@ -209,7 +202,7 @@ fn ram_volumes_take_what_is_counted_and_give_it_back() {
 #[test]
 fn a_ram_volume_must_leave_room_under_the_limit_on_memory() {
     let server = capped(&one_disk(RAM), 512 * MIB);
-    let nearly_all = (512 * MIB - memory(&server, "VmData")) / MIB - 16;
+    let nearly_all = (512 * MIB - server.memory("VmData")) / MIB - 16;
     let refusal = server.ask(&format!("volume add b --ram {nearly_all}m")).error_line();
     assert!(refusal.contains("is available"), "{refusal}");
     server.ask(&format!("volume add b --ram {}m", nearly_all / 2)).success();

@@ -14,7 +14,7 @@
 //! | Connections and sessions | `connections`, `placement`, `unauthenticated`, `sessions` |
 //! | Logins, and NVMe controllers | `iscsi`, `srp`, `nvme` |
 //! | The LUNs and NSIDs that hosts know | `holds`, `history_store` |
-//! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown`, `pause` |
+//! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown`, `pause`, `handover_room` |
 //!
 //! RDMA devices are the [`Fabric`]'s, which works in the same way.
 
@@ -25,6 +25,7 @@ mod connections;
 mod core_reports;
 mod cores;
 mod event_log;
+mod handover_room;
 mod history_store;
 mod holds;
 mod ids;
@@ -68,6 +69,7 @@ use self::core_reports::CoreReports;
 pub use self::cores::CoreSetup;
 use self::cores::Cores;
 use self::event_log::EventLog;
+pub use self::handover_room::HandoverRoom;
 use self::history_store::SaveJob;
 pub use self::history_store::{HistorySaved, SaveHistory};
 use self::holds::Holds;

@@ -3,6 +3,7 @@
 //! A core that is at rest may get more to do, as when another core's last command raises an event for its host. So the
 //! cores are asked again, until a round has passed in which no other message has gone either way.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use tiderace_reactor::Time;
 use super::broadcast::Broadcasts;
 use super::cores::Cores;
 use super::ids::Round;
-use crate::data::{Detached, ToCore};
+use crate::data::{Detached, ToCore, UnreadBudget};
 
 /// With the time that the next process gets, this stays below the five seconds that hosts give a ping or keep-alive.
 pub const AT_REST_WITHIN: Duration = Duration::from_secs(2);
@@ -46,6 +47,7 @@ pub(super) struct Pause<V: Verbs> {
     /// That of the last round in which all cores were at rest.
     at_rest_with: Option<u64>,
     undetached_cores: usize,
+    budget: Arc<UnreadBudget>,
     report: Option<SyncSender<Result<(), String>>>,
 }
 
@@ -59,13 +61,14 @@ impl<V: Verbs> Pause<V> {
             rounds: Broadcasts::default(),
             at_rest_with: None,
             undetached_cores: cores,
+            budget: UnreadBudget::new(0),
             report: None,
         }
     }
 
-    pub fn begin(cores: &mut Cores<V>, now: Time) -> (Self, PauseOutcome) {
+    pub fn begin(budget: Arc<UnreadBudget>, cores: &mut Cores<V>, now: Time) -> (Self, PauseOutcome) {
         let (report, outcome) = mpsc::sync_channel(1);
-        let mut pause = Self { step: Step::Draining, report: Some(report), ..Self::still(cores.count(), now) };
+        let mut pause = Self { step: Step::Draining, budget, report: Some(report), ..Self::still(cores.count(), now) };
         pause.ask(cores);
         (pause, outcome)
     }
@@ -73,7 +76,7 @@ impl<V: Verbs> Pause<V> {
     fn ask(&mut self, cores: &mut Cores<V>) {
         let round = cores.next_round();
         let until = self.began + AT_REST_WITHIN;
-        self.rounds.send(cores.all(), round, 0, |_| ToCore::Pause { round, until });
+        self.rounds.send(cores.all(), round, 0, |_| ToCore::Pause { round, until, budget: self.budget.clone() });
         *self.rounds.state_mut(&round).expect("no core has answered yet") = cores.activity();
     }
 

@@ -18,7 +18,7 @@ use super::holds::Holds;
 use super::ids::ConnectionId;
 use super::pause::{Pause, Step};
 use super::sessions::SessionKey;
-use super::{Control, Platform};
+use super::{Control, HandoverRoom, Platform};
 use crate::data::{self, Deadlines, Link, Protocol, ToCore};
 use crate::numbers::History;
 use crate::status::LastUpgrade;
@@ -43,6 +43,7 @@ impl<P: Platform> Control<P> {
         &self,
         late_writes: &LateWrites,
         copies: Vec<handover::CopyProgress>,
+        room: &mut HandoverRoom,
     ) -> Result<(Checkpoint, Vec<&Handle>), String> {
         let pause = self.pause.as_ref().filter(|pause| pause.step == Step::Still).ok_or("the pause has ended")?;
         let mut connections = Vec::new();
@@ -54,7 +55,8 @@ impl<P: Platform> Control<P> {
                     && let Some(protocol) = self.save_protocol(connection.id(), &half.protocol)
                 {
                     let (socket, unread) = stream.to_hand_over();
-                    connections.push(self.save_connection(connection, Descriptor(sockets.len()), unread, protocol));
+                    let saved = self.save_connection(connection, Descriptor(sockets.len()), unread, protocol);
+                    connections.push(room.admit(saved)?);
                     sockets.push(socket);
                 }
             }
@@ -66,7 +68,7 @@ impl<P: Platform> Control<P> {
             state.reserved_by = state.reserved_by.filter(|&id| is_carried(id));
             state.written_at_ns = late_writes.last_write(slot).as_nanos();
             self.reports.save_volume(slot, &mut state);
-            state
+            room.admit(state)
         };
         let checkpoint = Checkpoint {
             paused_at_ns: pause.began.as_nanos(),
@@ -79,8 +81,8 @@ impl<P: Platform> Control<P> {
             last_connection_id: self.connections.last_id(),
             last_controller_id: self.controllers.last_id(),
             discovery_generation: self.discovery.generation(),
-            volumes: self.catalog.volume_slots().iter().map(save_volume).collect(),
-            numbers: String::from_utf8(self.holds.history().encode()).expect("JSON is text"),
+            volumes: self.catalog.volume_slots().iter().map(save_volume).collect::<Result<_, _>>()?,
+            numbers: room.admit(String::from_utf8(self.holds.history().encode()).expect("JSON is text"))?,
             cores: self.reports.save_cores(),
             srp_descriptors: self.reports.save_srp_descriptors(),
             closed_connections: self.event_log.save_counts(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tiderace_bdev::Volume;
+use tiderace_config::format_size;
 use tiderace_reactor::{Cause, Time, Workers};
 use tiderace_tcp::Network;
 
@@ -11,7 +12,7 @@ use super::ids::Round;
 use super::listener_table::ListenerSettings;
 use super::pause::{AT_REST_WITHIN, Pause, PauseOutcome, Step};
 use super::{Control, Done, Platform};
-use crate::data::{Detached, Obstacle, ToCore};
+use crate::data::{Detached, Obstacle, ToCore, UnreadBudget};
 
 const STOPPING: &str = "the target is stopping";
 
@@ -27,7 +28,7 @@ impl<P: Platform> Control<P> {
             return Err("a data core has not taken the last change; see `tiderace status`".into());
         }
         if let Some((slot, _)) = self.volumes.iter().find(|&(slot, _)| self.reports.volume_counters(slot).stuck) {
-            return Err(self.describe(0, Obstacle { connection: None, volume: Some(slot) }));
+            return Err(self.describe(0, Obstacle::Disk { volume: Some(slot) }));
         }
         self.volumes.offer()?;
         Ok(self.catalog.volume_slots().iter().map(|&slot| self.volumes.get(slot).volume().clone()).collect())
@@ -61,14 +62,14 @@ impl<P: Platform> Control<P> {
     }
 
     /// Follows [`Self::offer_volumes`]. New connections wait in the kernel from now on.
-    pub fn pause_hosts(&mut self, now: Time) -> Result<PauseOutcome, String> {
+    pub fn pause_hosts(&mut self, most_unread_bytes: u64, now: Time) -> Result<PauseOutcome, String> {
         if self.shutdown.is_some() {
             return Err(STOPPING.into());
         }
         self.volumes.check_as_offered()?;
         // Or a command could wait for seconds. Only those that are open get through.
         self.cores.send_to_all(|| ToCore::Limits(None));
-        let (pause, outcome) = Pause::begin(&mut self.cores, now);
+        let (pause, outcome) = Pause::begin(UnreadBudget::new(most_unread_bytes), &mut self.cores, now);
         self.pause = Some(pause);
         Ok(outcome)
     }
@@ -151,21 +152,34 @@ impl<P: Platform> Control<P> {
         }
     }
 
-    fn describe(&self, core: usize, Obstacle { connection, volume }: Obstacle) -> String {
+    fn describe(&self, core: usize, obstacle: Obstacle) -> String {
         let seconds = AT_REST_WITHIN.as_secs();
-        let connection =
-            connection.map(|slot| self.connections.get(self.connections.placements().occupant(core, slot)));
-        let volume = volume.map(|slot| &self.volumes.get(slot).settings().name);
-        match (connection, volume) {
-            (Some(connection), volume) => {
-                let on_volume = volume.map(|name| format!(" on volume {name}")).unwrap_or_default();
+        let connection_in = |slot| self.connections.get(self.connections.placements().occupant(core, slot));
+        let name_of = |slot| &self.volumes.get(slot).settings().name;
+        let fix = |slot| format!("try again, or run `tiderace connection drop {}` first", connection_in(slot).id());
+        match obstacle {
+            Obstacle::Commands { connection: slot, volume } => {
+                let on_volume = volume.map(|it| format!(" on volume {}", name_of(it))).unwrap_or_default();
                 format!(
-                    "{connection} has not finished its commands{on_volume} within {seconds} s; try again, or run `tiderace connection drop {}` first",
-                    connection.id()
+                    "{} has not finished its commands{on_volume} within {seconds} s; {}",
+                    connection_in(slot),
+                    fix(slot)
                 )
             }
-            (None, Some(name)) => format!("the disk of volume {name} does not answer; mend it, and try again"),
-            (None, None) => format!("data core {core} has not finished its work within {seconds} s; try again"),
+            Obstacle::Unread { connection: slot, bytes, most_bytes } => {
+                let [bytes, most] = [bytes, most_bytes].map(|bytes| format_size(bytes >> 10 << 10));
+                format!(
+                    "hosts have sent more new commands in the pause than the {most} that can be kept, {bytes} of them on {}; {}",
+                    connection_in(slot),
+                    fix(slot)
+                )
+            }
+            Obstacle::Disk { volume: Some(slot) } => {
+                format!("the disk of volume {} does not answer; mend it, and try again", name_of(slot))
+            }
+            Obstacle::Disk { volume: None } => {
+                format!("data core {core} has not finished its work within {seconds} s; try again")
+            }
         }
     }
 

@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_secs(1);
 const BULK_BYTES_IN_A_POLL: usize = 2 * wide(CHUNK_BYTES);
 
 /// A login sends one message at a time. Anyone may begin one, so the flood limits count on its taking little memory.
-const MOST_COPIED_WITHOUT_TARGET: usize = 64 << 10;
+const MOST_KEPT_WITHOUT_TARGET: usize = 64 << 10;
 
 #[expect(clippy::large_enum_variant, reason = "its connection is in a box already")]
 pub enum Link<V: Verbs> {
@@ -240,9 +240,7 @@ impl<V: Verbs> Connection<V> {
                 Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
             }
             Link::Rdma(endpoint) => {
-                if endpoint.inbound.copied_bytes() > MOST_COPIED_WITHOUT_TARGET && !self.protocol.has_target() {
-                    return Err(Cause::Protocol("it sent over 64 KiB at once, and has not logged in to a target"));
-                }
+                check_kept_input(endpoint.inbound.copied_bytes(), &self.protocol)?;
                 let served = self.protocol.poll_endpoint(endpoint, storage, descriptors);
                 storage.pool.put_away();
                 served?;
@@ -285,6 +283,15 @@ impl<V: Verbs> Connection<V> {
             }
         }
     }
+}
+
+/// `bytes` are those that a connection has taken from its host, and keeps on the heap.
+#[inline]
+pub(super) fn check_kept_input(bytes: usize, protocol: &Protocol) -> Result<(), Cause> {
+    if bytes > MOST_KEPT_WITHOUT_TARGET && !protocol.has_target() {
+        return Err(Cause::Protocol("it sent over 64 KiB at once, and has not logged in to a target"));
+    }
+    Ok(())
 }
 
 /// Polls the protocol, and again after each piece of bulk data that the socket has ready for it.

@@ -13,6 +13,7 @@ use tiderace_rdma::{QueueGroup, QueueId, Verbs};
 use tiderace_reactor::{Buffer, Cause, LoopStats, Time};
 use tiderace_srp::DescriptorCounts;
 
+use super::UnreadBudget;
 use super::{Connection, Notice, Request};
 
 pub enum ToCore<V: Verbs> {
@@ -72,6 +73,7 @@ pub enum ToCore<V: Verbs> {
     Pause {
         round: u64,
         until: Time,
+        budget: Arc<UnreadBudget>,
     },
     /// For a core that is at rest. The list has room for its TCP connections, and comes back in [`FromCore::Detached`].
     Detach(Detached<V>),
@@ -83,10 +85,22 @@ pub enum ToCore<V: Verbs> {
 pub type Detached<V> = Vec<(u16, Box<Connection<V>>)>;
 
 /// What keeps a core from coming to rest.
-#[derive(Clone, Copy, Default)]
-pub struct Obstacle {
-    pub connection: Option<u16>,
-    pub volume: Option<u16>,
+#[derive(Clone, Copy)]
+pub enum Obstacle {
+    /// The slowest, if any has requests.
+    Disk {
+        volume: Option<u16>,
+    },
+    Commands {
+        connection: u16,
+        volume: Option<u16>,
+    },
+    /// The pause's [`UnreadBudget`] is used up. Of this core's connections, this one keeps the most.
+    Unread {
+        connection: u16,
+        bytes: u64,
+        most_bytes: u64,
+    },
 }
 
 pub enum FromCore<V: Verbs> {

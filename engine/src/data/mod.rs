@@ -30,6 +30,7 @@ use self::eager::Eager;
 use self::flusher::{FLUSHER, Flushed, Flusher, Purpose};
 pub use self::message::{Detached, FromCore, Obstacle, Report, ToCore};
 use self::pause::CorePause;
+pub use self::pause::UnreadBudget;
 pub use self::protocol::{Notice, Protocol, Request};
 use self::settling::{Settling, Wait};
 use self::table::Table;
@@ -272,7 +273,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                     outbox.send(FromCore::Flushed { volume, durable });
                 }
             }
-            ToCore::Pause { round, until } => self.begin_pause(round, until),
+            ToCore::Pause { round, until, budget } => self.begin_pause(round, until, budget),
             ToCore::Detach(list) => self.detach(list),
             ToCore::Resume(list) => self.end_pause(list),
             ToCore::Report(mut report) => {
@@ -411,6 +412,9 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 rdma_messages += endpoint.inbound.waiting();
             }
             let progress = connection.poll(&mut self.storage, &mut self.ring, &mut self.eager, &mut self.descriptors);
+            if let Some(pause) = &mut self.pause {
+                pause.charge(connection);
+            }
             if let Link::Rdma(endpoint) = &mut connection.link {
                 self.queues.take_back_receives(endpoint);
                 if progress.closed {

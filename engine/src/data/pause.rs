@@ -3,6 +3,8 @@
 //! Each connection finishes its open commands and takes no new one. A TCP connection then leaves its socket alone, so
 //! that it can go on in this process or the next. One over RDMA stays connected until the next process serves.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tiderace_bdev::Storage;
@@ -10,17 +12,48 @@ use tiderace_rdma::Verbs;
 use tiderace_reactor::{Cause, Ring, Time};
 use tiderace_tcp::Spares;
 
+use super::connection::check_kept_input;
 use super::{Connection, DataCore, Detached, FromCore, Link, Obstacle};
 
 /// All hosts wait for the slowest, so one whose transfer has not moved for this long is dropped.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 
+/// The input that all cores' connections may keep for after the pause.
+pub struct UnreadBudget {
+    most_bytes: u64,
+    kept_bytes: AtomicU64,
+}
+
+impl UnreadBudget {
+    pub fn new(most_bytes: u64) -> Arc<Self> {
+        Arc::new(Self { most_bytes, kept_bytes: AtomicU64::new(0) })
+    }
+}
+
 pub(super) struct CorePause {
     /// The round that has yet to be answered, and by when.
     question: Option<(u64, Time)>,
+    budget: Arc<UnreadBudget>,
+    /// One of this core's connections has gone beyond the budget.
+    has_overdrawn: bool,
 }
 
 impl CorePause {
+    /// Follows each poll in the pause. A connection that closes gives its part back.
+    #[cold]
+    pub fn charge<V: Verbs>(&mut self, connection: &mut Connection<V>) {
+        let bytes = connection.unread_bytes();
+        let Some(ConnectionPause { charged_bytes, .. }) = &mut connection.pause else { return };
+        let before = std::mem::replace(charged_bytes, bytes);
+        let UnreadBudget { most_bytes, kept_bytes } = &*self.budget;
+        if bytes > before {
+            let more = bytes - before;
+            self.has_overdrawn |= kept_bytes.fetch_add(more, Relaxed) + more > *most_bytes;
+        } else {
+            kept_bytes.fetch_sub(before - bytes, Relaxed);
+        }
+    }
+
     pub fn deadline(&self) -> Time {
         self.question.map_or(Time::NEVER, |(_, until)| until)
     }
@@ -31,12 +64,14 @@ pub(super) struct ConnectionPause {
     since: Time,
     /// As of its last poll.
     is_at_rest: bool,
+    /// What the [`UnreadBudget`] counts for it.
+    charged_bytes: u64,
 }
 
 impl<V: Verbs> Connection<V> {
     /// It takes no new command from then on. For one that another process has had, `since` is when that paused it.
     pub fn pause(&mut self, since: Time) {
-        self.pause = Some(ConnectionPause { since, is_at_rest: false });
+        self.pause = Some(ConnectionPause { since, is_at_rest: false, charged_bytes: 0 });
         match &mut self.link {
             Link::Tcp(stream) => stream.pause(),
             Link::Rdma(endpoint) => endpoint.inbound.withhold(!self.protocol.needs_input()),
@@ -74,7 +109,17 @@ impl<V: Verbs> Connection<V> {
         if let Some(pause) = &mut self.pause {
             pause.is_at_rest = is_at_rest;
         }
+        if let Link::Tcp(stream) = &self.link {
+            self.note(check_kept_input(stream.inbound.left_over_bytes(), &self.protocol));
+        }
         needs_poll
+    }
+
+    fn unread_bytes(&self) -> u64 {
+        match &self.link {
+            Link::Tcp(stream) if !self.is_closing() => stream.inbound.left_over_bytes() as u64,
+            _ => 0,
+        }
     }
 
     fn is_at_rest(&self) -> bool {
@@ -87,7 +132,7 @@ impl<V: Verbs> Connection<V> {
 
     /// The host's silence is our own doing now, so only a transfer that does not move counts against it.
     pub(super) fn watch_host_in_pause(&mut self, now: Time) -> Result<bool, Cause> {
-        let Some(ConnectionPause { since, is_at_rest: false }) = self.pause else { return Ok(false) };
+        let Some(ConnectionPause { since, is_at_rest: false, .. }) = self.pause else { return Ok(false) };
         // For it to know which data is overdue.
         _ = self.protocol.tick(self.deadlines.host, now);
         let standstill = match &self.link {
@@ -101,15 +146,17 @@ impl<V: Verbs> Connection<V> {
 }
 
 impl<R: Ring, V: Verbs> DataCore<R, V> {
-    pub(super) fn begin_pause(&mut self, round: u64, until: Time) {
-        let is_first = self.pause.replace(CorePause { question: Some((round, until)) }).is_none();
-        if !is_first {
+    pub(super) fn begin_pause(&mut self, round: u64, until: Time, budget: Arc<UnreadBudget>) {
+        let question = Some((round, until));
+        if let Some(pause) = &mut self.pause {
+            pause.question = question;
             return;
         }
         if let Some(volume) = self.storage.slowest_disk().filter(|&volume| self.storage.is_stuck(volume)) {
-            self.answer(FromCore::Restless(round, Obstacle { connection: None, volume: Some(volume) }));
+            self.mail.outbox.send(FromCore::Restless(round, Obstacle::Disk { volume: Some(volume) }));
             return;
         }
+        self.pause = Some(CorePause { question, budget, has_overdrawn: false });
         let now = self.storage.now();
         self.connections.wake_all(|_, connection| {
             connection.pause(now);
@@ -121,30 +168,37 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
     /// At the end of each turn in the pause.
     #[cold]
     pub(super) fn answer_pause(&mut self) {
-        let Some(CorePause { question: Some((round, until)) }) = self.pause else { return };
+        let Some(pause) = &mut self.pause else { return };
+        let Some((round, until)) = pause.question else { return };
         let is_idle = self.storage.is_idle() && !self.connections.has_work();
-        if is_idle && self.connections.iter_mut().all(|(_, connection)| connection.is_at_rest()) {
-            self.answer(FromCore::AtRest(round));
+        let obstacle = if pause.has_overdrawn
+            && let Some((bytes, connection)) =
+                self.connections.iter_mut().map(|(slot, it)| (it.unread_bytes(), slot)).max()
+        {
+            Obstacle::Unread { connection, bytes, most_bytes: pause.budget.most_bytes }
+        } else if is_idle && self.connections.iter_mut().all(|(_, connection)| connection.is_at_rest()) {
+            pause.question = None;
+            self.mail.outbox.send(FromCore::AtRest(round));
+            return;
         } else if self.storage.now() >= until {
-            let obstacle = self.obstacle();
-            self.answer(FromCore::Restless(round, obstacle));
-        }
-    }
-
-    fn answer(&mut self, answer: FromCore<V>) {
-        self.pause = Some(CorePause { question: None });
-        self.mail.outbox.send(answer);
+            self.slowest()
+        } else {
+            return;
+        };
+        self.mail.outbox.send(FromCore::Restless(round, obstacle));
+        // The upgrade is off. To wait for word of that would only let more input pile up.
+        self.end_pause(Vec::new());
     }
 
     /// A stuck disk also takes buffers from the commands of other volumes, so it comes first.
-    fn obstacle(&mut self) -> Obstacle {
+    fn slowest(&mut self) -> Obstacle {
         let slowest = self.storage.slowest_disk();
         let restless = self.connections.iter_mut().find(|(_, connection)| !connection.is_at_rest());
         match restless {
             Some((slot, connection)) if !slowest.is_some_and(|volume| self.storage.is_stuck(volume)) => {
-                Obstacle { connection: Some(slot), volume: connection.protocol.volume_in_use() }
+                Obstacle::Commands { connection: slot, volume: connection.protocol.volume_in_use() }
             }
-            _ => Obstacle { connection: None, volume: slowest },
+            _ => Obstacle::Disk { volume: slowest },
         }
     }
 

@@ -94,6 +94,12 @@ impl Queue {
         (queue, request)
     }
 
+    /// Sends keep-alives, and takes no answer.
+    pub fn pester(&mut self, bytes: usize) -> std::io::Result<()> {
+        let keep_alive = capsule(0x18, &[], &[], 0);
+        self.0.write_all(&keep_alive.repeat(bytes / keep_alive.len()))
+    }
+
     /// In two PDUs. Gives the status.
     pub fn send_connect_data(&mut self, request: &[u8]) -> u16 {
         let data = connect_data(NQN, 1, 0xffff);

@@ -76,6 +76,13 @@ impl Server {
         self.pid.as_raw_pid().cast_unsigned()
     }
 
+    /// A figure of the process's status, such as `VmRSS`, in bytes.
+    pub fn memory(&self, name: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * super::KIB
+    }
+
     pub fn stdout(&self) -> String {
         String::from_utf8_lossy(&self.home.read("stdout")).into_owned()
     }

@@ -4,6 +4,7 @@ mod carried;
 mod failures;
 mod fixture;
 mod kills;
+mod memory;
 mod repeated;
 
 use crate::support::{Home, Server, with_nvme};

@@ -296,6 +296,11 @@ impl Inbound {
         self.left_over.set_more_aside(unread)
     }
 
+    /// How much input it keeps outside its receive buffer.
+    pub fn left_over_bytes(&self) -> usize {
+        self.left_over.bytes()
+    }
+
     pub(crate) fn set_pause(&mut self, pause: Pause) {
         self.pause = pause;
     }

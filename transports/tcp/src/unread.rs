@@ -2,13 +2,11 @@
 //!
 //! In the pause a connection finishes its open commands and takes no new one. But the data of an open write may lie
 //! behind new commands in the stream. So those are *set aside*, and are read when the pause is over, in either process.
+//! The data core limits how much that is.
 
 use std::collections::VecDeque;
 
 use tiderace_reactor::Cause;
-
-/// Of a connection. The longest window, with unsolicited data for each command, is just over half of this.
-const MOST_SET_ASIDE_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct Unread {
@@ -21,12 +19,14 @@ pub(crate) struct Unread {
 }
 
 impl Unread {
+    pub fn bytes(&self) -> usize {
+        self.set_aside.len() + self.to_replay.len()
+    }
+
     /// Takes as much of `input` as belongs to the PDU, and says how much that is.
     pub fn set_more_aside(&mut self, input: &[u8]) -> Result<usize, Cause> {
         let part = &input[..input.len().min(self.missing)];
-        if self.set_aside.len() + part.len() > MOST_SET_ASIDE_BYTES {
-            return Err(Cause::Protocol("it sent more than its window allows, and not the data that it owed"));
-        }
+
         self.set_aside.try_reserve(part.len()).map_err(|_| Cause::OUT_OF_MEMORY)?;
         self.set_aside.extend_from_slice(part);
         self.missing -= part.len();

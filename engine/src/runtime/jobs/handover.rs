@@ -17,6 +17,7 @@ use uuid::Uuid;
 use super::copying::{Installed, WRITES_WAIT_AT_MOST};
 use super::hold::Position;
 use super::{AddVolume, Job, Jobs, Result};
+use crate::control::HandoverRoom;
 use crate::manage::Options;
 use crate::pools::{Draft, Pool, Pools};
 use crate::{CallError, CallErrorKind, lock};
@@ -142,7 +143,11 @@ impl Jobs {
     }
 
     /// Stops each copier, once no host writes any more.
-    pub(crate) fn hold_copies(&self, deadline: Instant) -> std::result::Result<Vec<CopyProgress>, String> {
+    pub(crate) fn hold_copies(
+        &self,
+        deadline: Instant,
+        room: &mut HandoverRoom,
+    ) -> std::result::Result<Vec<CopyProgress>, String> {
         let mut all = Vec::new();
         for job in self.table.all() {
             let not_now = || {
@@ -154,7 +159,7 @@ impl Jobs {
             let Some(copies) = job.steady_copies() else { continue };
             job.check_not_cancelled().map_err(|_| not_now())?;
             for copy in copies {
-                all.push(copy.hold(deadline).ok_or_else(not_now)?);
+                all.push(room.admit(copy.hold(deadline).ok_or_else(not_now)?)?);
             }
         }
         Ok(all)

@@ -11,14 +11,14 @@ use tiderace_handover::{
 };
 use tiderace_reactor::MonotonicClock;
 
-use crate::control::{AT_REST_WITHIN, ListenerSettings};
+use crate::control::{AT_REST_WITHIN, HandoverRoom, ListenerSettings};
 use crate::jobs::Jobs;
 use crate::manage::Manager;
 use crate::runtime::cores::CoreStopper;
 use crate::runtime::disks::KernelDisks;
 use crate::runtime::platform::Control;
 use crate::status::AtMost;
-use crate::{CallError, Handle};
+use crate::{CallError, Handle, room};
 
 /// For changes, and for jobs that are beginning or ending.
 const CHANGES_END_WITHIN: Duration = Duration::from_secs(10);
@@ -215,6 +215,7 @@ impl Predecessor {
             rdma_devices: self.handle.visit(|control, _| control.open_rdma_devices())?,
             daemon,
         };
+        let offer = HandoverRoom::new(room::spare_bytes()).admit(offer)?;
         link.send_with(&offer, &enclosed, Instant::now() + SILENT_AT_MOST)
             .map_err(|error| explain(link, "take the volumes", error))
     }
@@ -244,18 +245,20 @@ impl Predecessor {
     fn pause_and_pass_on(&self, link: &Arc<Link>, notes: Vec<String>) -> Result<HandedOver, UpgradeError> {
         const STEP: &str = "take the connections";
         self.disks.check_tripwires()?;
+        let mut room = HandoverRoom::new(room::spare_bytes());
+        let most_unread_bytes = room.most_unread_bytes();
         let began = Instant::now();
-        let outcome = self.handle.visit(|control, now| control.pause_hosts(now))??;
+        let outcome = self.handle.visit(move |control, now| control.pause_hosts(most_unread_bytes, now))??;
         let at_rest = outcome.recv_timeout(2 * AT_REST_WITHIN);
         at_rest.map_err(|_| "the control core does not answer; see the log".to_owned())??;
         let deadline = Instant::now() + SERVING_WITHIN;
-        let copies = self.jobs.hold_copies(deadline - SERVING_WITHIN / 2)?;
+        let copies = self.jobs.hold_copies(deadline - SERVING_WITHIN / 2, &mut room)?;
         let (its_link, late_writes) = (link.clone(), self.late_writes.clone());
         // The control core has nothing else to do now, and the sockets are its own.
         let (sent, tcp_connections, rdma_connections) = self
             .handle
             .visit(move |control, _| {
-                let (checkpoint, sockets) = control.checkpoint(&late_writes, copies)?;
+                let (checkpoint, sockets) = control.checkpoint(&late_writes, copies, &mut room)?;
                 let mut enclosed = Enclosed::default();
                 for socket in sockets {
                     enclosed.add(socket.as_fd());

@@ -60,6 +60,8 @@ pub struct World {
     /// A wait is a hang once no host or device has taken a step for this long. The default is well below the period
     /// of the cores' own timers, which would otherwise hide a lost wake-up.
     pub patience: Duration,
+    /// The memory that an upgrade may take.
+    pub spare_bytes: u64,
     seed: u64,
     options: Options,
     machine: Shared,
@@ -107,6 +109,7 @@ impl World {
         });
         let mut world = Self {
             patience: Duration::from_millis(50),
+            spare_bytes: u64::MAX,
             seed,
             options: options.clone(),
             ledgers: config.volumes.iter().enumerate().map(|(disk, volume)| new_ledger(disk, volume)).collect(),

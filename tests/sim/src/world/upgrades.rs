@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiderace_bdev::Volume;
-use tiderace_engine::control::{ListenerSettings, Listeners};
+use tiderace_engine::control::{HandoverRoom, ListenerSettings, Listeners};
 use tiderace_handover::{Checkpoint, Descriptor, decode, encode};
 
 use tiderace_reactor::Handle;
@@ -28,7 +28,9 @@ impl World {
         self.history.push((self.now(), "upgrade".into()));
         let volumes = self.pause_hosts()?;
         let Target { control, late_writes, .. } = &mut self.target;
-        let (checkpoint, _) = control.checkpoint(late_writes, Vec::new()).expect("the pause is at rest");
+        let checkpoint = control.checkpoint(late_writes, Vec::new(), &mut HandoverRoom::new(self.spare_bytes));
+        let checkpoint = checkpoint.map(|(checkpoint, _)| checkpoint).inspect_err(|why| self.note_refusal(why))?;
+        let control = &mut self.target.control;
         let checkpoint: Checkpoint = decode(&encode(&checkpoint)).expect("the new target reads what the old one wrote");
         let mut sockets = Vec::from_iter(control.take_sockets().into_iter().map(Some));
         let socket = |Descriptor(place)| Ok(sockets[place].take().expect("each connection has its own socket"));
@@ -89,7 +91,8 @@ impl World {
             self.status();
             let now = self.now();
             let volumes = self.target.control.offer_volumes()?;
-            let outcomes = self.target.control.pause_hosts(now)?;
+            let outcomes =
+                self.target.control.pause_hosts(HandoverRoom::new(self.spare_bytes).most_unread_bytes(), now)?;
             self.nudge_control();
             let mut outcome = None;
             self.run_within(PAUSE_ENDS_WITHIN, "the pause", |_| {
@@ -98,11 +101,13 @@ impl World {
             });
             outcome.expect("the wait has ended").map(|()| volumes)
         };
-        pause().inspect_err(|why| {
-            self.history.push((self.now(), format!("the upgrade is refused: {why}")));
-            self.machine.with(|machine| machine.env.note("upgrade refused"));
-            self.take_back();
-        })
+        pause().inspect_err(|why| self.note_refusal(why))
+    }
+
+    fn note_refusal(&mut self, why: &str) {
+        self.history.push((self.now(), format!("the upgrade is refused: {why}")));
+        self.machine.with(|machine| machine.env.note("upgrade refused"));
+        self.take_back();
     }
 
     fn take_back(&mut self) {

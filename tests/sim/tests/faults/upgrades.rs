@@ -129,3 +129,48 @@ fn a_write_that_lay_unread_through_an_upgrade_never_lands_on_a_newer_one() {
         assert!(world.holds_newest_write("disk", 0));
     }
 }
+
+#[test]
+fn too_much_unread_input_has_the_upgrade_refused_and_hosts_lose_none_of_it() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 2);
+        let hosts = [(); 4].map(|()| world.log_in(HostSpec::new(protocol, "t")));
+        let mut refusals = Vec::new();
+        for spare_bytes in [0, 16 << 10, 64 << 10, 256 << 10, 1 << 20] {
+            world.spare_bytes = spare_bytes;
+            for (first, host) in (0..).step_by(64).zip(hosts) {
+                world.submit(host, [Io::write(DISK, first * 4096, 128 * KIB)]);
+                world.submit(host, writes(RAM, first, 64));
+            }
+            world.run_steps(40, seconds(1));
+            refusals.extend(world.upgrade().err());
+            hosts.into_iter().for_each(|host| finish_within(&mut world, seconds(1), host));
+        }
+        assert!(
+            refusals.iter().any(|why| why.contains("that can be kept, ") && why.contains("connection drop")),
+            "{protocol:?} {refusals:?}"
+        );
+        assert_eq!(hosts.map(|host| world.reconnects(host)), [0; 4]);
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn a_checkpoint_that_does_not_fit_in_memory_has_the_upgrade_refused() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 2);
+        world.spare_bytes = 64 << 10;
+        let first = world.log_in(HostSpec::new(protocol, "t"));
+        world.upgrade().unwrap();
+        for _ in 0..20 {
+            world.log_in(HostSpec::new(protocol, "t"));
+        }
+        let why = world.upgrade().unwrap_err();
+        assert!(why.contains("more than the 64 KiB of memory that can be spared"), "{why}");
+        load(&mut world, first);
+        finish_within(&mut world, seconds(1), first);
+        world.spare_bytes = 1 << 20;
+        world.upgrade().unwrap();
+        leave(&mut world);
+    }
+}

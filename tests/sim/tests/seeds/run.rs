@@ -38,6 +38,7 @@ pub fn run(seed: u64) -> (Effects, u64) {
             world.inject(layout.fault(random, &hosts));
         }
         if random.percent(UPGRADE_PERCENT) {
+            world.spare_bytes = if random.percent(20) { random.scaled(256 << 10) } else { u64::MAX };
             world.run_steps(random.below(80), Duration::from_millis(10));
             // Amid faults it may well be refused.
             _ = if random.percent(70) {
