@@ -235,9 +235,12 @@ impl<V: Verbs> Connection<V> {
                 storage.allow_loans(false);
                 let now = storage.now();
                 served.and(stream.send_at_once(ring, &mut storage.pool, now))?;
+                let has_new_input = stream.inbound.is_pause_ending()
+                    && !self.protocol.is_amid_pdu()
+                    && stream.put_input_in_order(ring, &mut eager.spares);
                 let admit = eager.admit();
                 let eager = stream.flush(ring, &mut eager.spares, admit, now);
-                Ok(Progress { eager, paused: stream.outbound.take_pause(), ..Progress::default() })
+                Ok(Progress { eager, paused: stream.outbound.take_pause() || has_new_input, ..Progress::default() })
             }
             Link::Rdma(endpoint) => {
                 check_kept_input(endpoint.inbound.copied_bytes(), &self.protocol)?;

@@ -201,7 +201,7 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
                 match self.pause {
                     Some(_) => connection.pause(storage.now()),
                     // It may come from another process.
-                    None => connection.end_pause(storage, &mut self.ring, &mut self.eager.spares),
+                    None => connection.end_pause(storage, &mut self.ring),
                 }
                 connections.insert(slot, connection);
                 self.timers.set(slot.into(), storage.now().next_multiple(TICK));

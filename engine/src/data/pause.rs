@@ -78,13 +78,13 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    pub(super) fn end_pause(&mut self, storage: &Storage, ring: &mut impl Ring, spares: &mut Spares) {
+    pub(super) fn end_pause(&mut self, storage: &Storage, ring: &mut impl Ring) {
         let Some(ConnectionPause { since, .. }) = self.pause.take() else { return };
         if self.is_closing() {
             return;
         }
         match &mut self.link {
-            Link::Tcp(stream) => stream.end_pause(ring, spares),
+            Link::Tcp(stream) => stream.end_pause(),
             Link::Rdma(endpoint) => endpoint.inbound.withhold(false),
         }
         self.resume(storage.now().since(since), storage, ring);
@@ -212,7 +212,6 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         for (slot, connection) in detached {
             self.connections.insert(slot, connection);
         }
-        self.connections
-            .wake_all(|_, connection| connection.end_pause(&self.storage, &mut self.ring, &mut self.eager.spares));
+        self.connections.wake_all(|_, connection| connection.end_pause(&self.storage, &mut self.ring));
     }
 }

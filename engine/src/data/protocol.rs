@@ -244,6 +244,15 @@ impl Protocol {
         is_between_messages && any!(self, it => it.is_at_rest())
     }
 
+    /// Whether it has taken a PDU from its byte stream in part.
+    pub(super) fn is_amid_pdu(&self) -> bool {
+        match self {
+            Self::Iscsi(_, framing) => framing.is_amid_pdu(),
+            Self::NvmeTcp(_, framing) => framing.is_amid_pdu(),
+            _ => false,
+        }
+    }
+
     /// Whether it cannot come to rest without a further message from its host.
     pub(super) fn needs_input(&self) -> bool {
         match self {

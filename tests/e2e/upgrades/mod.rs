@@ -4,8 +4,8 @@ mod carried;
 mod failures;
 mod fixture;
 mod kills;
-mod memory;
 mod repeated;
+mod set_aside;
 
 use crate::support::{Home, Server, with_nvme};
 

@@ -145,7 +145,11 @@ impl Framing {
 
     /// Whether an open command waits for its host, or a PDU has been taken in part.
     pub fn needs_input(&self, session: &Session) -> bool {
-        self.payload.is_some() || session.awaits_data()
+        self.is_amid_pdu() || session.awaits_data()
+    }
+
+    pub fn is_amid_pdu(&self) -> bool {
+        self.payload.is_some()
     }
 
     pub fn is_at_rest(&self) -> bool {
@@ -238,7 +242,7 @@ fn read_header(
 /// In the pause of an upgrade, only data for open commands is read, and only while one waits. `None` for such a PDU.
 #[cold]
 fn sort_input(inbound: &mut Inbound, session: &mut Session, digests: Digests) -> Result<Option<Progress>, Cause> {
-    if !session.awaits_data() {
+    if !session.awaits_data() || inbound.is_pause_ending() {
         return Ok(Some(Progress::HeldUp));
     }
     if !inbound.is_setting_aside() {

@@ -55,7 +55,7 @@ pub enum Admit {
 pub(crate) enum Pause {
     Off,
     On,
-    /// It ends when the receive in flight has.
+    /// What has been set aside has yet to get back in front of the input, which it can only between two PDUs.
     Ending,
 }
 
@@ -122,10 +122,6 @@ impl Inbound {
         self.receive_buffer = Some(receive_buffer);
         self.received_at = now;
         self.count(bytes);
-        if self.pause == Pause::Ending {
-            self.gather_left_over();
-            self.pause = Pause::Off;
-        }
     }
 
     #[inline]
@@ -279,6 +275,12 @@ impl Inbound {
         self.pause != Pause::Off
     }
 
+    /// The protocol is then to finish the PDU that it is in, and to begin no other.
+    #[inline]
+    pub fn is_pause_ending(&self) -> bool {
+        self.pause == Pause::Ending
+    }
+
     /// Whether the unread bytes start inside a PDU that is being set aside.
     pub fn is_setting_aside(&self) -> bool {
         self.left_over.missing > 0
@@ -311,17 +313,11 @@ impl Inbound {
 
     /// Moves all that has not been acted on out of the receive buffer, which must be home.
     pub(crate) fn put_away(&mut self, spares: &mut Spares) {
-        self.gather_left_over();
-        self.wants_more = false;
-        self.discard(spares);
-    }
-
-    #[cold]
-    fn gather_left_over(&mut self) {
         if let Some(receive_buffer) = &self.receive_buffer {
             self.left_over.gather(&receive_buffer[self.start..self.end]);
-            self.start = self.end;
         }
+        self.wants_more = false;
+        self.discard(spares);
     }
 
     /// What has been [put away](Self::put_away).

@@ -301,10 +301,20 @@ impl Stream {
         self.inbound.is_home()
     }
 
-    pub fn end_pause(&mut self, ring: &mut impl Ring, spares: &mut Spares) {
-        // What has been set aside must get in front of what is being received.
-        let has_ended = !self.inbound.has_set_aside() || self.stop_receiving(ring, spares);
-        self.inbound.set_pause(if has_ended { Pause::Off } else { Pause::Ending });
+    /// If the pause [is still ending](Inbound::is_pause_ending) after this, [`Self::put_input_in_order`] must follow.
+    pub fn end_pause(&mut self) {
+        self.inbound.set_pause(if self.inbound.has_set_aside() { Pause::Ending } else { Pause::Off });
+    }
+
+    /// Puts what has been set aside in front of the input. The protocol must be between two PDUs, or it would take that
+    /// for their data. Says whether that is done. If not, a completion follows.
+    #[cold]
+    pub fn put_input_in_order(&mut self, ring: &mut impl Ring, spares: &mut Spares) -> bool {
+        let is_done = self.stop_receiving(ring, spares);
+        if is_done {
+            self.inbound.set_pause(Pause::Off);
+        }
+        is_done
     }
 
     /// The socket, and the input that has been taken from it and not acted on. Only after [`Self::stop_receiving`].

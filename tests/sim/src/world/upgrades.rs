@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiderace_bdev::Volume;
-use tiderace_engine::control::{HandoverRoom, ListenerSettings, Listeners};
+use tiderace_engine::control::{HandoverRoom, ListenerSettings, Listeners, PauseOutcome};
+use tiderace_engine::status::AtMost;
 use tiderace_handover::{Checkpoint, Descriptor, decode, encode};
 
 use tiderace_reactor::Handle;
@@ -85,23 +86,42 @@ impl World {
         Ok(())
     }
 
+    /// An upgrade that is given up after so many steps of its pause, whatever the connections are doing then.
+    pub fn interrupt_upgrade(&mut self, steps: u64) -> Result<(), String> {
+        self.history.push((self.now(), format!("upgrade that is given up after {steps} steps")));
+        let (_, outcomes) = self.begin_pause().inspect_err(|why| self.note_refusal(why))?;
+        self.run_steps(steps, Duration::from_millis(10));
+        // Nothing but a core that does not answer ends a pause between the rest and its outcome.
+        if self.target.control.status(AtMost::NONE).upgrade_waits_for != Some("open commands to end") {
+            _ = self.await_outcome(&outcomes);
+        }
+        self.machine.with(|machine| machine.env.note("upgrade interrupted"));
+        self.take_back();
+        Ok(())
+    }
+
+    fn begin_pause(&mut self) -> Result<(Vec<Arc<Volume>>, PauseOutcome), String> {
+        // For the cores to say which disks are stuck.
+        self.status();
+        let now = self.now();
+        let volumes = self.target.control.offer_volumes()?;
+        let outcomes = self.target.control.pause_hosts(HandoverRoom::new(self.spare_bytes).most_unread_bytes(), now)?;
+        self.nudge_control();
+        Ok((volumes, outcomes))
+    }
+
+    fn await_outcome(&mut self, outcomes: &PauseOutcome) -> Result<(), String> {
+        let mut outcome = None;
+        self.run_within(PAUSE_ENDS_WITHIN, "the pause", |_| {
+            outcome = outcomes.try_recv().ok();
+            outcome.is_some()
+        });
+        outcome.expect("the wait has ended")
+    }
+
     fn pause_hosts(&mut self) -> Result<Vec<Arc<Volume>>, String> {
-        let mut pause = || {
-            // For the cores to say which disks are stuck.
-            self.status();
-            let now = self.now();
-            let volumes = self.target.control.offer_volumes()?;
-            let outcomes =
-                self.target.control.pause_hosts(HandoverRoom::new(self.spare_bytes).most_unread_bytes(), now)?;
-            self.nudge_control();
-            let mut outcome = None;
-            self.run_within(PAUSE_ENDS_WITHIN, "the pause", |_| {
-                outcome = outcomes.try_recv().ok();
-                outcome.is_some()
-            });
-            outcome.expect("the wait has ended").map(|()| volumes)
-        };
-        pause().inspect_err(|why| self.note_refusal(why))
+        let paused = self.begin_pause().and_then(|(volumes, outcomes)| self.await_outcome(&outcomes).map(|()| volumes));
+        paused.inspect_err(|why| self.note_refusal(why))
     }
 
     fn note_refusal(&mut self, why: &str) {

@@ -136,13 +136,13 @@ fn too_much_unread_input_has_the_upgrade_refused_and_hosts_lose_none_of_it() {
         let mut world = world(seed, Profile::Rxe, 2);
         let hosts = [(); 4].map(|()| world.log_in(HostSpec::new(protocol, "t")));
         let mut refusals = Vec::new();
-        for spare_bytes in [0, 16 << 10, 64 << 10, 256 << 10, 1 << 20] {
+        for (steps, spare_bytes) in (1..20).zip([0, 16 << 10, 64 << 10, 256 << 10, 1 << 20].into_iter().cycle()) {
             world.spare_bytes = spare_bytes;
             for (first, host) in (0..).step_by(64).zip(hosts) {
                 world.submit(host, [Io::write(DISK, first * 4096, 128 * KIB)]);
                 world.submit(host, writes(RAM, first, 64));
             }
-            world.run_steps(40, seconds(1));
+            world.run_steps(3 * steps, seconds(1));
             refusals.extend(world.upgrade().err());
             hosts.into_iter().for_each(|host| finish_within(&mut world, seconds(1), host));
         }
@@ -171,6 +171,33 @@ fn a_checkpoint_that_does_not_fit_in_memory_has_the_upgrade_refused() {
         finish_within(&mut world, seconds(1), first);
         world.spare_bytes = 1 << 20;
         world.upgrade().unwrap();
+        leave(&mut world);
+    }
+}
+
+#[test]
+fn commands_that_were_set_aside_never_land_inside_a_pdu_when_a_pause_is_given_up() {
+    for (seed, protocol) in each(TCP) {
+        let mut world = world(seed, Profile::Rxe, 1);
+        let spec = HostSpec::new(protocol, "t");
+        let with_digests =
+            HostSpec { digests: true, ..spec.clone() }.key("HeaderDigest", "CRC32C").key("DataDigest", "CRC32C");
+        let host = world.log_in(if seed % 2 == 0 { spec } else { with_digests });
+        for steps in 0..60 {
+            world.submit(host, (0..2).map(|number| Io::write(DISK, number << 18, 256 * KIB)));
+            world.submit(host, writes(RAM, 0, 40));
+            world.run_steps(5 + steps % 7 * 3, seconds(1));
+            world.interrupt_upgrade(steps).unwrap();
+            // The next pause may begin before this one is over on each connection.
+            match steps % 3 {
+                0 => world.interrupt_upgrade(steps / 2).unwrap(),
+                1 => world.upgrade().unwrap(),
+                _ => {}
+            }
+            finish_within(&mut world, seconds(1), host);
+            world.submit(host, [Io::read(DISK, 0, 512 * KIB), Io::read(RAM, 0, 160 * KIB)]);
+            finish_within(&mut world, seconds(1), host);
+        }
         leave(&mut world);
     }
 }

@@ -30,7 +30,7 @@ const EFFECTS: &[&str] = &[
     "SRP command ended by abort", "NVMe command ended by abort", "send with invalidate",
     "slow reader", "command for a LUN that is gone",
     "disk stuck", "disk error", "disk pulled", "disk out of order",
-    "upgrade", "upgrade refused", "upgrade taken back", "unread bytes handed over",
+    "upgrade", "upgrade refused", "upgrade taken back", "upgrade interrupted", "unread bytes handed over",
 ];
 
 #[test]

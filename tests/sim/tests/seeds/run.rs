@@ -43,6 +43,8 @@ pub fn run(seed: u64) -> (Effects, u64) {
             // Amid faults it may well be refused.
             _ = if random.percent(70) {
                 world.upgrade()
+            } else if random.percent(50) {
+                world.interrupt_upgrade(random.below(60))
             } else {
                 world.fail_upgrade(Duration::from_millis(random.scaled(2000)))
             };

@@ -22,7 +22,7 @@ impl Framing {
     /// Only what an open command waits for is read, and only while one does.
     #[cold]
     pub(super) fn sort_input(&self, inbound: &mut Inbound, queue: &Queue) -> Result<InPause, Cause> {
-        if !self.needs_input(queue) {
+        if !self.needs_input(queue) || (inbound.is_pause_ending() && !self.is_amid_pdu()) {
             return Ok(InPause::Leave);
         }
         if !inbound.is_setting_aside() {
@@ -42,7 +42,11 @@ impl Framing {
 
     /// Whether an open command waits for its host.
     pub fn needs_input(&self, queue: &Queue) -> bool {
-        matches!(self.state, State::Payload(_)) || queue.awaits_data_pdu() || queue.awaits_fused_command()
+        self.is_amid_pdu() || queue.awaits_data_pdu() || queue.awaits_fused_command()
+    }
+
+    pub fn is_amid_pdu(&self) -> bool {
+        matches!(self.state, State::Payload(_))
     }
 
     pub fn is_at_rest(&self) -> bool {
