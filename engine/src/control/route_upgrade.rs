@@ -67,7 +67,7 @@ impl<P: Platform> Control<P> {
             return Err(STOPPING.into());
         }
         self.volumes.check_as_offered()?;
-        // Or a command could wait for seconds. Only those that are open get through.
+        // Or a command could wait for seconds. Only those that are open get through, until a core gives the pause up.
         self.cores.send_to_all(|| ToCore::Limits(None));
         let (pause, outcome) = Pause::begin(UnreadBudget::new(most_unread_bytes), &mut self.cores, now);
         self.pause = Some(pause);
@@ -166,13 +166,12 @@ impl<P: Platform> Control<P> {
                     fix(slot)
                 )
             }
-            Obstacle::Unread { connection: slot, bytes, most_bytes } => {
-                let [bytes, most] = [bytes, most_bytes].map(|bytes| format_size(bytes >> 10 << 10));
-                format!(
-                    "hosts have sent more new commands in the pause than the {most} that can be kept, {bytes} of them on {}; {}",
-                    connection_in(slot),
-                    fix(slot)
-                )
+            Obstacle::Unread { most_bytes, culprit } => {
+                let most = format_size(most_bytes >> 10 << 10);
+                let rest = culprit.map_or("; try again when they are less busy".into(), |slot| {
+                    format!(", many of them on {}; {}", connection_in(slot), fix(slot))
+                });
+                format!("hosts have sent more new commands in the pause than the {most} that can be kept{rest}")
             }
             Obstacle::Disk { volume: Some(slot) } => {
                 format!("the disk of volume {} does not answer; mend it, and try again", name_of(slot))

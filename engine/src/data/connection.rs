@@ -11,7 +11,7 @@ use tiderace_tcp::Stream;
 
 use super::Protocol;
 use super::eager::Eager;
-use super::pause::ConnectionPause;
+use super::pause::{ConnectionPause, note_set_aside_wait};
 
 /// How long last words get to reach the peer.
 const LINGER: Duration = Duration::from_secs(1);
@@ -64,6 +64,8 @@ pub struct Connection<V: Verbs> {
     slow_reports: u8,
     /// For an upgrade.
     pub(super) pause: Option<ConnectionPause>,
+    /// When the pause began, while input that it has set aside still waits for the end of a PDU.
+    pub(super) set_aside_since: Option<Time>,
 }
 
 /// What has come of a poll.
@@ -91,6 +93,7 @@ impl<V: Verbs> Connection<V> {
             listed: false,
             slow_reports: 0,
             pause: None,
+            set_aside_since: None,
         })
     }
 
@@ -238,6 +241,9 @@ impl<V: Verbs> Connection<V> {
                 let has_new_input = stream.inbound.is_pause_ending()
                     && !self.protocol.is_amid_pdu()
                     && stream.put_input_in_order(ring, &mut eager.spares);
+                if has_new_input {
+                    note_set_aside_wait(self.set_aside_since.take(), &mut self.protocol, now);
+                }
                 let admit = eager.admit();
                 let eager = stream.flush(ring, &mut eager.spares, admit, now);
                 Ok(Progress { eager, paused: stream.outbound.take_pause() || has_new_input, ..Progress::default() })

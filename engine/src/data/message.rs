@@ -95,11 +95,10 @@ pub enum Obstacle {
         connection: u16,
         volume: Option<u16>,
     },
-    /// The pause's [`UnreadBudget`] is used up. Of this core's connections, this one keeps the most.
+    /// The pause's [`UnreadBudget`] is used up. The culprit is a connection that keeps a large part of it.
     Unread {
-        connection: u16,
-        bytes: u64,
         most_bytes: u64,
+        culprit: Option<u16>,
     },
 }
 

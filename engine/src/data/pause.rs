@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use tiderace_bdev::Storage;
+use tiderace_bdev::{GIVEN_UP_AFTER, Storage};
 use tiderace_rdma::Verbs;
 use tiderace_reactor::{Cause, Ring, Time};
 use tiderace_tcp::Spares;
 
 use super::connection::check_kept_input;
-use super::{Connection, DataCore, Detached, FromCore, Link, Obstacle};
+use super::{Connection, DataCore, Detached, FromCore, Link, Obstacle, Protocol};
 
 /// All hosts wait for the slowest, so one whose transfer has not moved for this long is dropped.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
@@ -68,9 +68,18 @@ pub(super) struct ConnectionPause {
     charged_bytes: u64,
 }
 
+/// The host may have sent those commands again by another path meanwhile.
+#[cold]
+pub(super) fn note_set_aside_wait(since: Option<Time>, protocol: &mut Protocol, now: Time) {
+    if let Some(wait) = since.map(|since| now.since(since)).filter(|&wait| wait >= GIVEN_UP_AFTER) {
+        protocol.input_is_delayed(wait, now);
+    }
+}
+
 impl<V: Verbs> Connection<V> {
     /// It takes no new command from then on. For one that another process has had, `since` is when that paused it.
     pub fn pause(&mut self, since: Time) {
+        note_set_aside_wait(self.set_aside_since.take(), &mut self.protocol, since);
         self.pause = Some(ConnectionPause { since, is_at_rest: false, charged_bytes: 0 });
         match &mut self.link {
             Link::Tcp(stream) => stream.pause(),
@@ -84,7 +93,10 @@ impl<V: Verbs> Connection<V> {
             return;
         }
         match &mut self.link {
-            Link::Tcp(stream) => stream.end_pause(),
+            Link::Tcp(stream) => {
+                stream.end_pause();
+                self.set_aside_since = stream.inbound.is_pause_ending().then_some(since);
+            }
             Link::Rdma(endpoint) => endpoint.inbound.withhold(false),
         }
         self.resume(storage.now().since(since), storage, ring);
@@ -171,11 +183,12 @@ impl<R: Ring, V: Verbs> DataCore<R, V> {
         let Some(pause) = &mut self.pause else { return };
         let Some((round, until)) = pause.question else { return };
         let is_idle = self.storage.is_idle() && !self.connections.has_work();
-        let obstacle = if pause.has_overdrawn
-            && let Some((bytes, connection)) =
-                self.connections.iter_mut().map(|(slot, it)| (it.unread_bytes(), slot)).max()
-        {
-            Obstacle::Unread { connection, bytes, most_bytes: pause.budget.most_bytes }
+        let obstacle = if pause.has_overdrawn {
+            let most_bytes = pause.budget.most_bytes;
+            let largest = self.connections.iter_mut().map(|(slot, it)| (it.unread_bytes(), slot)).max();
+            // It may only have added the last bytes to those of other cores.
+            let culprit = largest.filter(|&(bytes, _)| bytes > most_bytes / 8).map(|(_, slot)| slot);
+            Obstacle::Unread { most_bytes, culprit }
         } else if is_idle && self.connections.iter_mut().all(|(_, connection)| connection.is_at_rest()) {
             pause.question = None;
             self.mail.outbox.send(FromCore::AtRest(round));

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use tiderace_test_initiator::pdu::{NO_TAG, Pdu, field};
-use tiderace_test_initiator::{Command, Session, Wire, cdb};
+use tiderace_test_initiator::{Command, Login, Session, Wire, cdb};
 
 use super::serve;
 use crate::support::process::Finished;
 use crate::support::{
-    Disk, HOST, Home, KIB, LUN, MIB, NvmeQueue, RAM, Random, Server, eventually, solicited_only, with_nvme,
+    Disk, HOST, Home, KIB, LUN, MIB, NvmeQueue, RAM, Random, Server, TARGET, eventually, solicited_only, with_nvme,
 };
 
 /// Holds the pause open with a write whose data trickles, and does `meanwhile`. The last PDU then takes `last_takes` to come.
@@ -92,9 +92,18 @@ fn a_host_that_has_not_logged_in_is_dropped_for_sending_much() {
 }
 
 #[test]
-fn a_pause_that_is_given_up_amid_a_pdu_leaves_its_data_whole() {
+fn a_pause_that_is_given_up_amid_a_pdu_leaves_its_data_whole_and_the_writes_before_it_old() {
+    const BUSY: u8 = 0x08;
     let server = serve(RAM);
     let mut host = server.attach_with(&solicited_only());
-    let outcome = upgrade_amid_a_write(&server, &mut host, Duration::from_secs(4), |host| send_ahead(host, 16 * KIB));
+    let mut other = server.attach_with(&Login::normal(&format!("{HOST}2"), TARGET));
+    let write = |fill| Command::write(LUN, cdb::write16(1000, 1), [fill; 512]);
+    let mut tags = None;
+    let outcome = upgrade_amid_a_write(&server, &mut host, Duration::from_secs(5), |host| {
+        tags = Some((host.submit(write(1)).unwrap(), other.submit(write(2)).unwrap()));
+    });
     assert!(outcome.error_line().contains("has not finished its commands"));
+    let (old, new) = tags.unwrap();
+    assert_eq!((host.wait(old).unwrap().status, other.wait(new).unwrap().status), (BUSY, 0));
+    assert_eq!(other.read_at(1000, 512), [2; 512]);
 }
