@@ -98,6 +98,17 @@ need_tgt() { unpack tgt tgt "tgtd tgtadm"; }
 
 need_promtool() { unpack prometheus prometheus promtool; }
 
+# Tiderace loads librbd from the system. Clusters that start together must not both fill the cache.
+need_ceph() {
+  local lock
+  mkdir -p "$cache"
+  exec {lock}>"$cache/ceph.lock"
+  flock "$lock"
+  install_packages iproute2 librados2 librbd1 python3
+  unpack ceph "ceph-common ceph-mon ceph-osd" ""
+  exec {lock}>&-
+}
+
 need_guest() {
   install_packages cpio ibverbs-providers iproute2 kmod xz-utils zstd
   unpack qemu-system "qemu-system-x86 qemu-system-common qemu-system-data seabios" qemu-system-x86_64
