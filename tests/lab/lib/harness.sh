@@ -38,6 +38,8 @@ source "${BASH_SOURCE[0]%/*}/multipathd.sh"
 source "${BASH_SOURCE[0]%/*}/measure.sh"
 # shellcheck source=tests/lab/lib/upgrades.sh
 source "${BASH_SOURCE[0]%/*}/upgrades.sh"
+# shellcheck source=tests/lab/lib/outside.sh
+source "${BASH_SOURCE[0]%/*}/outside.sh"
 
 fail() {
   echo "FAIL: $*" >&2
@@ -81,6 +83,7 @@ clean_up() {
   local pid
   pid=$(cat "$work/pid" 2>/dev/null)
   dmsetup info -c --noheadings -o name -S suspended=Suspended | xargs -rn1 dmsetup resume
+  (thaw_outside)
   (stop_daemons)
   if [[ -e $work/load.pid ]]; then (end_load); fi
   if [[ -e /dev/mapper/paths ]]; then dmsetup remove --force --retry paths; fi
@@ -90,6 +93,7 @@ clean_up() {
   (remove_srp_hosts)
   remove_controllers
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
+  (clear_outside)
   umount "$work/store" || umount -l "$work/store"
   if [[ -e /sys/block/md0 ]]; then MDADM_NO_UDEV=1 mdadm --stop /dev/md0; fi
   dmsetup remove_all
@@ -117,6 +121,7 @@ run_scenario() {
   status=$?
   (check_kernel_log) &>>"$OUT/$name.log" || status=1
   cat "$work/stdout" "$work/stderr" &>"$OUT/$name.target.log"
+  (outside_logs) &>>"$OUT/$name.target.log"
   if ((status == 0)); then
     echo "ok $name ($((SECONDS - start)) s)$(sed '1s/^/: /; 2,$s/^/; /' "$work/notes" | tr -d '\n')"
   else
