@@ -62,7 +62,7 @@ fn run_server(args: &ServeArgs) -> Result<ExitCode, Error> {
     };
     let outcome = outcome.inspect_err(|error| log.last_words(error));
     log.settle();
-    Ok(outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+    process::exit(outcome.is_err().into())
 }
 
 /// A reader that has seen enough, like `head`, is no error.

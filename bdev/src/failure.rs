@@ -39,6 +39,9 @@ pub enum Failure {
 /// What a write ends with that a newer one has overtaken while it waited to enter RAM.
 pub(crate) const OVERTAKEN: Errno = Errno::RESTART;
 
+/// What a request ends with whose back end has lost its hold on the data. The volume is about to be opened afresh.
+pub(crate) const LOST: Errno = Errno::TOOMANYREFS;
+
 /// Whether a disk has only said that it cannot zero blocks by itself. A SCSI disk that lacks WRITE SAME gives the last.
 pub(crate) fn is_declined(errno: Errno) -> bool {
     matches!(errno, Errno::OPNOTSUPP | Errno::INVAL | Errno::REMOTEIO)
@@ -49,6 +52,7 @@ pub(crate) fn failure(op: DiskOp, errno: Errno) -> Failure {
     match (op, errno) {
         (DiskOp::Zero { .. }, _) if is_declined(errno) => Failure::Unsupported,
         (_, Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM) => Failure::Offline,
+        (_, LOST) => Failure::Awaited,
         (DiskOp::Read { .. }, _) => Failure::Read,
         (_, OVERTAKEN) => Failure::Overtaken,
         (_, Errno::NOSPC | Errno::DQUOT | Errno::FBIG) => Failure::NoSpace,

@@ -9,6 +9,7 @@ use tiderace_reactor::{Handle, Pages, SharedMemory};
 
 use crate::backends::dispatch::Dispatch;
 use crate::backends::ram::Ram;
+use crate::backends::rbd;
 use crate::memory::Memory;
 use crate::{
     DiscardLimits, DiskTraits, Geometry, Histogram, Identity, Kind, Traffic, Volume, VolumeCounters, VolumeInfo,
@@ -59,6 +60,8 @@ impl Volume {
     ) -> Result<handover::Volume, String> {
         let VolumeInfo { identity, kind, geometry, read_only, can_discard, discard_limits, rotational, .. } = self.info;
         let backend = match (&self.dispatch, kind) {
+            // A client of the cluster cannot leave its process, so the next opens the image afresh.
+            (_, Kind::Other(rbd::DRIVER)) => handover::Backend::Rbd,
             (Dispatch::Channels(_), _) | (_, Kind::Other(_)) => {
                 return Err("its back end cannot pass to another process; remove it, or restart".into());
             }
@@ -112,6 +115,18 @@ impl Volume {
             max_bytes: offered.discard_max_bytes,
         };
         let kind_of = |is_device| if is_device { Kind::Device } else { Kind::File };
+        let offline = |kind| {
+            Self::offline(VolumeInfo {
+                identity,
+                kind,
+                geometry,
+                read_only,
+                online: false,
+                can_discard,
+                discard_limits,
+                rotational,
+            })
+        };
         match &offered.backend {
             handover::Backend::Null => Ok(Self::null(identity, geometry, read_only)),
             handover::Backend::Ram { segments } => {
@@ -139,16 +154,8 @@ impl Volume {
                 let handle = if disk.is_device { file.into() } else { Handle::file(file, disk.device) };
                 Ok(Self::disk(identity, handle, traits, cores))
             }
-            &handover::Backend::Offline { is_device } => Ok(Self::offline(VolumeInfo {
-                identity,
-                kind: kind_of(is_device),
-                geometry,
-                read_only,
-                online: false,
-                can_discard,
-                discard_limits,
-                rotational,
-            })),
+            &handover::Backend::Offline { is_device } => Ok(offline(kind_of(is_device))),
+            handover::Backend::Rbd => Ok(offline(Kind::Other(rbd::DRIVER))),
         }
     }
 

@@ -229,6 +229,13 @@ impl Watcher {
         }
     }
 
+    /// For a volume that another gateway has served until now, and may have written anywhere.
+    #[cold]
+    pub fn overtake_all(&self, volume: u16, now: Time) {
+        self.shared.inherit(volume, now);
+        self.overtake(Writer { connection: u16::MAX, arrived: now, has_parameters: true }, volume, 0..u64::MAX);
+    }
+
     /// An entry may be reused while this looks at it. At worst its new write is then sent again for nothing.
     #[cold]
     fn overtake(&self, writer: Writer, volume: u16, bytes: Range<u64>) {

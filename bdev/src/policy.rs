@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::copier::Gate;
-use crate::{Caller, Failure, Labels, PathState, Registrant, Request, Reservations};
+use crate::{Caller, Failure, Labels, PathState, Registrant, Request, Reservations, Sharing};
 
 /// What a command does, as far as reservations and paths care (SPC-4, 5.13.1 and 5.15.2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +66,26 @@ impl PolicyEvent {
         Self { for_all: Some(notice), ..Self::default() }
     }
 
+    /// For changes that another gateway has made, the last of them for the registrant that displays as `by`.
+    ///
+    /// Whoever else has lost its registration also loses its commands, since several changes may lie between.
+    pub fn between(old: &Reservations, new: &Reservations, by: &str) -> Self {
+        let mut event = Self::default();
+        let is_released = old.reservation.as_ref().is_some_and(|it| {
+            it.terms.sharing != Sharing::None && new.reservation.as_ref().is_none_or(|now| now.terms != it.terms)
+        });
+        for registrant in old.keys.keys().filter(|registrant| registrant.to_string() != by) {
+            if !new.keys.contains_key(registrant) {
+                event.notices.insert(registrant.clone(), Notice::RegistrationPreempted);
+                event.aborts = true;
+            } else if is_released {
+                event.notices.insert(registrant.clone(), Notice::ReservationReleased);
+            }
+        }
+        event.for_all = (old.write_through != new.write_through).then_some(Notice::SettingsChanged);
+        event
+    }
+
     pub fn draining() -> Self {
         Self { drains: true, ..Self::default() }
     }
@@ -94,6 +114,8 @@ pub struct Policy {
     pub stale: bool,
     /// It is offline, and hosts are to wait for it.
     pub awaited: bool,
+    /// Another gateway may serve it.
+    pub elsewhere: bool,
     /// By the config. No host can turn the cache on.
     pub write_cache_forbidden: bool,
     /// A preempted host's writes are still in the disk, so nothing else may enter it.
@@ -159,6 +181,11 @@ impl Policy {
         let registrant = &caller.registrant;
         let is_anothers = self.reserved_by.as_ref().is_some_and(|holder| holder != registrant);
         match change {
+            // These end with the process that has them, and so must be made where the volume is served.
+            Change::ReserveUnit if self.elsewhere => return Err(Failure::PathStandby),
+            Change::ModeSettings(ModeSettings { write_protected: Some(true), .. }) if self.elsewhere => {
+                return Err(Failure::PathStandby);
+            }
             Change::Reservations(_) if self.reserved_by.is_some() => return Err(Failure::Conflict),
             Change::Reservations(request) => event = next.reservations.apply(caller, request)?,
             Change::ModeSettings(asked) => {

@@ -140,10 +140,10 @@ impl Volume {
         Ok(grown)
     }
 
-    /// The same disk to hosts, in a file that holds a whole copy of it. Neither may have a request while cores change over.
-    pub fn moved_to(&self, handle: Handle, traits: DiskTraits) -> Self {
-        let traits = DiskTraits { geometry: self.info.geometry, ..traits };
-        Self { disk: self.disk.clone(), ..Self::disk(self.info.identity, handle, traits, 1) }
+    /// The same disk to hosts, in a volume that holds a whole copy of it. Neither may have a request while cores change over.
+    pub fn moved_to(&self, copy: Self) -> Self {
+        let VolumeInfo { identity, geometry, .. } = self.info;
+        Self { disk: self.disk.clone(), info: VolumeInfo { identity, geometry, ..copy.info }, ..copy }
     }
 
     /// This volume as it is described now, on a back end that has at least `bytes`.

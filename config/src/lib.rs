@@ -4,6 +4,7 @@
 //! from. One reader checks that tree, a section to a file.
 
 mod access;
+mod ceph;
 mod cpus;
 mod default_cores;
 pub mod edit;
@@ -11,6 +12,7 @@ mod encoding;
 mod error;
 pub mod files;
 mod flags;
+mod group;
 pub mod import;
 mod labels;
 mod listen;
@@ -39,12 +41,14 @@ mod wire_names;
 use std::path::Path;
 
 use access::Hosts;
+pub use ceph::{CephAccess, CephPool, RbdImage};
 pub use cpus::{allowed_cpus, format as format_cpus};
 pub use default_cores::control_cores as default_control_cores;
 pub(crate) use encoding::normalise;
 pub use encoding::{decode_text, read_secret};
 pub use error::ConfigError;
 pub use flags::Flags;
+pub use group::{Gateway, Group, MAX_GATEWAYS};
 pub use labels::parse_bandwidth;
 pub use listen::split_authority;
 pub use machine::{Cpu, Machine, ProcessLimits};
@@ -71,6 +75,8 @@ type Result<T> = std::result::Result<T, ConfigError>;
 pub struct Overrides {
     pub cores: Option<String>,
     pub poll: Option<String>,
+    /// Which of a group's gateways this is. Without it, a group's config can be checked, and not served.
+    pub gateway: Option<String>,
     /// Each is a key that gives a volume its back end and its size. `ram` and `null` always are.
     pub drivers: Vec<&'static str>,
     /// What the default cores are chosen for.
@@ -125,14 +131,16 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         "pools",
         "volumes",
         "targets",
+        "group",
+        "gateways",
     ])?;
     let node = root.read("node", names::node)?;
     let runtime = runtime::read(root.get("runtime"), overrides, cpus)?;
 
     let mut warnings = Vec::new();
     let ports = ports::read(&root, &runtime.cores, overrides, &mut warnings)?;
-    let pools = pools::read(root.get("pools"), base_dir)?;
-    let mut volumes = volumes::read(root.get("volumes"), &ports, &pools, base_dir, &overrides.drivers)?;
+    let (pools, ceph_pools) = pools::read(root.get("pools"), base_dir)?;
+    let mut volumes = volumes::read(root.get("volumes"), &ports, &pools, &ceph_pools, base_dir, &overrides.drivers)?;
     volumes::add_snapshots(&mut volumes, targets::lun_volumes(root.get("targets")), &ports)?;
     let mut secrets = secrets::Reader::new(base_dir);
     let mut hosts = Hosts::read(root.get("hosts"), &mut secrets)?;
@@ -146,6 +154,8 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         hosts: hosts.all,
         discovery,
         pools,
+        ceph_pools,
+        group: None,
         uuid_owners: volumes.iter().enumerate().filter_map(|(index, it)| Some((it.uuid?, index))).collect(),
         volumes,
         targets,
@@ -154,6 +164,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
         from_flags: document.is_flag(),
         warnings,
     };
+    config.group = group::read(root, &config, overrides)?;
     if root.get("node").is_none() {
         config.warnings.extend(report::default_node_warning(&config));
     }

@@ -10,7 +10,7 @@ use tiderace_settings::SubsystemLabels;
 use tiderace_settings::{Labels, PathState, Rates};
 use uuid::Uuid;
 
-use super::{Allow, Rule, Secrets};
+use super::{Allow, CephPool, Group, RbdImage, Rule, Secrets};
 
 /// How often a connection's deadlines are checked.
 pub const TICK: Duration = Duration::from_millis(250);
@@ -22,7 +22,10 @@ pub struct Config {
     pub ports: Vec<Port>,
     pub hosts: Vec<Host>,
     pub discovery: Option<Secrets>,
+    /// Those of `[pools]` that are folders.
     pub pools: Vec<Pool>,
+    pub ceph_pools: Vec<CephPool>,
+    pub group: Option<Group>,
     /// Those of `[volumes]`, and then the snapshots that LUNs name.
     pub volumes: Vec<Volume>,
     /// The index of the volume that sets each uuid.
@@ -50,9 +53,19 @@ impl Config {
         self.pools.iter().find(|pool| pool.name.eq_ignore_ascii_case(name))
     }
 
-    /// `None` for a snapshot too, since the config does not say where that is.
+    pub fn ceph_pool(&self, name: &str) -> Option<&CephPool> {
+        self.ceph_pools.iter().find(|pool| pool.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Its folder. `None` for a snapshot too, since the config does not say where that is.
     pub fn pool_of(&self, volume: &Volume) -> Option<&Pool> {
         self.pool(volume.pool()?)
+    }
+
+    /// That of its pool, or what stands for one in Ceph.
+    pub fn dir_of(&self, volume: &Volume) -> Option<PathBuf> {
+        let in_ceph = || Some(self.ceph_pool(volume.pool()?)?.access.as_dir());
+        self.pool_of(volume).map(|pool| pool.dir.clone()).or_else(in_ceph)
     }
 }
 
@@ -220,7 +233,11 @@ impl Volume {
     pub fn path(&self) -> Option<&Path> {
         match &self.backing {
             Backing::File { path, .. } | Backing::Pooled { path, .. } => Some(path),
-            Backing::Ram { .. } | Backing::Null { .. } | Backing::Other { .. } | Backing::Snapshot => None,
+            Backing::Ram { .. }
+            | Backing::Null { .. }
+            | Backing::Other { .. }
+            | Backing::Rbd(_)
+            | Backing::Snapshot => None,
         }
     }
 
@@ -229,14 +246,21 @@ impl Volume {
         self.path().filter(|_| !self.is_pooled())
     }
 
-    /// The name of its pool. `None` for a snapshot too.
+    /// The name of its pool. `None` for a snapshot in a folder too.
     pub fn pool(&self) -> Option<&str> {
-        if let Backing::Pooled { pool, .. } = &self.backing { Some(pool) } else { None }
+        match &self.backing {
+            Backing::Pooled { pool, .. } | Backing::Rbd(RbdImage { pool, .. }) => Some(pool),
+            _ => None,
+        }
+    }
+
+    pub fn rbd(&self) -> Option<&RbdImage> {
+        if let Backing::Rbd(image) = &self.backing { Some(image) } else { None }
     }
 
     /// Whether it is a volume or a snapshot in a pool, which keeps its identity and reservations.
     pub fn is_pooled(&self) -> bool {
-        matches!(self.backing, Backing::Pooled { .. } | Backing::Snapshot)
+        matches!(self.backing, Backing::Pooled { .. } | Backing::Rbd(_) | Backing::Snapshot)
     }
 
     pub fn is_reserved(&self) -> bool {
@@ -247,7 +271,7 @@ impl Volume {
     pub fn bytes(&self) -> Option<u64> {
         match self.backing {
             Backing::Ram { bytes } | Backing::Null { bytes } | Backing::Other { bytes, .. } => Some(bytes),
-            Backing::File { bytes, .. } | Backing::Pooled { bytes, .. } => bytes,
+            Backing::File { bytes, .. } | Backing::Pooled { bytes, .. } | Backing::Rbd(RbdImage { bytes, .. }) => bytes,
             Backing::Snapshot => None,
         }
     }
@@ -264,7 +288,7 @@ impl Volume {
             Backing::Ram { bytes } => Some(("ram", bytes)),
             Backing::Null { bytes } => Some(("null", bytes)),
             Backing::Other { driver, bytes } => Some((driver, bytes)),
-            Backing::File { .. } | Backing::Pooled { .. } | Backing::Snapshot => None,
+            Backing::File { .. } | Backing::Pooled { .. } | Backing::Rbd(_) | Backing::Snapshot => None,
         }
     }
 
@@ -307,7 +331,8 @@ pub enum Backing {
         bytes: Option<u64>,
         reserve: bool,
     },
-    /// The snapshot that has the volume's name, in whichever pool that is.
+    Rbd(RbdImage),
+    /// The snapshot that has the volume's name, in whichever folder that is.
     Snapshot,
 }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Backing, Config, Lun, Port, Target, Volume, format_size};
+use super::{Backing, Config, Gateway, Lun, Port, Target, Volume, format_size};
 
 /// What only the running target knows.
 #[derive(Default)]
@@ -94,6 +94,12 @@ fn unpaired<'a, T>(old: &'a [T], pairs: &[Option<usize>]) -> impl Iterator<Item 
     old.iter().enumerate().filter(move |(index, _)| !is_taken[*index])
 }
 
+/// Two clusters may have the same, and then the volume's identity tells them apart when it is opened.
+fn place_in_ceph<'a>(config: &Config, volume: &'a Volume) -> Option<(String, &'a str, Option<&'a str>)> {
+    let rbd = volume.rbd()?;
+    Some((config.ceph_pool(&rbd.pool)?.access.spec(), &rbd.image, rbd.snapshot.as_deref()))
+}
+
 struct Planner<'a> {
     old: &'a Config,
     new: &'a Config,
@@ -110,6 +116,8 @@ pub fn plan(old: &Config, new: &Config, facts: &Facts) -> Plan {
     planner.ports();
     planner.hosts();
     planner.pools();
+    planner.ceph_pools();
+    planner.group();
     planner.volumes();
     planner.targets();
     planner.plan
@@ -230,12 +238,64 @@ impl Planner<'_> {
         }
     }
 
+    fn ceph_pools(&mut self) {
+        let before = &self.old.ceph_pools;
+        let after = &self.new.ceph_pools;
+        let pairs = by_name(before, after, |pool| &pool.name);
+        for (_, pool) in unpaired(before, &pairs) {
+            self.step("remove", format!("pool {}", pool.name), None);
+        }
+        for (new, old) in after.iter().zip(pairs) {
+            let what = format!("pool {}", new.name);
+            let Some(old) = old.map(|index| &before[index]) else {
+                self.step("add", what, None);
+                continue;
+            };
+            let keys = [
+                ("rbd", old.access.spec() != new.access.spec()),
+                ("conf", old.access.conf != new.access.conf),
+                ("user", old.access.user != new.access.user),
+                ("keyring", old.access.keyring != new.access.keyring),
+                ("warn_percent", old.warn_percent != new.warn_percent),
+                ("copy_rate", old.copy_bytes_per_second != new.copy_bytes_per_second),
+            ];
+            self.change(&what, &keys, None);
+        }
+    }
+
+    /// No change forms a group or ends one.
+    fn group(&mut self) {
+        let (Some(before), Some(after)) = (&self.old.group, &self.new.group) else { return };
+        let keys = [
+            ("failover_timeout", before.failover_timeout != after.failover_timeout),
+            ("failback_delay", before.failback_delay != after.failback_delay),
+        ];
+        self.change("group", &keys, None);
+        let pairs = by_name(&before.gateways, &after.gateways, |gateway| &gateway.name);
+        for (_, gateway) in unpaired(&before.gateways, &pairs) {
+            self.step("remove", format!("gateway {}", gateway.name), None);
+        }
+        let ports = |config: &Config, gateway: &Gateway| {
+            HashSet::<_>::from_iter(gateway.ports.iter().map(|&port| config.ports[port].name.to_ascii_lowercase()))
+        };
+        for (new, old) in after.gateways.iter().zip(pairs) {
+            let what = format!("gateway {}", new.name);
+            let Some(old) = old.map(|index| &before.gateways[index]) else {
+                self.step("add", what, None);
+                continue;
+            };
+            let keys = [("ports", ports(self.old, old) != ports(self.new, new)), ("drain", old.drain != new.drain)];
+            self.change(&what, &keys, None);
+        }
+    }
+
     fn volumes(&mut self) {
         let before = &self.old.volumes;
         let after = &self.new.volumes;
         // A file is the same disk under any name, and at any path.
         let mut pairs = Vec::from_iter((0..after.len()).map(|index| self.facts.moved.get(&index).copied()));
         pair(&mut pairs, before, after, Volume::path);
+        pair(&mut pairs, before, after, |volume| volume.rbd().map(|it| (&it.pool, &it.image, &it.snapshot)));
         pair(&mut pairs, before, after, |volume| Some(volume.name.to_ascii_lowercase()));
         for (index, volume) in unpaired(before, &pairs) {
             self.step("remove", format!("volume {}", volume.name), self.loss_in_closing(index));
@@ -268,7 +328,8 @@ impl Planner<'_> {
         let what = format!("volume {}", new.name);
         let shrinks = new.driver().is_some() && new.bytes() < Some(bytes);
         let new_index = self.plan.volumes.len();
-        let lies_elsewhere = (old.path(), old.is_pooled()) != (new.path(), new.is_pooled());
+        let lies_elsewhere = (old.path(), old.is_pooled()) != (new.path(), new.is_pooled())
+            || place_in_ceph(self.old, old) != place_in_ceph(self.new, new);
         let is_another_file =
             (lies_elsewhere && !self.facts.moved.contains_key(&new_index)) || self.facts.replaced.contains(&index);
         let is_another_driver = old.driver().map(|(name, _)| name) != new.driver().map(|(name, _)| name);
@@ -280,7 +341,7 @@ impl Planner<'_> {
             let loss = outdated.or(self.loss_in_closing(index)).unwrap_or("puts another disk in its place");
             let is_other_pool = old.pool().is_some() && new.pool().is_some() && !self.facts.stale.contains(&index);
             let loss = if is_other_pool {
-                "takes it from another folder and moves no data, as `tiderace volume move` would"
+                "takes it from another pool and moves no data, as `tiderace volume move` would"
             } else {
                 loss
             };

@@ -5,19 +5,34 @@ use std::path::{Path, PathBuf};
 use super::error::quoted;
 use super::names::{MAX_LABEL_BYTES, is_label, named_tables};
 use super::node::Node;
-use super::{Pool, Result, labels, volumes};
+use super::{CephPool, Pool, Result, ceph, labels, volumes};
 
 const MAX_POOLS: usize = 64;
 const DEFAULT_WARN_PERCENT: u8 = 80;
 /// In the folder of a volume or snapshot.
 pub const DISK_FILE: &str = "disk.raw";
 
-pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<Vec<Pool>> {
+/// Gives those that are folders, and those in Ceph.
+pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<(Vec<Pool>, Vec<CephPool>)> {
     let mut pools: Vec<Pool> = Vec::new();
+    let mut ceph_pools = Vec::new();
     for table in named_tables(section, "pool", MAX_POOLS)? {
-        let fields = table.fields(&["dir", "warn_percent", "copy_rate"])?;
-        let dir_node =
-            fields.get("dir").ok_or_else(|| table.error("a pool needs a folder; add dir = \"/srv/NAME\""))?;
+        let fields = table.fields(&[&["dir", "warn_percent", "copy_rate"][..], &ceph::KEYS].concat())?;
+        let name = table.key().to_owned();
+        let warn_percent = fields.read("warn_percent", |node| node.integer(1..=100))?.unwrap_or(DEFAULT_WARN_PERCENT);
+        let copy_bytes_per_second = fields.read("copy_rate", |node| node.parse(labels::parse_bandwidth))?;
+        let Some(dir_node) = fields.get("dir") else {
+            let missing =
+                || table.error("a pool needs a folder or a pool of Ceph; add dir = \"/srv/NAME\", or rbd = \"POOL\"");
+            let access = ceph::access(fields.get("rbd").ok_or_else(missing)?, fields, base_dir, &ceph_pools)?;
+            ceph_pools.push(CephPool { name, access, warn_percent, copy_bytes_per_second });
+            continue;
+        };
+        if let Some(key) = ceph::KEYS.into_iter().find_map(|key| fields.get(key)) {
+            return Err(
+                key.error("this applies only to a pool in Ceph, and dir makes this one a folder; remove one of them")
+            );
+        }
         let dir = volumes::path(dir_node, base_dir)?;
         if let Some(other) = pools.iter().find(|other| other.dir.starts_with(&dir) || dir.starts_with(&other.dir)) {
             return Err(dir_node.error(format!(
@@ -25,14 +40,9 @@ pub(super) fn read(section: Option<&Node>, base_dir: &Path) -> Result<Vec<Pool>>
                 other.name
             )));
         }
-        pools.push(Pool {
-            name: table.key().to_owned(),
-            dir,
-            warn_percent: fields.read("warn_percent", |node| node.integer(1..=100))?.unwrap_or(DEFAULT_WARN_PERCENT),
-            copy_bytes_per_second: fields.read("copy_rate", |node| node.parse(labels::parse_bandwidth))?,
-        });
+        pools.push(Pool { name, dir, warn_percent, copy_bytes_per_second });
     }
-    Ok(pools)
+    Ok((pools, ceph_pools))
 }
 
 /// Where a volume or snapshot with a valid name lies in a pool.

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
+use super::Gateway;
 use super::error::Place;
 use super::wire_names::default_iqn;
 use super::{
@@ -76,6 +77,13 @@ pub fn check_report(config: &Config) -> Result<String> {
         let state = if dir.is_dir() { "" } else { ", which does not exist; create or mount it" };
         lines.push(format!("pool {name}: {}{state}", dir.display()));
     }
+    lines.extend(config.ceph_pools.iter().map(|pool| format!("pool {}: {} in Ceph", pool.name, pool.access.spec())));
+    if let Some(group) = &config.group {
+        let gateway = |it: &Gateway| {
+            format!("{} on [{}]", it.name, joined(it.ports.iter().map(|&port| &config.ports[port].name), ", "))
+        };
+        lines.push(format!("group {}: {}", group.name, joined(group.gateways.iter().map(gateway), ", ")));
+    }
     let mut file_owners = HashMap::new();
     for volume in &config.volumes {
         let Volume { name, block_size, .. } = volume;
@@ -113,6 +121,8 @@ fn describe_backing<'a>(
         Backing::Null { bytes } => return Ok(format!("{} that stores nothing", format_size(*bytes))),
         Backing::Other { driver, bytes } => return Ok(format!("{} of {driver}", format_size(*bytes))),
         Backing::Snapshot => return Ok("a snapshot".into()),
+        Backing::Rbd(rbd) if rbd.snapshot.is_some() => return Ok("a snapshot".into()),
+        Backing::Rbd(rbd) => return Ok(format!("image {} in pool {}", rbd.image, rbd.pool)),
         Backing::Pooled { pool, path, bytes, reserve } => return describe_pooled(pool, path, *bytes, *reserve),
         Backing::File { path, bytes } => (path, *bytes),
     };

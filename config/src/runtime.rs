@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::default_cores::{self, Needs};
 use super::error::Place;
+use super::node::Fields;
 use super::node::Node;
 use super::units::{parse_duration, parse_size};
 use super::{ConfigError, Hugepages, Overrides, Poll, Result, Runtime, cpus, format_size};
@@ -52,9 +53,7 @@ pub(super) fn read(table: Option<&Node>, overrides: &Overrides, allowed: &[usize
 
     let poll_in_file = fields.read("poll", poll)?;
     let poll_flag = overrides.poll.as_deref().map(|text| poll(&Node::flag("poll", "--poll", text))).transpose()?;
-    let timeout = |key, default_ms, range_ms| {
-        Ok(fields.read(key, |node| duration(node, range_ms))?.unwrap_or(Duration::from_millis(default_ms)))
-    };
+    let timeout = |key, default_ms, range_ms| timeout(fields, key, default_ms, range_ms);
     Ok(Runtime {
         control_cores: control_cores.unwrap_or_else(|| default_cores::control_cores(machine, allowed, &cores)),
         cores,
@@ -137,4 +136,8 @@ fn duration(node: &Node, range_ms: RangeInclusive<u64>) -> Result<Duration> {
         Err(_) if text == "0" && least.is_zero() => Err("has no unit; write \"0s\"".into()),
         Err(why) => Err(why.into()),
     })
+}
+
+pub(super) fn timeout(fields: Fields, key: &str, default_ms: u64, range_ms: RangeInclusive<u64>) -> Result<Duration> {
+    Ok(fields.read(key, |node| duration(node, range_ms))?.unwrap_or(Duration::from_millis(default_ms)))
 }

@@ -11,14 +11,15 @@ use super::names::{Index, named_tables};
 use super::node::{Fields, Node, Value};
 use super::pools::{DISK_FILE, check_name_in_pool, folder_in_pool, owner_of_file, volume_of_snapshot};
 use super::units::parse_size;
-use super::{Backing, Pool, Port, Result, Volume, format_size, labels};
+use super::{Backing, CephPool, Pool, Port, RbdImage, Result, Volume, ceph, format_size, labels};
 
 const MAX_VOLUMES: usize = 4096;
-const KEYS: [&str; 23] = [
+const KEYS: [&str; 24] = [
     "file",
     "ram",
     "null",
     "pool",
+    "image",
     "reserve",
     "size",
     "format",
@@ -45,6 +46,7 @@ pub(super) fn read(
     section: Option<&Node>,
     ports: &[Port],
     pools: &[Pool],
+    ceph_pools: &[CephPool],
     base_dir: &Path,
     drivers: &[&'static str],
 ) -> Result<Vec<Volume>> {
@@ -55,15 +57,24 @@ pub(super) fn read(
     let mut label_owners = HashMap::new();
     let mut path_owners = HashMap::new();
     let port_index = Index::new("port", ports.iter().map(|port| port.name.as_str()));
-    let pool_index = Index::new("pool", pools.iter().map(|pool| pool.name.as_str()));
+    let pool_index = Index::new(
+        "pool",
+        pools.iter().map(|pool| pool.name.as_str()).chain(ceph_pools.iter().map(|pool| pool.name.as_str())),
+    );
+    let mut image_owners = HashMap::new();
     for table in named_tables(section, "volume", MAX_VOLUMES)? {
         let fields = table.fields(&keys)?;
         let block_size = fields.read("block_size", block_size)?.unwrap_or(DEFAULT_BLOCK_SIZE);
         let drain = fields.is_on("drain")?;
         let volume = Volume {
             name: table.key().to_owned(),
-            backing: backing(table, fields, block_size, base_dir, &further_drivers, |name| {
-                Ok(&pools[pool_index.resolve(name)?])
+            backing: backing(table, fields, block_size, base_dir, &further_drivers, |name, bytes| {
+                let index = pool_index.resolve(name)?;
+                check_pooled(table, fields)?;
+                match pools.get(index) {
+                    Some(pool) => in_folder(table, fields, pool, bytes),
+                    None => ceph::backing(table, fields, &ceph_pools[index - pools.len()], bytes),
+                }
             })?,
             block_size,
             sets_block_size: fields.get("block_size").is_some(),
@@ -93,6 +104,15 @@ pub(super) fn read(
         if let Some(other) = volume.path().and_then(|path| path_owners.insert(path.to_owned(), table.key())) {
             return Err(at("file").error(same_file(other)));
         }
+        if let Some(RbdImage { pool, image, .. }) = volume.rbd() {
+            if let Some(other) = image_owners.insert((pool.clone(), image.clone()), table.key()) {
+                return Err(at("image").error(format!(
+                    "volume \"{other}\" has the same image; keep one volume, and use it in as many LUNs as you need"
+                )));
+            }
+        } else if let Some(image) = fields.get("image") {
+            return Err(image.error("this applies only to a volume whose pool is in Ceph; remove it"));
+        }
         volumes.push(volume);
     }
     Ok(volumes)
@@ -102,13 +122,14 @@ pub(super) fn same_file(other_volume: &str) -> String {
     format!("volume \"{other_volume}\" has the same file; keep one volume, and use it in as many LUNs as you need")
 }
 
-fn backing<'a>(
+/// `in_pool` gets the pool's name and the volume's size.
+fn backing(
     table: &Node,
     fields: Fields,
     block_size: u32,
     base_dir: &Path,
     further_drivers: &[&'static str],
-    find_pool: impl FnOnce(&Node) -> Result<&'a Pool>,
+    in_pool: impl FnOnce(&Node, Option<u64>) -> Result<Backing>,
 ) -> Result<Backing> {
     let mut sources = ["file", "ram", "null", "pool"].iter().chain(further_drivers).filter_map(|key| fields.get(key));
     let source = sources.next().ok_or_else(|| {
@@ -134,7 +155,7 @@ fn backing<'a>(
     }
     let size = |node: &Node| whole_blocks(node, block_size);
     match (source.key(), fields.get("size")) {
-        ("pool", _) => pooled(table, fields, find_pool(source)?, fields.read("size", size)?),
+        ("pool", _) => in_pool(source, fields.read("size", size)?),
         ("file", _) => Ok(Backing::File { path: path(source, base_dir)?, bytes: fields.read("size", size)? }),
         (_, Some(extra)) => {
             let remove = format!("remove it, since {} takes the size", source.key());
@@ -149,11 +170,15 @@ fn backing<'a>(
     }
 }
 
-fn pooled(table: &Node, fields: Fields, pool: &Pool, bytes: Option<u64>) -> Result<Backing> {
+fn check_pooled(table: &Node, fields: Fields) -> Result<()> {
     check_name_in_pool(table.key()).map_err(|problem| table.key_error(problem))?;
     if let Some(uuid) = fields.get("uuid") {
         return Err(uuid.error("a pool keeps the uuid of each of its volumes; remove it"));
     }
+    Ok(())
+}
+
+fn in_folder(table: &Node, fields: Fields, pool: &Pool, bytes: Option<u64>) -> Result<Backing> {
     Ok(Backing::Pooled {
         pool: pool.name.clone(),
         path: folder_in_pool(&pool.dir, table.key()).join(DISK_FILE),
@@ -169,9 +194,12 @@ pub(super) fn add_snapshots<'a>(
     ports: &[Port],
 ) -> Result<()> {
     let mut seen = HashSet::new();
+    let images: HashMap<String, RbdImage> =
+        volumes.iter().filter_map(|it| Some((it.name.to_ascii_lowercase(), it.rbd()?.clone()))).collect();
     for node in names {
         let Some(name) = node.text().ok().filter(|name| name.contains('@')) else { continue };
-        volume_of_snapshot(name).map_err(|problem| node.error(problem))?;
+        let of = volume_of_snapshot(name).map_err(|problem| node.error(problem))?;
+        let in_ceph = images.get(&of.to_ascii_lowercase()).map(|image| image.at(&name[of.len() + 1..]));
         if !seen.insert(name.to_ascii_lowercase()) {
             continue;
         }
@@ -180,7 +208,7 @@ pub(super) fn add_snapshots<'a>(
         }
         volumes.push(Volume {
             name: name.to_owned(),
-            backing: Backing::Snapshot,
+            backing: in_ceph.map_or(Backing::Snapshot, Backing::Rbd),
             block_size: DEFAULT_BLOCK_SIZE,
             sets_block_size: false,
             physical_block_size: None,

@@ -7,6 +7,7 @@
 //! [`control::Control`] and [`data::DataCore`] reach the outside only through traits, and each has a `turn` that the
 //! simulator calls instead.
 
+mod ceph;
 pub mod control;
 pub mod data;
 pub mod fan_out;

@@ -53,6 +53,7 @@ pub enum Standing {
     Expelled,
 }
 
+#[derive(Clone)]
 struct Silence {
     client: String,
     count: Option<u64>,
@@ -60,6 +61,7 @@ struct Silence {
 }
 
 /// It lasts as long as one client of the cluster.
+#[derive(Clone)]
 pub struct Gateway {
     group: String,
     name: String,

@@ -47,8 +47,11 @@ pub trait Rados {
     /// Sets one key. Gives the object's new version, or `None` if it was not as expected.
     async fn write(&self, object: &str, key: &str, value: &[u8], expected: Expected) -> Result<Option<u64>, Error>;
 
-    /// From its return on, an OSD refuses that client before it serves a further call of this one.
+    /// OSDs learn of that in their own time.
     async fn blocklist(&self, client: &str) -> Result<(), Error>;
+
+    /// From its return on, an OSD refuses all clients that were blocklisted before the call, before it serves this one.
+    async fn catch_up(&self) -> Result<(), Error>;
 }
 
 /// Runs a function of this crate on a [`Rados`] whose calls block.

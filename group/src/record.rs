@@ -96,9 +96,7 @@ impl Record {
 
 #[derive(Debug)]
 pub enum Claim {
-    /// No earlier holder can read or write a block that this one has read or written, provided that this one first
-    /// fetches the cluster's newest map. A holder in between may have blocklisted the earlier one, and an OSD is sure
-    /// to know of that only when it serves a client that does.
+    /// No earlier holder can read or write a block that this one has read or written.
     Granted(Box<Record>),
     HeldBy(Holder),
     /// The record has been deleted.
@@ -124,6 +122,8 @@ pub async fn claim(
             rados.blocklist(&holder.client).await?;
         }
         if let Some(stored) = store(rados, object, record, Some(version)).await? {
+            // Also for a holder that another has blocklisted, and then let go itself.
+            rados.catch_up().await?;
             return Ok(Claim::Granted(stored.value.into()));
         }
     }

@@ -37,6 +37,7 @@ pub fn ask(question: &Question) -> Result<String, Error> {
         Question::Lun(About { command, talk }) => (talk, "lun", command.call()),
         Question::Target(About { command, talk }) => (talk, "target", command.call()?),
         Question::Port(About { command, talk }) => (talk, "port", command.call()),
+        Question::Gateway(About { command, talk }) => (talk, "gateway", command.call()),
         Question::Host(About { command, talk }) => (talk, "host", command.call()?),
         Question::Connection(About { command, talk }) => (talk, "connection", command.call()),
         Question::LogLevel { level, talk } => (talk, "log", ("level", json!({ "level": level.map(|it| it.as_str()) }))),

@@ -81,7 +81,7 @@ impl ListOrDrain {
 }
 
 impl Common {
-    fn call(&self) -> Call {
+    pub(super) fn call(&self) -> Call {
         match self {
             Self::ListOrDrain(command) => command.call(),
             Self::Remove(it) => it.call("remove", json!({})),
@@ -152,6 +152,9 @@ pub struct AddVolume {
     /// The pool that it is in, or is to be created in
     #[arg(long, group = "backing")]
     pool: Option<String>,
+    /// Serve this image, which the pool in Ceph has already
+    #[arg(long, requires = "pool", conflicts_with = "from", value_name = "NAME")]
+    image: Option<String>,
     /// Clone this snapshot, in its own pool unless --pool is given
     #[arg(long, group = "backing", value_name = "VOLUME@NAME")]
     from: Option<String>,
@@ -191,11 +194,11 @@ pub struct AddVolume {
 
 impl AddVolume {
     fn call(&self) -> Result<Call, Error> {
-        let file = serde_json::to_value(self.file.as_deref().map(std::path::absolute).transpose()?)?;
+        let file = absolute(&self.file)?;
         let settings = json!({
             "pool": self.pool, "file": file, "ram": self.ram, "null": self.null, "size": self.size,
             "reserve": self.reserve.then_some(true), "format": self.format, "block_size": self.block_size,
-            "read_only": self.read_only.then_some(true),
+            "read_only": self.read_only.then_some(true), "image": self.image,
         });
         let params = json!({ "settings": settings, "target": self.target, "lun": self.lun, "from": self.from });
         if self.pool.is_some() || self.from.is_some() {
@@ -206,6 +209,11 @@ impl AddVolume {
         }
         Ok(self.it.call("add", params))
     }
+}
+
+/// The target has another working directory.
+pub(super) fn absolute(path: &Option<PathBuf>) -> Result<Value, Error> {
+    Ok(serde_json::to_value(path.as_deref().map(std::path::absolute).transpose()?)?)
 }
 
 /// A flag that was not given leaves its key out.
@@ -264,6 +272,9 @@ pub enum PortCommand {
         /// Listen on SCHEME://HOST[:PORT]; repeatable
         #[arg(long, value_name = "URL", required = true)]
         listen: Vec<String>,
+        /// In a group: the gateway that listens there. One that is new is added
+        #[arg(long, value_name = "NAME")]
+        gateway: Option<String>,
     },
 }
 
@@ -271,7 +282,9 @@ impl PortCommand {
     pub(super) fn call(&self) -> Call {
         match self {
             Self::Common(common) => common.call(),
-            Self::Add { it, listen } => it.call("add", json!({ "settings": { "listen": listen } })),
+            Self::Add { it, listen, gateway } => {
+                it.call("add", json!({ "settings": { "listen": listen }, "gateway": gateway }))
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::objects::{Call, ChangeArgs, Named};
+use super::objects::{Call, ChangeArgs, Named, absolute};
 use crate::serve::Error;
 
 #[derive(Debug, Args)]
@@ -34,13 +34,25 @@ impl JobArgs {
 pub enum PoolCommand {
     /// List them, with what is allocated, promised and free
     List,
-    /// Add a folder for volumes and snapshots. On XFS and btrfs, snapshots and clones share their blocks
+    /// Add a folder or a pool of Ceph for volumes and snapshots. On XFS, btrfs and Ceph, snapshots and clones share their blocks
     Add {
         #[command(flatten)]
         it: Named,
         /// The folder. It is created if its parent exists
-        #[arg(long)]
-        dir: PathBuf,
+        #[arg(long, required_unless_present = "rbd", conflicts_with_all = ["rbd", "conf", "user", "keyring"])]
+        dir: Option<PathBuf>,
+        /// The pool of Ceph
+        #[arg(long, value_name = "POOL[/NAMESPACE]")]
+        rbd: Option<String>,
+        /// Its cluster's ceph.conf [default: as for Ceph's own tools]
+        #[arg(long, value_name = "FILE")]
+        conf: Option<PathBuf>,
+        /// The user of Ceph [default: admin]
+        #[arg(long, value_name = "ID")]
+        user: Option<String>,
+        /// The file with that user's key [default: as ceph.conf says]
+        #[arg(long, value_name = "FILE")]
+        keyring: Option<PathBuf>,
         /// Warn when so much of its file system is used [default: 80]
         #[arg(long, value_name = "PERCENT")]
         warn_percent: Option<u8>,
@@ -57,12 +69,12 @@ impl PoolCommand {
         Ok(match self {
             Self::List => ("list", json!({})),
             Self::Remove(it) => it.call("remove", json!({})),
-            Self::Add { it, dir, warn_percent, copy_rate } => {
-                let dir = serde_json::to_value(std::path::absolute(dir)?)?;
-                it.call(
-                    "add",
-                    json!({ "settings": { "dir": dir, "warn_percent": warn_percent, "copy_rate": copy_rate } }),
-                )
+            Self::Add { it, dir, rbd, conf, user, keyring, warn_percent, copy_rate } => {
+                let settings = json!({
+                    "dir": absolute(dir)?, "rbd": rbd, "conf": absolute(conf)?, "user": user, "keyring": absolute(keyring)?,
+                    "warn_percent": warn_percent, "copy_rate": copy_rate,
+                });
+                it.call("add", json!({ "settings": settings }))
             }
         })
     }

@@ -18,6 +18,9 @@ pub struct ServeArgs {
     /// Take the disks and targets from a TOML file instead of the flags above
     #[arg(long, value_name = "FILE", conflicts_with = "Flags", help_heading = "The process")]
     config: Option<PathBuf>,
+    /// Which of its group's gateways this is [default: this machine's name]
+    #[arg(long, value_name = "NAME", requires = "config", help_heading = "The process")]
+    gateway: Option<String>,
     /// The CPU of each data core, such as 2 or 2-5,8 [default: the last CPU, or some of each NUMA node on a large machine]
     #[arg(long, value_name = "LIST", help_heading = "The process")]
     cores: Option<String>,
@@ -55,7 +58,12 @@ impl ServeArgs {
     ///
     /// In an upgrade, the old process says which those are, and which config is `in_force`.
     pub fn setup(&self, in_force: Option<&ConfigInForce>) -> Result<Setup, Error> {
-        let overrides = Overrides { cores: self.cores.clone(), poll: self.poll.clone(), ..Overrides::default() };
+        let overrides = Overrides {
+            cores: self.cores.clone(),
+            poll: self.poll.clone(),
+            gateway: self.gateway.clone(),
+            ..Overrides::default()
+        };
         match (&self.config, in_force) {
             (Some(path), None) => Setup::from_file(path, overrides, drivers()),
             (Some(path), Some(in_force)) => Setup::in_force(path, in_force, overrides, drivers()),

@@ -26,7 +26,8 @@ use crate::{paths, rpc, udev};
 const PACKAGED_CONFIG: &str = "/etc/tiderace/tiderace.toml";
 
 fn overrides() -> Overrides {
-    for_this_process(Overrides::default(), &tiderace_bdev::backends::drivers())
+    // A group's file is the same on all its machines, and may be checked on another.
+    Overrides { gateway: None, ..for_this_process(Overrides::default(), &tiderace_bdev::backends::drivers()) }
 }
 
 /// Reads a config as `apply` would, for this program's back ends and this machine.

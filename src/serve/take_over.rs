@@ -121,7 +121,7 @@ impl OldProcess {
                 while ended.recv_timeout(WORKING_EVERY) == Err(RecvTimeoutError::Timeout) {
                     if link.send(&Answer::Working, soon()).is_err() {
                         // The old process has ended, and its successor at a restart needs the ports and locks that we hold.
-                        std::process::exit(1);
+                        tiderace_engine::process::exit(1);
                     }
                 }
             };

@@ -178,7 +178,7 @@ impl Upgrades {
             std::thread::sleep(POLL);
         }
         self.daemon.log.settle();
-        std::process::exit(if has_succeeded { 0 } else { 1 });
+        tiderace_engine::process::exit((!has_succeeded).into());
     }
 
     /// Waits for an upgrade that is under way, and gives the process that has taken over, if one has.

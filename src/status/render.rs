@@ -24,6 +24,20 @@ const TABLES: &[(&str, &[Column])] = &[
         ],
     ),
     (
+        "gateways",
+        &[
+            ("GATEWAY", "/name"),
+            ("THIS", "/this"),
+            ("STATE", "/state"),
+            ("DRAIN", "/drain"),
+            ("PORTS", "/ports"),
+            ("VOLUMES", "/volumes"),
+            ("OPEN", "/open_volumes"),
+            ("GENERATION", "/generation"),
+            ("", "/reason"),
+        ],
+    ),
+    (
         "pools",
         &[
             ("POOL", "/name"),
@@ -75,6 +89,7 @@ const TABLES: &[(&str, &[Column])] = &[
             ("SIZE", "/bytes"),
             ("ALLOCATED", "/allocated_bytes"),
             ("STATE", "/state"),
+            ("OWNER", "/owner"),
             ("DRAIN", "/drain"),
             ("READS", "/reads"),
             ("WRITES", "/writes"),

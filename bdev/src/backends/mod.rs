@@ -12,6 +12,7 @@ pub mod file;
 mod interface;
 pub(crate) mod null;
 pub(crate) mod ram;
+pub mod rbd;
 
 pub use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 

@@ -54,6 +54,8 @@ impl Job {
             }
         } else if !storage.is_awaited(self.volume) {
             Failure::Offline
+        } else if storage.policy(self.volume).elsewhere {
+            Failure::PathStandby
         } else if !is_command || storage.now() >= hold.until {
             Failure::Awaited
         } else {

@@ -10,7 +10,7 @@ use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Pool, Ring, Time};
 use super::{DiskFault, Storage};
 use crate::backends::BlockCompletion;
 use crate::event::Ended;
-use crate::failure::{OVERTAKEN, is_declined};
+use crate::failure::{LOST, OVERTAKEN, is_declined};
 use crate::late::{Scope, Watcher};
 use crate::merge::Merge;
 use crate::requests::{Removed, Request, Requests};
@@ -155,6 +155,7 @@ impl Storage {
             (DiskOp::Flush, Some(Ok(()))) => slot.counters.flushes += 1,
             // Not a fault: the job writes zeroes instead, or tells its host to send no more discards.
             (DiskOp::Zero { .. }, Some(Err(errno))) if is_declined(errno) => {}
+            (_, Some(Err(LOST))) => {}
             (_, Some(Err(errno))) => {
                 slot.counters.disk_errors += 1;
                 if self.now >= slot.next_fault_report && self.fault.is_none() {

@@ -68,7 +68,7 @@ pub(super) fn falls_through(target: &dyn TableLike, kind: Kind, name: &str) -> b
         let mentions = |choice: &Value| match kind {
             Kind::Volume => field(choice, "volume").is_some_and(names_it),
             Kind::Host => field(choice, "allow").is_some_and(names_it),
-            Kind::Port | Kind::Target | Kind::Pool => false,
+            Kind::Port | Kind::Gateway | Kind::Target | Kind::Pool => false,
         };
         choices.iter().skip_while(|it| !mentions(it)).skip(1).any(|it| field(it, "allow").is_none())
     })

@@ -49,10 +49,11 @@ pub enum Kind {
     Port,
     Host,
     Pool,
+    Gateway,
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] = [Self::Port, Self::Host, Self::Pool, Self::Volume, Self::Target];
+    pub const ALL: [Self; 6] = [Self::Port, Self::Host, Self::Pool, Self::Volume, Self::Target, Self::Gateway];
 
     pub fn section(self) -> &'static str {
         match self {
@@ -61,6 +62,7 @@ impl Kind {
             Self::Port => "ports",
             Self::Host => "hosts",
             Self::Pool => "pools",
+            Self::Gateway => "gateways",
         }
     }
 
@@ -241,6 +243,28 @@ impl Document {
         if has_settings(self.table(kind, name)?, &wanted) { Ok(false) } else { Err(EditError::exists(kind, name)) }
     }
 
+    /// Makes a port one of a gateway's. The gateway is added if it is new.
+    pub fn give_port(&mut self, gateway: &str, port: &str) -> Result<()> {
+        if key_like(self.section(Kind::Gateway), gateway).is_none() {
+            self.insert(Kind::Gateway, gateway, Table::new());
+        }
+        let ports = self.table(Kind::Gateway, gateway)?.entry("ports").or_insert(toml_edit::value(Array::new()));
+        edit_list(Some(ports), |list| {
+            if !list.iter().any(|entry| is_name(entry, port)) {
+                list.push(port);
+            }
+        });
+        Ok(())
+    }
+
+    fn remove_ports_of(&mut self, gateway: &str) -> Result<()> {
+        let mut ports = Vec::new();
+        edit_list(self.table(Kind::Gateway, gateway)?.get_mut("ports"), |list| {
+            ports.extend(list.iter().filter_map(Value::as_str).map(|port| port.trim().to_owned()));
+        });
+        ports.iter().try_for_each(|port| self.remove(Kind::Port, port))
+    }
+
     /// Says whether the target did not admit it yet.
     pub fn admit(&mut self, target: &str, host: &str) -> Result<bool> {
         let is_shadowed = key_like(self.section(Kind::Host), LOCAL).is_some();
@@ -300,6 +324,9 @@ impl Document {
         if kind == Kind::Pool {
             self.check_pool_is_unused(name)?;
         }
+        if kind == Kind::Gateway {
+            self.remove_ports_of(name)?;
+        }
         if let Some(Item::Table(removed)) = self.section(kind).remove(&key) {
             self.keep_comments_above(&removed);
         }
@@ -308,6 +335,9 @@ impl Document {
         }
         let forget = |item: Option<&mut Item>| edit_list(item, |list| list.retain(|value| !is_name(value, name)));
         if kind == Kind::Port {
+            for gateway in tables(self.toml.get_mut("gateways")) {
+                forget(gateway.get_mut("ports"));
+            }
             for volume in tables(self.toml.get_mut("volumes")) {
                 if let Some(paths) = volume.get_mut("paths").and_then(Item::as_table_like_mut)
                     && let Some(key) = key_like(paths, name)
@@ -332,7 +362,7 @@ impl Document {
                     }
                 }
                 Kind::Volume => _ = remove_luns(target, Some(name), None),
-                Kind::Target | Kind::Pool => {}
+                Kind::Target | Kind::Pool | Kind::Gateway => {}
             }
         }
         self.keep_emptied_tables();

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tiderace_config::{Config, Target};
+use tiderace_config::{Config, Listener, Target};
 
 use super::listener_table::ListenerTable;
 
@@ -68,6 +68,12 @@ impl Catalog {
 
     pub fn listeners(&self) -> &ListenerTable {
         &self.listeners
+    }
+
+    /// Those of the other gateways of a group, each with its port's index.
+    pub fn remote_listeners(&self) -> impl Iterator<Item = (usize, Listener)> {
+        let ports = self.config.ports.iter().enumerate().filter(|&(index, _)| !self.config.is_own_port(index));
+        ports.flat_map(|(index, port)| port.listeners.iter().map(move |&listener| (index, listener)))
     }
 
     pub fn listeners_mut(&mut self) -> &mut ListenerTable {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use tiderace_config::{MAX_QUEUE_DEPTH, Scheme, Target};
+use tiderace_config::{Listener, MAX_QUEUE_DEPTH, Scheme, Target};
 use tiderace_handover::IscsiConnection;
 use tiderace_iscsi::{
     self as iscsi, Account, Admission, Directory, DiscoveredTarget, Negotiation, Portal, Refusal, Reply, Session,
@@ -16,7 +16,7 @@ use super::access::{Access, Arrival, Initiator};
 use super::catalog::Catalog;
 use super::connections::{Connection, Vacancy};
 use super::ids::ConnectionId;
-use super::listener_table::ListenerEntry;
+
 use super::random::random;
 use crate::data::Protocol;
 
@@ -181,19 +181,20 @@ impl<'a> PortalDirectory<'a> {
         self.access.targets().find(|(_, target)| target.iqn == name)
     }
 
-    fn address(&self, entry: &ListenerEntry) -> Option<SocketAddr> {
+    fn address(&self, url: Listener) -> Option<SocketAddr> {
         let arrival = self.access.arrival;
         // A host that discovers over TCP may go on to log in over iSER, but not the other way round.
-        let is_usable = matches!((entry.url().scheme, &arrival.rdma), (Scheme::Iser, _) | (Scheme::Iscsi, None));
-        if is_usable { arrival.reaches(entry.url().address) } else { None }
+        let is_usable = matches!((url.scheme, &arrival.rdma), (Scheme::Iser, _) | (Scheme::Iscsi, None));
+        if is_usable { arrival.reaches(url.address) } else { None }
     }
 
     fn discovered(&self, target: &Target) -> DiscoveredTarget {
         let catalog = self.access.catalog;
         let mut addresses = Vec::new();
-        for entry in catalog.listeners().open().filter(|entry| target.ports.contains(&entry.port())) {
-            let tag = *target.tags.get(&entry.port()).unwrap_or(&catalog.port_ids()[entry.port()]);
-            if let Some(address) = self.address(entry)
+        let own = catalog.listeners().open().map(|entry| (entry.port(), entry.url()));
+        for (port, url) in own.chain(catalog.remote_listeners()).filter(|(port, _)| target.ports.contains(port)) {
+            let tag = *target.tags.get(&port).unwrap_or(&catalog.port_ids()[port]);
+            if let Some(address) = self.address(url)
                 && !addresses.contains(&(address, tag))
             {
                 addresses.push((address, tag));

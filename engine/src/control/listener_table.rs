@@ -19,7 +19,7 @@ pub struct ListenerSettings {
 impl ListenerSettings {
     pub fn all_of(config: &Config) -> Vec<Self> {
         let mut all = Vec::new();
-        for (index, port) in config.ports.iter().enumerate() {
+        for (index, port) in config.ports.iter().enumerate().filter(|&(index, _)| config.is_own_port(index)) {
             let options = ListenOptions { tos: port.tos, silence_limit: config.runtime.silence_limit() };
             for &url in &port.listeners {
                 let port_name = port.name.to_ascii_lowercase();

@@ -90,7 +90,9 @@ use self::sessions::Sessions;
 use self::shutdown::Shutdown;
 use self::srp::SrpLogins;
 use self::volumes::{ChangeRequest, Requester, Volumes};
-pub use self::volumes::{DiskDone, DiskFinder, Receipt, Reopened, VolumeSetup};
+pub use self::volumes::{
+    DiskDone, DiskFinder, Owners, Receipt, Reopened, ReservationSwap, StoredReservations, Swapped, VolumeSetup,
+};
 use crate::data::{FromCore, MAILBOX_RETRY, MAX_CONNECTIONS, Notice, Request};
 
 /// Results of workers, and messages of each data core, taken in one turn.
@@ -184,6 +186,8 @@ impl<P: Platform> Control<P> {
             event_log: EventLog::default(),
             now: Time::ZERO,
         };
+        control.volumes.set_group(&config.group);
+        control.controllers.set_gateway_number(config.group.as_ref().and_then(|group| group.this?.try_into().ok()));
         for (slot, setup) in (0..).zip(volumes) {
             let settings = config.volumes[usize::from(slot)].clone();
             control.volumes.add(slot, setup, settings, control.catalog.port_ids(), &mut control.cores, Time::ZERO);

@@ -116,7 +116,7 @@ pub(super) fn volumes(
     let urgency = |&slot: &u16| {
         let state = volumes.get(slot);
         let counters = reports.volume_counters(slot);
-        if counters.stuck || state.state().0 != "online" {
+        if counters.stuck || !matches!(state.state().0, "online" | "standby") {
             return Urgency::Fault;
         }
         Urgency::notable_if(state.settings().drain || counters.limited_commands > 0 || counters.disk_errors > 0)
@@ -149,6 +149,7 @@ pub(super) fn volume(slot: u16, catalog: &Catalog, volumes: &Volumes, reports: &
         name: settings.name.clone(),
         kind: info.kind,
         pool: settings.pool().map(str::to_owned),
+        owner: volumes.owner(slot).map(str::to_owned),
         allocated_bytes: volume.volume().allocated_bytes(),
         path: settings.path().map(|path| path.to_string_lossy().into_owned()),
         bytes: info.geometry.bytes(),

@@ -102,6 +102,7 @@ pub(super) fn revise_volumes<V: Verbs>(
     now: Time,
 ) -> RevisedVolumes {
     let mut revised = RevisedVolumes::default();
+    let has_other_group = volumes.set_group(&catalog.config().group);
     let staying: BTreeSet<u16> = catalog.volume_slots().iter().copied().collect();
     let mut removed_by_identity = HashMap::new();
     for &slot in change.old_volume_slots.iter().filter(|slot| !staying.contains(slot)) {
@@ -128,13 +129,16 @@ pub(super) fn revise_volumes<V: Verbs>(
                     Some(moved),
                     catalog.port_ids(),
                     cores,
+                    now,
                 ));
                 volumes.moved(slot, cores);
             }
             NextVolume::Kept { reshaped: None, reopens: false }
-                if !change.has_other_ports && volumes.get(slot).settings() == settings => {}
+                if !change.has_other_ports && !has_other_group && volumes.get(slot).settings() == settings => {}
             NextVolume::Kept { reshaped, reopens } => {
-                if let Some(unused) = volumes.reconfigure(slot, settings.clone(), reshaped, catalog.port_ids(), cores) {
+                if let Some(unused) =
+                    volumes.reconfigure(slot, settings.clone(), reshaped, catalog.port_ids(), cores, now)
+                {
                     revised.to_free.push(unused);
                 }
                 if reopens {

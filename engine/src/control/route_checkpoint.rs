@@ -64,7 +64,7 @@ impl<P: Platform> Control<P> {
         connections.sort_by_key(|connection| connection.id);
         let is_carried = |id| connections.binary_search_by_key(&id, |connection| connection.id).is_ok();
         let save_volume = |&slot: &u16| {
-            let mut state = self.volumes.save(slot);
+            let mut state = self.volumes.save(slot, self.now);
             state.reserved_by = state.reserved_by.filter(|&id| is_carried(id));
             state.written_at_ns = late_writes.last_write(slot).as_nanos();
             self.reports.save_volume(slot, &mut state);

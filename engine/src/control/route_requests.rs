@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use tiderace_bdev::copier::Gate;
-use tiderace_bdev::{Identity, SlowCommand, Volume};
+use tiderace_bdev::{Geometry, Identity, SlowCommand, Volume};
 use tiderace_config::{self as config, Config};
 use tiderace_rdma::ListenerState;
 use tiderace_reactor::{Cause, Lane, Time, Workers};
@@ -20,7 +20,7 @@ use super::review::{CHANGED_DURING_LOGIN, LunUpdate, Review};
 use super::revision::{Inventory, NextVolume, Revision, Superseded, revise_volumes};
 use super::route_checkpoint::Upgraded;
 use super::shutdown::Shutdown;
-use super::{Control, Done, Platform, Receipt, report};
+use super::{Control, Done, Owners, Platform, Receipt, StoredReservations, report};
 use crate::data::{Notice, Report, ToCore};
 use crate::numbers::History;
 use crate::status::{self, AtMost, Status};
@@ -89,6 +89,7 @@ impl<P: Platform> Control<P> {
             listeners: report::listeners(&self.catalog, &self.fabric, at_most.listeners),
             devices: self.fabric.devices(),
             pools: Vec::new(),
+            gateways: Vec::new(),
             volumes: report::volumes(&self.catalog, &self.volumes, &self.reports, at_most.volumes),
             targets: report::targets(&self.catalog, at_most),
             connections: connections.into_iter().map(|connection| self.connection_status(connection)).collect(),
@@ -309,6 +310,33 @@ impl<P: Platform> Control<P> {
     /// Logs something that has happened outside the control core, and keeps it for `status`.
     pub fn note_event(&mut self, kind: &'static str, is_warning: bool, text: String, now: Time) {
         self.event_log.record(Event { kind, is_warning, text }, now);
+    }
+}
+
+/// What a group decides. `volumes/owners.rs` describes each.
+impl<P: Platform> Control<P> {
+    pub fn set_owners(&mut self, owners: Owners, now: Time) {
+        if self.shutdown.is_none() {
+            self.volumes.set_owners(owners, self.catalog.port_ids(), &mut self.cores, now);
+        }
+    }
+
+    pub fn take_record(
+        &mut self,
+        identity: Identity,
+        geometry: Geometry,
+        stored: StoredReservations,
+        now: Time,
+    ) -> Option<Receipt> {
+        // The next process has the policies already, and must not be passed over.
+        if self.pause.is_some() {
+            return None;
+        }
+        self.volumes.take_record(identity, geometry, stored, self.catalog.port_ids(), &mut self.cores, now)
+    }
+
+    pub fn set_gateway_number(&mut self, number: u16) {
+        self.controllers.set_gateway_number(Some(number));
     }
 }
 

@@ -31,7 +31,9 @@ impl Pools {
         received: &mut Received,
         create: impl Fn(&Path) -> Create,
     ) -> Result<(), String> {
-        let mut table = lock(&self.0);
+        self.ceph.connect_new(config);
+        self.ceph.put_in_force(config);
+        let mut table = lock(&self.table);
         table.config = Some(config.clone());
         for settings in &config.pools {
             let dir = settings.dir.clone();

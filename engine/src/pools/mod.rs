@@ -30,6 +30,7 @@ pub use self::pool::{Create, Image, Pool};
 pub use self::record::{POOL_FILE, Pending, Record, SnapshotRecord};
 use self::recovery::Recovery;
 pub use self::report::{Usage, describe_snapshot};
+use crate::ceph::Ceph;
 use crate::fan_out::fan_out;
 use crate::lock;
 
@@ -51,7 +52,11 @@ struct Table {
 
 /// The pools of one engine. Its lock is never held while a disk is asked anything.
 #[derive(Clone, Default)]
-pub struct Pools(Arc<Mutex<Table>>);
+pub struct Pools {
+    /// Those that are folders.
+    table: Arc<Mutex<Table>>,
+    pub(crate) ceph: Ceph,
+}
 
 fn no_answer(dir: &Path) -> String {
     PoolError::NoAnswer(dir.into()).to_string()
@@ -60,7 +65,7 @@ fn no_answer(dir: &Path) -> String {
 impl Pools {
     /// Opens those of a config's pools that are new. [`Self::put_in_force`] must follow, with this config or the old one.
     pub fn open_new(&self, config: &Arc<Config>, create: impl Fn(&Path) -> Create, within: Duration) -> Vec<PathBuf> {
-        let mut table = lock(&self.0);
+        let mut table = lock(&self.table);
         let dirs = config.pools.iter().map(|pool| pool.dir.clone());
         let new = Vec::from_iter(dirs.filter(|dir| !table.entries.contains_key(dir)));
         for dir in &new {
@@ -74,7 +79,8 @@ impl Pools {
 
     /// Lets go of the pools that this config does not have.
     pub fn put_in_force(&self, config: &Arc<Config>) {
-        let mut table = lock(&self.0);
+        self.ceph.put_in_force(config);
+        let mut table = lock(&self.table);
         table.config = Some(config.clone());
         let is_absent = |dir: &PathBuf, _: &mut Entry| config.pools.iter().all(|pool| pool.dir != *dir);
         let closed = Vec::from_iter(table.entries.extract_if(.., is_absent));
@@ -84,7 +90,7 @@ impl Pools {
 
     /// `None` before the start and after the stop.
     pub fn config(&self) -> Option<Arc<Config>> {
-        lock(&self.0).config.clone()
+        lock(&self.table).config.clone()
     }
 
     /// Closes the pools whose folders have gone, and tries to open those that are closed.
@@ -93,7 +99,8 @@ impl Pools {
         for (dir, is_in_place) in self.ask_each(within, |pool| pool.is_in_place()) {
             if is_in_place == Ok(false) {
                 let why = format!("{} is no longer the folder that was opened; mount it again", printable_path(&dir));
-                let _closed = lock(&self.0).entries.get_mut(&dir).map(|it| std::mem::replace(&mut it.pool, Err(why)));
+                let _closed =
+                    lock(&self.table).entries.get_mut(&dir).map(|it| std::mem::replace(&mut it.pool, Err(why)));
             }
         }
         let dirs = config.pools.iter().map(|pool| pool.dir.clone());
@@ -115,7 +122,7 @@ impl Pools {
             entry.is_opening |= is_due;
             is_due.then_some(entry.create)
         };
-        let Some(create) = lock(&self.0).entries.get_mut(dir).and_then(begin) else { return };
+        let Some(create) = lock(&self.table).entries.get_mut(dir).and_then(begin) else { return };
         let pool = Pool::open(dir, create).map_err(|error| error.to_string()).map(|(pool, left)| {
             if !left.is_empty() {
                 // A file of many extents takes seconds.
@@ -124,7 +131,7 @@ impl Pools {
             }
             Arc::new(pool)
         });
-        if let Some(entry) = lock(&self.0).entries.get_mut(dir) {
+        if let Some(entry) = lock(&self.table).entries.get_mut(dir) {
             entry.is_opening = false;
             if pool.is_ok() {
                 entry.create = Create::Nothing;
@@ -135,11 +142,11 @@ impl Pools {
 
     /// An error says why it is not open.
     pub fn get(&self, dir: &Path) -> Result<Arc<Pool>, String> {
-        lock(&self.0).entries.get(dir).map_or_else(|| Err("it has been removed".into()), |entry| entry.pool.clone())
+        lock(&self.table).entries.get(dir).map_or_else(|| Err("it has been removed".into()), |entry| entry.pool.clone())
     }
 
     pub fn all_open(&self) -> Vec<Arc<Pool>> {
-        lock(&self.0).entries.values().filter_map(|entry| entry.pool.clone().ok()).collect()
+        lock(&self.table).entries.values().filter_map(|entry| entry.pool.clone().ok()).collect()
     }
 
     /// Whether the pool is open, and certain not to have this name. Does not wait.
@@ -183,7 +190,7 @@ impl Pools {
         within: Duration,
         ask: impl Fn(&Pool) -> T + Send + Sync + 'static,
     ) -> BTreeMap<PathBuf, Result<T, String>> {
-        let dirs = Vec::from_iter(lock(&self.0).entries.keys().cloned());
+        let dirs = Vec::from_iter(lock(&self.table).entries.keys().cloned());
         let pools = self.clone();
         let answers = fan_out("pool-ask", dirs.clone(), within, move |dir| {
             let pool = pools.get(&dir)?;
@@ -205,13 +212,14 @@ impl Pools {
     }
 
     fn note_call(&self, dir: &Path, note: impl FnOnce(&mut Vec<Instant>) -> bool) -> Result<(), String> {
-        let is_noted = lock(&self.0).entries.get_mut(dir).is_some_and(|entry| note(&mut entry.calls));
+        let is_noted = lock(&self.table).entries.get_mut(dir).is_some_and(|entry| note(&mut entry.calls));
         if is_noted { Ok(()) } else { Err(no_answer(dir)) }
     }
 
     /// Lets the next process have the pools, even if a stuck disk keeps this one's descriptors open.
     pub fn give_up(&self) {
-        let table = std::mem::take(&mut *lock(&self.0));
+        self.ceph.give_up();
+        let table = std::mem::take(&mut *lock(&self.table));
         for pool in table.entries.values().filter_map(|entry| entry.pool.as_ref().ok()) {
             pool.unlock();
         }

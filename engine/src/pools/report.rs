@@ -77,7 +77,7 @@ impl Pools {
         Some(Usage { config, by_dir: answers.into_iter().map(|(dir, answer)| (dir, answer.flatten())).collect() })
     }
 
-    /// Oldest first, from the pools that are open.
+    /// From the folders that are open.
     pub fn snapshots(&self, volume: Option<&str>) -> Vec<status::Snapshot> {
         let Some(config) = self.config() else { return Vec::new() };
         let prefix = volume.map(|volume| format!("{}@", volume.to_ascii_lowercase())).unwrap_or_default();
@@ -87,9 +87,7 @@ impl Pools {
                 pool.list().unwrap_or_default().into_iter().filter(|it| it.contains('@') && it.starts_with(&prefix));
             names.filter_map(|name| describe_snapshot(&pool.image(&name).ok()??, &settings.name)).collect()
         });
-        let mut all = Vec::from_iter(answers.into_values().flatten().flatten());
-        all.sort_by(|one, other| (&one.created, &one.name).cmp(&(&other.created, &other.name)));
-        all
+        answers.into_values().flatten().flatten().collect()
     }
 }
 

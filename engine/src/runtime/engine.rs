@@ -14,6 +14,7 @@ use super::cores::{CoreThreads, SharedByCores};
 use super::disks::KernelDisks;
 use super::error::Error;
 use super::event_loop::EventLoop;
+use super::group::{self, GroupMember};
 use super::handle::{self, Handle};
 use super::jobs::Jobs;
 use super::manage::Manager;
@@ -72,6 +73,7 @@ pub struct Engine {
     /// All that other threads reach it by.
     shared: Predecessor,
     _pool_watch: PoolWatch,
+    group: Option<GroupMember>,
     warnings: Vec<String>,
     /// It has served, and has not had a shutdown that succeeded.
     may_be_in_use: bool,
@@ -85,9 +87,22 @@ struct Parts {
 
 impl Reserved {
     /// `state_dir` keeps the disks' identities and reservations. One engine has it at a time.
-    pub fn new(setup: Setup, state_dir: &Path) -> Result<Self, Error> {
+    pub fn new(mut setup: Setup, state_dir: &Path) -> Result<Self, Error> {
+        let bell = Doorbell::new()?;
+        let (handle, calls) = handle::connect(bell.clone());
+        let open_state = || {
+            let state = State::open(state_dir)?;
+            handle.pools.ceph.take_seat(state_dir)?;
+            Ok::<_, Error>(state)
+        };
+        let mut warnings = Vec::new();
+        // The group's config may have other ports than the file.
+        let mut early_state = setup.config.group.is_some().then(open_state).transpose()?;
+        if let Some(state) = &mut early_state {
+            group::join(&handle.pools.ceph, &mut setup, state, &mut warnings)?;
+        }
         let config = &*setup.config;
-        let mut warnings = config.warnings.clone();
+        warnings.extend_from_slice(&config.warnings);
         if config.holds_secret
             && let Some(file) = &setup.file
         {
@@ -96,12 +111,10 @@ impl Reserved {
         limits::check_memory_to_start(config)?;
         let mut listeners = Listeners::bind(KernelNetwork, config)?;
         warnings.append(&mut listeners.warnings);
-        let state = State::open(state_dir)?;
+        let state = early_state.map_or_else(open_state, Ok)?;
         let history_file = HistoryFile::new(state_dir)?;
         let history = history_file.load()?;
         let clock = MonotonicClock::start();
-        let bell = Doorbell::new()?;
-        let (handle, calls) = handle::connect(bell.clone());
         let event_loop = EventLoop::new(clock, calls);
         Ok(Self { setup, listeners, state, history_file, history, clock, bell, event_loop, handle, warnings })
     }
@@ -153,7 +166,10 @@ impl Assembly {
         let manager = Manager::start(setup, handle.clone(), disks.clone())?;
         let jobs = Jobs::new(handle.clone(), manager.clone(), disks.clone());
         let pool_watch = PoolWatch::start(handle.clone(), manager.clone(), disks.clone())?;
-        let control = Control::new(control::Setup {
+        let join = |_| GroupMember::start(handle.clone(), manager.clone(), jobs.clone(), disks.clone());
+        let group = config.group.as_ref().map(join).transpose()?;
+        let gateway_number = handle.pools.ceph.gateway_number(&config);
+        let mut control = Control::new(control::Setup {
             config,
             port_ids,
             volumes,
@@ -163,10 +179,13 @@ impl Assembly {
             disks: disks.clone(),
             workers: ThreadWorkers::new(bell),
         });
+        if let Some(number) = gateway_number {
+            control.set_gateway_number(number);
+        }
         let shared =
             Predecessor { handle, manager, jobs, disks, late_writes, cores: threads.stopper.clone(), clock, cpus };
         let parts = Some(Parts { _cores: threads, control });
-        Ok(Engine { parts, event_loop, shared, _pool_watch: pool_watch, warnings, may_be_in_use: false })
+        Ok(Engine { parts, event_loop, shared, _pool_watch: pool_watch, group, warnings, may_be_in_use: false })
     }
 }
 
@@ -222,6 +241,9 @@ impl Engine {
         self.may_be_in_use = true;
         let stopped = self.event_loop.run_until_stopped(&mut self.parts.as_mut().expect(HAS_PARTS).control);
         self.shared.jobs.cancel_all();
+        if let Some(group) = &self.group {
+            group.leave();
+        }
         self.shared.disks.give_up_state();
         self.may_be_in_use = stopped.is_err();
         Ok(stopped?)

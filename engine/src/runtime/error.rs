@@ -4,6 +4,7 @@ use tiderace_config::Step;
 use tiderace_config::edit::EditError;
 use tiderace_config::text::printable;
 
+use crate::ceph::CephError;
 use crate::pools::{PoolError, is_full};
 use crate::state::StateError;
 
@@ -84,6 +85,19 @@ impl From<PoolError> for CallError {
             PoolError::Locked(_) | PoolError::Guest(_) => CallErrorKind::InUse,
             PoolError::NoFolder(_) | PoolError::NotMounted(_) => CallErrorKind::NotFound,
             PoolError::Damaged { .. } | PoolError::NoAnswer(_) | PoolError::Outdated(_) => CallErrorKind::Refused,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<CephError> for CallError {
+    fn from(error: CephError) -> Self {
+        let kind = match &error {
+            CephError::Full(_) => CallErrorKind::NoSpace,
+            CephError::Missing(_) => CallErrorKind::NotFound,
+            CephError::Exists(_) => CallErrorKind::Exists,
+            CephError::InUse(_) => CallErrorKind::InUse,
+            CephError::Offline { .. } | CephError::Refused(_) | CephError::Rados(_) => CallErrorKind::Refused,
         };
         Self::new(kind, error)
     }

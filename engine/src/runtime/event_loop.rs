@@ -82,7 +82,7 @@ impl EventLoop {
     }
 
     fn answer_status_calls(&mut self, control: &mut Control) {
-        while let Some(StatusCall { at_most, usage, .. }) = self.waiting.last() {
+        while let Some(StatusCall { at_most, usage, ceph, gateways, .. }) = self.waiting.last() {
             let at_most = *at_most;
             let status = match room::check("this status", control.status_bytes(at_most)) {
                 Ok(()) => {
@@ -90,6 +90,8 @@ impl EventLoop {
                     if let Some(usage) = usage {
                         usage.complete(&mut status);
                     }
+                    ceph.complete(&mut status);
+                    status.gateways.clone_from(gateways);
                     Ok(Arc::new(status))
                 }
                 Err(why) => Err(CallError::refused(why)),

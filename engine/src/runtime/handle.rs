@@ -8,8 +8,10 @@ use std::time::Duration;
 use tiderace_reactor::{Doorbell, Time};
 
 use super::error::{CallError, CallErrorKind};
+use super::group::GroupView;
 use super::platform::Control;
 use super::upgrade::Moratorium;
+use crate::ceph::Ceph;
 use crate::pools::{Pools, Usage};
 use crate::status::{self, AtMost, Status};
 
@@ -19,6 +21,8 @@ pub(super) const WAITING_CALLS: usize = 64;
 pub(super) struct StatusCall {
     pub at_most: AtMost,
     pub usage: Option<Usage>,
+    pub ceph: Ceph,
+    pub gateways: Vec<status::Gateway>,
     pub reply: SyncSender<Result<Arc<Status>, CallError>>,
 }
 
@@ -33,6 +37,7 @@ pub struct Handle {
     must_stop: Arc<AtomicBool>,
     bell: Arc<Doorbell>,
     pub(super) pools: Pools,
+    pub(super) group: GroupView,
     pub(super) moratorium: Moratorium,
 }
 
@@ -54,6 +59,7 @@ pub(super) fn connect(bell: Arc<Doorbell>) -> (Handle, Calls) {
         must_stop: must_stop.clone(),
         bell: bell.clone(),
         pools: Pools::default(),
+        group: GroupView::default(),
         moratorium: Moratorium::default(),
     };
     (handle, Calls { status_calls, visits, must_stop, bell })
@@ -73,7 +79,13 @@ impl Handle {
     pub fn status(&self, at_most: AtMost) -> Result<Arc<Status>, CallError> {
         // On this thread, since it asks the disks.
         let usage = if at_most.volumes > 0 { self.pools.usage() } else { None };
-        self.exchange(&self.status_calls, |reply| StatusCall { at_most, usage, reply })?
+        let (ceph, gateways) = (self.pools.ceph.clone(), self.gateways());
+        self.exchange(&self.status_calls, |reply| StatusCall { at_most, usage, ceph, gateways, reply })?
+    }
+
+    /// Those of its group, as they were last heard of.
+    pub fn gateways(&self) -> Vec<status::Gateway> {
+        self.pools.config().map(|config| self.group.gateways(&config)).unwrap_or_default()
     }
 
     /// Its counters are those of the last status.

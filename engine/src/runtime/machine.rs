@@ -125,3 +125,7 @@ pub(super) mod tests {
         assert!(!may_lock("CapEff:\t000001ffffffffff", "   0   1000   1"));
     }
 }
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

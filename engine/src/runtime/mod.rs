@@ -5,6 +5,7 @@ mod disks;
 mod engine;
 mod error;
 mod event_loop;
+mod group;
 mod handle;
 pub mod jobs;
 pub mod limits;

@@ -14,6 +14,7 @@ use super::error::CallError;
 use super::handle::Handle;
 use super::manage::{Manager, Submitted};
 use crate::lock;
+use crate::status::StoragePool;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const ANSWERED_WITHIN: Duration = Duration::from_secs(2);
@@ -40,6 +41,7 @@ impl PoolWatch {
         let (alive, ended) = mpsc::channel();
         thread::Builder::new().name("pool-watch".into()).spawn(move || {
             let mut levels = HashMap::new();
+            let mut ceph_levels = HashMap::new();
             let mut wait = Duration::ZERO;
             let mut refresh = None;
             while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
@@ -47,6 +49,7 @@ impl PoolWatch {
                 let Some(_pass) = handle.moratorium.pass_within(Duration::ZERO) else { continue };
                 disks.pools.tend(ANSWERED_WITHIN);
                 report_levels(&mut levels, &handle);
+                report_ceph_levels(&mut ceph_levels, &handle);
                 if let Err(error) = serve_replaced(&mut refresh, &manager, &disks) {
                     tracing::warn!("a volume cannot be served as its pool has it now: {error}");
                 }
@@ -99,6 +102,34 @@ fn report_levels(levels: &mut HashMap<PathBuf, Level>, handle: &Handle) {
             Level::Filling => handle.note_event("pool_filling", true, format!("{has}; before it is full, {fix}")),
             Level::Fine | Level::Offline => handle.note_event("pool_online", false, format!("{has}, and is online")),
         }
+    }
+}
+
+/// `levels` is by the pool's name.
+fn report_ceph_levels(levels: &mut HashMap<String, Level>, handle: &Handle) {
+    let Some(config) = handle.pools.config() else { return };
+    let before = std::mem::take(levels);
+    for StoragePool { name, state, reason, total_bytes, free_bytes, .. } in handle.pools.ceph.pools() {
+        let before = before.get(&name).copied().unwrap_or_default();
+        let slack = if before == Level::Filling { PERCENT_BELOW_TO_CLEAR } else { 0 };
+        let free_percent = config.ceph_pool(&name).map_or(0, |pool| 100 - pool.warn_percent) + slack;
+        let [free, total] = [free_bytes, total_bytes].map(format_size_roughly);
+        let (level, kind, text) = match reason {
+            Some(why) if state == "offline" => {
+                (Level::Offline, "pool_offline", format!("pool {name} is offline: {why}"))
+            }
+            Some(why) => (Level::Full, "pool_full", format!("pool {name}: {why}")),
+            None if free_bytes < total_bytes / 100 * u64::from(free_percent) => (
+                Level::Filling,
+                "pool_filling",
+                format!("pool {name} has {free} of {total} free; before it is full, add OSDs or delete data"),
+            ),
+            None => (Level::Fine, "pool_online", format!("pool {name} is online")),
+        };
+        if level != before {
+            handle.note_event(kind, level != Level::Fine, text);
+        }
+        levels.insert(name, level);
     }
 }
 

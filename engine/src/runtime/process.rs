@@ -40,3 +40,13 @@ pub fn detach_from_parent() -> std::io::Result<()> {
     // SAFETY: this is the only thread, so the child inherits no lock that is held. The flags keep the folder and the descriptors.
     if unsafe { libc::daemon(1, 1) } == -1 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
+
+/// Ends the process. Ceph's threads may still run, and would crash if the usual exit destroyed its statics under them.
+#[allow(unsafe_code)]
+pub fn exit(status: u8) -> ! {
+    if tiderace_ceph::is_loaded() {
+        // SAFETY: it takes no pointer, and nothing of ours is left in a buffer of the C library.
+        unsafe { libc::_exit(status.into()) }
+    }
+    std::process::exit(status.into())
+}

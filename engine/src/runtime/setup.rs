@@ -9,6 +9,7 @@ use tiderace_handover::ConfigInForce;
 
 use super::error::Error;
 use super::machine;
+use super::manage::{bare_text, keep_copy, write_config};
 
 /// The first config, how to read later ones, and the back ends that they may name.
 ///
@@ -29,7 +30,8 @@ pub struct Setup {
 /// `overrides`, for a config that may name these drivers and is served on this machine.
 pub fn for_this_process(overrides: Overrides, drivers: &[Driver]) -> Overrides {
     let drivers = drivers.iter().map(|driver| driver.name).collect();
-    Overrides { drivers, machine: machine::describe(), ..overrides }
+    let gateway = overrides.gateway.clone().unwrap_or_else(machine::host_name);
+    Overrides { drivers, machine: machine::describe(), gateway: Some(gateway), ..overrides }
 }
 
 impl Setup {
@@ -98,6 +100,25 @@ impl Setup {
         let overrides = for_this_process(overrides, &drivers);
         let config = config::from_flags(flags, &overrides, &cpus)?;
         Ok(Self { config: config.into(), file: None, text: flags.text(), overrides, cpus, drivers, generation: None })
+    }
+
+    /// Takes a group's config, and saves it as this gateway's. Gives a line for the operator if the file had another.
+    pub(super) fn adopt(&mut self, text: String, generation: u64) -> Result<Option<String>, Error> {
+        self.generation = Some(generation);
+        if bare_text(self.text.clone()) == text {
+            return Ok(None);
+        }
+        let file = self
+            .file
+            .as_deref()
+            .ok_or("a gateway needs a config file, in which it keeps a copy of its group's config")?;
+        let config = config::parse(&text, file.parent().unwrap_or(file), &self.overrides, &self.cpus)
+            .map_err(|error| format!("this gateway cannot use its group's config: {error}"))?;
+        let note = keep_copy(file, &self.text);
+        write_config(file, &text, config.holds_secret)?;
+        self.config = config.into();
+        self.text = text;
+        Ok(Some(note))
     }
 
     pub fn machine(&self) -> &Machine {

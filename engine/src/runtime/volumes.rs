@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tiderace_bdev::backends::{Driver, Settings};
+use tiderace_bdev::backends::{Driver, Settings, rbd};
 use tiderace_bdev::{
     DiscardLimits, FileOrigin, Geometry, Identity, Kind, OpenError, OpenedDisk, Origin, QUIET_TIME, Reservations,
     Volume, VolumeInfo, VolumeSpec,
@@ -15,12 +15,14 @@ use tiderace_config::{self as config, Config};
 use uuid::Uuid;
 
 use super::cores::explain_no_memory;
+use super::disks::in_ceph::{self, CephOpening, note_image};
 use super::disks::opening::{Opening, Refusal};
 use super::disks::pooled::{OpenedImage, PooledOpening, load_reservations};
 use super::disks::{KernelDisks, Known};
 use super::error::{CallError, CallErrorKind, Error};
 use super::limits::worst_pages;
 use super::polled_rings::PolledRings;
+use crate::ceph::{geometry_of, stored_reservations};
 use crate::control::VolumeSetup;
 use crate::fan_out::fan_out;
 use crate::lock;
@@ -48,6 +50,7 @@ enum Found {
     /// An error comes with what is at the path, if that is known.
     Plain(Result<OpenedDisk, (Refusal, Option<Origin>)>),
     Pooled(Box<OpenedImage>, Reservations),
+    InCeph(Box<in_ceph::Image>),
     /// It is in a pool, or has been moved to one. With what it looks like to hosts, if that is known.
     Unavailable(Refusal, Option<(Uuid, Geometry)>),
 }
@@ -64,6 +67,12 @@ struct Finder {
 impl Finder {
     fn find(&self, volume: &config::Volume) -> Found {
         let Self { config, disks, pooled, pools, offered } = self;
+        if volume.rbd().is_some() {
+            return match (CephOpening { config, volume, ceph: &pools.ceph, remembered: pooled }).open() {
+                Ok(image) => Found::InCeph(image.into()),
+                Err(error) => Found::Unavailable(Refusal::Unavailable(error.to_string()), None),
+            };
+        }
         if !volume.is_pooled() {
             if let Some(moved) = pooled.moved_from_file(config, volume) {
                 let looks = (moved.now.uuid, moved.now.geometry());
@@ -103,7 +112,7 @@ fn stand_in(
 ) -> (VolumeSetup, Known) {
     let mut info = VolumeInfo {
         identity: Identity(uuid.into_bytes()),
-        kind: Kind::File,
+        kind: if volume.rbd().is_some() { Kind::Other(rbd::DRIVER) } else { Kind::File },
         geometry: Geometry::new(0, volume.block_size),
         read_only: volume.read_only,
         online: false,
@@ -253,6 +262,28 @@ impl Opener<'_> {
         (VolumeSetup { reservations, ..VolumeSetup::new(Arc::new(opened)) }, known)
     }
 
+    fn in_ceph(
+        &mut self,
+        volume: &config::Volume,
+        in_ceph::Image { record, volume: opened }: in_ceph::Image,
+    ) -> Outcome {
+        let stand_in = |why: &str| stand_in(volume, Offline::new(record.uuid, why), Some(geometry_of(&record)));
+        let (setup, known) = match opened {
+            Some(Ok(opened)) => (VolumeSetup::new(Arc::new(opened)), Known::new(volume, record.uuid)),
+            Some(Err(error)) if self.is_start => stand_in(&error.to_string()),
+            Some(Err(error)) => {
+                let CallError { kind, message } = error.into();
+                return Err(CallError::new(kind, format!("volume {}: {message}", volume.name)));
+            }
+            None => {
+                let (setup, known) = stand_in("");
+                (VolumeSetup { offline_reason: None, ..setup }, known)
+            }
+        };
+        note_image(self.state, self.config, volume, &record);
+        Ok((VolumeSetup { reservations: stored_reservations(&record).reservations, ..setup }, known))
+    }
+
     /// For a volume that is in a pool, or has been moved to one. With no refusal, that pool has not answered.
     fn unavailable(
         &self,
@@ -303,6 +334,7 @@ impl Opener<'_> {
                     Some(Found::Plain(Ok(disk))) => Ok(self.disk(volume, disk)),
                     Some(Found::Plain(Err((error, origin)))) => self.unopened(volume, Some(error), origin.as_ref()),
                     Some(Found::Pooled(image, reservations)) => Ok(self.pooled(volume, *image, reservations)),
+                    Some(Found::InCeph(image)) => self.in_ceph(volume, *image),
                     Some(Found::Unavailable(refusal, looks)) => self.unavailable(volume, Some(refusal), looks),
                     None if volume.is_pooled() => self.unavailable(volume, None, None),
                     None => self.unopened(volume, None, None),
@@ -336,6 +368,7 @@ pub fn open_all(
     let former_disks = state.disks().former_disks(config);
     state.release_absent(config);
     let pooled = state.pooled();
+    pools.ceph.connect_new(config);
     pools.open_new(config, |dir| create_at_start(&pooled, dir), OPEN_WITHIN);
     pools.put_in_force(config);
     let mut opener = Opener {

@@ -22,7 +22,7 @@ pub use folder::STATE_FILE;
 pub use format::BLOCK_SIZES;
 pub use pooled::{PooledDisk, PooledDisks};
 pub use recall::{FormerDisk, Offline, Remembered};
-pub use reservations::{ReservationFiles, decode_reservations, encode_reservations};
+pub use reservations::{ReservationFiles, boot_id, decode_reservations, encode_reservations};
 use tiderace_config::Config;
 use tiderace_config::text::{printable, printable_path};
 
@@ -168,6 +168,16 @@ impl State {
             ids.push(id);
         }
         Ok(ids)
+    }
+
+    /// By the port's name in lower case, also of ports that have been removed.
+    pub fn all_port_ids(&self) -> &BTreeMap<String, u16> {
+        &self.port_ids
+    }
+
+    /// All gateways of a group give a port the same id.
+    pub fn adopt_port_ids(&mut self, ids: &BTreeMap<String, u16>) {
+        self.port_ids.clone_from(ids);
     }
 
     pub fn has_failed_save(&self) -> bool {

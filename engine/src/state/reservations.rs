@@ -121,6 +121,11 @@ pub fn decode_reservations(volume: Identity, bytes: &[u8], boot: &str) -> Result
     })
 }
 
+/// Names this boot of the machine.
+pub fn boot_id() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
+}
+
 /// Only for the process that holds the state folder, or the pool.
 #[derive(Debug)]
 pub struct ReservationFiles {
@@ -130,8 +135,7 @@ pub struct ReservationFiles {
 
 impl ReservationFiles {
     pub(super) fn new(folder: &Path) -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Self { folder: folder.into(), boot: boot.trim().into() }
+        Self { folder: folder.into(), boot: boot_id().unwrap_or_default() }
     }
 
     /// Those of one volume in a pool. They outlast a boot, since a standby has another.

@@ -63,6 +63,8 @@ pub struct Status {
     pub listeners: Vec<Listener>,
     pub devices: Vec<DeviceStatus>,
     pub pools: Vec<StoragePool>,
+    /// Those of this target's group.
+    pub gateways: Vec<Gateway>,
     pub volumes: Vec<Volume>,
     pub targets: Vec<Target>,
     pub connections: Vec<Connection>,
@@ -101,6 +103,24 @@ impl fmt::Display for LastUpgrade {
     }
 }
 
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Gateway {
+    pub name: String,
+    /// It is the one that answers.
+    pub this: bool,
+    /// `up`, `new` until its `failback_delay` has passed, `silent`, `down`, or `unknown` to a gateway that is cut off.
+    pub state: &'static str,
+    pub drain: bool,
+    pub ports: Vec<String>,
+    /// How many it is to serve, and how many it has open.
+    pub volumes: usize,
+    pub open_volumes: usize,
+    /// Of the config that it has in force.
+    pub generation: Option<u64>,
+    /// Why it should serve no volume.
+    pub reason: Option<String>,
+}
+
 /// Of everything, whether or not the lists have it.
 #[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct Totals {
@@ -133,6 +153,8 @@ pub struct Volume {
     pub name: String,
     pub kind: Kind,
     pub pool: Option<String>,
+    /// The gateway that serves it, in a group.
+    pub owner: Option<String>,
     pub path: Option<String>,
     pub bytes: u64,
     /// What its file takes up, with the blocks that it shares.

@@ -8,7 +8,10 @@ use uuid::Uuid;
 #[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct StoragePool {
     pub name: String,
+    /// For a pool in Ceph, `rbd:` and then `rbd`.
     pub dir: String,
+    /// `POOL` or `POOL/NAMESPACE`, for one in Ceph.
+    pub rbd: Option<String>,
     /// `online` or `offline`.
     pub state: &'static str,
     pub reason: Option<String>,
@@ -33,7 +36,7 @@ pub struct Snapshot {
     pub name: String,
     pub volume: String,
     pub pool: String,
-    /// Its raw file.
+    /// Its raw file, or in Ceph `rbd:POOL/IMAGE@NAME`.
     pub path: String,
     pub bytes: u64,
     /// Blocks that it shares count too.

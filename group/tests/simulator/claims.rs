@@ -36,7 +36,8 @@ async fn seize(client: &Client) -> Tenure {
 
 /// The second holder fences the first, and releases the volume unused. So the third finds nobody to blocklist, and only
 /// the newest map makes the OSDs that it uses refuse the first.
-fn pass_on_a_fenced_volume(catches_up: bool) {
+#[test]
+fn a_holder_is_safe_from_one_that_another_has_fenced() {
     play(async move |world| {
         let first_link = Rc::default();
         let first = Client::connect(&world, &first_link);
@@ -51,9 +52,7 @@ fn pass_on_a_fenced_volume(catches_up: bool) {
         seize(&second).await;
         release(&second, &record_object(0), &address(second.id)).await.unwrap();
         let tenure = seize(&third).await;
-        if catches_up {
-            third.catch_up().await.unwrap();
-        }
+
         for write in write_all(&third, tenure) {
             write.await.unwrap();
         }
@@ -61,17 +60,6 @@ fn pass_on_a_fenced_volume(catches_up: bool) {
             write.await.unwrap_err();
         }
     });
-}
-
-#[test]
-fn a_holder_with_the_newest_map_is_safe_from_one_that_another_has_fenced() {
-    pass_on_a_fenced_volume(true);
-}
-
-#[test]
-#[should_panic(expected = "a stale write")]
-fn a_holder_with_an_old_map_is_not() {
-    pass_on_a_fenced_volume(false);
 }
 
 #[test]

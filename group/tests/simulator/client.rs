@@ -52,13 +52,6 @@ impl Client {
         }
     }
 
-    /// Fetches the newest map, as `rados_wait_for_latest_osdmap` does.
-    pub async fn catch_up(&self) -> Result<(), Error> {
-        let epoch = self.call(|world| Ok(world.cluster.borrow().epoch)).await?;
-        self.epoch.update(|known| known.max(epoch));
-        Ok(())
-    }
-
     /// Sends a write of `data`, or else a read, at once. As in librbd, it has no timeout.
     pub fn submit(
         &self,
@@ -158,7 +151,11 @@ impl Rados for Client {
     /// The monitors take this even from a client that is on the list itself.
     async fn blocklist(&self, client: &str) -> Result<(), Error> {
         let client = client_at(client);
-        let epoch = self.call(move |world| Ok(blocklist(world, client))).await?;
+        self.call(move |world| Ok(blocklist(world, client))).await.map(drop)
+    }
+
+    async fn catch_up(&self) -> Result<(), Error> {
+        let epoch = self.call(|world| Ok(world.cluster.borrow().epoch)).await?;
         self.epoch.update(|known| known.max(epoch));
         Ok(())
     }

@@ -136,9 +136,7 @@ impl Session {
             }
             is_mistaken
         };
-        let Some(tenure) = self.client.claim(volume, claimant, is_gone).await? else { return Ok(None) };
-        self.client.catch_up().await?;
-        Ok(Some(tenure))
+        self.client.claim(volume, claimant, is_gone).await
     }
 
     /// Returns with no request in flight, or else with an error.

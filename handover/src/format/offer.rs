@@ -105,9 +105,15 @@ pub struct Volume {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Backend {
     Null,
-    Ram { segments: Vec<RamSegment> },
+    Ram {
+        segments: Vec<RamSegment>,
+    },
     Disk(OpenDisk),
-    Offline { is_device: bool },
+    Offline {
+        is_device: bool,
+    },
+    /// The new process opens the image once it serves, and has Ceph blocklist the old one for that.
+    Rbd,
 }
 
 #[derive(Debug, Deserialize, Serialize)]

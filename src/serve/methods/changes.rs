@@ -220,6 +220,28 @@ pub(super) fn add_host(methods: &Methods, params: AddHost, options: Options) -> 
 }
 
 #[derive(Deserialize, JsonSchema)]
+pub(super) struct AddPort {
+    /// The new port's name.
+    name: String,
+    /// The keys of its table in the config.
+    #[serde(default)]
+    settings: Map<String, Value>,
+    /// In a group: the gateway that listens there. One that is new is added.
+    gateway: Option<String>,
+}
+
+pub(super) fn add_port(
+    methods: &Methods,
+    AddPort { name, settings, gateway }: AddPort,
+    options: Options,
+) -> Result<Outcome> {
+    methods.edit(options, move |document| {
+        document.add(Kind::Port, &name, &settings)?;
+        gateway.map_or(Ok(()), |gateway| document.give_port(&gateway, &name))
+    })
+}
+
+#[derive(Deserialize, JsonSchema)]
 pub(super) struct Add {
     /// The name that it is to have.
     name: String,

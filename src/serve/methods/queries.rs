@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use tiderace_config::Config;
 use tiderace_engine::jobs::{JobState, JobStatus};
 use tiderace_engine::manage::FileState;
-use tiderace_engine::status::{AtMost, Connection, ConnectionDetail, Status, Target, Volume};
+use tiderace_engine::status::{AtMost, Connection, ConnectionDetail, Gateway, Status, Target, Volume};
 
 use super::params::NoParams;
 use super::{Methods, Result};
@@ -70,6 +70,10 @@ impl<T: Serialize> Serialize for StatusList<T> {
         let Self(status, list) = self;
         list(status).serialize(serializer)
     }
+}
+
+pub(super) fn gateways(methods: &Methods, _: NoParams) -> Result<Vec<Gateway>> {
+    Ok(methods.handle.gateways())
 }
 
 pub(super) fn volumes(methods: &Methods, _: NoParams) -> Result<StatusList<Volume>> {

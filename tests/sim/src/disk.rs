@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 
 use tiderace_bdev::{DiskTraits, Extent, Geometry, Identity, Reservations, Volume};
 use tiderace_engine::control::{DiskFinder, Reopened};
+use tiderace_engine::control::{ReservationSwap, Swapped};
 use tiderace_engine::state::{decode_reservations, encode_reservations};
 use tiderace_reactor::{Buffer, Completion, DiskOp, Errno, Handle, Span, narrow, wide};
 
@@ -399,15 +400,17 @@ impl DiskFinder for SimFinder {
         })
     }
 
-    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String> {
+    fn save_reservations(&self, swap: &ReservationSwap) -> Result<Swapped, String> {
         self.machine.with(|machine| {
             machine.env.may_block("a write to the state folder");
             let state = &mut machine.disks.state;
             if state.fails {
                 return Err("the state folder is full".into());
             }
-            state.files.insert(volume.0, encode_reservations(volume, reservations, &state.boot.to_string()));
-            Ok(())
+            state
+                .files
+                .insert(swap.identity.0, encode_reservations(swap.identity, &swap.after, &state.boot.to_string()));
+            Ok(Swapped::MADE)
         })
     }
 
@@ -446,7 +449,7 @@ impl DiskFinder for FixedDisks {
         Vec::new()
     }
 
-    fn save_reservations(&self, _: Identity, _: &Reservations) -> Result<(), String> {
+    fn save_reservations(&self, _: &ReservationSwap) -> Result<Swapped, String> {
         Err("there is no state folder".into())
     }
 

@@ -62,7 +62,7 @@ impl Source {
     }
 
     /// What is missing of a file that has been cut short looks like a hole.
-    pub(super) fn check_uncut(&self) -> io::Result<()> {
+    pub(crate) fn check_uncut(&self) -> io::Result<()> {
         if rustix::fs::seek(&self.file, SeekFrom::End(0))? < self.bytes {
             return Err(io::Error::other("its file has been cut short"));
         }
@@ -70,7 +70,7 @@ impl Source {
     }
 
     /// The start of the first page with data from `offset` on, or else the end. A device is all data.
-    pub(super) fn next_data(&self, offset: u64) -> io::Result<u64> {
+    pub(crate) fn next_data(&self, offset: u64) -> io::Result<u64> {
         match rustix::fs::seek(&self.file, SeekFrom::Data(offset)) {
             Ok(data) => Ok((data - data % PAGE_BYTES as u64).min(self.bytes).max(offset)),
             Err(Errno::NXIO) => Ok(self.bytes.max(offset)),
@@ -80,7 +80,7 @@ impl Source {
     }
 
     /// At most [`RUN_BYTES`], in whole blocks. What lies past the end reads as zeroes.
-    pub(super) fn read(&mut self, bytes: &Range<u64>) -> io::Result<&[u8]> {
+    pub(crate) fn read(&mut self, bytes: &Range<u64>) -> io::Result<&[u8]> {
         let stored = length(&(bytes.start..self.bytes.clamp(bytes.start, bytes.end)));
         let data = self.buffer.slice(0, length(bytes));
         self.file.read_exact_at(&mut data[..stored], bytes.start)?;

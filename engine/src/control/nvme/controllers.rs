@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use tiderace_bdev::{CommandHandle, ControlReply};
+use tiderace_config::MAX_GATEWAYS;
 use tiderace_nvme::{Answer, Change, Command, Controller, Namespace, Reply, Status, Subsystem};
 use tiderace_nvmf::Notice;
 use tiderace_reactor::{Cause, Time};
@@ -46,6 +47,8 @@ pub(in crate::control) struct Controllers {
     /// The controller of each admin and I/O queue.
     members: BTreeMap<ConnectionId, ControllerId>,
     last_id: ControllerId,
+    /// In a group. A host refuses two controllers of one subsystem that have the same id.
+    gateway_number: Option<u16>,
     /// By admin queue.
     held_connects: BTreeMap<ConnectionId, HeldConnect>,
     /// By admin queue, and the tag of the command's handle.
@@ -97,9 +100,19 @@ impl Controllers {
 
     /// In turn, so that a late Connect of a lost controller's queue finds nothing to join.
     pub(super) fn next_id(&mut self) -> Option<ControllerId> {
-        let mut ids = (self.last_id + 1..=LAST_CONTROLLER_ID).chain(1..=self.last_id);
+        const IDS_OF_A_GATEWAY: ControllerId = LAST_CONTROLLER_ID / MAX_GATEWAYS;
+        let (first, last) = match self.gateway_number.map(|number| number % MAX_GATEWAYS * IDS_OF_A_GATEWAY) {
+            Some(below) => (below + 1, below + IDS_OF_A_GATEWAY),
+            None => (1, LAST_CONTROLLER_ID),
+        };
+        let used = self.last_id.clamp(first - 1, last);
+        let mut ids = (used + 1..=last).chain(first..=used);
         self.last_id = ids.find(|id| !self.all.contains_key(id))?;
         Some(self.last_id)
+    }
+
+    pub fn set_gateway_number(&mut self, number: Option<u16>) {
+        self.gateway_number = number;
     }
 
     pub fn last_id(&self) -> ControllerId {

@@ -98,13 +98,14 @@ impl<V: Verbs> Subsystem for View<'_, V> {
         let Access { catalog, arrival } = self.access;
         let mut listings = Vec::new();
         for target in self.access.discoverable_targets(self.host) {
-            for entry in catalog.listeners().open() {
-                if target.ports.contains(&entry.port())
-                    && is_listed(entry, self.fabric)
-                    && let Some(address) = arrival.reaches(entry.url().address)
+            let own = catalog.listeners().open().filter(|entry| is_listed(entry, self.fabric));
+            let remote = catalog.remote_listeners().filter(|(_, url)| url.scheme.is_nvme());
+            for (port, url) in own.map(|entry| (entry.port(), entry.url())).chain(remote) {
+                if target.ports.contains(&port)
+                    && let Some(address) = arrival.reaches(url.address)
                 {
-                    let transport = if entry.rdma().is_some() { Transport::Rdma } else { Transport::Tcp };
-                    let port_id = catalog.port_ids()[entry.port()];
+                    let transport = if url.scheme.is_rdma() { Transport::Rdma } else { Transport::Tcp };
+                    let port_id = catalog.port_ids()[port];
                     listings.push(DiscoveredPath { nqn: &target.nqn, transport, address, port_id });
                 }
             }

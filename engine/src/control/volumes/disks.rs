@@ -13,7 +13,7 @@ pub trait DiskFinder: Clone + Send + 'static {
     /// Opens an offline volume, if the very disk that it stands for is there and free. Otherwise says why not.
     fn reopen(&self, volume: u16) -> Result<Reopened, String>;
     /// Returns once they would survive a loss of power.
-    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String>;
+    fn save_reservations(&self, swap: &ReservationSwap) -> Result<Swapped, String>;
 
     fn extent(&self, volume: &Volume, offset: u64) -> Extent {
         volume.extent(offset)
@@ -36,7 +36,44 @@ pub trait DiskFinder: Clone + Send + 'static {
 pub struct Reopened {
     pub volume: Volume,
     /// Where another process may have served it meanwhile: as that has left them.
-    pub reservations: Option<Box<Reservations>>,
+    pub reservations: Option<Box<StoredReservations>>,
+}
+
+/// A volume's reservations, as they are stored.
+#[derive(Clone, Debug, Default)]
+pub struct StoredReservations {
+    pub reservations: Reservations,
+    /// Where other gateways change them too, a later change has a higher one. Otherwise it is 0.
+    pub serial: u64,
+    /// The registrant that has made the last change, as it displays.
+    pub by: String,
+}
+
+impl From<Reservations> for StoredReservations {
+    fn from(reservations: Reservations) -> Self {
+        Self { reservations, ..Self::default() }
+    }
+}
+
+/// A change of reservations, to be stored.
+pub struct ReservationSwap {
+    pub identity: Identity,
+    /// What it was decided on.
+    pub before: Reservations,
+    pub after: Reservations,
+    pub by: String,
+}
+
+pub enum Swapped {
+    /// Unless it `is_confirmed`, the gateway that serves the volume may not have it in force yet.
+    Made { serial: u64, is_confirmed: bool },
+    /// Another gateway has changed them first, so it must be decided again.
+    Outdated(Box<StoredReservations>),
+}
+
+impl Swapped {
+    /// Where no other process changes them.
+    pub const MADE: Self = Self::Made { serial: 0, is_confirmed: true };
 }
 
 impl From<Volume> for Reopened {
@@ -64,8 +101,7 @@ pub(in crate::control) enum DiskJob {
     },
     SaveReservations {
         slot: u16,
-        identity: Identity,
-        reservations: Reservations,
+        swap: Box<ReservationSwap>,
         is_pooled: bool,
     },
 }
@@ -87,7 +123,7 @@ pub enum DiskDone {
         number: u32,
         extent: Extent,
     },
-    ReservationsSaved(u16, Result<(), String>),
+    ReservationsSaved(u16, Result<Swapped, String>),
 }
 
 impl DiskJob {
@@ -124,8 +160,8 @@ impl DiskJob {
             Self::MapExtent { volume, offset, core, number, .. } => {
                 DiskDone::ExtentMapped { core, number, extent: disks.extent(&volume, offset) }
             }
-            Self::SaveReservations { slot, identity, reservations, .. } => {
-                DiskDone::ReservationsSaved(slot, disks.save_reservations(identity, &reservations))
+            Self::SaveReservations { slot, swap, .. } => {
+                DiskDone::ReservationsSaved(slot, disks.save_reservations(&swap))
             }
         }
     }

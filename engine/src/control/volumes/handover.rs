@@ -69,8 +69,10 @@ impl Volumes {
     }
 
     /// Without what the cores know of it.
-    pub fn save(&self, slot: u16) -> handover::VolumeState {
+    pub fn save(&self, slot: u16, now: Time) -> handover::VolumeState {
         let state = self.get(slot);
+        // The next process has to open it afresh.
+        let is_open_image = state.info().online && state.settings.rbd().is_some();
         let policy = self.policy(slot);
         let encode = || {
             String::from_utf8(encode_reservations(state.info().identity, &policy.reservations, ANY_BOOT))
@@ -84,7 +86,7 @@ impl Volumes {
             write_protected: policy.write_protected,
             is_stale: state.is_stale(),
             offline_reason: state.offline_reason.clone().filter(|_| !state.info().online),
-            awaited_since_at_ns: state.awaited_since.map(Time::as_nanos),
+            awaited_since_at_ns: state.awaited_since.or(is_open_image.then_some(now)).map(Time::as_nanos),
             ..handover::VolumeState::default()
         };
         state.volume.save_disk_state(&mut saved);
@@ -104,6 +106,11 @@ impl Volumes {
         if !state.info().online {
             state.offline_reason.clone_from(&saved.offline_reason);
             state.awaited_since = saved.awaited_since_at_ns.map(Time::from_nanos);
+            if state.settings.rbd().is_some() {
+                state.outage = Some(Outage::Released);
+                state.stage = Stage::Offline { retry_at: Time::ZERO };
+                state.offline_reason.get_or_insert(Outage::Released.reason().into());
+            }
         }
         if saved.is_stale
             && let Some(finding) = state.volume.stale_finding()

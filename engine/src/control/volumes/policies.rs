@@ -12,7 +12,9 @@ use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
 use super::copies::Receipt;
+use super::disks::{StoredReservations, Swapped};
 use super::output::{Output, VolumeChange};
+use super::owners::Route;
 use crate::control::broadcast::Broadcasts;
 use crate::control::cores::Cores;
 use crate::control::event_log::Event;
@@ -32,6 +34,7 @@ pub(in crate::control) enum Requester {
     Admin { queue: ConnectionId, handle: CommandHandle },
 }
 
+#[derive(Clone)]
 pub(in crate::control) struct ChangeRequest {
     pub requester: Requester,
     pub from: ConnectionId,
@@ -47,6 +50,7 @@ struct Waiting {
 struct Saving {
     /// `None` once it has been told that this takes too long. The change still takes effect if it is stored.
     requester: Option<Requester>,
+    request: ChangeRequest,
     deadline: Time,
     reservations: Reservations,
     /// What the same command has asked for, if it differs.
@@ -61,6 +65,8 @@ struct VolumePolicy {
     saving: Option<Saving>,
     /// A save has failed, so the file may hold either state.
     is_in_doubt: bool,
+    /// See [`StoredReservations::serial`].
+    serial: u64,
 }
 
 /// A policy that some core has yet to put in force.
@@ -90,14 +96,17 @@ pub(super) struct Policies {
     publications: Broadcasts<Round, Publication>,
     preemptions: BTreeMap<Round, Preemption>,
     /// Those that no worker has been given yet.
-    saves: VecDeque<(u16, Reservations)>,
+    saves: VecDeque<(u16, Reservations, String)>,
     outputs: VecDeque<Output>,
 }
 
-/// The policy with what the config decides of it.
-fn configured(policy: Policy, settings: &config::Volume, port_ids: &[u16]) -> Policy {
+/// The policy with what the config and the group decide of it.
+fn configured(policy: Policy, settings: &config::Volume, route: &Route, port_ids: &[u16]) -> Policy {
     Policy {
-        paths: port_ids.iter().copied().zip(settings.paths.iter().copied()).collect(),
+        paths: port_ids.iter().copied().zip(route.paths.iter().copied()).collect(),
+        elsewhere: route.elsewhere,
+        reserved_by: policy.reserved_by.clone().filter(|_| !route.elsewhere),
+        write_protected: policy.write_protected && !route.elsewhere,
         labels: settings.labels.clone().into(),
         physical_block_size: settings.physical_block_size,
         write_cache_forbidden: !settings.write_cache,
@@ -120,8 +129,8 @@ impl Policies {
         !self.busy.contains(&volume) && self.preemptions_of(volume).next().is_none()
     }
 
-    /// A volume's reservations, to be stored and then answered with [`Self::saved`].
-    pub fn next_save(&mut self) -> Option<(u16, Reservations)> {
+    /// A volume's reservations, and who has changed them, to be stored and then answered with [`Self::saved`].
+    pub fn next_save(&mut self) -> Option<(u16, Reservations, String)> {
         self.saves.pop_front()
     }
 
@@ -143,13 +152,14 @@ impl Policies {
         volume: u16,
         policy: Policy,
         settings: &config::Volume,
+        route: &Route,
         port_ids: &[u16],
         cores: &mut Cores<V>,
     ) {
         self.volumes.resize_with(self.volumes.len().max(usize::from(volume) + 1), VolumePolicy::default);
         *self.volume(volume) = VolumePolicy::default();
         self.reserved.remove(&volume);
-        let policy = configured(policy, settings, port_ids);
+        let policy = configured(policy, settings, route, port_ids);
         if policy != Policy::default() {
             self.publish_quietly(volume, policy, cores);
         }
@@ -160,12 +170,13 @@ impl Policies {
         &mut self,
         volume: u16,
         settings: &config::Volume,
+        route: &Route,
         port_ids: &[u16],
         is_resized: bool,
         cores: &mut Cores<V>,
     ) {
         let old = self.of(volume);
-        let new = configured(old.clone(), settings, port_ids);
+        let new = configured(old.clone(), settings, route, port_ids);
         let mut notices = Vec::new();
         if is_resized || old.labels != new.labels || old.physical_block_size != new.physical_block_size {
             notices.push(Notice::Resized);
@@ -175,6 +186,9 @@ impl Policies {
         }
         if old.write_cache_forbidden != new.write_cache_forbidden {
             notices.push(Notice::SettingsChanged);
+        }
+        if notices.is_empty() && old.elsewhere != new.elsewhere {
+            self.publish_quietly(volume, new.clone(), cores);
         }
         for notice in notices {
             self.publish(volume, new.clone(), Arc::new(PolicyEvent::for_all(notice)), None, cores);
@@ -194,8 +208,51 @@ impl Policies {
     }
 
     /// For an offline volume whose reservations another process may have changed.
-    pub fn take_over<V: Verbs>(&mut self, volume: u16, reservations: Reservations, cores: &mut Cores<V>) {
-        self.publish_quietly(volume, Policy { reservations, ..self.of(volume).clone() }, cores);
+    pub fn take_over<V: Verbs>(&mut self, volume: u16, stored: StoredReservations, cores: &mut Cores<V>) {
+        if self.advance_serial(volume, stored.serial) {
+            self.publish_quietly(
+                volume,
+                Policy { reservations: stored.reservations, ..self.of(volume).clone() },
+                cores,
+            );
+        }
+    }
+
+    /// Says whether reservations with this serial are as new as those in force.
+    fn advance_serial(&mut self, volume: u16, serial: u64) -> bool {
+        let known = &mut self.volume(volume).serial;
+        *known = serial.max(*known);
+        *known == serial
+    }
+
+    /// For reservations that another gateway may have changed. Their losers are told, and lose their commands.
+    pub fn take_stored<V: Verbs>(
+        &mut self,
+        volume: u16,
+        stored: StoredReservations,
+        cores: &mut Cores<V>,
+        now: Time,
+    ) -> Receipt {
+        let mut policy = self.of(volume).clone();
+        let mut event = PolicyEvent::default();
+        // A change of our own has its own event, which `saved` publishes.
+        let is_own = self.volume(volume).saving.as_ref().is_some_and(|it| it.reservations == stored.reservations);
+        if self.advance_serial(volume, stored.serial) {
+            if !is_own {
+                event = PolicyEvent::between(&policy.reservations, &stored.reservations, &stored.by);
+            }
+            policy.reservations = stored.reservations;
+        }
+        // An earlier look at the same change may still be waiting for the losers' writes.
+        event.aborts |= self.preemptions_of(volume).next().is_some();
+        let round = self.publish_change(volume, policy, event, None, cores, now);
+        self.receipt_for(round)
+    }
+
+    fn receipt_for(&mut self, round: Round) -> Receipt {
+        let receipt = Receipt::default();
+        self.publications.state_mut(&round).expect("no core has answered yet").receipt = Some(receipt.clone());
+        receipt
     }
 
     pub fn is_saving(&self) -> bool {
@@ -237,9 +294,7 @@ impl Policies {
     ) -> Receipt {
         let policy = Policy { gate, paused, ..self.of(volume).clone() };
         let round = self.publish(volume, policy, Arc::new(PolicyEvent::draining()), None, cores);
-        let receipt = Receipt::default();
-        self.publications.state_mut(&round).expect("no core has answered yet").receipt = Some(receipt.clone());
-        receipt
+        self.receipt_for(round)
     }
 
     fn answer<V: Verbs>(&mut self, requester: Requester, reply: ControlReply, cores: &mut Cores<V>) {
@@ -277,7 +332,7 @@ impl Policies {
         cores: &mut Cores<V>,
         now: Time,
     ) -> Result<(), Failure> {
-        let ChangeRequest { requester, from, caller, change } = request;
+        let ChangeRequest { requester, from, caller, change } = request.clone();
         // Its command has been aborted, or is about to be.
         if self.preemptions_of(volume).any(|preemption| preemption.event.aborts_commands_of(&caller.registrant)) {
             return Err(Failure::Busy);
@@ -288,13 +343,14 @@ impl Policies {
         if must_save || next.reservations != policy.reservations {
             *saving = Some(Saving {
                 requester: Some(requester),
+                request,
                 deadline,
                 reservations: next.reservations.clone(),
                 write_protected: Some(next.write_protected).filter(|&asked| asked != policy.write_protected),
                 event,
             });
             self.busy.insert(volume);
-            self.saves.push_back((volume, next.reservations));
+            self.saves.push_back((volume, next.reservations, caller.registrant.to_string()));
         } else {
             if next.reserved_by.is_some() {
                 self.reserved.entry(volume).or_insert(from);
@@ -309,7 +365,7 @@ impl Policies {
         &mut self,
         volume: u16,
         name: &str,
-        outcome: Result<(), String>,
+        outcome: Result<Swapped, String>,
         cores: &mut Cores<V>,
         now: Time,
     ) {
@@ -317,9 +373,24 @@ impl Policies {
         self.volume(volume).is_in_doubt = outcome.is_err();
         self.busy.remove(&volume);
         match outcome {
-            Ok(()) => {
+            Ok(Swapped::Outdated(stored)) => {
+                self.take_stored(volume, *stored, cores, now);
+                let Saving { requester, request, deadline, .. } = saving;
+                match requester {
+                    Some(_) if now < deadline => self.volume(volume).waiting.push_front(Waiting { request, deadline }),
+                    Some(requester) => self.answer(requester, Err(Failure::Busy), cores),
+                    None => {}
+                }
+            }
+            Ok(Swapped::Made { serial, is_confirmed }) => {
                 let before = self.of(volume).clone();
-                let Saving { requester, reservations, write_protected, event, .. } = saving;
+                let Saving { mut requester, mut reservations, write_protected, event, .. } = saving;
+                if !self.advance_serial(volume, serial) {
+                    reservations.clone_from(&before.reservations);
+                }
+                if let Some(requester) = requester.take_if(|_| !is_confirmed) {
+                    self.answer(requester, Err(Failure::Busy), cores);
+                }
                 if reservations.reservation != before.reservations.reservation {
                     let text = describe_reservation(name, &reservations);
                     self.outputs.push_back(Output::Event(Event::info("reservation", text)));
@@ -348,12 +419,13 @@ impl Policies {
         requester: Option<Requester>,
         cores: &mut Cores<V>,
         now: Time,
-    ) {
+    ) -> Round {
         let event = Arc::new(event);
         let round = self.publish(volume, policy, event.clone(), requester, cores);
         if event.aborts {
             self.preemptions.insert(round, Preemption { volume, event, deadline: Some(now + SETTLED_WITHIN) });
         }
+        round
     }
 
     /// For a change that no host is told of, and none waits for.
@@ -468,7 +540,7 @@ impl Policies {
         }
         let next = waiting.front().map_or(Time::NEVER, |waiting| waiting.deadline);
         if let Some(requester) = saving.requester.take() {
-            let text = "the state folder has not stored a reservation within 10 s; check its disk";
+            let text = "a reservation has not been stored within 10 s; check the disk of the state folder, or the volume's pool";
             self.outputs.push_back(Output::Event(Event::warning("reservation_error", text.into())));
             self.answer(requester, Err(Failure::Busy), cores);
         }

@@ -58,6 +58,10 @@ pub(super) enum Outage {
     Pulled,
     Truncated,
     Stopping,
+    /// Its client of Ceph has been fenced, or has given its requests up.
+    Lost,
+    /// It is passing from one gateway or process to another.
+    Released,
 }
 
 impl Outage {
@@ -72,7 +76,14 @@ impl Outage {
                 "it has been cut short or overwritten; it is served again when it is whole and nobody writes it"
             }
             Self::Stopping => "the target is stopping",
+            Self::Lost => "its hold on its image has ended; it is served again as soon as Ceph allows",
+            Self::Released => "it is being taken over",
         }
+    }
+
+    /// Whether queued requests go through the old disk, and hosts are told nothing of its return.
+    pub fn is_seamless(self) -> bool {
+        matches!(self, Self::Reopening | Self::Lost | Self::Released)
     }
 
     pub fn keeps_data_of(self, disk: &Volume) -> bool {
@@ -80,6 +91,8 @@ impl Outage {
             Self::Reopening | Self::Overdue => !disk.has_failed_flush(),
             Self::Pulled => !disk.has_failed_flush() && !disk.has_unflushed_writes(),
             Self::Truncated | Self::Stopping => false,
+            // Ceph has every write that has been acknowledged.
+            Self::Lost | Self::Released => true,
         }
     }
 }
@@ -109,6 +122,10 @@ pub(in crate::control) struct VolumeState {
     pub(super) is_unchecked: bool,
     /// It outlasts the closing of the disk, and keeps that from being opened.
     pub(super) pause: Option<Pause>,
+    /// Its group does not want this gateway to serve it.
+    pub(super) is_elsewhere: bool,
+    /// Kept so that no data core frees it.
+    pub(super) former_stand_in: Option<Arc<Volume>>,
 }
 
 impl VolumeState {
@@ -130,6 +147,8 @@ impl VolumeState {
             finding: Finding::Intact,
             is_unchecked: false,
             pause: None,
+            is_elsewhere: false,
+            former_stand_in: None,
         }
     }
 
@@ -192,7 +211,9 @@ impl VolumeState {
 
     /// Its settings may have changed while its disk was being opened.
     pub(super) fn wants(&self, opened: &Volume) -> bool {
-        !self.is_removed && self.settings.agrees_with(opened.info.read_only, opened.info.geometry.block_size)
+        !self.is_removed
+            && !self.is_elsewhere
+            && self.settings.agrees_with(opened.info.read_only, opened.info.geometry.block_size)
     }
 
     /// What the cores have in its place while it is offline.
@@ -202,8 +223,8 @@ impl VolumeState {
 
     /// When hosts stop waiting for it, if they wait.
     pub(super) fn give_up_at(&self, offline_timeout: Duration) -> Option<Time> {
-        let since = self.awaited_since.filter(|_| !self.is_removed)?;
-        let is_reopening = self.outage == Some(Outage::Reopening);
+        let since = self.awaited_since.filter(|_| !self.is_removed && !self.is_elsewhere)?;
+        let is_reopening = self.outage.is_some_and(Outage::is_seamless);
         Some(since + if is_reopening { offline_timeout.max(REOPENED_WITHIN) } else { offline_timeout })
     }
 
@@ -211,6 +232,8 @@ impl VolumeState {
     pub fn state(&self) -> (&'static str, Option<String>) {
         if self.is_removed {
             ("removed", None)
+        } else if self.is_elsewhere {
+            ("standby", None)
         } else if !self.volume.info.online {
             ("offline", self.offline_reason.clone())
         } else if self.is_stale() {
@@ -226,11 +249,12 @@ impl VolumeState {
         match self.stage {
             Stage::Replacing { .. } if !self.volume.info.online => Some("its requests to leave the disk"),
             Stage::Closing => Some("its disk to be closed"),
+            Stage::Opening if self.settings.rbd().is_some() => Some("Ceph to hand its image over"),
             Stage::Opening => Some("its disk to be opened"),
             Stage::Online if self.is_removed => Some("its disk to be flushed"),
             Stage::Online if self.is_unchecked => Some("its file system to answer a check"),
             _ if self.pause.is_some() && !self.is_removed => Some("its new file to be put in place"),
-            Stage::Offline { .. } if self.awaited_since.is_some() => {
+            Stage::Offline { .. } if self.awaited_since.is_some() && !self.is_elsewhere => {
                 Some("its disk to return; hosts wait until offline_timeout")
             }
             _ => None,

@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use tiderace_bdev::backends::rbd::RbdBackend;
 use tiderace_bdev::{DiskFault, Finding, Identity, Policy, Volume};
 use tiderace_config as config;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
-use super::disks::{DiskDone, DiskJob, Reopened};
+use super::disks::{DiskDone, DiskJob, Reopened, ReservationSwap};
 use super::output::{Output, VolumeChange};
+use super::owners::Owners;
 use super::policies::{ChangeRequest, Policies};
 use super::state::{Outage, REOPEN_EVERY, Stage, VolumeSetup, VolumeState};
 use super::watch::DiskWatch;
@@ -29,6 +31,8 @@ pub(in crate::control) struct Volumes {
     is_stopping: bool,
     /// While an upgrade has them: what each slot had then. No disk is opened meanwhile.
     pub(super) offered: Option<Vec<Weak<Volume>>>,
+    pub(super) group: Option<config::Group>,
+    pub(super) owners: Owners,
     outputs: VecDeque<Output>,
 }
 
@@ -41,6 +45,8 @@ impl Volumes {
             replacements: Broadcasts::default(),
             is_stopping: false,
             offered: None,
+            group: None,
+            owners: Owners::new(),
             outputs: VecDeque::new(),
         }
     }
@@ -81,10 +87,11 @@ impl Volumes {
     }
 
     pub fn next_output(&mut self) -> Option<Output> {
-        if let Some((slot, reservations)) = self.policies.next_save() {
-            let identity = self.get(slot).info().identity;
+        if let Some((slot, after, by)) = self.policies.next_save() {
+            let before = self.policy(slot).reservations.clone();
+            let swap = Box::new(ReservationSwap { identity: self.get(slot).info().identity, before, after, by });
             let is_pooled = self.get(slot).settings.is_pooled();
-            return Some(Output::Work(DiskJob::SaveReservations { slot, identity, reservations, is_pooled }));
+            return Some(Output::Work(DiskJob::SaveReservations { slot, swap, is_pooled }));
         }
         self.outputs.pop_front().or_else(|| self.policies.next_output())
     }
@@ -107,10 +114,12 @@ impl Volumes {
         cores: &mut Cores<V>,
         now: Time,
     ) {
-        let state = VolumeState::new(setup.volume, setup.offline_reason, settings, now);
+        let route = self.route(&settings);
+        let mut state = VolumeState::new(setup.volume, setup.offline_reason, settings, now);
+        state.is_elsewhere = route.elsewhere;
         let policy =
             Policy { reservations: setup.reservations, awaited: state.awaited_since.is_some(), ..Policy::default() };
-        self.policies.start(slot, policy, &state.settings, port_ids, cores);
+        self.policies.start(slot, policy, &state.settings, &route, port_ids, cores);
         match self.slots.get_mut(usize::from(slot)) {
             Some(vacant) => *vacant = state,
             None => self.slots.push(state),
@@ -125,6 +134,7 @@ impl Volumes {
         reshaped: Option<Arc<Volume>>,
         port_ids: &[u16],
         cores: &mut Cores<V>,
+        now: Time,
     ) -> Option<Arc<Volume>> {
         let state = &mut self.slots[usize::from(slot)];
         let old_geometry = state.info().geometry;
@@ -138,7 +148,7 @@ impl Volumes {
         };
         state.settings = settings;
         let is_resized = state.info().geometry != old_geometry;
-        self.policies.reconfigure(slot, &state.settings, port_ids, is_resized, cores);
+        self.reroute(slot, port_ids, is_resized, cores, now);
         unused
     }
 
@@ -206,7 +216,11 @@ impl Volumes {
 
     fn reopen_disks(&mut self, now: Time) {
         for slot in self.all_slots() {
-            let VolumeState { stage: Stage::Offline { retry_at }, pause: None, .. } = *self.get(slot) else { continue };
+            let VolumeState { stage: Stage::Offline { retry_at }, pause: None, is_elsewhere: false, .. } =
+                *self.get(slot)
+            else {
+                continue;
+            };
             if now < retry_at {
                 self.watch.reopen.set_by(retry_at);
             } else {
@@ -230,7 +244,7 @@ impl Volumes {
         }
     }
 
-    fn set_awaited<V: Verbs>(&mut self, slot: u16, is_awaited: bool, cores: &mut Cores<V>, now: Time) {
+    pub(super) fn set_awaited<V: Verbs>(&mut self, slot: u16, is_awaited: bool, cores: &mut Cores<V>, now: Time) {
         self.get_mut(slot).awaited_since = is_awaited.then_some(now);
         if is_awaited {
             self.watch.give_up.set_by(now);
@@ -249,7 +263,8 @@ impl Volumes {
             DiskDone::DisksChecked { gone, by_file_system } => {
                 self.watch.end_check(now);
                 for slot in gone {
-                    self.close_disk(slot, Outage::Pulled, cores, now);
+                    let outage = if self.get(slot).settings.rbd().is_some() { Outage::Lost } else { Outage::Pulled };
+                    self.close_disk(slot, outage, cores, now);
                 }
                 for (file_system, slots) in by_file_system {
                     self.check_files(file_system, slots);
@@ -272,6 +287,12 @@ impl Volumes {
             }
             DiskDone::Reopened(slot, Ok(unwanted)) => self.have_closed(slot, unwanted.volume.into()),
             DiskDone::Reopened(slot, Err(reason)) => {
+                let state = self.get(slot);
+                // Nothing else would tell the log why a takeover does not end.
+                if state.offline_reason.as_deref() == Some(Outage::Released.reason()) && !state.is_elsewhere {
+                    let text = format!("volume {} is offline: {reason}", state.settings.name);
+                    self.emit(Output::Event(Event::warning("volume_offline", text)));
+                }
                 self.get_mut(slot).offline_reason = Some(reason);
                 self.wait_to_reopen(slot, now.next_multiple(REOPEN_EVERY));
             }
@@ -279,7 +300,7 @@ impl Volumes {
                 self.get_mut(slot).finding = Finding::Intact;
                 self.publish_state(slot, cores);
                 // Hosts' commands are held during a reopening, so that does not wait.
-                let is_reopening = self.get(slot).outage == Some(Outage::Reopening);
+                let is_reopening = self.get(slot).outage.is_some_and(Outage::is_seamless);
                 self.wait_to_reopen(slot, if is_reopening { now } else { now.next_multiple(REOPEN_EVERY) });
             }
             DiskDone::ExtentMapped { core, number, extent } => {
@@ -346,7 +367,10 @@ impl Volumes {
             Stage::Online if state.is_removed => {
                 self.replace(slot, state.stand_in(), Some(Outage::Reopening), cores);
             }
-            Stage::Offline { .. } => self.wait_to_reopen(slot, now.next_multiple(REOPEN_EVERY)),
+            Stage::Offline { .. } => {
+                self.reshape_stand_in(slot, state.info().geometry, cores);
+                self.wait_to_reopen(slot, now.next_multiple(REOPEN_EVERY));
+            }
             _ => {}
         }
     }
@@ -384,6 +408,12 @@ impl Volumes {
             return;
         }
         state.outage = Some(outage);
+        if outage == Outage::Stopping
+            && let Some(image) = RbdBackend::of(&state.volume)
+        {
+            // No host waits for them any more, and the next holder fences them.
+            image.abandon();
+        }
         let stand_in = state.stand_in();
         let is_awaited = outage.keeps_data_of(&state.volume) && !state.is_stale() && !state.is_removed;
         self.set_awaited(slot, is_awaited, cores, now);
@@ -396,7 +426,7 @@ impl Volumes {
     fn replace<V: Verbs>(&mut self, slot: u16, volume: Volume, outage: Option<Outage>, cores: &mut Cores<V>) {
         let state = &mut self.slots[usize::from(slot)];
         state.offline_reason = outage.map(|outage| outage.reason().into());
-        if !state.is_removed && !self.is_stopping {
+        if !state.is_removed && !self.is_stopping && outage != Some(Outage::Released) {
             let name = &state.settings.name;
             let event = match &state.offline_reason {
                 Some(reason) => Event::warning("volume_offline", format!("volume {name} is offline: {reason}")),
@@ -405,7 +435,7 @@ impl Volumes {
             self.emit(Output::Event(event));
         }
         let state = &mut self.slots[usize::from(slot)];
-        let is_seamless = state.outage == Some(Outage::Reopening)
+        let is_seamless = state.outage.is_some_and(Outage::is_seamless)
             && state.awaited_since.is_some()
             && volume.info.geometry == state.info().geometry;
         let old = std::mem::replace(&mut state.volume, Arc::new(volume));
@@ -430,6 +460,8 @@ impl Volumes {
             self.have_closed(slot, old);
         } else if state.is_removed {
             self.cycle(slot, cores, now);
+        } else if state.is_elsewhere {
+            self.close_disk(slot, Outage::Released, cores, now);
         }
     }
 
@@ -439,7 +471,7 @@ impl Volumes {
     }
 
     /// Retries are at multiples of [`REOPEN_EVERY`], so that many offline volumes cost one pass over the list.
-    fn wait_to_reopen(&mut self, slot: u16, retry_at: Time) {
+    pub(super) fn wait_to_reopen(&mut self, slot: u16, retry_at: Time) {
         let state = self.get_mut(slot);
         if state.is_removed {
             state.stage = Stage::Vacant;

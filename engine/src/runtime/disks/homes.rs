@@ -18,6 +18,8 @@ pub(crate) enum Home {
         dir: PathBuf,
         volume: String,
     },
+    /// In its image's record.
+    Ceph,
     /// It is in a pool and is not open, so another process may be serving it.
     Closed,
 }
@@ -39,7 +41,7 @@ impl KernelDisks {
                 let pool = self.pools.get(dir)?;
                 visit(&ReservationFiles::in_pool(&config::folder_in_pool(&pool.dir, volume)))
             }
-            Home::Closed => return Err("the volume is offline".into()),
+            Home::Ceph | Home::Closed => return Err("the volume is offline".into()),
         };
         outcome.map_err(|error| error.to_string())
     }

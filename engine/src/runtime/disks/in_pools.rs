@@ -57,6 +57,6 @@ impl KernelDisks {
         }
         let identity = Identity(known.uuid.into_bytes());
         let volume = Volume::disk(identity, image.disk.handle, image.disk.traits, config.runtime.cores.len());
-        Ok(Reopened { volume, reservations: Some(reservations.into()) })
+        Ok(Reopened { volume, reservations: Some(Box::new(reservations.into())) })
     }
 }

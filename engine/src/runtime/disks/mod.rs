@@ -2,6 +2,7 @@
 
 mod handover;
 mod homes;
+pub(super) mod in_ceph;
 mod in_pools;
 pub(super) mod opening;
 pub(super) mod pooled;
@@ -13,16 +14,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tiderace_bdev::backends::Backend;
-use tiderace_bdev::{
-    Finding, Geometry, Identity, Kind, OpenedDisk, Origin, Presence, Reservations, Tripwire, Volume, VolumeSpec,
-};
+use tiderace_bdev::{Finding, Geometry, Identity, Kind, OpenedDisk, Origin, Presence, Tripwire, Volume, VolumeSpec};
 use tiderace_config::{self as config, Config};
 use uuid::Uuid;
 
 pub(crate) use self::homes::Home;
 use self::opening::Opening;
 use super::polled_rings::PolledRings;
-use crate::control::{DiskFinder, Reopened};
+use crate::control::{DiskFinder, Reopened, ReservationSwap, Swapped};
 use crate::fan_out::fan_out;
 use crate::lock;
 use crate::pools::Pools;
@@ -51,11 +50,16 @@ pub(crate) struct Known {
 
 impl Known {
     pub fn new(settings: &config::Volume, uuid: Uuid) -> Self {
+        let home = match settings.rbd() {
+            Some(_) => Home::Ceph,
+            None if settings.is_pooled() => Home::Closed,
+            None => Home::StateFolder,
+        };
         Self {
             settings: settings.clone(),
             uuid,
             is_new: false,
-            home: Arc::new(Mutex::new(if settings.is_pooled() { Home::Closed } else { Home::StateFolder })),
+            home: Arc::new(Mutex::new(home)),
             pool_dir: None,
             presence: None,
             file_system: 0,
@@ -294,14 +298,15 @@ impl DiskFinder for KernelDisks {
             }
         }
         drop(served);
-        by_device.into_iter().filter(|(presence, _)| presence.is_gone()).flat_map(|(_, volumes)| volumes).collect()
+        let pulled = by_device.into_iter().filter(|(presence, _)| presence.is_gone()).flat_map(|(_, volumes)| volumes);
+        pulled.chain(self.lost_in_ceph(volumes)).collect()
     }
 
     fn by_file_system(&self, volumes: &[u16]) -> BTreeMap<u64, Vec<u16>> {
         let served = lock(&self.served);
         let mut groups: BTreeMap<u64, Vec<u16>> = BTreeMap::new();
         for &volume in volumes {
-            if let Some(known) = served.known.get(&volume) {
+            if let Some(known) = served.known.get(&volume).filter(|known| known.settings.rbd().is_none()) {
                 groups.entry(known.file_system).or_default().push(volume);
             }
         }
@@ -328,6 +333,11 @@ impl DiskFinder for KernelDisks {
         });
         drop(served);
         let Some(known) = known else { return };
+        if known.settings.rbd().is_some() {
+            drop(volume);
+            self.pools.ceph.await_closing(known.uuid);
+            return;
+        }
         if known.settings.is_pooled() {
             *lock(&known.home) = Home::Closed;
             return;
@@ -345,12 +355,17 @@ impl DiskFinder for KernelDisks {
         }
     }
 
-    fn save_reservations(&self, volume: Identity, reservations: &Reservations) -> Result<(), String> {
-        if lock(&self.served).passing.contains(&Uuid::from_bytes(volume.0)) {
-            return Ok(());
+    fn save_reservations(&self, swap: &ReservationSwap) -> Result<Swapped, String> {
+        let uuid = Uuid::from_bytes(swap.identity.0);
+        if lock(&self.served).passing.contains(&uuid) {
+            return Ok(Swapped::MADE);
         }
-        let home = self.home_of(Uuid::from_bytes(volume.0)).ok_or("the volume has been removed")?;
-        self.with_reservation_files(&lock(&home), |files| files.save(volume, reservations))
+        let home = self.home_of(uuid).ok_or("the volume has been removed")?;
+        let home = lock(&home);
+        if *home == Home::Ceph {
+            return self.swap_in_ceph(swap);
+        }
+        self.with_reservation_files(&home, |files| files.save(swap.identity, &swap.after)).map(|()| Swapped::MADE)
     }
 
     fn reopen(&self, index: u16) -> Result<Reopened, String> {
@@ -362,6 +377,9 @@ impl DiskFinder for KernelDisks {
             let volume = serve_again(&known, driver, bytes, &config)?;
             lock(&self.served).known.entry(index).and_modify(|it| it.backend = None);
             return Ok(volume.into());
+        }
+        if known.settings.rbd().is_some() {
+            return self.reopen_in_ceph(index, &known, &config);
         }
         if known.settings.is_pooled() {
             return self.reopen_in_pool(index, &known, &config);

@@ -83,13 +83,29 @@ pub(super) struct Progress {
     steps: AtomicU64,
     last_steps: Unchanged<u64>,
     last_waiting: Unchanged<Option<u64>>,
-    /// The rest is for an upgrade.
-    pub draft: handover::Draft,
+    /// The rest is for an upgrade. A copy with no draft cannot go on in another process.
+    pub draft: Option<handover::Draft>,
     hold: Arc<Hold>,
     flush_error: Arc<OnceLock<io::Error>>,
 }
 
 impl Progress {
+    pub fn new(gate: Arc<Gate>) -> Self {
+        Self {
+            gate,
+            steps: 0.into(),
+            last_steps: Unchanged::new(),
+            last_waiting: Unchanged::new(),
+            draft: None,
+            hold: Hold::new(Position { untouched_from: Some(0), shares_blocks: false }),
+            flush_error: Arc::default(),
+        }
+    }
+
+    pub fn count_step(&self) {
+        self.steps.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// Stops its copier. `None` if the copy cannot go on in another process.
     pub fn hold(&self, deadline: Instant) -> Option<handover::CopyProgress> {
         let position =
@@ -173,13 +189,10 @@ impl Copy {
         let hold = Hold::new(position);
         let pool_name = to.settings.name.clone();
         let progress = Progress {
-            gate,
-            steps: 0.into(),
-            last_steps: Unchanged::new(),
-            last_waiting: Unchanged::new(),
-            draft: handover::Draft { source: name.clone(), pool: pool_name.clone(), folder: draft.name() },
+            draft: Some(handover::Draft { source: name.clone(), pool: pool_name.clone(), folder: draft.name() }),
             hold: hold.clone(),
             flush_error: flusher.error.clone(),
+            ..Progress::new(gate)
         };
         Ok(Self {
             name,
@@ -233,24 +246,15 @@ impl Copy {
     pub fn step(&mut self) -> Result<bool> {
         self.bell.set_asleep(false);
         let next = self.work(|copy| copy.copier.step(&mut copy.transfer, copy.clock.now()));
-        self.progress.steps.fetch_add(1, Ordering::Relaxed);
+        self.progress.count_step();
         match next {
-            Ok(Next::At(due)) => self.sleep(due.since(self.clock.now())),
+            Ok(Next::At(due)) => sleep(&self.bell, self.gate(), due.since(self.clock.now())),
             Ok(Next::AtOnce) => {}
             Ok(Next::Complete) => return Ok(true),
             Err(CopyError::Io(error)) => return Err(self.explain(&error)),
             Err(CopyError::Abandoned) => return Err(has_gone(&self.name)),
         }
         Ok(false)
-    }
-
-    /// Until a write waits for a slice, at the latest.
-    fn sleep(&self, at_most: Duration) {
-        self.bell.set_asleep(true);
-        if self.gate().longest_waiting().is_none() {
-            wait_until_readable([self.bell.as_fd().as_raw_fd()].into_iter(), at_most.min(LONGEST_SLEEP));
-        }
-        self.bell.silence();
     }
 
     pub fn sync(&self) -> Result<()> {
@@ -279,6 +283,15 @@ impl Copy {
             "cannot copy {name} into pool {pool_name}: {error}; check both disks and the kernel log"
         ))
     }
+}
+
+/// For a copier. It ends when a write waits for a slice, at the latest.
+pub(super) fn sleep(bell: &Doorbell, gate: &Gate, at_most: Duration) {
+    bell.set_asleep(true);
+    if gate.longest_waiting().is_none() {
+        wait_until_readable([bell.as_fd().as_raw_fd()].into_iter(), at_most.min(LONGEST_SLEEP));
+    }
+    bell.silence();
 }
 
 pub(super) fn has_gone(volume: &str) -> CallError {

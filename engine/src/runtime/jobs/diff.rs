@@ -10,7 +10,7 @@ use tiderace_handover::JobCall;
 
 use super::copying::{Original, WATCH_EVERY, cannot_read};
 use super::table::{Claim, Request};
-use super::{Job, JobResult, Jobs, Result, check_snapshot_name};
+use super::{Job, JobResult, Jobs, Result, all_in_ceph, check_snapshot_name};
 use crate::CallError;
 use crate::pools::Image;
 
@@ -42,7 +42,11 @@ impl Jobs {
         };
         let names = [older, newer].map(str::to_owned);
         self.start(request, move |jobs, job| {
-            Ok(JobResult::Differences(jobs.compare(job, &names, bytes_per_second)?.into()))
+            let differences = match all_in_ceph(jobs, &names)?.and_then(|both| both.try_into().ok()) {
+                Some(both) => jobs.compare_in_ceph(job, both)?,
+                None => jobs.compare(job, &names, bytes_per_second)?,
+            };
+            Ok(JobResult::Differences(differences.into()))
         })
     }
 

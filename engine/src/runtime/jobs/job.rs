@@ -275,7 +275,7 @@ impl Job {
     pub(super) fn save_running(&self) -> Option<RunningJob> {
         let (call, bytes_per_second) = self.call.clone()?;
         let stage = lock(&self.stage);
-        let copies = stage.steady.as_ref()?.iter().map(|copy| copy.draft.clone()).collect();
+        let copies = stage.steady.as_ref()?.iter().map(|copy| copy.draft.clone()).collect::<Option<_>>()?;
         Some(RunningJob {
             id: self.id,
             call,

@@ -2,6 +2,7 @@
 //!
 //! A call that is repeated while its job runs gets that job. One that is repeated later finds its work done.
 
+mod ceph;
 mod copying;
 mod diff;
 mod flusher;
@@ -44,11 +45,12 @@ pub struct Jobs {
     disks: KernelDisks,
     /// For the one job that this starts, if another process has begun it.
     resumed: Arc<Mutex<Option<Resumed>>>,
+    pauses: ceph::Pauses,
 }
 
 impl Jobs {
     pub(super) fn new(handle: Handle, manager: Manager, disks: KernelDisks) -> Self {
-        Self { table: Arc::new(Table::new()), handle, manager, disks, resumed: Arc::default() }
+        Self { table: Arc::new(Table::new()), handle, manager, disks, resumed: Arc::default(), pauses: Arc::default() }
     }
 
     /// Those that copy or compare, oldest first.
@@ -71,11 +73,13 @@ impl Jobs {
     }
 
     pub fn pool_list(&self) -> Vec<status::StoragePool> {
-        self.pools().usage().map(|usage| usage.pools()).unwrap_or_default()
+        [self.pools().usage().map(|usage| usage.pools()).unwrap_or_default(), self.pools().ceph.pools()].concat()
     }
 
     pub fn snapshot_list(&self, volume: Option<&str>) -> Vec<status::Snapshot> {
-        self.pools().snapshots(volume)
+        let mut all = [self.pools().snapshots(volume), self.snapshots_in_ceph(volume)].concat();
+        all.sort_by(|one, other| (&one.created, &one.name).cmp(&(&other.created, &other.name)));
+        all
     }
 
     fn pools(&self) -> &Pools {
@@ -151,6 +155,18 @@ impl Jobs {
 
     fn snapshot_named(&self, name: &str) -> Result<(Arc<Pool>, Image)> {
         self.find(name)?.ok_or_else(|| CallError::no_such("snapshot", name))
+    }
+}
+
+/// Each name with its volume, if all of those are in Ceph.
+fn all_in_ceph<'a>(jobs: &Jobs, names: &'a [String]) -> Result<Option<Vec<(&'a String, ceph::CephVolume)>>> {
+    let found = Vec::from_iter(names.iter().filter_map(|name| Some((name, jobs.in_ceph(name)?))));
+    match found.first() {
+        None => Ok(None),
+        Some(_) if found.len() == names.len() => Ok(Some(found)),
+        Some((name, _)) => Err(CallError::refused(format!(
+            "{name} is of a volume in Ceph, and not all the others are; check their names, or name each kind in a call of its own"
+        ))),
     }
 }
 

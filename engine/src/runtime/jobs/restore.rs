@@ -19,6 +19,16 @@ use crate::pools::Image;
 use crate::runtime::error::{CallError, CallErrorKind};
 use crate::runtime::manage::{Outcome, Submitted};
 
+/// For a snapshot with blocks of `size` bytes.
+pub(super) fn check_block_size(volume: &config::Volume, snapshot: &str, size: u32) -> Result<()> {
+    if volume.sets_block_size && volume.block_size != size {
+        return Err(CallError::refused(format!(
+            "{snapshot} has blocks of {size} bytes; set the volume's block_size to that first"
+        )));
+    }
+    Ok(())
+}
+
 impl Jobs {
     pub fn restore(&self, snapshot: &str, force: bool, bytes_per_second: Option<u64>) -> Result<Arc<Job>> {
         let volume = check_snapshot_name(snapshot)?.to_owned();
@@ -44,6 +54,9 @@ impl Jobs {
         force: bool,
         bytes_per_second: Option<u64>,
     ) -> Result<Outcome> {
+        if let Some(volume) = self.in_ceph(volume) {
+            return self.restore_in_ceph(job, &volume, name, force);
+        }
         let (_, snapshot) = self.snapshot_named(name)?;
         let (settings, pool_settings, pool) = self.pooled_volume(volume)?;
         self.manager.check_can_change()?;
@@ -61,12 +74,7 @@ impl Jobs {
         }
         self.check_detached(volume, force)?;
         pool.check_has_only_our_files(volume)?;
-        if settings.sets_block_size && settings.block_size != snapshot.record.block_size {
-            let size = snapshot.record.block_size;
-            return Err(CallError::refused(format!(
-                "{name} has blocks of {size} bytes; set the volume's block_size to that first"
-            )));
-        }
+        check_block_size(&settings, name, snapshot.record.block_size)?;
 
         let to = Destination {
             settings: &pool_settings,
@@ -115,7 +123,7 @@ impl Jobs {
     }
 
     /// Gives the identity and the size that the volume is served with.
-    fn check_detached(&self, name: &str, force: bool) -> Result<(Uuid, u64)> {
+    pub(super) fn check_detached(&self, name: &str, force: bool) -> Result<(Uuid, u64)> {
         let wanted = name.to_owned();
         let found = self.handle.visit(move |control, _| {
             let index = control.config().volume_index(&wanted)?;

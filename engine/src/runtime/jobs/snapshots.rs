@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::copying::{Copy, Destination, Original, WRITES_WAIT_AT_MOST, await_receipt, complete_all};
 use super::job::Snapshots;
 use super::table::{Claim, Request};
-use super::{Job, JobResult, Jobs, Result, check_snapshot_name, exists, in_use};
+use super::{Job, JobResult, Jobs, Result, all_in_ceph, check_snapshot_name, exists, in_use};
 use crate::pools::{Draft, Image, Pending, Placed, Pool, Record, SnapshotRecord, describe_snapshot};
 use crate::runtime::disks::pooled::likeliest_dir;
 use crate::runtime::error::CallError;
@@ -42,6 +42,9 @@ impl Jobs {
         let request =
             Request { kind: "snapshot", subject: names.join(" "), details: String::new(), pool, claims, call };
         self.start(request, move |jobs, job| {
+            if let Some(wanted) = all_in_ceph(jobs, &names)? {
+                return jobs.take_in_ceph(job, &wanted).map(JobResult::Snapshots);
+            }
             if !jobs.are_taken(&names)? {
                 jobs.take(job, &names, bytes_per_second)?;
             }
@@ -67,22 +70,33 @@ impl Jobs {
         let pool = self.pool_name_of(&names[0]);
         let request =
             Request { kind: "remove", subject: names.join(" "), details: String::new(), pool, claims, call: None };
-        self.start(request, move |jobs, _| {
+        self.start(request, move |jobs, job| {
             if let Some(name) = names.iter().find(|name| jobs.config().volume(name).is_some()) {
                 return Err(in_use(format!("snapshot {name} is a LUN; run `tiderace lun remove TARGET {name}` first")));
             }
             let mut removed = Snapshots { snapshots: Vec::new(), notes: Vec::new() };
             for name in &names {
-                let Some(found) = jobs.find(name)? else {
+                let was = match jobs.in_ceph(name) {
+                    Some(volume) => jobs.remove_in_ceph(job, &volume, name)?,
+                    None => jobs.remove_from_folder(name)?,
+                };
+                let Some(was) = was else {
                     removed.notes.push(CallError::no_such("snapshot", name).message);
                     continue;
                 };
-                removed.snapshots.push(jobs.describe(&found)?);
-                delete(&found.0, &found.1, name)?;
+                removed.snapshots.push(was);
                 jobs.handle.note_event("job", false, format!("snapshot {name} has been removed"));
             }
             Ok(JobResult::Snapshots(removed))
         })
+    }
+
+    /// Gives what it was, if there was one.
+    fn remove_from_folder(&self, name: &str) -> Result<Option<status::Snapshot>> {
+        let Some(found) = self.find(name)? else { return Ok(None) };
+        let was = self.describe(&found)?;
+        delete(&found.0, &found.1, name)?;
+        Ok(Some(was))
     }
 
     fn describe(&self, (pool, image): &(Arc<Pool>, Image)) -> Result<status::Snapshot> {

@@ -83,6 +83,9 @@ impl Jobs {
     }
 
     fn add(&self, job: &Job, mut add: AddVolume, options: Options) -> Result<Outcome> {
+        if let Some(pool) = self.ceph_pool_for(&add)? {
+            return self.add_in_ceph(job, &pool, add, options);
+        }
         let name = add.name.clone();
         let present = self.pools().find(&name, None)?;
         let is_its_clone =
@@ -109,18 +112,15 @@ impl Jobs {
         if self.config().volume(&name).is_some() || pool.image(&name)?.is_some() {
             return if options.dry_run { Ok(planned) } else { self.edit(&edit, None, options) };
         }
-        if let Some(step) =
-            planned.steps.iter().find(|step| step.needs_force.is_some() && !options.force && !options.dry_run)
-        {
-            return Err(CallError::for_lack_of_force(step, false));
-        }
+        check_is_allowed(&planned, options)?;
 
-        let volume = settings_of(&add, &pool_settings)?;
+        let volume = settings_of(&add, &pool_settings.name, &serde_json::json!({ "dir": "/" }))?;
         let mut notes = Vec::new();
         let (fate, placed) = match snapshot {
             Some((from, (_, image))) => {
                 let fate = format!("clones {from} in pool {}", pool_settings.name);
-                check_clone(&volume, &from, &image)?;
+                let bytes = image.record.snapshot.as_ref().map_or(0, |it| it.bytes);
+                check_clone(&volume, &from, image.record.block_size, bytes)?;
                 if options.dry_run {
                     planned.steps.iter_mut().take(1).for_each(|step| step.text = format!("volume {name}: {fate}"));
                     return Ok(planned);
@@ -166,7 +166,7 @@ impl Jobs {
         Ok(outcome)
     }
 
-    fn edit(&self, edit: &SharedEdit, part: Option<JobPart>, options: Options) -> Result<Outcome> {
+    pub(super) fn edit(&self, edit: &SharedEdit, part: Option<JobPart>, options: Options) -> Result<Outcome> {
         let edit = edit.clone();
         self.manager.submit(Some(Change::Edit(Box::new(move |document| edit(document)))), part, options)?.wait()
     }
@@ -192,6 +192,9 @@ impl Jobs {
                 && !options.dry_run
             {
                 let settings = jobs.volume_named(&name)?;
+                if let Some(rbd) = settings.rbd() {
+                    jobs.pools().ceph.client_with_room(&jobs.config(), &rbd.pool)?;
+                }
                 if let Some(path) = settings.path().filter(|_| settings.is_reserved()) {
                     reserve_blocks(path, bytes)?;
                 }
@@ -219,13 +222,16 @@ impl Jobs {
     }
 
     fn delete(&self, name: &str, options: Options) -> Result<Outcome> {
+        if let Some(image) = self.image_to_delete(name)? {
+            return self.delete_in_ceph(name, image, options);
+        }
         let found = match self.config().volume(name) {
             Some(volume) if volume.plain_path().is_some() => {
                 return Err(CallError::refused(format!(
                     "volume {name} is in no pool, and only what is in a pool is ever deleted; leave out --delete"
                 )));
             }
-            Some(volume) if volume.is_pooled() => {
+            Some(volume) if volume.is_pooled() && volume.rbd().is_none() => {
                 let (_, _, pool) = self.pooled_volume(name)?;
                 pool.image(name)?.map(|image| (pool, image))
             }
@@ -261,7 +267,7 @@ impl Jobs {
     }
 
     /// They would pass for those of the next volume with this name.
-    fn check_has_no_snapshots(&self, volume: &str) -> Result<()> {
+    pub(super) fn check_has_no_snapshots(&self, volume: &str) -> Result<()> {
         for pool in self.pools().all_open() {
             for snapshot in pool.snapshots_of(volume) {
                 if pool.image(&snapshot)?.is_some() {
@@ -279,26 +285,33 @@ fn pool_key(add: &AddVolume) -> Option<&str> {
     add.settings.get("pool")?.as_str()
 }
 
-/// What the config will make of the volume's keys, as far as its files go.
-fn settings_of(add: &AddVolume, pool: &config::Pool) -> Result<config::Volume> {
-    let keys = ["pool", "size", "block_size", "reserve"];
+/// So that no work is done for a change that will be refused.
+pub(super) fn check_is_allowed(planned: &Outcome, options: Options) -> Result<()> {
+    match planned.steps.iter().find(|step| step.needs_force.is_some() && !options.force && !options.dry_run) {
+        Some(step) => Err(CallError::for_lack_of_force(step, false)),
+        None => Ok(()),
+    }
+}
+
+/// What the config will make of the volume's keys, as far as its data goes. `place` stands for its pool's table.
+pub(super) fn settings_of(add: &AddVolume, pool: &str, place: &Value) -> Result<config::Volume> {
+    let keys = ["pool", "image", "size", "block_size", "reserve"];
     let table: Map<_, _> =
         keys.into_iter().filter_map(|key| Some((key.to_owned(), add.settings.get(key)?.clone()))).collect();
-    let document = serde_json::json!({ "pools": { &pool.name: { "dir": "/" } }, "volumes": { &add.name: table } });
+    let document = serde_json::json!({ "pools": { pool: place }, "volumes": { &add.name: table } });
     let config = config::parse(&config::edit::render(&document), Path::new("/"), &config::Overrides::default(), &[0]);
     Ok(config.map_err(|error| CallError::refused(error.without_place()))?.volumes.remove(0))
 }
 
-fn check_clone(volume: &config::Volume, from: &str, snapshot: &Image) -> Result<()> {
-    let Record { block_size, snapshot, .. } = &snapshot.record;
-    let bytes = snapshot.as_ref().map_or(0, |it| it.bytes);
+/// For a snapshot of this block size and size.
+pub(super) fn check_clone(volume: &config::Volume, from: &str, block_size: u32, bytes: u64) -> Result<()> {
     if volume.bytes().is_some_and(|asked| asked < bytes) {
         return Err(CallError::refused(format!(
             "{from} has {}, and a clone cannot be smaller; leave out the size",
             format_size(bytes)
         )));
     }
-    if volume.sets_block_size && volume.block_size != *block_size {
+    if volume.sets_block_size && volume.block_size != block_size {
         return Err(CallError::refused(format!(
             "{from} has blocks of {block_size} bytes, and so has a clone; leave out the block size"
         )));

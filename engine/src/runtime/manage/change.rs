@@ -13,8 +13,10 @@ use tiderace_config::edit::{Document, EditError};
 use tiderace_config::files;
 use tiderace_config::text::printable_path;
 use tiderace_config::{self as config, Config, Facts, Overrides, Plan, Runtime, Source};
+use tiderace_group::SharedConfig;
 use uuid::Uuid;
 
+use super::file::{keep_copy, write_config};
 use super::handover::{Arrival, JobPart, Switch};
 use super::request::{Change, Current, Options, Outcome, bare_text, generation_after};
 use super::survey::{Move, survey};
@@ -24,6 +26,7 @@ use crate::control::{Inventory, Revision};
 use crate::pools::{Create, Placed};
 use crate::runtime::disks::KernelDisks;
 use crate::runtime::error::{CallError, CallErrorKind};
+use crate::runtime::group::{Proposal, publish};
 use crate::runtime::handle::Handle;
 use crate::runtime::volumes::{OPEN_WITHIN, Opener};
 use crate::state::State;
@@ -61,12 +64,18 @@ struct Planned<'a> {
     is_refresh: bool,
     /// It is a job's, whose pool has all that a start needs. So it stands even if the state folder is full.
     is_for_pool: bool,
+    /// The one in force, and its own.
+    generations: (u64, u64),
+    /// The group has it already.
+    followed: Option<SharedConfig>,
 }
 
 pub(crate) struct Made {
     pub outcome: Outcome,
     /// The slots that it has taken volumes out of. `None` if nothing was changed.
     pub removed: Option<Vec<u16>>,
+    /// The other gateways of a group are about to take it.
+    pub is_published: bool,
 }
 
 impl Planned<'_> {
@@ -140,6 +149,7 @@ impl Changer {
         let (text, folder) = match asked_for {
             Change::Reread => (stored.clone()?, None),
             Change::Text(text, folder) => (bare_text(text), folder),
+            Change::Follow(shared) => (shared.text, None),
             Change::Edit(edit) => {
                 let edited = reading(&current.text, || {
                     let mut document = Document::parse(&current.text)?;
@@ -180,6 +190,12 @@ impl Changer {
         let current = lock(&self.current).clone();
         let is_refresh = asked_for.is_none();
         let is_edit = matches!(asked_for, Some(Change::Edit(_)));
+        let followed = if let Some(Change::Follow(shared)) = &asked_for { Some(shared.clone()) } else { None };
+        if followed.as_ref().is_some_and(|shared| shared.generation <= current.generation) {
+            let outcome =
+                Outcome { changed: false, generation: current.generation, steps: Vec::new(), notes: Vec::new() };
+            return Ok(Made { outcome, removed: None, is_published: false });
+        }
         let mut notes = Vec::new();
         let (stored, (text, asked)) = match asked_for {
             Some(asked_for) => {
@@ -190,6 +206,9 @@ impl Changer {
             // The file is left alone, whatever edits it has.
             None => (Ok(current.text.clone()), (current.text.clone(), current.config.clone())),
         };
+        if followed.is_none() {
+            super::group::check_change(&current.config, &asked, &self.handle.group)?;
+        }
         if let Some(snapshot) = self.disks.stranded_snapshot(&asked) {
             let message = format!("snapshot {snapshot} is served from a pool that would go; remove its LUNs first");
             return Err(CallError::new(CallErrorKind::InUse, message));
@@ -214,7 +233,10 @@ impl Changer {
 
         let stored = stored.ok();
         let is_same = text == current.text && plan.steps.iter().all(|step| step.needs_restart);
-        if stored.as_ref().is_some_and(|stored| *stored != current.text && *stored != text) {
+        let edits = stored.as_ref().filter(|stored| **stored != current.text && **stored != text);
+        if let Some(edits) = edits.filter(|_| followed.is_some()) {
+            notes.push(keep_copy(&self.file, edits));
+        } else if edits.is_some() {
             plan.steps.push(config::Step {
                 action: "change",
                 text: format!("{} (it has edits that are not in force)", printable_path(&self.file)),
@@ -222,7 +244,7 @@ impl Changer {
                 needs_restart: false,
             });
         }
-        let changed = !is_same || stored.as_ref() != Some(&text);
+        let changed = followed.is_some() || !is_same || stored.as_ref() != Some(&text);
         // An edit is told only the warnings that it brings about.
         let old_warnings = if is_edit || is_refresh { current.config.warnings.as_slice() } else { &[] };
         notes.extend(config.warnings.iter().filter(|it| !old_warnings.contains(it)).cloned());
@@ -243,7 +265,7 @@ impl Changer {
             ));
         }
         if options.dry_run || !changed {
-            return Ok(Made { outcome, removed: None });
+            return Ok(Made { outcome, removed: None, is_published: false });
         }
         let mut losses = plan.steps.iter().filter(|step| step.needs_force.is_some());
         if !options.force
@@ -253,6 +275,12 @@ impl Changer {
         }
         let stored = stored.as_deref();
         let old_config = &current.config;
+        let is_published = config.group.is_some() && followed.is_none() && !is_refresh;
+        let generation = match &followed {
+            Some(shared) => shared.generation,
+            None if config.group.is_some() && is_refresh => current.generation,
+            None => generation_after(current.generation),
+        };
         let change = Planned {
             text: &text,
             stored,
@@ -264,7 +292,9 @@ impl Changer {
             deadline,
             is_edit,
             is_refresh,
-            is_for_pool: is_refresh || part.is_some(),
+            is_for_pool: is_refresh || part.is_some() || config.group.is_some(),
+            generations: (current.generation, generation),
+            followed,
         };
         let removed = change.removed_slots();
         let mut needs_restart =
@@ -274,7 +304,7 @@ impl Changer {
         }
         self.watch.while_changing(|| {
             self.commit(change, part, &mut outcome.notes)?;
-            outcome.generation = generation_after(current.generation);
+            outcome.generation = generation;
             *lock(&self.current) =
                 Current { text: text.clone(), config: config.clone(), generation: outcome.generation, needs_restart }
                     .into();
@@ -283,7 +313,7 @@ impl Changer {
         if config.holds_secret {
             outcome.notes.extend(files::hide_from_all(&self.file));
         }
-        Ok(Made { outcome, removed: Some(removed) })
+        Ok(Made { outcome, removed: Some(removed), is_published })
     }
 
     fn commit(&self, change: Planned, part: Option<JobPart>, notes: &mut Vec<String>) -> Result<(), CallError> {
@@ -300,7 +330,7 @@ impl Changer {
             drivers: &self.drivers,
             state: &mut state,
             notes,
-            is_start: change.is_refresh,
+            is_start: change.is_refresh || change.followed.is_some(),
             polled_rings: Some(&*self.disks.polled_rings),
             created: Vec::new(),
             pools: &self.disks.pools,
@@ -349,6 +379,9 @@ impl Changer {
             (uuid, &change.config.volumes[*new_index], origin)
         }));
         opener.state.release_absent(change.config);
+        if let Some(shared) = &change.followed {
+            opener.state.adopt_port_ids(&shared.port_ids);
+        }
         let port_ids = opener.state.port_ids(change.config).map_err(CallError::refused)?;
         self.open_pools(change, opener)?;
         let mut prepared = volumes::open(opener, change.old_config, change.plan, &change.inventory)?;
@@ -357,15 +390,14 @@ impl Changer {
             self.handle.visit(move |control, _| control.prepare_revision(&config))?.map_err(CallError::refused)?,
         );
         // Last, since it cannot be undone.
-        volumes::grow_disks(
-            change.old_config,
-            change.config,
-            change.plan,
-            &change.inventory,
-            &mut prepared,
-            opener.state,
-        )?;
+        volumes::grow_disks(change.old_config, change.config, change.plan, &change.inventory, &mut prepared, opener)?;
         in_time()?;
+        if change.followed.is_none() && !change.is_refresh {
+            let (old_generation, generation) = change.generations;
+            let (config, text, port_ids) =
+                (change.config.clone(), change.text.to_owned(), opener.state.all_port_ids().clone());
+            publish(&self.disks.pools.ceph, Proposal { config, text, port_ids, old_generation, generation })?;
+        }
         match switch {
             Some(switch) => {
                 let arrival = Arrival { disks: &self.disks, config: change.config, inventory: &change.inventory };
@@ -379,6 +411,10 @@ impl Changer {
     /// A new pool that cannot be opened is taken for a mistake.
     fn open_pools(&self, change: &Planned, opener: &mut Opener) -> Result<(), CallError> {
         let (config, pooled) = (change.config, opener.state.pooled());
+        let ceph = &self.disks.pools.ceph;
+        for name in ceph.connect_new(config).iter().filter(|_| change.followed.is_none()) {
+            ceph.client(config, name)?;
+        }
         let is_awaited = |dir: &Path| !change.is_edit && pooled.has_served_from(dir);
         let create = |dir: &Path| if is_awaited(dir) { Create::Nothing } else { Create::WithItsFolder };
         let new = self.disks.pools.open_new(config, create, OPEN_WITHIN);
@@ -395,22 +431,10 @@ impl Changer {
         Ok(())
     }
 
-    fn write(&self, text: &str, holds_secret: bool) -> Result<(), CallError> {
-        // A link stays a link.
-        let path = std::fs::canonicalize(&self.file).unwrap_or_else(|_| self.file.clone());
-        let replace = if holds_secret { files::replace_privately } else { files::replace };
-        replace(&path, text.as_bytes()).map_err(|error| {
-            let path = printable_path(&path);
-            CallError::new(
-                CallErrorKind::of(&error),
-                format!("cannot write {path}: {error}; let the target write to its folder, or edit it and send SIGHUP"),
-            )
-        })
-    }
-
     fn save(&self, change: &Planned, placed: &[Arc<Placed>], state: &mut State) -> Result<(), CallError> {
         let must_write = change.stored != Some(change.text);
-        let written = if must_write { self.write(change.text, change.config.holds_secret) } else { Ok(()) };
+        let written =
+            if must_write { write_config(&self.file, change.text, change.config.holds_secret) } else { Ok(()) };
         let confirmed = written.and_then(|()| Ok(Placed::confirm_within(placed, CONFIRMED_WITHIN)?));
         let save_state = |()| match state.save() {
             Err(error) if change.is_for_pool => {
@@ -423,7 +447,7 @@ impl Changer {
         confirmed.and_then(save_state).inspect_err(|_| {
             if must_write && let Some(old) = change.stored {
                 // It keeps the mode that the file has, which is never wider than it was.
-                _ = self.write(old, false);
+                _ = write_config(&self.file, old, false);
             }
         })
     }

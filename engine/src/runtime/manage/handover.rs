@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::volumes::Prepared;
 use crate::control::{Inventory, NextVolume};
 use crate::pools::Placed;
-use crate::runtime::disks::{KernelDisks, Known};
+use crate::runtime::disks::{Home, KernelDisks, Known};
 use crate::runtime::error::CallError;
 use crate::state::{PooledDisk, State};
 
@@ -39,12 +39,16 @@ pub(crate) struct Switch {
 
 /// A copy that is whole, durable and pending.
 pub(crate) struct Copied {
-    pub disk: OpenedDisk,
+    pub disk: NewDisk,
     /// What it is a copy of.
     pub original: Arc<Volume>,
-    pub placed: Arc<Placed>,
     /// How often the volume has been moved, with this move.
     pub moves: u64,
+}
+
+pub(crate) enum NewDisk {
+    File(Box<OpenedDisk>, Arc<Placed>),
+    Image(Box<Volume>),
 }
 
 impl JobPart {
@@ -87,7 +91,7 @@ impl Arrival<'_> {
         let (_, served) = self.inventory.volumes.iter().find(|(its, _)| *its == slot).ok_or_else(has_changed)?;
         let uuid = Uuid::from_bytes(served.info.identity.0);
         let shared_home = self.disks.home_of(uuid).ok_or_else(has_changed)?;
-        if self.config.pool_of(settings).is_none_or(|pool| pool.dir != dir) {
+        if self.config.dir_of(settings).as_ref() != Some(&dir) {
             return Err(has_changed());
         }
 
@@ -98,19 +102,28 @@ impl Arrival<'_> {
         };
         let mut home = lock_within(&shared_home, STORED_WITHIN).ok_or_else(is_saving)?;
         let reservations = self.disks.with_reservation_files(&home, |files| files.load(served.info.identity));
-        let Copied { mut disk, original, placed, moves } = complete(reservations.map_err(CallError::refused)?)?;
+        let Copied { disk, original, moves } = complete(reservations.map_err(CallError::refused)?)?;
         if !original.shares_data_with(served) || original.info.geometry != served.info.geometry {
             return Err(has_changed());
         }
         state.note_arrival(&name, PooledDisk::new(uuid, served.info.geometry, &dir), moves);
         save(state)?;
-        placed.keep();
 
         let mut known = Known::new(settings, uuid);
-        *home = known.opened_in_pool(&mut disk, &dir);
+        let copy = match disk {
+            NewDisk::File(mut disk, placed) => {
+                placed.keep();
+                *home = known.opened_in_pool(&mut disk, &dir);
+                Volume::disk(served.info.identity, disk.handle, disk.traits, 1)
+            }
+            NewDisk::Image(image) => {
+                *home = Home::Ceph;
+                *image
+            }
+        };
         known.home = shared_home.clone();
         prepared.known[index].1 = Some(known);
-        prepared.volumes[index].1 = NextVolume::Moved(Arc::new(served.moved_to(disk.handle, disk.traits)));
+        prepared.volumes[index].1 = NextVolume::Moved(Arc::new(served.moved_to(copy)));
         Ok(())
     }
 }

@@ -2,6 +2,8 @@
 //! answered in time even if that thread waits for a disk.
 
 mod change;
+mod file;
+mod group;
 mod handover;
 mod request;
 mod settle;
@@ -21,12 +23,12 @@ use tiderace_config::text::printable;
 
 use self::change::Changer;
 pub(super) use self::change::Made;
-pub(super) use self::handover::{Copied, JobPart, Switch};
-use self::request::bare_text;
-pub(super) use self::request::generation_after;
+pub(super) use self::file::{keep_copy, write_config};
+pub(super) use self::handover::{Copied, JobPart, NewDisk, Switch};
 pub use self::request::{Change, Current, Edit, GENERATION_COMMENT, Options, Outcome};
+pub(super) use self::request::{bare_text, generation_after};
 pub(super) use self::settle::settle;
-pub(super) use self::survey::creation_in_pool;
+pub(super) use self::survey::{adoption_in_pool, creation_in_pool};
 pub use self::watch::FileState;
 use self::watch::FileWatch;
 use super::disks::KernelDisks;
@@ -114,7 +116,7 @@ impl Manager {
             for Request { change, part, options, deadline, reply } in queue {
                 let made =
                     changer.handle.moratorium.pass().and_then(|_pass| changer.make(change, part, options, deadline));
-                if let Ok(Made { outcome, removed: Some(_) }) = &made {
+                if let Ok(Made { outcome, removed: Some(_), .. }) = &made {
                     settle::log(outcome, &changer.handle);
                 }
                 _ = reply.try_send(made);

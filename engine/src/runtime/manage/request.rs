@@ -8,12 +8,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tiderace_config::edit::{Document, EditError};
 use tiderace_config::{Config, Step};
+use tiderace_group::SharedConfig;
 
 /// Starts what `config show` prints, and is left out of what is applied.
 pub const GENERATION_COMMENT: &str = "# generation ";
 
 /// The text as it is kept and compared: without a byte-order mark or a generation.
-pub(super) fn bare_text(text: String) -> String {
+pub(crate) fn bare_text(text: String) -> String {
     let unmarked = text.trim_start_matches('\u{feff}');
     match unmarked.strip_prefix(GENERATION_COMMENT).and_then(|rest| rest.split_once('\n')) {
         Some((_, rest)) => rest.into(),
@@ -46,6 +47,8 @@ pub enum Change {
     Edit(Edit),
     /// What the config's file now holds.
     Reread,
+    /// What another gateway has made the group's config.
+    Follow(SharedConfig),
 }
 
 #[derive(Clone, Copy, Debug, Default)]

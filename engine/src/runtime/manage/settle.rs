@@ -31,7 +31,7 @@ pub(super) fn log(Outcome { generation, steps, notes, .. }: &Outcome, handle: &H
 }
 
 /// Waits a little for a change to be in force everywhere.
-pub(crate) fn settle(Made { mut outcome, removed }: Made, handle: &Handle) -> Outcome {
+pub(crate) fn settle(Made { mut outcome, removed, is_published }: Made, handle: &Handle) -> Outcome {
     let Some(removed) = removed else { return outcome };
     let deadline = Instant::now() + SETTLED_WITHIN;
     let progress = loop {
@@ -50,6 +50,9 @@ pub(crate) fn settle(Made { mut outcome, removed }: Made, handle: &Handle) -> Ou
     if let Some(note) = note {
         tracing::warn!("{note}");
         outcome.notes.push(note.into());
+    }
+    if let Some(config) = handle.pools.config().filter(|_| is_published) {
+        outcome.notes.extend(handle.group.await_generation(&config, outcome.generation));
     }
     if outcome.steps.len() >= TRIMMED_FROM_STEPS {
         tiderace_reactor::trim_heap();

@@ -181,10 +181,14 @@ fn by_path(config: &Config) -> HashMap<&Path, usize> {
 
 fn fate_in_pool(volume: &config::Volume, pool: &str, file: Option<&Metadata>) -> String {
     match (file, volume.bytes()) {
-        (Some(file), _) => format!("adopts the one in pool {pool} with its {} of data", format_size(file.len())),
+        (Some(file), _) => adoption_in_pool(pool, file.len()),
         (None, Some(bytes)) => creation_in_pool(pool, bytes),
         (None, None) => format!("it is not in pool {pool}"),
     }
+}
+
+pub fn adoption_in_pool(pool: &str, bytes: u64) -> String {
+    format!("adopts the one in pool {pool} with its {} of data", format_size(bytes))
 }
 
 pub fn creation_in_pool(pool: &str, bytes: u64) -> String {

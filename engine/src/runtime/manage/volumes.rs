@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tiderace_bdev::{Geometry, Volume, VolumeInfo};
 use tiderace_config::{self as config, Config, Plan, Source};
 
+use crate::ceph::Ceph;
 use crate::control::{Inventory, NextVolume};
 use crate::fan_out::fan_out;
 use crate::room;
@@ -14,7 +15,7 @@ use crate::runtime::disks::pooled::reserve_blocks;
 use crate::runtime::error::CallError;
 use crate::runtime::limits;
 use crate::runtime::volumes::{NO_ANSWER, OPEN_WITHIN, Opener, explain_backend_error};
-use crate::state::{PooledDisk, State};
+use crate::state::PooledDisk;
 
 /// Each has an entry, with its slot, for each of the config's volumes.
 #[derive(Default)]
@@ -120,6 +121,8 @@ struct Growth {
     bytes: u64,
     grows: bool,
     reserves: bool,
+    config: Arc<Config>,
+    ceph: Ceph,
 }
 
 impl Growth {
@@ -128,19 +131,26 @@ impl Growth {
         if let Some(path) = self.settings.path().filter(|_| self.reserves) {
             reserve_blocks(path, self.bytes)?;
         }
+        if let Some(rbd) = self.settings.rbd() {
+            self.ceph.client_with_room(&self.config, &rbd.pool)?;
+        }
         let grown = self.grows.then(|| self.volume.grown(self.bytes)).transpose();
-        grown.map_err(|error| CallError::refused(format!("volume {}: {error}", self.settings.name)))
+        let grown = grown.map_err(|error| CallError::refused(format!("volume {}: {error}", self.settings.name)))?;
+        if let Some(grown) = grown.as_ref().filter(|_| self.settings.rbd().is_some()) {
+            self.ceph.note_growth(&self.config, &self.settings, grown.info.geometry.bytes())?;
+        }
+        Ok(grown)
     }
 }
 
 /// Also reserves the blocks that reserved volumes lack. A disk that hangs fails the change, so that others go on.
 pub(super) fn grow_disks(
     old_config: &Config,
-    config: &Config,
+    config: &Arc<Config>,
     plan: &Plan,
     inventory: &Inventory,
     prepared: &mut Prepared,
-    state: &mut State,
+    Opener { state, pools, .. }: &mut Opener,
 ) -> Result<(), CallError> {
     for ((settings, source), (_, next)) in config.volumes.iter().zip(&plan.volumes).zip(&mut prepared.volumes) {
         let (&Source::Kept(index), NextVolume::Kept { reshaped, reopens }) = (source, next) else { continue };
@@ -148,16 +158,24 @@ pub(super) fn grow_disks(
         let bytes = settings.bytes().unwrap_or(0).max(old.info.geometry.bytes());
         let grows = bytes > old.info.geometry.bytes() && !*reopens;
         let reserves = settings.is_reserved() && (grows || !old_config.volumes[index].is_reserved());
-        if settings.path().is_none() || !old.info.online || !(grows || reserves) {
+        if (settings.path().is_none() && settings.rbd().is_none()) || !old.info.online || !(grows || reserves) {
             continue;
         }
-        let growth = Growth { volume: old.clone(), settings: settings.clone(), bytes, grows, reserves };
+        let growth = Growth {
+            volume: old.clone(),
+            settings: settings.clone(),
+            bytes,
+            grows,
+            reserves,
+            config: config.clone(),
+            ceph: pools.ceph.clone(),
+        };
         let answer = fan_out("grow", vec![growth], OPEN_WITHIN, Growth::run).pop().flatten();
         let no_answer = || CallError::refused(format!("volume {}: {NO_ANSWER}", settings.name));
         let Some(grown) = answer.ok_or_else(no_answer)?? else { continue };
         let uuid = uuid::Uuid::from_bytes(old.info.identity.0);
-        match config.pool_of(settings) {
-            Some(pool) => state.note_pooled(&settings.name, PooledDisk::new(uuid, grown.info.geometry, &pool.dir)),
+        match config.dir_of(settings) {
+            Some(dir) => state.note_pooled(&settings.name, PooledDisk::new(uuid, grown.info.geometry, &dir)),
             None => state.set_geometry(uuid, grown.info.geometry),
         }
         *reshaped = Some(Arc::new(grown));

@@ -22,7 +22,7 @@ use crate::runtime::disks::{KernelDisks, Known};
 use crate::runtime::engine::Assembly;
 use crate::runtime::event_loop::EventLoop;
 use crate::runtime::volumes::{NO_ANSWER, OPEN_WITHIN, create_at_start};
-use crate::runtime::{handle, limits};
+use crate::runtime::{group, handle, limits};
 use crate::state::State;
 use crate::{Engine, Error, Handle, Setup};
 
@@ -115,7 +115,12 @@ impl Successor {
         let bell = Doorbell::new()?;
         let (handle, calls) = handle::connect(bell.clone());
         handle.moratorium.begin(Duration::ZERO);
+        handle.pools.ceph.take_seat(state_dir)?;
         handle.pools.inherit(&config, &offer.pools, received, |dir| create_at_start(&state.pooled(), dir))?;
+        if !config.ceph_pools.is_empty() {
+            tiderace_ceph::load()?;
+        }
+        group::fetch(&handle.pools.ceph, &setup, &mut state)?;
         let jobs = Inherited::open(std::mem::take(&mut offer.jobs), &config, &handle.pools)?;
         let (volumes, known) = inherit_volumes(&config, offer, received)?;
         let disks = KernelDisks::new(&config, state, handle.pools.clone(), known);

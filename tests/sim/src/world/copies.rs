@@ -98,7 +98,8 @@ impl World {
         let handle = open_handle(&self.machine, copy.transfer.to).expect("a new disk can be opened");
         let kept = |(slot, _): &(u16, _)| (*slot, NextVolume::Kept { reshaped: None, reopens: false });
         let mut volumes = Vec::from_iter(inventory.volumes.iter().map(kept));
-        volumes[index].1 = NextVolume::Moved(Arc::new(old.moved_to(handle, traits)));
+        volumes[index].1 =
+            NextVolume::Moved(Arc::new(old.moved_to(Volume::disk(old.info.identity, handle, traits, 1))));
         drop(inventory);
 
         self.target.control.prepare_revision(&config).expect("the listeners are the same");
