@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2154 # the other files set the variables
+# shellcheck disable=SC2120,SC2154 # the other files set the variables and pass the optional arguments
 # Runs the real multipathd, and the udev that it needs. udev runs scsi_id whenever a disk is closed after a write.
 
 # Prints where a file of the guest's programs is: among those that were unpacked, or else on the system.
@@ -24,7 +24,8 @@ multipathd() { (exec_packaged multipathd sbin/multipathd "$@"); }
 
 multipathd_is_idle() { [[ $(multipathd show daemon) == *idle* ]]; }
 
-# A map with no path keeps its writes, and sends them down the first path that passes a check.
+# start_multipathd [CONFIG]: without one, a map with no path keeps its writes, and sends them down the first path that
+# passes a check.
 start_multipathd() {
   modprobe -a dm_multipath dm_service_time scsi_dh_alua
   [[ -e /lib/multipath ]] || ln -s "$(packaged lib/multipath)" /lib/multipath
@@ -42,6 +43,7 @@ defaults {
   max_polling_interval 1
 }
 CONF
+  if (($#)); then echo "$1" >/etc/multipath.conf; fi
   exec_packaged systemd-udevd bin/udevadm &>"$OUT/udevd.log" &
   echo $! >>"$work/daemons"
   wait_for udev test -S /run/udev/control
