@@ -23,7 +23,8 @@ fn main() -> ExitCode {
         Command::Ask(question) => cli::ask(&question).and_then(|text| print(&text)),
         Command::Top { once, socket } => top::run(&paths::socket(socket.socket), once).and_then(|text| print(&text)),
         Command::Doctor { file, json, socket, state } => {
-            run_doctor(file, Places { socket: socket.socket, state_dir: state.state_dir }, json)
+            let outcome = run_doctor(file, Places { socket: socket.socket, state_dir: state.state_dir }, json);
+            process::exit((finish(outcome) != ExitCode::SUCCESS).into())
         }
         Command::UdevRules { once_unlike, state } => {
             udev::run(&paths::state_dir(state.state_dir).0, once_unlike.as_deref()).and_then(|text| print(&text))

@@ -67,9 +67,7 @@ impl PolicyEvent {
     }
 
     /// For changes that another gateway has made, the last of them for the registrant that displays as `by`.
-    ///
-    /// Whoever else has lost its registration also loses its commands, since several changes may lie between.
-    pub fn between(old: &Reservations, new: &Reservations, by: &str) -> Self {
+    pub fn between(old: &Reservations, new: &Reservations, by: &str, aborts: bool) -> Self {
         let mut event = Self::default();
         let is_released = old.reservation.as_ref().is_some_and(|it| {
             it.terms.sharing != Sharing::None && new.reservation.as_ref().is_none_or(|now| now.terms != it.terms)
@@ -77,7 +75,7 @@ impl PolicyEvent {
         for registrant in old.keys.keys().filter(|registrant| registrant.to_string() != by) {
             if !new.keys.contains_key(registrant) {
                 event.notices.insert(registrant.clone(), Notice::RegistrationPreempted);
-                event.aborts = true;
+                event.aborts = aborts;
             } else if is_released {
                 event.notices.insert(registrant.clone(), Notice::ReservationReleased);
             }

@@ -18,6 +18,7 @@ mod runtime;
 pub mod state;
 pub mod status;
 
+pub use self::ceph::check_ceph_pool;
 pub use self::runtime::*;
 
 pub use tiderace_rdma::DEFAULT_SHARED_RECEIVES;

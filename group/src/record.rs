@@ -52,6 +52,8 @@ pub struct ReservationChange {
     pub state: String,
     /// The registrant that has made it.
     pub by: String,
+    /// Those whom it has preempted also lose their commands.
+    pub aborts: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -13,7 +13,7 @@ use clap::{Args, Parser, Subcommand};
 use tiderace_bench::BenchArgs;
 
 pub use self::client::{ask, prepare_to_print};
-use self::objects::Common;
+use self::objects::GatewayCommand;
 use self::objects::{ChangeArgs, ConnectionCommand, HostCommand, PortCommand, TargetCommand, VolumeCommand};
 use self::pools::{JobCommand, LunCommand, PoolCommand, SnapshotCommand};
 pub use self::serve::ServeArgs;
@@ -171,7 +171,7 @@ pub enum Question {
     /// List, add, drain and remove hosts
     Host(About<HostCommand>),
     /// List, drain and remove the gateways of a group. `port add --gateway` adds one
-    Gateway(About<Common>),
+    Gateway(About<GatewayCommand>),
     /// List, show and drop connections
     Connection(About<ConnectionCommand>),
     /// Show how much is logged, or change that until the next start

@@ -81,7 +81,7 @@ impl ListOrDrain {
 }
 
 impl Common {
-    pub(super) fn call(&self) -> Call {
+    fn call(&self) -> Call {
         match self {
             Self::ListOrDrain(command) => command.call(),
             Self::Remove(it) => it.call("remove", json!({})),
@@ -285,6 +285,32 @@ impl PortCommand {
             Self::Add { it, listen, gateway } => {
                 it.call("add", json!({ "settings": { "listen": listen }, "gateway": gateway }))
             }
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum GatewayCommand {
+    /// List them, with their shares of the volumes
+    List,
+    /// Have the others take its volumes. It keeps them while no other is ready
+    Drain {
+        #[command(flatten)]
+        it: Named,
+        /// End the drain
+        #[arg(long)]
+        undo: bool,
+    },
+    /// Remove one that has been stopped, with its ports
+    Remove(Named),
+}
+
+impl GatewayCommand {
+    pub(super) fn call(&self) -> Call {
+        match self {
+            Self::List => ("list", json!({})),
+            Self::Drain { it, undo } => it.call("drain", json!({ "undo": undo })),
+            Self::Remove(it) => it.call("remove", json!({})),
         }
     }
 }

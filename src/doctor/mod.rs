@@ -1,5 +1,6 @@
 //! `tiderace doctor`: what a config needs, what it finds, and the command that mends the difference. It changes nothing.
 
+mod ceph;
 mod holders;
 mod machine;
 mod placement;
@@ -126,6 +127,7 @@ pub fn examine(file: Option<PathBuf>, places: Places) -> Result<Vec<Finding>, Er
     let Some(file) = file else { return examine_machine(&config, &overrides.machine, false) };
     findings.extend(examine_machine(&config, &overrides.machine, served_file.as_ref() == Some(&file))?);
     findings.push(Finding::ok("config", format!("{} is valid", file.display())));
+    findings.extend(ceph::examine(&config));
 
     let state_dir = places.state_dir.or_else(|| status["state_dir"].as_str().map(PathBuf::from));
     let state_dir = paths::state_dir(state_dir).0;

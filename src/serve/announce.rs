@@ -5,13 +5,17 @@ use std::io::Write;
 use tiderace_config::{Listener, Port, Scheme, Target};
 use tiderace_engine::Ready;
 
-fn attach_command(listener: Listener, port: &Port, target: &Target) -> String {
+/// In a group the command attaches all paths that discovery names, since one alone may be standby.
+fn attach_command(listener: Listener, port: &Port, target: &Target, is_in_group: bool) -> String {
     match listener.scheme {
-        Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn),
+        Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn, is_in_group),
         Scheme::NvmeTcp | Scheme::NvmeRdma => {
             let transport = if listener.scheme.is_rdma() { "rdma" } else { "tcp" };
             let address = listener.address;
             let host = if address.ip().is_unspecified() { host_name() } else { address.ip().to_string() };
+            if is_in_group {
+                return format!("nvme connect-all -t {transport} -a {host} -s {}\n", address.port());
+            }
             format!("nvme connect -t {transport} -a {host} -s {} -n {}\n", address.port(), target.nqn)
         }
         Scheme::Srp => target.add_target_line(listener.address, port) + "\n",
@@ -22,12 +26,14 @@ fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-fn iscsiadm_command(listener: Listener, iqn: &str) -> String {
+fn iscsiadm_command(listener: Listener, iqn: &str, is_in_group: bool) -> String {
     let interface = if listener.scheme == Scheme::Iser { " -I iser" } else { "" };
     let address = listener.address;
     let (portal, known_as) = if address.ip().is_unspecified() {
         // The host records whichever address the name leads it to.
         (format!("{}:{}", host_name(), address.port()), String::new())
+    } else if is_in_group {
+        (address.to_string(), String::new())
     } else {
         (address.to_string(), format!(" -p {address}"))
     };
@@ -39,7 +45,7 @@ pub fn ready(ready: &Ready, metrics: Option<std::net::SocketAddr>) {
     let mut text = metrics.map(|address| format!("metrics: http://{address}/metrics\n")).unwrap_or_default();
     for bound in &ready.listeners {
         for target in config.targets.iter().filter(|target| target.ports.contains(&bound.port)) {
-            text += &attach_command(bound.listener, &config.ports[bound.port], target);
+            text += &attach_command(bound.listener, &config.ports[bound.port], target, config.group.is_some());
         }
     }
     let waiting = ready.listeners.iter().filter(|bound| bound.is_waiting).count();

@@ -14,6 +14,7 @@ type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 const VOLUME: &[Metric<Volume>] = &[
     ("online", "Whether the volume serves.", |it| (it.state == "online").into()),
+    ("standby", "Whether another gateway serves it.", |it| (it.state == "standby" && it.owner.is_some()).into()),
     ("size_bytes", "Its size.", |it| it.bytes as f64),
     ("reads_total", "Reads that succeeded.", |it| it.counters.traffic.reads as f64),
     ("writes_total", "Writes that succeeded.", |it| it.counters.traffic.writes as f64),
@@ -117,6 +118,10 @@ pub fn metrics(status: &Status) -> String {
     page.family("pool_online", "Whether the pool is open.", "pool", pools);
     let measured = status.pools.iter().filter(|it| is_online(it)).map(|it| (it.name.clone(), it));
     page.each("pool", POOL_SPACE, &Vec::from_iter(measured));
+    let gateways = status.gateways.iter().map(|it| (&it.name, matches!(it.state, "up" | "new").into()));
+    page.family("gateway_up", "Whether this one hears from it.", "gateway", gateways);
+    let shares = status.gateways.iter().map(|it| (&it.name, it.open_volumes as f64));
+    page.family("gateway_open_volumes", "How many volumes it serves.", "gateway", shares);
     page.each("core", CORE, &Vec::from_iter(status.cores.iter().map(|it| (it.index.to_string(), it))));
     let listeners = status.listeners.iter().map(|it| (&it.url, (it.state == "listening").into()));
     page.family("listener_up", "Whether it listens.", "url", listeners);

@@ -3,6 +3,7 @@
 mod access;
 mod authentication;
 mod bench;
+mod ceph;
 mod clients;
 mod clusters;
 mod commands;

@@ -9,7 +9,7 @@ use tiderace_bdev::backends::rbd::{self, Handles, RbdBackend, Submitters};
 use tiderace_bdev::{Identity, Volume, VolumeSpec};
 use tiderace_ceph::{Image, Watcher};
 use tiderace_config::{self as config, Config, format_size};
-use tiderace_group::{Claim, Holder, Pending, Rados, Record, claim, finish, release, update};
+use tiderace_group::{Claim, Holder, Membership, Pending, Rados, Record, claim, finish, release, update};
 use uuid::Uuid;
 
 use super::images::{geometry_of, has_gone};
@@ -112,6 +112,27 @@ impl Ceph {
         Ok(Hold { ceph: self.clone(), key, client, object: found.object.clone() })
     }
 
+    /// This process, as a record names it.
+    pub fn holder(&self, client: &Client, membership: Option<Membership>) -> Holder {
+        Holder {
+            client: client.address.clone(),
+            client_id: client.cluster.client_id(),
+            seat: self.seat().into(),
+            machine: crate::machine::host_name(),
+            membership,
+        }
+    }
+
+    /// Ceph would take an earlier self that has died with the image open for its user, for half a minute.
+    pub fn fence_earlier_self(&self, Found { record, client, .. }: &Found) -> Result<(), CephError> {
+        match &record.holder {
+            Some(holder) if holder.seat == self.seat() && holder.client != client.address => {
+                Ok(finish(client.blocklist(&holder.client))?)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// `image` must be watching already, since a holder that is not counts as gone.
     fn become_holder(&self, config: &Config, found: &Found, image: &Image) -> Result<Record, CephError> {
         let began = Instant::now();
@@ -122,13 +143,7 @@ impl Ceph {
             if config.group.is_some() && membership.is_none() {
                 return Err(CephError::Refused("this gateway is not in its group; see `tiderace gateway list`".into()));
             }
-            let claimant = Holder {
-                client: found.client.address.clone(),
-                client_id: found.client.cluster.client_id(),
-                seat: self.seat().into(),
-                machine: crate::machine::host_name(),
-                membership,
-            };
+            let claimant = self.holder(&found.client, membership);
             let is_gone = |Holder { client_id, membership, .. }: &Holder| {
                 if table.as_ref().zip(membership.as_ref()).is_some_and(|(table, its)| table.has_ended(its)) {
                     return true;

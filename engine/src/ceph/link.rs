@@ -51,6 +51,14 @@ fn ask(client: &Client, command: &str) -> Option<Value> {
     serde_json::from_slice(&client.cluster.ask_monitor(command).ok()?).ok()
 }
 
+/// Asks an OSD. A client that turns out to be blocklisted retires itself.
+pub(super) fn check(client: &Client) -> Result<(), String> {
+    match finish(client.version(PROBE_OBJECT)) {
+        Ok(_) | Err(Error::Blocklisted) => Ok(()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
 impl Link {
     pub fn start(access: CephAccess) -> Arc<Self> {
         let state = State {
@@ -147,11 +155,7 @@ impl Link {
     }
 
     fn probe(&self, client: &Client) -> Result<(), String> {
-        match self.timed(|| finish(client.version(PROBE_OBJECT))) {
-            Ok(_) => {}
-            Err(Error::Blocklisted) => return Ok(()),
-            Err(error) => return Err(error.to_string()),
-        }
+        self.timed(|| check(client))?;
         let command = r#"{"prefix": "osd pool ls", "detail": "detail", "format": "json"}"#;
         let Some(Value::Array(pools)) = self.timed(|| ask(client, command)) else { return Ok(()) };
         let pool = pools.iter().find(|pool| pool["pool_id"] == client.id() || pool["pool"] == client.id());

@@ -145,3 +145,8 @@ impl Ceph {
         config.ceph_pools.iter().find_map(|pool| Some(self.client_with_room(config, &pool.name).err()?.to_string()))
     }
 }
+
+/// Connects once. An error has the cause and the fix. It may wait for ever.
+pub fn check_ceph_pool(access: &CephAccess) -> Result<(), String> {
+    link::check(&Client::connect(access)?)
+}

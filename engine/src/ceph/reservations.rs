@@ -19,18 +19,18 @@ const CONFIRM_RETRY: Duration = Duration::from_millis(100);
 
 /// If they cannot be read, no host may use the volume.
 pub fn stored_reservations(record: &Record) -> StoredReservations {
-    let Some(ReservationChange { serial, state, by }) = &record.reservations else {
+    let Some(ReservationChange { serial, state, by, aborts }) = &record.reservations else {
         return StoredReservations::default();
     };
     let decoded = decode_reservations(Identity(record.uuid.into_bytes()), state.as_bytes(), ANY_BOOT);
     let reservations = decoded.unwrap_or(Reservations { lost: true, ..Reservations::default() });
-    StoredReservations { reservations, serial: *serial, by: by.clone() }
+    StoredReservations { reservations, serial: *serial, by: by.clone(), aborts: *aborts }
 }
 
-/// For the record of the volume with this identity.
-pub fn change_to(identity: Identity, reservations: &Reservations, serial: u64, by: &str) -> ReservationChange {
+/// For the record of the volume with this identity, as its first change.
+pub fn change_to(identity: Identity, reservations: &Reservations) -> ReservationChange {
     let state = String::from_utf8(encode_reservations(identity, reservations, ANY_BOOT)).expect("JSON is text");
-    ReservationChange { serial, state, by: by.into() }
+    ReservationChange { serial: 1, state, by: String::new(), aborts: false }
 }
 
 impl Ceph {
@@ -46,14 +46,20 @@ impl Ceph {
         let mut outcome = None;
         found.update(|record| {
             let stored = stored_reservations(record);
+            let serial = stored.serial.saturating_add(1);
             let is_held_here = record.holder.as_ref().is_some_and(|holder| holder.client == address);
             outcome = if record.uuid.into_bytes() != swap.identity.0 || !(is_held_here || config.group.is_some()) {
                 None
             } else if stored.reservations != swap.before {
                 Some(Swapped::Outdated(stored.into()))
             } else {
-                record.reservations = Some(change_to(swap.identity, &swap.after, stored.serial + 1, &swap.by));
-                Some(Swapped::Made { serial: stored.serial + 1, is_confirmed: true })
+                record.reservations = Some(ReservationChange {
+                    serial,
+                    by: swap.by.clone(),
+                    aborts: swap.aborts,
+                    ..change_to(swap.identity, &swap.after)
+                });
+                Some(Swapped::Made { serial, is_confirmed: true })
             };
         })?;
         let outcome = outcome.ok_or_else(|| CephError::Refused("the volume is offline".into()))?;

@@ -107,7 +107,7 @@ fn names_in(folder: &Path) -> Vec<String> {
 }
 
 /// A host that has never been attached, and so is held off no LUN.
-fn new_host(server: &Server) -> Session {
+pub fn new_host(server: &Server) -> Session {
     static NUMBER: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
     let number = NUMBER.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let mut host = server.attach_with(&Login::normal(&format!("{HOST}-{number}"), TARGET));
@@ -118,7 +118,7 @@ fn new_host(server: &Server) -> Session {
 }
 
 #[track_caller]
-fn named(list: &Value, name: &str) -> Value {
+pub fn named(list: &Value, name: &str) -> Value {
     list.as_array()
         .unwrap()
         .iter()
@@ -128,19 +128,19 @@ fn named(list: &Value, name: &str) -> Value {
 }
 
 #[track_caller]
-fn volume(server: &Server, name: &str) -> Value {
+pub fn volume(server: &Server, name: &str) -> Value {
     named(&call(server, "volume.list", &Value::Null)["result"], name)
 }
 
-fn start_job(server: &Server, words: &str) -> String {
+pub fn start_job(server: &Server, words: &str) -> String {
     server.ask(&format!("{words} --no-wait")).success().trim().to_owned()
 }
 
-fn await_state(server: &Server, name: &str, state: &str) -> Value {
+pub fn await_state(server: &Server, name: &str, state: &str) -> Value {
     eventually(&format!("volume {name} to be {state}"), || Some(volume(server, name)).filter(|it| it["state"] == state))
 }
 
-fn await_event(server: &Server, kind: &str) -> String {
+pub fn await_event(server: &Server, kind: &str) -> String {
     let find =
         || Some(server.list("events").into_iter().rev().find(|it| it["kind"] == kind)?["text"].as_str()?.to_owned());
     eventually(kind, find)

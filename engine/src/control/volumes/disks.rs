@@ -47,6 +47,8 @@ pub struct StoredReservations {
     pub serial: u64,
     /// The registrant that has made the last change, as it displays.
     pub by: String,
+    /// Those whom that has preempted also lose their commands.
+    pub aborts: bool,
 }
 
 impl From<Reservations> for StoredReservations {
@@ -61,7 +63,9 @@ pub struct ReservationSwap {
     /// What it was decided on.
     pub before: Reservations,
     pub after: Reservations,
+    /// As in [`StoredReservations`].
     pub by: String,
+    pub aborts: bool,
 }
 
 pub enum Swapped {

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tiderace_bdev::copier::Gate;
-use tiderace_bdev::{Caller, Change, CommandHandle, ControlReply, Failure, Notice, Policy, PolicyEvent, Reservations};
+use tiderace_bdev::{
+    Caller, Change, CommandHandle, ControlReply, Failure, Identity, Notice, Policy, PolicyEvent, Reservations,
+};
 use tiderace_config as config;
 use tiderace_config::text::printable;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
 use super::copies::Receipt;
-use super::disks::{StoredReservations, Swapped};
+use super::disks::{ReservationSwap, StoredReservations, Swapped};
 use super::output::{Output, VolumeChange};
 use super::owners::Route;
 use crate::control::broadcast::Broadcasts;
@@ -96,7 +98,7 @@ pub(super) struct Policies {
     publications: Broadcasts<Round, Publication>,
     preemptions: BTreeMap<Round, Preemption>,
     /// Those that no worker has been given yet.
-    saves: VecDeque<(u16, Reservations, String)>,
+    saves: VecDeque<u16>,
     outputs: VecDeque<Output>,
 }
 
@@ -129,9 +131,19 @@ impl Policies {
         !self.busy.contains(&volume) && self.preemptions_of(volume).next().is_none()
     }
 
-    /// A volume's reservations, and who has changed them, to be stored and then answered with [`Self::saved`].
-    pub fn next_save(&mut self) -> Option<(u16, Reservations, String)> {
-        self.saves.pop_front()
+    /// A change of a volume's reservations, to be stored and then answered with [`Self::saved`].
+    pub fn next_save(&mut self, identity_of: impl Fn(u16) -> Identity) -> Option<(u16, ReservationSwap)> {
+        let volume = self.saves.pop_front()?;
+        let VolumePolicy { policy, saving, .. } = self.volume(volume);
+        let Saving { request, reservations, event, .. } = saving.as_ref()?;
+        let swap = ReservationSwap {
+            identity: identity_of(volume),
+            before: policy.reservations.clone(),
+            after: reservations.clone(),
+            by: request.caller.registrant.to_string(),
+            aborts: event.aborts,
+        };
+        Some((volume, swap))
     }
 
     pub fn next_output(&mut self) -> Option<Output> {
@@ -237,9 +249,11 @@ impl Policies {
         let mut event = PolicyEvent::default();
         // A change of our own has its own event, which `saved` publishes.
         let is_own = self.volume(volume).saving.as_ref().is_some_and(|it| it.reservations == stored.reservations);
+        // A change that has been missed may have asked for it.
+        let aborts = stored.aborts || stored.serial > self.volume(volume).serial + 1;
         if self.advance_serial(volume, stored.serial) {
             if !is_own {
-                event = PolicyEvent::between(&policy.reservations, &stored.reservations, &stored.by);
+                event = PolicyEvent::between(&policy.reservations, &stored.reservations, &stored.by, aborts);
             }
             policy.reservations = stored.reservations;
         }
@@ -350,7 +364,7 @@ impl Policies {
                 event,
             });
             self.busy.insert(volume);
-            self.saves.push_back((volume, next.reservations, caller.registrant.to_string()));
+            self.saves.push_back(volume);
         } else {
             if next.reserved_by.is_some() {
                 self.reserved.entry(volume).or_insert(from);

@@ -10,7 +10,7 @@ use tiderace_config as config;
 use tiderace_rdma::Verbs;
 use tiderace_reactor::Time;
 
-use super::disks::{DiskDone, DiskJob, Reopened, ReservationSwap};
+use super::disks::{DiskDone, DiskJob, Reopened};
 use super::output::{Output, VolumeChange};
 use super::owners::Owners;
 use super::policies::{ChangeRequest, Policies};
@@ -87,11 +87,9 @@ impl Volumes {
     }
 
     pub fn next_output(&mut self) -> Option<Output> {
-        if let Some((slot, after, by)) = self.policies.next_save() {
-            let before = self.policy(slot).reservations.clone();
-            let swap = Box::new(ReservationSwap { identity: self.get(slot).info().identity, before, after, by });
+        if let Some((slot, swap)) = self.policies.next_save(|slot| self.slots[usize::from(slot)].info().identity) {
             let is_pooled = self.get(slot).settings.is_pooled();
-            return Some(Output::Work(DiskJob::SaveReservations { slot, swap, is_pooled }));
+            return Some(Output::Work(DiskJob::SaveReservations { slot, swap: swap.into(), is_pooled }));
         }
         self.outputs.pop_front().or_else(|| self.policies.next_output())
     }
@@ -426,9 +424,12 @@ impl Volumes {
     fn replace<V: Verbs>(&mut self, slot: u16, volume: Volume, outage: Option<Outage>, cores: &mut Cores<V>) {
         let state = &mut self.slots[usize::from(slot)];
         state.offline_reason = outage.map(|outage| outage.reason().into());
-        if !state.is_removed && !self.is_stopping && outage != Some(Outage::Released) {
+        if !state.is_removed && !self.is_stopping {
             let name = &state.settings.name;
             let event = match &state.offline_reason {
+                Some(_) if outage == Some(Outage::Released) => {
+                    Event::info("volume_standby", format!("volume {name} is no longer served by this gateway"))
+                }
                 Some(reason) => Event::warning("volume_offline", format!("volume {name} is offline: {reason}")),
                 None => Event::info("volume_online", format!("volume {name} is online")),
             };

@@ -14,7 +14,7 @@ use crate::lock;
 use crate::runtime::manage::Current;
 
 const FENCED: &str = "the others have taken its volumes over, or Ceph has blocklisted it; it joins again";
-const CUT_OFF: &str = "it cannot reach the group's pool in Ceph; check `ceph status`, and the network to it";
+const CUT_OFF: &str = "it has not heard from the group's pool in Ceph; unless it was paused itself, check `ceph status` and the network to it";
 
 pub(super) struct Beating {
     clock: MonotonicClock,
@@ -113,8 +113,8 @@ fn log_members(shared: &Shared, before: &Table, now: &Table) {
 
 /// Tells hosts to use other paths, and gives them back the commands that wait in Ceph.
 fn stand_down(shared: &Shared, seen: &mut Seen, reason: &str) {
-    seen.reason = Some(reason.into());
-    if seen.round.take().is_none() || shared.has_ended() {
+    seen.round = None;
+    if seen.reason.replace(reason.into()).is_some_and(|old| old == reason) || shared.has_ended() {
         return;
     }
     shared.ceph().set_membership(None);

@@ -74,7 +74,7 @@ impl Destined for ImageCopy {
         found.update(|record| {
             let identity = tiderace_bdev::Identity(record.uuid.into_bytes());
             record.pending = Some(Pending::Moved);
-            record.reservations = Some(change_to(identity, reservations, 1, ""));
+            record.reservations = Some(change_to(identity, reservations));
         })?;
         Ok((NewDisk::Image(ceph.serve(&config, &settings, found)?.0.into()), ()))
     }
@@ -161,6 +161,7 @@ impl Jobs {
             physical_block_size: geometry.physical_block_size,
             moves,
             pending: Some(Pending::Copying),
+            holder: Some(self.ceph().holder(&*self.ceph().client(config, &rbd.pool)?, None)),
             ..Record::new(uuid, geometry.block_size, geometry.bytes())
         };
         let made =

@@ -132,6 +132,7 @@ impl Jobs {
 
     /// Waits a little for its holder to let go.
     pub(super) fn delete_image(&self, found: Found, rbd: &RbdImage) -> Result<()> {
+        self.ceph().fence_earlier_self(&found)?;
         let deadline = Instant::now() + CLOSED_WITHIN;
         while !found.image.watchers().map_err(cannot("ask who has its image"))?.is_empty() {
             if Instant::now() >= deadline {
