@@ -287,26 +287,29 @@ expect_fences() {
   done
 }
 
-# fence_across_a_failover GATEWAY
-fence_across_a_failover() {
-  fence_each_host_from_one_volume
-  expect_fences
-  kill_gateway "$1"
-  expect_fences
+# A controller's shutdown flushes its namespaces, also those of which its gateway is not the owner.
+disconnect_nvme() {
+  nvme disconnect-all
+  if dmesg | grep 'aborting shutdown'; then fail "a controller did not shut down"; fi
 }
 
 hosts_ride_out_each_fault_and_stay_fenced() {
   start_group 'failback_delay = "3s"'
   attach_as_in_the_guide
   survive_each_fault
-  fence_across_a_failover a
+  fence_each_host_from_one_volume
+  expect_fences
+  kill_gateway a
+  expect_fences
+  restart_gateway a
+  expect_fences
+  disconnect_nvme
 }
 
-fences_outlast_a_failback_and_a_freeze() {
+fences_outlast_a_freeze() {
   start_group 'failback_delay = "3s"'
   attach_as_in_the_guide
-  fence_across_a_failover a
-  restart_gateway a
+  fence_each_host_from_one_volume
   expect_fences
   signal_outside b STOP
   wait_for "a to take over" owns_all a
@@ -325,5 +328,5 @@ hosts_ride_out_each_fault_with_default_timers() {
 run_scenarios \
   hosts_ride_out_each_fault_and_stay_fenced \
   --full \
-  fences_outlast_a_failback_and_a_freeze \
+  fences_outlast_a_freeze \
   hosts_ride_out_each_fault_with_default_timers
