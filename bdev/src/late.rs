@@ -229,7 +229,7 @@ impl Watcher {
         }
     }
 
-    /// For a volume that another gateway has served until now, and may have written anywhere.
+    /// For a volume that another machine may have served until now, and written anywhere.
     #[cold]
     pub fn overtake_all(&self, volume: u16, now: Time) {
         self.shared.inherit(volume, now);

@@ -12,10 +12,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use tiderace_bdev::{Geometry, Identity, Reservations, Volume};
+use tiderace_bdev::{Geometry, Identity, Volume};
 use tiderace_config::{self as config, Config, Overrides};
 use tiderace_engine::control::{
-    Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Reopened, Setup, VolumeSetup,
+    Control, CoreSetup, DiskFinder, Done, Listeners, Platform, Reopened, ReservationSwap, Setup, Swapped, VolumeSetup,
 };
 use tiderace_engine::data::{self, DataCore, Mailboxes};
 use tiderace_rdma::ListenerState;
@@ -51,7 +51,7 @@ impl DiskFinder for NoDisks {
         Vec::new()
     }
 
-    fn save_reservations(&self, _: Identity, _: &Reservations) -> Result<(), String> {
+    fn save_reservations(&self, _: &ReservationSwap) -> Result<Swapped, String> {
         unreachable!("its hosts only read")
     }
 

@@ -12,15 +12,17 @@ use crate::{Errno, Result, bytes, c_string, check, string};
 const BLOCKLISTED_FOR_S: u32 = 315_360_000;
 
 /// What must hold for the data to be safe, whatever `ceph.conf` says. An image or its pool can override these too.
-pub(crate) const SAFE_SETTINGS: [(&str, &str); 3] = [
+pub(crate) const SAFE_SETTINGS: [(&str, &str); 4] = [
     // It acknowledges writes that no OSD has.
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
     // A replica may not know yet that this client is blocklisted.
     ("rbd_read_from_replica_policy", "default"),
+    // A read would need the image's lock.
+    ("rbd_clone_copy_on_read", "false"),
 ];
 
-const SETTINGS: [(&str, &str); 12] = [
+const SETTINGS: [(&str, &str); 13] = [
     // A write that has timed out may still land.
     ("rados_osd_op_timeout", "0"),
     // Requests to one stuck OSD would use these up, and hold up all others. Our buffers bound them instead.
@@ -37,6 +39,8 @@ const SETTINGS: [(&str, &str); 12] = [
     // Several clients in one process would share its path.
     ("admin_socket", ""),
     ("rbd_non_blocking_aio", "true"),
+    // A request owns its buffer, and librbd ends it only once it has let go of that.
+    ("rbd_disable_zero_copy_writes", "false"),
     // With it a snapshot needs no protection, and can be removed while it has clones.
     ("rbd_default_clone_format", "2"),
 ];

@@ -1,6 +1,6 @@
 //! An open image, with its snapshots.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -87,6 +87,11 @@ impl Image {
             check((call().rbd_get_id)(self.handle, text.as_mut_ptr(), text.len() - 1))?;
             Ok(string(text.as_ptr()))
         }
+    }
+
+    /// The object that has its lock and its watchers.
+    pub(crate) fn header(&self) -> Result<CString> {
+        c_string(format!("rbd_header.{}", self.id()?))
     }
 
     pub fn bytes(&self) -> Result<u64> {

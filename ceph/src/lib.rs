@@ -11,6 +11,7 @@ mod library;
 mod locks;
 mod objects;
 mod requests;
+mod resizes;
 mod watch;
 
 use std::ffi::{CStr, CString, c_char};
@@ -23,6 +24,7 @@ pub use self::library::{is_loaded, load};
 pub use self::locks::{Locker, Watcher};
 pub use self::objects::{Condition, Object};
 pub use self::requests::Request;
+pub use self::resizes::WatchedImage;
 pub use self::watch::{Notification, Watch};
 
 pub type Result<T> = std::result::Result<T, Errno>;

@@ -122,6 +122,7 @@ functions! {
     rados_aio_read_op_operate(Handle, Handle, Handle, Text, c_int) -> c_int;
     rados_aio_write_op_operate(Handle, Handle, Handle, Text, *mut libc::time_t, c_int) -> c_int;
     rados_aio_wait_for_complete(Handle) -> c_int;
+    rados_aio_stat(Handle, Text, Handle, *mut u64, *mut libc::time_t) -> c_int;
     rados_aio_get_return_value(Handle) -> c_int;
     rados_aio_get_version(Handle) -> u64;
     rados_aio_release(Handle);
@@ -150,6 +151,8 @@ functions! {
     rbd_get_id(Handle, *mut c_char, usize) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
     rbd_get_features(Handle, *mut u64) -> c_int;
+    rbd_update_watch(Handle, *mut u64, unsafe extern "C" fn(Data), Data) -> c_int;
+    rbd_update_unwatch(Handle, u64) -> c_int;
     rbd_resize2(Handle, u64, bool, OnProgress, Data) -> c_int;
     rbd_lock_acquire(Handle, c_int) -> c_int;
     rbd_list_lockers(Handle, *mut c_int, *mut c_char, *mut usize, *mut c_char, *mut usize, *mut c_char, *mut usize, *mut c_char, *mut usize) -> isize;
@@ -176,6 +179,9 @@ functions! {
     rbd_aio_write_zeroes(Handle, u64, usize, Handle, c_int, c_int) -> c_int;
 }
 
+/// Ceph builds its table of options on the stack, which overflows those of our short-lived threads.
+const LOADING_STACK_BYTES: usize = 8 << 20;
+
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 
 /// An error says what to install. A later call tries again.
@@ -183,8 +189,16 @@ pub fn load() -> Result<(), String> {
     if is_loaded() {
         return Ok(());
     }
-    // SAFETY: loading it only sets up Ceph's own statics. It brings librados along, whose symbols are found through it.
-    let library = unsafe { Library::new("librbd.so.1") };
+    let library = std::thread::scope(|scope| {
+        // SAFETY: loading it only sets up Ceph's own statics. It brings librados along, whose symbols are found through it.
+        let open = || unsafe { Library::new("librbd.so.1") };
+        let thread = std::thread::Builder::new()
+            .name("ceph-load".into())
+            .stack_size(LOADING_STACK_BYTES)
+            .spawn_scoped(scope, open);
+        thread.map(|thread| thread.join().expect("loading does not panic"))
+    });
+    let library = library.map_err(|error| format!("cannot start a thread: {error}; raise the limit on threads"))?;
     let functions = library
         .and_then(|library| Functions::find(Box::leak(library.into())))
         .map_err(|error| format!("cannot load librbd ({error}); install the package librbd1, of Ceph 16 or later"))?;

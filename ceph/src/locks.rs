@@ -7,6 +7,7 @@ use crate::library::{ImageWatcher, call};
 use crate::{Errno, Image, Result, c_string, check, string};
 
 pub(crate) const EXCLUSIVE_LOCK: u64 = 4;
+const JOURNALING: u64 = 64;
 const LOCK_MODE_EXCLUSIVE: c_int = 0;
 const LIST_BYTES: usize = 4096;
 
@@ -15,6 +16,7 @@ pub struct Watcher {
     pub address: String,
 }
 
+#[derive(PartialEq, Eq)]
 pub struct Locker {
     /// Such as `client.4123`.
     client: String,
@@ -41,11 +43,20 @@ impl Image {
         }
     }
 
-    pub fn has_lock(&self) -> Result<bool> {
+    fn has_feature(&self, feature: u64) -> Result<bool> {
         let mut features = 0;
         // SAFETY: the handle is live, and the call only sets the number.
         check(unsafe { (call().rbd_get_features)(self.handle, &raw mut features) })?;
-        Ok(features & EXCLUSIVE_LOCK != 0)
+        Ok(features & feature != 0)
+    }
+
+    pub fn has_lock(&self) -> Result<bool> {
+        self.has_feature(EXCLUSIVE_LOCK)
+    }
+
+    /// Then only the handle with the lock can read.
+    pub fn has_journal(&self) -> Result<bool> {
+        self.has_feature(JOURNALING)
     }
 
     /// Keeps other programs from writing until this handle is closed, if the image has a lock at all.
@@ -57,7 +68,7 @@ impl Image {
         Ok(())
     }
 
-    /// Also those that have died with it.
+    /// As they were when this handle last read the image's header. Those that have died with the lock count too.
     pub fn lockers(&self) -> Result<Vec<Locker>> {
         let mut is_exclusive = 0;
         // The tag, and then the clients, cookies and addresses, each of which ends in a zero byte.
@@ -91,7 +102,7 @@ impl Image {
 
     /// For a client that has been blocklisted. librbd would blocklist it again, and then for an hour only.
     pub fn break_lock(&self, Locker { client, cookie, .. }: &Locker) -> Result<()> {
-        let header = c_string(format!("rbd_header.{}", self.id()?))?;
+        let header = self.header()?;
         let (client, cookie) = (c_string(client.as_str())?, c_string(cookie.as_str())?);
         // SAFETY: the handle and the strings outlive the call.
         let outcome = check(unsafe {

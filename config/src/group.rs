@@ -96,8 +96,8 @@ fn name(text: &str) -> std::result::Result<String, String> {
 fn check_all_is_in_ceph(group: &Node, config: &Config) -> Result<()> {
     if let Some(volume) = config.volumes.iter().find(|volume| volume.rbd().is_none()) {
         return Err(group.error(format!(
-            "volume \"{0}\" is not in Ceph, so the other gateways could not serve it; remove it, or run `tiderace volume \
-             move {0} --pool POOL` before you form the group",
+            "volume \"{0}\" is not in Ceph, so the other gateways could not serve it; put it in a pool in Ceph, as `tiderace volume \
+             move {0} --pool POOL` does for one that has data",
             volume.name
         )));
     }
@@ -134,9 +134,8 @@ fn gateways(group: &Node, section: Option<&Node>, ports: &[Port]) -> Result<Vec<
         gateways.push(Gateway { name: table.key().to_ascii_lowercase(), ports: own, drain: fields.is_on("drain")? });
     }
     match owners.iter().position(Option::is_none).map(|port| &ports[port].name) {
-        Some(port) => {
-            Err(group.error(format!("port \"{port}\" is no gateway's; add it to ports under [gateways.NAME]")))
-        }
+        Some(port) => Err(group
+            .error(format!("port \"{port}\" is no gateway's; add it to ports under [gateways.NAME] (--gateway NAME)"))),
         None => Ok(gateways),
     }
 }
@@ -147,8 +146,80 @@ fn this_gateway(group: &Node, name: &str, gateways: &[Gateway]) -> Result<usize>
     position(name).or_else(|| position(name.split_once('.')?.0)).ok_or_else(|| {
         let names = Vec::from_iter(gateways.iter().map(|gateway| gateway.name.as_str())).join(", ");
         group.error(format!(
-            "this target is gateway {}, and the group has only {names}; add it under [gateways], or serve with --gateway NAME",
+            "this target is gateway {}, and the group has only {names}; serve with --gateway NAME, or add it with `tiderace port add --gateway`. To remove a gateway, stop it and ask another",
             quoted(name)
         ))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::RbdImage;
+
+    const GROUP: &str = "
+        pools.ceph = { rbd = 'rbd/east/', user = 'client.gw' }
+        volumes.Db = { pool = 'CEPH', size = '1g', paths = { a1 = 'non-optimized' } }
+        targets.t = { luns = { 0 = 'db', 1 = 'db@Monday' }, allow = 'any' }
+        ports.a0.listen = 'iscsi://192.0.2.1'
+        ports.a1.listen = 'iscsi://192.0.2.2'
+        ports.b0.listen = 'iscsi://192.0.2.3'
+        group = { name = 'East', pool = 'ceph' }
+        gateways.A.ports = ['a0', 'A1']
+        gateways.b.ports = 'b0'
+    ";
+
+    fn as_gateway(name: &str, text: &str) -> Result<Config> {
+        crate::parse(text, Path::new("/"), &Overrides { gateway: Some(name.into()), ..Overrides::default() }, &[0])
+    }
+
+    #[test]
+    fn a_gateway_is_found_by_its_machines_name_and_has_only_its_own_ports() {
+        let config = as_gateway("B.example.com", GROUP).unwrap();
+        assert_eq!([0, 1, 2].map(|port| config.is_own_port(port)), [false, false, true]);
+        assert_eq!(
+            (config.ceph_pools[0].access.spec(), config.ceph_pools[0].access.user.as_deref()),
+            ("rbd/east".into(), Some("gw"))
+        );
+        let image =
+            RbdImage { pool: "ceph".into(), image: "db".into(), is_named: false, snapshot: None, bytes: Some(1 << 30) };
+        assert_eq!([0, 1].map(|index| config.volumes[index].rbd()), [Some(&image), Some(&image.at("Monday"))]);
+    }
+
+    #[test]
+    fn only_the_owners_ports_have_their_configured_states() {
+        use PathState::{NonOptimized, Optimized, Standby};
+        let config = as_gateway("a", GROUP).unwrap();
+        let paths = |owner| config.group.as_ref().unwrap().paths(&config.volumes[0].paths, owner);
+        assert_eq!(paths(Some(0)), [Optimized, NonOptimized, Standby]);
+        assert_eq!(paths(Some(1)), [Standby, Standby, Optimized]);
+        assert_eq!(paths(None), [Standby; 3]);
+    }
+
+    #[test]
+    fn each_mistake_is_refused_with_its_fix() {
+        for (right, wrong, words) in [
+            ("'b0'", "['b0', 'a0']", "has this port already"),
+            ("['a0', 'A1']", "'a0'", "is no gateway's"),
+            ("'b0'", "[]", "has no port"),
+            ("192.0.2.3", "0.0.0.0:3261", "an address and a port number"),
+            ("name = 'East', ", "", "needs a name"),
+            ("'East', pool = 'ceph'", "'East', pool = 'rbd'", "is not a pool in Ceph"),
+            ("group = {", "# {", "gateways need a group"),
+            ("gateways.A", "volumes.local.ram = '1m'\ngateways.A", "is not in Ceph"),
+            ("gateways.A", "pools.fast.dir = '/fast'\ngateways.A", "a folder of one machine"),
+            ("gateways.A", "pools.again.rbd = 'rbd/east'\ngateways.A", "the same pool of Ceph"),
+            ("gateways.A", "volumes.x = { pool = 'ceph', image = 'db' }\ngateways.A", "the same image"),
+            ("gateways.A", "volumes.x = { ram = '1m', image = 'db' }\ngateways.A", "whose pool is in Ceph"),
+            ("size = '1g'", "image = 'rbd/db'", "leave out its pool"),
+            ("size = '1g'", "reserve = true", "reserves no space"),
+            ("user = 'client.gw'", "dir = '/fast'", "remove one of them"),
+            ("gateways.A", "gateways.c", "--gateway NAME"),
+        ] {
+            let error = as_gateway("a", &GROUP.replace(right, wrong)).expect_err(wrong).to_string();
+            assert!(error.contains(words) && error.contains("; "), "{wrong}: {error}");
+        }
+    }
 }

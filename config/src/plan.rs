@@ -284,7 +284,10 @@ impl Planner<'_> {
                 self.step("add", what, None);
                 continue;
             };
-            let keys = [("ports", ports(self.old, old) != ports(self.new, new)), ("drain", old.drain != new.drain)];
+            let keys = [
+                ("ports", ports(self.old, old) != ports(self.new, new)),
+                (if new.drain { "drain" } else { "end its drain" }, old.drain != new.drain),
+            ];
             self.change(&what, &keys, None);
         }
     }

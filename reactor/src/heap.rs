@@ -6,11 +6,21 @@
 ///
 /// There are up to eight arenas for each CPU. Each keeps the second figure at its end, where [`trim_heap`] does not reach.
 pub fn bound_free_heap() {
+    set_thresholds(1 << 20, 128 << 10);
+}
+
+/// For a library that allocates each request's data. Otherwise the kernel would clear new pages for every request.
+pub fn keep_free_heap() {
+    set_thresholds(8 << 20, 32 << 20);
+}
+
+#[cfg_attr(not(target_env = "gnu"), allow(unused_variables))]
+fn set_thresholds(mapped_from_bytes: i32, trimmed_from_bytes: i32) {
     #[cfg(target_env = "gnu")]
     // SAFETY: these calls only set numbers, under the allocator's own lock.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, mapped_from_bytes);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, trimmed_from_bytes);
     }
 }
 

@@ -36,7 +36,7 @@ pub use cause::{Cause, Denial};
 pub use data::Data;
 pub use gather::Gather;
 pub use handle::Handle;
-pub use heap::{bound_free_heap, trim_heap};
+pub use heap::{bound_free_heap, keep_free_heap, trim_heap};
 pub use latency::{Latency, LatencySummary};
 pub use mailbox::{Doorbell, Receiver, Sender, mailbox};
 pub use memory::{Region, RegionId, Span};

@@ -4,10 +4,21 @@ use tiderace_reactor::{Buffer, CHUNK_BYTES, Data, DiskOp, Payer, Want};
 
 use super::state::{Next, State};
 use super::{Job, Owner, Step};
-use crate::Storage;
+use crate::backends::rbd;
+use crate::{Kind, Storage};
 
 /// With more, a disk that answers all of them together would be idle while they are sent.
 const READ_WINDOW_BYTES: u32 = 4 * CHUNK_BYTES;
+/// The chunks of a window are one request to Ceph, whose OSDs take nearly as long for a short one.
+const CEPH_READ_WINDOW_BYTES: u32 = 8 * CHUNK_BYTES;
+
+fn widest_window(storage: &Storage, volume: u16) -> u32 {
+    if storage.volume(volume).info.kind == Kind::Other(rbd::DRIVER) {
+        CEPH_READ_WINDOW_BYTES
+    } else {
+        READ_WINDOW_BYTES
+    }
+}
 
 impl Job {
     /// `start` and `total` are the read's offset and length. With `is_read`, the buffer in hand holds the next chunk.
@@ -68,8 +79,9 @@ impl Job {
     #[inline]
     fn read_ahead(&mut self, storage: &mut Storage, owner: Owner, start: u64, total: u32) -> Step {
         let left = total - self.offset_in_command();
+        let window = if left <= READ_WINDOW_BYTES { left } else { left.min(widest_window(storage, self.volume)) };
         // Memory answers at once, and would only push its own chunks out of the cache.
-        while self.ahead < left.min(READ_WINDOW_BYTES) && storage.volume(self.volume).disk.is_some() {
+        while self.ahead < window && storage.volume(self.volume).disk.is_some() {
             let len = (left - self.ahead).min(CHUNK_BYTES);
             let payer = Payer { volume: Some(self.volume), ..owner.payer };
             let want = Want { bytes: self.whole_blocks(len, storage), payer, arriving: false };

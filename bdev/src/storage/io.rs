@@ -9,6 +9,7 @@ use tiderace_reactor::{Buffer, DiskOp, Disks, Errno, Pool, Ring, Time};
 
 use super::{DiskFault, Storage};
 use crate::backends::BlockCompletion;
+use crate::backends::rbd::RbdBackend;
 use crate::event::Ended;
 use crate::failure::{LOST, OVERTAKEN, is_declined};
 use crate::late::{Scope, Watcher};
@@ -192,6 +193,9 @@ impl Storage {
         let slot = &mut self.slots[usize::from(index)];
         assert!(slot.leaving.is_none(), "a volume is replaced once at a time");
         slot.offline_since = self.now;
+        if RbdBackend::of(&volume).is_some() {
+            self.late.overtake_all(index, self.now);
+        }
         if !drains && let Some((queue, mut cx)) = slot.queue(&mut self.requests, self.core, self.now) {
             let fail = |requests: &mut Requests, id| {
                 deliver(requests.remove(id), Err(Errno::NODEV), &mut self.events, &mut self.pool);

@@ -182,9 +182,7 @@ impl Storage {
         if slot.policy.awaited && !policy.awaited && !slot.volume.info.online {
             slot.waits_ended = slot.waits_ended.wrapping_add(1);
         }
-        if slot.policy.elsewhere && !policy.elsewhere {
-            self.late.overtake_all(volume, self.now);
-        }
+
         slot.restricted = policy.restricts();
         slot.policy = policy;
         self.list(volume);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tiderace_bdev::backends::rbd::{self, Handles, RbdBackend, Submitters};
 use tiderace_bdev::{Identity, Volume, VolumeSpec};
-use tiderace_ceph::{Image, Watcher};
+use tiderace_ceph::Image;
 use tiderace_config::{self as config, Config, format_size};
 use tiderace_group::{Claim, Holder, Membership, Pending, Rados, Record, claim, finish, release, update};
 use uuid::Uuid;
@@ -30,12 +30,20 @@ struct Held {
     backend: Weak<RbdBackend>,
 }
 
+struct Awaited {
+    client: String,
+    since: Instant,
+    last_tried: Instant,
+}
+
 #[derive(Default)]
 pub(super) struct Holds {
     /// By the place and the name of the record's object.
     held: Mutex<HashMap<String, Held>>,
     released: Condvar,
     submitters: OnceLock<Arc<Submitters>>,
+    /// By the record's object: the member that was to hand each over, and since when.
+    awaited: Mutex<HashMap<String, Awaited>>,
 }
 
 /// Dropping it gives the image up, and waits for the cluster. The image must be closed by then.
@@ -56,37 +64,6 @@ impl Drop for Hold {
             held.remove(&self.key);
         }
         holds.released.notify_all();
-    }
-}
-
-/// Refuses an image that a program other than tiderace is writing, as a virtual machine would be.
-fn check_is_unused(Found { image, record, client, .. }: &Found, name: &str) -> Result<(), CephError> {
-    let look = || Ok((image.watchers()?, image.lockers()?, image.has_lock()?));
-    let (watchers, lockers, has_lock) = look().map_err(cannot(format!("ask who has image {name}")))?;
-    let is_ours =
-        |id: u64| id == client.cluster.client_id() || record.holder.as_ref().is_some_and(|it| it.client_id == id);
-    let may_write = |watcher: &Watcher| !has_lock || lockers.iter().any(|locker| locker.is(watcher));
-    match watchers.iter().find(|watcher| may_write(watcher) && !is_ours(watcher.client_id)) {
-        Some(Watcher { address, .. }) => Err(CephError::InUse(format!(
-            "another client of Ceph, at {address}, is using image {name}; stop that, or set read_only = true"
-        ))),
-        None => Ok(()),
-    }
-}
-
-impl Found {
-    /// Looks for what would keep any gateway from serving it.
-    pub fn check_can_serve(&self, volume: &config::Volume) -> Result<(), CephError> {
-        let name = &volume.rbd().ok_or_else(has_gone)?.image;
-        if let Some(option) =
-            self.image.unsafe_setting().map_err(cannot(format!("read the settings of image {name}")))?
-        {
-            return Err(CephError::Refused(format!(
-                "image {name} or its pool sets {option}, under which hosts could lose writes or read old data; undo that \
-                 with `rbd config image remove` or `rbd config pool remove`"
-            )));
-        }
-        if volume.read_only { Ok(()) } else { check_is_unused(self, name) }
     }
 }
 
@@ -133,20 +110,44 @@ impl Ceph {
         }
     }
 
+    /// For how long this gateway has been trying to get an image from this holder, with no break.
+    fn time_waited(&self, object: &str, client: &str) -> Duration {
+        let mut awaited = lock(&self.0.holds.awaited);
+        awaited.retain(|_, it| it.last_tried.elapsed() < 2 * HANDED_OVER_WITHIN);
+        let now = Instant::now();
+        let since = awaited.get(object).filter(|it| it.client == client).map_or(now, |it| it.since);
+        awaited.insert(object.into(), Awaited { client: client.into(), since, last_tried: now });
+        now - since
+    }
+
     /// `image` must be watching already, since a holder that is not counts as gone.
-    fn become_holder(&self, config: &Config, found: &Found, image: &Image) -> Result<Record, CephError> {
+    fn become_holder(&self, config: &Config, volume: &str, found: &Found, image: &Image) -> Result<Record, CephError> {
         let began = Instant::now();
         // The holder that has been seen without its watch, and since when.
         let mut unwatched: Option<(u64, Instant)> = None;
         loop {
             let (membership, table) = lock(&self.0.membership).clone().unzip();
             if config.group.is_some() && membership.is_none() {
+                // After an upgrade it is about to join.
+                if began.elapsed() < HANDED_OVER_WITHIN {
+                    thread::sleep(HANDOVER_POLL);
+                    continue;
+                }
                 return Err(CephError::Refused("this gateway is not in its group; see `tiderace gateway list`".into()));
             }
             let claimant = self.holder(&found.client, membership);
-            let is_gone = |Holder { client_id, membership, .. }: &Holder| {
-                if table.as_ref().zip(membership.as_ref()).is_some_and(|(table, its)| table.has_ended(its)) {
-                    return true;
+            let is_gone = |Holder { client, client_id, membership, .. }: &Holder| {
+                if let (Some(group), Some(table), Some(its)) = (&config.group, &table, membership)
+                    && its.table == table.id
+                {
+                    // It may beat, and yet be unable to finish its requests.
+                    let is_overdue = || {
+                        table.owner(volume) == group.this_gateway().map(|it| it.name.as_str())
+                            && self.time_waited(&found.object, client) >= 2 * group.failover_timeout
+                    };
+                    if table.has_ended(its) || is_overdue() {
+                        return true;
+                    }
                 }
                 let is_unwatched = image.watchers().is_ok_and(|all| all.iter().all(|it| it.client_id != *client_id));
                 unwatched.take_if(|(id, _)| id != client_id || !is_unwatched);
@@ -186,9 +187,15 @@ impl Ceph {
         let snapshot = found.snapshot.as_ref().map(|snapshot| snapshot.name.clone());
         let failed = || cannot(format!("open image {name}"));
         let writer = found.image.open_again(snapshot.as_deref()).map_err(failed())?;
-        let before = self.become_holder(config, &found, &writer)?;
+        let before = self.become_holder(config, &volume.name.to_ascii_lowercase(), &found, &writer)?;
         if !volume.read_only {
-            take_lock(&writer, &found.client, name)?;
+            found.break_dead_locks()?;
+            writer.lock().map_err(cannot(format!("lock image {name}")))?;
+            if writer.has_lock() == Ok(false) {
+                tracing::warn!(
+                    "image {name} lacks the feature exclusive-lock, so other programs can write to it; see `rbd feature enable`"
+                );
+            }
         }
         found.record = before.clone();
         prepare(&writer, volume, &mut found)?;
@@ -196,7 +203,7 @@ impl Ceph {
             self.tell_group(config, &Message::Changed(volume.name.clone()));
         }
 
-        let reader = found.image.look_again(snapshot.as_deref()).map_err(failed())?;
+        let reader = found.image.open_again(snapshot.as_deref()).map_err(failed())?;
         let key = hold.key.clone();
         let cores = config.runtime.cores.len();
         let io_failed =
@@ -257,23 +264,6 @@ impl Ceph {
         let is_held = |held: &mut HashMap<String, Held>| held.values().any(|it| it.uuid == uuid);
         drop(holds.released.wait_timeout_while(lock(&holds.held), CLOSED_WITHIN, is_held));
     }
-}
-
-/// The lock keeps programs other than tiderace from writing.
-fn take_lock(writer: &Image, client: &Client, name: &str) -> Result<(), CephError> {
-    let failed = || cannot(format!("lock image {name}"));
-    if !writer.has_lock().map_err(failed())? {
-        return Ok(());
-    }
-    for locker in writer.lockers().map_err(failed())? {
-        let is_watching = writer.watchers().map_err(failed())?.iter().any(|watcher| locker.is(watcher));
-        if client.has_blocklisted(&locker.address) || !is_watching {
-            finish(client.blocklist(&locker.address))?;
-            finish(client.catch_up())?;
-            writer.break_lock(&locker).map_err(failed())?;
-        }
-    }
-    writer.lock().map_err(failed())
 }
 
 /// Does what is pending, and gives the image the size and the record that the config asks for.

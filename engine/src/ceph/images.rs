@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tiderace_bdev::Geometry;
 use tiderace_ceph::{Errno, Image, Snapshot};
 use tiderace_config::{self as config, Config, RbdImage, format_size};
-use tiderace_group::{Error, Pending, Record, finish, load, store, update};
+use tiderace_group::{Error, Pending, Rados, Record, finish, load, store, update};
 use uuid::Uuid;
 
 use super::{Ceph, CephError, Client, cannot};
@@ -16,6 +16,8 @@ use crate::state::{BLOCK_SIZES, PooledDisk};
 /// Another gateway may have just made an image, and be about to write its record.
 const RECORDED_WITHIN: Duration = Duration::from_secs(1);
 const RECORD_POLL: Duration = Duration::from_millis(50);
+const PUT_BACK: &str =
+    "put the image back, set image = \"NAME\" if it was renamed, or remove the volume and add it again to start afresh";
 
 /// An image, or one of its snapshots.
 pub struct Found {
@@ -75,6 +77,11 @@ pub fn unfinished_move() -> CephError {
     )
 }
 
+/// The object that stays if an image of ours is renamed or deleted behind our back.
+fn trace_of(image: &str) -> String {
+    format!("tiderace.name.{image}")
+}
+
 fn object_of(image: &Image, name: &str, snapshot: Option<&Snapshot>) -> Result<String, CephError> {
     let old_format =
         |_| CephError::Refused(format!("image {name} is in RBD's format 1; copy it with `rbd cp`, and serve that"));
@@ -116,7 +123,9 @@ impl Found {
         let Self { image, client, object, .. } = self;
         drop(image);
         client.remove_image(name).map_err(cannot(format!("delete image {name}")))?;
-        client.remove_object(&object).map_err(cannot(format!("delete the RADOS object {object}")))
+        [object, trace_of(name)].iter().try_for_each(|object| {
+            client.remove_object(object).map_err(cannot(format!("delete the RADOS object {object}")))
+        })
     }
 }
 
@@ -166,6 +175,7 @@ impl Ceph {
                     format!("pool {pool} has no such snapshot; see `tiderace snapshot list`")
                 }
                 RbdImage { is_named: true, .. } => format!("pool {pool} has no image {image}; see `rbd ls`"),
+                RbdImage { bytes: Some(_), .. } => format!("pool {pool} has no image {image}; {PUT_BACK}"),
                 _ => format!("pool {pool} has no such volume; leave it out, or give it a size to create an empty one"),
             })
         })
@@ -188,15 +198,18 @@ impl Ceph {
         let image = client.look_at_image(name, None).map_err(cannot(format!("open image {name}")))?;
         let object = object_of(&image, name, None)?;
         let record = keep_record(&client, &object, Record { is_ours: true, ..record })?;
+        finish(store(&*client, &trace_of(name), (), None))?;
         Ok(Some(Found { image, snapshot: None, object, record, client }))
     }
 
-    /// An empty volume never stands in for one that has been served.
+    /// An empty volume never stands in for one that has been served. Unless it `is_asked_for`, nor for one that any
+    /// target has made, since this one may never have served it.
     pub fn find_or_create(
         &self,
         config: &Config,
         volume: &config::Volume,
         last_served: Option<&PooledDisk>,
+        is_asked_for: bool,
     ) -> Result<Found, CephError> {
         let missing = match self.find_volume(config, volume) {
             Err(missing @ CephError::Missing(_)) => missing,
@@ -207,13 +220,21 @@ impl Ceph {
         };
         if let Some(last) = last_served {
             return Err(CephError::Missing(format!(
-                "pool {} has no image {}, and its {} were last served from {}; put the image back, or remove the volume \
-                 and add it again to start afresh",
+                "pool {} has no image {}, and its {} were last served from {}; {PUT_BACK}",
                 rbd.pool,
                 rbd.image,
                 format_size(last.bytes),
                 last.dir().display()
             )));
+        }
+        if !is_asked_for && finish(self.client(config, &rbd.pool)?.version(&trace_of(&rbd.image)))?.is_some() {
+            // Another gateway may have made it just now.
+            return self.find_volume(config, volume).map_err(|_| {
+                CephError::Missing(format!(
+                    "pool {} has had an image {}, and has none now; {PUT_BACK}",
+                    rbd.pool, rbd.image
+                ))
+            });
         }
         let record = Record::new(Uuid::new_v4(), volume.block_size, bytes);
         self.create(config, rbd, record, |client| client.create_image(&rbd.image, bytes))?;

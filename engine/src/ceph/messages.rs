@@ -18,6 +18,8 @@ const ANSWERED_WITHIN: Duration = Duration::from_secs(2);
 pub enum Message {
     TableChanged,
     ConfigChanged,
+    /// A gateway answers with its name, and `TARGET/VOLUME` for each LUN that one of its hosts sees.
+    WhoIsAttached,
     /// The record of this volume. A gateway answers with its seat once it has that in force.
     Changed(String),
     /// For a snapshot of one instant. A gateway answers with those of the volumes that it has paused.

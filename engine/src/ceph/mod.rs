@@ -4,6 +4,7 @@
 
 mod client;
 mod error;
+mod guards;
 mod holds;
 mod images;
 mod link;

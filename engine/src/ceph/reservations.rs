@@ -52,6 +52,8 @@ impl Ceph {
                 None
             } else if stored.reservations != swap.before {
                 Some(Swapped::Outdated(stored.into()))
+            } else if swap.after == swap.before {
+                Some(Swapped::Made { serial: stored.serial, is_confirmed: true })
             } else {
                 record.reservations = Some(ReservationChange {
                     serial,

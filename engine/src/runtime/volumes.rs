@@ -62,13 +62,22 @@ struct Finder {
     pooled: Arc<PooledDisks>,
     pools: Pools,
     offered: Option<String>,
+    is_start: bool,
 }
 
 impl Finder {
     fn find(&self, volume: &config::Volume) -> Found {
-        let Self { config, disks, pooled, pools, offered } = self;
+        let Self { config, disks, pooled, pools, offered, is_start } = self;
         if volume.rbd().is_some() {
-            return match (CephOpening { config, volume, ceph: &pools.ceph, remembered: pooled }).open() {
+            return match (CephOpening {
+                config,
+                volume,
+                ceph: &pools.ceph,
+                remembered: pooled,
+                is_asked_for: !is_start,
+            })
+            .open()
+            {
                 Ok(image) => Found::InCeph(image.into()),
                 Err(error) => Found::Unavailable(Refusal::Unavailable(error.to_string()), None),
             };
@@ -315,6 +324,7 @@ impl Opener<'_> {
             pooled: self.state.pooled(),
             pools: self.pools.clone(),
             offered: self.placed.first().map(|placed| placed.name.clone()),
+            is_start: self.is_start,
         };
         let questions = on_disk.iter().copied().cloned().collect();
         let found = fan_out("open", questions, OPEN_WITHIN, move |volume| finder.find(&volume));

@@ -62,7 +62,9 @@ impl MovedDisk {
             Some(_) => format!("set uuid = \"{}\" to serve this one as a new disk", Uuid::new_v4()),
             None => "copy this disk.raw out of its pool to serve it as a new disk".into(),
         };
-        format!("it has been moved to {dir}, and its data is there; set its pool to one with that dir, or {other_use}")
+        format!(
+            "it has been moved to {dir}, and its data is there; set its pool to the one that is there, or {other_use}"
+        )
     }
 }
 

@@ -20,7 +20,7 @@ fn the_rbd_back_end_passes_the_suite() {
         pool.create_image(&name, settings.bytes)?;
         let writer = pool.open_image(&name)?;
         writer.lock()?;
-        RbdBackend::new(Handles { reader: writer.look_again(None)?, writer }, submitters.clone(), || {})
+        RbdBackend::new(Handles { reader: writer.open_again(None)?, writer }, submitters.clone(), || {})
     };
     tiderace_backend_suite::check(&Driver::new(DRIVER, open));
 }

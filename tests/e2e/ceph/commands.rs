@@ -37,7 +37,8 @@ fn snapshots_of_two_busy_volumes_are_of_one_instant_and_can_be_served_and_cloned
     assert_says(&server.ask("volume remove b --delete --force").error_line(), "shares blocks");
     server.ask("volume remove copy --delete --force").success();
     server.ask("volume remove b --force").success();
-    server.ask("volume remove b --delete").success();
+    assert_says(&server.ask("volume remove b --delete").error_line(), "is not in this config");
+    server.ask("volume remove b --delete --force").success();
     assert_eq!(place.rbd("ls %"), "a\n");
 }
 

@@ -104,6 +104,21 @@ fn drains_stops_and_upgrades_cost_a_busy_host_no_error_and_a_drain_fences_nobody
 }
 
 #[test]
+fn hundreds_of_volumes_change_hands_and_nobody_is_fenced() {
+    let cluster = Cluster::start();
+    let more = (0..198).map(|number| format!("[volumes.m{number}]\npool = \"ceph\"\nsize = \"8MiB\"\n"));
+    let config = Place::new(&cluster).group_config() + &String::from_iter(more);
+    let await_open = |gateway: &Gateway, count| eventually("its share", || (gateway.serves() == count).then_some(()));
+    let first = Gateway::start("one", &config);
+    await_open(&first, 200);
+    let second = Gateway::start("two", &config);
+    await_open(&second, 100);
+    first.server.ask("gateway drain one").success();
+    await_open(&second, 200);
+    assert_eq!(cluster.ceph("osd blocklist ls"), "");
+}
+
+#[test]
 fn gateways_that_lose_the_cluster_send_their_hosts_away_and_go_on_when_it_is_back() {
     let cluster = Cluster::start();
     let both = Place::new(&cluster).group();

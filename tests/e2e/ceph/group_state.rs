@@ -14,6 +14,7 @@ use crate::support::{NvmeHost, NvmeQueue, eventually};
 const PREEMPT_AND_ABORT: u8 = 5;
 const REGISTRANTS_ONLY: u8 = 5;
 const PATH_INACCESSIBLE: u16 = 0x302;
+const READY_AND_SHUT_DOWN: u8 = 0x09;
 
 fn out(path: &mut Session, action: u8, key: u64, other_key: u64) -> u8 {
     patiently(path, &reserve_out(0, action, REGISTRANTS_ONLY, key, other_key)).status
@@ -99,6 +100,7 @@ fn discovery_names_every_gateway_and_controller_ids_do_not_collide() {
     assert!(ids[0].abs_diff(ids[1]) > 4000, "{ids:?}");
     assert_eq!(hosts[0].identify(3, 1), hosts[1].identify(3, 1));
     assert_eq!(hosts.each_mut().map(|host| host.write(0, &[1; 512])), [0, PATH_INACCESSIBLE]);
+    assert_eq!(hosts.each_mut().map(NvmeHost::shut_down), [READY_AND_SHUT_DOWN; 2]);
 }
 
 #[test]

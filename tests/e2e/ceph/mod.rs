@@ -5,6 +5,7 @@ mod failover;
 mod faults;
 mod group_state;
 mod images;
+mod mistakes;
 
 use std::net::SocketAddr;
 

@@ -181,6 +181,14 @@ impl NvmeHost {
         data
     }
 
+    /// Gives the controller's status once the shutdown is complete or has failed.
+    pub fn shut_down(&mut self) -> u8 {
+        assert_eq!(self.admin.ask(&capsule(0x7f, &[(44, 0x14), (48, 0x0046_4001)], &[], 0)).0, 0);
+        super::eventually("the shutdown to end", || {
+            Some(self.admin.ask(&capsule(0x7f, &[(4, 4), (44, 0x1c)], &[], 0)).1[0]).filter(|csts| csts & 0x0a != 0)
+        })
+    }
+
     /// Of namespaces that change.
     pub fn enable_notices(&mut self) {
         assert_eq!(self.admin.ask(&capsule(0x09, &[(40, 0x0b), (44, 1 << 8)], &[], 0)).0, 0);

@@ -28,7 +28,7 @@ pub struct Handles {
     /// It takes the writes, and has the image's lock.
     pub writer: Image,
     /// The lock's holder answers reads of what it believes unwritten by itself, and would go on once it is fenced. So
-    /// reads have a handle without the lock, for which an OSD answers each.
+    /// reads have a handle without the lock, for which an OSD answers each. It must watch the image, to learn of changes.
     pub reader: Image,
 }
 
@@ -46,8 +46,8 @@ impl RbdBackend {
         submitters: Arc<Submitters>,
         on_closed: impl FnOnce() + Send + 'static,
     ) -> io::Result<Self> {
-        let served = Served::new(handles, Box::new(on_closed));
-        Ok(Self { bytes: served.reader().bytes()?.into(), served, submitters, channels: 0.into() })
+        let served = Served::new(handles, Box::new(on_closed))?;
+        Ok(Self { bytes: served.writer().bytes()?.into(), served, submitters, channels: 0.into() })
     }
 
     pub fn of(volume: &Volume) -> Option<&Self> {
@@ -61,7 +61,7 @@ impl RbdBackend {
         self.served.in_flight.abandon();
     }
 
-    /// It has been abandoned, or Ceph has blocklisted its client.
+    /// It has been abandoned or shrunk, or Ceph has blocklisted its client.
     pub fn is_lost(&self) -> bool {
         self.served.in_flight.is_lost()
     }
@@ -84,7 +84,11 @@ impl Backend for RbdBackend {
 
     fn grow(self: Arc<Self>, bytes: u64) -> io::Result<Arc<dyn Backend>> {
         if bytes > self.bytes() {
-            self.served.grow(bytes)?;
+            // A part that has been cut off would come back as zeroes.
+            if self.served.writer().bytes()? < self.bytes() {
+                return Err(io::Error::other("its image has been shrunk by another program; see `tiderace status`"));
+            }
+            self.served.writer().grow(bytes)?;
             self.bytes.fetch_max(bytes, Ordering::SeqCst);
         }
         Ok(self)

@@ -3,10 +3,11 @@
 //! librbd works on copies of the cores' buffers, so a request can be ended while the cluster is silent.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use tiderace_ceph::{BLOCKLISTED, Image, Request};
+use tiderace_ceph::{BLOCKLISTED, Image, Request, WatchedImage};
 use tiderace_reactor::Errno;
 
 use super::Handles;
@@ -96,8 +97,7 @@ impl InFlight {
 
 struct Open {
     writer: Image,
-    /// Each knows the size that the image had when it was opened. The last takes the reads.
-    readers: Mutex<Vec<Arc<Image>>>,
+    reader: WatchedImage,
     on_closed: Mutex<Box<dyn FnOnce() + Send>>,
 }
 
@@ -108,25 +108,25 @@ pub(super) struct Served {
 }
 
 impl Served {
-    pub fn new(Handles { writer, reader }: Handles, on_closed: Box<dyn FnOnce() + Send>) -> Arc<Self> {
-        let open = Open { writer, readers: Mutex::new(vec![reader.into()]), on_closed: on_closed.into() };
-        Arc::new(Self { open: Some(open), in_flight: Arc::default() })
+    pub fn new(Handles { writer, reader }: Handles, on_closed: Box<dyn FnOnce() + Send>) -> Result<Arc<Self>, Errno> {
+        let in_flight = Arc::<InFlight>::default();
+        let (largest, its_requests) = (AtomicU64::new(reader.bytes()?), in_flight.clone());
+        // librbd would read what another client has cut off as zeroes. Opening the image afresh reports it.
+        let reader = WatchedImage::new(reader, move |bytes| {
+            if largest.fetch_max(bytes, Ordering::SeqCst) > bytes {
+                its_requests.abandon();
+            }
+        })?;
+        let open = Open { writer, reader, on_closed: on_closed.into() };
+        Ok(Arc::new(Self { open: Some(open), in_flight }))
     }
 
     fn open(&self) -> &Open {
         self.open.as_ref().expect("only a drop takes it")
     }
 
-    pub fn reader(&self) -> Arc<Image> {
-        lock(&self.open().readers).last().cloned().expect("there is one from the start")
-    }
-
-    pub fn grow(&self, bytes: u64) -> Result<(), Errno> {
-        let Open { writer, readers, .. } = self.open();
-        writer.grow(bytes)?;
-        let reader = writer.look_again(None)?;
-        lock(readers).push(reader.into());
-        Ok(())
+    pub fn writer(&self) -> &Image {
+        &self.open().writer
     }
 
     pub fn start(&self, mut requests: Vec<BlockRequest>, ended: &Arc<Ended>) {
@@ -152,7 +152,7 @@ impl Served {
         if first.writes() {
             self.open().writer.start(request, on_end);
         } else {
-            self.reader().start(request, on_end);
+            self.open().reader.image().start(request, on_end);
         }
     }
 }
@@ -165,8 +165,8 @@ impl Drop for Served {
         let open = std::mem::ManuallyDrop::new(self.open.take());
         _ = thread::Builder::new().name("rbd-close".into()).spawn(move || {
             drop(in_flight.emptied.wait_while(lock(&in_flight.runs), |runs| !runs.by_number.is_empty()));
-            if let Some(Open { writer, readers, on_closed }) = std::mem::ManuallyDrop::into_inner(open) {
-                drop((writer, readers));
+            if let Some(Open { writer, reader, on_closed }) = std::mem::ManuallyDrop::into_inner(open) {
+                drop((writer, reader));
                 on_closed.into_inner().unwrap_or_else(PoisonError::into_inner)();
             }
         });

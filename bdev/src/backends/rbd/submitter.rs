@@ -1,20 +1,23 @@
 //! The threads that pass the cores' requests to librbd. No call of theirs waits for the cluster.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
-use tiderace_reactor::{Doorbell, wait_until_readable};
+use rustix::event::{PollFd, PollFlags, poll};
+use tiderace_reactor::{CHUNK_BYTES, Doorbell, wide};
 
 use super::channel::Port;
+use crate::WRITE_WINDOW_BYTES;
 use crate::backends::{BlockRequest, DiskOp};
 
 const QUEUED_AT_MOST: usize = 1024;
 /// That of an RBD object, unless the image says otherwise.
 const LONGEST_RUN_BYTES: u64 = 4 << 20;
+/// A chunk takes 100 µs over 10 GbE.
+const NEXT_CHUNK_WITHIN: Duration = Duration::from_micros(300);
 /// How soon a thread sees that nobody needs it any more.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 
@@ -41,13 +44,26 @@ impl Lane {
     fn serve(self: &Arc<Self>) {
         while Arc::strong_count(self) > 1 {
             self.submit_waiting();
-            self.bell.set_asleep(true);
-            if self.queue.is_empty() {
-                wait_until_readable([self.bell.as_fd().as_raw_fd()].into_iter(), LONGEST_SLEEP);
-                self.bell.silence();
-            }
-            self.bell.set_asleep(false);
+            self.sleep(LONGEST_SLEEP);
         }
+    }
+
+    fn sleep(&self, at_most: Duration) {
+        self.bell.set_asleep(true);
+        if self.queue.is_empty() {
+            _ = poll(&mut [PollFd::new(&*self.bell, PollFlags::IN)], at_most.try_into().ok().as_ref());
+            self.bell.silence();
+        }
+        self.bell.set_asleep(false);
+    }
+
+    /// The chunks of a long write come as its host sends them, so a run that ends in a whole one waits a moment.
+    fn next_after(&self, run: &[BlockRequest]) -> Option<Submission> {
+        let may_go_on = matches!(run.last()?.op(), DiskOp::Write { len: CHUNK_BYTES, .. });
+        if may_go_on && run.len() < wide(WRITE_WINDOW_BYTES / CHUNK_BYTES) && self.queue.is_empty() {
+            self.sleep(NEXT_CHUNK_WITHIN);
+        }
+        self.queue.pop()
     }
 
     /// An OSD takes nearly as long for one chunk as for several, so the chunks of a long command go as one request.
@@ -55,10 +71,10 @@ impl Lane {
         let mut next = self.queue.pop();
         while let Some(Submission { port, request }) = next {
             let mut run = vec![request];
-            next = self.queue.pop();
+            next = self.next_after(&run);
             while let Some(it) = next.take_if(|it| Arc::ptr_eq(&it.port, &port) && continues(&run, it.request.op())) {
                 run.push(it.request);
-                next = self.queue.pop();
+                next = self.next_after(&run);
             }
             port.served.start(run, &port.ended);
         }
@@ -82,6 +98,7 @@ pub struct Submitters {
 impl Submitters {
     /// The threads run on the caller's CPUs.
     pub fn start(cores: usize) -> io::Result<Arc<Self>> {
+        tiderace_reactor::keep_free_heap();
         let mut lanes = Vec::new();
         for _ in 0..cores.max(1) {
             let lane = Arc::new(Lane { queue: ArrayQueue::new(QUEUED_AT_MOST), bell: Doorbell::new()? });

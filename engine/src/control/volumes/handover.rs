@@ -108,6 +108,7 @@ impl Volumes {
             state.awaited_since = saved.awaited_since_at_ns.map(Time::from_nanos);
             if state.settings.rbd().is_some() {
                 state.outage = Some(Outage::Released);
+                state.was_elsewhere = false;
                 state.stage = Stage::Offline { retry_at: Time::ZERO };
                 state.offline_reason.get_or_insert(Outage::Released.reason().into());
             }

@@ -25,6 +25,8 @@ pub(super) struct Route {
     pub paths: Vec<PathState>,
     /// To another gateway, or to none for now.
     pub elsewhere: bool,
+    /// Other gateways change its reservations too.
+    pub is_shared: bool,
 }
 
 impl Volumes {
@@ -37,9 +39,15 @@ impl Volumes {
     }
 
     pub(super) fn route(&self, settings: &config::Volume) -> Route {
-        let Some(group) = &self.group else { return Route { paths: settings.paths.clone(), elsewhere: false } };
+        let Some(group) = &self.group else {
+            return Route { paths: settings.paths.clone(), elsewhere: false, is_shared: false };
+        };
         let owner = self.owner_of(settings).and_then(|name| group.gateways.iter().position(|it| it.name == name));
-        Route { paths: group.paths(&settings.paths, owner), elsewhere: owner.is_none() || owner != group.this }
+        Route {
+            paths: group.paths(&settings.paths, owner),
+            elsewhere: owner.is_none() || owner != group.this,
+            is_shared: true,
+        }
     }
 
     /// Says whether it differs. [`Self::reconfigure`] must then follow for each volume.
@@ -74,6 +82,7 @@ impl Volumes {
         if !has_moved {
             return;
         }
+        self.get_mut(slot).was_elsewhere = true;
         if route.elsewhere {
             self.close_disk(slot, Outage::Released, cores, now);
         }

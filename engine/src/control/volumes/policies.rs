@@ -58,6 +58,8 @@ struct Saving {
     /// What the same command has asked for, if it differs.
     write_protected: Option<bool>,
     event: PolicyEvent,
+    /// It changes nothing, and is answered with this if what it was decided on is still what is stored.
+    refusal: Option<Failure>,
 }
 
 #[derive(Default)]
@@ -69,6 +71,8 @@ struct VolumePolicy {
     is_in_doubt: bool,
     /// See [`StoredReservations::serial`].
     serial: u64,
+    /// See [`Route::is_shared`].
+    is_shared: bool,
 }
 
 /// A policy that some core has yet to put in force.
@@ -169,7 +173,7 @@ impl Policies {
         cores: &mut Cores<V>,
     ) {
         self.volumes.resize_with(self.volumes.len().max(usize::from(volume) + 1), VolumePolicy::default);
-        *self.volume(volume) = VolumePolicy::default();
+        *self.volume(volume) = VolumePolicy { is_shared: route.is_shared, ..VolumePolicy::default() };
         self.reserved.remove(&volume);
         let policy = configured(policy, settings, route, port_ids);
         if policy != Policy::default() {
@@ -351,9 +355,14 @@ impl Policies {
         if self.preemptions_of(volume).any(|preemption| preemption.event.aborts_commands_of(&caller.registrant)) {
             return Err(Failure::Busy);
         }
-        let VolumePolicy { policy, saving, is_in_doubt, .. } = self.volume(volume);
-        let must_save = *is_in_doubt && matches!(change, Change::Reservations(_));
-        let (next, event) = policy.changed(&caller, change)?;
+        let VolumePolicy { policy, saving, is_in_doubt, is_shared, .. } = self.volume(volume);
+        // In a group this copy may be old, or newer than what the volume's owner has in force.
+        let must_save = (*is_in_doubt || *is_shared) && matches!(change, Change::Reservations(_));
+        let (next, event, refusal) = match policy.changed(&caller, change) {
+            Ok((next, event)) => (next, event, None),
+            Err(refusal) if must_save && *is_shared => (Policy::clone(policy), PolicyEvent::default(), Some(refusal)),
+            Err(refusal) => return Err(refusal),
+        };
         if must_save || next.reservations != policy.reservations {
             *saving = Some(Saving {
                 requester: Some(requester),
@@ -362,6 +371,7 @@ impl Policies {
                 reservations: next.reservations.clone(),
                 write_protected: Some(next.write_protected).filter(|&asked| asked != policy.write_protected),
                 event,
+                refusal,
             });
             self.busy.insert(volume);
             self.saves.push_back(volume);
@@ -398,12 +408,15 @@ impl Policies {
             }
             Ok(Swapped::Made { serial, is_confirmed }) => {
                 let before = self.of(volume).clone();
-                let Saving { mut requester, mut reservations, write_protected, event, .. } = saving;
+                let Saving { mut requester, mut reservations, write_protected, event, refusal, .. } = saving;
                 if !self.advance_serial(volume, serial) {
                     reservations.clone_from(&before.reservations);
                 }
-                if let Some(requester) = requester.take_if(|_| !is_confirmed) {
-                    self.answer(requester, Err(Failure::Busy), cores);
+                let failure = if is_confirmed { refusal } else { Some(Failure::Busy) };
+                if let Some(failure) = failure
+                    && let Some(requester) = requester.take()
+                {
+                    self.answer(requester, Err(failure), cores);
                 }
                 if reservations.reservation != before.reservations.reservation {
                     let text = describe_reservation(name, &reservations);

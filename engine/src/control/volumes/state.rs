@@ -124,6 +124,8 @@ pub(in crate::control) struct VolumeState {
     pub(super) pause: Option<Pause>,
     /// Its group does not want this gateway to serve it.
     pub(super) is_elsewhere: bool,
+    /// Since it was last open. What hosts have set there, such as a RESERVE, has ended as by a reset.
+    pub(super) was_elsewhere: bool,
     /// Kept so that no data core frees it.
     pub(super) former_stand_in: Option<Arc<Volume>>,
 }
@@ -148,6 +150,7 @@ impl VolumeState {
             is_unchecked: false,
             pause: None,
             is_elsewhere: false,
+            was_elsewhere: false,
             former_stand_in: None,
         }
     }

@@ -436,7 +436,9 @@ impl Volumes {
             self.emit(Output::Event(event));
         }
         let state = &mut self.slots[usize::from(slot)];
+        let is_takeover = volume.info.online && std::mem::take(&mut state.was_elsewhere);
         let is_seamless = state.outage.is_some_and(Outage::is_seamless)
+            && !is_takeover
             && state.awaited_since.is_some()
             && volume.info.geometry == state.info().geometry;
         let old = std::mem::replace(&mut state.volume, Arc::new(volume));

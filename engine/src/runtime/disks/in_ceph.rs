@@ -19,6 +19,8 @@ pub struct CephOpening<'a> {
     pub volume: &'a config::Volume,
     pub ceph: &'a Ceph,
     pub remembered: &'a PooledDisks,
+    /// A command is adding it here and now.
+    pub is_asked_for: bool,
 }
 
 /// What a start or a change has found.
@@ -38,11 +40,11 @@ pub fn note_image(state: &mut State, config: &Config, volume: &config::Volume, r
 
 impl CephOpening<'_> {
     fn find(&self) -> Result<Found, CephError> {
-        let Self { config, volume, ceph, remembered } = *self;
+        let Self { config, volume, ceph, remembered, is_asked_for } = *self;
         let last_served = remembered.get(&volume.name);
         // An old config may have a volume that has been deleted since.
         let mut found = if config.group.is_none() || ceph.is_up_to_date() {
-            ceph.find_or_create(config, volume, last_served)?
+            ceph.find_or_create(config, volume, last_served, is_asked_for)?
         } else {
             ceph.find_volume(config, volume)?
         };
@@ -75,7 +77,13 @@ impl CephOpening<'_> {
 impl KernelDisks {
     pub(super) fn reopen_in_ceph(&self, index: u16, known: &Known, config: &Config) -> Result<Reopened, String> {
         let ceph = &self.pools.ceph;
-        let opening = CephOpening { config, volume: &known.settings, ceph, remembered: &self.remembered_of_pools() };
+        let opening = CephOpening {
+            config,
+            volume: &known.settings,
+            ceph,
+            remembered: &self.remembered_of_pools(),
+            is_asked_for: false,
+        };
         let check_identity = |record: &Record| {
             if record.uuid == known.uuid {
                 return Ok(());

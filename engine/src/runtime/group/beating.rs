@@ -1,8 +1,9 @@
 //! Runs this gateway's rounds, and puts what they decide in force.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use tiderace_config::Group;
+use tiderace_config::{self as config, Config, Group};
 use tiderace_group::{Error, Gateway, Settings, Standing, Table, finish};
 use tiderace_reactor::{Clock, MonotonicClock};
 
@@ -33,6 +34,16 @@ fn settings_of(Current { config, generation, .. }: &Current, group: &Group) -> S
     }
 }
 
+/// A gateway that no host can reach must not keep its volumes.
+fn link_fault(config: &Config, gateway: &config::Gateway) -> Option<String> {
+    let interfaces = if_addrs::get_if_addrs().ok()?;
+    let is_up =
+        |address: IpAddr| address.is_loopback() || interfaces.iter().any(|it| it.ip() == address && it.is_oper_up());
+    let mut listeners = gateway.ports.iter().flat_map(|&port| &config.ports[port].listeners);
+    (!listeners.any(|listener| is_up(listener.address.ip())))
+        .then(|| "none of its ports has its address on a link that is up; see `ip address`".into())
+}
+
 impl Beating {
     pub fn new() -> Self {
         Self { clock: MonotonicClock::start(), gateway: None, settings: None }
@@ -60,7 +71,10 @@ impl Beating {
         };
         self.settings.take_if(|settings| settings.generation != current.generation);
         let settings = self.settings.get_or_insert_with(|| settings_of(&current, group));
-        let fault = lock(&shared.config_fault).clone().or_else(|| shared.ceph().fault(config));
+        let fault = lock(&shared.config_fault)
+            .clone()
+            .or_else(|| shared.ceph().fault(config))
+            .or_else(|| link_fault(config, this));
         let outcome = finish(gateway.round(&**client, settings, shared.ceph().open_images(), fault, self.clock.now()));
         match outcome {
             Ok(_) if gateway.standing() == Standing::Expelled => client.retire(),

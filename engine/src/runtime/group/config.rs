@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use tiderace_ceph::Watch;
 use tiderace_config::{Config, Group};
-use tiderace_group::{Error, Rados, SharedConfig, finish, load, store};
+use tiderace_group::{Error, Rados, SharedConfig, Table, finish, load, store};
 
 use super::{Shared, listening};
 use crate::ceph::{Ceph, Client, Message};
+use crate::control::Owners;
 use crate::fan_out::fan_out;
 use crate::lock;
 use crate::runtime::error::{CallError, CallErrorKind};
@@ -64,6 +65,17 @@ pub(crate) fn fetch(ceph: &Ceph, setup: &Setup, state: &mut State) -> Result<Opt
         ceph.take_groups_config(shared);
     }
     Ok(shared)
+}
+
+/// For an upgrade, so that hosts are not sent away before this process has joined. Empty if it cannot tell.
+pub(crate) fn owners_of_earlier_self(ceph: &Ceph, config: &Config) -> Owners {
+    let read = |group: &Group| {
+        let (client, object) = (ceph.client(config, &group.pool).ok()?, Table::object(&group.name));
+        let table = bounded(move || finish(load::<Table>(&*client, &object)))?.ok()??.value;
+        let is_ours = table.members.get(&group.this_gateway()?.name)?.seat == ceph.seat();
+        is_ours.then(|| table.owners.into_iter().filter_map(|(volume, owner)| Some((volume, owner?))).collect())
+    };
+    config.group.as_ref().and_then(read).unwrap_or_default()
 }
 
 /// Puts the group's config in place of the one that a gateway is started with.

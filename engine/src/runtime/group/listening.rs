@@ -10,7 +10,9 @@ use tiderace_ceph::{Notification, Watch};
 use tiderace_config::{self as config, Config};
 
 use super::Shared;
+use super::view::lun_word;
 use crate::ceph::{Client, Message, geometry_of, stored_reservations};
+use crate::runtime::platform::Control;
 
 /// A further message is not answered, so its sender tries again.
 const HANDLED_AT_ONCE: usize = 128;
@@ -47,6 +49,9 @@ fn act_on(shared: &Shared, message: Message) -> Vec<String> {
         _ if shared.has_ended() => {}
         Message::TableChanged => shared.view().beat.ring(),
         Message::ConfigChanged => shared.follow.ring(),
+        Message::WhoIsAttached => {
+            return shared.handle.visit(|control, _| attached(control)).ok().flatten().unwrap_or_default();
+        }
         Message::Changed(name) => {
             let config = shared.config();
             if config.volume(&name).is_some_and(|volume| reread(shared, &config, volume)) {
@@ -57,6 +62,12 @@ fn act_on(shared: &Shared, message: Message) -> Vec<String> {
         Message::Resume(id) => return shared.jobs.resume_after_snapshot(id),
     }
     Vec::new()
+}
+
+fn attached(control: &Control) -> Option<Vec<String>> {
+    let config = control.config();
+    let luns = control.inventory().ok()?.in_use.into_iter().map(|lun| lun_word(config, lun));
+    Some(luns.chain([config.group.as_ref()?.this_gateway()?.name.clone()]).collect())
 }
 
 /// Says whether what the volume's record holds is in force on every core.

@@ -22,7 +22,7 @@ use tiderace_group::{BEAT_EVERY, finish};
 
 use self::beating::Beating;
 use self::config::Following;
-pub(super) use self::config::{Proposal, fetch, join, publish};
+pub(super) use self::config::{Proposal, fetch, join, owners_of_earlier_self, publish};
 use self::listening::Rereading;
 pub(super) use self::view::GroupView;
 use super::disks::KernelDisks;

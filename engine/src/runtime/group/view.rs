@@ -1,5 +1,6 @@
 //! The group as this gateway last saw it.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use tiderace_config::{self as config, Config};
 use tiderace_group::{BEAT_EVERY, Gateway, Standing};
 
 use super::Alarm;
-use crate::ceph::Client;
+use crate::ceph::{Ceph, Client, Message};
 use crate::{lock, status};
 
 /// For the other gateways to put a change in force.
@@ -44,6 +45,23 @@ impl GroupView {
         group.gateways.iter().enumerate().map(describe).collect()
     }
 
+    /// The indices of each target and volume such that a host sees the volume there, through any gateway. One that does not
+    /// answer may have any.
+    pub fn in_use(&self, ceph: &Ceph, config: &Config) -> HashSet<(usize, usize)> {
+        let others = Vec::from_iter(self.gateways(config).into_iter().filter(|it| !it.this && it.state != "down"));
+        if others.is_empty() {
+            return HashSet::new();
+        }
+        let words = HashSet::<String>::from_iter(ceph.ask_group(config, &Message::WhoIsAttached));
+        let has_all = others.iter().all(|gateway| words.contains(&gateway.name));
+        let luns = config
+            .targets
+            .iter()
+            .enumerate()
+            .flat_map(|(target, it)| it.luns.iter().map(move |lun| (target, lun.volume)));
+        luns.filter(|&lun| !has_all || words.contains(&lun_word(config, lun))).collect()
+    }
+
     /// Waits a little for all gateways to have this generation in force. Gives a note for each that has not.
     pub fn await_generation(&self, config: &Config, generation: u64) -> Vec<String> {
         let deadline = Instant::now() + FOLLOWED_WITHIN;
@@ -57,6 +75,10 @@ impl GroupView {
             std::thread::sleep(FOLLOWED_POLL);
         }
     }
+}
+
+pub(super) fn lun_word(config: &Config, (target, volume): (usize, usize)) -> String {
+    format!("{}/{}", config.targets[target].name, config.volumes[volume].name)
 }
 
 fn note_on_lag(status::Gateway { name, state, reason, .. }: status::Gateway) -> String {

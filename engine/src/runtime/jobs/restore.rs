@@ -131,7 +131,15 @@ impl Jobs {
             Some((inventory.volumes[index].1.info, inventory.in_use.iter().any(|&(_, volume)| volume == index)))
         })?;
         let (info, is_attached) = found.ok_or_else(|| CallError::no_such("volume", name))?;
-        if is_attached && !force {
+        let is_attached_elsewhere = || {
+            let config = self.config();
+            self.handle
+                .group
+                .in_use(&self.pools().ceph, &config)
+                .iter()
+                .any(|&(_, volume)| Some(volume) == config.volume_index(name))
+        };
+        if !force && (is_attached || is_attached_elsewhere()) {
             return Err(CallError::needs_force(format!(
                 "a host is attached to volume {name}, and would lose it until it rediscovers the disk; detach it, or \
                  add --force if you mean that"

@@ -187,14 +187,13 @@ impl Jobs {
         self.start(request, move |jobs, _| {
             let planned = jobs.edit(&edit, None, Options { dry_run: true, ..options })?;
             let is_allowed = options.force || planned.steps.iter().all(|step| step.needs_force.is_none());
+            // An image grows within the change, which a group may yet refuse.
             if let Ok(volume) = jobs.open_disk(&name)
                 && is_allowed
                 && !options.dry_run
+                && jobs.in_ceph(&name).is_none()
             {
                 let settings = jobs.volume_named(&name)?;
-                if let Some(rbd) = settings.rbd() {
-                    jobs.pools().ceph.client_with_room(&jobs.config(), &rbd.pool)?;
-                }
                 if let Some(path) = settings.path().filter(|_| settings.is_reserved()) {
                     reserve_blocks(path, bytes)?;
                 }

@@ -218,6 +218,9 @@ impl Changer {
         let sizes =
             inventory.volumes.iter().map(|(_, it)| (Uuid::from_bytes(it.info.identity.0), it.info.geometry.bytes()));
         let mut facts = Facts { volumes: sizes.collect(), in_use: inventory.in_use.clone(), ..Facts::default() };
+        if followed.is_none() && !is_refresh {
+            facts.in_use.extend(self.handle.group.in_use(&self.disks.pools.ceph, &current.config));
+        }
         let disks = self.disks.state().disks();
         let moves = survey(&current.config, &asked, &inventory, disks, &mut facts);
         if is_refresh {
@@ -389,14 +392,31 @@ impl Changer {
         opener.notes.extend(
             self.handle.visit(move |control, _| control.prepare_revision(&config))?.map_err(CallError::refused)?,
         );
-        // Last, since it cannot be undone.
-        volumes::grow_disks(change.old_config, change.config, change.plan, &change.inventory, &mut prepared, opener)?;
-        in_time()?;
-        if change.followed.is_none() && !change.is_refresh {
+        if change.followed.is_none() {
+            volumes::check_images_can_grow(change.old_config, change.config, &self.disks.pools.ceph)?;
+        }
+        let is_published = change.config.group.is_some() && change.followed.is_none() && !change.is_refresh;
+        if is_published {
+            in_time()?;
             let (old_generation, generation) = change.generations;
             let (config, text, port_ids) =
                 (change.config.clone(), change.text.to_owned(), opener.state.all_port_ids().clone());
             publish(&self.disks.pools.ceph, Proposal { config, text, port_ids, old_generation, generation })?;
+        }
+        // Last, since it cannot be undone.
+        let grown = volumes::grow_disks(
+            change.old_config,
+            change.config,
+            change.plan,
+            &change.inventory,
+            &mut prepared,
+            opener,
+        );
+        if is_published {
+            let unfinished = |error| format!("the group has this change, and this gateway tries it again: {error}");
+            grown.map_err(|error| CallError::new(CallErrorKind::Unfinished, unfinished(error)))?;
+        } else {
+            grown.and_then(|()| in_time())?;
         }
         match switch {
             Some(switch) => {
@@ -433,8 +453,18 @@ impl Changer {
 
     fn save(&self, change: &Planned, placed: &[Arc<Placed>], state: &mut State) -> Result<(), CallError> {
         let must_write = change.stored != Some(change.text);
-        let written =
+        let mut written =
             if must_write { write_config(&self.file, change.text, change.config.holds_secret) } else { Ok(()) };
+        // The group has it by now, and this file is only a copy.
+        if change.config.group.is_some()
+            && let Err(error) = std::mem::replace(&mut written, Ok(()))
+        {
+            self.handle.note_event(
+                "config_error",
+                true,
+                format!("the group's config is in force, and not in this gateway's file: {error}"),
+            );
+        }
         let confirmed = written.and_then(|()| Ok(Placed::confirm_within(placed, CONFIRMED_WITHIN)?));
         let save_state = |()| match state.save() {
             Err(error) if change.is_for_pool => {

@@ -48,6 +48,12 @@ fn keep(old: &Volume, was: &config::Volume, settings: &config::Volume, config: &
                 settings.name
             ));
         }
+        if settings.rbd().is_some() && settings.read_only && settings.bytes() > was.bytes().max(Some(bytes)) {
+            return Err(format!(
+                "volume {}: a read-only volume in Ceph does not grow; turn read_only off first",
+                settings.name
+            ));
+        }
         return Ok(NextVolume::Kept { reshaped: None, reopens: differs });
     };
     if !old.info.online {
@@ -114,6 +120,21 @@ pub(super) fn open(
     Ok(prepared)
 }
 
+/// Finds what would keep an image from growing, before a group has the change.
+pub(super) fn check_images_can_grow(old: &Config, config: &Arc<Config>, ceph: &Ceph) -> Result<(), CallError> {
+    let old_sizes = HashMap::<_, _>::from_iter(old.volumes.iter().map(|volume| (&volume.name, volume.bytes())));
+    for volume in config.volumes.iter().filter(|it| old_sizes.get(&it.name).is_some_and(|&old| it.bytes() > old)) {
+        let Some(rbd) = volume.rbd() else { continue };
+        ceph.client_with_room(config, &rbd.pool)?;
+        let find =
+            |(ceph, config, volume): (Ceph, Arc<Config>, config::Volume)| ceph.find_volume(&config, &volume).map(drop);
+        let answer =
+            fan_out("grow", vec![(ceph.clone(), config.clone(), volume.clone())], OPEN_WITHIN, find).pop().flatten();
+        answer.ok_or_else(|| CallError::refused(format!("volume {}: {NO_ANSWER}", volume.name)))??;
+    }
+    Ok(())
+}
+
 /// What a change does to an open disk.
 struct Growth {
     volume: Arc<Volume>,
@@ -134,6 +155,7 @@ impl Growth {
         if let Some(rbd) = self.settings.rbd() {
             self.ceph.client_with_room(&self.config, &rbd.pool)?;
         }
+
         let grown = self.grows.then(|| self.volume.grown(self.bytes)).transpose();
         let grown = grown.map_err(|error| CallError::refused(format!("volume {}: {error}", self.settings.name)))?;
         if let Some(grown) = grown.as_ref().filter(|_| self.settings.rbd().is_some()) {

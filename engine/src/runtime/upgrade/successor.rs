@@ -121,6 +121,7 @@ impl Successor {
             tiderace_ceph::load()?;
         }
         group::fetch(&handle.pools.ceph, &setup, &mut state)?;
+        let owners = group::owners_of_earlier_self(&handle.pools.ceph, &config);
         let jobs = Inherited::open(std::mem::take(&mut offer.jobs), &config, &handle.pools)?;
         let (volumes, known) = inherit_volumes(&config, offer, received)?;
         let disks = KernelDisks::new(&config, state, handle.pools.clone(), known);
@@ -133,6 +134,7 @@ impl Successor {
         let notes = engine.take_warnings();
         let control = engine.control();
         control.stand_by(&offer.rdma_devices, clock.now());
+        control.set_owners(owners, clock.now());
         let deadline = Instant::now() + OPEN_WITHIN;
         while !control.is_prepared() && Instant::now() < deadline {
             control.turn(clock.now());

@@ -9,6 +9,7 @@ use tiderace_config::{self as config, Config, Facts, Overrides};
 use super::assert_is_one_plain_line;
 
 const EVERY_KEY: &str = include_str!("../../samples/every-key.toml");
+const GROUP: &str = include_str!("../../samples/group.toml");
 const EDITS: &str = r#"
 add 2 new {"ram": "1MiB", "max_iops": 5}
 lun 0 t {"volume": "new"}
@@ -21,7 +22,7 @@ remove 0 b {}"#;
 
 pub fn samples() -> Vec<Vec<u8>> {
     let inline = "volumes = { scratch.ram = '1m' }\r\ntargets.t = { luns = { 0 = 'scratch' }, allow = 'any' } # last";
-    [EVERY_KEY, inline].into_iter().flat_map(|text| [text.into(), format!("{text}\0{EDITS}").into()]).collect()
+    [EVERY_KEY, GROUP, inline].into_iter().flat_map(|text| [text.into(), format!("{text}\0{EDITS}").into()]).collect()
 }
 
 pub(super) fn parse(text: &str) -> Option<Config> {

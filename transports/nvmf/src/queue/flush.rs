@@ -1,6 +1,7 @@
 //! The flush of a controller's namespaces that its shutdown waits for. It runs beside the admin queue's commands.
 
-use tiderace_bdev::{CommandHandle, Event, Storage};
+use tiderace_bdev::backends::rbd;
+use tiderace_bdev::{CommandHandle, Event, Kind, Storage};
 use tiderace_nvme::{Action, Status, Task, Work};
 
 use super::{Queue, Request};
@@ -16,10 +17,13 @@ pub(super) struct Flush {
 impl Queue {
     pub(super) fn begin_flush(&mut self, round: u64, storage: &mut Storage) {
         self.cancel_flush(storage);
-        // One without a size has had no disk since the start.
-        let has_size = |volume| storage.volume(volume).info.geometry.blocks > 0;
+        // One without a size has had no disk since the start. One in Ceph has no cache, and may be another gateway's.
+        let may_cache = |volume| {
+            let info = &storage.volume(volume).info;
+            info.geometry.blocks > 0 && info.kind != Kind::Other(rbd::DRIVER)
+        };
         let written =
-            self.parameters.namespaces.iter().filter(|namespace| !namespace.read_only && has_size(namespace.volume));
+            self.parameters.namespaces.iter().filter(|namespace| !namespace.read_only && may_cache(namespace.volume));
         let waiting = written.map(|namespace| namespace.volume).collect();
         self.flush = Some(Flush { waiting, running: None, failed: false, round });
     }

@@ -11,7 +11,7 @@ use tiderace_reactor::{Clock, Doorbell, MonotonicClock};
 use uuid::Uuid;
 
 use super::{CephVolume, wait_for_ceph};
-use crate::ceph::{Ceph, cannot, change_to};
+use crate::ceph::{Ceph, change_to};
 use crate::fan_out::fan_out;
 use crate::runtime::error::CallError;
 use crate::runtime::jobs::copying::{Original, Progress, WRITES_WAIT_AT_MOST, cannot_read, has_gone, sleep};
@@ -177,7 +177,7 @@ impl Jobs {
         rate: Option<u64>,
     ) -> Result<ImageCopy> {
         let Original { source, .. } = Original::of_volume(settings, served)?;
-        let image = self.image_of(&volume)?.image.open_again(None).map_err(cannot("open its new image"))?;
+        let image = self.image_of(&volume)?.open_for_job()?;
         let bell = Doorbell::new().map_err(CallError::refused)?;
         let gate = Gate::new(Goal::Latest, source.bytes(), 0, bell.clone());
         Ok(ImageCopy {

@@ -29,12 +29,21 @@ impl Jobs {
         force: bool,
     ) -> Result<Outcome> {
         let CephVolume { config, settings, .. } = volume;
+        if settings.read_only {
+            return Err(CallError::refused(format!(
+                "volume {} is read-only, and its image may be another program's; turn read_only off first, or clone the snapshot",
+                settings.name
+            )));
+        }
         wait_for_ceph(job);
         let source = self.snapshot_in_ceph(volume, name)?;
         self.manager.check_can_change()?;
         self.check_detached(&settings.name, force)?;
         check_block_size(settings, name, source.record.block_size)?;
         let mut found = self.image_with_room(volume)?;
+        found.check_can_serve(settings)?;
+        job.check_not_cancelled()?;
+        // It cannot be cancelled from here on.
         job.begin(source.record.bytes);
         let uuid = Uuid::new_v4();
         found.update(|record| {
@@ -60,8 +69,6 @@ impl Jobs {
                 self.image_of(volume).map_err(|error| unfinished(error.message))?.record;
             if pending.is_none() {
                 break;
-            } else if job.check_not_cancelled().is_err() {
-                return Err(unfinished("it cannot be cancelled".into()));
             } else if holder.is_some() {
                 deadline = Instant::now() + BEGUN_WITHIN;
             } else if Instant::now() >= deadline {

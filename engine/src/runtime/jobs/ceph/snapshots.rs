@@ -110,9 +110,7 @@ impl Jobs {
     }
 
     fn take_all(&self, job: &Job, wanted: &[(&String, CephVolume)]) -> Result<()> {
-        let open = |(_, volume): &(_, CephVolume)| {
-            Ok(self.image_of(volume)?.image.open_again(None).map_err(cannot("open its image"))?)
-        };
+        let open = |(_, volume): &(_, CephVolume)| Ok(self.image_of(volume)?.open_for_job()?);
         let images = wanted.iter().map(open).collect::<Result<Vec<Image>>>()?;
         job.begin(0);
         let mut taken = Vec::new();
@@ -185,7 +183,7 @@ impl Jobs {
         if found.record.pending == Some(Pending::Restore(snapshot.name.clone())) {
             return Err(in_use(format!("its volume is being restored from {name}; wait for that")));
         }
-        let removed = found.image.open_again(None).and_then(|image| image.remove_snapshot(&snapshot.name));
+        let removed = found.open_for_job()?.remove_snapshot(&snapshot.name);
         removed.map_err(|errno| match errno {
             tiderace_ceph::Errno::BUSY => in_use(format!("snapshot {name} is protected; see `rbd snap unprotect`")),
             errno => cannot(format!("remove {name}"))(errno).into(),

@@ -87,7 +87,7 @@ impl Jobs {
             (Some(_), _) => None,
             (None, Some(from)) => self.clone_in_ceph(&volume, from, options.dry_run)?,
             (None, None) if options.dry_run => None,
-            (None, None) => Some(self.ceph().find_or_create(&config, &settings, None)?),
+            (None, None) => Some(self.ceph().find_or_create(&config, &settings, None, true)?),
         };
         job.set_waits_for(Some("the config to be saved"));
         let outcome = if options.dry_run { Ok(planned) } else { self.edit(&edit, None, options) };
@@ -199,7 +199,27 @@ impl Jobs {
                 "its clone {clone} shares blocks with volume {name}; delete that, or run `rbd flatten` on it"
             )));
         }
+        if !found.record.is_ours && !options.force && !options.dry_run {
+            return Err(CallError::needs_force(format!(
+                "tiderace has not made image {}, which may be another program's; add --force if you mean that",
+                rbd.image
+            )));
+        }
         let was_configured = self.config().volume(name).is_some();
+        if !was_configured {
+            if let Some(holder) = found.record.holder.as_ref().filter(|holder| holder.seat != self.ceph().seat()) {
+                return Err(in_use(format!(
+                    "a tiderace on {} serves volume {name}, or has died with it; delete it there",
+                    holder.machine
+                )));
+            }
+            if !options.force && !options.dry_run {
+                return Err(CallError::needs_force(format!(
+                    "volume {name} is not in this config, and may be that of another target which uses pool {}; add --force if you mean that",
+                    rbd.pool
+                )));
+            }
+        }
         let wanted = name.to_owned();
         let edit: SharedEdit = std::sync::Arc::new(move |document| document.remove(Kind::Volume, &wanted));
         let mut outcome = self.edit(&edit, None, options)?;
