@@ -77,6 +77,10 @@ impl NodeHugepages {
     }
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
@@ -124,8 +128,4 @@ pub(super) mod tests {
         assert!(!may_lock("CapEff:\t000001ffffffbfff", "   0   0 4294967295"));
         assert!(!may_lock("CapEff:\t000001ffffffffff", "   0   1000   1"));
     }
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
