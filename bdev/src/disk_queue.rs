@@ -183,6 +183,9 @@ impl DiskQueue {
             bytes += footprint.bytes.end - footprint.bytes.start;
             let Some(lock) = cx.disk.locks.lock_for_read(cx.core, footprint) else { break };
             self.reads.pop(cx.requests);
+            if let Some(next) = self.reads.front() {
+                cx.requests[id].is_continued = cx.requests[next].handle == cx.requests[id].handle;
+            }
             self.enter_or_block(cx, submit, id, lock);
         }
         false
@@ -243,6 +246,8 @@ impl DiskQueue {
         if cx.requests[id].op.writes() {
             cx.counters.fenced_writes += 1;
         }
+        // Its next part will have gone ahead.
+        cx.requests[id].is_continued = false;
         self.blocked_since = cx.now;
     }
 
@@ -367,7 +372,7 @@ fn next_part(request: &mut Request, id: u32) -> BlockRequest {
         *len -= request.moved;
     }
     let buffer = request.buffer.take().expect("a request outside the disk holds its buffer");
-    BlockRequest { id, op, buffer, retried_after: request.retried_after }
+    BlockRequest { id, op, buffer, retried_after: request.retried_after, is_continued: request.is_continued }
 }
 
 fn may_retry(request: &Request, errno: Errno) -> bool {

@@ -20,6 +20,8 @@ pub(crate) struct Request {
     pub op: DiskOp,
     /// For a write that has yet to read what it replaces.
     pub merge: Option<Merge>,
+    /// See [`crate::backends::BlockRequest::is_continued`].
+    pub is_continued: bool,
     /// Bytes that the disk has read or written so far.
     pub moved: u32,
     /// `None` while the disk has it.
@@ -44,6 +46,7 @@ impl Request {
         volume: 0,
         op: DiskOp::Flush,
         merge: None,
+        is_continued: false,
         moved: 0,
         buffer: None,
         lock: None,

@@ -71,6 +71,13 @@ pub struct Claims {
     count: u32,
 }
 
+impl Claims {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct PoolStats {
     pub bytes: usize,

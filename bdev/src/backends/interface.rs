@@ -94,6 +94,7 @@ pub struct BlockRequest {
     pub(crate) op: DiskOp,
     pub(crate) buffer: Buffer,
     pub(crate) retried_after: Option<Errno>,
+    pub(crate) is_continued: bool,
 }
 
 impl BlockRequest {
@@ -123,6 +124,13 @@ impl BlockRequest {
     #[inline]
     pub fn retried_after(&self) -> Option<Errno> {
         self.retried_after
+    }
+
+    /// It is part of a long command, whose next part may come only in a later turn. That part may be held up or called off,
+    /// so a back end that joins them waits only briefly.
+    #[inline]
+    pub fn is_continued(&self) -> bool {
+        self.is_continued
     }
 
     /// Ends the request. `Ok` says that all of it has been done.

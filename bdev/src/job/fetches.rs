@@ -49,6 +49,12 @@ impl Job {
         len - self.offset_in_command() - self.ahead
     }
 
+    /// Whether the chunk after `position` has a buffer, or is about to be asked for after data that came unasked.
+    #[inline]
+    pub(super) fn is_more_coming(&self) -> bool {
+        self.ahead > 0 || !self.claims.is_empty() || (self.position < CHUNK_BYTES.into() && self.unasked() > 0)
+    }
+
     /// Whether a step may give another fetch before those that are open have been answered.
     #[inline]
     pub fn may_fetch_ahead(&self) -> bool {

@@ -103,3 +103,25 @@ fn an_old_write_that_waits_for_a_loan_does_not_land_on_a_newer_one() {
         assert_eq!((result, stored[0]), expected, "{meets_loan} {newer_comes}");
     }
 }
+
+#[test]
+fn more_of_a_write_is_coming_only_while_its_peer_can_send_it() {
+    let (_, mut storage) = ram();
+    let owner = Owner { handle: storage.handle(0, 0), payer: Payer::default() };
+    let mut job = Job::new(Op::Write { offset: 0, len: 3 * CHUNK_BYTES, fua: false }, 0, None);
+    let fetch = |job: &mut Job, storage: &mut Storage| match job.step(storage, owner) {
+        Step::Fetch(fetch) => fetch.buffer,
+        _ => panic!("no fetch"),
+    };
+
+    let unasked = fetch(&mut job, &mut storage);
+    job.fetched_part(&mut storage, owner, unasked, 4096);
+    assert!(job.is_more_coming());
+
+    let [first, second] = [(); 2].map(|()| fetch(&mut job, &mut storage));
+    job.fetched(&mut storage, owner, first);
+    assert!(job.is_more_coming());
+    // The rest has no buffer yet, and may need this one.
+    job.fetched(&mut storage, owner, second);
+    assert!(!job.is_more_coming());
+}

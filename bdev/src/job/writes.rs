@@ -122,9 +122,10 @@ impl Job {
         }
         self.unflushed |= !matches!(op, DiskOp::Write { fua: true, .. });
         self.in_disk += 1;
-        if let Some(parked) = storage.submit(owner.handle, self.volume, op, merge, buffer) {
+        if let Some(request) = storage.submit(owner.handle, self.volume, op, merge, buffer) {
             let arrived = self.stopwatch.began();
-            parked.yields_from = if self.lateness == Lateness::OnTime { arrived + GIVEN_UP_AFTER } else { arrived };
+            request.yields_from = if self.lateness == Lateness::OnTime { arrived + GIVEN_UP_AFTER } else { arrived };
+            request.is_continued = self.is_more_coming();
         }
     }
 

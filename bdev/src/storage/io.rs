@@ -50,7 +50,7 @@ fn is_overtaken(request: &Request, late: &Watcher, now: Time) -> bool {
 }
 
 impl Storage {
-    /// Queues a request. [`Event::Done`] follows, never from inside this call. Gives it back if it waits to enter RAM.
+    /// Queues a request. [`Event::Done`] follows, never from inside this call. Gives it back unless it has ended.
     pub(crate) fn submit(
         &mut self,
         handle: CommandHandle,
@@ -65,7 +65,7 @@ impl Storage {
             self.requests[id].queued_at = self.now;
             slot.queue.push(&mut self.requests, id);
             self.list(volume);
-            None
+            Some(&mut self.requests[id])
         } else if let Some(result) = try_without_disk(&slot.volume, &mut self.requests, id) {
             deliver(self.requests.remove(id), result, &mut self.events, &mut self.pool);
             None

@@ -7,7 +7,7 @@ use super::{Place, assert_says, patiently, read_block, reason, write_block};
 use crate::clusters::{CONFLICT, REGISTER, RESERVE, reserve_out};
 use crate::pools::{await_state, new_host, volume};
 use crate::support::process::{finish, tool};
-use crate::support::{Disk, Home, MIB, Random, Server, assert_same};
+use crate::support::{Disk, Home, MIB, Random, Server, assert_same, eventually};
 
 #[test]
 fn what_qemu_writes_is_what_rbd_exports_and_a_small_discard_leaves_zeroes() {
@@ -24,6 +24,20 @@ fn what_qemu_writes_is_what_rbd_exports_and_a_small_discard_leaves_zeroes() {
     place.rbd(&format!("export %/a {}", server.home.path("exported").display()));
     assert_same(&server.home.read("exported"), &data);
     assert_same(&server.attach().read_at(0, 8 * MIB), &data);
+}
+
+#[test]
+fn a_host_that_stops_inside_a_long_write_holds_up_no_other() {
+    let server = Server::start(&Place::shared().config());
+    let (mut stopping, mut other) = (server.attach(), new_host(&server));
+    let data = Random::new(2).bytes(MIB);
+    let write = stopping.submit(Command::write(0, cdb::write16(0, 2048), data.clone()).held()).unwrap();
+    stopping.wait_for_r2t(write).unwrap();
+
+    eventually("the immediate data to be written", || (other.read_at(0, 512) == data[..512]).then_some(()));
+    stopping.release(write).unwrap();
+    assert_eq!(stopping.wait(write).unwrap().status, status::GOOD);
+    assert_same(&other.read_at(0, MIB), &data);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! Who may serve an image is not decided here: its caller must have fenced every earlier writer.
 
 mod channel;
+mod runs;
 mod served;
 mod submitter;
 mod transfer;

@@ -1,23 +1,18 @@
 //! The threads that pass the cores' requests to librbd. No call of theirs waits for the cluster.
 
-use std::io;
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, iter, thread};
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{PollFd, PollFlags, poll};
-use tiderace_reactor::{CHUNK_BYTES, Doorbell, wide};
+use tiderace_reactor::Doorbell;
 
 use super::channel::Port;
-use crate::WRITE_WINDOW_BYTES;
-use crate::backends::{BlockRequest, DiskOp};
+use super::runs::Runs;
+use crate::backends::BlockRequest;
 
 const QUEUED_AT_MOST: usize = 1024;
-/// That of an RBD object, unless the image says otherwise.
-const LONGEST_RUN_BYTES: u64 = 4 << 20;
-/// A chunk takes 100 µs over 10 GbE.
-const NEXT_CHUNK_WITHIN: Duration = Duration::from_micros(300);
 /// How soon a thread sees that nobody needs it any more.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 
@@ -42,9 +37,16 @@ impl Lane {
     }
 
     fn serve(self: &Arc<Self>) {
+        let mut runs = Runs::new();
         while Arc::strong_count(self) > 1 {
-            self.submit_waiting();
-            self.sleep(LONGEST_SLEEP);
+            let now = Instant::now();
+            for Submission { port, request } in iter::from_fn(|| self.queue.pop()).take(QUEUED_AT_MOST) {
+                runs.add(port, request, now);
+            }
+            for (port, requests) in runs.take_ready(now) {
+                port.served.start(requests, &port.ended);
+            }
+            self.sleep(runs.deadline().map_or(LONGEST_SLEEP, |at| at.saturating_duration_since(Instant::now())));
         }
     }
 
@@ -56,38 +58,6 @@ impl Lane {
         }
         self.bell.set_asleep(false);
     }
-
-    /// The chunks of a long write come as its host sends them, so a run that ends in a whole one waits a moment.
-    fn next_after(&self, run: &[BlockRequest]) -> Option<Submission> {
-        let may_go_on = matches!(run.last()?.op(), DiskOp::Write { len: CHUNK_BYTES, .. });
-        if may_go_on && run.len() < wide(WRITE_WINDOW_BYTES / CHUNK_BYTES) && self.queue.is_empty() {
-            self.sleep(NEXT_CHUNK_WITHIN);
-        }
-        self.queue.pop()
-    }
-
-    /// An OSD takes nearly as long for one chunk as for several, so the chunks of a long command go as one request.
-    fn submit_waiting(&self) {
-        let mut next = self.queue.pop();
-        while let Some(Submission { port, request }) = next {
-            let mut run = vec![request];
-            next = self.next_after(&run);
-            while let Some(it) = next.take_if(|it| Arc::ptr_eq(&it.port, &port) && continues(&run, it.request.op())) {
-                run.push(it.request);
-                next = self.next_after(&run);
-            }
-            port.served.start(run, &port.ended);
-        }
-    }
-}
-
-fn continues(run: &[BlockRequest], op: DiskOp) -> bool {
-    let (first, last) = (run[0].op(), run[run.len() - 1].op());
-    let is_alike = matches!(
-        (first, op),
-        (DiskOp::Read { .. }, DiskOp::Read { .. }) | (DiskOp::Write { .. }, DiskOp::Write { .. })
-    );
-    is_alike && op.bytes().start == last.bytes().end && op.bytes().end - first.bytes().start <= LONGEST_RUN_BYTES
 }
 
 /// A thread for each data core, which serves all images. They end once this and their channels have been dropped.
