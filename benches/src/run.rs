@@ -89,6 +89,9 @@ fn drive(connections: &mut [Connection], shared: &Shared, is_over: impl Fn(&Conn
             let mut sockets: Vec<_> = connections.iter().map(|it| PollFd::new(&it.stream, wanted(it))).collect();
             // An interrupted wait is only a short one.
             let _ = rustix::event::poll(&mut sockets, Timespec::try_from(BEAT).ok().as_ref());
+        } else {
+            // The target may be waiting for this CPU.
+            std::thread::yield_now();
         }
     }
     Ok(tally.with_stragglers(late))
