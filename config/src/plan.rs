@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Backing, Config, Gateway, Lun, Port, Target, Volume, format_size};
+use super::{Backing, CephPool, Config, Gateway, Host, Lun, Pool, Port, Target, Volume, format_size};
 
 /// What only the running target knows.
 #[derive(Default)]
@@ -165,20 +165,31 @@ impl Planner<'_> {
         self.change("runtime", &live, None);
     }
 
-    fn ports(&mut self) {
-        let before = &self.old.ports;
-        let after = &self.new.ports;
-        let pairs = by_name(before, after, |port| &port.name);
-        for (_, port) in unpaired(before, &pairs) {
-            self.step("remove", format!("port {}", port.name), None);
+    /// The steps for things that are known by their names alone. `keys` compares an old one with its new self.
+    fn named<T, const KEYS: usize>(
+        &mut self,
+        kind: &str,
+        before: &[T],
+        after: &[T],
+        name: fn(&T) -> &str,
+        keys: impl Fn(&T, &T) -> [(&'static str, bool); KEYS],
+    ) {
+        let pairs = by_name(before, after, name);
+        for (_, old) in unpaired(before, &pairs) {
+            self.step("remove", format!("{kind} {}", name(old)), None);
         }
         for (new, old) in after.iter().zip(pairs) {
-            let what = format!("port {}", new.name);
-            let Some(old): Option<&Port> = old.map(|index| &before[index]) else {
-                self.step("add", what, None);
-                continue;
-            };
-            let keys = [
+            let what = format!("{kind} {}", name(new));
+            match old {
+                Some(index) => _ = self.change(&what, &keys(&before[index], new), None),
+                None => self.step("add", what, None),
+            }
+        }
+    }
+
+    fn ports(&mut self) {
+        let keys = |old: &Port, new: &Port| {
+            [
                 ("listen", old.listeners != new.listeners),
                 ("id", old.id != new.id),
                 ("cores", old.cores != new.cores),
@@ -186,110 +197,68 @@ impl Planner<'_> {
                 ("queue_depth", old.queue_depth != new.queue_depth),
                 ("discovery_port", old.discovery_port != new.discovery_port),
                 ("drain", old.drain != new.drain),
-            ];
-            self.change(&what, &keys, None);
-        }
+            ]
+        };
+        self.named("port", &self.old.ports, &self.new.ports, |port| &port.name, keys);
     }
 
     fn hosts(&mut self) {
         self.change("discovery", &[("secrets", self.old.discovery != self.new.discovery)], None);
-        let before = &self.old.hosts;
-        let after = &self.new.hosts;
-        let pairs = by_name(before, after, |host| &host.name);
-        for (_, host) in unpaired(before, &pairs) {
-            self.step("remove", format!("host {}", host.name), None);
-        }
-        for (host, old) in after.iter().zip(pairs) {
-            let what = format!("host {}", host.name);
-            let new = &host.rule;
-            let Some(old) = old.map(|index| &before[index].rule) else {
-                self.step("add", what, None);
-                continue;
-            };
-            let keys = [
+        let keys = |Host { rule: old, .. }: &Host, Host { rule: new, .. }: &Host| {
+            [
                 ("names", old.names != new.names),
                 ("from", old.subnets != new.subnets),
                 ("secrets", old.secrets != new.secrets),
                 ("drain", old.drain != new.drain),
-            ];
-            self.change(&what, &keys, None);
-        }
+            ]
+        };
+        self.named("host", &self.old.hosts, &self.new.hosts, |host| &host.name, keys);
     }
 
     fn pools(&mut self) {
-        let before = &self.old.pools;
-        let after = &self.new.pools;
-        let pairs = by_name(before, after, |pool| &pool.name);
-        for (_, pool) in unpaired(before, &pairs) {
-            self.step("remove", format!("pool {}", pool.name), None);
-        }
-        for (new, old) in after.iter().zip(pairs) {
-            let what = format!("pool {}", new.name);
-            let Some(old) = old.map(|index| &before[index]) else {
-                self.step("add", what, None);
-                continue;
-            };
-            let keys = [
+        let keys = |old: &Pool, new: &Pool| {
+            [
                 ("dir", old.dir != new.dir),
                 ("warn_percent", old.warn_percent != new.warn_percent),
                 ("copy_rate", old.copy_bytes_per_second != new.copy_bytes_per_second),
-            ];
-            self.change(&what, &keys, None);
-        }
+            ]
+        };
+        self.named("pool", &self.old.pools, &self.new.pools, |pool| &pool.name, keys);
     }
 
     fn ceph_pools(&mut self) {
-        let before = &self.old.ceph_pools;
-        let after = &self.new.ceph_pools;
-        let pairs = by_name(before, after, |pool| &pool.name);
-        for (_, pool) in unpaired(before, &pairs) {
-            self.step("remove", format!("pool {}", pool.name), None);
-        }
-        for (new, old) in after.iter().zip(pairs) {
-            let what = format!("pool {}", new.name);
-            let Some(old) = old.map(|index| &before[index]) else {
-                self.step("add", what, None);
-                continue;
-            };
-            let keys = [
+        let keys = |old: &CephPool, new: &CephPool| {
+            [
                 ("rbd", old.access.spec() != new.access.spec()),
                 ("conf", old.access.conf != new.access.conf),
                 ("user", old.access.user != new.access.user),
                 ("keyring", old.access.keyring != new.access.keyring),
                 ("warn_percent", old.warn_percent != new.warn_percent),
                 ("copy_rate", old.copy_bytes_per_second != new.copy_bytes_per_second),
-            ];
-            self.change(&what, &keys, None);
-        }
+            ]
+        };
+        self.named("pool", &self.old.ceph_pools, &self.new.ceph_pools, |pool| &pool.name, keys);
     }
 
     /// No change forms a group or ends one.
     fn group(&mut self) {
-        let (Some(before), Some(after)) = (&self.old.group, &self.new.group) else { return };
+        let (old_config, new_config) = (self.old, self.new);
+        let (Some(before), Some(after)) = (&old_config.group, &new_config.group) else { return };
         let keys = [
             ("failover_timeout", before.failover_timeout != after.failover_timeout),
             ("failback_delay", before.failback_delay != after.failback_delay),
         ];
         self.change("group", &keys, None);
-        let pairs = by_name(&before.gateways, &after.gateways, |gateway| &gateway.name);
-        for (_, gateway) in unpaired(&before.gateways, &pairs) {
-            self.step("remove", format!("gateway {}", gateway.name), None);
-        }
         let ports = |config: &Config, gateway: &Gateway| {
             HashSet::<_>::from_iter(gateway.ports.iter().map(|&port| config.ports[port].name.to_ascii_lowercase()))
         };
-        for (new, old) in after.gateways.iter().zip(pairs) {
-            let what = format!("gateway {}", new.name);
-            let Some(old) = old.map(|index| &before.gateways[index]) else {
-                self.step("add", what, None);
-                continue;
-            };
-            let keys = [
-                ("ports", ports(self.old, old) != ports(self.new, new)),
+        let keys = |old: &Gateway, new: &Gateway| {
+            [
+                ("ports", ports(old_config, old) != ports(new_config, new)),
                 (if new.drain { "drain" } else { "end its drain" }, old.drain != new.drain),
-            ];
-            self.change(&what, &keys, None);
-        }
+            ]
+        };
+        self.named("gateway", &before.gateways, &after.gateways, |gateway| &gateway.name, keys);
     }
 
     fn volumes(&mut self) {
