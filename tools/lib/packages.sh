@@ -115,9 +115,57 @@ need_guest() {
   unpack busybox busybox-static ""
 }
 
+# trixie_apt FOLDER ARGUMENT...: apt-get as on a Debian 13 that has no package, with all its state in that folder.
+trixie_apt() {
+  local state=$1
+  mkdir -p "$state"/{lists,archives}/partial "$state/empty"
+  : >"$state/status"
+  echo 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main' >"$state/sources.list"
+  # The system's proxy still applies, but not its hooks, pins or trust in unsigned packages.
+  cat >"$state/apt.conf" <<CONF
+#clear APT;
+#clear DPkg;
+APT { Architecture "$(dpkg --print-architecture)"; Sandbox::User "$(id -un)"; Install-Recommends "false"; };
+Acquire { Languages "none"; AllowInsecureRepositories "false"; };
+Dir::State { lists "$state/lists"; status "$state/status"; extended_states "$state/extended_states"; };
+Dir::Cache "$state";
+Dir::Cache { archives "$state/archives"; pkgcache ""; srcpkgcache ""; };
+Dir::Etc { sourcelist "$state/sources.list"; sourceparts "$state/empty"; preferences "$state/none"; preferencesparts "$state/empty"; };
+CONF
+  apt-get -qq -c "$state/apt.conf" "${@:2}" </dev/null >&2
+}
+
+# wrap_foreign_program ROOT PATH_IN_USR NAME: makes $cache/bin/NAME. The root's C library works only with its own loader.
+wrap_foreign_program() {
+  local root=$1 loader
+  loader=$(find "$root/usr/lib" -name 'ld-linux*.so.*' -type f -print -quit)
+  [[ -n $loader && -x $root/usr/$2 ]] || die "the packages in $root hold no $2, or no loader"
+  printf '#!/bin/sh\nexec %q --library-path %q %q "$@"\n' "$loader" "${loader%/*}" "$root/usr/$2" >"$cache/bin/$3"
+  chmod +x "$cache/bin/$3"
+}
+
+# NVMe/TCP over TLS takes tlshd and a newer nvme-cli, which Debian 12 lacks.
+need_tls_host() {
+  local root=$cache/tls-host packages=(keyutils ktls-utils nvme-cli) deb
+  [[ $(cat "$root/.stamp" 2>/dev/null) != "${packages[*]}" ]] || return 0
+  install_packages debian-archive-keyring
+  say "unpacking Debian 13's ${packages[*]} into $root"
+  rm -rf "$root"
+  mkdir -p "$cache/bin"
+  trixie_apt "$root/.apt" update --error-on=any
+  trixie_apt "$root/.apt" install -y --download-only "${packages[@]}"
+  for deb in "$root"/.apt/archives/*.deb; do dpkg-deb -x "$deb" "$root"; done
+  rm -r "$root/.apt"
+  wrap_foreign_program "$root" bin/keyctl keyctl
+  wrap_foreign_program "$root" sbin/tlshd tlshd
+  wrap_foreign_program "$root" sbin/nvme nvme-13
+  echo "${packages[*]}" >"$root/.stamp"
+}
+
 need_guest_programs() {
   install_packages jq libconfig-general-perl procps python3 xfsprogs
   need_tgt
+  need_tls_host
   unpack tgt-admin-helpers sg3-utils "sg_inq sg_readcap"
   unpack mdadm mdadm mdadm
   unpack rtslib python3-rtslib-fb targetctl

@@ -24,6 +24,8 @@ source "${BASH_SOURCE[0]%/*}/initiator.sh"
 source "${BASH_SOURCE[0]%/*}/srp.sh"
 # shellcheck source=tests/lab/lib/nvme.sh
 source "${BASH_SOURCE[0]%/*}/nvme.sh"
+# shellcheck source=tests/lab/lib/tls.sh
+source "${BASH_SOURCE[0]%/*}/tls.sh"
 # shellcheck source=tests/lab/lib/hanging.sh
 source "${BASH_SOURCE[0]%/*}/hanging.sh"
 # shellcheck source=tests/lab/lib/cables.sh
@@ -92,6 +94,8 @@ clean_up() {
   iscsiadm -m node -o delete
   (remove_srp_hosts)
   remove_controllers
+  (stop_tlshd)
+  (forget_tls_keys)
   if [[ -n $pid ]] && kill -KILL "$pid"; then (wait_for "the target's end" has_ended "$pid"); fi
   (clear_outside)
   umount "$work/store" || umount -l "$work/store"
@@ -121,6 +125,7 @@ run_scenario() {
   status=$?
   (check_kernel_log) &>>"$OUT/$name.log" || status=1
   cat "$work/stdout" "$work/stderr" &>"$OUT/$name.target.log"
+  if [[ -e $work/tlshd.log ]]; then cp "$work/tlshd.log" "$OUT/$name.tlshd.log"; fi
   (outside_logs) &>>"$OUT/$name.target.log"
   if ((status == 0)); then
     echo "ok $name ($((SECONDS - start)) s)$(sed '1s/^/: /; 2,$s/^/; /' "$work/notes" | tr -d '\n')"
