@@ -188,7 +188,7 @@ fn main() -> ExitCode {
     let control = Control::new(Setup {
         port_ids: vec![1],
         volumes: vec![VolumeSetup::new(volume)],
-        listeners: Listeners::bind(KernelNetwork, &config).unwrap(),
+        listeners: Listeners::bind(KernelNetwork::default(), &config).unwrap(),
         cores: vec![CoreSetup { handle, numa_node: None, pool: pool.recv().unwrap() }],
         verbs: verbs.clone(),
         disks: NoDisks,

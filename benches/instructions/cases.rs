@@ -55,7 +55,8 @@ pub struct Case {
 
 pub fn all() -> Vec<Case> {
     let mut cases = Vec::new();
-    for protocol in Protocol::ALL {
+    // With TLS nearly all instructions are those of whichever OpenSSL the machine has.
+    for protocol in Protocol::ALL.into_iter().filter(|&protocol| protocol != Protocol::NvmeTls) {
         for direction in [Direction::Read, Direction::Write] {
             for backing in [Backing::Ram, Backing::File] {
                 let small = Case { protocol, backing, direction, bytes: 4 * KIB, setup: Setup::Plain };

@@ -1,17 +1,21 @@
 //! The programs that make the load.
 
 use std::fmt;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde_json::Value;
+use tiderace_settings::TlsKey;
+use tiderace_tls::{Handshake, Identity};
 
 use crate::process::{output, pin_this_thread};
 use crate::rows::Row;
-use crate::targets::Target;
+use crate::targets::{HOST_NQN, NQN, TLS_KEY, Target};
 use crate::{Bench, Result, VOLUME_BYTES};
 
 /// The program of this source tree. It is the client of every side, whichever program is under test.
@@ -41,7 +45,29 @@ impl fmt::Display for Sample {
 fn bench_command(target: &Target, arguments: &str) -> Command {
     let mut command = Command::new(OURS);
     command.args(["bench", &target.url, "--json", "--destroy-data"]).args(arguments.split_whitespace());
+    if let Some(key) = &target.key {
+        command.arg("--tls-key-file").arg(key.path());
+    }
     command
+}
+
+/// A third have sent nothing, a third part of a ClientHello, and a third all of one that was overheard. They stay until
+/// they are dropped.
+pub fn stall_handshakes(target: &Target) -> Result<Vec<TcpStream>> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let key = TlsKey::parse(TLS_KEY).ok_or("no key")?;
+    let identity = Identity::new(&key, HOST_NQN, NQN).ok_or("no identity")?;
+    let hello = Handshake::client(identity, key).map_err(|failure| format!("{failure:?}"))?.take_output();
+    let stall = |len: usize| {
+        let mut stream = TcpStream::connect(target.address)?;
+        stream.write_all(&hello[..len])?;
+        if len == hello.len() {
+            stream.read_exact(&mut [0])?;
+        }
+        Ok(stream)
+    };
+    [0, hello.len() / 2, hello.len()].into_iter().cycle().take(1000).map(stall).collect()
 }
 
 /// Writes all of the disk, and checks a little of it.

@@ -107,7 +107,8 @@ pub fn run(bench: &Bench, row: &Row) -> Result<Sample> {
         let ram = ram.slice(0, wide(VOLUME_BYTES));
         let serving = scope.spawn(move || pin_this_thread(bench.target_cpu).and_then(|()| serve(server, shape, ram)));
         let disk = Disk { bytes: VOLUME_BYTES.into(), block_size: 512, largest_bytes: row.size };
-        let attach = |_| Ok(Attached { stream: client.try_clone()?, wire: Box::new(shape), disk, commands: row.depth });
+        let attach =
+            |_| Ok(Attached { stream: client.try_clone()?.into(), wire: Box::new(shape), disk, commands: row.depth });
         let report = measure(&row.load(bench), 1, attach);
         client.shutdown(std::net::Shutdown::Both)?;
         serving.join().map_err(|_| "the server failed")??;

@@ -8,6 +8,7 @@ use crate::Bench;
 pub enum Protocol {
     Iscsi,
     Nvme,
+    NvmeTls,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub enum Client {
     Ours,
     /// The same, with 32 busy connections among 1,000.
     Crowd,
+    /// The same, with one connection beside 1,000 that have stalled in their TLS handshakes.
+    BesideStalled,
     /// `spdk_nvme_perf`.
     Perf,
     /// The same, with header and data digests.
@@ -41,6 +44,7 @@ pub enum Side {
     Limit,
     Fio,
     Uncrowded,
+    Unstalled,
 }
 
 /// What the rows of one group have in common.
@@ -58,6 +62,9 @@ const HOLES: Setup = Setup { backing: Backing::Holes, ..PERF };
 const DISK: Setup = Setup { backing: Backing::Disk, ..PERF };
 const DIGESTS: Setup = Setup { client: Client::PerfWithDigests, ..PERF };
 const NVME: Setup = Setup { client: Client::Ours, peers: &[Side::Spdk, Side::Limit], ..PERF };
+const TLS: Setup = Setup { protocol: Protocol::NvmeTls, ..PERF };
+const OUR_TLS: Setup = Setup { client: Client::Ours, ..TLS };
+const STALLED: Setup = Setup { client: Client::BesideStalled, peers: &[Side::Unstalled], ..TLS };
 const ISCSI: Setup = Setup { protocol: Protocol::Iscsi, peers: &[Side::Spdk, Side::Tgt, Side::Limit], ..NVME };
 const BESIDE_FIO: Setup = Setup { backing: Backing::Disk, peers: &[Side::Fio], ..NVME };
 const CROWD: Setup = Setup { client: Client::Crowd, peers: &[Side::Uncrowded], ..NVME };
@@ -96,6 +103,15 @@ pub const ROWS: &[Row] = &[
     row("RAM with digests, 128 KiB read, depth 16", DIGESTS, 128, 16, READ),
     row("RAM with digests, 128 KiB write, depth 16", DIGESTS, 128, 16, WRITE),
     row("RAM with our client, 4 KiB read, depth 128", NVME, 4, 128, READ),
+    row("TLS, 4 KiB read, depth 128", TLS, 4, 128, READ),
+    row("TLS, 4 KiB write, depth 128", TLS, 4, 128, WRITE),
+    row("TLS, 128 KiB read, depth 16", TLS, 128, 16, READ),
+    row("TLS, 128 KiB write, depth 16", TLS, 128, 16, WRITE),
+    row("TLS with our client, 4 KiB read, depth 128", OUR_TLS, 4, 128, READ),
+    row("TLS with our client, 4 KiB write, depth 128", OUR_TLS, 4, 128, WRITE),
+    row("TLS with our client, 128 KiB read, depth 16", OUR_TLS, 128, 16, READ),
+    row("TLS with our client, 128 KiB write, depth 16", OUR_TLS, 128, 16, WRITE),
+    row("TLS beside 1,000 stalled handshakes, 4 KiB read, depth 128", STALLED, 4, 128, READ),
     row("iSCSI, 128 KiB read, depth 16", ISCSI, 128, 16, READ),
     row("iSCSI, 4 KiB read, depth 128", ISCSI, 4, 128, READ),
     row("iSCSI, 4 KiB write, depth 128", ISCSI, 4, 128, WRITE),
@@ -136,6 +152,7 @@ impl Side {
             Self::Limit => "the limit",
             Self::Fio => "local fio",
             Self::Uncrowded => "those 32 alone",
+            Self::Unstalled => "that host alone",
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::clients::Sample;
 use crate::process::{Process, free_address};
 use crate::rows::{Client, Protocol, Row};
-use crate::targets::{Disk, IQN, NQN, Target};
+use crate::targets::{Disk, HOST_NQN, IQN, NQN, Target, key_file};
 use crate::{Bench, Result, VOLUME_BYTES};
 
 fn program(bench: &Bench, name: &str) -> Result<Command> {
@@ -43,6 +43,19 @@ fn transport(protocol: Protocol, port: &str) -> Value {
                 ),
             ],
         ),
+        Protocol::NvmeTls => subsystem(
+            "nvmf",
+            &[
+                ("nvmf_create_transport", json!({ "trtype": "TCP", "max_queue_depth": 129 })),
+                ("nvmf_create_subsystem", json!({ "nqn": NQN })),
+                ("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": { "bdev_name": "disk" } })),
+                ("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": HOST_NQN, "psk": "key" })),
+                (
+                    "nvmf_subsystem_add_listener",
+                    json!({ "nqn": NQN, "listen_address": listener, "secure_channel": true }),
+                ),
+            ],
+        ),
         Protocol::Nvme => subsystem(
             "nvmf",
             &[
@@ -63,8 +76,10 @@ pub fn start(bench: &Bench, protocol: Protocol, disk: &Disk) -> Result<Target> {
         }
         Disk::File(path) => ("bdev_uring_create", json!({ "name": "disk", "filename": path, "block_size": 512 })),
     };
-    let config =
-        json!({ "subsystems": [subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
+    let key = folder.path().join("key");
+    key_file()?.persist(&key)?;
+    let keyring = subsystem("keyring", &[("keyring_file_add_key", json!({ "name": "key", "path": key }))]);
+    let config = json!({ "subsystems": [keyring, subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
     std::fs::write(folder.path().join("config"), config.to_string())?;
     let mut command = program(bench, if protocol == Protocol::Iscsi { "iscsi_tgt" } else { "nvmf_tgt" })?;
     command.args(["--no-pci", "--huge-unlink", "--cpumask", &format!("[{}]", bench.target_cpu)]);
@@ -73,7 +88,7 @@ pub fn start(bench: &Bench, protocol: Protocol, disk: &Disk) -> Result<Target> {
     process.wait_for_listener(address)?;
     // It listens a moment before its target exists.
     std::thread::sleep(Duration::from_millis(200));
-    Ok(Target::new(process, address, protocol))
+    Target::new(process, address, protocol)
 }
 
 pub fn perf(bench: &Bench, row: &Row, target: &Target, time: Duration) -> Result<Command> {
@@ -81,7 +96,11 @@ pub fn perf(bench: &Bench, row: &Row, target: &Target, time: Duration) -> Result
     let (cpu, seconds, port) = (bench.client_cpu, time.as_secs(), target.address.port());
     let reads = 100 - row.write_percent;
     command.args(format!("-c [{cpu}] -q {} -o {} -w randrw -M {reads} -t {seconds}", row.depth, row.size).split(' '));
-    command.args(["-r", &format!("trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}")]);
+    let address = format!("trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port}");
+    command.args(["-r", &format!("{address} subnqn:{NQN} hostnqn:{HOST_NQN}")]);
+    if let Some(key) = &target.key {
+        command.args(["--default-sock-impl", "ssl", "--psk-path"]).arg(key.path());
+    }
     if row.setup.client == Client::PerfWithDigests {
         command.args(["--enable-tcp-hdgst", "--enable-tcp-ddgst"]);
     }

@@ -24,6 +24,7 @@ struct Paused {
     side: Side,
     protocol: Protocol,
     target: Target,
+    stalled: Vec<std::net::TcpStream>,
 }
 
 /// A target with its client.
@@ -57,7 +58,7 @@ impl Pair {
         let report = self.client.report()?;
         let sample = match row.setup.client {
             Client::Perf | Client::PerfWithDigests => spdk::perf_sample(&report)?,
-            Client::Ours | Client::Crowd => clients::bench_sample(row, &report)?,
+            Client::Ours | Client::Crowd | Client::BesideStalled => clients::bench_sample(row, &report)?,
         };
         let iops = sample.iops * whole.div_duration_f64(self.time);
         Ok(Sample { iops, moved_threads: self.moved_threads, ..sample })
@@ -81,8 +82,10 @@ fn start_target(bench: &Bench, row: &Row, side: Side, place: usize) -> Result<Pa
     if row.setup.backing == Backing::Ram {
         clients::fill(&target)?;
     }
+    let is_stalled = row.setup.client == Client::BesideStalled && side != Side::Unstalled;
+    let stalled = if is_stalled { clients::stall_handshakes(&target)? } else { Vec::new() };
     target.process.pause()?;
-    Ok(Paused { side, protocol, target })
+    Ok(Paused { side, protocol, target, stalled })
 }
 
 fn start_client(bench: &Bench, row: &Row, paused: Paused, time: Duration) -> Result<Pair> {
@@ -91,7 +94,7 @@ fn start_client(bench: &Bench, row: &Row, paused: Paused, time: Duration) -> Res
         (Client::Perf | Client::PerfWithDigests, _) => spdk::perf(bench, row, target, time)?,
         (Client::Crowd, Side::Uncrowded) => clients::bench(row, target, time, "--connections 32"),
         (Client::Crowd, _) => clients::bench(row, target, time, "--connections 32 --idle 968"),
-        (Client::Ours, _) => clients::bench(row, target, time, ""),
+        (Client::Ours | Client::BesideStalled, _) => clients::bench(row, target, time, ""),
     };
     let client = Process::spawn(bench.client_cpu, tempfile::tempdir()?, &mut command)?;
     client.pause()?;
@@ -118,7 +121,8 @@ fn alternate(bench: &Bench, pairs: &mut [Pair], client_time: Duration) -> Result
 /// `kept` holds targets with a RAM disk, for the next row.
 fn run_row(bench: &Bench, row: &Row, sides: &[Side], kept: &mut Vec<Paused>) -> Result<Vec<(Side, Sample)>> {
     let is_ram = row.setup.backing == Backing::Ram;
-    kept.retain(|it| is_ram && it.protocol == row.setup.protocol);
+    let may_share = is_ram && row.setup.client != Client::BesideStalled;
+    kept.retain(|it| may_share && it.protocol == row.setup.protocol && it.stalled.is_empty());
     let (mut samples, mut targets) = (Vec::new(), Vec::new());
     for (place, &side) in sides.iter().enumerate() {
         match (side, kept.iter().position(|it| it.side == side)) {

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::time::Instant;
 
 use tiderace_reactor::{narrow, wide};
@@ -10,7 +9,7 @@ use tiderace_reactor::{narrow, wide};
 use super::report::Tally;
 use super::wire::lost;
 use super::work::{Request, Work};
-use super::{Attached, DataPdu, Event, Io, LARGEST_BYTES, PATIENCE, Result, Wire};
+use super::{Attached, DataPdu, Event, Io, LARGEST_BYTES, PATIENCE, Result, Socket, Wire};
 
 /// Small enough to stay in the cache, and to send new commands while the target still has some. It grows if it must.
 const RECEIVE_BUFFER_BYTES: usize = 256 << 10;
@@ -47,7 +46,7 @@ struct Transfer {
 }
 
 pub(super) struct Connection {
-    pub stream: TcpStream,
+    pub stream: Socket,
     wire: Box<dyn Wire>,
     work: Work,
     largest_command: u32,
@@ -69,7 +68,7 @@ pub(super) struct Connection {
 impl Connection {
     /// It keeps `depth` requests in flight, and stays idle if that is zero.
     pub fn new(attached: Attached, depth: u16, work: Work) -> Result<Self> {
-        attached.stream.set_nonblocking(true)?;
+        attached.stream.set_nonblocking()?;
         let tags = if depth == 0 { 0 } else { attached.commands };
         Ok(Self {
             stream: attached.stream,
@@ -99,7 +98,7 @@ impl Connection {
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.sent < self.outbox.len()
+        self.sent < self.outbox.len() || self.stream.has_unsent()
     }
 
     /// Says whether anything has come or gone. Requests that have begun go on even without `begins_requests`.
@@ -109,7 +108,10 @@ impl Connection {
         }
         self.send_data();
         self.send_commands(begins_requests);
-        let sent = if self.has_unsent() { moved(self.stream.write(&self.outbox[self.sent..]))? } else { 0 };
+        let sent = match &self.outbox[self.sent..] {
+            [] => self.stream.flush().or_else(|error| moved(Err(error)).map(drop)).map(|()| 0)?,
+            unsent => moved(self.stream.write(unsent))?,
+        };
         self.sent += sent;
         if self.sent >= self.outbox.len() / 2 {
             self.outbox.drain(..self.sent);

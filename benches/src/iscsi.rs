@@ -1,7 +1,6 @@
 //! As much of an iSCSI initiator as a load needs.
 
 use std::mem::offset_of;
-use std::net::TcpStream;
 use std::ops::Range;
 
 use tiderace_iscsi::pdu::{
@@ -19,6 +18,7 @@ use tiderace_scsi::{Cdb, Lun};
 use zerocopy::{FromBytes, FromZeros, IntoBytes, transmute};
 
 use super::failure::{self, SenseCode};
+use super::socket::Socket;
 use super::url::Url;
 use super::wire::{read_padded, receive_up_to, send};
 use super::{Attached, DataPdu, Disk, Event, Io, LARGEST_BYTES, Load, Result, Wire};
@@ -113,7 +113,7 @@ impl Session {
     }
 
     /// The next PDU that is not a ping, as its header and data.
-    fn receive(&mut self, stream: &TcpStream) -> Result<(Header, Vec<u8>)> {
+    fn receive(&mut self, stream: &mut Socket) -> Result<(Header, Vec<u8>)> {
         for _ in 0..MOST_ROUNDS {
             let mut pdu = Vec::new();
             receive_up_to(stream, &mut pdu, HEADER_BYTES)?;
@@ -135,14 +135,14 @@ impl Session {
         Err("the target does not speak iSCSI; check the URL's scheme and port".into())
     }
 
-    fn exchange(&mut self, stream: &TcpStream, header: Header, data: &[u8]) -> Result<(Header, Vec<u8>)> {
+    fn exchange(&mut self, stream: &mut Socket, header: Header, data: &[u8]) -> Result<(Header, Vec<u8>)> {
         let mut out = Vec::new();
         Self::push(header, data, &mut out);
         send(stream, &out)?;
         self.receive(stream)
     }
 
-    fn log_in(stream: &TcpStream, number: u16, keys: &str) -> Result<Self> {
+    fn log_in(stream: &mut Socket, number: u16, keys: &str) -> Result<Self> {
         let mut session = Self {
             lun: Lun::default(),
             block_size: 512,
@@ -189,7 +189,7 @@ impl Session {
     }
 
     /// Sends it again after a unit attention.
-    fn read(&mut self, stream: &TcpStream, cdb: Cdb, len: u32) -> Result<Vec<u8>> {
+    fn read(&mut self, stream: &mut Socket, cdb: Cdb, len: u32) -> Result<Vec<u8>> {
         let mut out = Vec::new();
         let mut received = Vec::new();
         let io = Io { tag: 0, offset: 0, len, writes: false, data: &[] };
@@ -215,7 +215,7 @@ impl Session {
     }
 
     /// In blocks. `None` if the target states no limit.
-    fn maximum_transfer_length(&mut self, stream: &TcpStream) -> Option<u32> {
+    fn maximum_transfer_length(&mut self, stream: &mut Socket) -> Option<u32> {
         let len = u16::try_from(size_of::<VpdHeader>() + size_of::<BlockLimits>()).ok()?;
         let inquiry = Inquiry {
             opcode: INQUIRY,
@@ -234,8 +234,9 @@ impl Session {
 }
 
 pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
-    let stream = url.connect()?;
-    let mut session = Session::log_in(&stream, 0, &format!("InitiatorName={host}\0SessionType=Discovery\0{OFFER}"))?;
+    let mut stream = Socket::from(url.connect()?);
+    let mut session =
+        Session::log_in(&mut stream, 0, &format!("InitiatorName={host}\0SessionType=Discovery\0{OFFER}"))?;
     let mut text = Vec::new();
     let mut unsent = &b"SendTargets=All\0"[..];
     let mut target_transfer_tag = NO_TAG.into();
@@ -247,7 +248,7 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
             numbers: session.numbers(),
             ..TextRequest::new_zeroed()
         };
-        let (response, part) = session.exchange(&stream, request.header(), unsent)?;
+        let (response, part) = session.exchange(&mut stream, request.header(), unsent)?;
         unsent = &[];
         text.extend(part);
         let response = response.view::<TextResponse>();
@@ -260,9 +261,9 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
 }
 
 pub(super) fn attach(url: &Url, host: &str, number: u16, load: &Load) -> Result<Attached> {
-    let stream = url.connect()?;
+    let mut stream = Socket::from(url.connect()?);
     let keys = format!("InitiatorName={host}\0SessionType=Normal\0TargetName={}\0{OFFER}{SESSION_OFFER}", url.name);
-    let mut session = Session::log_in(&stream, number, &keys)?;
+    let mut session = Session::log_in(&mut stream, number, &keys)?;
     session.lun = Lun::from_number(u16::try_from(url.unit)?);
     let len = narrow(size_of::<Capacity16>());
     let read_capacity = ReadCapacity16 {
@@ -271,7 +272,7 @@ pub(super) fn attach(url: &Url, host: &str, number: u16, load: &Load) -> Result<
         allocation_length: len.into(),
         ..ReadCapacity16::new_zeroed()
     };
-    let data = session.read(&stream, transmute!(read_capacity), len)?;
+    let data = session.read(&mut stream, transmute!(read_capacity), len)?;
     let capacity = read_padded::<Capacity16>(&data, offset_of!(Capacity16, protection_flags))
         .filter(|capacity| capacity.block_length != 0)
         .ok_or("the LUN has no capacity; check that it is a disk")?;
@@ -279,7 +280,8 @@ pub(super) fn attach(url: &Url, host: &str, number: u16, load: &Load) -> Result<
     let bytes = capacity.last_lba.get().saturating_add(1).saturating_mul(session.block_size.into());
     let most_blocks = LARGEST_BYTES / session.block_size;
     // One block is within any limit.
-    let limit = if load.sizes.largest() > session.block_size { session.maximum_transfer_length(&stream) } else { None };
+    let limit =
+        if load.sizes.largest() > session.block_size { session.maximum_transfer_length(&mut stream) } else { None };
     let largest_bytes = limit.unwrap_or(most_blocks).min(most_blocks) * session.block_size;
     let disk = Disk { bytes, block_size: session.block_size, largest_bytes };
     let window = session.max_cmd_sn.wrapping_sub(session.cmd_sn).wrapping_add(1);

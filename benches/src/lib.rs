@@ -9,6 +9,7 @@ mod pattern;
 mod report;
 mod run;
 mod sizes;
+mod socket;
 mod url;
 mod wire;
 mod work;
@@ -23,6 +24,7 @@ pub use self::compare::{Comparison, compare};
 pub use self::report::Report;
 pub use self::run::{Load, measure};
 pub use self::sizes::Sizes;
+pub use self::socket::Socket;
 pub use self::url::Url;
 pub use self::wire::{Attached, DataPdu, Disk, Event, Io, Wire};
 
@@ -36,7 +38,7 @@ const LARGEST_BYTES: u32 = 16 << 20;
 
 #[derive(Clone, Debug, Args)]
 pub struct BenchArgs {
-    /// iscsi://HOST[:PORT][/IQN[/LUN]] or nvme+tcp://HOST[:PORT][/NQN[/NSID]]; a sole target is found by discovery
+    /// iscsi://HOST[:PORT][/IQN[/LUN]] or nvme+tcp://HOST[:PORT][/NQN[/NSID]], or that with nvme+tls; a sole target is found by discovery
     #[arg(value_parser = Url::parse, required_unless_present = "compare")]
     url: Option<Url>,
     /// Requests in flight on each connection, if the target takes that many
@@ -75,10 +77,13 @@ pub struct BenchArgs {
     /// The IQN or NQN to attach as [default: iqn.2026-12.local.tiderace:bench, or the same with nqn.]
     #[arg(long, value_name = "NAME")]
     host_name: Option<String>,
+    /// The file with that host's key, for nvme+tls://
+    #[arg(long, value_name = "FILE")]
+    tls_key_file: Option<PathBuf>,
     /// Measure nothing, but compare two files that hold the output of --json
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], action = clap::ArgAction::Set, conflicts_with_all = [
         "url", "depth", "size", "sequential", "writes", "connections", "idle", "time", "warm_up", "span", "verify",
-        "destroy_data", "host_name",
+        "destroy_data", "host_name", "tls_key_file",
     ])]
     pub compare: Vec<PathBuf>,
     /// Print JSON, for programs
@@ -118,7 +123,8 @@ pub fn run(args: &BenchArgs) -> Result<Report> {
         shows_progress: !args.json,
     };
     let host = args.host_name.as_deref();
-    let url = args.url.as_ref().ok_or("there is nothing to measure; give a target's URL")?.discovered(host)?;
+    let url = args.url.as_ref().ok_or("there is nothing to measure; give a target's URL")?;
+    let url = url.with_tls_key(args.tls_key_file.as_deref())?.discovered(host)?;
     let report = measure(&load, args.connections + args.idle, |number| url.attach(host, number, &load))?;
     Ok(Report { protocol: url.protocol(), ..report })
 }

@@ -1,7 +1,5 @@
 //! As much of an NVMe/TCP host as a load needs. Each connection has a controller of its own, without keep-alive.
 
-use std::net::TcpStream;
-
 use tiderace_nvme::wire::command::Sgl;
 use tiderace_nvme::wire::fabrics::{
     ConnectCommand, ConnectData, DYNAMIC_CONTROLLER, Property, cap, cc, csts, fctype, property,
@@ -19,6 +17,7 @@ use tiderace_reactor::{narrow, wide};
 use tiderace_settings::MAX_NAME_BYTES;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::socket::Socket;
 use super::url::Url;
 use super::wire::{receive_up_to, send};
 use super::{Attached, DataPdu, Disk, Event, Io, LARGEST_BYTES, Load, PATIENCE, Result, Wire, failure};
@@ -35,7 +34,7 @@ struct Queue {
     /// Of the data in our PDUs.
     alignment: u8,
     /// The controller lives as long as this stays open.
-    _admin: Option<TcpStream>,
+    _admin: Option<Socket>,
 }
 
 /// The structure that the target's bytes start with.
@@ -57,13 +56,16 @@ fn push(header: &[u8], pdo: u8, data: &[u8], out: &mut Vec<u8>) {
 }
 
 impl Queue {
-    fn open(url: &Url) -> Result<(TcpStream, Self)> {
-        let stream = url.connect()?;
+    fn open(url: &Url, subsystem: &str, host: &str) -> Result<(Socket, Self)> {
+        let mut stream = match &url.tls_key {
+            Some(key) => Socket::with_tls(url.connect()?, key, host, subsystem)?,
+            None => url.connect()?.into(),
+        };
         let mut request = IcReq::new_zeroed();
         request.common = CommonHeader::new::<IcReq>(pdu_type::IC_REQ);
-        send(&stream, request.as_bytes())?;
+        send(&mut stream, request.as_bytes())?;
         let mut received = Vec::new();
-        receive_up_to(&stream, &mut received, size_of::<IcResp>())?;
+        receive_up_to(&mut stream, &mut received, size_of::<IcResp>())?;
         let response: IcResp = decode(&received)?;
         if response.common.pdu_type != pdu_type::IC_RESP || response.cpda > MAX_PDA {
             return Err(NOT_NVME.into());
@@ -100,7 +102,7 @@ impl Queue {
     }
 
     /// Gives the command's result, and `read` bytes of data.
-    fn ask(&mut self, stream: &TcpStream, command: Command, data: &[u8], read: usize) -> Result<(u64, Vec<u8>)> {
+    fn ask(&mut self, stream: &mut Socket, command: Command, data: &[u8], read: usize) -> Result<(u64, Vec<u8>)> {
         let mut out = Vec::new();
         self.push_command(command, narrow(data.len() + read), data, &mut out);
         send(stream, &out)?;
@@ -128,13 +130,13 @@ impl Queue {
     }
 
     /// For a command whose data is one `T` from the target.
-    fn read<T: FromBytes>(&mut self, stream: &TcpStream, command: Command) -> Result<T> {
+    fn read<T: FromBytes>(&mut self, stream: &mut Socket, command: Command) -> Result<T> {
         let (_, data) = self.ask(stream, command, &[], size_of::<T>())?;
         decode(&data)
     }
 
     /// Gives the controller's ID.
-    fn connect(&mut self, stream: &TcpStream, identity: &ConnectData, qid: u16, sqsize: u16) -> Result<u16> {
+    fn connect(&mut self, stream: &mut Socket, identity: &ConnectData, qid: u16, sqsize: u16) -> Result<u16> {
         let mut fields = ConnectCommand::new_zeroed();
         fields.qid.set(qid);
         fields.sqsize.set(sqsize);
@@ -145,7 +147,7 @@ impl Queue {
         Ok((result & 0xffff) as u16)
     }
 
-    fn get_property(&mut self, stream: &TcpStream, offset: u32, size: u8) -> Result<u64> {
+    fn get_property(&mut self, stream: &mut Socket, offset: u32, size: u8) -> Result<u64> {
         let mut fields = Property::new_zeroed();
         fields.attrib = size;
         fields.ofst.set(offset);
@@ -153,7 +155,7 @@ impl Queue {
         Ok(value)
     }
 
-    fn enable_controller(&mut self, stream: &TcpStream) -> Result<()> {
+    fn enable_controller(&mut self, stream: &mut Socket) -> Result<()> {
         let mut fields = Property::new_zeroed();
         fields.ofst.set(property::CC);
         fields.value.set(cc::EN | cc::IOSQES_64_BYTES | cc::IOCQES_16_BYTES);
@@ -168,16 +170,16 @@ impl Queue {
     }
 
     /// An admin queue of an enabled controller, with the data for the Connect of its I/O queue.
-    fn admin(url: &Url, subsystem: &str, host: &str) -> Result<(TcpStream, Self, ConnectData)> {
-        let (stream, mut queue) = Self::open(url)?;
+    fn admin(url: &Url, subsystem: &str, host: &str) -> Result<(Socket, Self, ConnectData)> {
+        let (mut stream, mut queue) = Self::open(url, subsystem, host)?;
         let mut identity = ConnectData::new_zeroed();
         identity.hostid = uuid::Uuid::new_v4().into_bytes();
         identity.cntlid.set(DYNAMIC_CONTROLLER);
         identity.subnqn = zero_padded(subsystem.as_bytes());
         identity.hostnqn = zero_padded(host.as_bytes());
-        let controller = queue.connect(&stream, &identity, 0, ADMIN_QUEUE_ENTRIES - 1)?;
+        let controller = queue.connect(&mut stream, &identity, 0, ADMIN_QUEUE_ENTRIES - 1)?;
         identity.cntlid.set(controller);
-        queue.enable_controller(&stream)?;
+        queue.enable_controller(&mut stream)?;
         Ok((stream, queue, identity))
     }
 }
@@ -194,11 +196,11 @@ fn get_discovery_record(index: u64) -> Command {
 
 pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
     const MOST_RECORDS: u64 = 4096;
-    let (stream, mut queue, _) = Queue::admin(url, DISCOVERY_NQN, host)?;
-    let header: DiscoveryHeader = queue.read(&stream, get_discovery_record(0))?;
+    let (mut stream, mut queue, _) = Queue::admin(url, DISCOVERY_NQN, host)?;
+    let header: DiscoveryHeader = queue.read(&mut stream, get_discovery_record(0))?;
     let mut names = Vec::new();
     for index in 1..=header.numrec.get().min(MOST_RECORDS) {
-        let entry: DiscoveryEntry = queue.read(&stream, get_discovery_record(index))?;
+        let entry: DiscoveryEntry = queue.read(&mut stream, get_discovery_record(index))?;
         if entry.subtype == DiscoveryEntry::SUBTYPE_NVM {
             let name = String::from_utf8_lossy(&entry.subnqn[..MAX_NAME_BYTES]);
             names.push(name.trim_end_matches(['\0', ' ']).to_owned());
@@ -208,14 +210,14 @@ pub(super) fn discover(url: &Url, host: &str) -> Result<Vec<String>> {
 }
 
 pub(super) fn attach(url: &Url, host: &str, _: u16, load: &Load) -> Result<Attached> {
-    let (admin_stream, mut admin, identity) = Queue::admin(url, &url.name, host)?;
-    let mqes = admin.get_property(&admin_stream, property::CAP, Property::EIGHT_BYTES)? & cap::MQES;
+    let (mut admin_stream, mut admin, identity) = Queue::admin(url, &url.name, host)?;
+    let mqes = admin.get_property(&mut admin_stream, property::CAP, Property::EIGHT_BYTES)? & cap::MQES;
     let identify = |nsid: u32, structure: u8| Command::new(opcode::IDENTIFY, nsid, &Identify { cns: structure });
-    let controller: IdController = admin.read(&admin_stream, identify(0, cns::CONTROLLER))?;
-    let namespace: IdNamespace = admin.read(&admin_stream, identify(url.unit, cns::NAMESPACE))?;
+    let controller: IdController = admin.read(&mut admin_stream, identify(0, cns::CONTROLLER))?;
+    let namespace: IdNamespace = admin.read(&mut admin_stream, identify(url.unit, cns::NAMESPACE))?;
     let mut one_queue = Features::new_zeroed();
     one_queue.fid = fid::NUMBER_OF_QUEUES;
-    admin.ask(&admin_stream, Command::new(opcode::SET_FEATURES, 0, &one_queue), &[], 0)?;
+    admin.ask(&mut admin_stream, Command::new(opcode::SET_FEATURES, 0, &one_queue), &[], 0)?;
     let lbads = namespace.format_in_use().lbads;
     if !(9..=16).contains(&lbads) {
         return Err(format!("there is no namespace {}; put another NSID at the end of the URL", url.unit).into());
@@ -225,8 +227,8 @@ pub(super) fn attach(url: &Url, host: &str, _: u16, load: &Load) -> Result<Attac
         if (1..=11).contains(&controller.mdts) { IdController::PAGE_BYTES << controller.mdts } else { LARGEST_BYTES };
     // A queue has one entry more than it can have commands.
     let commands = load.commands(largest_bytes).min(u16::try_from(mqes).unwrap_or(u16::MAX)).max(1);
-    let (stream, mut queue) = Queue::open(url)?;
-    queue.connect(&stream, &identity, 1, commands)?;
+    let (mut stream, mut queue) = Queue::open(url, &url.name, host)?;
+    queue.connect(&mut stream, &identity, 1, commands)?;
     let block_size: u32 = 1 << lbads;
     let capsule_bytes = wide(controller.ioccsz.get()) * wide(IdController::CAPSULE_UNIT_BYTES);
     let max_capsule_data = capsule_bytes.saturating_sub(COMMAND_BYTES);

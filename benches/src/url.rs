@@ -1,14 +1,15 @@
 //! Which disk to load.
 
 use std::net::{TcpStream, ToSocketAddrs};
+use std::path::Path;
 
-use tiderace_config::text::printable;
-use tiderace_config::{Scheme, split_authority};
-use tiderace_settings::MAX_NAME_BYTES;
+use tiderace_config::text::{printable, printable_path};
+use tiderace_config::{Scheme, read_secret, split_authority};
+use tiderace_settings::{MAX_NAME_BYTES, TlsKey};
 
 use super::{Attached, Load, PATIENCE, Result, iscsi, nvme};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Url {
     scheme: Scheme,
     host: String,
@@ -17,15 +18,25 @@ pub struct Url {
     pub name: String,
     /// A LUN or an NSID.
     pub unit: u32,
+    pub(super) tls_key: Option<TlsKey>,
+}
+
+/// Without the key.
+impl std::fmt::Debug for Url {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}://{}:{}/{}/{}", self.protocol(), self.host, self.port, self.name, self.unit)
+    }
 }
 
 impl Url {
     pub fn parse(text: &str) -> std::result::Result<Self, &'static str> {
         let (scheme, rest) =
             text.trim().split_once("://").ok_or("is not a URL; write one such as iscsi://127.0.0.1")?;
-        let scheme =
-            [Scheme::Iscsi, Scheme::NvmeTcp].into_iter().find(|known| known.name().eq_ignore_ascii_case(scheme));
-        let scheme = scheme.ok_or("is not iscsi:// or nvme+tcp://; measure RDMA with fio on the kernel's initiator")?;
+        let scheme = [Scheme::Iscsi, Scheme::NvmeTcp, Scheme::NvmeTls]
+            .into_iter()
+            .find(|known| known.name().eq_ignore_ascii_case(scheme));
+        let scheme = scheme
+            .ok_or("is not iscsi://, nvme+tcp:// or nvme+tls://; measure RDMA with fio on the kernel's initiator")?;
         let mut parts = rest.trim_end_matches('/').splitn(3, '/');
         let (host, port) = split_authority(parts.next().unwrap_or_default())?;
         let name = parts.next().unwrap_or_default();
@@ -41,7 +52,23 @@ impl Url {
             port: port.unwrap_or(scheme.default_port()),
             name: name.into(),
             unit: unit.ok_or("does not end in a LUN (from 0) or an NSID (from 1); write a number, or leave it out")?,
+            tls_key: None,
         })
+    }
+
+    /// The same, with the key in this file.
+    pub fn with_tls_key(&self, file: Option<&Path>) -> Result<Self> {
+        let file = match (file, self.scheme == Scheme::NvmeTls) {
+            (None, false) => return Ok(self.clone()),
+            (None, true) => return Err("nvme+tls:// needs the host's key; give --tls-key-file".into()),
+            (Some(_), false) => return Err("--tls-key-file is for nvme+tls://; change the URL's scheme".into()),
+            (Some(file), true) => file,
+        };
+        let name = printable_path(file);
+        let text = read_secret(file).map_err(|error| format!("cannot read {name}: {error}; check --tls-key-file"))?;
+        let key = TlsKey::parse(&text)
+            .ok_or_else(|| format!("{name} holds no whole key; copy all that `nvme gen-tls-key` prints into it"))?;
+        Ok(Self { tls_key: Some(key), ..self.clone() })
     }
 
     pub fn protocol(&self) -> &'static str {

@@ -1,11 +1,10 @@
 //! What the load needs of a protocol.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Result;
+use super::{Result, Socket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Disk {
@@ -79,7 +78,7 @@ pub trait Wire: Send {
 
 /// A connection that is ready for I/O.
 pub struct Attached {
-    pub stream: TcpStream,
+    pub stream: Socket,
     pub wire: Box<dyn Wire>,
     pub disk: Disk,
     /// What the target takes at once, of the commands that the load can have.
@@ -105,12 +104,12 @@ pub(super) fn lost(error: &std::io::Error) -> String {
 }
 
 /// While attaching, when calls may block.
-pub(super) fn send(mut stream: &TcpStream, bytes: &[u8]) -> Result<()> {
-    Ok(stream.write_all(bytes).map_err(|error| lost(&error))?)
+pub(super) fn send(stream: &mut Socket, bytes: &[u8]) -> Result<()> {
+    Ok(stream.write_all(bytes).and_then(|()| stream.flush()).map_err(|error| lost(&error))?)
 }
 
 /// Reads on until `message` is `len` bytes long.
-pub(super) fn receive_up_to(mut stream: &TcpStream, message: &mut Vec<u8>, len: usize) -> Result<()> {
+pub(super) fn receive_up_to(stream: &mut Socket, message: &mut Vec<u8>, len: usize) -> Result<()> {
     let start = message.len();
     message.resize(len, 0);
     Ok(stream.read_exact(message.get_mut(start..).unwrap_or_default()).map_err(|error| lost(&error))?)

@@ -32,7 +32,7 @@ pub struct Flags {
     /// Refuse writes
     #[arg(long)]
     pub read_only: bool,
-    /// Listen on SCHEME://HOST[:PORT], with iscsi, iser, srp, nvme+tcp or nvme+rdma; repeatable [default: iSCSI and
+    /// Listen on SCHEME://HOST[:PORT], with iscsi, iser, srp, nvme+tcp, nvme+tls or nvme+rdma; repeatable [default: iSCSI and
     /// NVMe/TCP on 127.0.0.1]
     #[arg(long, value_name = "URL", help_heading = "The target")]
     pub listen: Vec<String>,

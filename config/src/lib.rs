@@ -144,7 +144,7 @@ fn read(document: &Node, base_dir: &Path, overrides: &Overrides, cpus: &[usize])
     volumes::add_snapshots(&mut volumes, targets::lun_volumes(root.get("targets")), &ports)?;
     let mut secrets = secrets::Reader::new(base_dir);
     let mut hosts = Hosts::read(root.get("hosts"), &mut secrets)?;
-    let discovery = root.read("discovery", |table| secrets.read(table, table.fields(&secrets::KEYS)?))?.flatten();
+    let discovery = root.read("discovery", |table| secrets.read_discovery(table))?.flatten();
     let targets = targets::Reader::new(node.as_deref(), &ports, &volumes, &mut hosts).read(root.get("targets"))?;
 
     let mut config = Config {

@@ -112,7 +112,7 @@ impl UrlReader {
 
 fn read_scheme(scheme: &str) -> Result<Scheme, &'static str> {
     let known = Scheme::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(scheme));
-    known.ok_or("has an unknown scheme; use iscsi://, iser://, srp://, nvme+tcp:// or nvme+rdma://")
+    known.ok_or("has an unknown scheme; use iscsi://, iser://, srp://, nvme+tcp://, nvme+tls:// or nvme+rdma://")
 }
 
 pub fn split_authority(authority: &str) -> Result<(&str, Option<u16>), &'static str> {

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tiderace_settings::PortId;
 use tiderace_settings::SubsystemLabels;
-use tiderace_settings::{Labels, PathState, Rates};
+use tiderace_settings::{Labels, PathState, Rates, TlsKey};
 use uuid::Uuid;
 
-use super::{Allow, CephPool, Group, RbdImage, Rule, Secrets};
+use super::{Allow, CephPool, Group, Peer, RbdImage, Rule, Secrets};
 
 /// How often a connection's deadlines are checked.
 pub const TICK: Duration = Duration::from_millis(250);
@@ -47,6 +47,19 @@ impl Config {
 
     pub fn volume(&self, name: &str) -> Option<&Volume> {
         Some(&self.volumes[self.volume_index(name)?])
+    }
+
+    /// The hosts whose TLS keys count for a peer of this name, each as the owner of its secrets.
+    ///
+    /// Where one lists the name, no other counts. Or any host with a key could take that name.
+    pub fn tls_keys(&self, name: &str, peer: Peer) -> Vec<(&String, &TlsKey)> {
+        let with_keys = self.hosts.iter().filter_map(|Host { rule, .. }| {
+            let secrets = rule.secrets.as_deref()?;
+            Some((rule, (&secrets.owner, secrets.tls.as_ref()?)))
+        });
+        let is_guarded = with_keys.clone().any(|(rule, _)| rule.lists(name));
+        let counts = |rule: &Rule| rule.matches(name, peer) && (!is_guarded || rule.lists(name));
+        with_keys.filter(|(rule, _)| counts(rule)).map(|(_, key)| key).collect()
     }
 
     pub fn pool(&self, name: &str) -> Option<&Pool> {
@@ -142,6 +155,8 @@ pub struct Port {
     pub queue_depth: u16,
     /// The TCP port on which each NVMe/TCP address also answers discovery.
     pub discovery_port: Option<u16>,
+    /// New connections leave their TLS records to the kernel, if it can make them.
+    pub kernel_tls: bool,
     /// It takes no new login.
     pub drain: bool,
 }
@@ -164,11 +179,13 @@ pub enum Scheme {
     Iser,
     Srp,
     NvmeTcp,
+    /// NVMe/TCP in TLS.
+    NvmeTls,
     NvmeRdma,
 }
 
 impl Scheme {
-    pub const ALL: [Self; 5] = [Self::Iscsi, Self::Iser, Self::Srp, Self::NvmeTcp, Self::NvmeRdma];
+    pub const ALL: [Self; 6] = [Self::Iscsi, Self::Iser, Self::Srp, Self::NvmeTcp, Self::NvmeTls, Self::NvmeRdma];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -176,17 +193,23 @@ impl Scheme {
             Self::Iser => "iser",
             Self::Srp => "srp",
             Self::NvmeTcp => "nvme+tcp",
+            Self::NvmeTls => "nvme+tls",
             Self::NvmeRdma => "nvme+rdma",
         }
     }
 
     /// RDMA has port numbers of its own, apart from TCP's.
     pub fn is_rdma(self) -> bool {
-        !matches!(self, Self::Iscsi | Self::NvmeTcp)
+        !matches!(self, Self::Iscsi | Self::NvmeTcp | Self::NvmeTls)
     }
 
     pub fn is_nvme(self) -> bool {
-        matches!(self, Self::NvmeTcp | Self::NvmeRdma)
+        matches!(self, Self::NvmeTcp | Self::NvmeTls | Self::NvmeRdma)
+    }
+
+    /// With TLS or without.
+    pub fn is_nvme_over_tcp(self) -> bool {
+        self.is_nvme() && !self.is_rdma()
     }
 
     /// SRP has no registered port.
@@ -194,7 +217,7 @@ impl Scheme {
         match self {
             Self::Iscsi | Self::Iser => 3260,
             Self::Srp => 5555,
-            Self::NvmeTcp | Self::NvmeRdma => 4420,
+            Self::NvmeTcp | Self::NvmeTls | Self::NvmeRdma => 4420,
         }
     }
 }

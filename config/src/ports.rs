@@ -4,7 +4,7 @@ use super::error::Place;
 use super::listen::{DEFAULT_NVME_URL, DEFAULT_URL, UrlReader};
 use super::names::named_tables;
 use super::node::{Fields, Node, Value};
-use super::{Listener, Overrides, Port, Result, Scheme, cpus, report};
+use super::{Listener, Overrides, Port, Result, cpus, report};
 
 pub(super) const DEFAULT_PORT_NAME: &str = "default";
 const DEFAULT_QUEUE_DEPTH: u16 = 128;
@@ -33,7 +33,8 @@ pub(super) fn read(
         reader.add_port(DEFAULT_PORT_NAME, listen, Fields::default())?;
     }
     for table in tables {
-        let fields = table.fields(&["listen", "id", "cores", "tos", "queue_depth", "discovery_port", "drain"])?;
+        let fields =
+            table.fields(&["listen", "id", "cores", "tos", "queue_depth", "discovery_port", "kernel_tls", "drain"])?;
         let missing = || table.error(format!("this port has no listener; add listen = [\"{DEFAULT_URL}\"]"));
         reader.add_port(table.key(), fields.get("listen").ok_or_else(missing)?, fields)?;
     }
@@ -45,12 +46,11 @@ pub(super) fn read(
 /// An NVMe listener at the discovery port answers discovery itself, but one of another protocol does not.
 fn discovery_warnings(ports: &[Port]) -> impl Iterator<Item = String> {
     let listeners = || ports.iter().flat_map(|port| port.listeners.iter().map(move |listener| (port, listener)));
-    let with_discovery = listeners().filter(|(_, it)| it.scheme == Scheme::NvmeTcp && it.address.port() != 0);
+    let with_discovery = listeners().filter(|(_, it)| it.scheme.is_nvme_over_tcp() && it.address.port() != 0);
     with_discovery.filter_map(move |(port, listener)| {
         let mut discovery = *listener;
         discovery.address.set_port(port.discovery_port?);
-        let (_, other) =
-            listeners().find(|(_, other)| other.scheme != Scheme::NvmeTcp && other.overlaps(&discovery))?;
+        let (_, other) = listeners().find(|(_, other)| !other.scheme.is_nvme() && other.overlaps(&discovery))?;
         Some(format!(
             "{other} takes the discovery port of {listener}, so NVMe hosts get no answer there; set discovery_port in \
              [ports.{}] to another number, or to false",
@@ -84,6 +84,7 @@ impl Reader<'_> {
             tos: fields.read("tos", |node| node.integer(0..=u8::MAX))?,
             queue_depth: queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH),
             discovery_port: fields.read("discovery_port", discovery_port)?.unwrap_or(Some(DEFAULT_DISCOVERY_PORT)),
+            kernel_tls: fields.read("kernel_tls", Node::boolean)?.unwrap_or(true),
             drain: fields.is_on("drain")?,
         };
         self.ports.push(port);

@@ -10,7 +10,7 @@ use super::Gateway;
 use super::error::Place;
 use super::wire_names::default_iqn;
 use super::{
-    Allow, Backing, Config, ConfigError, Poll, Pool, Result, Rule, Target, Volume, cpus, format_size, volumes,
+    Allow, Backing, Config, ConfigError, Poll, Pool, Result, Rule, Scheme, Target, Volume, cpus, format_size, volumes,
 };
 use crate::files::{DiskKey, disk_key};
 use crate::text::printable;
@@ -45,6 +45,13 @@ pub(super) fn unused_warnings(config: &Config) -> Vec<String> {
     let unused =
         unused.map(|(it, _)| format!("volume \"{}\" is in no LUN, so no host sees it; add it to a target", it.name));
     warnings.extend(listed(unused, "volumes in no LUN"));
+    let has_key = config.hosts.iter().any(|host| host.rule.secrets.as_ref().is_some_and(|it| it.tls.is_some()));
+    let mut listeners = config.ports.iter().flat_map(|port| &port.listeners);
+    if let Some(listener) = listeners.find(|listener| listener.scheme == Scheme::NvmeTls && !has_key) {
+        warnings.push(format!(
+            "no host has a TLS key, so none gets in at {listener}; give a config's [hosts.NAME] table a tls_key_file"
+        ));
+    }
     warnings
 }
 

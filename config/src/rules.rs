@@ -63,7 +63,7 @@ impl Rule {
         names.max(self.subnets.as_ref().map_or(0, |subnets| subnets.len())).max(1)
     }
 
-    fn lists(&self, name: &str) -> bool {
+    pub(super) fn lists(&self, name: &str) -> bool {
         self.names.as_deref().unwrap_or_default().iter().any(|known| known.eq_ignore_ascii_case(name))
     }
 

@@ -5,13 +5,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use tiderace_settings::{Account, Credential};
-use tiderace_settings::{Key, Keys};
+use tiderace_settings::{Key, Keys, TlsKey};
 
 use super::encoding::read_secret;
 use super::node::{Fields, Node, Value};
 use super::{Result, volumes};
 
-pub(super) const KEYS: [&str; 10] = [
+pub(super) const KEYS: [&str; 12] = [
     "chap_user",
     "chap_secret",
     "chap_secret_file",
@@ -22,6 +22,8 @@ pub(super) const KEYS: [&str; 10] = [
     "dhchap_key_file",
     "dhchap_target_key",
     "dhchap_target_key_file",
+    "tls_key",
+    "tls_key_file",
 ];
 const MAX_BYTES: usize = 255;
 
@@ -31,6 +33,7 @@ pub struct Secrets {
     pub owner: String,
     pub chap: Option<Account>,
     pub dhchap: Option<Keys>,
+    pub tls: Option<TlsKey>,
 }
 
 impl fmt::Debug for Secrets {
@@ -129,6 +132,23 @@ impl<'a> Reader<'a> {
         self.secret(fields, name)?.map(parse).transpose()
     }
 
+    fn tls_key(&self, fields: Fields) -> Result<Option<TlsKey>> {
+        let parse = |(node, text): (&Node, String)| {
+            TlsKey::parse(&text).ok_or_else(|| {
+                node.error("this is no whole key; copy all that `nvme gen-tls-key` prints, to its last colon")
+            })
+        };
+        self.secret(fields, "tls_key")?.map(parse).transpose()
+    }
+
+    pub fn read_discovery(&mut self, table: &Node) -> Result<Option<Secrets>> {
+        let fields = table.fields(&KEYS)?;
+        match fields.get("tls_key").or(fields.get("tls_key_file")) {
+            Some(node) => Err(node.error("a host discovers with its own TLS key; move this to its [hosts] table")),
+            None => self.read(table, fields),
+        }
+    }
+
     pub fn read(&mut self, table: &Node, fields: Fields) -> Result<Option<Secrets>> {
         let chap = self.credential(fields, false)?;
         let our_chap = self.credential(fields, true)?;
@@ -141,10 +161,12 @@ impl<'a> Reader<'a> {
         }
         let chap = chap.map(|host| Account { host, target: our_chap });
         let dhchap = key.map(|host| Keys { host, target: our_key });
-        Ok((chap.is_some() || dhchap.is_some()).then(|| Secrets {
+        let tls = self.tls_key(fields)?;
+        Ok((chap.is_some() || dhchap.is_some() || tls.is_some()).then(|| Secrets {
             owner: table.key().to_ascii_lowercase(),
             chap,
             dhchap,
+            tls,
         }))
     }
 }

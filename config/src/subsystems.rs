@@ -47,7 +47,7 @@ impl Offer<'_> {
 
 /// The hosts that may see more of these offers than any other.
 fn hosts_to_try<'a>(offers: &'a [Offer], steps: &mut usize) -> Option<Vec<Host<'a>>> {
-    let speaks_nvme = |rule: &&Rule| rule.secrets.as_ref().is_none_or(|secrets| secrets.dhchap.is_some());
+    let speaks_nvme = |rule: &&Rule| rule.secrets.as_ref().is_none_or(|it| it.dhchap.is_some() || it.tls.is_some());
     let rules = Vec::from_iter(offers.iter().flat_map(Offer::rules).filter(speaks_nvme));
     let open_subnets =
         rules.iter().filter(|rule| rule.names.is_none()).flat_map(|rule| rule.subnets.as_deref().unwrap_or_default());

@@ -41,6 +41,8 @@ pub enum Cause {
     /// The card or its driver did something that it must not.
     Card(&'static str),
     HandshakeFailed,
+    /// For OpenSSL's reason.
+    TlsHandshake(&'static str),
     DeviceRemoved,
     PortDown,
     AddressChanged,
@@ -61,6 +63,10 @@ pub enum Denial {
     NoSecret,
     /// It asks us to authenticate in turn.
     NoTargetSecret,
+    NoTlsKey,
+    WrongTlsKey,
+    /// Its Connect has other NQNs than the identity of its TLS key.
+    OtherTlsIdentity,
 }
 
 impl fmt::Display for Denial {
@@ -76,6 +82,9 @@ impl fmt::Display for Denial {
             Self::WrongSecret => "its user or secret is wrong",
             Self::NoSecret => "it insists on a way to authenticate for which its host has no secret",
             Self::NoTargetSecret => "it asks the target to authenticate too, and its host has no secret for that",
+            Self::NoTlsKey => "no host of this name and address has a TLS key",
+            Self::WrongTlsKey => "its TLS key is wrong",
+            Self::OtherTlsIdentity => "its TLS key was made for another host or subsystem than its Connect names",
         })
     }
 }
@@ -118,7 +127,7 @@ impl Cause {
             Self::Completion(_) => "completion_error",
             Self::Call(..) => "call_failed",
             Self::Card(_) => "card_error",
-            Self::HandshakeFailed => "handshake_failed",
+            Self::HandshakeFailed | Self::TlsHandshake(_) => "handshake_failed",
             Self::DeviceRemoved => "device_removed",
             Self::PortDown => "port_down",
             Self::AddressChanged => "address_changed",
@@ -168,8 +177,10 @@ impl fmt::Display for Cause {
             Self::Replaced => f.write_str("the host logged in again; if this repeats, two hosts may share one name"),
             Self::SessionEnded => f.write_str("another connection of its session has ended"),
             Self::Shutdown => f.write_str("the target is stopping"),
-Self::Upgraded => f.write_str("the target has been upgraded, and RDMA hosts connect again"),
-Self::StalledInUpgrade => f.write_str("the host neither sent nor took data that was due for a second, and an upgrade could not wait for it"),
+            Self::Upgraded => f.write_str("the target has been upgraded, and RDMA hosts connect again"),
+            Self::StalledInUpgrade => f.write_str(
+                "the host neither sent nor took data that was due for a second, and an upgrade could not wait for it",
+            ),
             Self::ColdReset => f.write_str("a host has sent its target a cold reset"),
             Self::Reconfigured(why) => write!(f, "the config has changed: {why}"),
             Self::Dropped => f.write_str("an operator has dropped it"),
@@ -201,6 +212,9 @@ Self::StalledInUpgrade => f.write_str("the host neither sent nor took data that 
             Self::Card(what) => write!(f, "{what}; check the kernel log for the device"),
             Self::HandshakeFailed => {
                 f.write_str("the host rejected or never answered our accept; check the path back to it")
+            }
+            Self::TlsHandshake(why) => {
+                write!(f, "the TLS handshake failed: {why}; the host must use TLS 1.3 with a key from `nvme gen-tls-key`")
             }
             Self::DeviceRemoved => f.write_str("its RDMA device was removed or failed"),
             Self::PortDown => f.write_str("its RDMA port is down; check the link"),

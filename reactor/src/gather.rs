@@ -31,6 +31,8 @@ pub struct Gather {
     pieces: Vec<Piece>,
     buffers: Vec<Buffer>,
     loans: Vec<Lent>,
+    /// Some piece lies in a buffer that another owns.
+    has_parts: bool,
     len: usize,
     sent: usize,
     vectors: Vec<libc::iovec>,
@@ -48,6 +50,7 @@ impl Gather {
             pieces: Vec::with_capacity(pieces),
             buffers: Vec::with_capacity(pieces / 2),
             loans: Vec::with_capacity(MAX_LOANS),
+            has_parts: false,
             len: 0,
             sent: 0,
             vectors: Vec::with_capacity(pieces),
@@ -78,10 +81,24 @@ impl Gather {
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         debug_assert!(self.copied.len() + bytes.len() <= self.copied.capacity());
         self.copied.extend_from_slice(bytes);
-        self.len += bytes.len();
+        self.count_copied(bytes.len());
+    }
+
+    /// Gives them, to be filled in.
+    pub fn push_zeroes(&mut self, len: usize) -> &mut [u8] {
+        let start = self.copied.len();
+        debug_assert!(start + len <= self.copied.capacity());
+        self.copied.resize(start + len, 0);
+        self.count_copied(len);
+        &mut self.copied[start..]
+    }
+
+    #[inline]
+    fn count_copied(&mut self, bytes: usize) {
+        self.len += bytes;
         match self.pieces.last_mut() {
-            Some(Piece::Copied(len)) => *len += bytes.len(),
-            _ => self.pieces.push(Piece::Copied(bytes.len())),
+            Some(Piece::Copied(len)) => *len += bytes,
+            _ => self.pieces.push(Piece::Copied(bytes)),
         }
     }
 
@@ -124,6 +141,7 @@ impl Gather {
     /// a later one.
     #[inline]
     pub fn push_part(&mut self, data: &mut Data, part: Range<usize>) {
+        self.has_parts = true;
         self.len += part.len();
         self.pieces.push(Piece::Borrowed(data.span().part(part.start, part.len())));
     }
@@ -151,34 +169,56 @@ impl Gather {
             pool.give(buffer);
         }
         self.loans.clear();
+        self.has_parts = false;
         self.copied.clear();
         self.pieces.clear();
         self.len = 0;
         self.sent = 0;
     }
 
-    /// A copy of the unsent bytes, for sockets that are not the kernel's.
+    /// Fills `to` with the first of the unsent bytes.
+    ///
+    /// # Panics
+    /// If there are fewer, or if [`Self::push_part`] has given it bytes that it does not own.
+    pub fn copy_unsent(&self, to: &mut [u8]) {
+        assert!(!self.has_parts);
+        // SAFETY: without such parts, the batch owns every buffer that it names.
+        unsafe { self.copy_unsent_parts(to) }
+    }
+
+    /// The same for any batch, for sockets that are not the kernel's.
     ///
     /// # Safety
     /// The buffers that were given to [`Self::push_part`] must not have been put to another use.
-    pub unsafe fn unsent_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.len);
+    pub unsafe fn copy_unsent_parts(&self, mut to: &mut [u8]) {
+        assert!(to.len() <= self.unsent());
         let mut copied = self.copied.as_slice();
+        let mut sent = self.sent;
         for (index, piece) in self.pieces.iter().enumerate() {
+            let piece_bytes = match piece {
+                Piece::Copied(len) => *len,
+                Piece::Borrowed(span) => span.len(),
+            };
+            let skip = sent.min(piece_bytes);
+            sent -= skip;
+            let len = to.len().min(piece_bytes - skip);
+            let part = to.split_off_mut(..len).unwrap_or_default();
             match piece {
-                Piece::Copied(len) => bytes.extend(copied.split_off(..*len).unwrap_or_default()),
-                Piece::Borrowed(span) => {
-                    let start = bytes.len();
-                    bytes.resize(start + span.len(), 0);
-                    match self.loans.iter().find(|lent| lent.piece == index) {
-                        Some(lent) => lent.loan.read(&mut bytes[start..]),
-                        // SAFETY: the batch owns the span's buffer, or the caller answers for it.
-                        None => unsafe { span.copy_to(&mut bytes[start..]) },
-                    }
+                Piece::Copied(_) => {
+                    part.copy_from_slice(&copied[skip..][..len]);
+                    copied = &copied[piece_bytes..];
                 }
+                Piece::Borrowed(_) if len == 0 => {}
+                Piece::Borrowed(span) => match self.loans.iter().find(|lent| lent.piece == index) {
+                    Some(lent) => lent.loan.read_from(skip, part),
+                    // SAFETY: the batch owns the span's buffer, or the caller answers for it.
+                    None => unsafe { span.part(skip, len).copy_to(part) },
+                },
+            }
+            if to.is_empty() {
+                return;
             }
         }
-        bytes.split_off(self.sent)
     }
 
     /// The unsent bytes as a message. It is valid until the gather is moved or changed.

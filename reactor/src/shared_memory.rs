@@ -73,7 +73,11 @@ impl Loan {
     }
 
     pub(crate) fn read(&self, to: &mut [u8]) {
-        self.memory.read(self.offset, to);
+        self.read_from(0, to);
+    }
+
+    pub(crate) fn read_from(&self, skip: usize, to: &mut [u8]) {
+        self.memory.read(self.offset + skip, to);
     }
 }
 

@@ -28,7 +28,12 @@ pub struct Key {
 impl Key {
     /// As `nvme gen-dhchap-key` writes it.
     pub fn parse(text: &str) -> Option<Self> {
-        let (transform, digits) = text.strip_prefix("DHHC-1:")?.strip_suffix(':')?.split_once(':')?;
+        Self::parse_after(text, "DHHC-1:")
+    }
+
+    /// NVMe writes all its keys in this way: a prefix, the hash, and the secret and its checksum in Base64.
+    fn parse_after(text: &str, prefix: &str) -> Option<Self> {
+        let (transform, digits) = text.strip_prefix(prefix)?.strip_suffix(':')?.split_once(':')?;
         let transform =
             if transform == "00" { None } else { Some(transform.parse().ok().filter(|id| (1..=3).contains(id))?) };
         let bytes = STANDARD.decode(digits).ok()?;
@@ -43,4 +48,25 @@ pub struct Keys {
     pub host: Key,
     /// What we answer with, if the host challenges us.
     pub target: Option<Key>,
+}
+
+/// A configured key of NVMe/TCP. Its 32 or 48 bytes choose between SHA-256 and SHA-384.
+#[derive(Clone, PartialEq, Eq)]
+pub struct TlsKey(Key);
+
+impl TlsKey {
+    /// As `nvme gen-tls-key` writes it.
+    pub fn parse(text: &str) -> Option<Self> {
+        let key = Key::parse_after(text, "NVMeTLSkey-1:")?;
+        matches!((key.secret.len(), key.transform), (32, None | Some(1)) | (48, None | Some(2))).then_some(Self(key))
+    }
+
+    pub fn secret(&self) -> &[u8] {
+        &self.0.secret
+    }
+
+    /// Whether it is first bound to its host's NQN.
+    pub fn is_transformed(&self) -> bool {
+        self.0.transform.is_some()
+    }
 }

@@ -4,6 +4,6 @@ mod credentials;
 mod names;
 mod volume;
 
-pub use credentials::{Account, Credential, Key, Keys};
+pub use credentials::{Account, Credential, Key, Keys, TlsKey};
 pub use names::{DISCOVERY_NQN, MAX_NAME_BYTES, MAX_NSID, PortId, SubsystemLabels};
 pub use volume::{Designator, Labels, PathState, Rates};

@@ -43,6 +43,12 @@ pub struct SecretArgs {
     /// Read that key from this file instead
     #[arg(long, value_name = "FILE")]
     dhchap_target_key_file: Option<PathBuf>,
+    /// Ask for the host's TLS key, for nvme+tls:// listeners
+    #[arg(long)]
+    tls: bool,
+    /// Read that key from this file instead
+    #[arg(long, value_name = "FILE")]
+    tls_key_file: Option<PathBuf>,
 }
 
 impl SecretArgs {
@@ -60,6 +66,7 @@ impl SecretArgs {
             ),
             ("dhchap_key", "The host's DH-HMAC-CHAP key", &self.dhchap_key_file, self.dhchap),
             ("dhchap_target_key", "The target's DH-HMAC-CHAP key", &self.dhchap_target_key_file, self.dhchap_target),
+            ("tls_key", "The host's TLS key", &self.tls_key_file, self.tls),
         ];
         for (key, title, file, is_wanted) in secrets {
             let text = match file {

@@ -9,14 +9,15 @@ use tiderace_engine::Ready;
 fn attach_command(listener: Listener, port: &Port, target: &Target, is_in_group: bool) -> String {
     match listener.scheme {
         Scheme::Iscsi | Scheme::Iser => iscsiadm_command(listener, &target.iqn, is_in_group),
-        Scheme::NvmeTcp | Scheme::NvmeRdma => {
+        Scheme::NvmeTcp | Scheme::NvmeTls | Scheme::NvmeRdma => {
             let transport = if listener.scheme.is_rdma() { "rdma" } else { "tcp" };
             let address = listener.address;
             let host = if address.ip().is_unspecified() { host_name() } else { address.ip().to_string() };
+            let tls = if listener.scheme == Scheme::NvmeTls { " --tls" } else { "" };
             if is_in_group {
-                return format!("nvme connect-all -t {transport} -a {host} -s {}\n", address.port());
+                return format!("nvme connect-all -t {transport} -a {host} -s {}{tls}\n", address.port());
             }
-            format!("nvme connect -t {transport} -a {host} -s {} -n {}\n", address.port(), target.nqn)
+            format!("nvme connect -t {transport} -a {host} -s {} -n {}{tls}\n", address.port(), target.nqn)
         }
         Scheme::Srp => target.add_target_line(listener.address, port) + "\n",
     }

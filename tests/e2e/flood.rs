@@ -21,9 +21,13 @@ fn still_open(streams: &[TcpStream]) -> usize {
     streams.iter().filter(is_open).count()
 }
 
-fn patient_server(home: &Home, resource: Resource, limit: u64) -> Server {
+pub fn allow_many_descriptors() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
+
+fn patient_server(home: &Home, resource: Resource, limit: u64) -> Server {
+    allow_many_descriptors();
     let config =
         with_nvme("ram = '4MiB'").replace("[runtime]", "[runtime]\nlogin_timeout = '10m'").replace("60s", "1h");
     let mut command = home.serve_config(&config);

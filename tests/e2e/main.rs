@@ -42,6 +42,7 @@ mod released_names;
 mod session;
 mod start_errors;
 mod support;
+mod tls;
 mod upgrades;
 mod volumes;
 mod whole_blocks;

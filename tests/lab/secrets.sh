@@ -1,5 +1,5 @@
 #!/bin/bash
-# CHAP with open-iscsi, and DH-HMAC-CHAP with the kernel's NVMe host.
+# CHAP with open-iscsi, and DH-HMAC-CHAP and TLS with the kernel's NVMe host.
 source "${0%/*}/lib/harness.sh"
 
 nqn=nqn.2026-12.local.tiderace:t
@@ -14,16 +14,6 @@ serve_guarded() {
   } >"$work/tiderace.toml"
   start_target --config "$work/tiderace.toml"
 }
-
-# is_refused REASON COMMAND...: the target's log must give the reason.
-is_refused() {
-  local lines
-  lines=$(wc -l <"$work/stderr")
-  if "${@:2}"; then fail "${*:2} got in"; fi
-  wait_for "the log to say '$1'" has_logged "$lines" "$1"
-}
-
-has_logged() { tail -n "+$(($1 + 1))" "$work/stderr" | grep -q "$2"; }
 
 discover_as() {
   local record=(iscsiadm -m discoverydb -t st -p "$address:3260" -I "$1") key=discovery.sendtargets.auth
@@ -101,4 +91,97 @@ the_kernels_nvme_host_gets_in_only_with_the_right_key() {
   stop_target
 }
 
-run_scenarios open_iscsi_gets_in_only_with_the_right_secret the_kernels_nvme_host_gets_in_only_with_the_right_key
+# use_tls_key KEY [IDENTITY_VERSION [SUBSYSTEM]]: it becomes the host's only one.
+use_tls_key() {
+  forget_tls_keys
+  nvme-13 check-tls-key --keydata="$1" --subsysnqn="${3:-$nqn}" --identity="${2:-1}" --insert
+}
+
+# connect_tls PORT [nvme connect's arguments]
+connect_tls() { nvme-13 connect -t tcp -a "$address" -s "$1" -n "$nqn" --nr-io-queues=2 "${@:2}"; }
+
+# The kernel makes the records on port 4420, and the target on 4421. Sets $key, and $others_key for another host.
+serve_tls() {
+  start_tlshd
+  key=$(nvme-13 gen-tls-key) others_key=$(nvme-13 gen-tls-key)
+  echo "$key" >"$work/guest.psk"
+  cat >"$work/tiderace.toml" <<TOML
+ports.kernel.listen = "nvme+tls://$address:4420"
+ports.user = { listen = "nvme+tls://$address:4421", kernel_tls = false }
+volumes.a.ram = "32MiB"
+targets.t = { luns.0 = "a", allow = ["guest", "other"] }
+hosts.guest = { names = "$(</etc/nvme/hostnqn)", tls_key_file = "guest.psk" }
+hosts.other = { names = "nqn.2026-12.local.test:other", tls_key = "$others_key" }
+TOML
+  start_target --config "$work/tiderace.toml"
+}
+
+# attach_tls PORT: checks who makes the records.
+attach_tls() {
+  connect_tls "$1" --tls
+  wait_for "the disk" find_disks 1
+  forgive_drops
+  ask connection show "$(from_status '.connections[-1].id')" --json |
+    jq -e ".negotiated.kernel_tls == \"$( (($1 == 4420)) && echo true || echo false)\""
+}
+
+tlshd_gets_in_only_with_the_right_key_and_stays_through_upgrades() {
+  local key others_key port version=0 ids
+  serve_tls
+  is_refused 'takes only TLS' connect_tls 4420
+  use_tls_key "$(nvme-13 gen-tls-key)"
+  is_refused 'TLS key is wrong' connect_tls 4420 --tls
+  use_tls_key "$others_key"
+  is_refused 'TLS key is wrong' connect_tls 4420 --tls
+  for port in 4420 4421; do
+    use_tls_key "$key" $((version++))
+    attach_tls "$port"
+    ids=$(connection_ids)
+    start_load --bsrange=512-1m --verify_backlog=16
+    upgrade_target
+    expect_load_on "$disk"
+    stop_load
+    assert_connections "$ids"
+    detach
+  done
+  if grep -F "${key:16:20}" "$work/stderr" "$work/stdout"; then fail "the key is in the log"; fi
+  stop_upgraded_target
+}
+
+tls_verifies_every_size_and_follows_discovery_and_a_new_key() {
+  local key others_key port
+  serve_tls
+  use_tls_key "$key" 1 nqn.2014-08.org.nvmexpress.discovery
+  nvme-13 discover -t tcp -a "$address" --tls | tee "$work/log"
+  (($(grep -Ec '^(treq: +required|sectype: +tls13)' "$work/log") == 4)) || fail "discovery does not demand TLS"
+  for port in 4420 4421; do
+    use_tls_key "$key"
+    attach_tls "$port"
+    allow_largest_requests
+    verify_sizes
+    key=$(nvme-13 gen-tls-key | tee "$work/guest.psk")
+    ask apply "$work/tiderace.toml"
+    write_pattern 8
+    holds_pattern "$disk" 8
+    detach
+    is_refused 'TLS key is wrong' connect_tls "$port" --tls
+  done
+  stop_target
+}
+
+# A key of ones, as libnvme derives it for the names below.
+kernel_tls_tells_a_key_update_from_a_goodbye() {
+  local client=(openssl s_client -brief -connect "$address:4420"
+    -psk 3e387d9ccbc2c5b02089b418fbedeead54180db3e9e6e16fce3ddf7016e3ddc7
+    -psk_identity 'NVMe0R01 nqn.2026-12.local.test:host1 nqn.2026-12.local.tiderace:disk0')
+  modprobe tls
+  serve_guarded "nvme+tls://$address" <<<'hosts.h.tls_key = "NVMeTLSkey-1:01:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:"'
+  "${client[@]}" </dev/null
+  expect_status '.closed_connections == {"peer_closed": 1}'
+  { echo K && wait_for "the log" grep -q 'set kernel_tls = false' "$work/stderr"; } | { "${client[@]}" || true; }
+  stop_target
+}
+
+run_scenarios open_iscsi_gets_in_only_with_the_right_secret the_kernels_nvme_host_gets_in_only_with_the_right_key \
+  tlshd_gets_in_only_with_the_right_key_and_stays_through_upgrades \
+  --full tls_verifies_every_size_and_follows_discovery_and_a_new_key kernel_tls_tells_a_key_update_from_a_goodbye

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Gets what a build needs: a C compiler, the verbs headers, libclang and Rust. Source packages.sh first.
+# Gets what a build needs: a C compiler, the headers of the verbs and of OpenSSL, libclang and Rust. Source packages.sh first.
 
 rust_version=1.95
 
@@ -67,7 +67,7 @@ need_libclang() {
 }
 
 need_build_tools() {
-  install_packages ca-certificates gcc libc6-dev libibverbs-dev librdmacm-dev pkg-config
+  install_packages ca-certificates gcc libc6-dev libibverbs-dev librdmacm-dev libssl-dev pkg-config
   need_libclang
   need_rust
 }

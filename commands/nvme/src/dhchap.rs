@@ -240,7 +240,7 @@ impl Authentication {
         if negotiate.sc_c != 0 {
             return Err(refused(
                 explanation::CONCATENATION_MISMATCH,
-                "it asks for TLS, which this target does not offer",
+                "it asks for a TLS key to be made of this exchange (--concat); give it a tls_key instead",
             ));
         }
         let (hash, dhgid) = choose(descriptors, negotiate.napd)?;

@@ -81,7 +81,13 @@ fn portals(saved: &Value, draft: &mut Draft) -> Vec<Portal> {
     let port = port(&address["trsvcid"], 4420);
     let id = short(&saved["portid"]);
     let why = match text(&address["trtype"]) {
-        _ if text(&address["tsas"]).starts_with("tls") || address["treq"] == "required" => "there is no TLS".into(),
+        "tcp" if text(&address["tsas"]).starts_with("tls") => {
+            draft.remark(format!(
+                "{what} now takes only TLS, and nvmetcli has not saved its hosts' keys; give each host its tls_key_file"
+            ));
+            return draft.dual_stack("nvme+tls", host, &port, id);
+        }
+        _ if address["treq"] == "required" => "it demands a secure channel, and does not say that this is TLS".into(),
         "tcp" => return draft.dual_stack("nvme+tcp", host, &port, id),
         "rdma" => return Vec::from_iter(draft.portal("nvme+rdma", host, port, id)),
         transport => format!("its transport is {transport}, and only tcp and rdma are served"),

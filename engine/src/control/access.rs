@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use tiderace_config::text::printable;
 use tiderace_config::{self as config, Host, Lun, Peer, Port, Secrets, Target};
-use tiderace_nvme::Namespace;
+use tiderace_nvme::{DISCOVERY_NQN, Namespace};
 use tiderace_rdma::LinkId;
 use tiderace_scsi::Unit;
 
@@ -82,6 +82,12 @@ pub(super) struct Initiator {
     pub target: Option<String>,
     /// The owners of the secrets that it has shown.
     pub proven: Vec<String>,
+}
+
+impl Initiator {
+    pub fn of_nvme(host: &str, subsystem: &str) -> Self {
+        Self { name: host.into(), target: (subsystem != DISCOVERY_NQN).then(|| subsystem.into()), proven: Vec::new() }
+    }
 }
 
 impl fmt::Display for Initiator {

@@ -10,6 +10,7 @@ use tiderace_reactor::{Cause, Time};
 
 use super::access::{Arrival, Initiator};
 use super::cores::Cores;
+use super::handshakes::TlsPeer;
 use super::ids::ConnectionId;
 use super::placement::Placements;
 use super::unauthenticated::{EVICTED, Footprint, Shortage, Unauthenticated};
@@ -58,6 +59,8 @@ pub(super) struct Connection {
     stage: Stage,
     /// The half of its protocol that runs on the data core, until it goes there.
     protocol: Option<Box<Protocol>>,
+    /// From the end of its handshake.
+    tls: Option<TlsPeer>,
     initiator: Option<Initiator>,
     /// The slot of the target that has admitted it.
     target: Option<u16>,
@@ -98,6 +101,10 @@ impl Connection {
     /// Whether its core may still be moving its data.
     pub fn is_on_core(&self) -> bool {
         matches!(self.stage, Stage::OnCore | Stage::Draining)
+    }
+
+    pub fn tls(&self) -> Option<&TlsPeer> {
+        self.tls.as_ref()
     }
 
     pub fn initiator(&self) -> Option<&Initiator> {
@@ -147,10 +154,19 @@ impl Connection {
         self.initiator = initiator;
     }
 
-    pub fn set_proven(&mut self, proven: Vec<String>) {
-        if let Some(initiator) = &mut self.initiator {
-            initiator.proven = proven;
+    /// Beside any that its TLS key has proven.
+    pub fn add_proven(&mut self, owners: Vec<String>) {
+        let Some(Initiator { proven, .. }) = &mut self.initiator else { return };
+        for owner in owners {
+            if !proven.contains(&owner) {
+                proven.push(owner);
+            }
         }
+    }
+
+    pub fn set_tls(&mut self, peer: TlsPeer, is_in_kernel: bool) {
+        self.note_negotiated([("tls", peer.suite.name().into()), ("kernel_tls", is_in_kernel.to_string())]);
+        self.tls = Some(peer);
     }
 
     pub fn set_target(&mut self, slot: Option<u16>) {
@@ -200,6 +216,8 @@ pub(super) struct Connections {
     by_link: BTreeMap<LinkId, ConnectionId>,
     placements: Placements,
     unauthenticated: Unauthenticated,
+    /// Those that have been closed in their TLS handshakes, which no core or link will report gone.
+    closed_in_handshake: Vec<ConnectionId>,
     last_id: ConnectionId,
 }
 
@@ -210,6 +228,7 @@ impl Connections {
             by_link: BTreeMap::new(),
             placements,
             unauthenticated: Unauthenticated::default(),
+            closed_in_handshake: Vec::new(),
             last_id: 0,
         }
     }
@@ -302,6 +321,7 @@ impl Connections {
             placement,
             stage: Stage::Placed,
             protocol: None,
+            tls: None,
             initiator: None,
             target: None,
             can_receive: false,
@@ -425,7 +445,18 @@ impl Connections {
         }
         if let Some(link) = connection.arrival.link() {
             fabric.close(link, cause);
+        } else if connection.stage == Stage::Placed {
+            self.closed_in_handshake.push(id);
         }
+    }
+
+    pub fn has_closed_in_handshake(&self) -> bool {
+        !self.closed_in_handshake.is_empty()
+    }
+
+    /// They are to be removed now.
+    pub fn take_closed_in_handshake(&mut self) -> Vec<ConnectionId> {
+        std::mem::take(&mut self.closed_in_handshake)
     }
 
     /// Its core has dropped its commands.

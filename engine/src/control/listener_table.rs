@@ -26,10 +26,13 @@ impl ListenerSettings {
                 all.push(Self { port: index, port_name, url, options, only_discovery: false });
             }
         }
-        for index in 0..all.len() {
+        // Where an address has listeners with TLS and without, the hosts of both must be able to discover.
+        let with_scheme =
+            |scheme| (0..).zip(&all).filter(move |(_, it)| it.url.scheme == scheme).map(|(index, _)| index);
+        for index in Vec::<usize>::from_iter(with_scheme(Scheme::NvmeTcp).chain(with_scheme(Scheme::NvmeTls))) {
             let Some(discovery_port) = config.ports[all[index].port].discovery_port else { continue };
             // One that takes any free port is for a test, and must not take the one that all targets want.
-            if all[index].url.scheme != Scheme::NvmeTcp || all[index].url.address.port() == 0 {
+            if all[index].url.address.port() == 0 {
                 continue;
             }
             let mut discovery = Self { only_discovery: true, ..all[index].clone() };

@@ -120,6 +120,10 @@ impl<N: Network> Listeners<N> {
         Ok(listeners)
     }
 
+    pub(super) fn network(&mut self) -> &mut N {
+        &mut self.network
+    }
+
     pub(super) fn max_connections(&self) -> Option<usize> {
         self.network.max_connections()
     }
@@ -272,7 +276,8 @@ impl<N: Network> Listeners<N> {
     }
 
     pub(super) fn descriptors(&self, now: Time) -> impl Iterator<Item = RawFd> {
-        self.sockets.iter().filter(move |_| now >= self.paused_until).map(|(_, socket)| N::descriptor(socket))
+        let accepting = self.sockets.iter().filter(move |_| now >= self.paused_until);
+        accepting.map(|(_, socket)| N::descriptor(socket)).chain(self.network.watch_descriptor())
     }
 
     /// Each with its index in the table.

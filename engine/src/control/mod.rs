@@ -11,7 +11,7 @@
 //! | The event log, and the rings to the data cores | `event_log`, `cores`, `broadcast`, `core_reports` |
 //! | The config in force, its ports, and what a host may see of it | `catalog`, `listeners`, `access`, `refusals` |
 //! | Volumes, with their policies and limits | `volumes`, `io_limits` |
-//! | Connections and sessions | `connections`, `placement`, `unauthenticated`, `sessions` |
+//! | Connections and sessions | `connections`, `placement`, `unauthenticated`, `handshakes`, `sessions` |
 //! | Logins, and NVMe controllers | `iscsi`, `srp`, `nvme` |
 //! | The LUNs and NSIDs that hosts know | `holds`, `history_store` |
 //! | Requests that span them | `resets`, `revision`, `review`, `report`, `shutdown`, `pause`, `handover_room` |
@@ -26,6 +26,7 @@ mod core_reports;
 mod cores;
 mod event_log;
 mod handover_room;
+mod handshakes;
 mod history_store;
 mod holds;
 mod ids;
@@ -44,6 +45,7 @@ mod review;
 mod revision;
 mod route_checkpoint;
 mod route_connections;
+mod route_handshakes;
 mod route_logins;
 mod route_requests;
 mod route_upgrade;
@@ -70,6 +72,8 @@ pub use self::cores::CoreSetup;
 use self::cores::Cores;
 use self::event_log::EventLog;
 pub use self::handover_room::HandoverRoom;
+pub use self::handshakes::HandshakeStep;
+use self::handshakes::Handshakes;
 use self::history_store::SaveJob;
 pub use self::history_store::{HistorySaved, SaveHistory};
 use self::holds::Holds;
@@ -111,6 +115,7 @@ pub enum Done<V: Verbs> {
     Fabric(tiderace_rdma::Done<V>),
     Disk(DiskDone),
     HistorySaved(HistorySaved),
+    Handshake(Box<HandshakeStep>),
     Freed,
 }
 
@@ -138,6 +143,7 @@ pub struct Control<P: Platform> {
     fabric: Fabric<P::Verbs>,
     workers: P::Workers,
     connections: Connections,
+    handshakes: Handshakes,
     sessions: Sessions,
     iscsi: IscsiLogins,
     srp: SrpLogins,
@@ -171,6 +177,7 @@ impl<P: Platform> Control<P> {
             workers,
             connections: Connections::new(Placements::new(cores.iter().map(|core| core.numa_node))),
             cores: Cores::new(cores),
+            handshakes: Handshakes::default(),
             sessions: Sessions::default(),
             iscsi: IscsiLogins::default(),
             srp: SrpLogins::default(),
@@ -233,6 +240,7 @@ impl<P: Platform> Control<P> {
         let mut next = if has_more { now } else { Time::NEVER };
         if self.pause.is_none() {
             next = next.min(self.accept_tcp());
+            next = next.min(self.advance_handshakes());
         }
         next = next.min(self.advance_shutdown());
         next = next.min(self.volumes.advance(self.catalog.config().runtime.offline_timeout, &mut self.cores, now));
@@ -243,6 +251,9 @@ impl<P: Platform> Control<P> {
         next = next.min(self.advance_fabric());
         next = next.min(self.advance_nvme());
         next = next.min(self.advance_holds());
+        if self.pause.is_none() && self.connections.has_closed_in_handshake() {
+            next = now;
+        }
         next.min(self.event_log.advance(now))
     }
 
@@ -260,6 +271,7 @@ impl<P: Platform> Control<P> {
                 Done::Fabric(done) => self.fabric.done(done, self.now),
                 Done::Disk(done) => self.volumes.job_done(done, &mut self.cores, self.now),
                 Done::HistorySaved(saved) => self.holds.saved(saved, &mut self.event_log, self.now),
+                Done::Handshake(step) => self.handshakes.step_done(*step),
                 Done::Freed => {}
             }
             self.route_outputs();

@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 
-use tiderace_config::{Peer, Scheme, Target};
+use tiderace_config::{Host, Peer, Scheme, Target};
 use tiderace_reactor::{Cause, Denial};
+use tiderace_tls::MAX_KEYS_TRIED;
 
 use super::access::{Access, Arrival, Initiator};
 use super::catalog::Catalog;
@@ -23,7 +24,7 @@ fn some_of(names: impl IntoIterator<Item = String>) -> String {
 fn wire_name(target: &Target, scheme: Scheme) -> String {
     match scheme {
         Scheme::Iscsi | Scheme::Iser => target.iqn.clone(),
-        Scheme::NvmeTcp | Scheme::NvmeRdma => target.nqn.clone(),
+        Scheme::NvmeTcp | Scheme::NvmeTls | Scheme::NvmeRdma => target.nqn.clone(),
         Scheme::Srp => format!("id_ext={:016x},ioc_guid={:016x}", target.srp_id.extension(), target.srp_id.guid()),
     }
 }
@@ -39,7 +40,7 @@ fn name_for_shell(name: &str) -> &str {
 fn target_asked_for<'a>(access: Access<'a>, initiator: &Initiator) -> Option<&'a Target> {
     let asked = initiator.target.as_ref()?;
     let is_it = |target: &&Target| match access.arrival.url.scheme {
-        Scheme::NvmeTcp | Scheme::NvmeRdma => target.nqn == *asked,
+        Scheme::NvmeTcp | Scheme::NvmeTls | Scheme::NvmeRdma => target.nqn == *asked,
         Scheme::Srp if target.srp_id.to_string() == *asked => true,
         Scheme::Iscsi | Scheme::Iser | Scheme::Srp => target.iqn == *asked,
     };
@@ -96,6 +97,17 @@ pub(super) fn advice(access: Access, initiator: &Initiator, denial: Denial) -> S
         (Denial::NoTargetSecret, _) => {
             format!("set {targets_secret} for {}, or turn mutual authentication off in the initiator", owners())
         }
+        (Denial::NoTlsKey, _) => how_to_add_tls_key(access, initiator),
+        (Denial::WrongTlsKey, _) => {
+            let keys = access.catalog.config().tls_keys(&initiator.name, access.arrival.origin());
+            let tables = some_of(keys.iter().map(|(owner, _)| format!("[hosts.{owner}]")));
+            let limit = format!("; only {MAX_KEYS_TRIED} keys are tried, so give each host its `names`");
+            format!(
+                "give the initiator the tls_key of {tables}{}",
+                if keys.len() > MAX_KEYS_TRIED { &limit } else { "" }
+            )
+        }
+        (Denial::OtherTlsIdentity, _) => "insert the initiator's key for the NQNs that it connects with".into(),
     }
 }
 
@@ -116,6 +128,30 @@ fn where_else(access: Access, target: Option<&Target>) -> String {
     }
 }
 
+fn host_named<'a>(access: Access<'a>, name: &str) -> Option<&'a Host> {
+    let has_name = |names: &[String]| names.iter().any(|known| known.eq_ignore_ascii_case(name));
+    access.catalog.config().hosts.iter().find(|host| host.rule.names.as_deref().is_some_and(has_name))
+}
+
+fn how_to_add_address(host: &Host, arrival: &Arrival) -> String {
+    let address = arrival.peer.ip().to_canonical();
+    format!("host {} has this name, and other addresses; add {address} to its `from`", host.name)
+}
+
+fn how_to_add_tls_key(access: Access, initiator: &Initiator) -> String {
+    match host_named(access, &initiator.name) {
+        Some(host) if !host.rule.matches(&initiator.name, access.arrival.origin()) => {
+            how_to_add_address(host, access.arrival)
+        }
+        Some(host) => format!("set tls_key_file in [hosts.{}]", host.name),
+        None => format!(
+            "check its name for a typing error, or run `tiderace host add HOST --name {} --tls-key-file FILE --target {}`",
+            name_for_shell(&initiator.name),
+            target_asked_for(access, initiator).map_or("TARGET", |target| &target.name)
+        ),
+    }
+}
+
 fn how_to_admit(access: Access, initiator: &Initiator, target: &Target) -> String {
     let arrival = access.arrival;
     let address = arrival.peer.ip().to_canonical();
@@ -128,14 +164,11 @@ fn how_to_admit(access: Access, initiator: &Initiator, target: &Target) -> Strin
              every user of this machine, add \"{address}\" to its `allow`"
         );
     }
-    let has_its_name = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case(&initiator.name));
-    match access.catalog.config().hosts.iter().find(|host| host.rule.names.as_deref().is_some_and(has_its_name)) {
-        Some(host) if !host.rule.matches(&initiator.name, arrival.origin()) => {
-            format!("host {} has this name, and other addresses; add {address} to its `from`", host.name)
-        }
+    match host_named(access, &initiator.name) {
+        Some(host) if !host.rule.matches(&initiator.name, arrival.origin()) => how_to_add_address(host, arrival),
         Some(host) if target.allow.0.contains(&host.rule) => format!(
-            "host {} must prove a secret, and has proven none; iSCSI needs its `chap_secret`, NVMe its `dhchap_key`, \
-             and SRP an entry without either",
+            "host {} must prove a secret, and has proven none; iSCSI needs its `chap_secret`, NVMe its `dhchap_key` \
+             or, at an nvme+tls:// listener, its `tls_key`, and SRP an entry without any",
             host.name
         ),
         Some(host) => format!("add \"{}\" to the `allow` of target {name}", host.name),

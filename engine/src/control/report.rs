@@ -241,6 +241,7 @@ pub(super) fn connection<V: Verbs>(
         Stage::OnCore if !held.is_empty() => Some("its host to rediscover a LUN or NSID that is another disk now"),
         Stage::Draining if arrival.rdma.is_some() => driver_call.or(Some("its work requests to be flushed")),
         Stage::Draining => Some("its socket operations to be cancelled"),
+        Stage::Placed if arrival.rdma.is_none() => Some("its TLS handshake"),
         Stage::Placed | Stage::OnCore | Stage::OffCore => driver_call,
     };
     status::Connection {

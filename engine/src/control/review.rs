@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use tiderace_config::Target;
+use tiderace_config::{Config, Rule, Target};
 use tiderace_iscsi::Admission;
 use tiderace_nvme::Namespace;
 use tiderace_scsi::Nexus;
 
 use super::access::Access;
 use super::catalog::Catalog;
-use super::connections::Connection;
+use super::connections::{Connection, Connections};
+use super::ids::ConnectionId;
 use super::iscsi::IscsiLogins;
 use super::sessions::{SessionId, Sessions};
 use super::srp::{SrpLogins, has_units};
@@ -23,6 +24,20 @@ pub(super) enum LunUpdate {
     Nexus(Nexus),
     /// They may be the same as before.
     Namespaces(Vec<Namespace>),
+}
+
+/// The key may be all that has let them in, whatever their targets allow. A key that has only changed leaves them be.
+pub(super) fn without_tls_key(connections: &Connections, config: &Config) -> Vec<ConnectionId> {
+    let with_key = config.hosts.iter().filter_map(|host| {
+        let secrets = host.rule.secrets.as_ref().filter(|secrets| secrets.tls.is_some())?;
+        Some((&secrets.owner, &host.rule))
+    });
+    let rules: HashMap<&String, &Rule> = with_key.collect();
+    connections.ids(|connection| {
+        let Some(tls) = connection.tls() else { return false };
+        let mut its_rules = tls.owners.iter().filter_map(|owner| rules.get(owner));
+        !its_rules.any(|rule| rule.matches(&tls.host, connection.arrival().origin()))
+    })
 }
 
 /// One pass over the connections.
@@ -95,7 +110,7 @@ fn check_listener_and_discovery(connection: &Connection, access: Access) -> Resu
     let Some(secrets) = &access.catalog.config().discovery else { return Ok(()) };
     let needs_secret = if listener.url().scheme.is_nvme() { secrets.dhchap.is_some() } else { secrets.chap.is_some() };
     let is_discovery = connection.initiator().is_some_and(|initiator| initiator.target.is_none());
-    if is_discovery && needs_secret && connection.proven().is_empty() {
+    if is_discovery && needs_secret && !connection.proven().contains(&secrets.owner) {
         return Err("discovery needs a secret");
     }
     Ok(())

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use tiderace_bdev::LateWrites;
 use tiderace_bdev::copier::Gate;
+use tiderace_config::Scheme;
 use tiderace_config::text::printable;
 use tiderace_handover::{self as handover, Bytes, Checkpoint, Descriptor};
 use tiderace_reactor::{Cause, Handle, Time};
 use tiderace_tcp::Stream;
+use tiderace_tls::Records;
 
 use super::access::{Access, Arrival, Initiator};
 use super::connections::Connection;
 use super::event_log::Event;
+use super::handshakes::TlsPeer;
 use super::history_store::SaveHistory;
 use super::holds::Holds;
 use super::ids::ConnectionId;
@@ -22,6 +25,8 @@ use super::{Control, HandoverRoom, Platform};
 use crate::data::{self, Deadlines, Link, Protocol, ToCore};
 use crate::numbers::History;
 use crate::status::LastUpgrade;
+
+const OTHER_PROTOCOL: &str = "its listener speaks another protocol";
 
 /// The upgrades that have led to this process.
 pub(super) struct Upgraded {
@@ -55,7 +60,8 @@ impl<P: Platform> Control<P> {
                     && let Some(protocol) = self.save_protocol(connection.id(), &half.protocol)
                 {
                     let (socket, unread) = stream.to_hand_over();
-                    let saved = self.save_connection(connection, Descriptor(sockets.len()), unread, protocol);
+                    let mut saved = self.save_connection(connection, Descriptor(sockets.len()), unread, protocol);
+                    saved.tls = connection.tls().map(|peer| peer.save(stream.records()));
                     connections.push(room.admit(saved)?);
                     sockets.push(socket);
                 }
@@ -122,6 +128,7 @@ impl<P: Platform> Control<P> {
             local,
             user,
             unread: Bytes(unread),
+            tls: None,
             initiator: connection.initiator().cloned().map(|Initiator { name, target, proven }| handover::Initiator {
                 name,
                 target,
@@ -217,14 +224,22 @@ impl<P: Platform> Control<P> {
             proven: it.proven.clone(),
         }));
         let scheme = connection.arrival().url.scheme;
+        let records = match (&saved.tls, scheme == Scheme::NvmeTls) {
+            (None, false) => None,
+            (Some(tls), true) => {
+                connection.set_tls(TlsPeer::restore(tls)?, tls.records.is_none());
+                tls.records.as_ref().map(Records::restore).transpose()?
+            }
+            _ => return Err(OTHER_PROTOCOL),
+        };
         let (protocol, is_logged_in) = match &saved.protocol {
             handover::Protocol::Iscsi(saved) if !scheme.is_nvme() && !scheme.is_rdma() => {
                 self.iscsi.restore(connection, saved, &self.catalog, self.now)?
             }
-            handover::Protocol::Nvme(saved) if scheme.is_nvme() && !scheme.is_rdma() => {
+            handover::Protocol::Nvme(saved) if scheme.is_nvme_over_tcp() => {
                 (self.nvme.restore(connection, saved, &self.catalog, &mut self.controllers, self.now)?, saved.is_open)
             }
-            _ => return Err("its listener speaks another protocol"),
+            _ => return Err(OTHER_PROTOCOL),
         };
         if let Some(known_as) = &saved.known_as {
             self.holds.resume_session(self.connections.get(id), known_as);
@@ -232,7 +247,7 @@ impl<P: Platform> Control<P> {
         if is_logged_in {
             self.resume_session(id);
         }
-        let link = Link::Tcp(Stream::taken_over(socket, placement.slot, saved.unread.0.clone()));
+        let link = Link::Tcp(Stream::taken_over(socket, placement.slot, records, saved.unread.0.clone()));
         let mut half = data::Connection::new(protocol, link, Deadlines::of(&self.catalog.config().runtime));
         half.pause(paused_at);
         let pause = self.pause.as_mut().expect("only a control core that stands by adopts");

@@ -63,8 +63,13 @@ impl<P: Platform> Control<P> {
         } else {
             self.iscsi.begin(vacancy, &arrival, access.port().queue_depth, None, self.now)
         };
+        let needs_tls = arrival.url.scheme == Scheme::NvmeTls;
         self.add_connection(vacancy, arrival, protocol);
-        self.attach(vacancy.id, Link::Tcp(Stream::new(accepted.socket, vacancy.placement.slot)));
+        if needs_tls {
+            self.begin_handshake(vacancy.id, accepted.socket);
+        } else {
+            self.attach(vacancy.id, Link::Tcp(Stream::new(accepted.socket, vacancy.placement.slot, None)));
+        }
         Ok(())
     }
 
@@ -89,7 +94,7 @@ impl<P: Platform> Control<P> {
         self.connections.insert(vacancy, arrival, protocol, self.now);
     }
 
-    fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
+    pub(super) fn attach(&mut self, id: ConnectionId, link: Link<P::Verbs>) {
         let deadlines = Deadlines::of(&self.catalog.config().runtime);
         self.connections.attach(id, link, deadlines, &mut self.cores);
     }
@@ -155,7 +160,7 @@ impl<P: Platform> Control<P> {
                     self.reject_offer(offer, None, cause, Vec::new());
                 }
             }
-            Scheme::NvmeRdma | Scheme::NvmeTcp => {
+            Scheme::NvmeRdma | Scheme::NvmeTcp | Scheme::NvmeTls => {
                 if let Err(rejection) = self.admit_nvme_rdma(offer, arrival) {
                     self.reject_offer(offer, None, rejection.1, rejection.encode());
                 }
@@ -306,7 +311,7 @@ impl<P: Platform> Control<P> {
     }
 
     /// The last step, and the only one for a connection that never reached its core.
-    fn forget(&mut self, id: ConnectionId) {
+    pub(super) fn forget(&mut self, id: ConnectionId) {
         if self.connections.get(id).stage() == Stage::Placed {
             self.log_closing(id);
         }

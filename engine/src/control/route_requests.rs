@@ -16,7 +16,7 @@ use super::event_log::Event;
 use super::history_store::SaveHistory;
 use super::holds::{Holds, LunMap};
 use super::ids::{ConnectionId, Round};
-use super::review::{CHANGED_DURING_LOGIN, LunUpdate, Review};
+use super::review::{self, CHANGED_DURING_LOGIN, LunUpdate, Review};
 use super::revision::{Inventory, NextVolume, Revision, Superseded, revise_volumes};
 use super::route_checkpoint::Upgraded;
 use super::shutdown::Shutdown;
@@ -217,6 +217,9 @@ impl<P: Platform> Control<P> {
     }
 
     fn review_connections(&mut self, change: &ConfigChange) {
+        for id in review::without_tls_key(&self.connections, self.catalog.config()) {
+            self.close(id, Cause::Reconfigured("this host no longer has a TLS key"));
+        }
         let targets_in_use = self.connections.iter().filter_map(Connection::target).collect();
         let untouched = self.catalog.untouched_targets(change, &targets_in_use);
         let is_affected = |connection: &Connection| {

@@ -7,6 +7,7 @@ use tiderace_config::format_size;
 use tiderace_reactor::{Cause, Time, Workers};
 use tiderace_tcp::Network;
 
+use super::handshakes::Handshakes;
 use super::holds::Holds;
 use super::ids::Round;
 use super::listener_table::ListenerSettings;
@@ -203,6 +204,7 @@ impl<P: Platform> Control<P> {
             pause.detached.clear();
         }
         self.listeners.close_sockets();
+        self.handshakes = Handshakes::default();
         self.holds = Holds::default();
         self.fabric.stop();
     }

@@ -211,7 +211,10 @@ impl<V: Verbs> Connection<V> {
                 }
             }
             let Some(cause) = self.reason_to_close(now) else { return progress };
-            progress.began_closing = Some(cause);
+            progress.began_closing = Some(match &self.link {
+                Link::Tcp(stream) => stream.explain(cause),
+                Link::Rdma(_) => cause,
+            });
             self.phase = Phase::Closing(now + self.deadlines.drain);
             self.protocol.close(storage);
             match &mut self.link {
@@ -245,7 +248,7 @@ impl<V: Verbs> Connection<V> {
                     note_set_aside_wait(self.set_aside_since.take(), &mut self.protocol, now);
                 }
                 let admit = eager.admit();
-                let eager = stream.flush(ring, &mut eager.spares, admit, now);
+                let eager = stream.flush(ring, &mut eager.spares, admit, now)?;
                 Ok(Progress { eager, paused: stream.outbound.take_pause() || has_new_input, ..Progress::default() })
             }
             Link::Rdma(endpoint) => {
@@ -264,7 +267,7 @@ impl<V: Verbs> Connection<V> {
         let deadline = if let Phase::Lingering(deadline) = self.phase { deadline } else { now + LINGER };
         self.phase = Phase::Lingering(deadline);
         let delivered = match &self.link {
-            Link::Tcp(stream) => stream.outbound.is_idle() && self.protocol.is_idle(),
+            Link::Tcp(stream) => stream.has_sent_all() && self.protocol.is_idle(),
             // A disconnect can overtake our last message inside the host, so the host is left to go first.
             Link::Rdma(endpoint) => ended == Cause::Shutdown && endpoint.outbound.is_idle(),
         };

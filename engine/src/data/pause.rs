@@ -110,7 +110,7 @@ impl<V: Verbs> Connection<V> {
         let needs_input = self.protocol.needs_input();
         let (is_at_rest, needs_poll) = match &mut self.link {
             Link::Tcp(stream) => (
-                is_done && stream.outbound.is_idle() && stream.stop_receiving(ring, spares),
+                is_done && stream.has_sent_all() && stream.stop_receiving(ring, spares),
                 needs_input && stream.is_receive_buffer_home(),
             ),
             Link::Rdma(endpoint) => {

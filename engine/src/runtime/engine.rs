@@ -109,7 +109,7 @@ impl Reserved {
             warnings.extend(files::hide_from_all(file));
         }
         limits::check_memory_to_start(config)?;
-        let mut listeners = Listeners::bind(KernelNetwork, config)?;
+        let mut listeners = Listeners::bind(KernelNetwork::default(), config)?;
         warnings.append(&mut listeners.warnings);
         let state = early_state.map_or_else(open_state, Ok)?;
         let history_file = HistoryFile::new(state_dir)?;

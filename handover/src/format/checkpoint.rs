@@ -49,6 +49,8 @@ pub struct Connection {
     pub user: Option<u32>,
     /// Taken from the socket, and not acted on. It starts with a PDU, and may end inside one.
     pub unread: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<super::Tls>,
     pub initiator: Option<Initiator>,
     pub known_as: Option<KnownAs>,
     pub traffic: Traffic,

@@ -7,6 +7,7 @@ mod iscsi;
 mod jobs;
 mod nvme;
 mod offer;
+mod tls;
 
 use base64::Engine;
 use base64::display::Base64Display;
@@ -19,6 +20,7 @@ pub use self::iscsi::*;
 pub use self::jobs::*;
 pub use self::nvme::*;
 pub use self::offer::*;
+pub use self::tls::*;
 use crate::Descriptor;
 
 /// The new process's first message. Every release reads it, so it may only gain fields that can be ignored.

@@ -244,8 +244,11 @@ mod tests {
             batch.push_data(Data::new(buffer, 4));
             batch.push_bytes(b"tail");
             batch.mark_sent(skip);
-            // SAFETY: the batch owns its only buffer.
-            assert_eq!(unsafe { batch.unsent_bytes() }, b"headdatatail"[skip..]);
+            for end in skip..=12 {
+                let mut copy = vec![0; end - skip];
+                batch.copy_unsent(&mut copy);
+                assert_eq!(copy, b"headdatatail"[skip..end]);
+            }
             ring.send(&socket, 0, batch);
             assert_eq!(wait(&mut ring).1, Ok(narrow(12 - skip)));
             let mut received = vec![0; 12 - skip];

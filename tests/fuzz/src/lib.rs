@@ -15,12 +15,13 @@ pub struct Target {
     pub run: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 12] = [
+pub const TARGETS: [Target; 13] = [
     Target { name: "iscsi", samples: Vec::new, run: |input| hostile::run(Protocol::IscsiTcp, input) },
     Target { name: "iser", samples: Vec::new, run: |input| hostile::run(Protocol::Iser, input) },
     Target { name: "srp", samples: Vec::new, run: |input| hostile::run(Protocol::Srp, input) },
     Target { name: "nvme_tcp", samples: Vec::new, run: |input| hostile::run(Protocol::NvmeTcp, input) },
     Target { name: "nvme_rdma", samples: Vec::new, run: |input| hostile::run(Protocol::NvmeRdma, input) },
+    Target { name: "tls", samples: readers::tls::samples, run: readers::tls::run },
     Target { name: "config", samples: readers::config::samples, run: readers::config::run },
     Target { name: "import", samples: readers::import::samples, run: readers::import::run },
     Target { name: "state", samples: readers::state::samples, run: readers::state::run },
@@ -79,6 +80,6 @@ mod tests {
         )*};
     }
 
-    seeded!(iscsi: 200, iser: 200, srp: 200, nvme_tcp: 200, nvme_rdma: 200);
+    seeded!(iscsi: 200, iser: 200, srp: 200, nvme_tcp: 200, nvme_rdma: 200, tls: 500);
     seeded!(config: 500, import: 500, state: 500, handover: 1000, rpc: 200, client: 100, commands: 200);
 }

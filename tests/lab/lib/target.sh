@@ -51,3 +51,13 @@ expect_refusal() {
   [[ $(grep -c '^tiderace: ' "$work/stderr") == 1 ]] || fail "not one error line"
   grep -Eq "^tiderace: .*$pattern" "$work/stderr" || fail "the error does not say '$pattern'"
 }
+
+# is_refused REASON COMMAND...: the target's log must give the reason.
+is_refused() {
+  local lines
+  lines=$(wc -l <"$work/stderr")
+  if "${@:2}"; then fail "${*:2} got in"; fi
+  wait_for "the log to say '$1'" target_has_logged "$lines" "$1"
+}
+
+target_has_logged() { tail -n "+$(($1 + 1))" "$work/stderr" | grep -q "$2"; }

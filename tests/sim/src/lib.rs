@@ -5,7 +5,7 @@
 //! suffer in silence, fails the run.
 //!
 //! ```
-//! use tiderace_sim::{HostSpec, Io, Outcome, World};
+//! use tiderace_sim::{HostSpec, TLS_KEY, Io, Outcome, World};
 //!
 //! let config = r#"
 //!     listen = ["iser://192.0.2.1:3260"]
@@ -35,7 +35,9 @@ mod world;
 pub use disk::{Disk, DiskCounters, FixedDisks, OpKind};
 pub use env::Timing;
 pub use fault::{Call, Effects, FOREVER, Fault, Limits, Manage, Trouble};
-pub use host::{Capsule, Completion, Garble, HostSpec, Io, Outcome, Protocol, Recovery, Workload, field, listeners};
+pub use host::{
+    Capsule, Completion, Garble, HostSpec, Io, Outcome, Protocol, Recovery, TLS_KEY, Workload, field, listeners,
+};
 pub use machine::Resources;
 pub use random::{Random, seeds};
 pub use rdma::{CardSpec, Profile};

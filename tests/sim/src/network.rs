@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use tiderace_reactor::{Completion, Errno, Gather, Handle, TcpPeer, Time, narrow};
+use tiderace_reactor::{Completion, Errno, Gather, Handle, TcpPeer, Time, narrow, wide};
 use tiderace_tcp::{Accepted, Network};
 
 use crate::env::{Env, Event};
@@ -75,6 +75,9 @@ pub(crate) struct Net {
     listeners: BTreeMap<RawFd, Listening>,
     streams: BTreeMap<RawFd, Stream>,
     last_words: BTreeMap<RawFd, Vec<u8>>,
+    /// The sockets that the control core waits for, with their tokens.
+    watched: BTreeMap<RawFd, u64>,
+    watch_descriptor: Option<RawFd>,
     /// By host, in place of [`WINDOW_BYTES`].
     pub small_windows: BTreeMap<usize, usize>,
 }
@@ -144,6 +147,7 @@ impl Net {
     }
 
     pub fn finish_receive(&mut self, env: &mut Env, socket: RawFd) -> Option<Ended> {
+        self.wake_watch(env, socket);
         let stream = self.streams.get_mut(&socket)?;
         let ready = stream.is_receive_cancelled || stream.host_closed || !stream.to_target.is_empty();
         let PendingReceive { core, owner, mut receive_buffer, skip } = stream.receive.take_if(|_| ready)?;
@@ -188,12 +192,38 @@ impl Net {
             env.note("slow reader");
         }
         let len = some_of(batch.unsent().min(room), env);
-        stream.to_host.extend_from_slice(&crate::raw::unsent_bytes(batch)[..len]);
+        stream.to_host.extend_from_slice(&crate::raw::unsent_bytes(batch, len));
         env.soon(Event::Host(host));
         Ok(narrow(len))
     }
 
+    fn is_readable(&self, socket: RawFd) -> bool {
+        self.streams.get(&socket).is_some_and(|stream| stream.host_closed || !stream.to_target.is_empty())
+    }
+
+    /// Something may have come.
+    fn wake_watch(&self, env: &mut Env, socket: RawFd) {
+        if let Some(descriptor) = self.watch_descriptor
+            && self.watched.contains_key(&socket)
+            && self.is_readable(socket)
+        {
+            env.set_readable(descriptor, true);
+        }
+    }
+
+    fn take_ready(&mut self, env: &mut Env) -> Vec<u64> {
+        let ready = Vec::from_iter(self.watched.keys().copied().filter(|&socket| self.is_readable(socket)));
+        self.watch_descriptor.into_iter().for_each(|descriptor| env.set_readable(descriptor, false));
+        ready.iter().filter_map(|socket| self.watched.remove(socket)).collect()
+    }
+
     fn close(&mut self, env: &mut Env, socket: RawFd) {
+        if self.watched.remove(&socket).is_some()
+            && let Some(descriptor) = self.watch_descriptor
+            && env.is_readable(descriptor)
+        {
+            env.set_readable(descriptor, self.watched.keys().any(|&other| self.is_readable(other)));
+        }
         let Some(stream) = self.streams.remove(&socket) else { return };
         if stream.receive.is_some() || stream.send.is_some() {
             env.flag("a socket was closed with an operation in flight");
@@ -313,5 +343,40 @@ impl Network for SimNetwork {
 
     fn descriptor(listener: &SimListener) -> RawFd {
         listener.descriptor
+    }
+
+    fn receive(&mut self, socket: &Handle, into: &mut [u8]) -> Result<usize, Errno> {
+        self.0.with(|machine| machine.net.receive_now(&mut machine.env, socket.descriptor(), into).map(wide))
+    }
+
+    fn send_all(&mut self, socket: &Handle, bytes: &[u8]) -> Result<(), Errno> {
+        self.0.with(|machine| {
+            let stream = machine.net.stream(socket.descriptor());
+            if stream.host_closed {
+                return Err(Errno::PIPE);
+            }
+            stream.to_host.extend_from_slice(bytes);
+            machine.env.soon(Event::Host(stream.host));
+            Ok(())
+        })
+    }
+
+    fn watch(&mut self, socket: &Handle, token: u64) -> Result<(), Errno> {
+        self.0.with(|machine| {
+            machine.net.watch_descriptor.get_or_insert_with(|| machine.env.new_descriptor());
+            machine.net.watched.insert(socket.descriptor(), token);
+            machine.net.wake_watch(&mut machine.env, socket.descriptor());
+        });
+        Ok(())
+    }
+
+    fn unwatch(&mut self, _: &Handle) {}
+
+    fn take_ready(&mut self) -> Vec<u64> {
+        self.0.with(|machine| machine.net.take_ready(&mut machine.env))
+    }
+
+    fn watch_descriptor(&self) -> Option<RawFd> {
+        self.0.with(|machine| machine.net.watch_descriptor)
     }
 }

@@ -64,7 +64,9 @@ impl Lent {
 }
 
 /// Only for a batch that has been given to a ring.
-pub(crate) fn unsent_bytes(batch: &Gather) -> Vec<u8> {
+pub(crate) fn unsent_bytes(batch: &Gather, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
     // SAFETY: a stream frees its batches in order, so a buffer that a later batch holds is still unused.
-    unsafe { batch.unsent_bytes() }
+    unsafe { batch.copy_unsent_parts(&mut bytes) };
+    bytes
 }

@@ -1,17 +1,22 @@
-//! Listening and accepting, which the control core does.
+//! Listening, accepting and the socket calls of TLS handshakes, which the control core does.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
+use rustix::event::{Timespec, epoll};
+use rustix::net::{RecvFlags, SendFlags};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tiderace_reactor::Handle;
+use tiderace_reactor::{Errno, Handle};
+use tiderace_tls::Secrets;
 
 use crate::owner::Owners;
 
 /// Connections that may wait to be accepted. The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
+/// Watched sockets that one call reports.
+const READY_AT_ONCE: usize = 64;
 
 pub struct Accepted {
     pub socket: Handle,
@@ -26,7 +31,7 @@ pub struct ListenOptions {
     pub silence_limit: Duration,
 }
 
-/// No call blocks.
+/// No call blocks, unless it says so.
 pub trait Network {
     type Listener;
 
@@ -35,6 +40,23 @@ pub trait Network {
     fn accept(&mut self, listener: &Self::Listener) -> io::Result<Option<Accepted>>;
     /// Readable when there is a connection to accept.
     fn descriptor(listener: &Self::Listener) -> RawFd;
+
+    /// Fails with `AGAIN` instead of waiting.
+    fn receive(&mut self, socket: &Handle, into: &mut [u8]) -> Result<usize, Errno>;
+    /// For the few bytes of a handshake, which a new socket always has room for.
+    fn send_all(&mut self, socket: &Handle, bytes: &[u8]) -> Result<(), Errno>;
+    /// [`Self::take_ready`] gives `token` once, when there is something to receive. [`Self::unwatch`] must follow that.
+    fn watch(&mut self, socket: &Handle, token: u64) -> Result<(), Errno>;
+    fn unwatch(&mut self, socket: &Handle);
+    /// Some of the tokens that are due.
+    fn take_ready(&mut self) -> Vec<u64>;
+    /// Readable while a token is due.
+    fn watch_descriptor(&self) -> Option<RawFd>;
+
+    /// As [`tiderace_tls::kernel::install`], so it may block.
+    fn install_tls(_socket: &Handle, secrets: Secrets) -> Result<Option<Secrets>, Errno> {
+        Ok(Some(secrets))
+    }
 
     /// The user of this machine whose socket is the other end of a loopback connection, if that can be told.
     fn peer_user(&self, _listener: &Self::Listener, _accepted: &Accepted) -> Option<u32> {
@@ -47,7 +69,11 @@ pub trait Network {
     }
 }
 
-pub struct KernelNetwork;
+#[derive(Default)]
+pub struct KernelNetwork {
+    /// Made when it is first needed.
+    epoll: Option<OwnedFd>,
+}
 
 pub struct KernelListener {
     socket: Socket,
@@ -125,6 +151,47 @@ impl Network for KernelNetwork {
 
     fn descriptor(listener: &KernelListener) -> RawFd {
         listener.socket.as_raw_fd()
+    }
+
+    fn receive(&mut self, socket: &Handle, into: &mut [u8]) -> Result<usize, Errno> {
+        rustix::net::recv(socket, into, RecvFlags::DONTWAIT).map(|(bytes, _)| bytes)
+    }
+
+    fn send_all(&mut self, socket: &Handle, bytes: &[u8]) -> Result<(), Errno> {
+        let sent = rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+        if sent == bytes.len() { Ok(()) } else { Err(Errno::NOBUFS) }
+    }
+
+    fn watch(&mut self, socket: &Handle, token: u64) -> Result<(), Errno> {
+        let epoll = match &self.epoll {
+            Some(epoll) => epoll,
+            None => self.epoll.insert(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+        };
+        epoll::add(epoll, socket, epoll::EventData::new_u64(token), epoll::EventFlags::IN | epoll::EventFlags::ONESHOT)
+    }
+
+    fn unwatch(&mut self, socket: &Handle) {
+        if let Some(epoll) = &self.epoll {
+            // It fails only for a socket that is not watched.
+            _ = epoll::delete(epoll, socket);
+        }
+    }
+
+    fn take_ready(&mut self) -> Vec<u64> {
+        let mut events = Vec::with_capacity(READY_AT_ONCE);
+        if let Some(epoll) = &self.epoll {
+            // What an interrupted call has left is still due.
+            _ = epoll::wait(epoll, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()));
+        }
+        events.iter().map(|event| event.data.u64()).collect()
+    }
+
+    fn watch_descriptor(&self) -> Option<RawFd> {
+        self.epoll.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    fn install_tls(socket: &Handle, secrets: Secrets) -> Result<Option<Secrets>, Errno> {
+        tiderace_tls::kernel::install(socket.as_fd(), secrets)
     }
 
     fn peer_user(&self, listener: &KernelListener, Accepted { peer, local, .. }: &Accepted) -> Option<u32> {

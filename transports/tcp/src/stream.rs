@@ -4,11 +4,14 @@
 //! one send: by [`Stream::send_at_once`], or else by [`Stream::flush`], which also starts a receive.
 
 use std::cell::Cell;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use tiderace_reactor::{CHUNK_BYTES, Cause, Errno, Gather, Handle, Pool, Ring, Sockets, Time, wide};
+use tiderace_tls::{Records, kernel};
 
 use crate::inbound::Pause;
+use crate::tls::{Decrypting, Tls};
 use crate::{Admit, Inbound, Spares};
 
 /// A batch's headers and small messages.
@@ -102,8 +105,17 @@ impl Outbound {
         self.filling.unsent() > 0
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.filling.unsent() == 0 && self.is_drained()
+    /// The socket has just taken `sent` bytes of the batch.
+    #[inline]
+    fn take_back(&mut self, mut batch: Box<Gather>, sent: usize, pool: &mut Pool, now: Time) {
+        self.keeps_up = sent >= WORTH_SENDING_BYTES && batch.unsent() == 0;
+        if batch.unsent() == 0 {
+            batch.clear(pool);
+        } else {
+            batch.settle();
+        }
+        self.draining = Some(batch);
+        self.progress_at = now;
     }
 }
 
@@ -113,6 +125,8 @@ pub struct Stream {
     owner: u16,
     pub inbound: Inbound,
     pub outbound: Outbound,
+    /// Only where we make the records. A socket with kernel TLS is used like any other.
+    tls: Option<Box<Tls>>,
     /// The earliest time at which the peer can have been silent for too long.
     ask_at: Time,
     /// Until then the peer counts as sending bulk data.
@@ -120,7 +134,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: Handle, owner: u16) -> Self {
+    pub fn new(socket: Handle, owner: u16, records: Option<Records>) -> Self {
         let batch = || Box::new(Gather::new(COPIED_BYTES, PIECES));
         Self {
             socket,
@@ -134,12 +148,17 @@ impl Stream {
                 has_refused: Cell::new(false),
                 keeps_up: false,
             },
+            tls: records.map(Tls::new),
             ask_at: Time::ZERO,
             bulk_until: Time::ZERO,
         }
     }
 
     pub fn received(&mut self, receive_buffer: Vec<u8>, result: Result<u32, Errno>, now: Time) -> Result<(), Cause> {
+        let (receive_buffer, result) = match &mut self.tls {
+            None => (receive_buffer, result),
+            Some(tls) => tls.received(receive_buffer, result),
+        };
         self.inbound.received(receive_buffer, result.unwrap_or(0), now);
         judge_receive(result)
     }
@@ -148,14 +167,21 @@ impl Stream {
     #[inline]
     pub fn try_socket(&mut self, sockets: &mut impl Sockets, may_spin: bool, now: Time) -> Option<Result<(), Cause>> {
         self.hasten_acks(sockets, now);
-        self.inbound.try_socket(sockets, &self.socket, may_spin, now).map(judge_receive)
+        let result = match &mut self.tls {
+            None => self.inbound.try_socket(sockets, &self.socket, may_spin, now),
+            Some(tls) => self.inbound.try_socket(&mut Decrypting { sockets, tls }, &self.socket, may_spin, now),
+        };
+        result.map(judge_receive)
     }
 
     /// Receives bulk data into `room` without waiting, and says how much. What is behind it becomes unread input.
     pub fn receive_bulk(&mut self, sockets: &mut impl Sockets, room: &mut [u8], now: Time) -> Result<usize, Cause> {
         self.bulk_until = now + BULK_GAP;
         self.hasten_acks(sockets, now);
-        let result = self.inbound.receive_bulk(sockets, &self.socket, room, now);
+        let result = match &mut self.tls {
+            None => self.inbound.receive_bulk(sockets, &self.socket, room, now),
+            Some(tls) => self.inbound.receive_bulk(&mut Decrypting { sockets, tls }, &self.socket, room, now),
+        };
         judge_receive(result).map(|()| wide(result.unwrap_or(0)).min(room.len()))
     }
 
@@ -176,18 +202,16 @@ impl Stream {
         now: Time,
     ) -> Result<(), Cause> {
         let sent = wide(result.unwrap_or(0));
-        batch.mark_sent(sent);
-        self.outbound.keeps_up = sent >= WORTH_SENDING_BYTES && batch.unsent() == 0;
-        if batch.unsent() == 0 {
-            batch.clear(pool);
-        } else {
-            batch.settle();
+        match &mut self.tls {
+            None => {
+                batch.mark_sent(sent);
+                self.outbound.take_back(batch, sent, pool, now);
+            }
+            Some(tls) => self.outbound.take_back(tls.sent(batch, sent), 0, pool, now),
         }
-        self.outbound.draining = Some(batch);
-        self.outbound.progress_at = now;
         match result {
             Ok(_) => Ok(()),
-            Err(errno) => failure(errno),
+            Err(errno) => judge_errno(errno),
         }
     }
 
@@ -195,6 +219,9 @@ impl Stream {
     /// so no write waits for the peer.
     #[inline]
     pub fn send_at_once(&mut self, sockets: &mut impl Sockets, pool: &mut Pool, now: Time) -> Result<(), Cause> {
+        if self.tls.is_some() {
+            return self.send_records(sockets, pool, now);
+        }
         let outbound = &mut self.outbound;
         if !outbound.filling.has_loans() && !(1..LONG_BATCH_BYTES).contains(&outbound.filling.unsent()) {
             return Ok(());
@@ -210,11 +237,51 @@ impl Stream {
         self.sent(batch, result, pool, now)
     }
 
+    /// With our own TLS every batch goes like this, since it is encrypted in pieces that stay in the CPU's cache.
+    #[inline(never)]
+    fn send_records(&mut self, sockets: &mut impl Sockets, pool: &mut Pool, now: Time) -> Result<(), Cause> {
+        let mut outcome = Ok(());
+        if !self.has_sent_all()
+            && let Some(tls) = &mut self.tls
+            && let Some(mut batch) = self.outbound.draining.take()
+        {
+            let outbound = &mut self.outbound;
+            if batch.unsent() == 0 {
+                std::mem::swap(&mut batch, &mut outbound.filling);
+            }
+            let bytes = batch.unsent();
+            outbound.progress_at = now;
+            // No completion may follow, to wake what has been waiting for room.
+            outbound.has_paused_input |= outbound.has_refused.take() || outbound.has_answers();
+            if let Some((batch, result)) = tls.send(sockets, &self.socket, self.owner, batch, pool) {
+                outcome = result;
+                outbound.take_back(batch, bytes, pool, now);
+            }
+        }
+        self.outbound.filling.settle();
+        outcome
+    }
+
+    /// Whether the socket has all that the protocol has said.
+    pub fn has_sent_all(&self) -> bool {
+        !self.outbound.has_answers()
+            && self.outbound.is_drained()
+            && !self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
+    }
+
     /// Starts the send and the receive that are due. Says whether the connection has become eager instead.
     #[inline]
-    pub fn flush(&mut self, sockets: &mut impl Sockets, spares: &mut Spares, admit: Admit, now: Time) -> bool {
+    pub fn flush(
+        &mut self,
+        sockets: &mut impl Sockets,
+        spares: &mut Spares,
+        admit: Admit,
+        now: Time,
+    ) -> Result<bool, Cause> {
         let outbound = &mut self.outbound;
-        if let Some(mut batch) = outbound.draining.take_if(|batch| batch.unsent() + outbound.filling.unsent() > 0) {
+        if self.tls.is_none()
+            && let Some(mut batch) = outbound.draining.take_if(|batch| batch.unsent() + outbound.filling.unsent() > 0)
+        {
             if batch.unsent() == 0 {
                 std::mem::swap(&mut batch, &mut outbound.filling);
             }
@@ -225,7 +292,29 @@ impl Stream {
             self.inbound.replay();
             outbound.has_paused_input = true;
         }
-        self.inbound.flush(sockets, &self.socket, self.owner, spares, admit, now)
+        let Some(tls) = &mut self.tls else {
+            return Ok(self.inbound.flush(sockets, &self.socket, self.owner, spares, admit, now));
+        };
+        let is_eager =
+            self.inbound.flush(&mut Decrypting { sockets, tls }, &self.socket, self.owner, spares, admit, now);
+        if let Some((receive_buffer, result)) = tls.take_ready_input() {
+            self.inbound.received(receive_buffer, result.unwrap_or(0), now);
+            outbound.has_paused_input = true;
+            judge_receive(result)?;
+        }
+        Ok(is_eager)
+    }
+
+    /// Kernel TLS fails a receive in the same way for each record that is not data. This looks which it was.
+    #[cold]
+    pub fn explain(&self, cause: Cause) -> Cause {
+        match cause {
+            Cause::Socket(Errno::IO) if kernel::is_at_handshake_record(self.socket.as_fd()) => Cause::Refused(
+                "the host has changed its TLS keys, which kernel TLS does not follow; set kernel_tls = false for the port",
+            ),
+            Cause::Socket(Errno::IO) => Cause::PeerClosed,
+            _ => cause,
+        }
     }
 
     /// How long a send has been waiting for the peer to take any of it.
@@ -275,8 +364,8 @@ impl Stream {
 /// The pause of an upgrade.
 impl Stream {
     /// For a socket from which another process has read `input` already.
-    pub fn taken_over(socket: Handle, owner: u16, input: Vec<u8>) -> Self {
-        let mut stream = Self::new(socket, owner);
+    pub fn taken_over(socket: Handle, owner: u16, records: Option<Records>, input: Vec<u8>) -> Self {
+        let mut stream = Self::new(socket, owner, records);
         stream.inbound.begin_with(input);
         stream
     }
@@ -319,7 +408,13 @@ impl Stream {
 
     /// The socket, and the input that has been taken from it and not acted on. Only after [`Self::stop_receiving`].
     pub fn to_hand_over(&self) -> (&Handle, Vec<u8>) {
-        (&self.socket, self.inbound.left_over())
+        let mut input = self.inbound.left_over();
+        input.extend_from_slice(self.records().map_or(&[], Records::decrypted));
+        (&self.socket, input)
+    }
+
+    pub fn records(&self) -> Option<&Records> {
+        self.tls.as_ref().map(|tls| &tls.records)
     }
 
     pub fn into_socket(self) -> Handle {
@@ -331,16 +426,22 @@ fn judge_receive(result: Result<u32, Errno>) -> Result<(), Cause> {
     match result {
         Ok(0) => Err(Cause::PeerClosed),
         Ok(_) => Ok(()),
-        Err(errno) => failure(errno),
+        Err(errno) => judge_errno(errno),
     }
 }
 
-fn failure(errno: Errno) -> Result<(), Cause> {
+/// `Ok` if the call is only to be made again.
+pub fn judge_errno(errno: Errno) -> Result<(), Cause> {
     match errno {
         // We cancel only to close or to pause.
         Errno::INTR | Errno::AGAIN | Errno::CANCELED => Ok(()),
         Errno::CONNRESET | Errno::PIPE => Err(Cause::PeerClosed),
         Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH => Err(Cause::PeerSilent),
+        // A TCP socket in the clear gives none of these.
+        Errno::BADMSG | Errno::MSGSIZE => {
+            Err(Cause::Protocol("a TLS record does not decrypt; the network is corrupting or forging data"))
+        }
+        Errno::PROTO => Err(Cause::Protocol("a TLS record holds neither data nor a KeyUpdate")),
         _ => Err(Cause::Socket(errno)),
     }
 }

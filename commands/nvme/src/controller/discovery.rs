@@ -17,6 +17,7 @@ pub struct DiscoveredPath<'a> {
     pub transport: Transport,
     pub address: SocketAddr,
     pub port_id: u16,
+    pub needs_tls: bool,
 }
 
 impl DiscoveredPath<'_> {
@@ -34,11 +35,15 @@ impl DiscoveredPath<'_> {
         match self.transport {
             Transport::Rdma => {
                 entry.trtype = DiscoveryEntry::TRTYPE_RDMA;
-                entry.rdma_qptype = DiscoveryEntry::QPTYPE_RELIABLE_CONNECTED;
+                entry.qptype_or_sectype = DiscoveryEntry::QPTYPE_RELIABLE_CONNECTED;
                 entry.rdma_prtype = DiscoveryEntry::PRTYPE_NOT_SPECIFIED;
                 entry.rdma_cms = DiscoveryEntry::CMS_RDMA_CM;
             }
             Transport::Tcp => entry.trtype = DiscoveryEntry::TRTYPE_TCP,
+        }
+        if self.needs_tls {
+            entry.treq |= DiscoveryEntry::TREQ_SECURE_CHANNEL_REQUIRED;
+            entry.qptype_or_sectype = DiscoveryEntry::SECTYPE_TLS_1_3;
         }
         entry
     }

@@ -213,8 +213,8 @@ pub struct DiscoveryEntry {
     pub subnqn: [u8; 256],
     /// The IP address, as text.
     pub traddr: [u8; 256],
-    /// The transport specific address subtype starts here. For TCP without TLS it is all zeroes.
-    pub rdma_qptype: u8,
+    /// The transport specific address subtype starts here: with RDMA's type of queue pair, or TCP's type of security.
+    pub qptype_or_sectype: u8,
     /// The provider type.
     pub rdma_prtype: u8,
     /// The connection management service.
@@ -224,7 +224,7 @@ pub struct DiscoveryEntry {
 const _: () = assert!(size_of::<DiscoveryEntry>() == DISCOVERY_RECORD_BYTES);
 const _: () = assert!(offset_of!(DiscoveryEntry, trsvcid) == 32);
 const _: () = assert!(offset_of!(DiscoveryEntry, subnqn) == 256);
-const _: () = assert!(offset_of!(DiscoveryEntry, rdma_qptype) == 768);
+const _: () = assert!(offset_of!(DiscoveryEntry, qptype_or_sectype) == 768);
 
 impl DiscoveryEntry {
     pub const TRTYPE_RDMA: u8 = 1;
@@ -232,7 +232,9 @@ impl DiscoveryEntry {
     pub const ADRFAM_IPV4: u8 = 1;
     pub const ADRFAM_IPV6: u8 = 2;
     pub const SUBTYPE_NVM: u8 = 2;
+    pub const TREQ_SECURE_CHANNEL_REQUIRED: u8 = 0x01;
     pub const TREQ_MAY_DISABLE_SQ_FLOW_CONTROL: u8 = 0x04;
+    pub const SECTYPE_TLS_1_3: u8 = 2;
     pub const QPTYPE_RELIABLE_CONNECTED: u8 = 1;
     pub const PRTYPE_NOT_SPECIFIED: u8 = 1;
     pub const CMS_RDMA_CM: u8 = 1;

@@ -60,14 +60,15 @@ impl<'a> Spdk<'a> {
             let host = text(&address["traddr"]);
             let what = format!("the listener of {} at {host}", text(nqn));
             let transport = text(&address["trtype"]).to_ascii_lowercase();
-            if is_on(&listener["secure_channel"]) {
-                draft.leave_out(what, "there is no TLS");
+            let needs_tls = is_on(&listener["secure_channel"]);
+            if needs_tls && transport != "tcp" {
+                draft.leave_out(what, "it demands a secure channel, which only TCP has");
             } else if !["tcp", "rdma"].contains(&transport.as_str()) {
                 draft.leave_out(what, format!("its transport is {transport}, and only tcp and rdma are served"));
             } else if listener["ana_state"].as_str().is_some_and(|state| state != "optimized") {
                 draft.leave_out(what, "its ANA state is not optimized; add it with `paths`");
             } else {
-                let scheme = format!("nvme+{transport}");
+                let scheme = format!("nvme+{}", if needs_tls { "tls" } else { &transport });
                 if let Some(portal) = draft.portal(&scheme, host, port(&address["trsvcid"], 4420), None) {
                     portals.push(portal);
                 }
@@ -82,8 +83,12 @@ impl<'a> Spdk<'a> {
             Value::Null => Some(""),
             name => self.with("keyring_file_add_key", "name", name).pop()?["path"].as_str(),
         };
-        let keys = [("dhchap_key_file", key("dhchap_key")?), ("dhchap_target_key_file", key("dhchap_ctrlr_key")?)];
-        host["psk"].is_null().then(|| Host::named(text(&host["host"])).with_secrets(keys))
+        let keys = [
+            ("dhchap_key_file", key("dhchap_key")?),
+            ("dhchap_target_key_file", key("dhchap_ctrlr_key")?),
+            ("tls_key_file", key("psk")?),
+        ];
+        Some(Host::named(text(&host["host"])).with_secrets(keys))
     }
 
     fn hosts(&mut self, subsystem: &Value, draft: &mut Draft) -> Vec<Host> {
@@ -94,7 +99,7 @@ impl<'a> Spdk<'a> {
             let name = text(&call["host"]);
             let host = self.host(call);
             if host.is_none() {
-                draft.leave_out(format!("host {name}"), "it has a TLS key, or one that is not in a file");
+                draft.leave_out(format!("host {name}"), "it has a key that is not in a file");
             }
             if host.as_ref().is_none_or(|host| !host.secrets.is_empty()) {
                 except.push(name.into());

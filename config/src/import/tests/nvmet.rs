@@ -23,11 +23,19 @@ fn plain_names_are_kept_and_the_ipv6_wildcard_takes_ipv4_hosts_too() {
 
 #[test]
 fn a_port_that_cannot_be_served_is_named_with_the_reason_and_no_other_takes_its_place() {
-    for (address, reason) in [(r#""fc""#, "its transport is fc"), (r#""tcp", "tsas": "tls1.3""#, "there is no TLS")] {
+    for (address, reason) in [(r#""fc""#, "its transport is fc"), (r#""tcp", "treq": "required""#, "a secure channel")]
+    {
         let (config, notes) = imported(&[&NVMET.replace(r#""tcp""#, address)]);
         assert_eq!(portals(&config, "nqn.2014-08.org.example:k"), [""; 0]);
         assert_names(&notes, &[reason]);
     }
+}
+
+#[test]
+fn a_port_with_tls_stays_one_and_asks_for_its_keys() {
+    let (config, notes) = imported(&[&NVMET.replace(r#""tcp""#, r#""tcp", "tsas": "tls1.3""#)]);
+    assert_eq!(portals(&config, "nqn.2014-08.org.example:k"), ["nvme+tls://192.0.2.1:4420,1"]);
+    assert_names(&notes, &["give each host its tls_key_file"]);
 }
 
 #[test]

@@ -105,3 +105,18 @@ fn a_bdev_keeps_its_physical_block_for_scsi_and_the_loss_for_nvme_is_named() {
     assert_eq!(volume(&config, "malloc0").physical_block_size, Some(4096));
     assert_names(&notes, &["the atomic write of 4096 bytes for bdev Malloc0"]);
 }
+
+#[test]
+fn a_secure_listener_and_its_hosts_key_are_carried_over() {
+    let key = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&key, "NVMeTLSkey-1:01:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:\n").unwrap();
+    let calls = r#"{"method": "keyring_file_add_key", "params": {"name": "k", "path": "KEY"}},
+        {"method": "nvmf_subsystem_add_listener", "params": {"nqn": "nqn.2016-06.io.spdk:n", "secure_channel": true,
+          "listen_address": {"trtype": "TCP", "traddr": "192.0.2.1", "trsvcid": "4420"}}},
+        {"method": "bdev_raid_create""#;
+    let calls = calls.replace("KEY", key.path().to_str().unwrap());
+    let (config, _) = imported(&[&SPDK.replace(r#"{"method": "bdev_raid_create""#, &calls)]);
+    assert!(portals(&config, "nqn.2016-06.io.spdk:n")[0].starts_with("nvme+tls://192.0.2.1:4420"));
+    let peer = std::net::IpAddr::from([192, 0, 2, 7]).into();
+    assert_eq!(["nqn.tls", "nqn.one"].map(|name| config.tls_keys(name, peer).len()), [1, 0]);
+}

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tiderace_bdev::{Policy, VolumeCounters, VolumeInfo};
+use tiderace_config::Scheme;
 use tiderace_nvme::{DiscoveredPath, Subsystem, Transport};
 use tiderace_rdma::{Fabric, ListenerState, Verbs};
 use tiderace_reactor::Time;
@@ -106,7 +107,8 @@ impl<V: Verbs> Subsystem for View<'_, V> {
                 {
                     let transport = if url.scheme.is_rdma() { Transport::Rdma } else { Transport::Tcp };
                     let port_id = catalog.port_ids()[port];
-                    listings.push(DiscoveredPath { nqn: &target.nqn, transport, address, port_id });
+                    let needs_tls = url.scheme == Scheme::NvmeTls;
+                    listings.push(DiscoveredPath { nqn: &target.nqn, transport, address, port_id, needs_tls });
                 }
             }
         }

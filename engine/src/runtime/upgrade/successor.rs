@@ -63,7 +63,7 @@ fn inherit_listeners(
         let position = sockets.iter().position(|(it, _)| (&it.port, &it.url, it.only_discovery) == wanted)?;
         Some(sockets.remove(position).1)
     };
-    Ok(Listeners::inherit(KernelNetwork, config, take)?)
+    Ok(Listeners::inherit(KernelNetwork::default(), config, take)?)
 }
 
 fn inherit_volumes(

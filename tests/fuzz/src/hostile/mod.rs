@@ -162,6 +162,7 @@ fn run_against(config: &str, protocol: Protocol, input: &[u8]) -> bool {
         Protocol::Iser | Protocol::IscsiTcp => Box::<iscsi::Sessions>::default(),
         Protocol::Srp => Box::<srp::Channels>::default(),
         Protocol::NvmeRdma | Protocol::NvmeTcp => Box::<nvme::Queues>::default(),
+        Protocol::NvmeTls => unreachable!("the `tls` target has the handshake, and `nvme_tcp` what is inside"),
     };
     for _ in 0..MOST_MOVES {
         match (rogue.choose_line(), rogue.dice.byte(), rogue.lines.len() < MOST_LINES) {
@@ -204,7 +205,7 @@ mod tests {
     fn an_intruder_is_noticed_on_every_protocol() {
         let unguarded = config().replace(r#"["198.18.0.0/24", "owner"]"#, r#""any""#);
         let choices = crate::Target::named("iscsi").unwrap();
-        for protocol in Protocol::ALL {
+        for protocol in Protocol::ALL.into_iter().filter(|&protocol| protocol != Protocol::NvmeTls) {
             let is_noticed = |seed| {
                 let outcome = std::panic::catch_unwind(|| run_against(&unguarded, protocol, &choices.input(seed)));
                 outcome.is_err_and(|panic| panic.downcast_ref::<String>().is_some_and(|it| it.contains("has got in")))

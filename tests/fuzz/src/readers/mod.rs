@@ -1,4 +1,4 @@
-//! The parsers of files, of the command line, of the control socket, and of what a target says to `tiderace bench`.
+//! The parsers of files, of the command line, of the control socket, of TLS, and of what a target says to `tiderace bench`.
 
 pub mod client;
 pub mod commands;
@@ -7,6 +7,7 @@ pub mod handover;
 pub mod import;
 pub mod rpc;
 pub mod state;
+pub mod tls;
 
 /// An error is shown in a terminal, whatever the input had.
 fn assert_is_one_plain_line(error: impl ToString) {

@@ -12,6 +12,7 @@ mod scsi;
 mod spec;
 mod srp;
 mod tcp;
+mod tls;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
@@ -31,6 +32,7 @@ use self::scsi::Scan;
 pub use self::spec::{Garble, HostSpec, Protocol, listeners};
 use self::srp::Srp;
 use self::tcp::TcpMover;
+pub use self::tls::TLS_KEY;
 use crate::Manage;
 use crate::machine::Machine;
 
@@ -160,7 +162,7 @@ fn dial(
             let mover = TcpMover::connect(machine, number, from, spec.to());
             Box::new(Iscsi::new(mover, number, iqn, scan, spec))
         }
-        Protocol::NvmeRdma | Protocol::NvmeTcp => {
+        Protocol::NvmeRdma | Protocol::NvmeTcp | Protocol::NvmeTls => {
             Box::new(Nvme::new(machine, number, from, target.map(|target| target.nqn.as_str()), luns, spec))
         }
         Protocol::Srp => {

@@ -95,6 +95,7 @@ impl Nvme {
         luns: &BTreeMap<u16, Lun>,
         spec: &HostSpec,
     ) -> Self {
+        let nqn = subsystem.unwrap_or(DISCOVERY_NQN);
         // Over RDMA there is none until Identify has allowed it.
         let capsule_data_bytes = if spec.protocol == Protocol::NvmeRdma { 0 } else { CAPSULE_DATA_BYTES };
         Self {
@@ -102,12 +103,12 @@ impl Nvme {
             spec: spec.clone(),
             host,
             from,
-            subsystem: subsystem.unwrap_or(DISCOVERY_NQN).into(),
+            subsystem: nqn.into(),
             nsids: luns.iter().map(|(&number, lun)| (number, lun.nsid)).collect(),
             controller: 0xffff,
             entries: 32,
             capsule_data_bytes,
-            queues: vec![Wire::connect(machine, host, from, spec, 0, 32).limit_capsule_data(capsule_data_bytes)],
+            queues: vec![Wire::connect(machine, host, from, spec, nqn, 0, 32).limit_capsule_data(capsule_data_bytes)],
             granted_queues: 0,
             connects_sent: 0,
             purposes: BTreeMap::new(),
@@ -123,7 +124,7 @@ impl Nvme {
 
     fn connect(&mut self, machine: &mut Machine, queue: usize) {
         let mut data = vec![0; 1024];
-        let host = format!("nqn.2026-12.local.sim:host{}", self.host);
+        let host = super::nvme_wire::host_nqn(self.host);
         for (at, bytes) in
             [(16, &self.controller.to_le_bytes()[..]), (256, self.subsystem.as_bytes()), (512, host.as_bytes())]
         {
@@ -239,7 +240,7 @@ impl Initiator for Nvme {
             while self.queues.len() <= self.granted_queues && !(is_opening && self.spec.opens_in_turn) {
                 let queue = u16::try_from(self.queues.len())?;
                 self.queues.push(
-                    Wire::connect(machine, self.host, self.from, &self.spec, queue, self.entries)
+                    Wire::connect(machine, self.host, self.from, &self.spec, &self.subsystem, queue, self.entries)
                         .limit_capsule_data(self.capsule_data_bytes),
                 );
                 is_opening = true;

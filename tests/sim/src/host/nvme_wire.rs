@@ -8,6 +8,7 @@ use crc32c::crc32c;
 use tiderace_reactor::{narrow, wide};
 
 use super::iscsi::Link;
+use super::tls::Tls;
 use super::{Garble, HostSpec, Protocol, Result, UNWRITTEN};
 use crate::machine::Machine;
 use crate::rdma::{Allows, Connect, PeerId, PeerState};
@@ -58,6 +59,7 @@ enum Carrier {
         socket: Option<RawFd>,
         opened: bool,
         receive_buffer: Vec<u8>,
+        tls: Option<Tls>,
     },
 }
 
@@ -93,12 +95,27 @@ fn id_at(bytes: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([bytes[at], bytes[at + 1]])
 }
 
+pub(super) fn host_nqn(host: usize) -> String {
+    format!("nqn.2026-12.local.sim:host{host}")
+}
+
+impl Carrier {
+    fn write(&mut self, machine: &mut Machine, bytes: &[u8]) {
+        let Self::Tcp { socket: Some(socket), tls, .. } = self else { return };
+        match tls {
+            Some(tls) => machine.net.write(&mut machine.env, *socket, &tls.send(bytes)),
+            None => machine.net.write(&mut machine.env, *socket, bytes),
+        }
+    }
+}
+
 impl Wire {
     pub fn connect(
         machine: &mut Machine,
         host: usize,
         from: SocketAddr,
         spec: &HostSpec,
+        subsystem: &str,
         queue: u16,
         entries: u16,
     ) -> Self {
@@ -113,8 +130,10 @@ impl Wire {
             let (socket, mut request) = (machine.net.connect(&mut machine.env, host, from, spec.to()), vec![0; 128]);
             (request[2], request[4], request[10], request[11]) =
                 (128, 128, alignment / 4 - 1, 3 * u8::from(spec.digests));
-            socket.into_iter().for_each(|socket| machine.net.write(&mut machine.env, socket, &request));
-            Carrier::Tcp { socket, opened: false, receive_buffer: Vec::new() }
+            let tls = (spec.protocol == Protocol::NvmeTls).then(|| Tls::new(&host_nqn(host), subsystem));
+            let mut carrier = Carrier::Tcp { socket, opened: false, receive_buffer: Vec::new(), tls };
+            carrier.write(machine, &request);
+            carrier
         };
         let HostSpec { digests, immediate_data, flow_control, garble, .. } = *spec;
         let (alignment, garble) = (alignment.into(), garble.filter(|_| queue > 0));
@@ -193,8 +212,7 @@ impl Wire {
         self.last_id
     }
 
-    fn write_pdu(&self, machine: &mut Machine, kind: u8, flags: u8, fields: &[u8], data: &[u8]) {
-        let Carrier::Tcp { socket: Some(socket), .. } = self.carrier else { return };
+    fn write_pdu(&mut self, machine: &mut Machine, kind: u8, flags: u8, fields: &[u8], data: &[u8]) {
         let digest = |bytes: &[u8]| crc32c(bytes).to_le_bytes()[..4 * usize::from(self.digests)].to_vec();
         let header_len = u8::try_from(8 + fields.len()).expect("a header is short");
         let headers = header_len + 4 * u8::from(self.digests);
@@ -208,7 +226,7 @@ impl Wire {
             (Some(Garble::Data(garble)), 6) => garble(&mut pdu),
             _ => {}
         }
-        machine.net.write(&mut machine.env, socket, &pdu);
+        self.carrier.write(machine, &pdu);
     }
 
     pub fn next_completion(&mut self, machine: &mut Machine) -> Result<Option<Completion>> {
@@ -231,16 +249,25 @@ impl Wire {
         Ok(Some(Completion { id, status, result: field(&entry, 0, 8), data: open.received }))
     }
 
-    fn next_pdu(&mut self, machine: &mut Machine) -> Option<Vec<u8>> {
-        let Carrier::Tcp { socket: Some(socket), receive_buffer, .. } = &mut self.carrier else { return None };
-        machine.net.read(&mut machine.env, *socket, receive_buffer);
-        let total = Some(length(receive_buffer.get(..8)?, 4)).filter(|&total| total <= receive_buffer.len())?;
-        Some(receive_buffer.drain(..total).collect())
+    fn next_pdu(&mut self, machine: &mut Machine) -> Result<Option<Vec<u8>>> {
+        let Carrier::Tcp { socket: Some(socket), receive_buffer, tls, .. } = &mut self.carrier else { return Ok(None) };
+        if let Some(tls) = tls {
+            let mut records = Vec::new();
+            machine.net.read(&mut machine.env, *socket, &mut records);
+            let answer = tls.receive(&records, receive_buffer)?;
+            if !answer.is_empty() {
+                machine.net.write(&mut machine.env, *socket, &answer);
+            }
+        } else {
+            machine.net.read(&mut machine.env, *socket, receive_buffer);
+        }
+        let total = receive_buffer.get(..8).map(|header| length(header, 4));
+        Ok(total.filter(|&total| total <= receive_buffer.len()).map(|total| receive_buffer.drain(..total).collect()))
     }
 
     /// Up to the next completion, which it gives.
     fn read_pdus(&mut self, machine: &mut Machine) -> Result<Option<Vec<u8>>> {
-        while let Some(pdu) = self.next_pdu(machine) {
+        while let Some(pdu) = self.next_pdu(machine)? {
             let (kind, flags, digest_bytes) = (pdu[0], pdu[1], 4 * usize::from(self.digests));
             let is_intact =
                 |from: usize, to| pdu[to..to + digest_bytes] == crc32c(&pdu[from..to]).to_le_bytes()[..digest_bytes];
@@ -273,12 +300,13 @@ impl Wire {
         Ok(None)
     }
 
-    fn send_data(&self, machine: &mut Machine, request: &[u8]) -> Result<()> {
+    fn send_data(&mut self, machine: &mut Machine, request: &[u8]) -> Result<()> {
         let open = self.open.get(&id_at(request, 8)).ok_or("data is asked of no command")?;
         let (mut offset, end) = (length(request, 12), length(request, 12) + length(request, 16));
         let longest = if self.digests { 1 << 17 } else { 1 << 20 };
         let piece = wide([4096, 50_000, longest][machine.env.random.index(3)]);
-        for data in open.capsule.data.get(offset..end).ok_or("more data is asked than the command has")?.chunks(piece) {
+        let asked = open.capsule.data.get(offset..end).ok_or("more data is asked than the command has")?.to_vec();
+        for data in asked.chunks(piece) {
             let fields = [&request[8..12], &narrow(offset).to_le_bytes(), &narrow(data.len()).to_le_bytes(), &[0; 4]];
             offset += data.len();
             self.write_pdu(machine, 6, if offset == end { 0x04 } else { 0 }, &fields.concat(), data);

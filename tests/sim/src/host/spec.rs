@@ -15,13 +15,19 @@ pub enum Protocol {
     Srp,
     NvmeRdma,
     NvmeTcp,
+    NvmeTls,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 5] = [Self::Iser, Self::IscsiTcp, Self::Srp, Self::NvmeRdma, Self::NvmeTcp];
+    pub const ALL: [Self; 6] = [Self::Iser, Self::IscsiTcp, Self::Srp, Self::NvmeRdma, Self::NvmeTcp, Self::NvmeTls];
     pub const RDMA: [Self; 3] = [Self::Iser, Self::Srp, Self::NvmeRdma];
     pub const SCSI: [Self; 3] = [Self::Iser, Self::IscsiTcp, Self::Srp];
+    /// Without TLS, which makes no difference to a command.
     pub const NVME: [Self; 2] = [Self::NvmeRdma, Self::NvmeTcp];
+
+    pub fn is_nvme(self) -> bool {
+        !Self::SCSI.contains(&self)
+    }
 
     /// An NVMe host may have many controllers, so a new one leaves the old as it is.
     pub fn replaces_sessions(self) -> bool {
@@ -40,6 +46,7 @@ impl Protocol {
             Self::Srp => ("srp", 5555),
             Self::NvmeRdma => ("nvme+rdma", 4420),
             Self::NvmeTcp => ("nvme+tcp", 4420),
+            Self::NvmeTls => ("nvme+tls", 4421),
         }
     }
 
@@ -48,7 +55,7 @@ impl Protocol {
         match self {
             Self::Iser | Self::IscsiTcp => &[Self::Iser, Self::IscsiTcp],
             Self::Srp => &[Self::Srp],
-            Self::NvmeRdma | Self::NvmeTcp => &Self::NVME,
+            Self::NvmeRdma | Self::NvmeTcp | Self::NvmeTls => &[Self::NvmeRdma, Self::NvmeTcp, Self::NvmeTls],
         }
     }
 }
@@ -173,7 +180,7 @@ impl HostSpec {
         match self.protocol {
             Protocol::Iser | Protocol::IscsiTcp => 1,
             Protocol::Srp => self.channels as u64,
-            Protocol::NvmeRdma | Protocol::NvmeTcp => self.channels as u64 + 1,
+            Protocol::NvmeRdma | Protocol::NvmeTcp | Protocol::NvmeTls => self.channels as u64 + 1,
         }
     }
 

@@ -26,7 +26,7 @@ use crate::env::Event;
 use crate::host::{Host, Ledger};
 use crate::machine::Shared;
 use crate::random::mix;
-use crate::{CardSpec, Disk, Random, Resources, Timing};
+use crate::{CardSpec, Disk, Random, Resources, TLS_KEY, Timing};
 
 /// The CPUs that a config may name.
 const CPUS: usize = 64;
@@ -79,9 +79,18 @@ pub struct World {
     history: Vec<(Time, String)>,
 }
 
+/// A config with a TLS listener and no key gets that of the simulated hosts.
 fn parse(text: &str) -> config::Config {
     let cpus: Vec<usize> = (0..CPUS).collect();
-    config::parse(text, Path::new("/simulated"), &Overrides::default(), &cpus).unwrap_or_else(|error| panic!("{error}"))
+    let host = format!("\n[hosts.simulated]\ntls_key = '{TLS_KEY}'\n");
+    let needs_key = text.contains("nvme+tls") && !text.contains("tls_key");
+    config::parse(
+        &format!("{text}{}", if needs_key { &host } else { "" }),
+        Path::new("/simulated"),
+        &Overrides::default(),
+        &cpus,
+    )
+    .unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn new_ledger(disk: usize, volume: &config::Volume) -> Ledger {

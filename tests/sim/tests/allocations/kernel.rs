@@ -102,7 +102,7 @@ fn serve(config: Config) -> SocketAddr {
         config: config.clone().into(),
         port_ids: vec![1],
         volumes: volumes.iter().cloned().map(VolumeSetup::new).collect(),
-        listeners: Listeners::bind(KernelNetwork, &config).unwrap(),
+        listeners: Listeners::bind(KernelNetwork::default(), &config).unwrap(),
         cores: vec![CoreSetup { handle, numa_node: None, pool: pool.span() }],
         verbs: Kernel::default(),
         disks: FixedDisks,

@@ -12,7 +12,10 @@ use tiderace_sim::{HostSpec, Protocol, Workload, World, seeds};
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const CONFIG: &str = r#"
-    listen = ["iser://192.0.2.1:3260", "iscsi://192.0.2.1:3260", "srp://192.0.2.1", "nvme+rdma://192.0.2.1", "nvme+tcp://192.0.2.1"]
+    listen = [
+        "iser://192.0.2.1:3260", "iscsi://192.0.2.1:3260", "srp://192.0.2.1", "nvme+rdma://192.0.2.1", "nvme+tcp://192.0.2.1",
+        "nvme+tls://192.0.2.1:4421",
+    ]
     runtime = { cores = "1-2", pool = "1MiB" }
     volumes.ram = { ram = "4MiB" }
     volumes.disk = { file = "disk.img", size = "4MiB" }
@@ -72,7 +75,7 @@ fn reads_and_writes_over_srp_leave_the_heap_alone() {
 #[test]
 fn reads_and_writes_over_nvme_leave_the_heap_alone() {
     // A keep-alive is answered on its core, and must not allocate either.
-    for nvme in Protocol::NVME.map(|protocol| HostSpec::new(protocol, "t")) {
+    for nvme in Protocol::NvmeTcp.kin().iter().map(|&protocol| HostSpec::new(protocol, "t")) {
         let unusual = HostSpec { digests: true, flow_control: false, ..nvme.clone() };
         assert_io_leaves_the_heap_alone(&[nvme.clone().depth(113).channels(2), unusual, nvme.without_immediate_data()]);
     }

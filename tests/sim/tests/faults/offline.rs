@@ -59,7 +59,7 @@ fn hosts_are_told_to_wait_until_offline_timeout_and_then_get_errors() {
     for (seed, protocol) in each(Protocol::ALL) {
         let mut world = world(seed, Profile::Rxe, 2);
         world.patience = seconds(6);
-        let (host, is_nvme) = (world.log_in(HostSpec::new(protocol, "t")), Protocol::NVME.contains(&protocol));
+        let (host, is_nvme) = (world.log_in(HostSpec::new(protocol, "t")), protocol.is_nvme());
         pull_flushed(&mut world, host);
         // The simulated host shows an inaccessible path by SCSI's sense for a standby one.
         let wait = if is_nvme { Outcome::CheckCondition(Sense(0x02, 0x04, 0x0b)) } else { Outcome::Busy };

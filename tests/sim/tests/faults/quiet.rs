@@ -115,7 +115,7 @@ fn a_write_that_waited_for_a_stalled_core_never_lands_on_a_newer_one() {
         world.submit(old, writes(DISK, 0, 1));
         world.run_for(seconds(10));
         // An NVMe host closes a controller before it repeats its commands elsewhere.
-        if Protocol::NVME.contains(&protocol) {
+        if protocol.is_nvme() {
             world.hang_up(old);
         }
         assert_eq!(world.run(new, Io::write(DISK, 0, 4 * KIB)), Outcome::Good, "{protocol:?}");

@@ -127,6 +127,27 @@ fn a_flood_waits_until_those_before_it_have_had_time_to_log_in() {
 }
 
 #[test]
+fn stalled_handshakes_keep_no_host_out_and_end_at_the_limit_or_the_deadline() {
+    let mut world = world(seeds(1).start, Profile::Rxe, 1);
+    let attached = world.log_in(HostSpec::new(Protocol::NvmeTls, "t"));
+    let flood = flood(&mut world, &[Protocol::NvmeTls]);
+    for &line in &flood {
+        world.say(line, &[22, 3, 1, 2, 0, 1]);
+    }
+    gets_in_within(&mut world, seconds(2), HostSpec::new(Protocol::NvmeTls, "t").channels(4));
+    world.submit(attached, writes(RAM, 0, 8));
+    finish_within(&mut world, Duration::from_millis(40), attached);
+    world.run_for(seconds(1));
+    assert!((1790..=2048).contains(&held(&world, &flood)));
+    let waiting = world.status().connections.into_iter().filter(|it| it.waits_for == Some("its TLS handshake"));
+    assert_eq!(waiting.count(), held(&world, &flood));
+
+    world.run_for(seconds(16));
+    assert_eq!(held(&world, &flood), 0);
+    assert!(crate::closed(&leave(&mut world), "login_timeout") >= 1790);
+}
+
+#[test]
 fn a_flood_that_keeps_coming_back_holds_up_other_addresses_only_at_first() {
     let mut world = world(seeds(1).start, Profile::Rxe, 1);
     let mut flood = flood(&mut world, &[Protocol::NvmeTcp]);

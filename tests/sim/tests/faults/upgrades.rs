@@ -7,7 +7,7 @@ use tiderace_sim::{Fault, HostSpec, Io, Outcome, Profile, Protocol, World};
 use crate::late_writes::{CONTESTED, with_unread_write};
 use crate::{BOUND, DISK, KIB, RAM, closed, config, each, finish_within, leave, load, patient, seconds, world, writes};
 
-const TCP: [Protocol; 2] = [Protocol::IscsiTcp, Protocol::NvmeTcp];
+const TCP: [Protocol; 3] = [Protocol::IscsiTcp, Protocol::NvmeTcp, Protocol::NvmeTls];
 
 #[test]
 fn tcp_hosts_go_on_through_upgrades_at_any_step_of_their_commands() {
@@ -31,7 +31,9 @@ fn a_login_goes_on_through_an_upgrade_at_any_step() {
     for (seed, protocol) in each(TCP) {
         let mut world = world(seed, Profile::Rxe, 2);
         for steps in 0..60 {
-            let host = world.connect(HostSpec::new(protocol, "t"));
+            // A handshake cannot pass to another process.
+            let spec = if protocol == Protocol::NvmeTls { patient(protocol) } else { HostSpec::new(protocol, "t") };
+            let host = world.connect(spec);
             world.submit(host, [Io::write(RAM, 0, 4 * KIB)]);
             world.run_steps(2 * steps, seconds(1));
             world.upgrade().unwrap();

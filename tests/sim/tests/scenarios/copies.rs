@@ -15,7 +15,7 @@ fn busy_world(seed: u64) -> (World, Vec<HostId>) {
         + "volumes.other = { file = \"other.img\", size = \"8MiB\" }";
     let mut world =
         World::with_options(seed, &config, Options { direct: seed.is_multiple_of(2), ..Options::default() });
-    let protocols = Protocol::ALL.into_iter().cycle().skip(usize::try_from(seed % 5).unwrap());
+    let protocols = Protocol::ALL.into_iter().cycle().skip(usize::try_from(seed % 6).unwrap());
     let hosts = Vec::from_iter(protocols.take(3).map(|protocol| world.log_in(HostSpec::new(protocol, "t").depth(6))));
     let workload = Workload { luns: vec![DISK, OTHER], span: BYTES.into(), unit: 512, longest: 140 * KIB, count: 80 };
     hosts.iter().for_each(|&host| world.submit_workload(host, &workload));

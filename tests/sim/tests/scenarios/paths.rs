@@ -18,7 +18,7 @@ fn every_protocol_is_refused_data_on_a_standby_path_and_nvme_is_told_each_state(
         for io in [Io::write, Io::read] {
             assert_eq!([0, 1, 2].map(|lun| world.run(host, io(lun, 0, 4096))), expected);
         }
-        if Protocol::NVME.contains(&protocol) {
+        if protocol.is_nvme() {
             let page = world.ask(host, 0, log(0x0c, 0, 16 + 3 * 36)).data;
             let groups = page[16..].chunks(36).map(|group| [0, 16, 32].map(|at| field(group, at, 4)));
             assert_eq!((field(&page, 8, 2), Vec::from_iter(groups)), (3, vec![[1; 3], [2; 3], [3; 3]]));

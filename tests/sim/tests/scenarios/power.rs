@@ -22,7 +22,7 @@ fn cut(seed: u64) -> (usize, u64) {
     good(&mut world, holder, register(1));
     good(&mut world, holder, acquire(1, SHARED));
     let workload = Workload { luns: vec![2], span: SPAN.into(), unit: 512, longest: 160 * KIB, count: 60 };
-    let protocols = Protocol::ALL.into_iter().cycle().skip(usize::try_from(seed % 5).unwrap());
+    let protocols = Protocol::ALL.into_iter().cycle().skip(usize::try_from(seed % 6).unwrap());
     let writers: Vec<_> =
         protocols.take(3).map(|protocol| world.log_in(HostSpec::new(protocol, "t").depth(4))).collect();
     writers.iter().for_each(|&host| world.submit_workload(host, &workload));

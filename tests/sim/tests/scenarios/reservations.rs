@@ -56,12 +56,12 @@ fn a_reservation_fences_every_protocol_on_every_core_from_the_moment_that_it_is_
         good(&mut world, holder, register(1));
         for (kind, reads) in [(WRITE_EXCLUSIVE, Outcome::Good), (EXCLUSIVE_ACCESS, Outcome::Conflict)] {
             good(&mut world, holder, acquire(1, kind));
-            assert_eq!(all(&mut world, Io::write(DISK, 0, 160 * KIB)), [Outcome::Conflict; 5]);
-            assert_eq!(all(&mut world, Io::read(DISK, 0, 160 * KIB)), [reads; 5]);
-            assert_eq!(all(&mut world, Io::write(RAM, 0, 4 * KIB)), [Outcome::Good; 5]);
+            assert_eq!(all(&mut world, Io::write(DISK, 0, 160 * KIB)), [Outcome::Conflict; Protocol::ALL.len()]);
+            assert_eq!(all(&mut world, Io::read(DISK, 0, 160 * KIB)), [reads; Protocol::ALL.len()]);
+            assert_eq!(all(&mut world, Io::write(RAM, 0, 4 * KIB)), [Outcome::Good; Protocol::ALL.len()]);
             assert_eq!(world.run(holder, Io::write(DISK, 0, 4 * KIB)), Outcome::Good);
             good(&mut world, holder, with_keys(0x15, kind << 8, &[1]));
-            assert_eq!(all(&mut world, Io::write(DISK, 0, 4 * KIB)), [Outcome::Good; 5]);
+            assert_eq!(all(&mut world, Io::write(DISK, 0, 4 * KIB)), [Outcome::Good; Protocol::ALL.len()]);
         }
         world.log_out_all();
         assert_all_is_back(&mut world, before);

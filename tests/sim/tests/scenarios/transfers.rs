@@ -54,12 +54,20 @@ fn nvme_moves_512_bytes_to_8_mib() {
 }
 
 #[test]
+fn every_size_verifies_in_tls() {
+    every_size_verifies(Protocol::NvmeTls, 8 * MIB);
+}
+
+#[test]
 fn what_one_protocol_writes_the_other_four_read() {
     let mut world = World::new(seeds(1).start, &config(2, 1));
     let hosts = Protocol::ALL.map(|protocol| world.log_in(HostSpec::new(protocol, "t")));
     for (writer, lun) in hosts.into_iter().flat_map(|writer| [(writer, RAM), (writer, DISK)]) {
         assert_eq!(world.run(writer, Io::write(lun, 512, 200 * KIB)), Outcome::Good);
-        assert_eq!(hosts.map(|reader| world.run(reader, Io::read(lun, 0, 256 * KIB))), [Outcome::Good; 5]);
+        assert_eq!(
+            hosts.map(|reader| world.run(reader, Io::read(lun, 0, 256 * KIB))),
+            [Outcome::Good; Protocol::ALL.len()]
+        );
     }
 }
 

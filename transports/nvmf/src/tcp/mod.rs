@@ -24,6 +24,7 @@ use crate::{Queue, Request};
 
 /// With sends of four, some connections of SPDK's host ran a quarter slower.
 const LENT_READS_IN_A_SEND: usize = 8;
+const TLS_CLIENT_HELLO: [u8; 2] = [22, 3];
 const NOT_NVME_TCP: &str = "it does not speak NVMe/TCP; check the port number";
 
 /// A fatal transport error: what a termination request tells the host, and what the log tells the operator.
@@ -272,6 +273,10 @@ impl Framing {
     fn initialize(&mut self, bytes: &[u8], queue: &mut Queue, writer: &mut Writer) -> Result<usize, Fatal> {
         const BYTES: usize = size_of::<IcReq>();
         let Ok((common, _)) = CommonHeader::read_from_prefix(bytes) else { return Ok(0) };
+        if bytes.starts_with(&TLS_CLIENT_HELLO) {
+            let what = "it begins with TLS; connect to an nvme+tls:// listener, or without TLS";
+            return Err(Fatal::new(fes::SEQUENCE_ERROR, what));
+        }
         if common.pdu_type != pdu_type::IC_REQ {
             return Err(Fatal::new(fes::SEQUENCE_ERROR, NOT_NVME_TCP));
         }

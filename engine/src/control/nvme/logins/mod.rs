@@ -267,11 +267,13 @@ impl NvmeLogins {
         let login = self.login(connection.id());
         let mut connect = Connect::parse(command, data, login.fabric.max_entries)
             .map_err(|(reply, what)| Refusal { reply, cause: Cause::Protocol(what) })?;
-        connection.set_initiator(Some(Initiator {
-            name: connect.host.clone(),
-            target: (connect.subsystem != DISCOVERY_NQN).then(|| connect.subsystem.clone()),
-            proven: Vec::new(),
-        }));
+        connection.set_initiator(Some(Initiator::of_nvme(&connect.host, &connect.subsystem)));
+        if let Some(tls) = connection.tls() {
+            if tls.host != connect.host || tls.subsystem != connect.subsystem {
+                return Err(Refusal::denied(Status::CONNECT_HOST, Denial::OtherTlsIdentity));
+            }
+            connection.add_proven(tls.owners.clone());
+        }
         if login.requested_queue.is_some_and(|queue| queue != connect.queue) {
             let reply = Field::Queue.refusal(Status::CONNECT_PARAMETER);
             return Err(Refusal::new(reply, "its request named another queue"));
@@ -311,7 +313,7 @@ impl NvmeLogins {
         let reply = Reply { data, ..Status::SUCCESS.into() };
         match progress {
             Progress::Proven(proven) if !login.is_open => {
-                connection.set_proven(proven);
+                connection.add_proven(proven);
                 return Some(PendingConnect { connection: id, handle, reply });
             }
             Progress::Proven(_) | Progress::Unfinished => controllers.outbox().reply(id, handle, reply),
