@@ -412,24 +412,6 @@ sigterm_names_the_stuck_disk_and_frees_the_rest() {
   stop_target
 }
 
-# Each of scsi_debug's LUNs has its own, fixed WWID.
-debug_disk() {
-  local found=(/sys/bus/pseudo/drivers/scsi_debug/adapter0/host*/target*/*:"$1"/block/*)
-  [[ -b /dev/${found[0]##*/} ]] && echo "/dev/${found[0]##*/}"
-}
-
-plug() {
-  echo "0 0 $1" | tee /sys/bus/pseudo/drivers/scsi_debug/adapter0/host*/scsi_host/host*/scan
-  wait_for "the disk of LUN $1" debug_disk "$1"
-}
-
-pull() {
-  local name
-  name=$(debug_disk "$1")
-  echo 1 >"/sys/block/${name##*/}/device/delete"
-  [[ ! -e $name ]] || fail "$name is still there"
-}
-
 holds_open() { [[ -n $(find "/proc/$target_pid/fd" -lname "$1*") ]]; }
 
 has_closed() { ! holds_open "$1"; }

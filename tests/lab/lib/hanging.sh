@@ -58,3 +58,21 @@ luns = { 0 = "spare" }
 allow = ["iqn.2026-12.local.test:other"]
 TOML
 }
+
+# Each of scsi_debug's LUNs has its own, fixed WWID.
+debug_disk() {
+  local found=(/sys/bus/pseudo/drivers/scsi_debug/adapter0/host*/target*/*:"$1"/block/*)
+  [[ -b /dev/${found[0]##*/} ]] && echo "/dev/${found[0]##*/}"
+}
+
+plug() {
+  echo "0 0 $1" | tee /sys/bus/pseudo/drivers/scsi_debug/adapter0/host*/scsi_host/host*/scan
+  wait_for "the disk of LUN $1" debug_disk "$1"
+}
+
+pull() {
+  local name
+  name=$(debug_disk "$1")
+  echo 1 >"/sys/block/${name##*/}/device/delete"
+  [[ ! -e $name ]] || fail "$name is still there"
+}
