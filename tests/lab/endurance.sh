@@ -8,6 +8,7 @@ source "${0%/*}/lib/rounds.sh"
 
 minutes=${LAB_MINUTES:-0}
 memory_margin_kib=1024
+tls_key=NVMeTLSkey-1:01:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQHMnzFi:
 
 hosts=() rdma_hosts=0
 # These hosts' volumes are snapshotted and moved, and that one's disk is pulled.
@@ -30,6 +31,8 @@ print_config() {
   host iser "iser://$address:3261" "pool = '${pool_of[iser]}', size = '8MiB'"
   host srp "srp://$address" "file = 'store/srp.img', size = '8MiB'"
   host tcp "nvme+tcp://$address" "pool = '${pool_of[tcp]}', size = '8MiB'"
+  echo "hosts.guest.tls_key = '$tls_key'"
+  host tls "nvme+tls://$address:4422" "ram = '8MiB'" "allow = 'guest'"
   host rdma "nvme+rdma://$address:$nvme_rdma_port" "ram = '8MiB'"
 }
 
@@ -40,6 +43,10 @@ attach_iscsi_host() { bash -c "$(grep -m1 '^iscsiadm .*[0-9] -l$' "$work/stdout"
 attach_iser_host() { bash -c "$(grep -m1 '^iscsiadm .*iser -l$' "$work/stdout")"; }
 attach_srp_host() { add_srp_target host0 "$(grep -m1 '^id_ext=' "$work/stdout"),ch_count=1"; }
 attach_tcp_host() { connect_nvme tcp "$nvme_options"; }
+attach_tls_host() {
+  start_tlshd
+  bash -c "$(grep -m1 '^nvme connect .*--tls$' "$work/stdout" | sed 's/^nvme/nvme-13/') --tls-key $tls_key $nvme_options"
+}
 attach_rdma_host() { connect_nvme rdma "$nvme_options"; }
 
 make_stores() {

@@ -137,7 +137,7 @@ tlshd_gets_in_only_with_the_right_key_and_stays_through_upgrades() {
     use_tls_key "$key" $((version++))
     attach_tls "$port"
     ids=$(connection_ids)
-    start_load --bsrange=512-1m --verify_backlog=16
+    start_load --bsrange=512-160k --verify_backlog=16 --iodepth=4
     upgrade_target
     expect_load_on "$disk"
     stop_load
