@@ -12,7 +12,7 @@ use crate::{Errno, Result, bytes, c_string, check, string};
 const BLOCKLISTED_FOR_S: u32 = 315_360_000;
 
 /// What must hold for the data to be safe, whatever `ceph.conf` says. An image or its pool can override these too.
-pub(crate) const SAFE_SETTINGS: [(&str, &str); 4] = [
+pub(crate) const SAFE_SETTINGS: [(&str, &str); 5] = [
     // It acknowledges writes that no OSD has.
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
@@ -20,9 +20,11 @@ pub(crate) const SAFE_SETTINGS: [(&str, &str); 4] = [
     ("rbd_read_from_replica_policy", "default"),
     // A read would need the image's lock.
     ("rbd_clone_copy_on_read", "false"),
+    // Unless librbd has its own copy of the data, a write that it refuses by itself never ends.
+    ("rbd_disable_zero_copy_writes", "true"),
 ];
 
-const SETTINGS: [(&str, &str); 13] = [
+const SETTINGS: [(&str, &str); 12] = [
     // A write that has timed out may still land.
     ("rados_osd_op_timeout", "0"),
     // Requests to one stuck OSD would use these up, and hold up all others. Our buffers bound them instead.
@@ -39,8 +41,6 @@ const SETTINGS: [(&str, &str); 13] = [
     // Several clients in one process would share its path.
     ("admin_socket", ""),
     ("rbd_non_blocking_aio", "true"),
-    // A request owns its buffer, and librbd ends it only once it has let go of that.
-    ("rbd_disable_zero_copy_writes", "false"),
     // With it a snapshot needs no protection, and can be removed while it has clones.
     ("rbd_default_clone_format", "2"),
 ];

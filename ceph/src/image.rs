@@ -122,7 +122,7 @@ impl Image {
         }
     }
 
-    /// An option that the image or its pool sets, and under which an acknowledged write or a read could be wrong.
+    /// An option that the image or its pool sets, and under which a request could hang or be wrong.
     pub fn unsafe_setting(&self) -> Result<Option<&'static str>> {
         let list = call().rbd_config_image_list;
         // SAFETY: the call sets the length to the entries that it has filled, whose strings live until the clean-up.

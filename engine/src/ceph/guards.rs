@@ -14,8 +14,8 @@ impl Found {
         let failed = || cannot(format!("read the settings of image {name}"));
         if let Some(option) = self.image.unsafe_setting().map_err(failed())? {
             return Err(CephError::Refused(format!(
-                "image {name} or its pool sets {option}, under which hosts could lose writes or read old data; undo that \
-                 with `rbd config image remove` or `rbd config pool remove`"
+                "image {name} or its pool sets {option}, under which hosts could hang, lose writes or read old data; \
+                 undo that with `rbd config image remove` or `rbd config pool remove`"
             )));
         }
         if self.image.has_journal().map_err(failed())? {
