@@ -19,6 +19,26 @@ fn an_image_that_is_shrunk_while_it_is_served_goes_offline_and_never_reads_as_ze
 }
 
 #[test]
+fn an_image_whose_lock_is_lost_or_comes_to_be_needed_for_reads_is_opened_afresh() {
+    let place = Place::shared();
+    let server = Server::start(&place.config());
+    let mut host = new_host(&server);
+    place.rbd("feature disable %/a fast-diff object-map exclusive-lock");
+    host.good(write_block(0, 0, 1));
+    place.rbd("feature enable %/a exclusive-lock");
+    // librbd learns of a change only while it does a write, and lets that one through.
+    for fill in [2, 3] {
+        patiently(&mut host, &write_block(0, 0, fill)).good().unwrap();
+    }
+    assert_says(&place.rbd("lock ls %/a"), "1 exclusive lock");
+
+    place.rbd("feature disable %/b fast-diff object-map exclusive-lock");
+    place.rbd("feature enable %/b exclusive-lock journaling");
+    host.submit(read_block(1, 0)).unwrap();
+    eventually("the reason", || reason(&volume(&server, "b")).contains("journaling").then_some(()));
+}
+
+#[test]
 fn a_renamed_image_is_not_grown_and_no_target_makes_an_empty_one_in_its_place() {
     let place = Place::shared();
     let server = Server::start(&place.config());

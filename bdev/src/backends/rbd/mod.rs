@@ -62,7 +62,7 @@ impl RbdBackend {
         self.served.in_flight.abandon();
     }
 
-    /// It has been abandoned or shrunk, or Ceph has blocklisted its client.
+    /// It has been abandoned or shrunk, it lacks a lock that it needs, or Ceph has blocklisted its client.
     pub fn is_lost(&self) -> bool {
         self.served.in_flight.is_lost()
     }

@@ -81,7 +81,8 @@ impl InFlight {
 
     fn end(&self, number: u64, outcome: Result<&[u8], Errno>) {
         let mut runs = lock(&self.runs);
-        runs.is_lost |= outcome == Err(BLOCKLISTED);
+        // EROFS says that a handle needs the image's lock and lacks it. librbd never takes that again by itself.
+        runs.is_lost |= matches!(outcome, Err(BLOCKLISTED | Errno::ROFS));
         let run = runs.by_number.remove(&number).flatten();
         // librbd gives other errors too while it finds out that it has lost its lock.
         let outcome = outcome.map_err(|errno| if runs.is_lost { LOST } else { errno });
