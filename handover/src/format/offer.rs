@@ -142,6 +142,7 @@ pub struct OpenDisk {
     /// The device's number, or that of a file's file system.
     pub device: u64,
     pub direct: bool,
+    pub caches_short_writes: bool,
     pub never_blocks: bool,
     pub pollable: bool,
     pub on_tmpfs: bool,

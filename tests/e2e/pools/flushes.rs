@@ -1,9 +1,12 @@
-//! A job flushes its pool as it goes, since one long flush would hold up the hosts' writes.
+//! A job flushes its pool as it goes, since one long flush would hold up the hosts' writes. No lost write goes unreported.
 
-use super::{Machine, config, new_host, start_job};
+use rustix::process::Signal;
+use tiderace_test_initiator::{Command, cdb, status};
+
+use super::{FILE_SYSTEM_BYTES, Machine, config, new_host, start_job};
 use crate::support::steps::{Fault, Steps};
 use crate::support::writer::{self, PAGE};
-use crate::support::{MIB, eventually};
+use crate::support::{Disk, FileSystem, Home, MIB, Server, SmallFileSystem, eventually};
 
 /// More than a file system makes by itself while these jobs run.
 const MANY_FLUSHES: u64 = 20;
@@ -47,4 +50,27 @@ fn a_copy_is_not_kept_after_a_failed_flush_even_if_its_last_one_succeeds() {
             assert!(writer::read(&mut host, 0, pages.len()) == pages);
         });
     }
+}
+
+#[test]
+fn a_flush_fails_once_xfs_has_lost_a_short_write_that_it_cached_after_a_snapshot() {
+    let home = Home::new();
+    let _thin_disk = SmallFileSystem::mount(&home, "thin", "80m");
+    std::os::unix::fs::symlink("thin/fast.img", home.path("fast.img")).unwrap();
+    let _pool = FileSystem::mount(&home, "fast", "xfs", FILE_SYSTEM_BYTES);
+    home.make_folder("big");
+    let mut server = Server::installed(&home, &config("8MiB"));
+    let mut host = new_host(&server);
+    host.write_at(0, &[1; PAGE]);
+    server.ask("snapshot add a@1").success();
+    // The next process must know of that cache too.
+    server.upgrade("");
+
+    std::fs::write(home.path("thin/filler"), vec![1; 80 * MIB]).unwrap_err();
+    host.write_at(0, &[2; 512]);
+    let with_fua = Command::write(0, cdb::with_fua(cdb::write16(1, 1)), [3; 512]);
+    assert_ne!(host.run(with_fua).unwrap().status, status::GOOD);
+    std::fs::remove_file(home.path("thin/filler")).unwrap();
+    assert_ne!(host.run(Command::plain(0, cdb::synchronize_cache10())).unwrap().status, status::GOOD);
+    assert!(!server.stop_by(Signal::TERM).success());
 }

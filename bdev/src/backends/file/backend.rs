@@ -23,6 +23,8 @@ pub struct DiskTraits {
     pub geometry: Geometry,
     pub read_only: bool,
     pub direct: bool,
+    /// Its file system may leave a direct write in the page cache all the same.
+    pub caches_short_writes: bool,
     /// The number of the device, or of the one that a file's file system reports.
     pub device: u64,
     /// It is a device whose submission honours the no-wait flag, so that a data core may do that itself.
@@ -122,7 +124,7 @@ impl Backend for FileBackend {
         Capabilities {
             // The page cache reports a lost write to only one sync, and one call that writes and syncs cannot say which
             // of the two has failed.
-            fua: self.traits.direct,
+            fua: self.traits.direct && !self.traits.caches_short_writes,
             discard: self.traits.can_discard,
             discard_limits: self.traits.discard_limits,
             write_zeroes: self.traits.zeroes_in_place,

@@ -222,6 +222,7 @@ fn measure_file(
         geometry,
         read_only: options.read_only,
         direct: false,
+        caches_short_writes: caches_short_writes(file, options.block_size),
         device,
         never_blocks: false,
         pollable: false,
@@ -231,6 +232,13 @@ fn measure_file(
         zeroes_in_place: true,
         rotational: false,
     })
+}
+
+/// XFS does so with a write to a part of its block once the file has shared any, which can begin while it is served.
+fn caches_short_writes(file: &File, block_size: u32) -> bool {
+    const XFS: u32 = 0x5846_5342;
+    let Ok(system) = rustix::fs::fstatfs(file) else { return true };
+    u32::try_from(system.f_type) == Ok(XFS) && u32::try_from(system.f_bsize).is_ok_and(|bytes| bytes > block_size)
 }
 
 /// The smallest hole that a file can have, which is a block of its file system.
@@ -267,6 +275,7 @@ fn measure_device(
         geometry: geometry(bytes, physical, options, notes)?,
         read_only: options.read_only,
         direct: false,
+        caches_short_writes: false,
         device,
         never_blocks,
         pollable: never_blocks && sysfs.of_disk("queue/io_poll").as_deref() == Some("1"),

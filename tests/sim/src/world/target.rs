@@ -101,6 +101,7 @@ impl VolumeMaker {
             geometry,
             read_only,
             direct: self.direct,
+            caches_short_writes: false,
             device: 0,
             never_blocks: false,
             pollable: false,
