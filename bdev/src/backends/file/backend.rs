@@ -9,6 +9,7 @@ use rustix::fs::SeekFrom;
 use tiderace_reactor::{DiskOp, Disks, Errno, Handle, Route};
 
 use super::error::{OpenError, failed};
+use super::holes;
 use super::origin::own_path_of;
 use crate::backends::interface::{Backend, BlockCompletion, BlockRequest, Capabilities, Channel, Extent};
 use crate::{DiscardLimits, Geometry, Kind};
@@ -146,11 +147,7 @@ impl Backend for FileBackend {
         if self.traits.kind != Kind::File {
             return None;
         }
-        let data_start = match rustix::fs::seek(&self.handle, SeekFrom::Data(offset)) {
-            Ok(start) => start,
-            Err(Errno::NXIO) => self.bytes(),
-            Err(_) => return None,
-        };
+        let data_start = holes::next_data(&self.handle, offset).ok()?.unwrap_or(self.bytes());
         if data_start > offset {
             return Some(Extent { bytes: data_start - offset, allocated: false });
         }

@@ -4,6 +4,7 @@ mod backend;
 mod contents;
 mod diff;
 mod error;
+mod holes;
 mod locks;
 mod open;
 mod origin;

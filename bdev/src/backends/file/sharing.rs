@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 /// From the kernel's `fiemap.h`.
 const FS_IOC_FIEMAP: libc::Ioctl = libc::_IOWR::<MapHeader>(b'f' as u32, 11);
@@ -113,7 +113,14 @@ fn place_of(extent: &KernelExtent) -> Place {
     }
 }
 
-fn map(file: &File, bytes: Range<u64>) -> io::Result<Vec<KernelExtent>> {
+/// Waits until btrfs has entered every earlier write in the file's map, whichever part of that is asked for.
+///
+/// A sync need not wait for that, and would take a lost write's report from the flush that it is meant for.
+pub(super) fn await_writes(file: impl AsFd) -> io::Result<()> {
+    map(file, 0..1).map(drop)
+}
+
+fn map(file: impl AsFd, bytes: Range<u64>) -> io::Result<Vec<KernelExtent>> {
     let header = MapHeader {
         start: bytes.start,
         length: bytes.end - bytes.start,
@@ -123,7 +130,7 @@ fn map(file: &File, bytes: Range<u64>) -> io::Result<Vec<KernelExtent>> {
     };
     let mut map = Map { header, extents: [KernelExtent::default(); _] };
     // SAFETY: the kernel writes the header and at most `extent_count` extents behind it, for which `map` has room.
-    if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP, &raw mut map) } != 0 {
+    if unsafe { libc::ioctl(file.as_fd().as_raw_fd(), FS_IOC_FIEMAP, &raw mut map) } != 0 {
         return Err(io::Error::last_os_error());
     }
     Ok(map.extents.into_iter().take(tiderace_reactor::wide(map.header.mapped_extents)).collect())

@@ -8,9 +8,9 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::SeekFrom;
-use rustix::io::Errno;
 use tiderace_reactor::Region;
 
+use super::holes;
 use super::open::enable_direct;
 use crate::copier::RUN_BYTES;
 use crate::{Kind, Volume};
@@ -71,12 +71,8 @@ impl Source {
 
     /// The start of the first page with data from `offset` on, or else the end. A device is all data.
     pub(crate) fn next_data(&self, offset: u64) -> io::Result<u64> {
-        match rustix::fs::seek(&self.file, SeekFrom::Data(offset)) {
-            Ok(data) => Ok((data - data % PAGE_BYTES as u64).min(self.bytes).max(offset)),
-            Err(Errno::NXIO) => Ok(self.bytes.max(offset)),
-            Err(Errno::INVAL) => Ok(offset),
-            Err(errno) => Err(errno.into()),
-        }
+        let page = holes::next_data(&self.file, offset)?.map_or(self.bytes, |data| data - data % PAGE_BYTES as u64);
+        Ok(page.min(self.bytes).max(offset))
     }
 
     /// At most [`RUN_BYTES`], in whole blocks. What lies past the end reads as zeroes.

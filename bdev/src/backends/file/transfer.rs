@@ -9,13 +9,13 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::Errno;
 
+use super::holes::is_on_btrfs;
 use super::sharing::share;
 use super::source::{PAGE_BYTES, Source};
 use super::space::Space;
 use crate::copier::{RUN_BYTES, Transfer};
 
 const CACHED_BYTES: u64 = 16 << 20;
-const BTRFS: u32 = 0x9123_683e;
 
 pub struct FileTransfer {
     source: Source,
@@ -45,8 +45,7 @@ impl FileTransfer {
     ///
     /// It waits for the cached data of other files too.
     pub fn commit_shared_extents(&self) {
-        let kind = rustix::fs::fstatfs(&self.copy).ok().and_then(|system| u32::try_from(system.f_type).ok());
-        if self.shares_blocks && kind == Some(BTRFS) {
+        if self.shares_blocks && is_on_btrfs(&self.copy).unwrap_or(false) {
             // Its error may be another file's.
             _ = rustix::fs::syncfs(&self.copy);
         }
