@@ -8,6 +8,7 @@ use crate::{Errno, Image, Result, c_string, check, string};
 
 pub(crate) const EXCLUSIVE_LOCK: u64 = 4;
 const JOURNALING: u64 = 64;
+const DIRTY_CACHE: u64 = 1 << 11;
 const LOCK_MODE_EXCLUSIVE: c_int = 0;
 const LIST_BYTES: usize = 4096;
 
@@ -57,6 +58,11 @@ impl Image {
     /// Then only the handle with the lock can read.
     pub fn has_journal(&self) -> Result<bool> {
         self.has_feature(JOURNALING)
+    }
+
+    /// Then a client may have acknowledged writes that only its persistent cache holds. librbd opens it all the same.
+    pub fn has_dirty_cache(&self) -> Result<bool> {
+        self.has_feature(DIRTY_CACHE)
     }
 
     /// Keeps other programs from writing until this handle is closed, if the image has a lock at all.

@@ -24,6 +24,12 @@ impl Found {
                  run `rbd feature disable` for that"
             )));
         }
+        if self.image.has_dirty_cache().map_err(failed())? {
+            return Err(CephError::Refused(format!(
+                "image {name} may lack writes that are in another client's persistent cache; stop that client, or if it \
+                 has crashed, run `rbd persistent-cache flush` on its machine"
+            )));
+        }
         if !volume.read_only {
             return self.check_is_unused(name);
         }

@@ -117,6 +117,18 @@ fn an_image_that_exists_is_served_only_by_its_name_and_never_with_a_cache() {
     assert_says(&server.ask("volume add vm --pool ceph --image old").error_line(), "sets rbd_cache");
     place.rbd("config image remove %/old rbd_cache");
 
+    // As a client leaves it that has died with a persistent cache. `rbd` cannot set that feature.
+    let (layering, dirty_cache) = (1u64, 1 << 11);
+    let info: serde_json::Value = serde_json::from_str(&place.rbd("info --format json %/old")).unwrap();
+    let set_features = |features: u64| {
+        let file = server.home.write("features", features.to_le_bytes());
+        let header = format!("--pool {} rbd_header.{}", place.spec.replace('/', " -N "), info["id"].as_str().unwrap());
+        place.cluster.rados(&format!("setomapval {header} features --input-file {}", file.display()));
+    };
+    set_features(layering | dirty_cache);
+    assert_says(&server.ask("volume add vm --pool ceph --image old").error_line(), "rbd persistent-cache flush");
+    set_features(layering);
+
     server.ask("volume add vm --pool ceph --image old --target disk0").success();
     assert_same(&new_host(&server).good(Command::read(2, cdb::read16(0, 2048), MIB)), &data);
     server.ask("volume remove vm --force").success();
