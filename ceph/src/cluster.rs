@@ -95,6 +95,11 @@ impl Cluster {
         for (option, value) in SAFE_SETTINGS.into_iter().chain(SETTINGS) {
             cluster.set(option, value.as_bytes())?;
         }
+        // It would send every read of this client to replicas. Ceph 18 and older lack it.
+        match cluster.set("rados_replica_read_policy", b"default") {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(errno) => return Err(errno),
+        }
 
         Ok(cluster)
     }
