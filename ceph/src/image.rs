@@ -191,11 +191,24 @@ impl Image {
         self.with_snapshot(call().rbd_snap_rollback, name)
     }
 
+    /// How much of a clone can show its parent's data. For any other image it is zero.
+    fn inherited_bytes(&self) -> Result<u64> {
+        let mut bytes = 0;
+        // SAFETY: the handle is live, and the call only sets the number.
+        check(unsafe { (call().rbd_get_overlap)(self.handle, &raw mut bytes) })?;
+        Ok(bytes)
+    }
+
     /// The parts of `bytes` that may have changed since an earlier snapshot, or else those that may have data.
     pub fn changes(&self, since: Option<&str>, bytes: Range<u64>) -> Result<Vec<Range<u64>>> {
         let since = since.map(c_string).transpose()?;
         let mut extents: Vec<Range<u64>> = Vec::new();
-        let (with_parent, in_whole_objects) = (1, 0);
+        // librbd takes a parent that it fails to list for an empty one.
+        let (with_parent, in_whole_objects) = (0, 0);
+        let inherited = bytes.start..bytes.end.min(self.inherited_bytes()?);
+        if since.is_none() && !inherited.is_empty() {
+            extents.push(inherited);
+        }
         // SAFETY: the name and the vector outlive the call, and `push_extent` is the vector's only user meanwhile.
         check(unsafe {
             let (since, len) = (since.as_ref().map_or(null(), |it| it.as_ptr()), bytes.end - bytes.start);

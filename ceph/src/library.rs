@@ -150,6 +150,7 @@ functions! {
     rbd_close(Handle) -> c_int;
     rbd_get_id(Handle, *mut c_char, usize) -> c_int;
     rbd_get_size(Handle, *mut u64) -> c_int;
+    rbd_get_overlap(Handle, *mut u64) -> c_int;
     rbd_get_features(Handle, *mut u64) -> c_int;
     rbd_update_watch(Handle, *mut u64, unsafe extern "C" fn(Data), Data) -> c_int;
     rbd_update_unwatch(Handle, u64) -> c_int;

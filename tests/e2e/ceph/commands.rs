@@ -71,6 +71,9 @@ fn a_diff_names_all_that_has_changed_either_way_round() {
         assert!(ranges.iter().map(|(_, length)| length).sum::<u64>() < MIB as u64, "{ranges:?}");
     }
     assert_eq!(ranges("a@one b@two"), [(0, 8 * MIB as u64)]);
+    server.ask("volume add clone --from a@one").success();
+    server.ask("snapshot add clone@new").success();
+    assert_eq!(ranges("clone@new b@two"), [(0, 8 * MIB as u64)]);
 }
 
 #[test]
