@@ -56,7 +56,10 @@ impl Target {
             Protocol::Iscsi => ("iscsi", String::new()),
             Protocol::Nvme => ("nvme+tcp", String::new()),
             // No stalled handshake is to end within a run.
-            Protocol::NvmeTls => ("nvme+tls", format!("hosts.h.tls_key = '{TLS_KEY}'\nruntime.login_timeout = '10m'")),
+            Protocol::NvmeTls => (
+                "nvme+tls",
+                format!("hosts.h.tls_key = '{TLS_KEY}'\nruntime = {{ login_timeout = '10m', peer_timeout = '1h' }}"),
+            ),
         };
         let disk = match disk {
             Disk::Ram => format!("ram = {VOLUME_BYTES}"),

@@ -266,7 +266,8 @@ fn a_record_that_was_changed_on_its_way_writes_nothing() {
 
 #[test]
 fn a_thousand_stalled_handshakes_take_no_thread_and_keep_no_host_out() {
-    let server = Server::start(&config().replace("runtime.", "runtime.login_timeout = '60s'\nruntime."));
+    let server =
+        Server::start(&config().replace("60s", "1h").replace("runtime.", "runtime.login_timeout = '10m'\nruntime."));
     let mut attached = NvmeHost::connect(tunnel(&server, HOST_1_KEY_1, ""), 1);
     let key = tiderace_settings::TlsKey::parse(KEY_1).unwrap();
     let identity = tiderace_tls::Identity::new(&key, HOST_1, NQN).unwrap();

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use tiderace_config::{Config, Peer};
+use tiderace_config::{Config, Peer, Runtime};
 use tiderace_handover as handover;
 use tiderace_reactor::{Cause, Denial, Errno, Handle, Time};
 use tiderace_tcp::{Network, judge_errno};
@@ -138,7 +138,8 @@ impl Pending {
 /// Each handshake is watched, ready, with a worker, or done with its step.
 #[derive(Default)]
 pub(super) struct Handshakes {
-    deadlines: BTreeMap<ConnectionId, Time>,
+    /// Each with the cause that it would be closed for.
+    deadlines: BTreeMap<ConnectionId, (Time, Cause)>,
     watched: BTreeMap<ConnectionId, Pending>,
     /// With a whole record.
     ready: BTreeMap<ConnectionId, Pending>,
@@ -148,7 +149,20 @@ pub(super) struct Handshakes {
 }
 
 impl Handshakes {
-    pub fn begin(&mut self, id: ConnectionId, socket: Handle, deadline: Time, network: &mut impl Network) {
+    pub fn begin(
+        &mut self,
+        id: ConnectionId,
+        socket: Handle,
+        runtime: &Runtime,
+        network: &mut impl Network,
+        now: Time,
+    ) {
+        // Nothing else would notice that the host's machine has gone.
+        let deadline = if runtime.silence_limit() < runtime.login_timeout {
+            (now + runtime.silence_limit(), Cause::PeerSilent)
+        } else {
+            (now + runtime.login_timeout, Cause::LoginTimeout)
+        };
         self.deadlines.insert(id, deadline);
         self.receive(id, Pending { socket, handshake: Handshake::server() }, network);
     }
@@ -163,9 +177,10 @@ impl Handshakes {
     /// Reads the sockets, and sends what the workers have made.
     pub fn poll(&mut self, network: &mut impl Network, now: Time) {
         // Ids rise with time, so the first has the first deadline.
-        while let Some(first) = self.deadlines.first_entry().filter(|first| *first.get() <= now) {
-            let id = *first.key();
-            self.end(id, Err(Cause::LoginTimeout.into()));
+        while let Some((&id, &(deadline, cause))) = self.deadlines.first_key_value()
+            && deadline <= now
+        {
+            self.end(id, Err(cause.into()));
         }
         if !self.watched.is_empty() {
             for id in network.take_ready() {
@@ -241,6 +256,6 @@ impl Handshakes {
     }
 
     pub fn next_deadline(&self) -> Time {
-        self.deadlines.first_key_value().map_or(Time::NEVER, |(_, &deadline)| deadline)
+        self.deadlines.first_key_value().map_or(Time::NEVER, |(_, &(deadline, _))| deadline)
     }
 }

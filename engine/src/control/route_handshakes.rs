@@ -11,8 +11,7 @@ use crate::data::Link;
 
 impl<P: Platform> Control<P> {
     pub(super) fn begin_handshake(&mut self, id: ConnectionId, socket: Handle) {
-        let deadline = self.now + self.catalog.config().runtime.login_timeout;
-        self.handshakes.begin(id, socket, deadline, self.listeners.network());
+        self.handshakes.begin(id, socket, &self.catalog.config().runtime, self.listeners.network(), self.now);
     }
 
     /// Says when to call again if nothing else happens. In the pause of an upgrade all handshakes rest.

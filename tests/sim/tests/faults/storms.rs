@@ -142,9 +142,9 @@ fn stalled_handshakes_keep_no_host_out_and_end_at_the_limit_or_the_deadline() {
     let waiting = world.status().connections.into_iter().filter(|it| it.waits_for == Some("its TLS handshake"));
     assert_eq!(waiting.count(), held(&world, &flood));
 
-    world.run_for(seconds(16));
+    world.run_for(seconds(9));
     assert_eq!(held(&world, &flood), 0);
-    assert!(crate::closed(&leave(&mut world), "login_timeout") >= 1790);
+    assert!(crate::closed(&leave(&mut world), "peer_silent") >= 1790);
 }
 
 #[test]
