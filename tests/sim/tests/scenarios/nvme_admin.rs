@@ -153,13 +153,14 @@ fn discovery_shows_a_host_what_it_may_use_and_announces_a_change() {
         (field(&header, 0, 8), Vec::from_iter(records.chunks(1024).take(header[8].into()).map(show)))
     };
     let [rdma, tcp] = [1, 3].map(|transport| format!("{transport} 192.0.2.1:4420 nqn.2026-12.local.tiderace:t"));
+    let tls = tcp.replace("4420", "4421");
     let (generation, listed) = read(&mut world);
-    assert_eq!(listed, [rdma, tcp.clone()]);
+    assert_eq!(listed, [rdma, tcp.clone(), tls.clone()]);
 
     world.ask(host, 0, set_feature(0x0b, 1 << 31));
     world.inject(Fault::Remove(0));
     assert_eq!(world.ask(host, 0, Capsule::new(EVENT_REQUEST, &[])).result, 0x70_f002);
-    assert_eq!(read(&mut world), (generation + 1, vec![tcp]));
+    assert_eq!(read(&mut world), (generation + 1, vec![tcp, tls]));
 }
 
 #[test]

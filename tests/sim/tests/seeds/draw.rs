@@ -133,13 +133,13 @@ impl Layout {
     pub fn host(&self, random: &mut Random) -> HostSpec {
         let kin = one_of(random, &Protocol::RDMA).kin();
         let mut path = || {
-            let protocol = if random.percent(60) { kin[0] } else { one_of(random, kin) };
+            let protocol = if random.percent(60) || self.is_crowded() { kin[0] } else { one_of(random, kin) };
             (protocol, random.pick(self.addresses()).expect("there is a card"))
         };
         let paths = vec![path(), path()];
         let (protocol, address) = paths[1];
         let recovery = Some(Recovery { timeout: Duration::from_millis(one_of(random, &[300, 1500])), paths });
-        let depth = (1 + random.index(8)) * if self.is_crowded() { 2 } else { 1 };
+        let depth = 1 + random.index(8) + if self.is_crowded() { 8 } else { 0 };
         let spec = HostSpec { address, recovery, ..HostSpec::new(protocol, "t") }.depth(depth);
         let (digests, flow_control) = (random.percent(30), random.percent(70));
         let spec = HostSpec { keep_alive: Duration::from_secs(1), digests, flow_control, ..spec }

@@ -35,7 +35,9 @@ const EFFECTS: &[&str] = &[
 
 #[test]
 fn the_target_recovers_from_random_faults() {
-    let threads: usize = std::env::var("TIDERACE_THREADS").map_or(1, |text| text.parse().expect("a number of threads"));
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads: usize =
+        std::env::var("TIDERACE_THREADS").map_or(cpus, |text| text.parse().expect("a number of threads"));
     let (effects, failed) = (Mutex::new(Effects::new()), Mutex::new(Vec::new()));
     let work = |thread| {
         let mine = seeds(USUAL_SEEDS).skip(thread).step_by(threads);
