@@ -150,11 +150,11 @@ what_one_protocol_writes_the_other_four_read() {
 run_scenarios \
   nvme_cli_works_over_rdma \
   serving_without_arguments_takes_nvme_hosts \
-  nvme_tcp_verifies \
   nvme_rdma_verifies \
   what_one_protocol_writes_the_other_four_read \
   multipath_rides_out_the_removal_of_its_rdma_device \
   --full \
+  nvme_tcp_verifies \
   nvme_cli_works_over_tcp \
   namespace_outlives_a_restart_without_its_disk \
   nvme_tcp_with_digests_verifies

@@ -91,5 +91,5 @@ a_snapshot_of_two_volumes_holds_a_prefix_of_the_writes() {
   stop_target
 }
 
-run_scenarios snapshots_of_a_busy_ext4_pass_fsck_on_xfs a_snapshot_of_two_volumes_holds_a_prefix_of_the_writes \
-  --full snapshots_of_a_busy_ext4_pass_fsck_on_ext4
+run_scenarios snapshots_of_a_busy_ext4_pass_fsck_on_xfs \
+  --full a_snapshot_of_two_volumes_holds_a_prefix_of_the_writes snapshots_of_a_busy_ext4_pass_fsck_on_ext4

@@ -133,9 +133,9 @@ connections_with_receives_of_their_own_verify() {
 }
 
 run_scenarios \
-  an_nvme_queue_costs_little_and_24_hosts_burst \
   connections_with_receives_of_their_own_verify \
   --full \
+  an_nvme_queue_costs_little_and_24_hosts_burst \
   an_nvme_burst_ends_no_connection \
   an_iser_burst_ends_no_connection \
   an_srp_burst_ends_no_connection \

@@ -74,10 +74,10 @@ TOML
 
 run_scenarios \
   the_defaults_admit_both_of_the_kernels_initiators \
-  tcp_file_volume_verifies \
   tcp_digests_verify \
   tcp_target_stops_with_a_host_attached \
   hosts_with_digests_and_secrets_notice_no_upgrade \
   --full \
+  tcp_file_volume_verifies \
   tcp_ram_volume_verifies \
   tcp_survives_resets_under_load
