@@ -79,7 +79,10 @@ pub fn start(bench: &Bench, protocol: Protocol, disk: &Disk) -> Result<Target> {
     let key = folder.path().join("key");
     key_file()?.persist(&key)?;
     let keyring = subsystem("keyring", &[("keyring_file_add_key", json!({ "name": "key", "path": key }))]);
-    let config = json!({ "subsystems": [keyring, subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
+    // For TLS its default is 4 KiB, with which long commands wait for delayed acknowledgements. This is its default without TLS.
+    let buffers = json!({ "impl_name": "ssl", "recv_buf_size": 2 << 20, "send_buf_size": 2 << 20 });
+    let sockets = subsystem("sock", &[("sock_impl_set_options", buffers)]);
+    let config = json!({ "subsystems": [keyring, sockets, subsystem("bdev", &[disk]), transport(protocol, &address.port().to_string())] });
     std::fs::write(folder.path().join("config"), config.to_string())?;
     let mut command = program(bench, if protocol == Protocol::Iscsi { "iscsi_tgt" } else { "nvmf_tgt" })?;
     command.args(["--no-pci", "--huge-unlink", "--cpumask", &format!("[{}]", bench.target_cpu)]);
