@@ -84,7 +84,8 @@ impl Process {
 
     /// What it has printed, once it has ended well.
     pub fn report(&mut self) -> Result<String> {
-        if self.child.wait()?.success() { Ok(self.log()) } else { Err(self.log().into()) }
+        let status = self.child.wait()?;
+        if status.success() { Ok(self.log()) } else { Err(format!("it ended with {status}: {}", self.log()).into()) }
     }
 
     /// The number of one that has ended may be another process's by now.

@@ -100,10 +100,12 @@ fn table(comparisons: &[Comparison], peers: &[Side]) -> String {
 fn chart(comparisons: &[Comparison], peer: Side) -> String {
     const LEFT: f64 = 400.0;
     const WIDTH: f64 = 400.0;
+    /// A longer bar is cut off here, or it would leave no room to tell the others apart.
+    const HIGHEST: f64 = 2.0;
     let shown: Vec<_> = comparisons.iter().filter(|it| it.side == peer).collect();
     let against = peer.name();
     let (highest, height) = (shown.iter().map(|it| it.ratio.high).fold(1.0, f64::max), 20 * shown.len() + 50);
-    let x = |ratio: f64| LEFT + WIDTH * ratio / highest;
+    let x = |ratio: f64| LEFT + WIDTH * ratio.min(HIGHEST) / highest.min(HIGHEST);
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 850 {height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='850' height='{height}' fill='white'/>\n\
@@ -139,7 +141,7 @@ pub fn publish(measured: &[Measured], folder: &Path) -> Result<()> {
         format!("{:#}\n", json!({ "comparisons": comparisons, "runs": runs })),
     )?;
     let groups: [&[Side]; 4] =
-        [&[Side::Spdk], &[Side::Tgt, Side::Limit], &[Side::Fio, Side::Uncrowded], &[Side::Before]];
+        [&[Side::Spdk], &[Side::Tgt, Side::Limit], &[Side::Fio, Side::Uncrowded, Side::Unstalled], &[Side::Before]];
     let tables: String = groups.iter().map(|peers| table(&comparisons, peers)).collect();
     std::fs::write(folder.join("results.md"), &tables)?;
     let took_part = |peer: &Side| comparisons.iter().any(|it| it.side == *peer);
